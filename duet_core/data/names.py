@@ -1,0 +1,45 @@
+"""Column names as people retype them."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from duet_core.errors import DataError, listing
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def tidy(name: object) -> str:
+    """A name without padding, or the apostrophe that keeps it from being a formula."""
+    text = unicodedata.normalize("NFC", str(name)).strip(" \t\r\n\xa0\ufeff\u200b")
+    return text[1:] if text[:1] == "'" and text[1:].startswith(FORMULA_STARTS) else text
+
+
+def loose(name: object) -> str:
+    """The form under which two spellings of a name are the same."""
+    return " ".join(unicodedata.normalize("NFKC", tidy(name)).casefold().replace("_", " ").split())
+
+
+def locate(wanted: Sequence[str], present: Sequence[str], what: str = "column") -> list[int]:
+    """Where each wanted name stands in `present`. An exact spelling wins over a loose one."""
+    wanted = [wanted] if isinstance(wanted, str) else wanted
+    places = defaultdict(list)
+    for index, name in enumerate(present):
+        places[loose(name)].append(index)
+    exactly_wanted = {tidy(name) for name in wanted}
+    found, missing = [], []
+    for name in wanted:
+        similar = places[loose(name)]
+        matches = [index for index in similar if present[index] == tidy(name)] or [
+            index for index in similar if present[index] not in exactly_wanted
+        ]
+        if len(matches) > 1:
+            twins = listing(present[index] for index in matches)
+            raise DataError(f"more than one {what} matches {name!r} ({twins}); rename one")
+        found += matches
+        missing += [] if matches else [name]
+    if missing:
+        raise DataError(f"no {what} named {listing(missing)}; found {listing(present, 12)}")
+    if len(set(found)) < len(found):
+        raise DataError(f"a {what} is named twice in {listing(wanted)}")
+    return found

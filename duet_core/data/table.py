@@ -1,0 +1,159 @@
+"""A table on its regular time grid, with its gaps known."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from duet_core.data.arrays import Booleans, Floats, Integers
+from duet_core.data.splits import Part, Split
+from duet_core.data.timeaxis import TimeAxis
+from duet_core.data.windows import Windows
+from duet_core.errors import DataError, listing
+
+log = logging.getLogger(__name__)
+
+SOUND, EMPTY, INFINITE, ABSENT, DUPLICATE = range(5)
+_FAULTS = {
+    EMPTY: "is empty",
+    INFINITE: "is infinite or beyond float32",
+    ABSENT: "has no row",
+    DUPLICATE: "is given more than once",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Entities lie one after another in `values`; a table without ids is one entity."""
+
+    values: Floats  # [rows, channels], NaN at every gap that was not filled
+    faults: Integers  # [rows, channels]: why a cell is a gap, or was before filling
+    bounds: Integers  # entity e has rows bounds[e]:bounds[e + 1]
+    first_ticks: Integers  # the time of each entity's first row
+    axis: TimeAxis
+    channels: tuple[str, ...]
+    ids: "pd.Index[Any] | None"
+    time_column: str | None
+    id_column: str | None
+    filled: bool
+    skip_invalid: bool
+
+    @cached_property
+    def entity_of_row(self) -> Integers:
+        return np.repeat(np.arange(len(self.first_ticks)), np.diff(self.bounds))
+
+    @cached_property
+    def ticks(self) -> Integers:
+        within = np.arange(len(self.values)) - self.bounds[self.entity_of_row]
+        return self.first_ticks[self.entity_of_row] + within * self.axis.step
+
+    @cached_property
+    def step_of_row(self) -> Integers:
+        """Each row's place on the time axis that all entities share."""
+        if self.axis.unit == "row":  # with no times to go by, histories end together
+            ends = self.bounds[1:][self.entity_of_row]
+            return np.arange(len(self.values)) - ends + np.diff(self.bounds).max()
+        return (self.ticks - self.first_ticks.min()) // self.axis.step
+
+    @cached_property
+    def complete(self) -> Booleans:
+        return np.asarray(~np.isnan(self.values).any(1))
+
+    @property
+    def steps(self) -> int:
+        return int(self.step_of_row.max()) + 1
+
+    def rows_in(self, split: Split, part: Part) -> Booleans:
+        start, stop = split.bounds(self.steps, part)
+        return (self.step_of_row >= start) & (self.step_of_row < stop)
+
+    def windows(self, lookback: int, horizon: int, split: Split, part: Part) -> Windows:
+        """Every window whose future lies in `part`. Its history may come from earlier rows."""
+        length = lookback + horizon
+        starts = np.arange(max(len(self.values) - length + 1, 0))
+        inside, ends = self.rows_in(split, part), starts + length - 1
+        one_entity = self.entity_of_row[starts] == self.entity_of_row[ends]
+        starts = starts[one_entity & inside[starts + lookback] & inside[ends]]
+
+        broken = self._touch_gaps(starts, length)
+        if broken.any():
+            # A series that starts late has nothing to fill from; --fill accepts losing its start.
+            unfillable = self.filled and not self._duplicated(starts[broken], length)
+            if broken.all() or not (self.skip_invalid or unfillable):
+                raise DataError(self._gap_message(starts[broken], length, bool(broken.all())))
+            log.warning(
+                "left out %s of %s %s windows, which touch a gap%s",
+                *(f"{broken.sum():,}", f"{len(starts):,}", part),
+                self._in_entities(np.unique(self.entity_of_row[starts[broken]])),
+            )
+        return Windows(self.values, starts[~broken], lookback, horizon)
+
+    def latest(self, lookback: int) -> Windows:
+        """Each entity's last `lookback` rows."""
+        lengths = np.diff(self.bounds)
+        starts = self.bounds[1:] - lookback
+        short = lengths < lookback
+        invalid = short.copy()
+        invalid[~short] = self._touch_gaps(starts[~short], lookback)
+
+        def reason(entity: int) -> str:
+            if not short[entity]:
+                return self._gap_message(starts[entity : entity + 1], lookback, None)
+            name = "the table" if self.ids is None else f"entity {str(self.ids[entity])!r}"
+            return f"{name} has {lengths[entity]:,} rows, and the model needs {lookback:,}"
+
+        if invalid.all() or (invalid.any() and not self.skip_invalid):
+            hint = "" if invalid.all() else ". To forecast the other entities, pass --skip-invalid"
+            raise DataError(reason(int(invalid.argmax())) + hint)
+        for entity in np.flatnonzero(invalid):
+            log.warning("skipped: %s", reason(int(entity)))
+        return Windows(self.values, starts[~invalid], lookback, 0)
+
+    def _touch_gaps(self, starts: Integers, length: int) -> Booleans:
+        gaps_before = np.concatenate([[0], np.cumsum(~self.complete)])
+        return np.asarray(gaps_before[starts + length] > gaps_before[starts])
+
+    def _gaps(self, starts: Integers, length: int) -> Booleans:
+        """The unfilled cells that these windows touch."""
+        edges = np.zeros(len(self.values) + 1, np.int64)
+        edges[starts] += 1
+        edges[starts + length] -= 1
+        return np.asarray(np.isnan(self.values) & (edges.cumsum()[:-1, None] > 0))
+
+    def _duplicated(self, starts: Integers, length: int) -> bool:
+        return bool((self.faults[self._gaps(starts, length)] == DUPLICATE).any())
+
+    def _in_entities(self, entities: Integers) -> str:
+        return "" if self.ids is None else f" in {listing(self.ids[entities], 20)}"
+
+    def _gap_message(self, starts: Integers, length: int, all_broken: bool | None) -> str:
+        gaps = self._gaps(starts, length)
+        repeated = gaps & (self.faults == DUPLICATE)
+        shown = repeated if repeated.any() else gaps
+        row, channel = divmod(int(shown.argmax()), len(self.channels))
+        entity = self.entity_of_row[row : row + 1]
+        message = (
+            f"channel {self.channels[channel]!r}{self._in_entities(entity)} "
+            f"{_FAULTS[int(self.faults[row, channel])]} at {self.axis.describe(self.ticks[row])}"
+        )
+        affected = [name for name, hit in zip(self.channels, shown.any(0), strict=True) if hit]
+        if shown.sum() > 1:
+            message += f" ({shown.sum():,} such cells, in {listing(affected)})"
+        if repeated.any():
+            return (
+                f"{message}. Keep one with --duplicates first, last or mean. If the table holds "
+                "several entities, name their column with --id-column; if clocks went back, "
+                "pass --timezone"
+            )
+        earlier = self.values[self.bounds[entity[0]] : row, channel]
+        advice = []
+        if all_broken is False or not np.isnan(earlier).all():
+            advice.append("--fill carries the last value forward")
+        if all_broken is False:
+            advice.append("--skip-invalid leaves out the windows that touch a gap")
+        if all_broken is not None and len(affected) < len(self.channels):
+            advice.append("--exclude leaves out a channel when training")
+        return f"{message}. {'; '.join(advice) or 'No earlier value exists to fill it from'}"

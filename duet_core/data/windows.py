@@ -1,0 +1,56 @@
+"""Windows over a block of rows: positions into one array, copied only a batch at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from duet_core.data.arrays import Float32, Floats, Integers
+
+_BATCH_VALUES = 2**20
+
+
+@dataclass(frozen=True)
+class Windows:
+    values: Floats  # [rows, channels]
+    starts: Integers  # the row at which each window's history begins
+    lookback: int
+    horizon: int
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, which: slice | Integers) -> "Windows":
+        return replace(self, starts=self.starts[which])
+
+    def _take(self, offset: int, length: int) -> Floats:
+        views = sliding_window_view(self.values, length, axis=0).transpose(0, 2, 1)
+        return views[self.starts + offset]
+
+    def history(self) -> Float32:
+        return np.ascontiguousarray(self._take(0, self.lookback), dtype=np.float32)
+
+    def future(self) -> Floats:
+        return self._take(self.lookback, self.horizon)
+
+    def spread_out(self, count: int) -> "Windows":
+        """At most `count` of the windows, evenly spaced."""
+        if len(self) <= count:
+            return self
+        return self[np.linspace(0, len(self) - 1, count).round().astype(np.int64)]
+
+    def batches(self) -> Iterator["Windows"]:
+        """Consecutive batches, sized so that memory does not grow with the table."""
+        channels = self.values.shape[1]
+        per_window = channels * (self.lookback + self.horizon + channels)
+        size = min(max(_BATCH_VALUES // per_window, 1), 512)
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def compact(self) -> "Windows":
+        """The same windows over a copy of only the rows that they touch."""
+        edges = np.zeros(len(self.values) + 1, np.int64)
+        np.add.at(edges, self.starts, 1)
+        np.add.at(edges, self.starts + self.lookback + self.horizon, -1)
+        used = edges.cumsum()[:-1] > 0
+        return replace(self, values=self.values[used], starts=used.cumsum()[self.starts] - 1)

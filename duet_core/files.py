@@ -1,0 +1,66 @@
+"""Files are written whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from duet_core.errors import OutputError
+
+PathLike = str | os.PathLike[str]
+
+
+def _temporary_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.tmp")
+
+
+@contextmanager
+def reporting_output(path: PathLike) -> Iterator[None]:
+    """Report an operating-system error as a failure to write `path`."""
+    try:
+        yield
+    except OutputError:
+        raise
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def check_writable(path: PathLike, *inputs: object) -> None:
+    """Fail now, before long work, if `path` cannot be written or is one of the `inputs`."""
+    target = Path(path).resolve()
+    if any(isinstance(one, str | os.PathLike) and Path(one).resolve() == target for one in inputs):
+        raise OutputError(f"{path} is also an input; choose another output with -o")
+    if target.exists() and not target.is_file():
+        raise OutputError(f"cannot write {path}: it exists and is not a regular file")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise OutputError(f"cannot write {path}: it is read-only")
+    probe = _temporary_beside(target)
+    with reporting_output(path):
+        probe.touch()
+        probe.unlink()
+
+
+@contextmanager
+def staged(path: PathLike, content: bytes | memoryview) -> Iterator[Path]:
+    """Yield a temporary file with `content`; it replaces `path` only if the block succeeds."""
+    check_writable(path)
+    target = Path(path).resolve()  # through a link, not over it
+    temporary = _temporary_beside(target)
+    try:
+        with reporting_output(path), temporary.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield temporary
+        with reporting_output(path):
+            if target.exists():
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_whole(path: PathLike, content: bytes | memoryview) -> None:
+    with staged(path, content):
+        pass

@@ -1,0 +1,47 @@
+"""Deferred imports, so that a forecast never waits for PyTorch and a missing extra is named."""
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from duet_core.errors import BackendError
+
+_EXTRAS = {
+    "torch": "train",
+    "einops": "train",
+    "onnx": "train",
+    "tqdm": "train",
+    "onnxruntime": "cpu",
+    "matplotlib": "plot",
+    "cuda": "gpu",
+    "tensorrt": "tensorrt",
+    "tensorrt_rtx": "rtx",
+}
+
+
+@contextmanager
+def naming_extras() -> Iterator[None]:
+    """Turn a missing optional package into a message that names its extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _EXTRAS:
+            raise
+        extra = _EXTRAS[package]
+        raise BackendError(
+            f"this needs {package}, which is not installed. Install the '{extra}' extra: "
+            f'pip install ".[{extra}]" in a clone of duet-export'
+        ) from error
+
+
+def lazy_attributes(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:
+    """Build a module's `__getattr__` that imports each name from its home on first use."""
+
+    def attribute(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        with naming_extras():
+            return getattr(importlib.import_module(homes[name]), name)
+
+    return attribute

@@ -1,0 +1,1 @@
+"""The DUET model, one block a file. `duet.py` puts them together."""

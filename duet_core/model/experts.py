@@ -1,0 +1,24 @@
+"""Linear experts over a trend and seasonal decomposition."""
+
+from torch import Tensor, nn
+
+from duet_core.config import ModelConfig
+
+
+def moving_average(series: Tensor, window: int) -> Tensor:
+    """Average `[rows, channels, time]` over an odd window, repeating the ends."""
+    padded = nn.functional.pad(series, (window // 2, window // 2), mode="replicate")
+    return nn.functional.avg_pool1d(padded, window, stride=1)
+
+
+class Expert(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.seasonal = nn.Linear(config.lookback, config.width)
+        self.trend = nn.Linear(config.lookback, config.width)
+        nn.init.constant_(self.seasonal.weight, 1 / config.lookback)
+        nn.init.constant_(self.trend.weight, 1 / config.lookback)
+
+    def forward(self, series: Tensor, trend: Tensor) -> Tensor:
+        token: Tensor = self.seasonal(series - trend) + self.trend(trend)
+        return token

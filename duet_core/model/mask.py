@@ -1,0 +1,56 @@
+"""The channel mask: a learned Mahalanobis distance between spectra."""
+
+import torch
+from torch import Tensor, nn
+
+from duet_core.config import ModelConfig
+
+DISTANCE_EPSILON = 1e-10
+MAX_PROBABILITY = 0.99
+_BLOCK_VALUES = 2**25
+
+
+def literal_distances(spectra: Tensor, metric: Tensor) -> Tensor:
+    """`||A (s_i - s_j)||^2` as defined, in blocks of rows so that wide models fit in memory."""
+    blocks = spectra.split(max(1, _BLOCK_VALUES // spectra.numel()), dim=1)
+    return torch.cat(
+        [((rows[:, :, None] - spectra[:, None]) @ metric.T).square().sum(-1) for rows in blocks], 1
+    )
+
+
+def gram_distances(projected: Tensor) -> Tensor:
+    """The same from `u = A s`. In float32 this form cancels to noise for similar channels."""
+    exact = projected.double()
+    gram = exact @ exact.mT
+    norms = gram.diagonal(dim1=-2, dim2=-1)
+    # relu, not clamp, whose gradient at exact copies is wrong.
+    return (norms[:, :, None] + norms[:, None] - 2 * gram).to(projected.dtype).relu()
+
+
+class ChannelMask(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.metric = nn.Parameter(torch.randn(config.bins, config.bins))
+
+    def forward(self, series: Tensor, literal: bool = False) -> Tensor:
+        """The probability that channel i attends to channel j, `[batch, i, j]`."""
+        spectra = torch.fft.rfft(series).abs()
+        if literal:
+            distances = literal_distances(spectra, self.metric)
+        else:
+            distances = gram_distances(spectra @ self.metric.T)
+        itself = torch.eye(series.shape[1], dtype=torch.bool, device=series.device)
+        distances = (distances + DISTANCE_EPSILON).masked_fill(itself, torch.inf)
+        nearest = distances.detach().amin(-1, keepdim=True)
+        return (MAX_PROBABILITY * nearest / distances).masked_fill(itself, MAX_PROBABILITY)
+
+
+def sample_mask(probability: Tensor, gumbel: Tensor | None = None) -> Tensor:
+    """A hard, straight-through Gumbel-softmax over `(logit p, -logit p)`.
+
+    A softmax over two is a sigmoid of their difference, and the difference of two Gumbel draws
+    is logistic, so one draw a pair does.
+    """
+    noise = torch.rand_like(probability).logit() if gumbel is None else -gumbel.diff()[..., 0]
+    soft = (2 * probability.logit(eps=1e-30) + noise).sigmoid()
+    return (soft > 0.5) + (soft - soft.detach())
