@@ -72,7 +72,7 @@ def import_checkpoint(
     table: TableOptions | None = None,
 ) -> Checkpoint:
     """Turn a file of the authors' weights into a checkpoint. Nothing is guessed."""
-    state, embedded = _unwrap(load_tensors(path), path)
+    state, embedded = _unwrap(load_tensors(path, str(path)), path)
     weights = _rename(state)
     model_config, train_config = _settings(weights, embedded, config)
     check_weights(weights, model_config)

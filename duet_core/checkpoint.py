@@ -93,9 +93,10 @@ class Checkpoint:
         write_whole(path, buffer.getbuffer())
 
     @classmethod
-    def load(cls, source: PathLike | bytes) -> "Checkpoint":
-        name = "the checkpoint" if isinstance(source, bytes) else str(source)
-        content = load_tensors(source)
+    def load(cls, source: PathLike | bytes, name: str = "the checkpoint") -> "Checkpoint":
+        """Read a path, or bytes that messages will call `name`."""
+        name = name if isinstance(source, bytes) else str(source)
+        content = load_tensors(source, name)
         if not is_ours(content):
             raise ModelFileError(
                 f"{name} was not written by duet-export. If it holds weights from the DUET "
@@ -159,9 +160,8 @@ def is_ours(content: object) -> bool:
     return isinstance(content, dict) and content.get("format") == FORMAT
 
 
-def load_tensors(source: PathLike | bytes) -> Any:
+def load_tensors(source: PathLike | bytes, name: str) -> Any:
     """Unpickle a PyTorch file onto the CPU without running any code from it."""
-    name = "the checkpoint" if isinstance(source, bytes) else source
     try:
         content = source if isinstance(source, bytes) else Path(source).read_bytes()
     except OSError as error:

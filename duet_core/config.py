@@ -1,7 +1,6 @@
 """Model and training settings, their limits, and the authors' names for them."""
 
 import difflib
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar

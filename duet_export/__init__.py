@@ -1,1 +1,53 @@
-"""x"""
+"""Export, verify and run DUET forecasters. Only `__all__` is public."""
+
+from typing import TYPE_CHECKING
+
+from duet_core import __version__
+from duet_core.errors import (
+    BackendError,
+    ConfigError,
+    DataError,
+    DuetError,
+    ModelFileError,
+    OutputError,
+    ParityError,
+)
+from duet_core.imports import lazy_attributes
+
+if TYPE_CHECKING:
+    from duet_export.engine import build_engine
+    from duet_export.evaluation import evaluate
+    from duet_export.export import export_onnx
+    from duet_export.runtime.forecaster import Forecaster
+    from duet_export.triton import write_triton_repository
+    from duet_export.verification import verify
+
+__all__ = [
+    "BackendError",
+    "ConfigError",
+    "DataError",
+    "DuetError",
+    "Forecaster",
+    "ModelFileError",
+    "OutputError",
+    "ParityError",
+    "__version__",
+    "build_engine",
+    "evaluate",
+    "export_onnx",
+    "verify",
+    "write_triton_repository",
+]
+
+if not TYPE_CHECKING:
+    __getattr__ = lazy_attributes(
+        __name__,
+        {
+            "Forecaster": "duet_export.runtime.forecaster",
+            "build_engine": "duet_export.engine",
+            "evaluate": "duet_export.evaluation",
+            "export_onnx": "duet_export.export",
+            "verify": "duet_export.verification",
+            "write_triton_repository": "duet_export.triton",
+        },
+    )

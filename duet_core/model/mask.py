@@ -4,9 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
+from duet_core.constants import DISTANCE_EPSILON, MAX_PROBABILITY
 
-DISTANCE_EPSILON = 1e-10
-MAX_PROBABILITY = 0.99
 _BLOCK_VALUES = 2**25
 
 

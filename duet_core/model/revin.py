@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-VARIANCE_EPSILON = 1e-5
-GAIN_EPSILON = 1e-10
+from duet_core.constants import GAIN_EPSILON, VARIANCE_EPSILON
 
 
 class Moments(NamedTuple):

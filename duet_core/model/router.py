@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-
-GATE_EPSILON = 1e-6
+from duet_core.constants import GATE_EPSILON
 
 
 class Routing(NamedTuple):

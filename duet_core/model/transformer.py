@@ -6,9 +6,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-
-MASKED_SCORE = -math.log(1e10)
-NORM_EPSILON = 1e-5
+from duet_core.constants import MASKED_SCORE, NORM_EPSILON
 
 
 class Attention(nn.Module):

@@ -1,0 +1,11 @@
+"""The constants in DUET's function, shared by the model and its exports."""
+
+import math
+
+VARIANCE_EPSILON = 1e-5  # RevIN
+GAIN_EPSILON = 1e-10
+GATE_EPSILON = 1e-6
+DISTANCE_EPSILON = 1e-10
+MAX_PROBABILITY = 0.99
+MASKED_SCORE = -math.log(1e10)
+NORM_EPSILON = 1e-5

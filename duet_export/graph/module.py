@@ -1,0 +1,115 @@
+"""The folded model in PyTorch: fixed shapes and no host round trip, so a CUDA graph can hold it."""
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn import functional
+
+from duet_core.config import ModelConfig
+from duet_core.constants import (
+    DISTANCE_EPSILON,
+    GATE_EPSILON,
+    MAX_PROBABILITY,
+    NORM_EPSILON,
+    VARIANCE_EPSILON,
+)
+from duet_core.data.scaler import Scaler
+from duet_core.model.mask import gram_distances
+from duet_export.graph.folding import Folded, half_fourier, rank_matrix, score_lift, split_mean
+
+_DIRECT_VALUES = 2**20
+
+
+class FoldedDuet(nn.Module):
+    """Raw `[batch, lookback, channels]` to raw `[batch, horizon, channels]`."""
+
+    def __init__(self, weights: Folded, config: ModelConfig, scaler: Scaler) -> None:
+        super().__init__()
+        self.config = config
+        high, low = split_mean(scaler.mean)
+        cosine, sine = half_fourier(config.lookback)
+        # On a GPU a second kernel costs more than the arithmetic that the symmetry saves.
+        half = np.eye(config.lookback, len(cosine))
+        fourier = np.hstack([(half + half[::-1]) @ cosine, (half - half[::-1]) @ sine])
+        constants = {
+            "high": high,
+            "low": low,
+            "std": scaler.std,
+            "fourier": fourier,
+            "pairs": rank_matrix(config.experts),
+            "order": np.arange(config.experts),
+            "far": np.eye(config.channels) * 1e38,
+        }
+        for name, value in (weights | constants).items():
+            self.register_buffer(name.replace(".", "_"), torch.tensor(value, dtype=torch.float32))
+
+    def _get(self, name: str) -> Tensor:
+        value: Tensor = getattr(self, name.replace(".", "_"))
+        return value
+
+    def _dense(self, rows: Tensor, name: str) -> Tensor:
+        bias = getattr(self, f"{name}.bias".replace(".", "_"), None)
+        return functional.linear(rows, self._get(f"{name}.weight").T, bias)
+
+    def forward(self, history: Tensor) -> Tensor:
+        config, get = self.config, self._get
+        series = ((history - get("high") - get("low")) / get("std")).mT.contiguous()
+        gates = self._route(series if config.channel_independent else series.mean(1, keepdim=True))
+        variance, mean = torch.var_mean(series, -1, correction=0, keepdim=True)
+        spread = (variance + VARIANCE_EPSILON).sqrt()
+
+        normalised = (series - mean) * (get("revin.gain") / spread) + get("revin.shift")
+        outputs = self._dense(normalised, "experts").unflatten(-1, (config.experts, config.width))
+        tokens = ((outputs + get("experts.offsets")[: config.experts]) * gates[..., None]).sum(-2)
+        if config.channels > 1:
+            mask = self._mask(series)
+            for index in range(config.layers):
+                tokens = self._layer(f"layer{index}", tokens, mask)
+            tokens = functional.layer_norm(tokens, [config.width], eps=NORM_EPSILON)
+
+        plain = (self._dense(tokens, "head") - get("revin.shift")) * get("revin.inverse_gain")
+        return (plain * spread + mean).mT * get("std") + get("low") + get("high")
+
+    def _route(self, rows: Tensor) -> Tensor:
+        logits = (rows @ self._get("router.hidden")).relu() @ self._get("router.logits")
+        later_wins = (logits @ self._get("pairs") > 0).float()
+        rank = self._get("order") - later_wins @ self._get("pairs").T
+        kept = logits.softmax(-1) * (rank < self.config.top_k)
+        return kept / (kept.sum(-1, keepdim=True) + GATE_EPSILON)
+
+    def _mask(self, series: Tensor) -> Tensor:
+        config = self.config
+        spectra = torch.hypot(*(series @ self._get("fourier")).chunk(2, -1))
+        projected = spectra @ self._get("mask.metric")
+        if config.channels**2 * config.bins <= _DIRECT_VALUES:
+            distances = (projected[:, :, None] - projected[:, None]).square().sum(-1)
+        else:
+            distances = gram_distances(projected)
+        nearest = (distances + self._get("far")).amin(-1, keepdim=True)
+        reach = MAX_PROBABILITY / config.threshold
+        return distances - reach * nearest < (reach - 1) * DISTANCE_EPSILON
+
+    def _layer(self, name: str, tokens: Tensor, mask: Tensor) -> Tensor:
+        config = self.config
+
+        def norm(total: Tensor, which: str) -> Tensor:
+            weight, bias = (self._get(f"{name}.{which}.{part}") for part in ("weight", "bias"))
+            return functional.layer_norm(total, [config.width], weight, bias, NORM_EPSILON)
+
+        if config.heads == 1:
+            lift, query = (self._dense(tokens, f"{name}.{part}") for part in ("row", "query"))
+            mixed = (torch.baddbmm(lift, query, tokens.mT) * mask).softmax(-1) @ tokens
+        else:
+            query, key, value = (
+                rearrange(
+                    self._dense(tokens, f"{name}.{part}"), "b n (h d) -> b h n d", h=config.heads
+                )
+                for part in ("query", "key", "value")
+            )
+            weights = ((query @ key.mT + score_lift(config)) * mask[:, None]).softmax(-1)
+            mixed = rearrange(weights @ value, "b h n d -> b n (h d)")
+        tokens = norm(tokens + self._dense(mixed, f"{name}.out"), "attention_norm")
+        activation = functional.relu if config.activation == "relu" else functional.gelu
+        hidden = activation(self._dense(tokens, f"{name}.expand"))
+        return norm(tokens + self._dense(hidden, f"{name}.contract"), "output_norm")

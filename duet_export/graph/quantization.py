@@ -1,0 +1,63 @@
+"""Choosing int8 scales and weights from calibration activations."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from duet_core.data.arrays import Float32, Floats, Integers
+
+# CPUs without VNNI add two uint8 x int8 products in 16 bits: 2 * 255 * 64 still fits.
+_WEIGHT_LEVELS = 64
+_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    input_step: float
+    input_zero: int
+    weight: Integers
+    weight_steps: Floats  # one per output
+
+
+class InputStatistics:
+    """The range and second moments of what one layer reads."""
+
+    def __init__(self, width: int) -> None:
+        self.low = self.high = 0.0
+        self.moments = np.zeros((width, width))
+
+    def add(self, rows: Float32) -> None:
+        self.low, self.high = min(self.low, float(rows.min())), max(self.high, float(rows.max()))
+        self.moments += rows.T @ rows
+
+
+def quantize(weight: Floats, inputs: InputStatistics, symmetric: bool) -> QuantizedLayer:
+    if symmetric:  # TensorRT takes no zero point
+        step, zero = max(-inputs.low, inputs.high, 1e-6) / 127, 0
+    else:
+        step = max(inputs.high - inputs.low, 1e-6) / 255
+        zero = round(-inputs.low / step)
+    weight_steps = np.maximum(np.abs(weight).max(0), 1e-12) / _WEIGHT_LEVELS
+    levels = _round_with_feedback(weight / weight_steps, inputs.moments)
+    return QuantizedLayer(step, zero, levels, weight_steps)
+
+
+def _round_with_feedback(exact: Floats, moments: Floats) -> Integers:
+    """Round one input's weights at a time, moving the error onto correlated later inputs.
+
+    This is the GPTQ update (Frantar et al., 2022). Neighbouring time steps are strongly
+    correlated, so most of the error cancels.
+    """
+    damping = 0.01 * np.diag(moments).mean() + 1e-12
+    spread = np.linalg.cholesky(np.linalg.inv(moments + damping * np.eye(len(moments))))
+    spread = spread / np.diag(spread)
+    levels = exact.astype(np.float64)
+    for start in range(0, len(levels), _BLOCK):
+        stop = min(start + _BLOCK, len(levels))
+        errors = np.empty_like(levels[start:stop])
+        for row in range(start, stop):
+            wanted = levels[row] - spread[row, start:row] @ errors[: row - start]
+            levels[row] = wanted.round().clip(-_WEIGHT_LEVELS, _WEIGHT_LEVELS)
+            errors[row - start] = wanted - levels[row]
+        levels[stop:] -= spread[stop:, start:stop] @ errors
+    return levels.astype(np.int8)

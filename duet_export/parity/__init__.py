@@ -1,0 +1,1 @@
+"""Proving a runner against the eager model. Nothing here knows a backend."""

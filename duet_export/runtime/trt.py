@@ -1,0 +1,43 @@
+"""Importing a TensorRT flavour, and keeping what it logs."""
+
+import importlib
+import importlib.util
+import logging
+from functools import cache
+from typing import Any
+
+from duet_core.imports import naming_extras
+
+log = logging.getLogger(__name__)
+
+MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def import_tensorrt(module: str) -> Any:
+    with naming_extras():
+        return importlib.import_module(module)
+
+
+@cache  # TensorRT keeps the first logger that it is given for the life of the process
+def logger_for(trt: Any) -> Any:
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
+                self.errors.append(message)
+            elif severity == trt.ILogger.Severity.WARNING:
+                log.warning("TensorRT: %s", message)
+
+        def drain(self) -> str:
+            """Every error since the last call. TensorRT's calls only return None or False."""
+            errors, self.errors = self.errors, []
+            return "\n".join(errors)
+
+    return Logger()
