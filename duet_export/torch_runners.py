@@ -49,6 +49,24 @@ class EagerRunner:
         """Nothing is held but memory."""
 
 
+class EagerCudaRunner(EagerRunner):
+    def __call__(self, history: Float32) -> Float32:
+        with without_tf32():
+            return super().__call__(history)
+
+    @torch.inference_mode()
+    def device_seconds(self, batch: int) -> float:
+        config, device = self.model.config, self.model.head.weight.device
+        history = torch.randn(batch, config.lookback, config.channels, device=device)
+        with without_tf32(), torch.cuda.device(device):
+            return cuda_seconds(lambda: self.model(history))
+
+
+def literal_runner(checkpoint: Checkpoint, device: str) -> EagerRunner:
+    """The model that parity uses, in float32: the baseline for every speed-up."""
+    return (EagerRunner if device == "cpu" else EagerCudaRunner)(checkpoint, True, device)
+
+
 class FoldedCudaRunner(BucketedRunner):
     backend = "pytorch-cuda-graph"
 

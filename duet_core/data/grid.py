@@ -66,7 +66,7 @@ def _check_regular(ticks: Integers, entity: Integers, axis: TimeAxis) -> None:
     # Blame the rarest phase, which need not be the one that differs from the first row.
     rarest = phase.groupby([entity, phase.to_numpy()]).transform("size")
     mixed = phase.groupby(entity).transform("nunique") > 1
-    stray = int(ticks[int(rarest[mixed].idxmin())])
+    stray = int(ticks[rarest.where(mixed, len(ticks)).argmin()])
     raise DataError(
         f"{axis.describe(stray)} is off the regular grid of the other times (frequency "
         f"{axis.frequency or axis.step / 10**axis.decimals}). Resample the table, or take the "

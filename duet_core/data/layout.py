@@ -60,7 +60,9 @@ def find_layout(frame: pd.DataFrame, options: TableOptions, schema: Schema | Non
     time = given(options.time_column)
     if time is None:
         candidates = [index for index in free if keys[index] not in channels | excluded]
-        time = _find_time(frame, keys, candidates, remembered(schema and schema.time_column))
+        time = _find_time(
+            frame, keys, candidates, remembered(schema.time_column if schema else None)
+        )
     free = [index for index in free if index != time]
     clock = None
     if time is not None:

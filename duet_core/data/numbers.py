@@ -98,8 +98,8 @@ def to_numbers(frame: pd.DataFrame, decimal: str | None, delimiter: str | None) 
 def _parse(text: pd.Series, original: pd.Series, decimal: str) -> Floats:
     wrong = ~text.str.fullmatch(_pattern(decimal)).fillna(True).astype(bool)
     if wrong.any():
-        at = wrong.idxmax()
-        where = f"{str(original.loc[at])[:60]!r} on {text.index.name} {at}"
+        at = int(wrong.argmax())
+        where = f"{str(original.iloc[at])[:60]!r} on {text.index.name} {text.index[at]}"
         if wrong.sum() < text.notna().sum() / 2:
             raise DataError(
                 f"column {text.name!r} has {where}, which is not a number with {decimal!r} as its "

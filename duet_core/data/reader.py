@@ -66,8 +66,8 @@ def read_table(
         axis=axis,
         channels=channels,
         ids=ids,
-        time_column=_spelling(frame, layout.time, schema and schema.time_column, "time"),
-        id_column=_spelling(frame, layout.entity, schema and schema.id_column, "id"),
+        time_column=_spelling(frame, layout.time, schema.time_column if schema else None, "time"),
+        id_column=_spelling(frame, layout.entity, schema.id_column if schema else None, "id"),
         filled=options.fill,
         skip_invalid=options.skip_invalid,
     )
@@ -151,7 +151,7 @@ def _time_axis(
     column = cells.frame.iloc[:, layout.time]
     if layout.clock is not None:
         clock = as_text(cells.frame.iloc[:, layout.clock])
-        column = (as_text(column) + " " + clock).rename(column.name)
+        column = (as_text(column) + " " + clock).rename(str(column.name))
     if not (holds_dates(column) or compact_format(column)):
         numbers = _time_numbers(column, options, cells.delimiter)
         return number_axis(numbers, series)
@@ -176,7 +176,7 @@ def _time_numbers(column: pd.Series, options: TableOptions, delimiter: str | Non
     if (bad := ~(np.abs(numbers) < 2**62)).any():
         raise DataError(
             f"the time column {column.name!r} has no usable value on {column.index.name} "
-            f"{column.index[bad.argmax()]}. Correct it, or remove that row"
+            f"{column.index[int(bad.argmax())]}. Correct it, or remove that row"
         )
     return numbers
 

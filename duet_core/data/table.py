@@ -55,8 +55,8 @@ class Table:
         """Each row's place on the time axis that all entities share."""
         if self.axis.unit == "row":  # with no times to go by, histories end together
             ends = self.bounds[1:][self.entity_of_row]
-            return np.arange(len(self.values)) - ends + np.diff(self.bounds).max()
-        return (self.ticks - self.first_ticks.min()) // self.axis.step
+            return np.asarray(np.arange(len(self.values)) - ends + np.diff(self.bounds).max())
+        return np.asarray((self.ticks - self.first_ticks.min()) // self.axis.step)
 
     @cached_property
     def complete(self) -> Booleans:
@@ -78,7 +78,7 @@ class Table:
         one_entity = self.entity_of_row[starts] == self.entity_of_row[ends]
         starts = starts[one_entity & inside[starts + lookback] & inside[ends]]
 
-        broken = self._touch_gaps(starts, length)
+        broken = self.touch_gaps(starts, length)
         if broken.any():
             # A series that starts late has nothing to fill from; --fill accepts losing its start.
             unfillable = self.filled and not self._duplicated(starts[broken], length)
@@ -97,7 +97,7 @@ class Table:
         starts = self.bounds[1:] - lookback
         short = lengths < lookback
         invalid = short.copy()
-        invalid[~short] = self._touch_gaps(starts[~short], lookback)
+        invalid[~short] = self.touch_gaps(starts[~short], lookback)
 
         def reason(entity: int) -> str:
             if not short[entity]:
@@ -112,7 +112,7 @@ class Table:
             log.warning("skipped: %s", reason(int(entity)))
         return Windows(self.values, starts[~invalid], lookback, 0)
 
-    def _touch_gaps(self, starts: Integers, length: int) -> Booleans:
+    def touch_gaps(self, starts: Integers, length: int) -> Booleans:
         gaps_before = np.concatenate([[0], np.cumsum(~self.complete)])
         return np.asarray(gaps_before[starts + length] > gaps_before[starts])
 
@@ -139,7 +139,7 @@ class Table:
             f"channel {self.channels[channel]!r}{self._in_entities(entity)} "
             f"{_FAULTS[int(self.faults[row, channel])]} at {self.axis.describe(self.ticks[row])}"
         )
-        affected = [name for name, hit in zip(self.channels, shown.any(0), strict=True) if hit]
+        affected = [self.channels[index] for index in np.flatnonzero(shown.any(0))]
         if shown.sum() > 1:
             message += f" ({shown.sum():,} such cells, in {listing(affected)})"
         if repeated.any():

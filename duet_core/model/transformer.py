@@ -47,8 +47,8 @@ class Layer(nn.Module):
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         tokens = self.attention_norm(tokens + self.dropout(self.attention(tokens, mask)))
         hidden = self.dropout(self.activation(self.expand(tokens)))
-        tokens = self.output_norm(tokens + self.dropout(self.contract(hidden)))
-        return tokens
+        mixed: Tensor = self.output_norm(tokens + self.dropout(self.contract(hidden)))
+        return mixed
 
 
 class ChannelTransformer(nn.Module):
@@ -60,5 +60,5 @@ class ChannelTransformer(nn.Module):
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         for layer in self.layers:
             tokens = layer(tokens, mask)
-        tokens = self.norm(tokens)
-        return tokens
+        mixed: Tensor = self.norm(tokens)
+        return mixed

@@ -63,11 +63,11 @@ class Builder:
         self, inputs: Mapping[str, list[int | str]], outputs: Mapping[str, list[int | str]]
     ) -> onnx.ModelProto:
         """The finished model, with float32 inputs and outputs of these shapes."""
-        declared = (
+        taken, given = (
             [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s) for n, s in side.items()]
             for side in (inputs, outputs)
         )
-        graph = helper.make_graph(self._nodes, "duet", *declared, list(self._constants.values()))
+        graph = helper.make_graph(self._nodes, "duet", taken, given, list(self._constants.values()))
         return helper.make_model(
             graph,
             opset_imports=[helper.make_opsetid("", OPSET)],

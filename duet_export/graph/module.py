@@ -56,10 +56,12 @@ class FoldedDuet(nn.Module):
         config, get = self.config, self._get
         series = ((history - get("high") - get("low")) / get("std")).mT.contiguous()
         gates = self._route(series if config.channel_independent else series.mean(1, keepdim=True))
-        variance, mean = torch.var_mean(series, -1, correction=0, keepdim=True)
+        first = history[:, :1]  # counting from it keeps a quiet channel exact
+        changes = ((history - first) / get("std")).mT
+        variance, mean = torch.var_mean(changes, -1, correction=0, keepdim=True)
         spread = (variance + VARIANCE_EPSILON).sqrt()
 
-        normalised = (series - mean) * (get("revin.gain") / spread) + get("revin.shift")
+        normalised = (changes - mean) * (get("revin.gain") / spread) + get("revin.shift")
         outputs = self._dense(normalised, "experts").unflatten(-1, (config.experts, config.width))
         tokens = ((outputs + get("experts.offsets")[: config.experts]) * gates[..., None]).sum(-2)
         if config.channels > 1:
@@ -69,7 +71,7 @@ class FoldedDuet(nn.Module):
             tokens = functional.layer_norm(tokens, [config.width], eps=NORM_EPSILON)
 
         plain = (self._dense(tokens, "head") - get("revin.shift")) * get("revin.inverse_gain")
-        return (plain * spread + mean).mT * get("std") + get("low") + get("high")
+        return (plain * spread + mean).mT * get("std") + first
 
     def _route(self, rows: Tensor) -> Tensor:
         logits = (rows @ self._get("router.hidden")).relu() @ self._get("router.logits")

@@ -23,7 +23,14 @@ def write_network(
 
     with graph.scope("scaler"):
         raw = graph.Transpose(INPUT, perm=[0, 2, 1])
-        series = _scaled(graph, raw, scaler)
+        # Counted from the window's first value, which is exact for a stuck or quiet channel.
+        # RevIN would magnify any rounding there 300 times.
+        first = graph.slice(raw, 2, 0, 1)
+        inverse_std = graph.constant(1 / scaler.std[:, None])
+        changes = graph.Mul(graph.Sub(raw, first), inverse_std)
+        high, low = (graph.constant(part[:, None]) for part in split_mean(scaler.mean))
+        level = graph.Mul(graph.Sub(graph.Sub(first, high), low), inverse_std)
+        series = graph.Add(changes, level)
         rows = graph.reshape(series, -1, lookback)
     with graph.scope("router"):
         joint = (
@@ -31,8 +38,8 @@ def write_network(
         )
         gates = route(graph, joint or rows, weights, config)
     with graph.scope("revin"):
-        mean = graph.ReduceMean(series, axes=[-1])
-        centred = graph.Sub(series, mean)
+        mean = graph.ReduceMean(changes, axes=[-1])
+        centred = graph.Sub(changes, mean)
         variance = graph.ReduceMean(graph.Mul(centred, centred), axes=[-1])
         spread = graph.Sqrt(graph.Add(variance, graph.constant(VARIANCE_EPSILON)))
     with graph.scope("experts"):
@@ -55,16 +62,10 @@ def write_network(
             tokens = graph.LayerNormalization(tokens, ones, epsilon=NORM_EPSILON)
         forecast = layers.widen(layers.dense(tokens, "head"))
         forecast = graph.reshape(forecast, -1, channels, config.horizon)
-        _restore(layers, scaler, forecast, mean, spread)
+        _restore(layers, scaler, forecast, first, mean, spread)
     return graph.model(
         {INPUT: ["batch", lookback, channels]}, {OUTPUT: ["batch", config.horizon, channels]}
     )
-
-
-def _scaled(graph: Builder, raw: str, scaler: Scaler) -> str:
-    for part in split_mean(scaler.mean):
-        raw = graph.Sub(raw, graph.constant(part[:, None]))
-    return str(graph.Mul(raw, graph.constant(1 / scaler.std[:, None])))
 
 
 def _scaled_exactly(graph: Builder, raw: str, scaler: Scaler) -> str:
@@ -154,13 +155,14 @@ def _activation(layers: Float32Layers, config: ModelConfig, value: str) -> str:
     return str(graph.Mul(graph.Mul(value, twice_cdf), half))
 
 
-def _restore(layers: Float32Layers, scaler: Scaler, forecast: str, mean: str, spread: str) -> None:
-    """Undo RevIN and the scaler together, as one factor and one offset a channel."""
+def _restore(
+    layers: Float32Layers, scaler: Scaler, forecast: str, first: str, mean: str, spread: str
+) -> None:
+    """Undo RevIN and the scaler together. `mean` is scaled, and counted from the raw `first`."""
     graph = layers.graph
-    high, low = (graph.constant(part[:, None]) for part in split_mean(scaler.mean))
     std = graph.constant(scaler.std[:, None])
     slope = graph.Mul(spread, _float32(layers, "revin.inverse_gain"))
     level = graph.Sub(mean, graph.Mul(slope, _float32(layers, "revin.shift")))
-    offset = graph.Add(graph.Add(graph.Mul(level, std), low), high)
+    offset = graph.Add(graph.Mul(level, std), first)
     raw = graph.Add(graph.Mul(forecast, graph.Mul(slope, std)), offset)
     graph.Transpose(raw, perm=[0, 2, 1], output=OUTPUT)

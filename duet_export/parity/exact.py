@@ -11,7 +11,7 @@ from duet_core.data.arrays import Float32
 from duet_core.data.windows import Windows
 from duet_core.errors import ParityError, listing
 from duet_export.parity import probes
-from duet_export.parity.oracle import MARGIN, RESOLVABLE_SPREAD, Oracle, Truth
+from duet_export.parity.oracle import MARGIN, Oracle, Truth
 
 _WORK = 4e11  # multiply-adds of the oracle to spend on real and ordinary windows
 _MAX_WINDOWS = 256
@@ -48,11 +48,11 @@ class ExactGate:
             for name, truth, actual in zip(self._names, self._truths, forecasts, strict=True):
                 if actual.shape != truth.forecast.shape or not np.isfinite(actual).all():
                     raise ParityError(f"parity failed on {name}: the forecast is not finite")
-                used = oracle.tolerance_used(actual, truth.forecast, truth.spread).max()
+                used = oracle.tolerance_used(actual, truth.forecast, truth.spreads).max()
                 error = np.abs(oracle.scaler.scale(actual) - truth.forecast).max()
                 if used <= 1:
                     max_used = max(max_used, used)
-                    if truth.spread <= RESOLVABLE_SPREAD:
+                    if not truth.extreme:
                         max_error = max(max_error, error)
                     continue
                 flips = oracle.explain(truth, actual)
@@ -77,11 +77,11 @@ class ExactGate:
             "experts": oracle.config.experts,
             "experts_reached": np.flatnonzero(reached).tolist(),
             "boundary_windows": list(flipped.values()),
-            "extreme_windows": [name for name, truth in wild if truth.spread > RESOLVABLE_SPREAD],
+            "extreme_windows": [name for name, truth in wild if truth.extreme],
         }
 
     def _failure(self, name: str, batch: int, truth: Truth, actual: Float32) -> str:
-        used = self._oracle.tolerance_used(actual, truth.forecast, truth.spread)
+        used = self._oracle.tolerance_used(actual, truth.forecast, truth.spreads)
         step, channel = np.unravel_index(used.argmax(), used.shape)
         error = abs(self._oracle.scaler.scale(actual) - truth.forecast)[step, channel]
         return (

@@ -12,10 +12,11 @@ from duet_core.checkpoint import Checkpoint
 from duet_core.data.arrays import Float32, Floats
 from duet_core.eager import scaled_input
 from duet_core.model.duet import Overrides
-from duet_export.runtime.selftest import allowed_error
+from duet_export.runtime.selftest import TOLERANCE, allowed_error
 
 MARGIN = 1e-3
-# Past this spread, in scaled units, float32 cannot hold 1e-4: eager PyTorch misses it too.
+# A forecast is a float32 number times its window's spread. Past this spread, in scaled units,
+# rounding alone nears 1e-4, so for such a channel the tolerance grows in step with the spread.
 RESOLVABLE_SPREAD = 30.0
 _LITERAL_WORK = 4e11  # multiply-adds a window: about half a minute on one core
 _MAX_MISSES = 32
@@ -39,7 +40,11 @@ class Truth:
     shares: Tensor
     chosen: Tensor
     keep_probability: Tensor | None
-    spread: float  # of the window's wildest channel
+    spreads: Floats  # each channel's standard deviation within the window
+
+    @property
+    def extreme(self) -> bool:
+        return bool(self.spreads.max() > RESOLVABLE_SPREAD)
 
 
 class Oracle:
@@ -54,16 +59,14 @@ class Oracle:
     def truth(self, window: Float32) -> Truth:
         history = scaled_input(self._model, self.scaler, window[None])
         forecast, routing, probability = self._model(history)
-        spread = float(history.std(1, correction=0).max())
+        spreads = history[0].std(0, correction=0).numpy()
         keep = None if probability is None else probability[0]
-        return Truth(history, forecast[0].numpy(), routing.shares, routing.chosen, keep, spread)
+        return Truth(history, forecast[0].numpy(), routing.shares, routing.chosen, keep, spreads)
 
-    def tolerance_used(self, actual: Floats, expected: Floats, spread: float) -> Floats:
+    def tolerance_used(self, actual: Floats, expected: Floats, spreads: Floats) -> Floats:
         """Each value's error as a share of what is allowed. `actual` is raw, `expected` scaled."""
         allowed = allowed_error(expected, self.scaler.unscale(expected), self.scaler.std)
-        if spread > RESOLVABLE_SPREAD:
-            spreads = expected.std(0) + np.abs(expected).mean(0)
-            allowed = np.maximum(allowed, allowed_error(spreads, spreads * 0, self.scaler.std))
+        allowed = np.maximum(allowed, TOLERANCE * spreads / RESOLVABLE_SPREAD)
         return np.asarray(np.abs(self.scaler.scale(actual) - expected) / allowed)
 
     def near_boundary(self, truth: Truth) -> Iterator[Flip]:
@@ -86,7 +89,7 @@ class Oracle:
         """
         chosen, probability = truth.chosen, truth.keep_probability
         mask = None if probability is None else (probability > self.config.threshold).double()
-        used = self.tolerance_used(actual, truth.forecast, truth.spread)
+        used = self.tolerance_used(actual, truth.forecast, truth.spreads)
         candidates, kept, misses = sorted(self.near_boundary(truth)), [], 0
         while used.max() > 1:
             if not candidates or misses == _MAX_MISSES:
@@ -104,7 +107,7 @@ class Oracle:
                 continue  # an earlier swap already moved one of the two
             given = Overrides(chosen=new_chosen, mask=None if new_mask is None else new_mask[None])
             forecast = self._model(truth.history, given).forecast[0].numpy()
-            trial = self.tolerance_used(actual, forecast, truth.spread)
+            trial = self.tolerance_used(actual, forecast, truth.spreads)
             if np.square(trial).sum() < np.square(used).sum():
                 chosen, mask, used, misses = new_chosen, new_mask, trial, 0
                 kept.append(flip)

@@ -1,10 +1,14 @@
 """Synthetic windows that stress a graph where real data seldom does."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Float32, Floats
 from duet_core.data.scaler import Scaler
+from duet_core.errors import ParityError
+from duet_export.runtime.metadata import Metadata
 
 
 def ordinary(config: ModelConfig, count: int, generator: np.random.Generator) -> Floats:
@@ -40,3 +44,9 @@ def degenerate(config: ModelConfig, scaler: Scaler) -> dict[str, Float32]:
         "a level shift": next(base) + 10 * (np.arange(config.lookback) > middle)[:, None],
     }
     return {name: scaler.unscale(window).astype(np.float32) for name, window in scaled.items()}
+
+
+def check_finite(runner: Callable[[Float32], Float32], metadata: Metadata) -> None:
+    for name, window in degenerate(metadata.model, metadata.scaling).items():
+        if not np.isfinite(runner(window[None])).all():
+            raise ParityError(f"{metadata.precision} gives a value that is not finite on {name}")

@@ -43,9 +43,7 @@ def check_reduced(
     """The figures of a pass, or ParityError."""
     limits, scaler, precision = metadata.limits, metadata.scaling, metadata.precision
     assert limits is not None
-    for name, window in probes.degenerate(metadata.model, scaler).items():
-        if not np.isfinite(runner(window[None])).all():
-            raise ParityError(f"{precision} gives a value that is not finite on {name}")
+    probes.check_finite(runner, metadata)
 
     sums = np.zeros((3, metadata.model.channels))
     for batch in windows.batches():

@@ -30,6 +30,8 @@ class Engine:
         self._trt = import_tensorrt(module)
         self._logger = logger_for(self._trt)
         self._runtime = self._trt.Runtime(self._logger)
+        # A version-compatible plan embeds the runtime that it was built with.
+        self._runtime.engine_host_code_allowed = info.version_compatible
         self._engine = self._runtime.deserialize_cuda_engine(plan)
         if self._engine is None:
             raise ModelFileError(

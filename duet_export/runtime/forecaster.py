@@ -207,7 +207,8 @@ class Forecaster:
         size = np.nan_to_num(np.abs(self._scaler.scale(windows[window])), nan=np.inf)
         row, channel = np.unravel_index(size.argmax(), size.shape)
         value = windows[window, row, channel]
-        where = f"channel {self.channels[channel]!r}, window {first + window}, row {row - self.lookback}"
+        back = row - self.lookback  # as an index from the end
+        where = f"channel {self.channels[channel]!r}, window {first + window}, row {back}"
         if np.isfinite(value):
             return DataError(
                 f"the forecast is not finite; the most extreme input is {value:g} ({where})"
@@ -243,7 +244,7 @@ def _as_array(history: Any) -> Any:
     if hasattr(history, "columns"):
         raise DataError("predict takes an array; pass a frame to predict_df, which matches names")
     if isinstance(history, np.ma.MaskedArray):
-        return history.astype(np.float64).filled(np.nan)
+        return np.ma.filled(history.astype(np.float64), np.nan)
     try:
         return np.asarray(history)
     except (ValueError, TypeError, RuntimeError) as error:

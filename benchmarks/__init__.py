@@ -1,0 +1,1 @@
+"""Measurements. Run each as a module from the repository root."""

@@ -1,0 +1,60 @@
+"""The benchmark shapes, as untrained checkpoints over made-up series."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from duet_core.checkpoint import Checkpoint
+from duet_core.config import ModelConfig, resolve
+from duet_core.data.scaler import Scaler
+from duet_core.data.schema import Schema
+from duet_core.data.windows import Windows
+from duet_core.model.duet import Duet
+
+_NAMES = ("channels", "lookback", "width", "ff_width", "layers", "heads")
+SHAPES = {
+    "etth1": (7, 96, 512, 512, 2, 8),
+    "weather": (21, 512, 256, 256, 2, 1),
+    "electricity": (321, 512, 512, 1024, 4, 1),
+    "traffic": (862, 336, 512, 1024, 4, 1),
+}
+
+
+def make_checkpoint(shape: str, **changes: Any) -> Checkpoint:
+    """Speed does not depend on the weights' values, so they are random."""
+    settings = dict(zip(_NAMES, SHAPES[shape], strict=True)) | {"horizon": 96, "top_k": 2}
+    config, training = resolve(settings | changes, "authors")
+    torch.manual_seed(0)
+    model = Duet(config)
+    for layer in model.experts.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.reset_parameters()  # fresh experts are all alike, which would flatter int8
+
+    generator = np.random.default_rng(0)
+    count, channels = 320, config.channels
+    time = np.arange(config.lookback + config.horizon + count - 1)[:, None]
+    rows = sum(
+        generator.uniform(0.3, 1, channels) * np.sin(2 * np.pi * time / period + phase)
+        for period in (24, 168)
+        for phase in [generator.uniform(0, 7, channels)]
+    ) + generator.normal(0, 0.3, (len(time), channels))
+    rows = (50 + 10 * rows).astype(np.float32)
+    return Checkpoint(
+        config=config,
+        training=training,
+        weights=model.state_dict(),
+        scaler=Scaler.fit(rows),
+        schema=Schema.unnamed(channels),
+        validation=Windows(rows, np.arange(count), config.lookback, config.horizon),
+    )
+
+
+def flops(config: ModelConfig) -> int:
+    """The matrix work in one window of the folded model."""
+    c, projections = config, 2 if config.heads == 1 else 4
+    layer = c.width * (projections * c.width + 2 * c.ff_width + 2 * c.channels)
+    routing = c.router_width * (c.lookback + c.experts)
+    mask = c.bins * (c.lookback + c.bins + c.channels)
+    ends = c.width * (c.experts * c.lookback + c.horizon)
+    return 2 * c.channels * (routing + mask + ends + c.layers * layer)

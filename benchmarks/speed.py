@@ -1,0 +1,143 @@
+"""Inference speed at every shape, against eager PyTorch, two peers and the machine's limit.
+
+python -m benchmarks.speed [--device cuda] [--shape NAME]... [--no-peers]
+"""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import torch
+
+from benchmarks import results
+from benchmarks.shapes import SHAPES, flops, make_checkpoint
+from duet_core.checkpoint import Checkpoint
+from duet_core.devices import torch_device
+from duet_export import BackendError, Forecaster, build_engine, export_onnx
+from duet_export.graph.builder import Builder
+from duet_export.latency import Timer, measure, wall_clock
+from duet_export.runtime.runner import GpuRunner
+from duet_export.runtime.sessions import cpu_session
+from duet_export.runtime.threads import available_threads
+from duet_export.torch_runners import FoldedCudaRunner, cuda_seconds, literal_runner, without_tf32
+
+Makers = dict[str, Callable[[], Any]]
+_SIDE = 1536
+
+
+def product_timers(device: str, threads: int) -> dict[str, Timer]:
+    """One large float32 matrix product in each library at hand; the best of them is the limit."""
+    matrix = np.random.default_rng(0).normal(size=(_SIDE, _SIDE)).astype(np.float32)
+    tensor = torch.from_numpy(matrix).to(device)
+    if device != "cpu":
+        return {"torch": partial(cuda_seconds, lambda: tensor @ tensor)}
+    graph = Builder()
+    graph.MatMul("a", graph.constant(matrix), output="b")
+    model = graph.model({"a": [_SIDE, _SIDE]}, {"b": [_SIDE, _SIDE]})
+    session = cpu_session(model.SerializeToString(), threads)
+    return {
+        "torch": wall_clock(torch.mm, tensor, tensor),
+        "numpy": wall_clock(np.matmul, matrix, matrix),
+        "onnxruntime": wall_clock(session.run, None, {"a": matrix}),
+    }
+
+
+def openvino_runner(path: Path, threads: int) -> Callable[[Any], Any]:
+    import openvino
+
+    # Left alone it would drop to bfloat16 on CPUs that have it.
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda history: request.infer([history])[0]
+
+
+def compiled_runner(checkpoint: Checkpoint, device: str) -> Any:
+    runner = literal_runner(checkpoint, device)
+    torch.compiler.reset()
+    runner.model.compile()
+    return runner
+
+
+def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) -> Makers:
+    def onnx(precision: Any) -> Any:
+        export_onnx(checkpoint, folder / f"{precision}.onnx", precision=precision)
+        return Forecaster.load(folder / f"{precision}.onnx", device=device, threads=threads)
+
+    def engine(precision: Any) -> Any:
+        build_engine(checkpoint, folder / "model.engine", precision=precision, device=device)
+        return Forecaster.load(folder / "model.engine", device=device)
+
+    makers: Makers = {"baseline": partial(literal_runner, checkpoint, device)}
+    if device == "cpu":
+        return makers | {precision: partial(onnx, precision) for precision in ("fp32", "int8")}
+    makers["cuda graph"] = partial(FoldedCudaRunner, checkpoint, device)
+    makers["cuda graph, compiled"] = partial(FoldedCudaRunner, checkpoint, device, compiled=True)
+    makers |= {f"onnxruntime {p}": partial(onnx, p) for p in ("fp32", "fp16")}
+    return makers | {f"tensorrt {p}": partial(engine, p) for p in ("fp32", "fp16", "int8")}
+
+
+def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dict[str, Any]]:
+    threads, checkpoint = available_threads(), make_checkpoint(shape)
+    runners = {}
+    with tempfile.TemporaryDirectory() as folder:
+        makers = contenders(checkpoint, Path(folder), device, threads)
+        if peers:
+            makers["torch.compile"] = partial(compiled_runner, checkpoint, device)
+        if peers and device == "cpu":
+            makers["openvino"] = partial(openvino_runner, Path(folder) / "fp32.onnx", threads)
+        for name, make in makers.items():
+            try:
+                runners[name] = make()
+            except (BackendError, ImportError) as error:
+                click.echo(f"{shape}: no {name}: {error}", err=True)
+
+    rows = []
+    for batch in (1, 64) if checkpoint.config.channels < 100 else (1,):
+        history = checkpoint.validation.spread_out(batch).history()
+        calls = {name: getattr(runner, "predict", runner) for name, runner in runners.items()}
+        timers = {name: wall_clock(call, history) for name, call in calls.items()}
+        for name, runner in runners.items():
+            inner = runner._live() if isinstance(runner, Forecaster) else runner
+            if isinstance(inner, GpuRunner):
+                timers[f"{name} device"] = partial(inner.device_seconds, batch)
+        products = product_timers(device, threads)
+        times = {key: float(np.median(v)) for key, v in measure(timers | products, seconds).items()}
+        rate = 2 * _SIDE**3 / min(times[name] for name in products)
+        expected = calls["baseline"](history)
+        for name, call in calls.items():
+            on_device = times.get(f"{name} device")
+            gap = np.abs(call(history) - expected) / checkpoint.scaler.std
+            rows.append(
+                {"shape": shape, "batch": batch, "runner": name, "ms": 1e3 * times[name]}
+                | ({"device ms": 1e3 * on_device} if on_device else {})
+                | {
+                    "speed-up": times["baseline"] / times[name],
+                    "of limit": batch * flops(checkpoint.config) / rate / times[name],
+                    "limit GFLOP/s": rate / 1e9,
+                    "rms error": float(np.sqrt(np.square(gap).mean())),
+                }
+            )
+    return rows
+
+
+@click.command()
+@click.option("--device", default="cpu")
+@click.option("--shape", type=click.Choice(list(SHAPES)), multiple=True, default=list(SHAPES))
+@click.option("--peers/--no-peers", default=True)
+@click.option("--seconds", default=2.0, help="For each row.")
+def main(device: str, shape: tuple[str, ...], peers: bool, seconds: float) -> None:
+    kind = torch_device(device).type
+    torch.set_num_threads(available_threads())
+    for name in shape:
+        with without_tf32():
+            rows = time_shape(name, device, peers, seconds)
+        results.show(rows)
+        results.save(f"speed-{kind}", rows, available_threads(), ("shape", "batch", "runner"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""The duet-export command. Heavy imports wait inside each command, so --help is instant."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from duet_core import __version__
+from duet_core.errors import DuetError
+from duet_core.imports import naming_extras
+from duet_export.cli import exporting, forecasting, looking, training
+
+
+@contextmanager
+def _notes_on_stderr() -> Iterator[None]:
+    handler = logging.StreamHandler(sys.stderr)
+    loggers = [logging.getLogger(name) for name in ("duet_core", "duet_export")]
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with _notes_on_stderr(), naming_extras():
+                return super().invoke(ctx)
+        except DuetError as error:
+            raise click.ClickException(str(error)) from error
+        except MemoryError as error:
+            raise click.ClickException(
+                "out of memory; try fewer rows or a smaller model"
+            ) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="duet-export")
+def command() -> None:
+    """Train the DUET forecaster, export it to ONNX or TensorRT, prove it, and run it."""
+
+
+for _one in (
+    training.sample,
+    training.train,
+    exporting.onnx,
+    exporting.tensorrt,
+    exporting.verify,
+    exporting.triton,
+    forecasting.predict,
+    forecasting.evaluate,
+    looking.inspect,
+    looking.bench,
+):
+    command.add_command(_one)
+
+
+def main() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files go too
+    command(prog_name="duet-export")

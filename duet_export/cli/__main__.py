@@ -1,0 +1,3 @@
+from duet_export.cli import main
+
+main()

@@ -1,0 +1,144 @@
+"""The onnx, tensorrt, verify and triton commands."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from duet_core.errors import ConfigError
+from duet_export.cli import options
+from duet_export.cli.printing import emit, gate_lines, megabytes
+
+_PRECISIONS = click.Choice(["fp32", "fp16", "int8"])
+_GRAPH = options.stack(
+    click.option("--threshold", type=float, help="The channel mask's threshold.  [default: 0.5]"),
+    click.option("--max-mse-increase", type=float, help="fp16 and int8: percent.  [default: 0.5]"),
+    click.option("--max-rms", type=float, help="fp16 and int8: from fp32.  [default: 0.03]"),
+    options.data,
+)
+
+
+def _beside(model: str, precision: str | None, suffix: str) -> str:
+    """ckpt.pt gives ckpt.onnx, or ckpt.int8.onnx, so that one precision spares another."""
+    path = Path(model)
+    tag = (
+        ""
+        if precision in (None, "fp32") or path.stem.endswith(f".{precision}")
+        else f".{precision}"
+    )
+    return str(path.parent / f"{path.stem}{tag}{suffix}")
+
+
+@click.command()
+@click.argument("checkpoint")
+@options.output("The ONNX file to write.  [default: beside the checkpoint]")
+@click.option("--precision", type=_PRECISIONS, default="fp32", show_default=True)
+@click.option(
+    "--for", "target", type=click.Choice(["onnxruntime", "tensorrt"]), default="onnxruntime"
+)
+@_GRAPH
+@click.option("--config", metavar="FILE", help="Import: the authors' hyper-parameters, as JSON.")
+@click.option("--scaler", metavar="FILE", help='Import: JSON with "mean" and "std".')
+@options.names("--channels", "Import: the channels' names, in the model's order.")
+@click.option("--save-checkpoint", metavar="PATH", help="Import: also keep it as a checkpoint.")
+@options.stack(options.split, options.as_json, options.table)
+def onnx(
+    checkpoint: str,
+    output: str | None,
+    save_checkpoint: str | None,
+    as_json: bool,
+    **arguments: Any,
+) -> None:
+    """Export a checkpoint, ours or the DUET authors', to a verified ONNX file."""
+    from duet_core.authors import import_checkpoint
+    from duet_core.checkpoint import Checkpoint, is_ours, load_tensors
+    from duet_core.files import check_writable
+    from duet_export.export import export_onnx
+
+    output = output or _beside(checkpoint, arguments["precision"], ".onnx")
+    importing = {
+        key: arguments.pop(key) for key in ("config", "scaler", "channels", "split", "rows")
+    }
+    inputs = (checkpoint, arguments["data"], importing["config"], importing["scaler"])
+    check_writable(output, *inputs)
+    if is_ours(load_tensors(checkpoint, checkpoint)):
+        given = importing | {"save-checkpoint": save_checkpoint}
+        if flags := [f"--{key}" for key, value in given.items() if value is not None]:
+            raise ConfigError(f"{checkpoint} records its own settings, so drop {', '.join(flags)}")
+        model = Checkpoint.load(checkpoint)
+    else:
+        if save_checkpoint:
+            check_writable(save_checkpoint, output, *inputs)
+        if arguments["data"] == "-":
+            raise ConfigError("an import reads --data twice, so give it a path, not stdin")
+        data, table = arguments["data"], arguments["table"]
+        model = import_checkpoint(checkpoint, data=data, table=table, **importing)
+    report = export_onnx(model, output, **arguments)
+    if save_checkpoint:
+        model.save(save_checkpoint)
+    wrote = f"wrote {output} ({report['precision']}, {megabytes(report['bytes'])})"
+    emit(report, as_json, [*gate_lines(report), wrote])
+
+
+@click.command()
+@click.argument("model")
+@options.output("The engine to write.  [default: beside the model]")
+@click.option("--precision", type=_PRECISIONS, help="[default: the model's own]")
+@click.option("--builder", type=click.Choice(["tensorrt", "rtx"]), help="[default: as installed]")
+@click.option("--min-batch", type=int, default=1, show_default=True)
+@click.option("--opt-batch", type=int, help="The size to tune for.  [default: the smallest]")
+@click.option("--max-batch", type=int, help="Larger batches are split.  [default: up to 64]")
+@click.option("--workspace-mib", type=int, default=4096, show_default=True)
+@click.option("--timing-cache", metavar="FILE", help="Reuse kernel timings between builds.")
+@click.option("--version-compatible", is_flag=True, help="Load in later TensorRT releases.")
+@click.option("--hardware-compatible", is_flag=True, help="Load on any GPU from Ampere on.")
+@options.stack(_GRAPH, options.device, options.as_json, options.table)
+def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) -> None:
+    """Build a TensorRT engine from a checkpoint or an ONNX file."""
+    from duet_export.engine import build_engine
+
+    output = output or _beside(model, arguments["precision"], ".engine")
+    report = build_engine(model, output, **arguments)
+    verdict = f"The figures above are the engine's, on {report['gpu']}."
+    if not report["ran"]:
+        verdict = (
+            "The engine was built but NOT RUN: there is no GPU here, and the figures above are its "
+            f"graph's, in ONNX Runtime. On the GPU, run: duet-export verify {output}"
+        )
+    smallest, _, largest = report["batch"]
+    wrote = (
+        f"wrote {output} and {output}.json ({report['precision']}, {megabytes(report['bytes'])}, "
+        f"{report['builder']} {report['version']}, batch {smallest} to {largest})"
+    )
+    emit(report, as_json, [*gate_lines(report), wrote, verdict])
+
+
+@click.command()
+@click.argument("model")
+@click.option("--against", metavar="CKPT", help="Also run the full gate against this checkpoint.")
+@options.stack(options.data, options.device, options.as_json, options.table)
+def verify(model: str, as_json: bool, **arguments: Any) -> None:
+    """Check a file that is already written. Without --against this needs no PyTorch."""
+    from duet_export.verification import verify as run
+
+    report = run(model, **arguments)
+    emit(report, as_json, [*gate_lines(report), f"{model} passes"])
+
+
+@click.command()
+@click.argument("model")
+@options.output("The model repository.", required=True)
+@click.option("--name", help="The model's name in Triton.  [default: the file's]")
+@click.option("--backend", type=click.Choice(["onnxruntime", "tensorrt", "python"]))
+@click.option("--max-batch", type=int, help="1 turns batching off.  [default: 64, or the engine's]")
+@click.option("--instances", type=int, default=1, show_default=True)
+@click.option("--threads", type=int, default=1, show_default=True, help="For each instance.")
+@click.option("--queue-delay-us", type=int, default=100, show_default=True)
+@options.stack(options.device, options.as_json)
+def triton(model: str, output: str, as_json: bool, **arguments: Any) -> None:
+    """Add a model to a Triton Inference Server repository, as its next version."""
+    from duet_export.triton import write_triton_repository
+
+    report = write_triton_repository(model, output, **arguments)
+    wrote = f"wrote version {report['version']} of {report['folder']} ({report['backend']} backend)"
+    emit(report, as_json, [wrote])

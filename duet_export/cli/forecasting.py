@@ -1,0 +1,88 @@
+"""The predict and evaluate commands."""
+
+from typing import Any
+
+import click
+
+from duet_core.data.options import TableOptions
+from duet_export.cli import options
+from duet_export.cli.printing import emit, evaluation_lines, note, write_stdout
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data")
+@options.output("The forecast to write.  [default: stdout]")
+@click.option("--format", "form", type=click.Choice(["csv", "tsv", "parquet", "json"]))
+@click.option("--horizon", type=int, help="Steps to forecast; past the model's own, it rolls on.")
+@options.stack(options.level, options.target, options.plot, options.device, options.threads)
+@options.table
+def predict(
+    model: str,
+    data: str,
+    output: str | None,
+    form: str | None,
+    horizon: int | None,
+    level: tuple[float, ...],
+    target: list[str] | None,
+    plot: str | None,
+    table: TableOptions,
+    **where: Any,
+) -> None:
+    """Forecast past the end of a table (a path, or - for stdin)."""
+    from duet_core.data.writer import choose_format, encode
+    from duet_core.files import check_writable, write_whole
+    from duet_export.runtime.forecaster import Forecaster
+    from duet_export.runtime.frames import forecast_table
+
+    output = None if output == "-" else output
+    form = choose_format(output, form)
+    if output:
+        check_writable(output, model, data)
+    if plot:
+        from duet_export import plots
+
+        plots.check_plot(plot, model, data, output)
+    with Forecaster.load(model, **where) as forecaster:
+        result = forecast_table(forecaster, data, table, horizon, level, target)
+    content = encode(result.frame(), form)
+    if plot:
+        plots.plot_forecast(result, plot)
+    if output:
+        write_whole(output, content)
+        note(f"wrote {output}")
+    else:
+        write_stdout(content)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data")
+@click.option("--part", type=click.Choice(["test", "validation", "train", "all"]), default="test")
+@click.option("--season", type=int, help="Rows in a season.  [default: from the frequency]")
+@click.option(
+    "--by",
+    type=click.Choice(["channel", "step", "entity"]),
+    multiple=True,
+    help="Also print this breakdown; repeatable. JSON has them all.",
+)
+@options.stack(options.split, options.level, options.target, options.plot)
+@options.stack(options.device, options.threads, options.as_json, options.table)
+def evaluate(
+    model: str, data: str, by: tuple[str, ...], plot: str | None, as_json: bool, **given: Any
+) -> None:
+    """Score a model on every window of a table's test part, beside naive baselines."""
+    from duet_export.evaluation import score, select
+    from duet_export.runtime.forecaster import Forecaster
+
+    if plot:
+        from duet_export import plots
+
+        plots.check_plot(plot, model, data)
+    with Forecaster.load(model, device=given["device"], threads=given["threads"]) as forecaster:
+        chosen = (given[key] for key in ("part", "split", "rows", "target", "table"))
+        selection = select(forecaster, data, *chosen)
+        report = score(forecaster, selection, given["level"] or None, given["season"])
+        if plot:
+            plots.plot_evaluation(report, selection, forecaster.predict, plot)
+    emit(report, as_json, evaluation_lines(report, by))

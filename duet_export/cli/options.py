@@ -1,0 +1,87 @@
+"""Options that several commands share."""
+
+import csv
+import functools
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import click
+
+from duet_core.data.options import CHOICES, TableOptions
+
+Command = Callable[..., None]
+Decorator = Callable[[Any], Any]
+
+
+def stack(*decorators: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda c, d: d(c), reversed(decorators), command)
+
+
+def _split_names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str] | None:
+    # Read as CSV, so that a name with a comma in it can be quoted.
+    return [name for row in csv.reader(given, skipinitialspace=True) for name in row] or None
+
+
+def names(flag: str, help: str) -> Decorator:
+    return click.option(flag, multiple=True, metavar="A,B", callback=_split_names, help=help)
+
+
+def _delimiter(_: click.Context, __: click.Parameter, given: str | None) -> str | None:
+    return "\t" if given in ("tab", "\\t") else given
+
+
+_TABLE = stack(
+    click.option("--time-column", metavar="NAME", help="The column of times."),
+    click.option("--id-column", metavar="NAME", help="The column that names a panel's entities."),
+    names("--columns", "The channels to use."),
+    names("--exclude", "Columns to leave out."),
+    click.option("--series-column", metavar="NAME", help="A long table's column of channel names."),
+    click.option("--value-column", metavar="NAME", help="A long table's column of values."),
+    click.option("--fill", is_flag=True, help="Fill gaps with the last earlier value."),
+    click.option("--skip-invalid", is_flag=True, help="Skip windows and entities with gaps."),
+    click.option(
+        "--duplicates", type=click.Choice(CHOICES["duplicates"]), help="What to keep of repeats."
+    ),
+    click.option("--ignore-time", is_flag=True, help="Take rows as consecutive steps."),
+    click.option("--timezone", metavar="ZONE", help="The times' zone, such as Europe/Berlin."),
+    click.option(
+        "--date-order",
+        type=click.Choice(CHOICES["date_order"]),
+        help="What is first in 01/02/2024.",
+    ),
+    click.option("--decimal", type=click.Choice(CHOICES["decimal"]), help="The decimal mark."),
+    click.option("--delimiter", metavar="CHAR", callback=_delimiter, help="One character, or tab."),
+    click.option("--header-row", type=int, metavar="LINE", help="The line of column names."),
+    click.option("--encoding", metavar="NAME", help="The text encoding.  [default: utf-8]"),
+)
+
+
+def table(command: Command) -> Any:
+    """Add the table flags, and hand them to the command as one `table` argument."""
+
+    @functools.wraps(command)
+    def gathered(**arguments: Any) -> None:
+        options = {field.name: arguments.pop(field.name) for field in fields(TableOptions)}
+        command(table=TableOptions(**options), **arguments)
+
+    return _TABLE(gathered)
+
+
+split = stack(
+    click.option("--split", metavar="A,B,C", help="Train, validation and test shares."),
+    click.option("--rows", type=int, help="Use only this many time steps from the start."),
+)
+device = click.option("--device", metavar="cpu|cuda[:N]", help="Where to run.")
+threads = click.option("--threads", type=click.IntRange(1), help="CPU threads.  [default: all]")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+data = click.option("--data", metavar="TABLE", help="A table of real rows.")
+plot = click.option("--plot", metavar="FILE", help="Also draw a picture (png, svg or pdf).")
+target = names("--target", "The channels to report.")
+level = click.option(
+    "--level", type=float, multiple=True, help="An interval in percent; repeatable."
+)
+
+
+def output(help: str, **more: Any) -> Decorator:
+    return click.option("-o", "--output", metavar="PATH", help=help, **more)

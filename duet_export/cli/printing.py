@@ -1,0 +1,160 @@
+"""Reports as text. Results go to stdout, notes to stderr."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from duet_core.errors import ConfigError, OutputError
+
+Report = dict[str, Any]
+
+
+def note(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def write_stdout(content: bytes) -> None:
+    try:
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise  # as in `| head`, which click ends quietly
+    except OSError as error:
+        raise OutputError(f"cannot write to stdout: {error.strerror}") from error
+
+
+def emit(report: Report, as_json: bool, lines: Iterable[str]) -> None:
+    text = json.dumps(report, ensure_ascii=False) if as_json else "\n".join(lines)
+    write_stdout(f"{text}\n".encode(errors="replace"))
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.2f} MB"
+
+
+def _table(rows: Sequence[Report], labels: int = 1) -> str:
+    from tabulate import tabulate
+
+    # The first columns hold names, which stay as they are even when they look like numbers.
+    text = tabulate(
+        rows, "keys", floatfmt=".4g", missingval="-", disable_numparse=list(range(labels))
+    )
+    return f"\n{text}"
+
+
+def gate_lines(report: Report) -> Iterator[str]:
+    if parity := report.get("parity"):
+        yield (
+            f"parity: largest error {parity['max_error']:.1e} in scaled units "
+            f"({parity['tolerance_used']:.0%} of the tolerance at worst) against the "
+            f"{parity['oracle']} model, on {parity['real_windows']} real and "
+            f"{parity['synthetic_windows']} synthetic windows in batches of {parity['batch_sizes']}"
+        )
+        reached = parity["experts_reached"]
+        yield f"  experts reached: {len(reached)} of {parity['experts']} {reached}"
+        yield f"  windows with a boundary decision flipped: {len(parity['boundary_windows'])}"
+        for one in parity["boundary_windows"]:
+            yield (
+                f"    {one['window']}: off by {one['error']:.1e}; matches with "
+                f"{one['routing_flips']} routing and {one['mask_flips']} mask decisions flipped, "
+                f"each within {one['largest_margin']:.1e}"
+            )
+        if extreme := parity["extreme_windows"]:
+            yield f"  windows held to a tolerance in step with their extreme spread: {len(extreme)}"
+    if accuracy := report.get("accuracy"):
+        yield (
+            f"accuracy on {accuracy['windows']:,} real windows: MSE {accuracy['mse']:.4f}, "
+            f"{accuracy['mse_increase']:+.3f}% from fp32 "
+            f"(limit {accuracy['max_mse_increase']:g}%); "
+            f"largest RMS distance {accuracy['rms']:.4f} (limit {accuracy['max_rms']:g})"
+        )
+    if agreement := report.get("agreement"):
+        yield f"RMS from the ONNX file: {agreement['rms']:.1e} (limit {agreement['max_rms']:g})"
+    test = report["self_test"]
+    yield f"self-test: largest error {test['max_error']:.1e} on {test['windows']} windows"
+
+
+def evaluation_lines(report: Report, by: Sequence[str]) -> Iterator[str]:
+    def figures(scores: Report) -> Report:
+        return {key: scores[key] for key in ("mse", "mae", "raw_mse", "raw_mae")}
+
+    start, end = report["period"]
+    yield f"{report['windows']:,} {report['part']} windows, {start} to {end} (mse, mae: scaled)"
+    contenders = {"model": report} | report["baselines"]
+    yield _table([{"": name.replace("_", " ")} | figures(one) for name, one in contenders.items()])
+    intervals = report["intervals"]
+    if intervals:
+        keys = ("coverage", "width", "raw_width")
+        yield _table(
+            [{"interval": f"{n}%"} | {k: one[k] for k in keys} for n, one in intervals.items()]
+        )
+    if "channel" in by or (not by and 1 < len(report["channels"]) <= 30):
+        rows = [{"channel": name} | scores for name, scores in report["channels"].items()]
+        for row in rows:
+            for level, one in intervals.items():
+                held = one["channels"][row["channel"]]
+                row |= {f"coverage {level}": held["coverage"], f"width {level}": held["width"]}
+        yield _table(rows)
+    if "step" in by:
+        steps = report["steps"]["model"]
+        count = len(steps["mse"])
+        yield _table([{"step": n + 1} | {k: v[n] for k, v in steps.items()} for n in range(count)])
+    if "entity" in by:
+        if "entities" not in report:
+            raise ConfigError("--by entity needs a panel: name its column with --id-column")
+        yield _table([{"entity": name} | one for name, one in report["entities"].items()])
+
+
+def inspection_lines(report: Report) -> Iterator[str]:
+    def shown(value: Any) -> str:
+        if isinstance(value, dict):
+            return ", ".join(f"{key} {shown(one)}" for key, one in value.items() if one is not None)
+        if isinstance(value, list | tuple):
+            rest = f" and {len(value) - 30:,} more" if len(value) > 30 else ""
+            return ", ".join(map(shown, value[:30])) + rest
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    for key, value in report.items():
+        if isinstance(value, dict) and key != "decisions":
+            yield f"{key}:"
+            yield from (f"  {k}: {shown(one)}" for k, one in value.items() if one is not None)
+        elif value is not None and key != "decisions":
+            yield f"{key}: {shown(value)}"
+    if found := report.get("decisions"):
+        yield f"\non {found['windows']:,} windows:"
+        experts = enumerate(zip(found["expert_share"], found["expert_weight"], strict=True))
+        yield _table([{"expert": n, "share": s, "mean gate": w} for n, (s, w) in experts])
+        names, rows = found["channels"], []
+        for index, shares in enumerate(found["attention"][:30]):
+            ranked = sorted(set(range(len(names))) - {index}, key=lambda other: -shares[other])
+            most = [f"{names[other]} {shares[other]:.0%}" for other in ranked[:3] if shares[other]]
+            rows.append({"channel": names[index], "attends most to": ", ".join(most)})
+        yield _table(rows, 2)
+
+
+def bench_lines(report: Report) -> Iterator[str]:
+    machine, rows = report["machine"], report["rows"]
+    yield f"{machine['cpu']}, {machine['threads']} threads; GPU: {machine['gpu'] or 'none'}"
+    on_gpu = any("device_p50_ms" in row for row in rows)
+    yield _table(
+        [
+            {key: row[key] for key in ("model", "backend", "device", "precision", "batch")}
+            | {f"p{n} ms": row[f"p{n}_ms"] for n in (50, 95, 99)}
+            | ({"device ms": row.get("device_p50_ms")} if on_gpu else {})
+            | {
+                "windows/s": round(row["windows_per_second"]),
+                "speed-up": row["speedup"] and round(row["speedup"], 2),
+                "MB": round(row["bytes"] / 1e6, 2),
+                "error": row["max_error"],
+            }
+            for row in rows
+        ]
+    )
+    yield "\nerror: the largest difference from the batch's first row, in scaled units"
+    if rows[0]["speedup"] is None:
+        yield "speed-up: name the checkpoint too, to time eager PyTorch"
+    for one in report["unavailable"]:
+        yield f"not available: {one['model']} on {one['device']}: {one['reason']}"
