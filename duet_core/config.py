@@ -128,6 +128,9 @@ RECIPES: dict[str, dict[str, Any]] = {
         "learning_rate": 1e-3,
         "batch_size": 32,
         "patience": 5,
+        "balance_weight": 5.0,
+        "warmup_epochs": 1.0,
+        "average_epochs": 2.0,
     },
 }
 

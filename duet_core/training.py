@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from tqdm import tqdm
@@ -79,6 +80,10 @@ def train(
     training, validation = training_windows(
         loaded, model_config.lookback, model_config.horizon, parts
     )
+    if recipe == "default" and "batch_size" not in inherited | given:
+        # A short table would otherwise get too few steps before the rate decays.
+        size = 32 if len(training) >= 4096 else 16 if len(training) >= 1024 else 8
+        train_config = msgspec.structs.replace(train_config, batch_size=size)
     schema = describe(loaded, parts, target or (earlier.schema.targets if earlier else None))
     if earlier:  # the router and the mask have learned this scaler's units
         scaler = earlier.scaler

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from duet_core.config import ModelConfig
 from duet_core.model.dispatcher import SparseDispatcher
 from duet_core.model.experts import Expert, moving_average
+from duet_core.model.kernels import Dropout
 from duet_core.model.mask import ChannelMask, sample_mask
 from duet_core.model.revin import RevIN
 from duet_core.model.router import Router, Routing
@@ -36,8 +37,9 @@ _NONE = Overrides()
 class Duet(nn.Module):
     """Maps scaled `[batch, lookback, channels]` to scaled `[batch, horizon, channels]`.
 
-    With `literal`, distances come from pairwise differences as the paper defines them. That form
-    is the oracle for exports; the default gives the same function for far less work.
+    With `literal`, distances come from pairwise differences as the paper defines them, and every
+    layer is PyTorch's own. That form is the oracle for exports and the baseline for speed; the
+    default gives the same function for far less work.
     """
 
     def __init__(self, config: ModelConfig, literal: bool = False) -> None:
@@ -46,11 +48,11 @@ class Duet(nn.Module):
         self.literal = literal
         self.router = Router(config)
         self.revin = RevIN(config.channels)
-        self.experts = nn.ModuleList(Expert(config) for _ in range(config.experts))
+        self.experts = nn.ModuleList(Expert(config, literal) for _ in range(config.experts))
         self.mask = ChannelMask(config)
-        self.transformer = ChannelTransformer(config)
+        self.transformer = ChannelTransformer(config, literal)
         self.head = nn.Linear(config.width, config.horizon)
-        self.head_dropout = nn.Dropout(config.head_dropout)
+        self.head_dropout = Dropout(config.head_dropout, literal)
 
     def forward(self, history: Tensor, given: Overrides = _NONE) -> Output:
         config = self.config

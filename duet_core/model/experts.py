@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
+from duet_core.model.kernels import Linear
 
 
 def moving_average(series: Tensor, window: int) -> Tensor:
@@ -12,10 +13,10 @@ def moving_average(series: Tensor, window: int) -> Tensor:
 
 
 class Expert(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
-        self.seasonal = nn.Linear(config.lookback, config.width)
-        self.trend = nn.Linear(config.lookback, config.width)
+        self.seasonal = Linear(config.lookback, config.width, literal)
+        self.trend = Linear(config.lookback, config.width, literal)
         nn.init.constant_(self.seasonal.weight, 1 / config.lookback)
         nn.init.constant_(self.trend.weight, 1 / config.lookback)
 

@@ -7,17 +7,18 @@ from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
 from duet_core.constants import MASKED_SCORE, NORM_EPSILON
+from duet_core.model.kernels import Dropout, Linear
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
         self.heads = config.heads
-        self.query = nn.Linear(config.width, config.width)
-        self.key = nn.Linear(config.width, config.width)
-        self.value = nn.Linear(config.width, config.width)
-        self.out = nn.Linear(config.width, config.width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.query = Linear(config.width, config.width, literal)
+        self.key = Linear(config.width, config.width, literal)
+        self.value = Linear(config.width, config.width, literal)
+        self.out = Linear(config.width, config.width, literal)
+        self.dropout = Dropout(config.dropout, literal)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         query, key, value = (
@@ -34,15 +35,15 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
-        self.attention = Attention(config)
+        self.attention = Attention(config, literal)
         self.attention_norm = nn.LayerNorm(config.width, NORM_EPSILON)
-        self.expand = nn.Linear(config.width, config.ff_width)
+        self.expand = Linear(config.width, config.ff_width, literal)
         self.activation = nn.ReLU() if config.activation == "relu" else nn.GELU()
-        self.contract = nn.Linear(config.ff_width, config.width)
+        self.contract = Linear(config.ff_width, config.width, literal)
         self.output_norm = nn.LayerNorm(config.width, NORM_EPSILON)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout, literal)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         tokens = self.attention_norm(tokens + self.dropout(self.attention(tokens, mask)))
@@ -52,9 +53,9 @@ class Layer(nn.Module):
 
 
 class ChannelTransformer(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.layers = nn.ModuleList(Layer(config, literal) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, NORM_EPSILON)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:

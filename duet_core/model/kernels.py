@@ -1,0 +1,46 @@
+"""Linear and dropout layers that train faster on a CPU. With `literal` they are PyTorch's own."""
+
+import torch
+from torch import Tensor, nn
+
+_LARGE_PRODUCT = 2**25  # multiply-adds
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if (
+        not rows.is_cpu
+        or rows.dtype != torch.float32
+        or rows.numel() * len(weight) < _LARGE_PRODUCT
+    ):
+        return nn.functional.linear(rows, weight, bias)
+    # As a convolution the product goes to oneDNN, which uses AVX-512 on AMD too. MKL does not.
+    image = rows.reshape(1, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
+    product = nn.functional.conv2d(image, weight[:, :, None, None], bias)
+    return product.permute(0, 2, 3, 1).reshape(*rows.shape[:-1], -1)
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, literal: bool) -> None:
+        super().__init__(inputs, outputs)
+        self.literal = literal
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.literal or not self.training:
+            return super().forward(input)
+        return linear(input, self.weight, self.bias)
+
+
+class Dropout(nn.Dropout):
+    def __init__(self, rate: float, literal: bool) -> None:
+        super().__init__(rate)
+        self.literal = literal
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.literal or not (self.training and self.p and input.is_cpu):
+            return super().forward(input)
+        # The CPU generator is serial and slow, so each 64-bit draw decides four values.
+        words = torch.empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+        draws = words.view(torch.int16)[: input.numel()].view(input.shape)
+        dropped = min(round(self.p * 2**16), 2**16 - 1)
+        keep = (draws >= dropped - 2**15).view(torch.uint8).to(input.dtype)
+        return input * keep.mul_(2**16 / (2**16 - dropped))
