@@ -1,5 +1,6 @@
 """DUET itself: tables, the model, training and checkpoints. Only `__all__` is public."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from duet_core.imports import lazy_attributes
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["Checkpoint", "TableOptions", "import_checkpoint", "train"]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
     __getattr__ = lazy_attributes(

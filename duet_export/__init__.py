@@ -1,5 +1,6 @@
 """Export, verify and run DUET forecasters. Only `__all__` is public."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from duet_core import __version__
@@ -38,6 +39,8 @@ __all__ = [
     "verify",
     "write_triton_repository",
 ]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
     __getattr__ = lazy_attributes(

@@ -1,7 +1,7 @@
 """A table on its regular time grid, with its gaps known."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -76,7 +76,8 @@ class Table:
         starts = np.arange(max(len(self.values) - length + 1, 0))
         inside, ends = self.rows_in(split, part), starts + length - 1
         one_entity = self.entity_of_row[starts] == self.entity_of_row[ends]
-        starts = starts[one_entity & inside[starts + lookback] & inside[ends]]
+        firsts = np.minimum(starts + lookback, ends)  # with no horizon, the last row of history
+        starts = starts[one_entity & inside[firsts] & inside[ends]]
 
         broken = self.touch_gaps(starts, length)
         if broken.any():
@@ -101,7 +102,9 @@ class Table:
 
         def reason(entity: int) -> str:
             if not short[entity]:
-                return self._gap_message(starts[entity : entity + 1], lookback, None)
+                return self._one(entity)._gap_message(
+                    np.array([lengths[entity] - lookback]), lookback, None
+                )
             name = "the table" if self.ids is None else f"entity {str(self.ids[entity])!r}"
             return f"{name} has {lengths[entity]:,} rows, and the model needs {lookback:,}"
 
@@ -112,9 +115,20 @@ class Table:
             log.warning("skipped: %s", reason(int(entity)))
         return Windows(self.values, starts[~invalid], lookback, 0)
 
+    def _one(self, entity: int) -> "Table":
+        """One entity alone, so that describing each of many takes linear time."""
+        start, stop = self.bounds[entity : entity + 2]
+        return replace(
+            self,
+            values=self.values[start:stop],
+            faults=self.faults[start:stop],
+            bounds=np.array([0, stop - start]),
+            first_ticks=self.first_ticks[entity : entity + 1],
+            ids=None if self.ids is None else self.ids[entity : entity + 1],
+        )
+
     def touch_gaps(self, starts: Integers, length: int) -> Booleans:
-        gaps_before = np.concatenate([[0], np.cumsum(~self.complete)])
-        return np.asarray(gaps_before[starts + length] > gaps_before[starts])
+        return _touching(~self.complete, starts, length)
 
     def _gaps(self, starts: Integers, length: int) -> Booleans:
         """The unfilled cells that these windows touch."""
@@ -148,12 +162,20 @@ class Table:
                 "several entities, name their column with --id-column; if clocks went back, "
                 "pass --timezone"
             )
-        earlier = self.values[self.bounds[entity[0]] : row, channel]
+        # Offer only what would help: filling needs an earlier value in the same entity.
+        known = np.where(np.isnan(self.values), -1, np.arange(len(gaps))[:, None])
+        hopeless = gaps & (np.maximum.accumulate(known) < self.bounds[self.entity_of_row, None])
         advice = []
-        if all_broken is False or not np.isnan(earlier).all():
+        if not _touching(np.asarray(hopeless.any(1)), starts, length).all():
             advice.append("--fill carries the last value forward")
         if all_broken is False:
             advice.append("--skip-invalid leaves out the windows that touch a gap")
         if all_broken is not None and len(affected) < len(self.channels):
-            advice.append("--exclude leaves out a channel when training")
+            advice.append("when training, --exclude leaves out a channel")
         return f"{message}. {'; '.join(advice) or 'No earlier value exists to fill it from'}"
+
+
+def _touching(rows: Booleans, starts: Integers, length: int) -> Booleans:
+    """Which windows hold one of these rows."""
+    before = np.concatenate([[0], np.cumsum(rows)])
+    return np.asarray(before[starts + length] > before[starts])

@@ -55,10 +55,15 @@ class Gpu:
         # The primary context is the one that TensorRT and PyTorch use too.
         self._context = call("cuDevicePrimaryCtxRetain", self._device)
         self._owned = ExitStack()
-        with self.current():
-            flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING
-            self.stream = self._own(call("cuStreamCreate", int(flags)), "cuStreamDestroy")
-            self._events = [self._own(call("cuEventCreate", 0), "cuEventDestroy") for _ in range(2)]
+        flags = int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
+        try:
+            with self.current():
+                self.stream = self._own(call("cuStreamCreate", flags), "cuStreamDestroy")
+                self._start = self._own(call("cuEventCreate", 0), "cuEventDestroy")
+                self._end = self._own(call("cuEventCreate", 0), "cuEventDestroy")
+        except BackendError:
+            self.close()
+            raise
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -111,7 +116,7 @@ class Gpu:
         call("cuGraphLaunch", graph, self.stream)
 
     def time(self, graph: Any) -> float:
-        start, end = self._events
+        start, end = self._start, self._end
         call("cuEventRecord", start, self.stream)
         self.launch(graph)
         call("cuEventRecord", end, self.stream)

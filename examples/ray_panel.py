@@ -1,0 +1,67 @@
+"""Forecast every entity of a Parquet panel with Ray Data, one Forecaster a worker.
+
+pip install "ray[data]"
+python examples/ray_panel.py ckpt.onnx panel.parquet ID_COLUMN OUTPUT_FOLDER
+
+It starts a local Ray, unless RAY_ADDRESS names a cluster.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+if "RAY_ADDRESS" not in os.environ:
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this means loopback
+
+import pandas as pd
+import pyarrow as pa
+import ray
+
+from duet_export import Forecaster
+
+SHARDS = 8
+
+
+def add_shard(rows: pd.DataFrame, id_column: str) -> pd.DataFrame:
+    return rows.assign(shard=pd.util.hash_array(rows[id_column].to_numpy()) % SHARDS)
+
+
+def pack(shard: pd.DataFrame) -> dict[str, list[bytes]]:
+    """One row a shard, so that no batch boundary can cut an entity's history in two."""
+    return {"rows": [pa.ipc.serialize_pandas(shard.drop(columns="shard")).to_pybytes()]}
+
+
+class Worker:
+    def __init__(self, model: bytes, id_column: str) -> None:
+        self.forecaster = Forecaster.load(model, threads=1)  # Ray gave this worker one CPU
+        self.id_column = id_column
+
+    def __call__(self, batch: pa.Table) -> pd.DataFrame:
+        rows = pd.concat(map(pa.ipc.deserialize_pandas, batch["rows"].to_pylist()))
+        return self.forecaster.predict_df(rows, id_column=self.id_column)
+
+
+def main(model: str, panel: str, id_column: str, output: str) -> None:
+    local = {"address": "local", "num_cpus": 4, "include_dashboard": False}
+    ray.init(**({} if "RAY_ADDRESS" in os.environ else local))
+    print("Ray runs on", sorted(node["NodeManagerAddress"] for node in ray.nodes()))
+    shards = (
+        ray.data.read_parquet(panel)
+        .map_batches(add_shard, fn_args=[id_column], batch_format="pandas")
+        .groupby("shard", num_partitions=2)
+        .map_groups(pack, batch_format="pandas")
+        .materialize()
+    )
+    shards.map_batches(
+        Worker,
+        fn_constructor_args=[Path(model).read_bytes(), id_column],
+        compute=ray.data.ActorPoolStrategy(size=2),
+        batch_size=1,
+        batch_format="pyarrow",
+        num_cpus=1,
+    ).write_parquet(output)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,51 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+from duet_core import train
+from duet_export import Forecaster, export_onnx
+from duet_export.cli import command
+from tests.support import TINY, make_frame
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A small hourly model of channels a, b and c, with its table and its files."""
+    folder = tmp_path_factory.mktemp("trained")
+    files = SimpleNamespace(csv=folder / "data.csv", pt=folder / "m.pt", onnx=folder / "m.onnx")
+    files.frame = make_frame(1500)
+    files.frame.to_csv(files.csv, index=False)
+    files.checkpoint = train(files.csv, files.pt, split="0.5,0.3,0.2", epochs=6, **TINY)
+    export_onnx(files.pt, files.onnx)
+    files.forecaster = Forecaster.load(files.onnx)
+    files.history = files.frame[["a", "b", "c"]].to_numpy()
+    return files
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Run a command in an empty folder. With `fails`, expect that phrase and no traceback."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, fails=None, stdin=None):
+        result = CliRunner().invoke(
+            command, list(map(str, arguments)), stdin, catch_exceptions=False
+        )
+        if fails is None:
+            assert result.exit_code == 0, result.output
+        else:
+            assert result.exit_code != 0
+            assert fails in result.stderr
+            assert result.stdout == ""
+        return result
+
+    return run

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+from duet_core import TableOptions
+from duet_export import DataError, evaluate
+
+
+def test_scores_equal_a_plain_loop_over_the_windows(trained):
+    values, std = trained.history, trained.checkpoint.scaler.std
+    origins = range(1200, 1495)
+    future = np.stack([values[at : at + 6] for at in origins])
+    errors = np.stack([trained.forecaster.predict(values[:at]) for at in origins]) - future
+    last = np.stack([values[[at - 1] * 6] for at in origins]) - future
+    seasonal = np.stack([values[at - 24 : at - 18] for at in origins]) - future
+
+    report = evaluate(trained.onnx, trained.csv)
+    assert report["windows"] == 295
+    for actual, expected in [
+        (report["mse"], np.square(errors / std).mean()),
+        (report["mae"], np.abs(errors / std).mean()),
+        (report["raw_mse"], np.square(errors).mean()),
+        (report["channels"]["b"]["raw_mae"], np.abs(errors[..., 1]).mean()),
+        (report["steps"]["model"]["mse"], np.square(errors / std).mean((0, 2))),
+        (report["baselines"]["last_value"]["mse"], np.square(last / std).mean()),
+        (report["baselines"]["seasonal_naive"]["mae"], np.abs(seasonal / std).mean()),
+        (
+            evaluate(trained.onnx, trained.csv, target=["c"])["raw_mse"],
+            np.square(errors[..., 2]).mean(),
+        ),
+    ]:
+        assert actual == pytest.approx(expected, rel=1e-4)
+
+
+def test_coverage_is_nominal_on_validation_and_near_it_on_test(trained):
+    for part, slack in (("validation", 0.5), ("test", 4)):
+        report = evaluate(trained.forecaster, trained.csv, part=part, level=[50, 80, 95])
+        for level, scores in report["intervals"].items():
+            assert scores["coverage"] == pytest.approx(float(level), abs=slack)
+            assert scores["channels"].keys() == {"a", "b", "c"}
+
+
+def test_a_filled_cell_is_not_scored_as_an_outcome(trained):
+    frame = trained.frame.copy()
+    frame.loc[1200:, "a"] = np.nan
+    report = evaluate(trained.forecaster, frame, table=TableOptions(fill=True))
+    assert report["channels"]["a"]["mse"] is None
+    assert report["mse"] == pytest.approx(np.mean([report["channels"][n]["mse"] for n in "bc"]))
+
+
+def test_a_season_may_reach_past_the_lookback_but_not_past_the_table(trained):
+    assert "seasonal_naive" in evaluate(trained.forecaster, trained.csv, season=168)["baselines"]
+    assert (
+        "seasonal_naive" not in evaluate(trained.forecaster, trained.csv, season=1300)["baselines"]
+    )
+
+
+def test_scoring_nothing_is_an_error_whose_advice_works(trained):
+    with pytest.raises(DataError, match="--part all"):
+        evaluate(trained.forecaster, trained.frame[:40], split="0.9,0.05,0.05")
+    assert evaluate(trained.forecaster, trained.frame[:40], part="all")["windows"] == 11

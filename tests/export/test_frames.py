@@ -1,0 +1,109 @@
+import io
+
+import numpy as np
+import pandas as pd
+import polars
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from duet_core import TableOptions, train
+from duet_export import ConfigError, DataError, Forecaster, evaluate, export_onnx
+from tests.support import TINY, make_frame
+
+
+def test_timestamps_in_future_timestamps_out(trained):
+    result = trained.forecaster.predict_df(trained.frame)
+    assert list(result.columns) == ["date", "a", "b", "c"]
+    assert list(result.date) == list(make_frame(1506).date[-6:])
+    np.testing.assert_array_equal(
+        result[["a", "b", "c"]], trained.forecaster.predict(trained.history)
+    )
+    pd.testing.assert_frame_equal(trained.forecaster.predict_df(trained.frame[-24:]), result)
+    as_polars = trained.forecaster.predict_df(polars.from_pandas(trained.frame))
+    assert as_polars.equals(polars.from_pandas(result))
+
+
+def test_without_a_time_column_steps_are_counted(trained):
+    result = trained.forecaster.predict_df(trained.frame.drop(columns="date"), target="B")
+    assert list(result.columns) == ["step", "b"]
+    assert list(result.step) == [1, 2, 3, 4, 5, 6]
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10**6), st.integers(24, 60), st.permutations(["date", "a", "b", "c"]))
+def test_wide_long_and_shuffled_forms_give_one_forecast(trained, seed, rows, order):
+    wide = make_frame(rows, seed=seed)
+    tfb = wide.melt("date", var_name="cols", value_name="data")
+    nixtla = tfb.set_axis(["ds", "unique_id", "y"], axis=1)
+    expected = trained.forecaster.predict_df(wide).to_numpy()
+    for form in (wide[order], tfb, nixtla):
+        shuffled = form.sample(frac=1, random_state=seed)
+        for source in (shuffled, io.BytesIO(shuffled.to_csv(index=False).encode())):
+            np.testing.assert_array_equal(trained.forecaster.predict_df(source), expected)
+
+
+def fleet(count, names, rows=100):
+    frames = (
+        make_frame(rows, names=names, seed=n)[n % 37 :].assign(turbine=f"t{n:03}")
+        for n in range(count)
+    )
+    return pd.concat(frames, ignore_index=True)
+
+
+def test_a_ragged_panel_trains_exports_and_forecasts(tmp_path):
+    names = [f"sensor {n}" for n in range(12)]
+    panel = fleet(400, names)
+    table = TableOptions(id_column="turbine")
+    checkpoint = train(panel, table=table, epochs=1, batch_size=256, **TINY)
+    pooled = panel[panel.date < "2024-01-03 22:00"][names]
+    np.testing.assert_allclose(checkpoint.scaler.std, pooled.std(ddof=0))
+    export_onnx(checkpoint, tmp_path / "m.onnx")
+    model = Forecaster.load(tmp_path / "m.onnx")
+
+    unseen = make_frame(30, start="2030-01-01", names=names, seed=999).assign(turbine="new")
+    result = model.predict_df(pd.concat([panel, unseen]).sample(frac=1, random_state=0))
+    assert result.shape == (401 * 6, 14)
+    own = result[result.turbine == "new"]
+    assert own.date.iloc[0] == pd.Timestamp("2030-01-02 06:00")
+    np.testing.assert_allclose(own[names], model.predict(unseen[names].to_numpy()), rtol=1e-6)
+    report = evaluate(model, panel)
+    assert report["entities"]["t007"]["windows"] == 15
+    assert np.mean([one["mse"] for one in report["entities"].values()]) == pytest.approx(
+        report["mse"]
+    )
+
+
+def test_one_dead_sensor_blocks_a_fleet_only_until_asked(trained, caplog):
+    panel = fleet(3, ["a", "b", "c"])
+    panel.loc[panel.turbine == "t001", "b"] = np.nan
+    panel = pd.concat([panel, make_frame(5).assign(turbine="young")])
+    with pytest.raises(DataError, match="'b' in 't001' is empty.*--skip-invalid"):
+        trained.forecaster.predict_df(panel, id_column="turbine")
+    result = trained.forecaster.predict_df(
+        panel, id_column="turbine", table=TableOptions(skip_invalid=True)
+    )
+    assert list(result.turbine.unique()) == ["t000", "t002"]
+    assert "'t001' is empty" in caplog.text
+    assert "'young' has 5 rows" in caplog.text
+
+
+def test_intervals_nest_around_the_forecast_and_follow_the_windows_spread(trained):
+    model = trained.forecaster
+    result = model.predict_df(trained.frame, level=[95, 80, 87.5], target="a", horizon=4)
+    order = ["a-lo-95", "a-lo-87.5", "a-lo-80", "a", "a-hi-80", "a-hi-87.5", "a-hi-95"]
+    assert (np.diff(result[order], axis=1) > 0).all()
+    low, high = model.predict_interval(trained.history, 80, horizon=4)
+    np.testing.assert_array_equal(low[:, 0], result["a-lo-80"])
+    wide_low, wide_high = model.predict_interval(trained.history * 3, 80, horizon=4)
+    assert (wide_high - wide_low > 2 * (high - low)).all()
+
+
+def test_intervals_that_the_data_cannot_support_are_refused(trained, tmp_path):
+    with pytest.raises(ConfigError, match="trained horizon of 6"):
+        trained.forecaster.predict_df(trained.frame, level=80, horizon=7)
+    with pytest.raises(ConfigError, match="percentage from 1 to 99, got 0.8"):
+        trained.forecaster.predict_df(trained.frame, level=0.8)
+    train(make_frame(150), tmp_path / "m.pt", epochs=1, **TINY)
+    with pytest.raises(ConfigError, match="at least 19 validation windows, and this model had 10"):
+        Forecaster.load(tmp_path / "m.pt").predict_df(trained.frame, level=95)

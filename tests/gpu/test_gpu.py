@@ -1,0 +1,90 @@
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from duet_core import Checkpoint, train
+from duet_export import Forecaster, build_engine, evaluate, export_onnx, verify
+from duet_export.runtime import cuda
+from duet_export.runtime.buckets import batch_sizes
+from duet_export.runtime.engine_runner import EngineRunner
+from duet_export.torch_runners import FoldedCudaRunner
+from tests.export.runner_contract import check_runner
+from tests.export.stand_ins import Context
+from tests.support import SYNTHETIC_CASES, TINY, histories, load_case, random_checkpoint
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=[*SYNTHETIC_CASES, "wide"])
+def checkpoint(request):
+    if request.param == "wide":
+        return random_checkpoint(channels=321, lookback=96, mean=1e6, std=100)
+    return load_case(request.param)[0]
+
+
+def test_pytorch_under_a_cuda_graph_matches_eager(torch_cuda, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")  # as a host might
+    checkpoint.save(tmp_path / "m.pt")
+    check_runner(Forecaster.load(tmp_path / "m.pt", device="cuda")._live(), checkpoint)
+
+
+def test_the_compiled_module_matches_eager(torch_cuda, trained):
+    runner = FoldedCudaRunner(trained.checkpoint, "cuda", compiled=True)
+    history = histories(trained.checkpoint, 1)
+    np.testing.assert_allclose(runner(history), trained.forecaster.predict(history), rtol=1e-5)
+    assert runner.device_seconds(1) > 0
+
+
+def test_onnxruntime_matches_eager(onnxruntime_cuda, checkpoint, tmp_path):
+    export_onnx(checkpoint, tmp_path / "m.onnx")
+    check_runner(Forecaster.load(tmp_path / "m.onnx", device="cuda")._live(), checkpoint)
+
+
+def test_onnxruntime_keeps_fp16_within_its_limits(onnxruntime_cuda, trained, tmp_path):
+    export_onnx(trained.pt, tmp_path / "m.onnx", precision="fp16")
+    assert verify(tmp_path / "m.onnx", against=trained.pt, device="cuda")["accuracy"]["rms"] <= 0.03
+
+
+def test_an_engine_matches_eager(builder, checkpoint, tmp_path):
+    assert build_engine(checkpoint, tmp_path / "m.engine", builder=builder, max_batch=8)["ran"]
+    check_runner(Forecaster.load(tmp_path / "m.engine")._live(), checkpoint)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_reduced_engine_stays_within_its_limits(builder, precision, trained, tmp_path):
+    build_engine(trained.pt, tmp_path / "m.engine", builder=builder, precision=precision)
+    assert verify(tmp_path / "m.engine", against=trained.pt)["accuracy"]["rms"] <= 0.03
+
+
+def test_real_buffers_stream_and_graphs_with_a_stand_in_context(gpu):
+    checkpoint = random_checkpoint(lookback=8, horizon=8)
+    enqueued = []
+
+    def copy_on_the_gpu(source, target, shape, stream):
+        enqueued.append(shape[0])
+        cuda.call("cuMemcpyDtoDAsync", target, source, 4 * int(np.prod(shape)), stream)
+
+    contexts = SimpleNamespace(create=lambda: Context(copy_on_the_gpu), errors=lambda: "")
+    runner = EngineRunner(cuda.Gpu(0), contexts, checkpoint.config, batch_sizes(1, 4))
+    batches = [histories(checkpoint, size, seed) for seed in range(20) for size in (1, 3, 10)]
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_equal(list(pool.map(runner, batches)), batches)
+    # Once to warm up and once to capture. Every later run replays the graph.
+    assert sorted(enqueued) == [1, 1, 2, 2, 3, 3, 4, 4]
+    assert runner.device_seconds(4) > 0
+    runner.close()
+
+
+@pytest.mark.parametrize("mixed_precision", [False, True])
+def test_training_repeats_and_its_checkpoint_loads_on_a_cpu(
+    torch_cuda, trained, mixed_precision, tmp_path
+):
+    options = TINY | {"device": "cuda", "epochs": 4, "mixed_precision": mixed_precision}
+    first = train(trained.csv, tmp_path / "m.pt", **options)
+    torch.testing.assert_close(first.weights, train(trained.csv, **options).weights, rtol=0, atol=0)
+    assert all(value.is_cpu for value in Checkpoint.load(tmp_path / "m.pt").weights.values())
+    report = evaluate(tmp_path / "m.pt", trained.csv)
+    assert report["mse"] < report["baselines"]["seasonal_naive"]["mse"]

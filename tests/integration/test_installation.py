@@ -1,0 +1,80 @@
+import io
+import subprocess
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from duet_export import Forecaster, export_onnx
+from tests.support import histories, python, random_checkpoint
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.fixture
+def installed(environment, tmp_path):
+    """Run an environment's own duet-export, outside the checkout."""
+
+    def run(name, *arguments, succeeds=True):
+        command = [environment(name) / "bin/duet-export", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300)
+        assert (done.returncode == 0) == succeeds, done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stdout if succeeds else done.stderr
+
+    return run
+
+
+def test_the_wheel_with_train_and_cpu_does_the_main_job(installed, environment, tmp_path):
+    installed("wheel", "sample", "--rows", 600)
+    installed("wheel", "train", "sample.csv", "--lookback", 48, "--horizon", 12, "--epochs", 2)
+    installed("wheel", "onnx", "ckpt.pt")
+    installed("wheel", "verify", "ckpt.onnx", "--against", "ckpt.pt")
+    assert installed("wheel", "predict", "ckpt.onnx", "sample.csv").count("\n") == 13
+    code = """if True:
+        from importlib.resources import files
+        from importlib.util import find_spec
+        typed = [files(name).joinpath("py.typed").is_file() for name in ("duet_core", "duet_export")]
+        print(typed, find_spec("cli"), "site-packages" in str(files("duet_core")))
+    """
+    found = python(code, executable=environment("wheel") / "bin/python", cwd=tmp_path)
+    assert found == "[True, True] None True\n"
+
+
+@pytest.mark.parametrize("name", ["git", "oldest"])
+def test_cpu_alone_predicts_and_verifies_without_pytorch(installed, environment, trained, name):
+    code = "from importlib.util import find_spec; print(find_spec('torch'), find_spec('onnx'))"
+    assert python(code, executable=environment(name) / "bin/python", cwd="/") == "None None\n"
+    forecast = pd.read_csv(io.StringIO(installed(name, "predict", trained.onnx, trained.csv)))
+    np.testing.assert_allclose(
+        forecast.iloc[:, 1:], trained.forecaster.predict(trained.history), 1e-5
+    )
+    assert "passes" in installed(name, "verify", trained.onnx)
+    assert "seasonal naive" in installed(name, "evaluate", trained.onnx, trained.csv)
+    assert "onnxruntime" in installed(name, "bench", trained.onnx, "--seconds", 0.01)
+    for extra, arguments in (
+        ("train", ["train", trained.csv, "--lookback", 4, "--horizon", 2]),
+        ("train", ["predict", trained.pt, trained.csv]),
+        ("plot", ["predict", trained.onnx, trained.csv, "--plot", "p.png"]),
+    ):
+        assert f"'{extra}' extra" in installed(name, *arguments, succeeds=False)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("heads", [1, 2])
+def test_the_oldest_onnxruntime_runs_every_graph(environment, precision, heads, tmp_path):
+    checkpoint = random_checkpoint(channels=20 * heads - 15, heads=heads, windows=300)
+    export_onnx(checkpoint, tmp_path / "m.onnx", precision=precision)
+    history = histories(checkpoint, 70)
+    np.save(tmp_path / "x.npy", history)
+    code = """if True:
+        import numpy, onnxruntime
+        from duet_export import Forecaster
+        model = Forecaster.load("m.onnx")
+        model.self_test()
+        numpy.save("y.npy", model.predict(numpy.load("x.npy")))
+        print(onnxruntime.__version__)
+    """
+    assert python(code, executable=environment("oldest") / "bin/python", cwd=tmp_path) == "1.17.0\n"
+    gaps = np.load(tmp_path / "y.npy") - Forecaster.load(tmp_path / "m.onnx").predict(history)
+    assert np.abs(gaps / checkpoint.scaler.std).max() < (1e-4 if precision == "fp32" else 0.03)

@@ -1,0 +1,93 @@
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from duet_export import Forecaster, export_onnx, write_triton_repository
+from tests.export.stand_ins import write_stand_in_engine
+from tests.support import histories
+
+pytestmark = pytest.mark.integration
+grpc, http = (pytest.importorskip(f"tritonclient.{name}") for name in ("grpc", "http"))
+from tritonclient.utils import InferenceServerException  # noqa: E402
+
+from tests.integration.triton_server import infer, serving  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def server(environment, trained, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("triton")
+    repository = scratch / "models"
+    export_onnx(trained.pt, scratch / "m.onnx", precision="int8")
+    for model in (scratch / "m.onnx", trained.onnx):
+        write_triton_repository(model, repository, backend="python", queue_delay_us=200_000)
+    with serving(environment("triton"), repository, scratch) as running:
+        running.client.load_model("m")
+        running.repository, running.first = repository, Forecaster.load(scratch / "m.onnx")
+        yield running
+
+
+@pytest.mark.parametrize("protocol", [http, grpc])
+def test_both_protocols_and_both_versions_match_forecaster(server, trained, protocol):
+    client = protocol.InferenceServerClient(server.http if protocol is http else server.grpc)
+    history = histories(trained.checkpoint, 5)
+    for version, model in (("", trained.forecaster), ("1", server.first)):
+        actual = infer(protocol, client, "m", history, version)
+        np.testing.assert_allclose(actual, model.predict(history), rtol=1e-6)
+    names = server.client.get_model_config("m")["parameters"]["channels"]["string_value"]
+    assert json.loads(names) == ["a", "b", "c"]
+
+
+def test_concurrent_clients_are_batched_and_bad_requests_fail_alone(server, trained):
+    requests = [histories(trained.checkpoint, 1 + seed % 3, seed) for seed in range(18)]
+    requests[5][0, 3, 1] = np.nan
+    requests[11] = requests[11][:, 1:]
+    together = threading.Barrier(len(requests))
+
+    def send(history):
+        client = grpc.InferenceServerClient(server.grpc)
+        client.is_server_live()
+        together.wait()
+        try:
+            return infer(grpc, client, "m", np.ascontiguousarray(history))
+        except InferenceServerException as error:
+            return str(error)
+
+    def executions():
+        (statistics,) = server.client.get_inference_statistics("m", "2")["model_stats"]
+        return statistics["execution_count"]
+
+    before = executions()
+    with ThreadPoolExecutor(len(requests)) as pool:
+        answers = list(pool.map(send, requests))
+    assert 1 <= executions() - before <= 8
+    assert "holds nan" in answers[5]
+    assert "unexpected shape" in answers[11]
+    for index in set(range(18)) - {5, 11}:
+        np.testing.assert_allclose(
+            answers[index], trained.forecaster.predict(requests[index]), rtol=1e-6
+        )
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda", "engine"])
+def test_the_other_backends_configurations_parse(server, trained, tmp_path, kind):
+    model, device = trained.onnx, kind
+    if kind == "engine":
+        model, device = write_stand_in_engine(trained.onnx, tmp_path / "m.engine"), "cuda"
+    write_triton_repository(model, server.repository, name=kind, device=device)
+
+    def log_of_loading():
+        start = len(server.log.read_text())
+        with pytest.raises(InferenceServerException) as caught:
+            server.client.load_model(kind)
+        return server.log.read_text()[start:] + str(caught.value)
+
+    # This server has no such backend and no GPU, so it parses the file and can go no further.
+    log = log_of_loading()
+    assert "Error parsing" not in log
+    assert "unable to find backend library" in log or "invalid or unsupported gpu id" in log, log
+    with (server.repository / kind / "config.pbtxt").open("a") as config:
+        config.write("no_such_field: 1\n")
+    assert "Error parsing" in log_of_loading()

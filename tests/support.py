@@ -1,0 +1,127 @@
+"""Helpers that many tests share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from duet_core import Checkpoint, import_checkpoint
+from duet_core.config import resolve
+from duet_core.data.scaler import Scaler
+from duet_core.data.schema import Schema
+from duet_core.data.windows import Windows
+from duet_core.model.duet import Duet
+from duet_export.parity import probes
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+SYNTHETIC_CASES = sorted(path.name for path in (FIXTURES / "reference").iterdir())
+CASES = [*SYNTHETIC_CASES, "etth1_trained"]
+SMALL = {"width": 16, "ff_width": 16, "router_width": 8, "layers": 1}
+TINY = SMALL | {"lookback": 24, "horizon": 6}
+
+
+def shared(*parts):
+    """A file of real data, which the project cannot ship."""
+    path = Path(os.environ.get("DUET_SHARED", ROOT.parent / "shared")).joinpath(*parts)
+    if not path.exists():
+        pytest.skip(f"needs {'/'.join(parts)} under $DUET_SHARED; real data is not distributed")
+    return path
+
+
+def case_folder(name):
+    return FIXTURES / "reference" / name if name in SYNTHETIC_CASES else shared("reference", name)
+
+
+def load_case(name):
+    folder = case_folder(name)
+    arrays = dict(np.load(folder / "eval.npz"))
+    scaler = None
+    if "scaler_mean" in arrays:
+        scaler = {"mean": arrays["scaler_mean"], "std": arrays["scaler_std"]}
+    return import_checkpoint(
+        folder / "ckpt.pt", config=folder / "config.json", scaler=scaler
+    ), arrays
+
+
+def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, **settings):
+    """An untrained model with every weight off its initial value, so that no term can hide."""
+    config, training = resolve(TINY | {"channels": 4} | settings)
+    torch.manual_seed(seed)
+    weights = Duet(config).state_dict()
+    weights = {key: value + 0.05 * torch.randn_like(value) for key, value in weights.items()}
+    generator = np.random.default_rng(seed)
+    spread = std * generator.uniform(0.5, 2, config.channels)
+    scaler = Scaler(mean + spread * generator.normal(size=config.channels), spread)
+    validation = None
+    if windows:
+        time = np.arange(config.lookback + config.horizon + windows - 1)[:, None]
+        rows = np.sin(time / generator.uniform(2, 9, config.channels))
+        rows = scaler.unscale(rows + generator.normal(0, 0.3, rows.shape)).astype(np.float32)
+        validation = Windows(rows, np.arange(windows), config.lookback, config.horizon)
+    return Checkpoint(
+        config=config,
+        training=training,
+        weights=weights,
+        scaler=scaler,
+        schema=Schema(channels=tuple(f"c{index}" for index in range(config.channels))),
+        validation=validation,
+    )
+
+
+def histories(checkpoint, count, seed=5):
+    scaled = probes.ordinary(checkpoint.config, count, np.random.default_rng(seed))
+    return checkpoint.scaler.unscale(scaled).astype(np.float32)
+
+
+def assert_parity(actual, expected, scaler):
+    """The export tolerance, written out here so that the tests do not trust the gate's."""
+    allowed = 1e-4 * np.maximum(1, np.abs(scaler.scale(expected)))
+    allowed += 2 * np.spacing(np.abs(expected).astype(np.float32)) / scaler.std
+    assert actual.shape == expected.shape
+    assert (np.abs(actual - expected) / scaler.std / allowed).max() <= 1
+
+
+def make_frame(rows=200, freq="h", start="2024-01-01", names=("a", "b", "c"), seed=0, tz=None):
+    generator = np.random.default_rng(seed)
+    waves = np.sin(np.arange(rows)[:, None] * 2 * np.pi / 12 + np.arange(len(names)))
+    values = (20 + 5 * waves + generator.normal(0, 0.5, waves.shape)).round(2)
+    frame = pd.DataFrame(values, columns=list(names))
+    frame.insert(0, "date", pd.date_range(start, periods=rows, freq=freq, tz=tz))
+    return frame
+
+
+def edit_metadata(source, target, change):
+    import onnx
+
+    model = onnx.load(source)
+    metadata = json.loads(model.metadata_props[0].value)
+    change(metadata)
+    model.metadata_props[0].value = json.dumps(metadata)
+    onnx.save(model, target)
+    return target
+
+
+def edit_weight(source, target, name, change):
+    import onnx
+
+    model = onnx.load(source)
+    tensor = next(one for one in model.graph.initializer if one.name == name)
+    changed = change(onnx.numpy_helper.to_array(tensor))
+    tensor.CopyFrom(onnx.numpy_helper.from_array(changed, name))
+    onnx.save(model, target)
+    return target
+
+
+def python(code, *arguments, executable=sys.executable, **options):
+    """Run `code` in a fresh interpreter and return its stdout."""
+    command = [executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
