@@ -26,7 +26,7 @@ from duet_core.model.mask import sample_mask
 from duet_export import Forecaster, evaluate, export_onnx
 
 PUBLISHED = json.loads(Path(__file__).with_name("recipes.json").read_text())
-_OUR_ADDITIONS = ("balance_weight", "clip_norm", "warmup_epochs", "average_epochs")
+_OUR_ADDITIONS = ("balance_weight", "clip_norm", "warmup_epochs", "average_epochs", "tie_tolerance")
 
 
 @torch.inference_mode()

@@ -63,6 +63,13 @@ class Checkpoint:
         model.load_state_dict({k: v.clone() for k, v in self.weights.items()}, assign=True)
         return model.eval()
 
+    @property
+    def kept_epoch(self) -> int:
+        """The epoch that the weights are from: the last to tie with the best. 0 for an import."""
+        losses = np.array([epoch.validation_loss for epoch in self.epochs])
+        ties = losses <= np.minimum.accumulate(losses) * (1 + self.training.tie_tolerance)
+        return int(np.flatnonzero(ties)[-1]) + 1 if len(losses) else 0
+
     def at_threshold(self, threshold: float | None) -> "Checkpoint":
         if threshold is None:
             return self

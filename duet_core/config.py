@@ -81,6 +81,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
     clip_norm: Amount  # 0 is off, as for the next two
     warmup_epochs: Amount
     average_epochs: Amount
+    tie_tolerance: Share  # how far above the lowest validation loss a later epoch still wins
     mixed_precision: bool
 
 
@@ -111,6 +112,7 @@ AUTHORS_DEFAULTS: dict[str, Any] = {
     "clip_norm": 0.0,
     "warmup_epochs": 0.0,
     "average_epochs": 0.0,
+    "tie_tolerance": 0.0,
     "mixed_precision": False,
 }
 RECIPES: dict[str, dict[str, Any]] = {
@@ -225,6 +227,16 @@ def resolve(
         raise ConfigError(f"unknown recipe {recipe!r}; choose from {', '.join(RECIPES)}")
     merged = RECIPES[recipe] | dict(settings)
     return _convert(merged, ModelConfig), _convert(merged, TrainConfig)
+
+
+def suited_to_size(training: int, validation: int, horizon: int) -> dict[str, Any]:
+    """The default recipe's settings that depend on how many windows there are."""
+    return {
+        # A short table would otherwise get too few steps before the rate decays.
+        "batch_size": 32 if training >= 4096 else 16 if training >= 1024 else 8,
+        # A few overlapping windows often favour an early, undertrained epoch by chance.
+        "tie_tolerance": 0.05 if validation < 10 * horizon else 0.0,
+    }
 
 
 def as_settings(*configs: ModelConfig | TrainConfig) -> dict[str, Any]:

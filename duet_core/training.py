@@ -8,14 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from duet_core import eager
 from duet_core.checkpoint import Checkpoint, Epoch, keep_for_parity
-from duet_core.config import Settings, as_settings, read_settings, resolve, spelled
+from duet_core.config import Settings, as_settings, read_settings, resolve, spelled, suited_to_size
 from duet_core.data.dataset import check_rows, describe, fit_scaler, training_windows
 from duet_core.data.intervals import Intervals
 from duet_core.data.names import locate
@@ -80,10 +79,9 @@ def train(
     training, validation = training_windows(
         loaded, model_config.lookback, model_config.horizon, parts
     )
-    if recipe == "default" and "batch_size" not in inherited | given:
-        # A short table would otherwise get too few steps before the rate decays.
-        size = 32 if len(training) >= 4096 else 16 if len(training) >= 1024 else 8
-        train_config = msgspec.structs.replace(train_config, batch_size=size)
+    if recipe == "default":
+        suited = suited_to_size(len(training), len(validation), model_config.horizon)
+        _, train_config = resolve(suited | inherited | given, recipe)
     schema = describe(loaded, parts, target or (earlier.schema.targets if earlier else None))
     if earlier:  # the router and the mask have learned this scaler's units
         scaler = earlier.scaler
@@ -182,7 +180,8 @@ def _fit(
         epoch = Epoch(train_loss, trainer.validate(replace(validation, values=scaled), watched))
         best = replace(best, epochs=[*best.epochs, epoch])
         stale = _epochs_since_best(best.epochs)
-        if stale == 0:
+        kept = best.kept_epoch == finished + 1
+        if kept:
             forecast = partial(eager.forecast, trainer.averaged, scaler)
             intervals = Intervals.calibrate(forecast, validation, scaler)
             best = replace(best, weights=on_cpu(trainer.averaged.state_dict()), intervals=intervals)
@@ -192,7 +191,7 @@ def _fit(
             best.save(output)
         log.info(
             "epoch %d: training loss %.4f, validation loss %.4f%s",
-            *(finished + 1, train_loss, epoch.validation_loss, "" if stale else " (best)"),
+            *(finished + 1, train_loss, epoch.validation_loss, " (kept)" if kept else ""),
         )
         if done:
             break

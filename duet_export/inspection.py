@@ -35,7 +35,8 @@ def summarise(file: ModelFile) -> dict[str, Any]:
         losses = [epoch.validation_loss for epoch in checkpoint.epochs]
         summary["training"] = as_settings(checkpoint.training) | {
             "epochs_run": len(losses),
-            "best_validation_loss": min(losses, default=None),
+            "kept_epoch": checkpoint.kept_epoch,
+            "validation_loss": losses[checkpoint.kept_epoch - 1] if losses else None,
             "resumable": checkpoint.resume is not None,
             "parity_windows": len(checkpoint.validation or ()),
         }

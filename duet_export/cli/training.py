@@ -57,15 +57,10 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
     except KeyboardInterrupt:
         note(f"\nstopped. {output} keeps the best finished epoch, if any; --resume continues it")
         raise SystemExit(130) from None
-    losses = [epoch.validation_loss for epoch in checkpoint.epochs]
-    best = losses.index(min(losses)) + 1
+    epochs, kept = len(checkpoint.epochs), checkpoint.kept_epoch
+    loss = checkpoint.epochs[kept - 1].validation_loss
     emit(
-        {
-            "output": output,
-            "epochs": len(losses),
-            "best_epoch": best,
-            "validation_loss": min(losses),
-        },
+        {"output": output, "epochs": epochs, "kept_epoch": kept, "validation_loss": loss},
         as_json,
-        [f"wrote {output}: epoch {best} of {len(losses)}, validation loss {min(losses):.4f}"],
+        [f"wrote {output}: epoch {kept} of {epochs}, validation loss {loss:.4f}"],
     )

@@ -42,11 +42,12 @@ def channel_mask(
     spectra = _spectra(graph, rows, config.lookback, dtype)
     projected = graph.MatMul(spectra, graph.constant(weights["mask.metric"], dtype, "mask.metric"))
     projected = graph.reshape(projected, -1, channels, config.bins)
-    if form == "direct":
-        distances, unit = _direct(graph, projected, config), 1.0
+    if form == "gram":
+        distances, unit = _half_gram(graph, projected, config), 0.5
     else:
-        exact = graph.cast(projected, np.float64) if form == "gram" else projected
-        distances, unit = _half_gram(graph, exact, channels), 0.5
+        distances, unit = _direct(graph, projected, config), 1.0
+    if form == "float64":
+        distances = graph.cast(distances, np.float32)
 
     index = np.arange(channels)
     itself = graph.Equal(graph.constant(index[:, None], np.int32), graph.constant(index, np.int32))
@@ -82,9 +83,12 @@ def _direct(graph: Builder, projected: str, config: ModelConfig) -> str:
     return str(blocks[0] if len(blocks) == 1 else graph.Concat(*blocks, axis=1))
 
 
-def _half_gram(graph: Builder, exact: str, channels: int) -> str:
+def _half_gram(graph: Builder, projected: str, config: ModelConfig) -> str:
     """Half the squared distances from a float64 Gram matrix; in float32 they would be noise."""
-    gram = graph.MatMul(exact, graph.Transpose(exact, perm=[0, 2, 1]))
+    channels = config.channels
+    # The reshape keeps ONNX Runtime 1.17 from fusing a float64 kernel that it does not have.
+    turned = graph.reshape(graph.Transpose(projected, perm=[0, 2, 1]), -1, config.bins, channels)
+    gram = graph.MatMul(graph.cast(projected, np.float64), graph.cast(turned, np.float64))
     # Norms from the same product, so that exact copies cancel exactly.
     diagonal = graph.slice(graph.reshape(gram, -1, channels**2), 1, 0, channels**2, channels + 1)
     halves = graph.Mul(diagonal, graph.constant(0.5, np.float64))

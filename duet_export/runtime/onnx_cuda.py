@@ -68,7 +68,7 @@ class OnnxCudaRunner(BucketedRunner):
                 "ONNX Runtime has no GPU kernels that make this int8 graph fast. On a GPU use "
                 "fp16, or build an int8 engine with duet-export tensorrt"
             )
-        largest = default_max_batch(metadata.model, metadata.distances == "direct")
+        largest = default_max_batch(metadata.model, metadata.distances != "gram")
         super().__init__(metadata.model, batch_sizes(1, largest))
         self._index = index
         self._bound: dict[int, _Bound] = {}

@@ -71,6 +71,9 @@ def test_stops_early_and_keeps_the_best_epoch(monkeypatch):
     assert len(stopped.epochs) == 4
     assert stopped.resume is None
     assert same_weights(stopped, run([3.0, 1.0], epochs=2))
+    # With few validation windows, a later epoch within 5% of the best is as good.
+    assert run([3.0, 1.0, 1.04, 1.06]).kept_epoch == 3
+    assert run([3.0, 1.0, 1.04, 1.06], tie_tolerance=0).kept_epoch == 2
 
 
 def test_fine_tuning_starts_from_the_weights_and_keeps_the_scaler(trained):

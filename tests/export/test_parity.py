@@ -70,16 +70,17 @@ def test_a_flipped_route_is_found_counted_and_shown():
         chosen = torch.where(tied, routing.chosen.roll(1, 1), routing.chosen)
         return scaler.unscale(model(scaled, Overrides(chosen=chosen)).forecast.numpy())
 
-    shown = ExactGate(checkpoint, None).check(breaks_ties_otherwise)["boundary_windows"][0]
-    assert (shown["window"], shown["routing_flips"], shown["mask_flips"]) == ("zeros", 4, 0)
+    report = ExactGate(checkpoint, None).check(breaks_ties_otherwise)
+    shown = next(one for one in report["boundary_windows"] if one["window"] == "zeros")
+    assert (shown["routing_flips"], shown["mask_flips"]) == (4, 0)
 
 
 def test_one_sensor_in_three_units_still_exports(tmp_path, caplog):
-    frame = make_frame(400, names=("celsius", "other"))
-    frame = frame.assign(kelvin=frame.celsius + 273.15, fahrenheit=frame.celsius * 1.8 + 32)
+    frame = make_frame(1000, names=("inches", "other"))
+    frame = frame.assign(feet=frame.inches / 12, metres=frame.inches * 0.0254)
     checkpoint = train(frame, epochs=1, **TINY | {"lookback": 96})
     assert export_onnx(checkpoint, tmp_path / "m.onnx")["distances"] == "float64"
-    assert "'celsius', 'kelvin', 'fahrenheit' are too alike" in caplog.text
+    assert "'inches', 'feet', 'metres' are too alike" in caplog.text
     with pytest.raises(ParityError, match="TensorRT has no float64"):
         export_onnx(checkpoint, tmp_path / "t.onnx", target="tensorrt")
 

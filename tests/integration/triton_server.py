@@ -18,6 +18,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def serving(environment, repository, scratch):
     """Start the server with no model loaded. `environment` is its virtual environment."""
@@ -34,13 +39,14 @@ def serving(environment, repository, scratch):
     http, grpc, log = free_port(), free_port(), scratch / "server.log"
     command = [home / "bin" / "tritonserver", f"--model-repository={repository}"]
     command += [f"--backend-directory={backend.parent}", "--model-control-mode=explicit"]
+    command += ["--exit-timeout-secs=3"]
     command += ["--http-address=127.0.0.1", f"--http-port={http}", "--allow-metrics=false"]
     command += ["--grpc-address=127.0.0.1", f"--grpc-port={grpc}", "--http-thread-count=32"]
     with log.open("w") as output:
         server = subprocess.Popen(command, env=variables, stdout=output, stderr=output, cwd=scratch)
     try:
         deadline = time.monotonic() + 60
-        while "Started HTTPService" not in log.read_text():
+        while not _listening(http):
             assert server.poll() is None, log.read_text()
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
