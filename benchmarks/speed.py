@@ -3,6 +3,7 @@
 python -m benchmarks.speed [--device cuda] [--shape NAME]... [--no-peers]
 """
 
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +28,7 @@ from duet_export.torch_runners import FoldedCudaRunner, cuda_seconds, literal_ru
 
 Makers = dict[str, Callable[[], Any]]
 _SIDE = 1536
+_ROUNDS = 20
 
 
 def product_timers(device: str, threads: int) -> dict[str, Timer]:
@@ -47,6 +49,7 @@ def product_timers(device: str, threads: int) -> dict[str, Timer]:
 
 
 def openvino_runner(path: Path, threads: int) -> Callable[[Any], Any]:
+    sys.modules["openvino_telemetry"] = None  # or the import reports home
     import openvino
 
     # Left alone it would drop to bfloat16 on CPUs that have it.
@@ -105,7 +108,10 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
             if isinstance(inner, GpuRunner):
                 timers[f"{name} device"] = partial(inner.device_seconds, batch)
         products = product_timers(device, threads)
-        times = {key: float(np.median(v)) for key, v in measure(timers | products, seconds).items()}
+        times = {
+            key: float(np.median(v))
+            for key, v in measure(timers | products, seconds, _ROUNDS).items()
+        }
         rate = 2 * _SIDE**3 / min(times[name] for name in products)
         expected = calls["baseline"](history)
         for name, call in calls.items():

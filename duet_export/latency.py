@@ -14,7 +14,6 @@ from duet_core import __version__
 from duet_core.errors import BackendError
 from duet_export.runtime.cuda import gpu_name
 
-_ROUNDS = 5
 _PACKAGES = (
     "numpy",
     "torch",
@@ -49,17 +48,17 @@ def wait_until_idle(limit: float = 1.0) -> None:
             return
 
 
-def measure(timers: Mapping[Any, Timer], seconds: float) -> dict[Any, list[float]]:
+def measure(timers: Mapping[Any, Timer], seconds: float, rounds: int = 5) -> dict[Any, list[float]]:
     """About `seconds` of samples from each timer, taken in turns so that drift hits all alike."""
     keys = list(timers)
     for key in keys:
         timers[key]()  # compiles, captures and allocates
     samples: dict[Any, list[float]] = {key: [] for key in keys}
-    for turn in range(_ROUNDS):
+    for turn in range(rounds):
         for key in keys[turn % len(keys) :] + keys[: turn % len(keys)]:
             wait_until_idle()
             for share, kept in ((0.2, []), (1, samples[key])):  # first wake threads and caches
-                deadline = time.perf_counter() + share * seconds / _ROUNDS
+                deadline = time.perf_counter() + share * seconds / rounds
                 kept.append(timers[key]())
                 while time.perf_counter() < deadline:
                     kept.append(timers[key]())

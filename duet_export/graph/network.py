@@ -83,11 +83,11 @@ def _experts(
     """Every expert on every row in one product, then mixed by the gates."""
     graph, experts = layers.graph, config.experts
     gain = _float32(layers, "revin.gain")
-    if layers.needs_unit_rows:
+    if layers.scales_rows:
         peak = graph.Max(graph.ReduceMax(graph.Abs(centred), axes=[-1]), spread)
-        gain = graph.Mul(gain, graph.Div(peak, spread))
-    unit = graph.Div(centred, peak if layers.needs_unit_rows else spread)
-    outputs = layers.dense(layers.narrow(graph.reshape(unit, -1, config.lookback)), "experts")
+        centred, gain = graph.Div(centred, peak), graph.Mul(gain, peak)
+    gain = graph.Div(gain, spread)  # on the few gates, not on the long rows
+    outputs = layers.dense(layers.narrow(graph.reshape(centred, -1, config.lookback)), "experts")
 
     gates = graph.reshape(gates, -1, config.channels if config.channel_independent else 1, experts)
     mixing = layers.narrow(graph.reshape(graph.Mul(gates, gain), -1, 1, experts))

@@ -8,13 +8,14 @@ import numpy as np
 from duet_export.graph.builder import Builder
 from duet_export.graph.folding import Folded
 from duet_export.graph.quantization import QuantizedLayer
+from duet_export.runtime.metadata import INPUT
 
 
 class Float32Layers:
     """Writes the layers that may lose precision. Values between them have type `dtype`."""
 
     dtype: type[np.floating[Any]] = np.float32
-    needs_unit_rows = False  # whether the experts' input must be scaled to [-1, 1] row by row
+    scales_rows = False  # whether the experts' input must be scaled to [-1, 1] row by row
 
     def __init__(self, graph: Builder, weights: Folded) -> None:
         self.graph, self.weights = graph, weights
@@ -41,12 +42,13 @@ class Float32Layers:
 
 class Float16Layers(Float32Layers):
     dtype = np.float16
+    scales_rows = True
 
 
 class CalibrationLayers(Float32Layers):
     """Float32, with the same inputs to each layer as int8 will see."""
 
-    needs_unit_rows = True
+    scales_rows = True
 
 
 class Int8Layers(CalibrationLayers):
@@ -58,6 +60,7 @@ class Int8Layers(CalibrationLayers):
         super().__init__(graph, weights)
         self._layers, self._qdq = layers, qdq
         self._quantized: dict[str, str] = {}  # query, key and value share one input
+        self._one: str | None = None
 
     def dense(self, rows: str, name: str) -> str:
         if name not in self._layers:
@@ -77,7 +80,11 @@ class Int8Layers(CalibrationLayers):
                 weight, graph.constant(layer.weight_steps), zeros, axis=1
             )
             return self._biased(graph.MatMul(self._quantized[rows], weight), name)
-        # ONNX Runtime fuses exactly this pattern, bias included, into one kernel.
+        # ONNX Runtime fuses this pattern, bias included, into one kernel, but only if constant
+        # folding has left its product of scales alone. So one factor comes from the batch size.
+        if self._one is None:
+            batch = graph.cast(graph.Shape(INPUT, end=1), np.float32)
+            self._one = graph.Min(batch, graph.constant(1))
         sums = graph.cast(graph.MatMulInteger(self._quantized[rows], weight, zero), np.float32)
-        steps = graph.Mul(step, graph.constant(layer.weight_steps))
+        steps = graph.Mul(self._one, graph.constant(layer.input_step * layer.weight_steps))
         return self._biased(graph.Mul(sums, steps), name)

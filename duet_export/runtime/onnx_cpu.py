@@ -12,7 +12,8 @@ from duet_core.errors import BackendError
 from duet_export.runtime.metadata import INPUT, OUTPUT
 from duet_export.runtime.sessions import cpu_session, read_metadata
 
-_CHUNK_ROWS = 224  # enough rows for full-speed products, few enough to stay in cache
+_CHUNK_VALUES = 45_000  # of input, so that a chunk stays in a core's cache
+_CHUNK_ROWS = 64, 400  # but enough for full-speed products, and few for the layers after them
 _INHERITED: list[Any] = []  # a forked child must not free sessions whose threads it lacks
 
 
@@ -29,7 +30,9 @@ class OnnxCpuRunner:
         self._content, self._threads, self._name = content, threads, name
         self._start()
         self.metadata = read_metadata(self._session, name)
-        self._chunk = max(_CHUNK_ROWS // self.metadata.model.channels, 1)
+        config = self.metadata.model
+        rows = int(np.clip(_CHUNK_VALUES // config.lookback, *_CHUNK_ROWS))
+        self._chunk = max(rows // config.channels, 1)
 
     def _start(self) -> None:
         self._session = cpu_session(self._content, self._threads, self._name)
