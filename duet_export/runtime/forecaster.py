@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_BLOCK_VALUES = 2**21  # of input or output, converted and checked at a time
+_BLOCK_VALUES = 2**19  # of input or output, converted and checked at a time
 
 
 class Forecaster:
@@ -34,9 +34,8 @@ class Forecaster:
         self._scaler = self._metadata.scaling
         config = self._metadata.model
         self._shape = config.lookback, config.channels
-        self._block = max(
-            _BLOCK_VALUES // (max(config.lookback, config.horizon) * config.channels), 8
-        )
+        per_window = max(config.lookback, config.horizon) * config.channels
+        self._block = max(_BLOCK_VALUES // per_window, 64)
         if self._device != "cpu":
             try:
                 self.self_test()
