@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from duet_core.data.arrays import Integers
+from duet_core.data.arrays import Floats, Integers
 from duet_core.data.numbers import as_text
 from duet_core.data.options import TableOptions
 from duet_core.errors import ConfigError, DataError
@@ -68,6 +68,14 @@ def compact_format(column: pd.Series) -> str | None:
     forms["%Y%m%d%H%M%S"] = day + r"\d{6}"
     matching = (form for form, rule in forms.items() if all(re.fullmatch(rule, c) for c in cells))
     return next(matching, None) if cells else None
+
+
+def from_spreadsheet_days(numbers: Floats, meant_as_dates: bool) -> pd.DatetimeIndex | None:
+    """Dates that lost their cell format and became days since 1900, if that is what these are."""
+    repeating = not np.allclose(numbers, numbers.round(4), rtol=0, atol=1e-9)  # an hour is 0.041667
+    if not ((meant_as_dates or repeating) and 20_000 < numbers.min() <= numbers.max() < 80_000):
+        return None
+    return pd.to_datetime((numbers * 86_400).round(), unit="s", origin="1899-12-30")
 
 
 def to_timestamps(column: pd.Series, options: TableOptions, rows_of: Integers) -> pd.DatetimeIndex:

@@ -1,5 +1,7 @@
 """Cells to numbers, whichever way their decimals and thousands are marked."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -12,6 +14,7 @@ MISSING = frozenset(
     | {"#div/0!", "#value!", "#num!", "#ref!"}
 )
 _MARKS = {".": ",", ",": "."}  # decimal mark: thousands mark
+_CURRENCIES = "$€£¥₹"
 _UNSURE = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # 1.234 may be about one, or about a thousand
 
 
@@ -30,11 +33,16 @@ def _pattern(decimal: str) -> str:
 
 
 def _clean(column: pd.Series) -> pd.Series:
-    text = as_text(column).str.lower().str.replace("\u2212", "-")
-    text = text.str.replace("(\\d)[ \xa0\u202f\u2009'\u2019](\\d{3})", r"\1\2", regex=True)
-    text = text.str.replace("(\\d)[ \xa0\u202f\u2009'\u2019](\\d{3})", r"\1\2", regex=True)
-    text = text.str.replace(r"^\(([\d.,]+)\)$", r"-\1", regex=True)  # an accountant's minus
-    return text.mask(text.isin(MISSING))
+    text = as_text(column).str.normalize("NFKC").str.lower().str.replace("\u2212", "-")
+    text = text.mask(text.isin(MISSING))
+    symbols = [symbol for symbol in _CURRENCIES if text.str.contains(symbol, regex=False).any()]
+    if len(symbols) == 1:  # two currencies in one column are not one series
+        text = text.str.replace(f" ?[{symbols[0]}] ?", "", regex=True)
+    for _ in range(2):  # the matches of one pass cannot overlap
+        text = text.str.replace("(\\d)[ '\u2019](\\d{3})", r"\1\2", regex=True)
+    for accountants_minus in (r"^\(([\d.,]+)\)$", r"^([\d.,]+)-$"):
+        text = text.str.replace(accountants_minus, r"-\1", regex=True)
+    return text
 
 
 def _find_decimal(columns: list[pd.Series], delimiter: str | None) -> str:
@@ -103,7 +111,12 @@ def _parse(text: pd.Series, original: pd.Series, decimal: str) -> Floats:
         if wrong.sum() < text.notna().sum() / 2:
             raise DataError(
                 f"column {text.name!r} has {where}, which is not a number with {decimal!r} as its "
-                "decimal mark. Correct it, or empty the cell"
+                "decimal mark. Correct it, empty the cell, or remove the row"
+            )
+        if re.fullmatch(r"[-+]?[\d.,]+ ?[^\d\s.,:/-]{1,5}", str(text.iloc[at])):
+            raise DataError(
+                f"column {text.name!r} has a unit in its cells ({where}). Save plain numbers, or "
+                "leave the column out with --exclude"
             )
         raise DataError(
             f"column {text.name!r} holds text ({where}). Leave it out with --exclude or "

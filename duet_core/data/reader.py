@@ -10,7 +10,7 @@ import pandas as pd
 
 from duet_core.config import MAX_CHANNELS
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.dates import compact_format, holds_dates, to_timestamps
+from duet_core.data.dates import compact_format, from_spreadsheet_days, holds_dates, to_timestamps
 from duet_core.data.grid import carry_forward, place_on_grid
 from duet_core.data.layout import Layout, find_layout
 from duet_core.data.names import locate, loose, tidy
@@ -154,7 +154,11 @@ def _time_axis(
         column = (as_text(column) + " " + clock).rename(str(column.name))
     if not (holds_dates(column) or compact_format(column)):
         numbers = _time_numbers(column, options, cells.delimiter)
-        return number_axis(numbers, series)
+        meant_as_dates = expected is not None or "date" in loose(column.name)
+        if (dates := from_spreadsheet_days(numbers, meant_as_dates)) is None:
+            return number_axis(numbers, series)
+        log.info("read column %r as a spreadsheet's day numbers, from %s", column.name, dates.min())
+        column = pd.Series(dates, column.index, name=column.name)
     axis, ticks = date_axis(to_timestamps(column, options, series), series, expected)
     if not axis.step:
         raise DataError(

@@ -43,6 +43,11 @@ SAME_TABLE = {
     "thousands commas": grouped(",", ".", ","),
     "thousands points": grouped(".", ",", ";"),
     "thousands spaces": grouped("\u202f", ",", ";"),
+    "currency": FRAME.assign(c=FRAME.c.map("${:,}".format)).to_csv(index=False),
+    "full-width digits": FRAME.assign(
+        a=[str(v).translate({48 + n: 0xFF10 + n for n in range(10)}) for v in FRAME.a]
+    ),
+    "spreadsheet days": FRAME.assign(date=45_292 + np.arange(40)).to_csv(index=False),
     "byte-order mark": "\ufeff" + CLEAN,
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -144,6 +149,8 @@ def test_doubt_is_an_error_whose_advice_works(source, phrase, remedy):
         (CLEAN + "2024-02-10,1,2,3,4\n", "line 42 has more cells"),
         (CLEAN + '2024-02-10,"1,2,3\n', "malformed"),
         ("d,x\n13/01/2024,1\n01/14/2024,2\n", "both day-first"),
+        ("x,y\n12%,1\n13%,2\n", "'x' has a unit in its cells"),
+        ("x,y\n$12,1\n£13,2\n", "'x' holds text"),
         (CLEAN.partition("\n")[2], "not column names"),
         (b"PAR1 and then nothing", "Parquet file is damaged"),
         (pd.DataFrame(np.zeros((2, 10_001))), "the limit is 10,000"),
@@ -196,6 +203,10 @@ def test_filling_counts_its_cells_and_takes_nothing_from_later_rows_or_other_ent
     table = read(frame, id_column="id", fill=True)
     np.testing.assert_array_equal(table.values[:, 0], [1, 1, 3, np.nan, 5, 5])
     assert "filled 2 cells" in caplog.text
+
+
+def test_an_accountants_minus():
+    assert read("x,y\n3.5-,1\n(2),2\n").values[:, 0].tolist() == [-3.5, -2]
 
 
 def test_without_times_a_blank_row_is_a_gap():

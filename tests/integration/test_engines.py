@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,8 +43,6 @@ def no_gpu():
 
 def with_windows(checkpoint):
     """The reference cases bring no rows, so make some in their units."""
-    from dataclasses import replace
-
     config = checkpoint.config
     sizes = {name: getattr(config, name) for name in ("lookback", "horizon", "channels")}
     donor = random_checkpoint(windows=300, **sizes)
@@ -107,8 +106,8 @@ def test_what_cannot_be_built_is_refused_by_name(cli, trained, flags, phrase):
 
 def test_parser_and_builder_errors_are_passed_on(trained):
     model, config = onnx.load(trained.onnx), trained.checkpoint.config
+    wrong = SimpleNamespace(lookback=5, channels=config.channels)
     with pytest.raises(BackendError, match=r"could not build the engine:\n.+"):
-        wrong = SimpleNamespace(lookback=5, channels=config.channels)
         plan.build_plan(model.SerializeToString(), wrong, (1, 1, 1), plan.BuildOptions("rtx"))
     model.graph.node[3].op_type = "NoSuchOperator"
     with pytest.raises(BackendError, match="(?s)could not parse.*NoSuchOperator"):
@@ -176,7 +175,8 @@ def test_real_onnxruntime_gpu_refuses_a_missing_gpu(environment, trained, no_gpu
         assert "CUDAExecutionProvider" in onnxruntime.get_available_providers()
         content = open(sys.argv[1], "rb").read()
         # The second skips our look for a device, and meets ONNX Runtime's silent fallback.
-        for load in (lambda: Forecaster.load(content, device="cuda"), lambda: cuda_session(content, 0, True)):
+        ours = lambda: Forecaster.load(content, device="cuda")
+        for load in (ours, lambda: cuda_session(content, 0, True)):
             try:
                 load()
             except BackendError as error:

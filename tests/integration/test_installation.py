@@ -34,7 +34,7 @@ def test_the_wheel_with_train_and_cpu_does_the_main_job(installed, environment, 
     code = """if True:
         from importlib.resources import files
         from importlib.util import find_spec
-        typed = [files(name).joinpath("py.typed").is_file() for name in ("duet_core", "duet_export")]
+        typed = [(files(name) / "py.typed").is_file() for name in ("duet_core", "duet_export")]
         print(typed, find_spec("cli"), "site-packages" in str(files("duet_core")))
     """
     found = python(code, executable=environment("wheel") / "bin/python", cwd=tmp_path)
