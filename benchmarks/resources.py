@@ -57,10 +57,13 @@ def inference(path: str, count: int) -> dict[str, float]:
 def overhead(path: str) -> dict[str, float]:
     from duet_export import Forecaster
     from duet_export.latency import wall_clock
+    from duet_export.runtime.threads import available_threads
 
     model = Forecaster.load(path)
     history = _random_history(model, 1)
-    bare = wall_clock(model._live()._session.run, ["forecast"], {"history": history})
+    bare = wall_clock(
+        model._live()._session(available_threads()).run, ["forecast"], {"history": history}
+    )
     whole = wall_clock(model.predict, history)
     times = np.median([(bare(), whole()) for _ in range(5000)], 0) * 1e6
     return {"bare us": times[0], "added us": times[1] - times[0]}

@@ -14,5 +14,6 @@ def scaled_input(model: Duet, scaler: Scaler, history: Floats) -> torch.Tensor:
 @torch.inference_mode()
 def forecast(model: Duet, scaler: Scaler, history: Float32) -> Floats:
     """Raw `[batch, lookback, channels]` to raw `[batch, horizon, channels]`, in float64."""
-    scaled = model(scaled_input(model, scaler, history)).forecast
+    with torch.autocast(model.head.weight.device.type, enabled=False):  # the host's, if any
+        scaled = model(scaled_input(model, scaler, history)).forecast
     return scaler.unscale(scaled.cpu().numpy())

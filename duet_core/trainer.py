@@ -63,15 +63,24 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
 
     def _tensors(self, batch: Windows) -> tuple[Tensor, Tensor]:
-        history, future = torch.from_numpy(batch.history()), torch.from_numpy(batch.future())
+        history, future = torch.from_numpy(batch.history()), torch.from_numpy(batch.outcomes())
         return history.to(self.device), future.to(self.device)
+
+    def _task_loss(self, forecast: Tensor, future: Tensor) -> Tensor:
+        """The mean over the outcomes that are known; NaN marks the others."""
+        loss = TASK_LOSSES[self.config.loss]
+        if self.windows.observed is None:
+            return loss(forecast, future)
+        known = ~future.isnan()
+        masked = loss(forecast * known, future.nan_to_num(0, torch.inf, -torch.inf))
+        return masked * known.numel() / known.sum().clamp(min=1)
 
     def step(self, history: Tensor, future: Tensor) -> float:
         """One update. Returns the task loss."""
         config = self.config
         with torch.autocast(self.device.type, torch.bfloat16, enabled=config.mixed_precision):
             output = self.model(history)
-        task = TASK_LOSSES[config.loss](output.forecast.float(), future)
+        task = self._task_loss(output.forecast.float(), future)
         loss = task + config.balance_weight * output.routing.balance_loss
         self.optimizer.zero_grad()
         loss.backward()
@@ -115,7 +124,7 @@ class Trainer:
         for batch in windows.batches():
             history, future = self._tensors(batch)
             forecast = self.averaged(history).forecast
-            loss = TASK_LOSSES[self.config.loss](forecast[..., channels], future[..., channels])
+            loss = self._task_loss(forecast[..., channels], future[..., channels])
             self._check(float(loss), "on the validation rows", batch)
             total += float(loss) * len(batch)
         return total / len(windows)

@@ -7,14 +7,14 @@ from typing import Any, get_args
 
 import numpy as np
 
-from duet_core.data.arrays import Floats, Integers
+from duet_core.data.arrays import Floats
 from duet_core.data.dataset import check_rows
 from duet_core.data.metrics import Coverage, Errors, ratio
 from duet_core.data.options import TableOptions
 from duet_core.data.reader import read_table
 from duet_core.data.sources import Source
 from duet_core.data.splits import Part, Shares
-from duet_core.data.table import SOUND, Table
+from duet_core.data.table import Table
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.files import PathLike
@@ -104,9 +104,8 @@ def score(
     by_entity = np.zeros((4, len(table.first_ticks)))  # windows, cells, squared, absolute
 
     for batch in windows.batches():
-        history, future = batch.history(), batch.future()[..., channels]
-        # A filled cell is not an outcome, so it is not scored.
-        observed = table.faults[_rows(batch, np.arange(batch.horizon))][..., channels] == SOUND
+        history, future = batch.history(), batch.outcomes()[..., channels]
+        observed = ~np.isnan(future)
         residual = forecaster.predict(history)[..., channels] - future
         scaled = errors["model"].add(residual, observed)
         for name, period in periods.items():
@@ -154,12 +153,8 @@ def _by_name(names: list[str], columns: dict[str, list[Any]]) -> dict[str, dict[
 def _naive(batch: Windows, period: int) -> Floats:
     """The last `period` rows, repeated. They may reach back past the model's lookback."""
     steps = np.arange(batch.horizon) % period - period
-    return batch.values[_rows(batch, steps)]
-
-
-def _rows(batch: Windows, steps: Integers) -> Integers:
-    """The table's rows that lie `steps` after each window's first forecast row."""
-    return (batch.starts + batch.lookback)[:, None] + steps
+    repeated: Floats = batch.values[(batch.starts + batch.lookback)[:, None] + steps]
+    return repeated
 
 
 def _usable_season(selection: Selection, asked: int | None) -> int | None:

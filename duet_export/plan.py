@@ -85,6 +85,8 @@ def build_plan(
 def configure(trt: Any, settings: Any, options: BuildOptions) -> None:
     settings.clear_flag(trt.BuilderFlag.TF32)  # it can flip routing and mask decisions
     settings.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
+    if options.builder == "rtx":  # or its engines allocate while running, which capture forbids
+        settings.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     if options.version_compatible:
         settings.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
     if options.hardware_compatible:

@@ -24,11 +24,14 @@ _CAPTURING = threading.Lock()  # PyTorch allows one capture at a time in a proce
 def without_tf32() -> Iterator[None]:
     """TF32 can flip routing and mask decisions, whatever the host program has chosen."""
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    if matmul.fp32_precision != "tf32":
+        yield
+        return
+    matmul.fp32_precision = "ieee"
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        matmul.fp32_precision = "tf32"
 
 
 class EagerRunner:
@@ -70,6 +73,7 @@ def literal_runner(checkpoint: Checkpoint, device: str) -> EagerRunner:
 class FoldedCudaRunner(BucketedRunner):
     backend = "pytorch-cuda-graph"
 
+    @torch.inference_mode(False)  # or a host's mode would lock the buffers
     def __init__(self, checkpoint: Checkpoint, device: str, compiled: bool = False) -> None:
         config = checkpoint.config
         self._device = torch_device(device)
@@ -90,10 +94,11 @@ class FoldedCudaRunner(BucketedRunner):
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
+    @torch.inference_mode(False)
     def _graph(self, size: int) -> torch.cuda.CUDAGraph:
         if size not in self._graphs:
             graph = torch.cuda.CUDAGraph()
-            with _CAPTURING, without_tf32(), torch.no_grad():
+            with _CAPTURING, without_tf32(), torch.autocast("cuda", enabled=False):
                 for _ in range(3):  # cuBLAS and the compiler set up on first use
                     self._module(self._input[:size])
                 with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):

@@ -28,6 +28,9 @@ def describe(table: Table, split: Split, targets: Sequence[str] | None) -> Schem
         frequency=table.axis.frequency,
         time_column=table.time_column,
         id_column=table.id_column,
+        series_column=table.options.series_column,
+        value_column=table.options.value_column,
+        ignore_time=table.options.ignore_time,
         targets=None if chosen is None else tuple(table.channels[index] for index in chosen),
         split=split,
     )

@@ -61,21 +61,35 @@ def holds_clock(column: pd.Series) -> bool:
 
 def compact_format(column: pd.Series) -> str | None:
     """The format of dates written as bare digits, such as 20240131."""
-    cells = _sample(column)
-    month = r"(19|20)\d\d(0[1-9]|1[0-2])"
-    day = month + r"(0[1-9]|[12]\d|3[01])"
-    forms = {"%Y%m": month, "%Y%m%d": day, "%Y%m%d%H%M": day + r"\d{4}"}
-    forms["%Y%m%d%H%M%S"] = day + r"\d{6}"
-    matching = (form for form, rule in forms.items() if all(re.fullmatch(rule, c) for c in cells))
-    return next(matching, None) if cells else None
+    year = r"(?:19|20)\d\d"
+    month = year + r"(?:0[1-9]|1[0-2])"
+    day = month + r"(?:0[1-9]|[12]\d|3[01])"
+    forms = {
+        "%Y%m": month,
+        "%G%V": year + r"(?:0[1-9]|[1-4]\d|5[0-3])",
+        "%Y%m%d": day,
+        "%Y%m%d%H": day + r"(?:[01]\d|2[0-3])",
+        "%Y%m%d%H%M": day + r"\d{4}",
+        "%Y%m%d%H%M%S": day + r"\d{6}",
+    }
+    cells = as_text(column)
+    cells = cells[cells != ""]
+    matching = (form for form, rule in forms.items() if cells.str.fullmatch(rule).all())
+    return next(matching, None) if len(cells) else None
 
 
-def from_spreadsheet_days(numbers: Floats, meant_as_dates: bool) -> pd.DatetimeIndex | None:
-    """Dates that lost their cell format and became days since 1900, if that is what these are."""
+def dates_from_numbers(numbers: Floats, meant_as_dates: bool) -> pd.DatetimeIndex | None:
+    """Unix times, or dates that lost their spreadsheet format, if that is what these are."""
+    for unit, per_second in (("s", 1), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)):
+        if 5e8 < numbers.min() / per_second <= numbers.max() / per_second < 4e9:
+            micros = (numbers / per_second * 1e6).round()
+            log.info("read the times as Unix time in %s", unit)
+            return pd.to_datetime(micros.astype(np.int64), unit="us", utc=True)
     repeating = not np.allclose(numbers, numbers.round(4), rtol=0, atol=1e-9)  # an hour is 0.041667
-    if not ((meant_as_dates or repeating) and 20_000 < numbers.min() <= numbers.max() < 80_000):
-        return None
-    return pd.to_datetime((numbers * 86_400).round(), unit="s", origin="1899-12-30")
+    if (meant_as_dates or repeating) and 20_000 < numbers.min() <= numbers.max() < 80_000:
+        log.info("read the times as a spreadsheet's day numbers")
+        return pd.to_datetime((numbers * 86_400).round(), unit="s", origin="1899-12-30")
+    return None
 
 
 def to_timestamps(column: pd.Series, options: TableOptions, rows_of: Integers) -> pd.DatetimeIndex:
@@ -98,6 +112,8 @@ def to_timestamps(column: pd.Series, options: TableOptions, rows_of: Integers) -
 
 def _parse(text: pd.Series, options: TableOptions) -> pd.DatetimeIndex:
     if form := compact_format(text):
+        if form == "%G%V":  # a week needs a weekday
+            text, form = text + "1", "%G%V%u"
         return pd.DatetimeIndex(pd.to_datetime(text, format=form, errors="coerce"))
     for pattern, replacement in _REWRITES:
         text = text.str.replace(pattern, replacement, regex=True)

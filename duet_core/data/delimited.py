@@ -68,7 +68,7 @@ def _decode(content: bytes, encoding: str | None) -> str:
     except UnicodeError as error:
         raise DataError(
             f"the table is not {encoding or 'UTF-8'} text ({error}). Name its encoding with "
-            "--encoding, such as cp1252 or utf-16; save a workbook as CSV first"
+            "--encoding, such as cp1252 or utf-16; a workbook or archive must be saved as CSV"
         ) from error
     if "\0" in text:
         raise DataError("the table holds NUL bytes. If it is UTF-16, pass --encoding utf-16-le")

@@ -44,15 +44,17 @@ class Intervals(Struct, frozen=True, kw_only=True):
         done = 0
         for batch in windows.batches():
             history = batch.history()
-            residual = np.abs(forecast(history) - batch.future())
+            residual = np.abs(forecast(history) - batch.outcomes())
             score = residual / _spread(history, scaler.std, SPREAD_FLOOR)
             scores[:, done : done + len(batch)] = score.reshape(-1, cells).T
             done += len(batch)
-        scores.sort()
-        levels = tuple(level for level in LEVELS if windows_needed(level) <= done)
-        ranks = [math.ceil((done + 1) * level / 100) - 1 for level in levels]
-        quantiles = scores[:, ranks].T.astype("<f4").tobytes()
-        return cls(levels=levels, windows=done, floor=SPREAD_FLOOR, quantiles=quantiles)
+        scores.sort()  # NaN, from filled cells, goes last
+        counts = (~np.isnan(scores)).sum(1)
+        levels = tuple(level for level in LEVELS if windows_needed(level) <= counts.min())
+        ranks = np.ceil(np.outer(counts + 1, levels) / 100).astype(np.int64) - 1
+        quantiles = np.take_along_axis(scores, ranks, 1).T.astype("<f4").tobytes()
+        fewest = int(counts.min())
+        return cls(levels=levels, windows=fewest, floor=SPREAD_FLOOR, quantiles=quantiles)
 
     def check(self, level: float) -> None:
         if not 1 <= level <= LEVELS[-1]:
@@ -61,7 +63,8 @@ class Intervals(Struct, frozen=True, kw_only=True):
             needed = windows_needed(min(stored for stored in LEVELS if stored >= level))
             raise ConfigError(
                 f"a {level:g}% interval needs at least {needed} validation windows, and this "
-                f"model had {self.windows}. Train with more validation data, or lower the level"
+                f"model had {self.windows} (filled gaps do not count). Train with more "
+                "validation data or without the emptiest channel, or lower the level"
             )
 
     def half_width(self, history: Floats, scaler: Scaler, level: float) -> Floats:

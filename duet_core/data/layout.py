@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -16,8 +17,20 @@ from duet_core.errors import DataError
 
 log = logging.getLogger(__name__)
 
-_TIME_NAMES = ("date", "datetime", "timestamp", "time", "ds", "period", "step", "year")
-_LONG_FORMS = (("cols", "data"), ("unique id", "y"))  # TFB's and Nixtla's
+_TIME_NAMES = (
+    "date",
+    "datetime",
+    "timestamp",
+    "time",
+    "ds",
+    "ts",
+    "epoch",
+    "period",
+    "step",
+    "year",
+)
+_CALENDAR = ("month", "day", "hour", "minute")
+_LONG_FORMS: tuple[tuple[str, str], ...] = (("cols", "data"), ("unique id", "y"))  # TFB, Nixtla
 _UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?|index|index level 0")
 
 
@@ -27,6 +40,7 @@ class Layout:
 
     time: int | None
     clock: int | None  # a time of day, kept apart from its date
+    calendar: dict[str, int]  # month, day and so on, kept apart from their year
     entity: int | None
     series: int | None
     values: list[int]
@@ -47,14 +61,17 @@ def find_layout(frame: pd.DataFrame, options: TableOptions, schema: Schema | Non
         entity = remembered(schema.id_column)
 
     series, value = given(options.series_column), given(options.value_column)
-    for series_name, value_name in _LONG_FORMS:
+    forms = list(_LONG_FORMS)
+    if schema and schema.series_column:
+        forms.insert(0, (loose(schema.series_column), loose(schema.value_column)))
+    for series_name, value_name in forms:
         if series is None and series_name in keys and value_name in keys:
             if keys.index(series_name) != entity:
                 series, value = keys.index(series_name), keys.index(value_name)
             break
 
     known = schema.channels if schema and schema.named else options.columns or ()
-    channels = {loose(name) for name in ([known] if isinstance(known, str) else known)}
+    channels = {loose(name) for name in known}
     excluded = {loose(name) for name in options.exclude or ()}
     free = [index for index in range(len(names)) if index not in (entity, series, value)]
     time = given(options.time_column)
@@ -64,6 +81,11 @@ def find_layout(frame: pd.DataFrame, options: TableOptions, schema: Schema | Non
             frame, keys, candidates, remembered(schema.time_column if schema else None)
         )
     free = [index for index in free if index != time]
+    calendar = {}
+    if time is not None and keys[time] == "year":
+        usable = {keys[index]: index for index in free if keys[index] not in channels | excluded}
+        calendar = {part: usable[part] for part in takewhile(usable.__contains__, _CALENDAR)}
+        free = [index for index in free if index not in calendar.values()]
     clock = None
     if time is not None:
         clocks = (i for i in free if keys[i] not in excluded and holds_clock(frame.iloc[:, i]))
@@ -71,13 +93,13 @@ def find_layout(frame: pd.DataFrame, options: TableOptions, schema: Schema | Non
     free = [i for i in free if i != clock and not _is_filler(frame.iloc[:, i], keys[i], channels)]
 
     if value is None:
-        return Layout(time, clock, entity, None, free)
+        return Layout(time, clock, calendar, entity, None, free)
     if schema is None and (unread := [names[i] for i in free if keys[i] not in excluded]):
         raise DataError(
             f"this long table has a further column, {unread[0]!r}. Leave it out with --exclude, "
             f"or read the table as a panel with --id-column {names[series or 0]!r}"
         )
-    return Layout(time, clock, entity, series, [value])
+    return Layout(time, clock, calendar, entity, series, [value])
 
 
 def _find_time(

@@ -120,8 +120,9 @@ def _parse(text: pd.Series, original: pd.Series, decimal: str) -> Floats:
             )
         raise DataError(
             f"column {text.name!r} holds text ({where}). Leave it out with --exclude or "
-            "--columns; if it tells entities apart, name it with --id-column; if it is the "
-            "time, with --time-column"
+            "--columns; if it tells entities apart, name it with --id-column; if it names the "
+            "channels, with --series-column and --value-column; if it is the time, with "
+            "--time-column"
         )
     text = text.str.replace(_MARKS[decimal], "", regex=False).str.replace(",", ".", regex=False)
     return np.asarray(pa.array(text).cast(pa.float64()).fill_null(np.nan))

@@ -10,16 +10,15 @@ import pandas as pd
 
 from duet_core.config import MAX_CHANNELS
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.dates import compact_format, from_spreadsheet_days, holds_dates, to_timestamps
 from duet_core.data.grid import carry_forward, place_on_grid
 from duet_core.data.layout import Layout, find_layout
 from duet_core.data.names import locate, loose, tidy
 from duet_core.data.numbers import as_text, to_numbers
-from duet_core.data.options import TableOptions
+from duet_core.data.options import TableOptions, checked
 from duet_core.data.schema import Schema
 from duet_core.data.sources import Cells, Source, read_cells
 from duet_core.data.table import Table
-from duet_core.data.timeaxis import TimeAxis, date_axis, number_axis
+from duet_core.data.timecolumn import read_times
 from duet_core.errors import DataError, listing
 
 log = logging.getLogger(__name__)
@@ -29,12 +28,20 @@ def read_table(
     source: Source, options: TableOptions | None = None, schema: Schema | None = None
 ) -> Table:
     """Read `source`. With a model's `schema`, its channels are picked out by name."""
-    options = options or TableOptions()
+    options = checked(options)
+    if schema and schema.ignore_time:
+        options = replace(options, ignore_time=True)
     cells = read_cells(source, options)
     layout = find_layout(cells.frame, options, schema)
     frame = _without_blank_rows(cells, layout)
     if frame.empty:
         raise DataError("the table has no rows of data")
+
+    if schema is None:  # a mistyped name would leave its column in
+        labels_present = (
+            [] if layout.series is None else as_text(frame.iloc[:, layout.series]).unique()
+        )
+        locate(options.exclude or (), [str(name) for name in (*frame.columns, *labels_present)])
 
     values: Floats
     if layout.series is None:
@@ -55,10 +62,9 @@ def read_table(
         entity, ids = _labels(frame.iloc[:, layout.entity], keep_order=False)
     series_of_row = entity if channel is None else entity * len(channels) + channel
     expected = schema.frequency if schema else None
-    axis, ticks = _time_axis(
+    axis, ticks = read_times(
         Cells(frame, cells.delimiter), layout, options, series_of_row, expected
     )
-    _check_frequency(axis, expected, options)
 
     grid = place_on_grid(values, entity, ticks, channel, len(channels), axis, options.duplicates)
     table = Table(
@@ -68,8 +74,7 @@ def read_table(
         ids=ids,
         time_column=_spelling(frame, layout.time, schema.time_column if schema else None, "time"),
         id_column=_spelling(frame, layout.entity, schema.id_column if schema else None, "id"),
-        filled=options.fill,
-        skip_invalid=options.skip_invalid,
+        options=options,
     )
     return replace(table, values=carry_forward(table)) if options.fill else table
 
@@ -111,18 +116,23 @@ def _labels(column: pd.Series, keep_order: bool) -> tuple[Integers, "pd.Index[An
 def _choose_channels(
     present: Sequence[str], options: TableOptions, schema: Schema | None
 ) -> tuple[list[int], tuple[str, ...]]:
+    excluded = {loose(name) for name in options.exclude or ()}
     if schema and schema.named:
         if options.columns and {*map(loose, options.columns)} != {*map(loose, schema.channels)}:
             raise DataError(
                 f"the model reads exactly {listing(schema.channels)}, so --columns cannot choose "
                 "others. To report only some of them, use --target"
             )
+        if needed := [name for name in schema.channels if loose(name) in excluded]:
+            raise DataError(
+                f"the model reads {listing(needed)}, so --exclude cannot leave that out. To report "
+                "only some channels, use --target"
+            )
         return locate(schema.channels, present, "channel"), schema.channels
 
     picked = list(range(len(present)))
     if options.columns:
         picked = locate(options.columns, present, "channel")
-    excluded = {loose(name) for name in options.exclude or ()}
     picked = [index for index in picked if loose(present[index]) not in excluded]
     names = tuple(present[index] for index in picked)
     if not names:
@@ -141,60 +151,6 @@ def _choose_channels(
             )
         log.warning("the model has no channel names; took %s in that order", listing(names))
     return picked, names
-
-
-def _time_axis(
-    cells: Cells, layout: Layout, options: TableOptions, series: Integers, expected: str | None
-) -> tuple[TimeAxis, Integers]:
-    if layout.time is None or options.ignore_time:
-        return TimeAxis(), pd.Series(series).groupby(series).cumcount().to_numpy() + 1
-    column = cells.frame.iloc[:, layout.time]
-    if layout.clock is not None:
-        clock = as_text(cells.frame.iloc[:, layout.clock])
-        column = (as_text(column) + " " + clock).rename(str(column.name))
-    if not (holds_dates(column) or compact_format(column)):
-        numbers = _time_numbers(column, options, cells.delimiter)
-        meant_as_dates = expected is not None or "date" in loose(column.name)
-        if (dates := from_spreadsheet_days(numbers, meant_as_dates)) is None:
-            return number_axis(numbers, series)
-        log.info("read column %r as a spreadsheet's day numbers, from %s", column.name, dates.min())
-        column = pd.Series(dates, column.index, name=column.name)
-    axis, ticks = date_axis(to_timestamps(column, options, series), series, expected)
-    if not axis.step:
-        raise DataError(
-            f"column {column.name!r} needs two different times to show a frequency. To take the "
-            "rows as consecutive steps, pass --ignore-time"
-        )
-    return axis, ticks
-
-
-def _time_numbers(column: pd.Series, options: TableOptions, delimiter: str | None) -> Floats:
-    try:
-        numbers = to_numbers(column.to_frame(), options.decimal, delimiter)[:, 0]
-    except DataError as error:
-        raise DataError(
-            f"the time column {column.name!r} holds neither dates nor numbers throughout (it "
-            f"starts with {str(column.iloc[0])!r}). Write dates like 2024-01-31 13:00, name "
-            "another column with --time-column, or pass --ignore-time"
-        ) from error
-    if (bad := ~(np.abs(numbers) < 2**62)).any():
-        raise DataError(
-            f"the time column {column.name!r} has no usable value on {column.index.name} "
-            f"{column.index[int(bad.argmax())]}. Correct it, or remove that row"
-        )
-    return numbers
-
-
-def _check_frequency(axis: TimeAxis, expected: str | None, options: TableOptions) -> None:
-    if expected is None or axis.frequency == expected or options.ignore_time:
-        return
-    if axis.frequency is None:
-        log.warning("the table has no dates, so its rows are taken to be %s apart", expected)
-        return
-    raise DataError(
-        f"the model was trained on data at frequency {expected}, and this table is at "
-        f"{axis.frequency}. Resample the table, or train a model on it"
-    )
 
 
 def _spelling(

@@ -11,6 +11,9 @@ class Schema(Struct, frozen=True, kw_only=True):
     frequency: str | None = None
     time_column: str | None = None
     id_column: str | None = None
+    series_column: str | None = None  # with value_column, for a long table
+    value_column: str | None = None
+    ignore_time: bool = False
     targets: tuple[str, ...] | None = None  # the channels reported by default; None is all
     split: Split = Split()
 

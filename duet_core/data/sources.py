@@ -1,11 +1,14 @@
 """Paths, streams and frames, all to one pandas frame."""
 
+import gzip
 import io
 import os
 import sys
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -47,9 +50,12 @@ def _content(source: Source) -> bytes:
     if not isinstance(source, str | os.PathLike):
         raise DataError(f"expected a path or a pandas or Polars frame, got {type(source).__name__}")
     try:
-        return sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
-    except OSError as error:
-        raise DataError(f"cannot read {source}: {error.strerror}") from error
+        content = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+        return gzip.decompress(content) if Path(source).suffix == ".gz" else content
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(
+            f"cannot read {source}: {getattr(error, 'strerror', 0) or error}"
+        ) from error
 
 
 def _from_frame(frame: pd.DataFrame) -> Cells:
@@ -60,7 +66,11 @@ def _from_frame(frame: pd.DataFrame) -> Cells:
         # An unnamed index of numbers only counts rows. Any other holds times or ids.
         if any(index.names):
             frame = frame.reset_index()
+        elif isinstance(index, pd.TimedeltaIndex):
+            frame = frame.reset_index(names="time", allow_duplicates=True)
         elif index.nlevels == 1 and not pd.api.types.is_numeric_dtype(index):
             frame = frame.reset_index(names="", allow_duplicates=True)
     frame = frame.set_axis([tidy(name) for name in frame.columns], axis="columns")
+    for position in np.flatnonzero([dtype.kind == "m" for dtype in frame.dtypes]).tolist():
+        frame.isetitem(position, frame.iloc[:, position].dt.total_seconds())
     return Cells(frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="row")), None)

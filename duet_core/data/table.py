@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Booleans, Floats, Integers
+from duet_core.data.options import TableOptions
 from duet_core.data.splits import Part, Split
 from duet_core.data.timeaxis import TimeAxis
 from duet_core.data.windows import Windows
@@ -38,8 +39,7 @@ class Table:
     ids: "pd.Index[Any] | None"
     time_column: str | None
     id_column: str | None
-    filled: bool
-    skip_invalid: bool
+    options: TableOptions
 
     @cached_property
     def entity_of_row(self) -> Integers:
@@ -82,15 +82,16 @@ class Table:
         broken = self.touch_gaps(starts, length)
         if broken.any():
             # A series that starts late has nothing to fill from; --fill accepts losing its start.
-            unfillable = self.filled and not self._duplicated(starts[broken], length)
-            if broken.all() or not (self.skip_invalid or unfillable):
+            unfillable = self.options.fill and not self._duplicated(starts[broken], length)
+            if broken.all() or not (self.options.skip_invalid or unfillable):
                 raise DataError(self._gap_message(starts[broken], length, bool(broken.all())))
             log.warning(
-                "left out %s of %s %s windows, which touch a gap%s",
-                *(f"{broken.sum():,}", f"{len(starts):,}", part),
+                "left out %s of %s windows%s, which touch a gap%s",
+                *(f"{broken.sum():,}", f"{len(starts):,}", "" if part == "all" else f" ({part})"),
                 self._in_entities(np.unique(self.entity_of_row[starts[broken]])),
             )
-        return Windows(self.values, starts[~broken], lookback, horizon)
+        observed = self.faults == SOUND if self.options.fill else None
+        return Windows(self.values, starts[~broken], lookback, horizon, observed)
 
     def latest(self, lookback: int) -> Windows:
         """Each entity's last `lookback` rows."""
@@ -108,11 +109,20 @@ class Table:
             name = "the table" if self.ids is None else f"entity {str(self.ids[entity])!r}"
             return f"{name} has {lengths[entity]:,} rows, and the model needs {lookback:,}"
 
-        if invalid.all() or (invalid.any() and not self.skip_invalid):
+        if invalid.all() or (invalid.any() and not self.options.skip_invalid):
             hint = "" if invalid.all() else ". To forecast the other entities, pass --skip-invalid"
             raise DataError(reason(int(invalid.argmax())) + hint)
         for entity in np.flatnonzero(invalid):
             log.warning("skipped: %s", reason(int(entity)))
+        rows = starts[~invalid, None] + np.arange(lookback)
+        invented = (self.faults[rows] != SOUND).sum(1)
+        if invented.max() > lookback / 4:
+            window, channel = np.unravel_index(invented.argmax(), invented.shape)
+            log.warning(
+                "%d of the last %d rows of %r%s are filled in; its forecast rests on little data",
+                *(invented.max(), lookback, self.channels[channel]),
+                self._in_entities(self.entity_of_row[rows[window, :1]]),
+            )
         return Windows(self.values, starts[~invalid], lookback, 0)
 
     def _one(self, entity: int) -> "Table":
@@ -157,10 +167,11 @@ class Table:
         if shown.sum() > 1:
             message += f" ({shown.sum():,} such cells, in {listing(affected)})"
         if repeated.any():
+            panel = "name a panel's id with --id-column, " if self.ids is None else ""
             return (
-                f"{message}. Keep one with --duplicates first, last or mean. If the table holds "
-                "several entities, name their column with --id-column; if clocks went back, "
-                "pass --timezone"
+                f"{message}. Keep one with --duplicates first, last or mean. If the rows are not "
+                f"really repeats, {panel}name a long table's columns with --series-column and "
+                "--value-column, or pass --timezone where clocks went back"
             )
         # Offer only what would help: filling needs an earlier value in the same entity.
         known = np.where(np.isnan(self.values), -1, np.arange(len(gaps))[:, None])
@@ -170,8 +181,13 @@ class Table:
             advice.append("--fill carries the last value forward")
         if all_broken is False:
             advice.append("--skip-invalid leaves out the windows that touch a gap")
-        if all_broken is not None and len(affected) < len(self.channels):
-            advice.append("when training, --exclude leaves out a channel")
+        if all_broken is not None and (gaps.sum(0) > gaps.sum(0).min()).any():
+            worst = self.channels[int(gaps.sum(0).argmax())]
+            advice.append(f"when training, --exclude {worst!r} leaves out the emptiest channel")
+        if self.faults[row, channel] == ABSENT and all_broken is not False:
+            advice.append("if these times never have rows, --ignore-time takes rows as they come")
+        if all_broken:
+            message = f"every window touches a gap: {message}"
         return f"{message}. {'; '.join(advice) or 'No earlier value exists to fill it from'}"
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from duet_core.data.arrays import Float32, Floats, Integers
+from duet_core.data.arrays import Booleans, Float32, Floats, Integers
 
 _BATCH_VALUES = 2**20
 
@@ -17,6 +17,7 @@ class Windows:
     starts: Integers  # the row at which each window's history begins
     lookback: int
     horizon: int
+    observed: Booleans | None = None  # False where a value was filled in; None if none was
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -33,6 +34,13 @@ class Windows:
 
     def future(self) -> Floats:
         return self._take(self.lookback, self.horizon)
+
+    def outcomes(self) -> Floats:
+        """The future, with NaN for filled cells: they are nothing to learn from or score."""
+        if self.observed is None:
+            return self.future()
+        rows = self.starts[:, None] + self.lookback + np.arange(self.horizon)
+        return np.where(self.observed[rows], self.future(), np.nan)
 
     def spread_out(self, count: int) -> "Windows":
         """At most `count` of the windows, evenly spaced."""
@@ -53,4 +61,5 @@ class Windows:
         np.add.at(edges, self.starts, 1)
         np.add.at(edges, self.starts + self.lookback + self.horizon, -1)
         used = edges.cumsum()[:-1] > 0
-        return replace(self, values=self.values[used], starts=used.cumsum()[self.starts] - 1)
+        starts = used.cumsum()[self.starts] - 1
+        return Windows(self.values[used], starts, self.lookback, self.horizon)

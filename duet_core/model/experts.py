@@ -1,5 +1,6 @@
 """Linear experts over a trend and seasonal decomposition."""
 
+import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
@@ -8,7 +9,11 @@ from duet_core.model.kernels import Linear
 
 def moving_average(series: Tensor, window: int) -> Tensor:
     """Average `[rows, channels, time]` over an odd window, repeating the ends."""
-    padded = nn.functional.pad(series, (window // 2, window // 2), mode="replicate")
+    if series.is_cpu:
+        padded = nn.functional.pad(series, (window // 2, window // 2), mode="replicate")
+    else:  # that padding's gradient is not repeatable on CUDA
+        first, last = (series.narrow(-1, at, 1).expand(-1, -1, window // 2) for at in (0, -1))
+        padded = torch.cat([first, series, last], -1)
     return nn.functional.avg_pool1d(padded, window, stride=1)
 
 

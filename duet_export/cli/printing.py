@@ -87,16 +87,19 @@ def evaluation_lines(report: Report, by: Sequence[str]) -> Iterator[str]:
     yield _table([{"": name.replace("_", " ")} | figures(one) for name, one in contenders.items()])
     intervals = report["intervals"]
     if intervals:
-        keys = ("coverage", "width", "raw_width")
+        keys = {"coverage %": "coverage", "width": "width", "raw_width": "raw_width"}
         yield _table(
-            [{"interval": f"{n}%"} | {k: one[k] for k in keys} for n, one in intervals.items()]
+            [
+                {"interval": f"{n}%"} | {k: one[keys[k]] for k in keys}
+                for n, one in intervals.items()
+            ]
         )
     if "channel" in by or (not by and 1 < len(report["channels"]) <= 30):
         rows = [{"channel": name} | scores for name, scores in report["channels"].items()]
         for row in rows:
             for level, one in intervals.items():
                 held = one["channels"][row["channel"]]
-                row |= {f"coverage {level}": held["coverage"], f"width {level}": held["width"]}
+                row |= {f"% within {level}": held["coverage"], f"width {level}": held["width"]}
         yield _table(rows)
     if "step" in by:
         steps = report["steps"]["model"]

@@ -33,6 +33,7 @@ class ExactGate:
         for index, window in enumerate(scaler.unscale(synthetic).astype(np.float32)):
             named[f"synthetic window {index}"] = window
         named |= probes.degenerate(config, scaler)
+        named |= self._oracle.windows_for_idle_experts(np.stack(list(named.values())))
         self._names, self._windows = list(named), np.stack(list(named.values()))
         self._truths = [self._oracle.truth(window) for window in self._windows]
 
@@ -94,7 +95,10 @@ class ExactGate:
         """Channels whose mask float32 cannot decide: three or more that are nearly one."""
         for truth in self._truths:
             series = truth.history[0].T
-            gaps = torch.cdist(series, series) / series.norm(dim=1, keepdim=True).clamp(min=1e-30)
+            spectra = torch.fft.rfft(series).abs()  # shifted or negated copies are alike too
+            gaps = torch.cdist(spectra, spectra) / spectra.norm(dim=1, keepdim=True).clamp(
+                min=1e-30
+            )
             alike = (gaps < _ALIKE) & (series.std(1, correction=0) > 0)
             if (counts := alike.sum(1)).max() >= 3:
                 return listing(self._channels[i] for i in alike[counts.argmax()].nonzero()[:, 0])

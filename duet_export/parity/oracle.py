@@ -63,6 +63,30 @@ class Oracle:
         keep = None if probability is None else probability[0]
         return Truth(history, forecast[0].numpy(), routing.shares, routing.chosen, keep, spreads)
 
+    @torch.inference_mode()
+    def windows_for_idle_experts(self, windows: Float32) -> dict[str, Float32]:
+        """A window for each expert that `windows` never reach, if a random search finds one."""
+        config, router = self.config, self._model.router
+        series = scaled_input(self._model, self.scaler, windows).mT
+        rows = series.flatten(0, 1) if config.channel_independent else series.mean(1)
+        idle = (~router(rows).chosen.any(0)).nonzero()[:, 0].tolist()
+        generator = np.random.default_rng(3)
+        # Trained routers are most decisive along their own first layer.
+        hidden = router.score[0].get_parameter("weight").numpy()
+        trials = generator.normal(size=(2048 * bool(idle), len(hidden))) @ hidden
+        trials /= np.sqrt(np.square(trials).mean(1, keepdims=True)) + 1e-30
+        routing = router(torch.from_numpy(trials))
+        found = {}
+        for expert in idle:
+            if routing.chosen[:, expert].any():
+                row = trials[int(routing.gates[:, expert].argmax())]
+                noise = generator.normal(0, 0.3, (config.lookback, config.channels))
+                window = row[:, None] + noise - noise.mean(1, keepdims=True)
+                found[f"a window for expert {expert}"] = self.scaler.unscale(window).astype(
+                    np.float32
+                )
+        return found
+
     def tolerance_used(self, actual: Floats, expected: Floats, spreads: Floats) -> Floats:
         """Each value's error as a share of what is allowed. `actual` is raw, `expected` scaled."""
         allowed = allowed_error(expected, self.scaler.unscale(expected), self.scaler.std)

@@ -1,6 +1,7 @@
 """What the GPU runners share: a bounded set of batch sizes, each with its own CUDA graph."""
 
 import bisect
+import os
 import threading
 from abc import ABC, abstractmethod
 
@@ -34,6 +35,7 @@ class BucketedRunner(ABC):
         self._config, self._sizes = config, sizes
         self._lock = threading.Lock()
         self._closed = False
+        self._process = os.getpid()
 
     def _pieces(self, batch: int) -> list[tuple[slice, int]]:
         if self._closed:
@@ -43,6 +45,8 @@ class BucketedRunner(ABC):
         return [(s, self._sizes[bisect.bisect_left(self._sizes, s.stop - s.start)]) for s in spans]
 
     def __call__(self, history: Float32) -> Float32:
+        if self._process != os.getpid():
+            raise BackendError("CUDA does not survive fork; start workers with spawn")
         config = self._config
         forecast = np.empty((len(history), config.horizon, config.channels), np.float32)
         with self._lock:

@@ -9,7 +9,13 @@ from duet_core.errors import BackendError, ModelFileError
 from duet_export.runtime.buckets import BucketedRunner, batch_sizes
 from duet_export.runtime.cuda import Gpu
 from duet_export.runtime.metadata import INPUT, OUTPUT, EngineInfo
-from duet_export.runtime.trt import MODULES, import_tensorrt, is_installed, logger_for
+from duet_export.runtime.trt import (
+    MODULES,
+    import_tensorrt,
+    is_installed,
+    logger_for,
+    rtx_runtime_config,
+)
 
 
 class Contexts(Protocol):
@@ -40,13 +46,17 @@ class Engine:
                 f"{gpu.name}. Rebuild it on this machine: duet-export tensorrt MODEL -o {name}\n"
                 + self.errors()
             )
+        self._context_options = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if info.builder == "rtx":
+            self._context_options = rtx_runtime_config(
+                self._trt, self._engine, self._context_options
+            )
         self._scratch_size = self._engine.device_memory_size_v2
         self._scratch = gpu.allocate(self._scratch_size)
         gpu.on_close(self._release)
 
     def create(self) -> Any:
-        strategy = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        context = self._engine.create_execution_context(strategy)
+        context = self._engine.create_execution_context(self._context_options)
         if context is None:
             raise BackendError(f"TensorRT could not create a context: {self.errors()}")
         context.set_device_memory(self._scratch, self._scratch_size)
@@ -56,7 +66,7 @@ class Engine:
         return str(self._logger.drain())
 
     def _release(self) -> None:
-        del self._engine, self._runtime
+        del self._context_options, self._engine, self._runtime
 
 
 class EngineRunner(BucketedRunner):

@@ -9,7 +9,7 @@ import pandas as pd
 
 from duet_core.data.arrays import Float32, Integers
 from duet_core.data.names import locate
-from duet_core.data.options import TableOptions
+from duet_core.data.options import TableOptions, checked
 from duet_core.data.reader import read_table
 from duet_core.data.schema import Schema
 from duet_core.data.sources import Source, is_polars
@@ -57,11 +57,12 @@ class TableForecast:
         counted = "step" if "step" not in table.channels else "forecast step"
         time_name = counted if table.axis.unit == "row" else table.time_column
         columns.append((time_name, self.times(np.arange(1, horizon + 1))))
-        arrays = {"": self.forecast}
-        for level, (low, high) in self.bounds.items():
-            arrays |= {f"-lo-{level:g}": low, f"-hi-{level:g}": high}
-        for suffix, array in arrays.items():
-            columns += [(table.channels[c] + suffix, array[..., c].ravel()) for c in self.channels]
+        columns += [(table.channels[c], self.forecast[..., c].ravel()) for c in self.channels]
+        for channel in self.channels:
+            for level, bounds in self.bounds.items():
+                for side, bound in zip(("lo", "hi"), bounds, strict=True):
+                    name = f"{table.channels[channel]}-{side}-{level:g}"
+                    columns.append((name, bound[..., channel].ravel()))
         names = pd.Index([name for name, _ in columns])
         if names.has_duplicates:
             clash = listing(names[names.duplicated()])
@@ -100,7 +101,7 @@ def predict_frame(
     time_column: str | None,
     options: TableOptions | None,
 ) -> Any:
-    options = options or TableOptions()
+    options = checked(options)
     options = replace(
         options,
         id_column=id_column or options.id_column,

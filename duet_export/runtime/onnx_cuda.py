@@ -1,9 +1,11 @@
 """ONNX Runtime on a GPU, with I/O binding and CUDA graphs."""
 
+import io
 import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,7 +36,9 @@ def cuda_session(content: bytes, index: int, graphs: bool) -> Any:
     import onnxruntime
 
     if hasattr(onnxruntime, "preload_dlls"):
-        onnxruntime.preload_dlls()  # finds CUDA libraries that pip installed
+        with redirect_stdout(io.StringIO()) as printed:
+            onnxruntime.preload_dlls()  # finds CUDA libraries that pip installed
+        log.debug("ONNX Runtime: %s", printed.getvalue())
     settings = {"device_id": str(index), "use_tf32": "0", "enable_cuda_graph": str(int(graphs))}
     try:
         session = onnxruntime.InferenceSession(

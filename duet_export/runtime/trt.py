@@ -41,3 +41,12 @@ def logger_for(trt: Any) -> Any:
             return "\n".join(errors)
 
     return Logger()
+
+
+def rtx_runtime_config(rtx: Any, engine: Any, allocation: Any) -> Any:
+    """RTX compiles a shape's kernels lazily, and a CUDA graph would freeze its slow stand-ins."""
+    rtx_config = engine.create_runtime_config()
+    eager = rtx.DynamicShapesKernelSpecializationStrategy.EAGER
+    rtx_config.dynamic_shapes_kernel_specialization_strategy = eager
+    rtx_config.set_execution_context_allocation_strategy(allocation)
+    return rtx_config

@@ -224,3 +224,13 @@ def test_a_panel_is_split_by_time_and_no_window_crosses_entities():
     assert (test.future() % 1000).min() == 80
     assert (np.diff(np.concatenate([train.history(), train.future()], 1), axis=1) == 1).all()
     assert train.values is table.values
+
+
+def test_a_gzipped_table(tmp_path):
+    FRAME.to_csv(tmp_path / "t.csv.gz", index=False)
+    np.testing.assert_array_equal(read(tmp_path / "t.csv.gz").values, FRAME[["a", "b", "c"]])
+
+
+def test_a_mistyped_exclusion_is_refused():
+    with pytest.raises(DataError, match="no column named 'd'"):
+        read(FRAME, exclude=["d"])

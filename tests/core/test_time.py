@@ -81,6 +81,10 @@ def test_a_repeated_hour_without_a_zone_advises_one():
         (["Q3 2020", "Q4 2020"], "2021-01-01"),
         (["2020-W52", "2020-W53"], "2021-01-04"),
         ([45657.916667, 45657.958333], "2025-01-01"),
+        ([202351, 202352], "2024-01-01"),
+        ([2023123122, 2023123123], "2024-01-01"),
+        ([1704060000, 1704063600], "2024-01-01 00:00Z"),
+        ([1703894400000, 1703980800000], "2024-01-01 00:00Z"),
         (["12/30/49", "12/31/49"], "1950-01-01"),
     ],
 )
@@ -96,6 +100,17 @@ def test_a_time_column_of_numbers_counts_on(times, expected):
 def test_a_date_and_a_time_of_day_in_two_columns():
     text = b"Date;Time;x\n16/12/2006;23:58:00;1\n16/12/2006;23:59:00;2\n"
     assert following(read_table(io.BytesIO(text)), 1) == [pd.Timestamp("2006-12-17")]
+
+
+def test_a_date_in_columns_of_year_month_day_and_hour():
+    text = b"year,month,day,hour,x\n2010,2,28,22,1\n2010,2,28,23,2\n"
+    table = read_table(io.BytesIO(text))
+    assert (table.channels, following(table, 1)) == (("x",), [pd.Timestamp("2010-03-01")])
+
+
+def test_elapsed_time_in_an_index_orders_the_rows():
+    frame = pd.DataFrame({"x": [3.0, 2.0, 1.0]}, pd.to_timedelta([20, 10, 0], "s"))
+    assert read_table(frame).values[:, 0].tolist() == [1, 2, 3]
 
 
 def test_part_of_one_week_is_business_days_for_such_a_model():

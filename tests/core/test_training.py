@@ -121,7 +121,7 @@ def test_training_drops_windows_that_touch_a_gap_only_on_request(caplog):
     with pytest.raises(DataError, match="'a' has no row at 2024-01-05 04:00"):
         train(gappy, **TINY)
     train(gappy, table=TableOptions(skip_invalid=True), epochs=1, **TINY)
-    assert "left out 30 of 181 train windows" in caplog.text
+    assert "left out 30 of 181 windows (train)" in caplog.text
 
 
 def test_settings_win_over_the_config_which_wins_over_the_recipe():

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
+import torch
 
 import duet_core
 import duet_export
@@ -173,20 +174,44 @@ def test_works_in_a_spawned_worker(trained):
     np.testing.assert_array_equal(actual, trained.forecaster.predict(trained.history))
 
 
-def test_works_in_a_worker_forked_after_its_threads_started(trained):
-    code = """if True:
-        import os, sys, numpy
+@pytest.mark.parametrize("threads", [2, 4])
+@pytest.mark.parametrize(
+    "child", ["pass", "model.close()", "assert (model.predict(history) == expected).all()"]
+)
+def test_a_worker_forked_after_threads_started_works_and_exits(trained, threads, child):
+    code = f"""if True:
+        import os, signal, sys, numpy
         from duet_export import Forecaster
-        model = Forecaster.load(sys.argv[1], threads=3)
+        model = Forecaster.load(sys.argv[1], threads={threads})
         history = numpy.random.default_rng(0).normal(size=(900, 24, 3))
         expected = model.predict(history)
         if (child := os.fork()) == 0:
-            same = (model.predict(history) == expected).all()
-            model.close()
-            sys.exit(0 if same else 1)
+            signal.alarm(60)
+            {child}
+            sys.exit()
         print(os.waitpid(child, 0)[1])
     """
     assert python(code, trained.onnx) == "0\n"
+
+
+def test_a_thread_that_outlives_the_main_one_still_forecasts(trained):
+    code = """if True:
+        import sys, threading, numpy
+        from duet_export import Forecaster
+        model = Forecaster.load(sys.argv[1], threads=2)
+        def late():
+            threading.main_thread().join()
+            print(len(model.predict(numpy.ones((900, 24, 3)))))
+        threading.Thread(target=late).start()
+    """
+    assert python(code, trained.onnx) == "900\n"
+
+
+def test_a_hosts_autocast_does_not_reach_a_checkpoint(trained):
+    model = Forecaster.load(trained.pt)
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = model.predict(trained.history)
+    np.testing.assert_array_equal(inside, model.predict(trained.history))
 
 
 def test_eight_threads_get_the_single_threaded_answers_in_flat_memory(trained):

@@ -107,3 +107,48 @@ def test_intervals_that_the_data_cannot_support_are_refused(trained, tmp_path):
     train(make_frame(150), tmp_path / "m.pt", epochs=1, **TINY)
     with pytest.raises(ConfigError, match="at least 19 validation windows, and this model had 10"):
         Forecaster.load(tmp_path / "m.pt").predict_df(trained.frame, level=95)
+
+
+def test_filled_cells_do_not_narrow_the_intervals(trained, tmp_path):
+    gappy = trained.frame.copy()
+    gappy.loc[750:1050, "a"] = np.nan  # two thirds of the validation part
+    options = TINY | {"split": "0.5,0.3,0.2", "epochs": 3, "table": TableOptions(fill=True)}
+    train(gappy, tmp_path / "m.pt", **options)
+    held = evaluate(tmp_path / "m.pt", trained.frame, target=["a"])["intervals"]["80"]
+    assert held["coverage"] >= 75
+    gappy.loc[750:, "a"] = np.nan
+    train(gappy, tmp_path / "m.pt", **options)
+    with pytest.raises(ConfigError, match="had 0 .filled gaps do not count"):
+        Forecaster.load(tmp_path / "m.pt").predict_df(trained.frame, level=80)
+
+
+def test_a_forecast_from_mostly_filled_rows_says_so(trained, caplog):
+    trained.forecaster.predict_df(
+        trained.frame.drop(range(1480, 1499)), table=TableOptions(fill=True)
+    )
+    assert "19 of the last 24 rows of 'a' are filled in" in caplog.text
+
+
+def test_a_model_remembers_how_its_table_was_laid_out(tmp_path):
+    wide = make_frame(900)
+    wide = wide[wide.date.dt.hour.between(9, 16)]
+    long = wide.melt("date")[::-1]
+    table = TableOptions(series_column="variable", value_column="value", ignore_time=True)
+    train(long, tmp_path / "m.pt", table=table, epochs=1, **TINY)
+    model = Forecaster.load(tmp_path / "m.pt")
+    names = list(model.channels)
+    np.testing.assert_array_equal(
+        model.predict_df(long)[names], model.predict(wide[names].to_numpy())
+    )
+
+
+@pytest.mark.parametrize(
+    ("table", "error", "phrase"),
+    [
+        ({"fill": True}, ConfigError, "TableOptions"),
+        (TableOptions(exclude="a"), DataError, "--target"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(trained, table, error, phrase):
+    with pytest.raises(error, match=phrase):
+        trained.forecaster.predict_df(trained.frame, table=table)

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -9,6 +10,7 @@ from duet_export import Forecaster, ParityError, export, export_onnx, verify
 from duet_export.graph import decisions, folding
 from duet_export.parity.exact import ExactGate
 from duet_export.parity.oracle import Oracle
+from duet_export.runtime import onnx_cpu
 from duet_export.torch_runners import EagerRunner
 from tests.support import TINY, edit_weight, histories, make_frame, random_checkpoint
 
@@ -103,3 +105,24 @@ def test_the_self_test_holds_none_of_the_users_rows(trained):
     for factors in trained.forecaster._metadata.self_test.windows:
         assert not rows & {tuple(row) for row in factors.window().astype(np.float64).round(2)}
     assert Forecaster.load(trained.pt).self_test()["tolerance_used"] < 1
+
+
+def test_one_hot_calendar_columns_still_export(tmp_path):
+    frame = make_frame(1000)
+    frame = frame.join(pd.get_dummies(frame.date.dt.hour, "hour", dtype=float))
+    checkpoint = train(frame, epochs=1, **TINY | {"lookback": 96})
+    assert export_onnx(checkpoint, tmp_path / "m.onnx")["distances"] == "float64"
+
+
+def test_experts_that_ordinary_windows_miss_get_windows_of_their_own():
+    checkpoint = random_checkpoint(experts=12, top_k=1, router_width=32, channel_independent=False)
+    gate = ExactGate(checkpoint, None)
+    assert any("for expert" in name for name in gate._names)
+    assert gate.check(EagerRunner(checkpoint))["experts_reached"] == list(range(12))
+
+
+def test_even_the_widest_graph_sees_a_real_batch(tmp_path, monkeypatch):
+    sizes, run = set(), onnx_cpu._run
+    monkeypatch.setattr(onnx_cpu, "_run", lambda s, x: sizes.add(len(x)) or run(s, x))
+    export_onnx(random_checkpoint(channels=210, lookback=8), tmp_path / "m.onnx")
+    assert {1, 3} <= sizes

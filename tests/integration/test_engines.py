@@ -144,6 +144,9 @@ owners["context"] = trt.IExecutionContext
 source = "".join(Path(path).read_text() for path in sys.argv[2:])
 used = set(re.findall(r"(?<![.\w])(?:self\.)?_?(trt)\.([\w.]+)", source))
 used |= set(re.findall(r"(_runtime|_engine|context)\.(\w+)", source))
+if sys.argv[1] == "tensorrt_rtx":
+    owners |= {"rtx": trt, "rtx_config": trt.IRuntimeConfig, "engine": trt.ICudaEngine}
+    used |= set(re.findall(r"(?<![.\w])(rtx|rtx_config|engine)\.(\w[\w.]*)", source))
 used -= {("_engine", "create"), ("_engine", "errors")}  # our own
 for owner, path in used:
     functools.reduce(getattr, path.split("."), owners[owner])

@@ -1,0 +1,49 @@
+"""Files of every released format keep opening, whole."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from duet_core import Checkpoint, train
+from duet_export import Forecaster, export_onnx, verify
+from duet_export.graph.writer import read_weights, write_onnx
+from duet_export.runtime.metadata import Metadata
+from tests.support import FIXTURES, make_frame
+
+FOLDERS = pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*")), ids=lambda p: p.name)
+
+
+@FOLDERS
+@pytest.mark.parametrize("name", ["model.pt", "fp32.onnx", "fp16.onnx", "int8.onnx"])
+def test_gives_the_forecasts_and_intervals_that_it_gave(folder, name):
+    result = Forecaster.load(folder / name).predict_df(folder / "table.csv", level=80)
+    assert list(result.columns[:5]) == ["date", "a", "b", "c", "a-lo-80"]
+    # Runtimes round fp16 and int8 differently, so those get their own limit: 0.03 x std 3.5.
+    allowed = 0.1 if name[:4] in ("fp16", "int8") else 3.5e-4
+    np.testing.assert_allclose(
+        result.iloc[:, 1:], np.load(folder / "forecasts.npz")[name], 0, allowed
+    )
+    verify(folder / name, against=folder / "model.pt")
+
+
+@FOLDERS
+def test_a_checkpoint_still_exports_and_resumes(folder, tmp_path):
+    assert export_onnx(folder / "model.pt", tmp_path / "m.onnx", precision="int8")["accuracy"]
+    shutil.copy(folder / "model.pt", tmp_path)
+    train(make_frame(700), tmp_path / "model.pt", resume=True, epochs=3)
+    assert len(Checkpoint.load(tmp_path / "model.pt").epochs) == 3
+
+
+@FOLDERS
+def test_an_fp32_file_can_still_be_rewritten_for_an_engine(folder):
+    metadata = Forecaster.load(folder / "fp32.onnx")._metadata
+    rewritten = write_onnx(read_weights((folder / "fp32.onnx").read_bytes()), metadata)
+    assert Forecaster.load(rewritten).self_test()["tolerance_used"] <= 1
+
+
+@FOLDERS
+def test_engine_metadata_still_reads(folder):
+    metadata = Metadata.from_json((folder / "model.engine.json").read_bytes(), "the fixture")
+    assert (metadata.engine.builder, metadata.engine.max_batch) == ("rtx", 64)
+    assert metadata.table.channels == ("a", "b", "c")
