@@ -105,7 +105,7 @@ def plot_evaluation(
             errors = np.array(scores["mse"], float)
             bottom.plot(np.arange(1, len(errors) + 1), errors, ".-", label=name.replace("_", " "))
         bottom.set(title="MSE by horizon step, scaled", xlabel="step", ylim=(0, None))
-        bottom.legend(ncols=3)
+        bottom.legend(ncols=3, loc="lower right", bbox_to_anchor=(1, 0.95))
 
 
 def plot_decisions(found: dict[str, Any], path: PathLike) -> None:

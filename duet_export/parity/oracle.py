@@ -12,12 +12,13 @@ from duet_core.checkpoint import Checkpoint
 from duet_core.data.arrays import Float32, Floats
 from duet_core.eager import scaled_input
 from duet_core.model.duet import Overrides
-from duet_export.runtime.selftest import TOLERANCE, allowed_error
+from duet_export.runtime.selftest import allowed_error
 
 MARGIN = 1e-3
-# A forecast is a float32 number times its window's spread. Past this spread, in scaled units,
-# rounding alone nears 1e-4, so for such a channel the tolerance grows in step with the spread.
+# A forecast is a float32 number times its window's spread, so past this spread (in scaled units)
+# eager float32 PyTorch misses 1e-4 too. Such a channel is held to a share of its spread.
 RESOLVABLE_SPREAD = 30.0
+_SPREAD_TOLERANCE = 1e-5
 _LITERAL_WORK = 4e11  # multiply-adds a window: about half a minute on one core
 _MAX_MISSES = 32
 
@@ -90,7 +91,7 @@ class Oracle:
     def tolerance_used(self, actual: Floats, expected: Floats, spreads: Floats) -> Floats:
         """Each value's error as a share of what is allowed. `actual` is raw, `expected` scaled."""
         allowed = allowed_error(expected, self.scaler.unscale(expected), self.scaler.std)
-        allowed = np.maximum(allowed, TOLERANCE * spreads / RESOLVABLE_SPREAD)
+        allowed = np.maximum(allowed, _SPREAD_TOLERANCE * spreads * (spreads > RESOLVABLE_SPREAD))
         return np.asarray(np.abs(self.scaler.scale(actual) - expected) / allowed)
 
     def near_boundary(self, truth: Truth) -> Iterator[Flip]:

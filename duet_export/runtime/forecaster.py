@@ -83,7 +83,7 @@ class Forecaster:
         """
         windows, single = self._windows(history)
         steps = self.horizon if horizon is None else self._steps(horizon)
-        if steps > self.horizon:
+        if horizon is not None and steps > self.horizon:
             log.warning(
                 "steps past %d are forecast from earlier forecasts, and are less reliable",
                 self.horizon,
@@ -174,7 +174,9 @@ class Forecaster:
                 f"{lookback} rows, got {list(history.shape)}"
             )
         single = history.ndim == 2
-        return (history[None] if single else history)[:, -lookback:], single
+        if history.shape[-2] > lookback:
+            history = history[..., -lookback:, :]
+        return history[None] if single else history, single
 
     def _steps(self, horizon: int) -> int:
         if not (isinstance(horizon, int | np.integer) and 1 <= horizon <= MAX_STEPS):
@@ -191,7 +193,7 @@ class Forecaster:
         forecast = self._live()(windows)
         # Any NaN or infinity reaches its channel's forecast through RevIN's mean, so checking
         # the output covers the input too.
-        if not np.isfinite(forecast).all():
+        if np.count_nonzero(np.isfinite(forecast)) < forecast.size:
             raise self._not_finite(windows, forecast, first)
         if steps <= forecast.shape[1]:
             return forecast if steps == forecast.shape[1] else forecast[:, :steps].copy()
