@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.table import ABSENT, DUPLICATE, EMPTY, INFINITE, SOUND, Table
+from duet_core.data.gaps import ABSENT, DUPLICATE, EMPTY, INFINITE, SOUND
+from duet_core.data.table import Table
 from duet_core.data.timeaxis import TimeAxis
 from duet_core.errors import DataError
 

@@ -60,10 +60,9 @@ def read_table(
     ids = None
     if layout.entity is not None:
         entity, ids = _labels(frame.iloc[:, layout.entity], keep_order=False)
-    series_of_row = entity if channel is None else entity * len(channels) + channel
     expected = schema.frequency if schema else None
     axis, ticks = read_times(
-        Cells(frame, cells.delimiter), layout, options, series_of_row, expected
+        Cells(frame, cells.delimiter), layout, options, entity, channel, expected
     )
 
     grid = place_on_grid(values, entity, ticks, channel, len(channels), axis, options.duplicates)

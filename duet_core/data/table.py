@@ -9,21 +9,14 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Booleans, Floats, Integers
+from duet_core.data.gaps import SOUND, gap_message, has_repeats, in_entities, touching
 from duet_core.data.options import TableOptions
 from duet_core.data.splits import Part, Split
 from duet_core.data.timeaxis import TimeAxis
 from duet_core.data.windows import Windows
-from duet_core.errors import DataError, listing
+from duet_core.errors import DataError
 
 log = logging.getLogger(__name__)
-
-SOUND, EMPTY, INFINITE, ABSENT, DUPLICATE = range(5)
-_FAULTS = {
-    EMPTY: "is empty",
-    INFINITE: "is infinite or beyond float32",
-    ABSENT: "has no row",
-    DUPLICATE: "is given more than once",
-}
 
 
 @dataclass(frozen=True)
@@ -82,13 +75,13 @@ class Table:
         broken = self.touch_gaps(starts, length)
         if broken.any():
             # A series that starts late has nothing to fill from; --fill accepts losing its start.
-            unfillable = self.options.fill and not self._duplicated(starts[broken], length)
+            unfillable = self.options.fill and not has_repeats(self, starts[broken], length)
             if broken.all() or not (self.options.skip_invalid or unfillable):
-                raise DataError(self._gap_message(starts[broken], length, bool(broken.all())))
+                raise DataError(gap_message(self, starts[broken], length, bool(broken.all())))
             log.warning(
                 "left out %s of %s windows%s, which touch a gap%s",
                 *(f"{broken.sum():,}", f"{len(starts):,}", "" if part == "all" else f" ({part})"),
-                self._in_entities(np.unique(self.entity_of_row[starts[broken]])),
+                in_entities(self, np.unique(self.entity_of_row[starts[broken]])),
             )
         observed = self.faults == SOUND if self.options.fill else None
         return Windows(self.values, starts[~broken], lookback, horizon, observed)
@@ -103,8 +96,8 @@ class Table:
 
         def reason(entity: int) -> str:
             if not short[entity]:
-                return self._one(entity)._gap_message(
-                    np.array([lengths[entity] - lookback]), lookback, None
+                return gap_message(
+                    self._one(entity), np.array([lengths[entity] - lookback]), lookback, None
                 )
             name = "the table" if self.ids is None else f"entity {str(self.ids[entity])!r}"
             return f"{name} has {lengths[entity]:,} rows, and the model needs {lookback:,}"
@@ -121,7 +114,7 @@ class Table:
             log.warning(
                 "%d of the last %d rows of %r%s are filled in; its forecast rests on little data",
                 *(invented.max(), lookback, self.channels[channel]),
-                self._in_entities(self.entity_of_row[rows[window, :1]]),
+                in_entities(self, self.entity_of_row[rows[window, :1]]),
             )
         return Windows(self.values, starts[~invalid], lookback, 0)
 
@@ -138,60 +131,4 @@ class Table:
         )
 
     def touch_gaps(self, starts: Integers, length: int) -> Booleans:
-        return _touching(~self.complete, starts, length)
-
-    def _gaps(self, starts: Integers, length: int) -> Booleans:
-        """The unfilled cells that these windows touch."""
-        edges = np.zeros(len(self.values) + 1, np.int64)
-        edges[starts] += 1
-        edges[starts + length] -= 1
-        return np.asarray(np.isnan(self.values) & (edges.cumsum()[:-1, None] > 0))
-
-    def _duplicated(self, starts: Integers, length: int) -> bool:
-        return bool((self.faults[self._gaps(starts, length)] == DUPLICATE).any())
-
-    def _in_entities(self, entities: Integers) -> str:
-        return "" if self.ids is None else f" in {listing(self.ids[entities], 20)}"
-
-    def _gap_message(self, starts: Integers, length: int, all_broken: bool | None) -> str:
-        gaps = self._gaps(starts, length)
-        repeated = gaps & (self.faults == DUPLICATE)
-        shown = repeated if repeated.any() else gaps
-        row, channel = divmod(int(shown.argmax()), len(self.channels))
-        entity = self.entity_of_row[row : row + 1]
-        message = (
-            f"channel {self.channels[channel]!r}{self._in_entities(entity)} "
-            f"{_FAULTS[int(self.faults[row, channel])]} at {self.axis.describe(self.ticks[row])}"
-        )
-        affected = [self.channels[index] for index in np.flatnonzero(shown.any(0))]
-        if shown.sum() > 1:
-            message += f" ({shown.sum():,} such cells, in {listing(affected)})"
-        if repeated.any():
-            panel = "name a panel's id with --id-column, " if self.ids is None else ""
-            return (
-                f"{message}. Keep one with --duplicates first, last or mean. If the rows are not "
-                f"really repeats, {panel}name a long table's columns with --series-column and "
-                "--value-column, or pass --timezone where clocks went back"
-            )
-        # Offer only what would help: filling needs an earlier value in the same entity.
-        known = np.where(np.isnan(self.values), -1, np.arange(len(gaps))[:, None])
-        hopeless = gaps & (np.maximum.accumulate(known) < self.bounds[self.entity_of_row, None])
-        advice = []
-        if not _touching(np.asarray(hopeless.any(1)), starts, length).all():
-            advice.append("--fill carries the last value forward")
-        if all_broken is False:
-            advice.append("--skip-invalid leaves out the windows that touch a gap")
-        if all_broken is not None and (gaps.sum(0) > gaps.sum(0).min()).any():
-            worst = self.channels[int(gaps.sum(0).argmax())]
-            advice.append(f"when training, --exclude {worst!r} leaves out the emptiest channel")
-        if self.faults[row, channel] == ABSENT and all_broken is not False:
-            advice.append("if these times never have rows, --ignore-time takes rows as they come")
-        if all_broken:
-            message = f"every window touches a gap: {message}"
-        return f"{message}. {'; '.join(advice) or 'No earlier value exists to fill it from'}"
-
-
-def _touching(rows: Booleans, starts: Integers, length: int) -> Booleans:
-    """Which windows hold one of these rows."""
-    before = np.concatenate([[0], np.cumsum(rows)])
-    return np.asarray(before[starts + length] > before[starts])
+        return touching(~self.complete, starts, length)

@@ -19,9 +19,15 @@ log = logging.getLogger(__name__)
 
 
 def read_times(
-    cells: Cells, layout: Layout, options: TableOptions, series: Integers, expected: str | None
+    cells: Cells,
+    layout: Layout,
+    options: TableOptions,
+    entity: Integers,
+    channel: Integers | None,
+    expected: str | None,
 ) -> tuple[TimeAxis, Integers]:
-    """The axis and each row's tick. `series` labels the rows; `expected` is a model's frequency."""
+    """The axis and each row's tick. `expected` is a model's frequency."""
+    series = entity if channel is None else entity * (channel.max() + 1) + channel
     if layout.time is None:
         axis, ticks = TimeAxis(), _count_rows(np.zeros_like(series), series)
     elif options.ignore_time:
@@ -29,8 +35,11 @@ def read_times(
             _, order = _dated(cells, layout, layout.time, options, series, expected)
         except DataError:
             log.warning("the times cannot be read, so the first row is taken to be the oldest")
-            order = np.zeros_like(series)
-        return TimeAxis(), _count_rows(order, series)
+            return TimeAxis(), _count_rows(np.zeros_like(series), series)
+        if layout.series is None:
+            return TimeAxis(), _count_rows(order, series)
+        # The channels of a long table must stay side by side where one of them lacks a row.
+        return TimeAxis(), pd.Series(order).groupby(entity).rank(method="dense").to_numpy(np.int64)
     else:
         axis, ticks = _dated(cells, layout, layout.time, options, series, expected)
     if not axis.step:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_FLOAT32 = np.dtype(np.float32)
 _BLOCK_VALUES = 2**19  # of input or output, converted and checked at a time
 
 
@@ -82,19 +83,18 @@ class Forecaster:
         The last `lookback` rows are used. A `horizon` past the model's own rolls forward.
         """
         windows, single = self._windows(history)
+        if horizon is None and 0 < len(windows) <= self._block:  # the usual call, kept short
+            return self._forecast(windows, 0)[0] if single else self._forecast(windows, 0)
         steps = self.horizon if horizon is None else self._steps(horizon)
-        if horizon is not None and steps > self.horizon:
+        if steps > self.horizon:
             log.warning(
                 "steps past %d are forecast from earlier forecasts, and are less reliable",
                 self.horizon,
             )
-        if 0 < len(windows) <= self._block:
-            forecast = self._forecast(windows, steps, 0)
-        else:
-            forecast = np.empty((len(windows), steps, len(self.channels)), np.float32)
-            for start in range(0, len(windows), self._block):
-                block = slice(start, start + self._block)
-                forecast[block] = self._forecast(windows[block], steps, start)
+        forecast = np.empty((len(windows), steps, len(self.channels)), np.float32)
+        for start in range(0, len(windows), self._block):
+            block = slice(start, start + self._block)
+            self._roll(windows[block], forecast[block], start)
         return forecast[0] if single else forecast
 
     def predict_interval(
@@ -185,8 +185,9 @@ class Forecaster:
             )
         return int(horizon)
 
-    def _forecast(self, windows: Any, steps: int, first: int) -> Float32:
-        if windows.dtype != np.float32:
+    def _forecast(self, windows: Any, first: int) -> Float32:
+        """One run of the model. `first` numbers the windows in messages."""
+        if windows.dtype != _FLOAT32:
             with np.errstate(over="ignore"):  # reported below, by name
                 windows = windows.astype(np.float32, order="C")
         windows = np.ascontiguousarray(windows)
@@ -195,13 +196,16 @@ class Forecaster:
         # the output covers the input too.
         if np.count_nonzero(np.isfinite(forecast)) < forecast.size:
             raise self._not_finite(windows, forecast, first)
-        if steps <= forecast.shape[1]:
-            return forecast if steps == forecast.shape[1] else forecast[:, :steps].copy()
-        parts = [forecast]
-        for _ in range((steps - 1) // self.horizon):
-            windows = np.concatenate([windows, parts[-1]], 1)[:, -self.lookback :]
-            parts.append(self._forecast(windows, self.horizon, first))
-        return np.concatenate(parts, 1)[:, :steps].copy()
+        return forecast
+
+    def _roll(self, windows: Any, forecast: Float32, first: int) -> None:
+        """Fill `forecast`, feeding earlier steps back in where it is longer than the horizon."""
+        for step in range(0, forecast.shape[1], self.horizon):
+            if step:
+                windows = np.concatenate([windows, forecast[:, step - self.horizon : step]], 1)
+            piece = forecast[:, step : step + self.horizon]
+            windows = windows[:, -self.lookback :]
+            piece[:] = self._forecast(windows, first)[:, : piece.shape[1]]
 
     def _not_finite(self, windows: Float32, forecast: Float32, first: int) -> DataError:
         window = int(np.isfinite(forecast).all((1, 2)).argmin())

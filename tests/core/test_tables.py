@@ -234,3 +234,9 @@ def test_a_gzipped_table(tmp_path):
 def test_a_mistyped_exclusion_is_refused():
     with pytest.raises(DataError, match="no column named 'd'"):
         read(FRAME, exclude=["d"])
+
+
+def test_ignoring_time_keeps_a_long_tables_channels_side_by_side():
+    table = read(LONG.drop(index=3), ignore_time=True)
+    np.testing.assert_array_equal(table.values[4:], FRAME[["a", "b", "c"]][4:])
+    assert np.flatnonzero(~table.complete).tolist() == [3]
