@@ -1,6 +1,8 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# On a busy machine, PyTorch's spinning threads slow these small models many times over.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 from types import SimpleNamespace
 

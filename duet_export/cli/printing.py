@@ -62,8 +62,6 @@ def gate_lines(report: Report) -> Iterator[str]:
                 f"{one['routing_flips']} routing and {one['mask_flips']} mask decisions flipped, "
                 f"each within {one['largest_margin']:.1e}"
             )
-        if extreme := parity["extreme_windows"]:
-            yield f"  windows held to a tolerance in step with their extreme spread: {len(extreme)}"
     if accuracy := report.get("accuracy"):
         yield (
             f"accuracy on {accuracy['windows']:,} real windows: MSE {accuracy['mse']:.4f}, "

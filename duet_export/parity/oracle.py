@@ -15,10 +15,6 @@ from duet_core.model.duet import Overrides
 from duet_export.runtime.selftest import allowed_error
 
 MARGIN = 1e-3
-# A forecast is a float32 number times its window's spread, so past this spread (in scaled units)
-# eager float32 PyTorch misses 1e-4 too. Such a channel is held to a share of its spread.
-RESOLVABLE_SPREAD = 30.0
-_SPREAD_TOLERANCE = 1e-5
 _LITERAL_WORK = 4e11  # multiply-adds a window: about half a minute on one core
 _MAX_MISSES = 32
 
@@ -41,11 +37,7 @@ class Truth:
     shares: Tensor
     chosen: Tensor
     keep_probability: Tensor | None
-    spreads: Floats  # each channel's standard deviation within the window
-
-    @property
-    def extreme(self) -> bool:
-        return bool(self.spreads.max() > RESOLVABLE_SPREAD)
+    compared: slice  # of the channels
 
 
 class Oracle:
@@ -57,12 +49,11 @@ class Oracle:
         self.work = self.config.channels * self.config.parameters + pairwise_work * self.literal
 
     @torch.inference_mode()
-    def truth(self, window: Float32) -> Truth:
+    def truth(self, window: Float32, compared: slice = slice(None)) -> Truth:
         history = scaled_input(self._model, self.scaler, window[None])
         forecast, routing, probability = self._model(history)
-        spreads = history[0].std(0, correction=0).numpy()
         keep = None if probability is None else probability[0]
-        return Truth(history, forecast[0].numpy(), routing.shares, routing.chosen, keep, spreads)
+        return Truth(history, forecast[0].numpy(), routing.shares, routing.chosen, keep, compared)
 
     @torch.inference_mode()
     def windows_for_idle_experts(self, windows: Float32) -> dict[str, Float32]:
@@ -88,11 +79,12 @@ class Oracle:
                 )
         return found
 
-    def tolerance_used(self, actual: Floats, expected: Floats, spreads: Floats) -> Floats:
+    def tolerance_used(self, actual: Floats, expected: Floats, compared: slice) -> Floats:
         """Each value's error as a share of what is allowed. `actual` is raw, `expected` scaled."""
         allowed = allowed_error(expected, self.scaler.unscale(expected), self.scaler.std)
-        allowed = np.maximum(allowed, _SPREAD_TOLERANCE * spreads * (spreads > RESOLVABLE_SPREAD))
-        return np.asarray(np.abs(self.scaler.scale(actual) - expected) / allowed)
+        used = np.zeros_like(expected)
+        used[:, compared] = (np.abs(self.scaler.scale(actual) - expected) / allowed)[:, compared]
+        return used
 
     def near_boundary(self, truth: Truth) -> Iterator[Flip]:
         """Every decision that lies within MARGIN of going the other way."""
@@ -114,7 +106,7 @@ class Oracle:
         """
         chosen, probability = truth.chosen, truth.keep_probability
         mask = None if probability is None else (probability > self.config.threshold).double()
-        used = self.tolerance_used(actual, truth.forecast, truth.spreads)
+        used = self.tolerance_used(actual, truth.forecast, truth.compared)
         candidates, kept, misses = sorted(self.near_boundary(truth)), [], 0
         while used.max() > 1:
             if not candidates or misses == _MAX_MISSES:
@@ -132,7 +124,7 @@ class Oracle:
                 continue  # an earlier swap already moved one of the two
             given = Overrides(chosen=new_chosen, mask=None if new_mask is None else new_mask[None])
             forecast = self._model(truth.history, given).forecast[0].numpy()
-            trial = self.tolerance_used(actual, forecast, truth.spreads)
+            trial = self.tolerance_used(actual, forecast, truth.compared)
             if np.square(trial).sum() < np.square(used).sum():
                 chosen, mask, used, misses = new_chosen, new_mask, trial, 0
                 kept.append(flip)

@@ -10,6 +10,8 @@ from duet_core.data.scaler import Scaler
 from duet_core.errors import ParityError
 from duet_export.runtime.metadata import Metadata
 
+HUGE_SPIKE = "a spike of 3,000"  # in the first channel
+
 
 def ordinary(config: ModelConfig, count: int, generator: np.random.Generator) -> Floats:
     """Scaled windows of seasons, drift and noise."""
@@ -40,7 +42,7 @@ def degenerate(config: ModelConfig, scaler: Scaler) -> dict[str, Float32]:
         "copied channels": next(base)[:, index // 2 * 2],
         "near copies": threes + 1e-3 * generator.normal(size=threes.shape),
         "a spike of 30": spike,
-        "a spike of 3,000": huge,
+        HUGE_SPIKE: huge,
         "a level shift": next(base) + 10 * (np.arange(config.lookback) > middle)[:, None],
     }
     return {name: scaler.unscale(window).astype(np.float32) for name, window in scaled.items()}

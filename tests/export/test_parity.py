@@ -55,7 +55,7 @@ def test_a_flipped_mask_entry_is_excused_only_near_its_boundary(margin, excused)
     oracle = Oracle(checkpoint.at_threshold(probability - margin))
     other_side = checkpoint.at_threshold(probability + 1e-9).module().double()
     actual, truth = forecast(other_side, checkpoint.scaler, window)[0], oracle.truth(window[0])
-    assert oracle.tolerance_used(actual, truth.forecast, truth.spreads).max() > 1
+    assert oracle.tolerance_used(actual, truth.forecast, truth.compared).max() > 1
     assert (oracle.explain(truth, actual) is not None) == excused
     assert oracle.explain(truth, actual + 0.002) is None  # a flip excuses no other error
 
@@ -75,6 +75,36 @@ def test_a_flipped_route_is_found_counted_and_shown():
     report = ExactGate(checkpoint, None).check(breaks_ties_otherwise)
     shown = next(one for one in report["boundary_windows"] if one["window"] == "zeros")
     assert (shown["routing_flips"], shown["mask_flips"]) == (4, 0)
+
+
+def test_a_wide_spread_earns_no_tolerance_and_is_named_as_the_likely_cause():
+    checkpoint = random_checkpoint(windows=4)
+    scaler, real = checkpoint.scaler, checkpoint.validation.spread_out(1)
+    real.values[real.starts[0] + 3, 1] += 500 * scaler.std[1]
+    model = checkpoint.module().double()
+
+    def slightly_off_there(history):
+        exact = forecast(model, scaler, history)
+        wide = scaler.scale(history)[:, :, 1].std(1) > 30
+        exact[wide, :, 1] += 2e-4 * scaler.std[1] * np.abs(scaler.scale(exact)[wide, :, 1]).clip(1)
+        return exact
+
+    with pytest.raises(ParityError, match=r"real window 0.* 2 times the tolerance.*outlier"):
+        ExactGate(checkpoint, real).check(slightly_off_there)
+
+
+@pytest.mark.parametrize(("channel", "damage"), [(0, np.inf), (1, 0.01)])
+def test_a_huge_spike_may_neither_overflow_nor_spoil_another_channel(channel, damage):
+    checkpoint = random_checkpoint()
+    runner, scaler = EagerRunner(checkpoint), checkpoint.scaler
+
+    def damaged(history):
+        result = runner(history)
+        result[scaler.scale(history).max((1, 2)) > 1000, :, channel] += damage * scaler.std[channel]
+        return result
+
+    with pytest.raises(ParityError, match="a spike of 3,000"):
+        ExactGate(checkpoint, None).check(damaged)
 
 
 def test_one_sensor_in_three_units_still_exports(tmp_path, caplog):
