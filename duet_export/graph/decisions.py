@@ -1,12 +1,12 @@
 """The graph's two step functions, routing and the channel mask. Never below float32."""
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from duet_core.config import ModelConfig
 from duet_core.constants import DISTANCE_EPSILON, GATE_EPSILON, MAX_PROBABILITY
 from duet_export.graph.builder import Builder
-from duet_export.graph.folding import Folded, half_fourier, rank_matrix
+from duet_export.graph.folding import Folded, rank_matrix
+from duet_export.graph.spectrum import magnitudes
 from duet_export.runtime.metadata import Distances
 
 GATES, MASK = "gates", "mask"  # tensor names, for looking inside a file
@@ -39,7 +39,7 @@ def channel_mask(
     """`[batch, channels, channels]` of ones and zeros. `rows` is float64 in that form alone."""
     channels = config.channels
     dtype = np.float64 if form == "float64" else np.float32
-    spectra = _spectra(graph, rows, config.lookback, dtype)
+    spectra = magnitudes(graph, rows, config.lookback, dtype)
     projected = graph.MatMul(spectra, graph.constant(weights["mask.metric"], dtype, "mask.metric"))
     projected = graph.reshape(projected, -1, channels, config.bins)
     if form == "gram":
@@ -59,15 +59,6 @@ def channel_mask(
     excess = graph.Sub(distances, graph.Mul(nearest, graph.constant(reach)))
     keep = graph.Less(excess, graph.constant((reach - 1) * DISTANCE_EPSILON * unit))
     return graph.cast(keep, np.float32, output=MASK)
-
-
-def _spectra(graph: Builder, rows: str, steps: int, dtype: DTypeLike) -> str:
-    cosine, sine = half_fourier(steps)
-    half = len(cosine)
-    early, late = graph.slice(rows, 1, 0, half), graph.slice(rows, 1, -1, -half - 1, -1)
-    real = graph.MatMul(graph.Add(early, late), graph.constant(cosine, dtype))
-    imaginary = graph.MatMul(graph.Sub(early, late), graph.constant(sine, dtype))
-    return str(graph.Sqrt(graph.Add(graph.Mul(real, real), graph.Mul(imaginary, imaginary))))
 
 
 def _direct(graph: Builder, projected: str, config: ModelConfig) -> str:

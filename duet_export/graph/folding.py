@@ -101,17 +101,16 @@ def score_lift(config: ModelConfig) -> float:
     return -MASKED_SCORE / math.sqrt(config.width // config.heads)
 
 
-def half_fourier(steps: int) -> tuple[Floats, Floats]:
-    """Cosine and sine matrices for the sums and differences of steps t and `steps` - 1 - t.
-
-    Time is counted from the window's centre, which changes no magnitude.
-    """
-    time = np.arange((steps + 1) // 2) - (steps - 1) / 2
-    angles = 2 * np.pi * np.outer(time, np.arange(steps // 2 + 1)) / steps
-    cosine, sine = np.cos(angles), np.sin(angles)
-    if steps % 2:
-        cosine[-1] /= 2  # the middle step is added to itself
-    return cosine, sine
+def with_hidden_width(weights: Folded, width: int) -> Folded:
+    """The same function, with idle feed-forward units added or taken off again."""
+    axes = {"expand.weight": 1, "expand.bias": 0, "contract.weight": 0}
+    resized = dict(weights)
+    for name, value in weights.items():
+        if (axis := axes.get(name.partition(".")[2])) is not None:
+            kept = value.take(range(min(width, value.shape[axis])), axis)
+            extra = [(0, (width - kept.shape[axis]) * (n == axis)) for n in range(kept.ndim)]
+            resized[name] = np.pad(kept, extra)
+    return resized
 
 
 def rank_matrix(experts: int) -> Float32:

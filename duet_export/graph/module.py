@@ -16,7 +16,8 @@ from duet_core.constants import (
 )
 from duet_core.data.scaler import Scaler
 from duet_core.model.mask import gram_distances
-from duet_export.graph.folding import Folded, half_fourier, rank_matrix, score_lift, split_mean
+from duet_export.graph.folding import Folded, rank_matrix, score_lift, split_mean
+from duet_export.graph.spectrum import half_fourier
 
 _DIRECT_VALUES = 2**20
 

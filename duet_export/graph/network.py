@@ -22,7 +22,9 @@ def write_network(
     channels, lookback = config.channels, config.lookback
 
     with graph.scope("scaler"):
-        raw = graph.Transpose(INPUT, perm=[0, 2, 1])
+        # Without the idle reshape, ONNX Runtime moves the transpose past RevIN, which then works
+        # on strips only as long as there are channels.
+        raw = graph.reshape(graph.Transpose(INPUT, perm=[0, 2, 1]), -1, channels, lookback)
         # Counted from the window's first value, which is exact for a stuck or quiet channel.
         # RevIN would magnify any rounding there 300 times.
         first = graph.slice(raw, 2, 0, 1)

@@ -10,7 +10,7 @@ from duet_core import __version__
 from duet_core.data.arrays import Float32
 from duet_core.errors import ConfigError
 from duet_export.graph.builder import Builder
-from duet_export.graph.folding import Folded
+from duet_export.graph.folding import Folded, with_hidden_width
 from duet_export.graph.network import write_network
 from duet_export.graph.precision import CalibrationLayers, Float16Layers, Float32Layers, Int8Layers
 from duet_export.graph.quantization import InputStatistics, QuantizedLayer, quantize
@@ -29,6 +29,7 @@ def choose_distances(channels: int, target: Target) -> Distances:
 
 def write_onnx(weights: Folded, metadata: Metadata, calibration: Iterable[Float32] = ()) -> bytes:
     """The file that `metadata` describes. int8 needs batches of `calibration` windows."""
+    weights = with_hidden_width(weights, _hidden_width(metadata))
     layers: Float32Layers
     if metadata.precision == "int8":
         quantized = _calibrate(weights, metadata, calibration)
@@ -45,6 +46,13 @@ def write_onnx(weights: Folded, metadata: Metadata, calibration: Iterable[Float3
     content: bytes = model.SerializeToString()
     onnx.checker.check_model(content, full_check=True)
     return content
+
+
+def _hidden_width(metadata: Metadata) -> int:
+    """Rows a multiple of 4 KiB apart evict each other from a CPU's cache, so those get padding."""
+    width = metadata.model.ff_width
+    plain = (metadata.precision, metadata.target) == ("fp32", "onnxruntime")
+    return width + 16 if plain and width % 1024 == 0 else width
 
 
 def read_weights(content: bytes) -> Folded:

@@ -5,15 +5,18 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from duet_core.eager import forecast
 from duet_core.model.experts import moving_average
 from duet_export import Forecaster, export_onnx
-from duet_export.graph import decisions
+from duet_export.graph import decisions, spectrum
+from duet_export.graph.builder import Builder
 from duet_export.graph.folding import _through_average, fold
 from duet_export.graph.module import FoldedDuet
-from duet_export.graph.writer import read_weights
+from duet_export.graph.writer import read_weights, write_onnx
 from duet_export.parity.exact import ExactGate
+from duet_export.runtime.sessions import cpu_session
 from tests.support import CASES, ROOT, assert_parity, histories, load_case, random_checkpoint
 
 
@@ -56,6 +59,8 @@ def configurations(draw):
 @given(configurations())
 @example({"lookback": 37, "channels": 1, "experts": 1, "top_k": 1})
 @example({"channels": 2, "experts": 3, "top_k": 3, "channel_independent": False})
+@example({"lookback": 512, "channels": 20})
+@example({"lookback": 405, "channels": 3, "channel_independent": False})
 @example({"mean": 1e6, "std": 100.0})
 @example({"mean": 1e-20, "std": 1e-22})
 def test_parity_holds_over_random_configurations(tmp_path_factory, configuration):
@@ -80,6 +85,31 @@ def test_the_moving_average_folds_into_a_matrix(steps, window):
     series, weight = torch.randn(2, 1, steps).double(), torch.randn(steps, 3).double()
     folded = series.numpy() @ _through_average(weight.numpy(), window)
     np.testing.assert_allclose(folded, moving_average(series, window) @ weight)
+
+
+@pytest.mark.parametrize(
+    ("steps", "two_stages"),
+    [(n, False) for n in (1, 2, 96, 509, 514)] + [(n, True) for n in (405, 512, 720, 4096)],
+)
+def test_spectra_match_rfft_and_copies_get_the_very_same_one(steps, two_stages):
+    assert (spectrum.count_segments(steps) is not None) == two_stages
+    graph = Builder()
+    graph.Identity(spectrum.magnitudes(graph, "x", steps, np.float32), output="y")
+    model = graph.model({"x": ["rows", steps]}, {"y": ["rows", steps // 2 + 1]})
+    rows = np.tile(np.random.default_rng(0).normal(size=(3, steps)), (41, 1)).astype(np.float32)
+    (actual,) = cpu_session(model.SerializeToString(), 2).run(None, {"x": rows})
+    expected = np.abs(np.fft.rfft(rows.astype(np.float64)))
+    np.testing.assert_allclose(actual, expected, 0, 3e-6 * np.sqrt(steps))
+    np.testing.assert_array_equal(actual[3:], actual[:-3])
+
+
+def test_padding_for_cpus_changes_no_forecast_and_never_reaches_tensorrt(tmp_path):
+    checkpoint = random_checkpoint(ff_width=1024)
+    export_onnx(checkpoint, tmp_path / "m.onnx")
+    padded = read_weights((tmp_path / "m.onnx").read_bytes())
+    assert len(padded["layer0.contract.weight"]) == 1040
+    metadata = replace(Forecaster.load(tmp_path / "m.onnx")._metadata, target="tensorrt")
+    np.testing.assert_equal(read_weights(write_onnx(padded, metadata)), fold(checkpoint))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])

@@ -51,10 +51,12 @@ def with_windows(checkpoint):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-@pytest.mark.parametrize("case", [*CASES, "862 channels"])
+@pytest.mark.parametrize("case", [*CASES, "lookback 512", "862 channels"])
 def test_real_engines_build(case, precision, tmp_path, graphs):
     if case in CASES:
         checkpoint = with_windows(load_case(case)[0])
+    elif case == "lookback 512":  # its spectrum comes in two stages
+        checkpoint = random_checkpoint(lookback=512, windows=300)
     else:
         checkpoint = random_checkpoint(channels=862, lookback=48, windows=300)
     path = tmp_path / "m.engine"

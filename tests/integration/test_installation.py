@@ -63,7 +63,8 @@ def test_cpu_alone_predicts_and_verifies_without_pytorch(installed, environment,
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 @pytest.mark.parametrize("heads", [1, 2])
 def test_the_oldest_onnxruntime_runs_every_graph(environment, precision, heads, tmp_path):
-    checkpoint = random_checkpoint(channels=20 * heads - 15, heads=heads, windows=300)
+    sizes = {"channels": 5, "lookback": 512} if heads == 1 else {"channels": 25}
+    checkpoint = random_checkpoint(heads=heads, windows=300, **sizes)
     export_onnx(checkpoint, tmp_path / "m.onnx", precision=precision)
     history = histories(checkpoint, 70)
     np.save(tmp_path / "x.npy", history)
