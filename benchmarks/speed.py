@@ -3,6 +3,7 @@
 python -m benchmarks.speed [--device cuda] [--shape NAME]... [--no-peers]
 """
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from duet_export.torch_runners import FoldedCudaRunner, cuda_seconds, literal_ru
 Makers = dict[str, Callable[[], Any]]
 _SIDE = 1536
 _ROUNDS = 20
+_WRONG = 0.1  # RMS in scaled units, far beyond int8's rounding
 
 
 def product_timers(device: str, threads: int) -> dict[str, Timer]:
@@ -117,6 +119,9 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
         for name, call in calls.items():
             on_device = times.get(f"{name} device")
             gap = np.abs(call(history) - expected) / checkpoint.scaler.std
+            rms = float(np.sqrt(np.square(gap).mean()))
+            if not rms < _WRONG:
+                raise click.ClickException(f"{shape}: {name} is off by {rms:.3g} RMS.")
             rows.append(
                 {"shape": shape, "batch": batch, "runner": name, "ms": 1e3 * times[name]}
                 | ({"device ms": 1e3 * on_device} if on_device else {})
@@ -124,7 +129,7 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
                     "speed-up": times["baseline"] / times[name],
                     "of limit": batch * flops(checkpoint.config) / rate / times[name],
                     "limit GFLOP/s": rate / 1e9,
-                    "rms error": float(np.sqrt(np.square(gap).mean())),
+                    "rms error": rms,
                 }
             )
     return rows
@@ -139,7 +144,9 @@ def main(device: str, shape: tuple[str, ...], peers: bool, seconds: float) -> No
     kind = torch_device(device).type
     torch.set_num_threads(available_threads())
     for name in shape:
-        with without_tf32():
+        with without_tf32(), tempfile.TemporaryDirectory() as cache:
+            # torch.compile would reuse kernels cached on another CPU, and return garbage.
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
             rows = time_shape(name, device, peers, seconds)
         results.show(rows)
         results.save(f"speed-{kind}", rows, available_threads(), ("shape", "batch", "runner"))
