@@ -118,7 +118,7 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
         expected = calls["baseline"](history)
         for name, call in calls.items():
             on_device = times.get(f"{name} device")
-            gap = np.abs(call(history) - expected) / checkpoint.scaler.std
+            gap = (call(history) - expected) / checkpoint.scaler.std
             rms = float(np.sqrt(np.square(gap).mean()))
             if not rms < _WRONG:
                 raise click.ClickException(f"{shape}: {name} is off by {rms:.3g} RMS.")
@@ -143,13 +143,13 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
 def main(device: str, shape: tuple[str, ...], peers: bool, seconds: float) -> None:
     kind = torch_device(device).type
     torch.set_num_threads(available_threads())
-    for name in shape:
-        with without_tf32(), tempfile.TemporaryDirectory() as cache:
-            # torch.compile would reuse kernels cached on another CPU, and return garbage.
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    with without_tf32(), tempfile.TemporaryDirectory() as cache:
+        # torch.compile would reuse kernels cached on another CPU, and return garbage.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        for name in shape:
             rows = time_shape(name, device, peers, seconds)
-        results.show(rows)
-        results.save(f"speed-{kind}", rows, available_threads(), ("shape", "batch", "runner"))
+            results.show(rows)
+            results.save(f"speed-{kind}", rows, available_threads(), ("shape", "batch", "runner"))
 
 
 if __name__ == "__main__":
