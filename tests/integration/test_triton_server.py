@@ -1,4 +1,5 @@
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 
 from duet_export import Forecaster, export_onnx, write_triton_repository
 from tests.export.stand_ins import write_stand_in_engine
-from tests.support import histories
+from tests.support import FIXTURES, histories
 
 pytestmark = pytest.mark.integration
 grpc, http = (pytest.importorskip(f"tritonclient.{name}") for name in ("grpc", "http"))
@@ -91,3 +92,19 @@ def test_the_other_backends_configurations_parse(server, trained, tmp_path, kind
     with (server.repository / kind / "config.pbtxt").open("a") as config:
         config.write("no_such_field: 1\n")
     assert "Error parsing" in log_of_loading()
+
+
+def test_a_released_repository_still_serves_and_takes_a_new_version(server, trained):
+    released, folder = FIXTURES / "format-1", server.repository / "released"
+    (folder / "1").mkdir(parents=True)
+    shutil.copy(released / "triton/config.pbtxt", folder)
+    shutil.copy(released / "triton/model.py", folder / "1")
+    shutil.copy(released / "fp32.onnx", folder / "1/model.onnx")
+    client, history = grpc.InferenceServerClient(server.grpc), histories(trained.checkpoint, 2)
+    expected = Forecaster.load(released / "fp32.onnx").predict(history)
+    server.client.load_model("released")
+    np.testing.assert_allclose(infer(grpc, client, "released", history), expected, rtol=1e-6)
+
+    write_triton_repository(trained.onnx, server.repository, name="released", backend="python")
+    server.client.load_model("released")
+    np.testing.assert_allclose(infer(grpc, client, "released", history, "1"), expected, rtol=1e-6)

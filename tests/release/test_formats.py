@@ -1,5 +1,6 @@
 """Files of every released format keep opening, whole."""
 
+import pickle
 import shutil
 
 import numpy as np
@@ -47,3 +48,21 @@ def test_engine_metadata_still_reads(folder):
     metadata = Metadata.from_json((folder / "model.engine.json").read_bytes(), "the fixture")
     assert (metadata.engine.builder, metadata.engine.max_batch) == ("rtx", 64)
     assert metadata.table.channels == ("a", "b", "c")
+
+
+@FOLDERS
+def test_a_pickled_forecaster_still_forecasts(folder):
+    forecaster = pickle.loads((folder / "forecaster.pickle").read_bytes())
+    result = forecaster.predict_df(folder / "table.csv", level=80)
+    expected = np.load(folder / "forecasts.npz")["fp32.onnx"]
+    np.testing.assert_allclose(result.iloc[:, 1:], expected, 0, 3.5e-4)
+
+
+def test_an_unfinished_run_resumes_with_its_optimiser(tmp_path):
+    folder = FIXTURES / "format-1"
+    shutil.copy(folder / "unfinished.pt", tmp_path)
+    resumed = train(folder / "unfinished.csv", tmp_path / "unfinished.pt", resume=True, epochs=4)
+    assert resumed.epochs[:2] == Checkpoint.load(folder / "unfinished.pt").epochs
+    # What that release's own unbroken run reached. Other dropout draws move it by under 2%.
+    losses = [epoch.validation_loss for epoch in resumed.epochs[2:]]
+    assert losses == pytest.approx([0.18618, 0.15649], rel=0.02)
