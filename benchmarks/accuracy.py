@@ -19,10 +19,11 @@ import torch
 from benchmarks import results
 from duet_core import Checkpoint, train
 from duet_core.config import AUTHORS_DEFAULTS, read_settings
-from duet_core.data.reader import read_table
-from duet_core.eager import scaled_input
 from duet_core.model.duet import Overrides
+from duet_core.model.eager import scaled_inputs
 from duet_core.model.mask import sample_mask
+from duet_core.tables.reader import read_table
+from duet_core.tables.windowing import windows_in
 from duet_export import Forecaster, evaluate, export_onnx
 
 PUBLISHED = json.loads(Path(__file__).with_name("recipes.json").read_text())
@@ -33,14 +34,16 @@ _OUR_ADDITIONS = ("balance_weight", "clip_norm", "warmup_epochs", "average_epoch
 def sampled_mse(checkpoint: Checkpoint, path: Path) -> float:
     """The test MSE with the mask drawn by Gumbel sampling, as the authors evaluate."""
     config, scaler, model = checkpoint.config, checkpoint.scaler, checkpoint.module()
-    windows = read_table(path).windows(
-        config.lookback, config.horizon, checkpoint.schema.split, "test"
+    windows = windows_in(
+        read_table(path), config.lookback, config.horizon, checkpoint.schema.split, "test"
     )
     torch.manual_seed(0)
     total = 0.0
     for batch in windows.batches():
-        history = scaled_input(model, scaler, batch.history())
-        forecast = model(history, Overrides(mask=sample_mask(model.mask(history.mT)))).forecast
+        history = scaled_inputs(model, scaler, batch.inputs())["history"]
+        forecast = model(
+            history, given=Overrides(mask=sample_mask(model.mask(history.mT)))
+        ).forecast
         total += np.square(forecast.numpy() - scaler.scale(batch.future())).mean() * len(batch)
     return float(total / len(windows))
 

@@ -55,15 +55,15 @@ def inference(path: str, count: int) -> dict[str, float]:
 
 
 def overhead(path: str) -> dict[str, float]:
+    from duet_core.devices import available_threads
     from duet_export import Forecaster
-    from duet_export.latency import wall_clock
-    from duet_export.runtime.threads import available_threads
+    from duet_export.backends.sessions import cpu_session
+    from duet_export.workflows.latency import wall_clock
 
     model = Forecaster.load(path)
     history = _random_history(model, 1)
-    bare = wall_clock(
-        model._live()._session(available_threads()).run, ["forecast"], {"history": history}
-    )
+    session = cpu_session(Path(path).read_bytes(), available_threads())
+    bare = wall_clock(session.run, ["forecast"], {"history": history})
     whole = wall_clock(model.predict, history)
     times = np.median([(bare(), whole()) for _ in range(5000)], 0) * 1e6
     return {"bare us": times[0], "added us": times[1] - times[0]}
@@ -73,8 +73,8 @@ def training_step(shape: str, batch: int, literal: bool) -> dict[str, float]:
     import torch
 
     from benchmarks.shapes import make_checkpoint
-    from duet_core.trainer import Trainer
-    from duet_export.latency import wall_clock
+    from duet_core.training.trainer import Trainer
+    from duet_export.workflows.latency import wall_clock
 
     checkpoint = make_checkpoint(shape)
     windows = checkpoint.validation.spread_out(batch)
@@ -89,7 +89,7 @@ def training_step(shape: str, batch: int, literal: bool) -> dict[str, float]:
 
 
 def table_growth(model: str, path: str) -> dict[str, float]:
-    from duet_core.data.reader import read_table
+    from duet_core.tables.reader import read_table
     from duet_export import evaluate
 
     start = time.perf_counter()
@@ -123,8 +123,8 @@ def main(folder: Path) -> None:
 
     from benchmarks import results
     from benchmarks.shapes import make_checkpoint
+    from duet_core.devices import available_threads
     from duet_export import export_onnx
-    from duet_export.runtime.threads import available_threads
 
     def record(what: str, figures: dict[str, float]) -> None:
         print(what, figures, flush=True)

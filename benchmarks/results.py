@@ -7,7 +7,7 @@ from typing import Any
 from tabulate import tabulate
 
 from duet_core.files import write_whole
-from duet_export.latency import machine
+from duet_export.workflows.machine import machine
 
 FOLDER = Path(__file__).parent / "results"
 
@@ -18,7 +18,7 @@ def _rounded(value: Any) -> Any:
 
 def save(name: str, rows: list[dict[str, Any]], threads: int, keys: tuple[str, ...]) -> None:
     """Merge `rows` into results/NAME.json, replacing those with the same `keys`."""
-    path, here = FOLDER / f"{name}.json", machine(threads)
+    path, here = FOLDER / f"{name}.json", machine(threads).as_dict()
     stored = json.loads(path.read_text()) if path.exists() else {}
     earlier = stored["rows"] if stored.get("machine") == here else []  # one machine a file
     merged = {tuple(row[key] for key in keys): row for row in [*earlier, *rows]}

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from duet_core.checkpoint import Checkpoint
 from duet_core.config import ModelConfig, resolve
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
+from duet_core.training.checkpoint import Checkpoint
 
 _NAMES = ("channels", "lookback", "width", "ff_width", "layers", "heads")
 SHAPES = {

@@ -17,15 +17,18 @@ import torch
 
 from benchmarks import results
 from benchmarks.shapes import SHAPES, flops, make_checkpoint
-from duet_core.checkpoint import Checkpoint
-from duet_core.devices import torch_device
+from duet_core.devices import available_threads
+from duet_core.model.devices import torch_device, without_tf32
+from duet_core.training.checkpoint import Checkpoint
 from duet_export import BackendError, Forecaster, build_engine, export_onnx
+from duet_export.backends.literal import cuda_seconds, literal_model
+from duet_export.backends.pytorch_cuda import folded_model
+from duet_export.backends.runner import GpuRunner, LoadedModel
+from duet_export.backends.sessions import cpu_session
+from duet_export.formats.signature import Signature
 from duet_export.graph.builder import Builder
-from duet_export.latency import Timer, measure, wall_clock
-from duet_export.runtime.runner import GpuRunner
-from duet_export.runtime.sessions import cpu_session
-from duet_export.runtime.threads import available_threads
-from duet_export.torch_runners import FoldedCudaRunner, cuda_seconds, literal_runner, without_tf32
+from duet_export.runtime.forecaster import loaded_model
+from duet_export.workflows.latency import Timer, measure, wall_clock
 
 Makers = dict[str, Callable[[], Any]]
 _SIDE = 1536
@@ -40,8 +43,8 @@ def product_timers(device: str, threads: int) -> dict[str, Timer]:
     if device != "cpu":
         return {"torch": partial(cuda_seconds, lambda: tensor @ tensor)}
     graph = Builder()
-    graph.MatMul("a", graph.constant(matrix), output="b")
-    model = graph.model({"a": [_SIDE, _SIDE]}, {"b": [_SIDE, _SIDE]})
+    signature = Signature({"a": (_SIDE,)}, {"b": (_SIDE,)})
+    model = graph.model(signature, {"b": graph.input("a") @ matrix})
     session = cpu_session(model.SerializeToString(), threads)
     return {
         "torch": wall_clock(torch.mm, tensor, tensor),
@@ -57,14 +60,18 @@ def openvino_runner(path: Path, threads: int) -> Callable[[Any], Any]:
     # Left alone it would drop to bfloat16 on CPUs that have it.
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda history: request.infer([history])[0]
+    return lambda **inputs: request.infer(inputs)[0]
 
 
 def compiled_runner(checkpoint: Checkpoint, device: str) -> Any:
-    runner = literal_runner(checkpoint, device)
     torch.compiler.reset()
-    runner.model.compile()
-    return runner
+    return literal_model(checkpoint, device, compiled=True)
+
+
+def as_call(contender: Any, inputs: dict[str, Any]) -> Callable[[], Any]:
+    if isinstance(contender, LoadedModel):
+        return partial(contender.forecast, inputs)
+    return partial(getattr(contender, "predict", contender), **inputs)
 
 
 def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) -> Makers:
@@ -76,11 +83,11 @@ def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) 
         build_engine(checkpoint, folder / "model.engine", precision=precision, device=device)
         return Forecaster.load(folder / "model.engine", device=device)
 
-    makers: Makers = {"baseline": partial(literal_runner, checkpoint, device)}
+    makers: Makers = {"baseline": partial(literal_model, checkpoint, device)}
     if device == "cpu":
         return makers | {precision: partial(onnx, precision) for precision in ("fp32", "int8")}
-    makers["cuda graph"] = partial(FoldedCudaRunner, checkpoint, device)
-    makers["cuda graph, compiled"] = partial(FoldedCudaRunner, checkpoint, device, compiled=True)
+    makers["cuda graph"] = partial(folded_model, checkpoint, device)
+    makers["cuda graph, compiled"] = partial(folded_model, checkpoint, device, [1, 64])
     makers |= {f"onnxruntime {p}": partial(onnx, p) for p in ("fp32", "fp16")}
     return makers | {f"tensorrt {p}": partial(engine, p) for p in ("fp32", "fp16", "int8")}
 
@@ -102,23 +109,23 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
 
     rows = []
     for batch in (1, 64) if checkpoint.config.channels < 100 else (1,):
-        history = checkpoint.validation.spread_out(batch).history()
-        calls = {name: getattr(runner, "predict", runner) for name, runner in runners.items()}
-        timers = {name: wall_clock(call, history) for name, call in calls.items()}
+        inputs = checkpoint.validation.spread_out(batch).inputs()
+        calls = {name: as_call(runner, inputs) for name, runner in runners.items()}
+        timers = {name: wall_clock(call) for name, call in calls.items()}
         for name, runner in runners.items():
-            inner = runner._live() if isinstance(runner, Forecaster) else runner
-            if isinstance(inner, GpuRunner):
-                timers[f"{name} device"] = partial(inner.device_seconds, batch)
+            inner = loaded_model(runner) if isinstance(runner, Forecaster) else runner
+            if isinstance(inner, LoadedModel) and isinstance(inner.runner, GpuRunner):
+                timers[f"{name} device"] = partial(inner.runner.device_seconds, batch)
         products = product_timers(device, threads)
         times = {
             key: float(np.median(v))
             for key, v in measure(timers | products, seconds, _ROUNDS).items()
         }
         rate = 2 * _SIDE**3 / min(times[name] for name in products)
-        expected = calls["baseline"](history)
+        expected = calls["baseline"]()
         for name, call in calls.items():
             on_device = times.get(f"{name} device")
-            gap = (call(history) - expected) / checkpoint.scaler.std
+            gap = (call() - expected) / checkpoint.scaler.std
             rms = float(np.sqrt(np.square(gap).mean()))
             if not rms < _WRONG:
                 raise click.ClickException(f"{shape}: {name} is off by {rms:.3g} RMS.")

@@ -4,14 +4,14 @@ import logging
 from typing import TYPE_CHECKING
 
 from duet_core.imports import lazy_attributes
+from duet_core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from duet_core.authors import import_checkpoint
-    from duet_core.checkpoint import Checkpoint
-    from duet_core.data.options import TableOptions
-    from duet_core.training import train
+    from duet_core.tables.options import TableOptions
+    from duet_core.training.authors import import_checkpoint
+    from duet_core.training.checkpoint import Checkpoint
+    from duet_core.training.run import train
 
-__version__ = "0.1.0"
 __all__ = ["Checkpoint", "TableOptions", "import_checkpoint", "train"]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
@@ -20,9 +20,9 @@ if not TYPE_CHECKING:
     __getattr__ = lazy_attributes(
         __name__,
         {
-            "Checkpoint": "duet_core.checkpoint",
-            "TableOptions": "duet_core.data.options",
-            "import_checkpoint": "duet_core.authors",
-            "train": "duet_core.training",
+            "Checkpoint": "duet_core.training.checkpoint",
+            "TableOptions": "duet_core.tables.options",
+            "import_checkpoint": "duet_core.training.authors",
+            "train": "duet_core.training.run",
         },
     )

@@ -1,12 +1,11 @@
-"""Device names."""
+"""Device names, and how many threads this process may really use."""
 
+import math
+import os
 import re
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from duet_core.errors import BackendError, ConfigError
-
-if TYPE_CHECKING:
-    import torch
+from duet_core.errors import ConfigError
 
 
 def gpu_index(device: str) -> int | None:
@@ -17,15 +16,29 @@ def gpu_index(device: str) -> int | None:
     return None if device == "cpu" else int(match[1] or 0)
 
 
-def torch_device(device: str) -> "torch.device":
-    """`device` for PyTorch, or the reason why it cannot be used."""
-    import torch
+def available_threads(root: Path = Path("/")) -> int:
+    """The CPUs in the affinity mask, capped by any cgroup quota above the process."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # Rounded down: threads that outrun a quota are throttled, which shows in tail latency.
+    return max(min([cpus or 1, *map(math.floor, _quotas(root))]), 1)
 
-    index = gpu_index(device)
-    if index is None:
-        return torch.device("cpu")
-    if torch.version.cuda is None:
-        raise BackendError(f"cannot use {device}: PyTorch {torch.__version__} is a CPU-only build")
-    if index >= (count := torch.cuda.device_count()):
-        raise BackendError(f"cannot use {device}: PyTorch sees {count} GPUs; check nvidia-smi")
-    return torch.device("cuda", index)
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:  # not Linux, or no such controller
+        return []
+
+
+def _quotas(root: Path) -> list[float]:
+    groups = [line.split(":", 2)[-1].lstrip("/") for line in _words(root / "proc/self/cgroup")]
+    folders = {Path()} | {p for group in groups for p in (Path(group), *Path(group).parents)}
+    mount, quotas = root / "sys/fs/cgroup", []
+    for folder in folders:
+        v1 = mount / "cpu" / folder
+        words = _words(mount / folder / "cpu.max") or (
+            _words(v1 / "cpu.cfs_quota_us") + _words(v1 / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and words[0].isdigit():  # "max" and -1 mean no limit
+            quotas.append(int(words[0]) / int(words[1]))
+    return quotas

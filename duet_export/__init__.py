@@ -3,7 +3,6 @@
 import logging
 from typing import TYPE_CHECKING
 
-from duet_core import __version__
 from duet_core.errors import (
     BackendError,
     ConfigError,
@@ -14,14 +13,15 @@ from duet_core.errors import (
     ParityError,
 )
 from duet_core.imports import lazy_attributes
+from duet_core.version import __version__
 
 if TYPE_CHECKING:
-    from duet_export.engine import build_engine
-    from duet_export.evaluation import evaluate
-    from duet_export.export import export_onnx
     from duet_export.runtime.forecaster import Forecaster
-    from duet_export.triton import write_triton_repository
-    from duet_export.verification import verify
+    from duet_export.workflows.engine import build_engine
+    from duet_export.workflows.evaluate import evaluate
+    from duet_export.workflows.export import export_onnx
+    from duet_export.workflows.triton import write_triton_repository
+    from duet_export.workflows.verify import verify
 
 __all__ = [
     "BackendError",
@@ -47,10 +47,10 @@ if not TYPE_CHECKING:
         __name__,
         {
             "Forecaster": "duet_export.runtime.forecaster",
-            "build_engine": "duet_export.engine",
-            "evaluate": "duet_export.evaluation",
-            "export_onnx": "duet_export.export",
-            "verify": "duet_export.verification",
-            "write_triton_repository": "duet_export.triton",
+            "build_engine": "duet_export.workflows.engine",
+            "evaluate": "duet_export.workflows.evaluate",
+            "export_onnx": "duet_export.workflows.export",
+            "verify": "duet_export.workflows.verify",
+            "write_triton_repository": "duet_export.workflows.triton",
         },
     )

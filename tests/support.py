@@ -16,8 +16,13 @@ from duet_core.config import resolve
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
+from duet_core.model import eager
 from duet_core.model.duet import Duet
-from duet_export.parity import probes
+from duet_export.backends.pytorch import eager_model
+from duet_export.backends.runner import LoadedModel
+from duet_export.formats.file import ModelFile
+from duet_export.reference import probes
+from duet_export.reference.describe import describe
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -76,8 +81,30 @@ def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, **settings):
 
 
 def histories(checkpoint, count, seed=5):
-    scaled = probes.ordinary(checkpoint.config, count, np.random.default_rng(seed))
+    scaled = probes.ordinary_history(checkpoint.config, count, np.random.default_rng(seed))
     return checkpoint.scaler.unscale(scaled).astype(np.float32)
+
+
+def forecast(module, scaler, history):
+    return eager.forecast(module, scaler, {"history": history})
+
+
+def scaled_input(module, scaler, history):
+    return eager.scaled_inputs(module, scaler, {"history": history})["history"]
+
+
+def as_model(function, checkpoint):
+    """A function from history to forecast, as a gate takes it."""
+    return LoadedModel(lambda inputs: {"forecast": function(**inputs)}, describe(checkpoint))
+
+
+def eager_function(checkpoint):
+    model = eager_model(checkpoint)
+    return lambda history: model.forecast({"history": history})
+
+
+def metadata_of(path):
+    return ModelFile.read(path).metadata
 
 
 def assert_parity(actual, expected, scaler):

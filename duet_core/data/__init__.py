@@ -1,1 +1,1 @@
-"""From a user's table to windows and scores. Nothing here imports torch."""
+"""Windows, splits, scalers, intervals and scores, in NumPy alone."""

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 from msgspec import Struct
 
-from duet_core.data.arrays import Float32, Floats
+from duet_core.data.arrays import Floats
 from duet_core.data.scaler import Scaler
+from duet_core.data.tensors import HISTORY, Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
 
@@ -36,16 +37,16 @@ class Intervals(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def calibrate(
-        cls, forecast: Callable[[Float32], Floats], windows: Windows, scaler: Scaler
+        cls, forecast: Callable[[Tensors], Floats], windows: Windows, scaler: Scaler
     ) -> "Intervals":
         cells = windows.horizon * len(scaler.std)
         windows = windows.spread_out(max(_MAX_SCORES // cells, 2 * windows_needed(LEVELS[-1])))
         scores = np.empty((cells, len(windows)), np.float32)
         done = 0
         for batch in windows.batches():
-            history = batch.history()
-            residual = np.abs(forecast(history) - batch.outcomes())
-            score = residual / _spread(history, scaler.std, SPREAD_FLOOR)
+            inputs = batch.inputs()
+            residual = np.abs(forecast(inputs) - batch.outcomes())
+            score = residual / _spread(inputs[HISTORY], scaler.std, SPREAD_FLOOR)
             scores[:, done : done + len(batch)] = score.reshape(-1, cells).T
             done += len(batch)
         scores.sort()  # NaN, from filled cells, goes last

@@ -1,61 +1,40 @@
-"""Running error sums, per horizon step and channel, in memory that no table can grow."""
+"""Running sums of errors, in memory that a longer table does not grow."""
 
-from typing import Any
+from collections import defaultdict
+from typing import Literal
 
 import numpy as np
 
-from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.arrays import Floats, Integers
+
+Breakdown = Literal["channel", "step", "entity"]
 
 
-def ratio(total: Any, count: Any) -> Any:
-    """`total / count` as plain numbers, with None where nothing was counted."""
-    with np.errstate(invalid="ignore"):
-        values = np.asarray(total / count)
-    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
+class Tally:
+    """Sums of named `[batch, horizon, channels]` quantities, by step and by entity."""
+
+    def __init__(self, horizon: int, entities: int, channels: int) -> None:
+        self._by_step: dict[str, Floats] = defaultdict(lambda: np.zeros((horizon, channels)))
+        self._by_entity: dict[str, Floats] = defaultdict(lambda: np.zeros((entities, channels)))
+
+    def add(self, entity: Integers, **quantities: Floats) -> None:
+        """NaN marks a cell that does not count."""
+        for name, values in quantities.items():
+            counted = ~np.isnan(values)
+            for key, cells in ((name, np.where(counted, values, 0)), (f"{name} count", counted)):
+                self._by_step[key] += cells.sum(0)
+                np.add.at(self._by_entity[key], entity, cells.sum(1))
+
+    def total(self, name: str, by: Breakdown | None, unit: Floats | float = 1.0) -> Floats:
+        """In each channel's `unit`."""
+        sums = (self._by_entity if by == "entity" else self._by_step)[name] / unit
+        axis = {None: None, "channel": 0, "step": 1, "entity": 1}[by]
+        return np.asarray(sums.sum(axis))
+
+    def mean(self, name: str, by: Breakdown | None, unit: Floats | float = 1.0) -> Floats:
+        """NaN where nothing was counted."""
+        return ratio(self.total(name, by, unit), self.total(f"{name} count", by))
 
 
-class Errors:
-    def __init__(self, horizon: int, std: Floats) -> None:
-        self._std = std
-        self.squared, self.absolute, self.count = np.zeros((3, horizon, len(std)))
-
-    def add(self, residual: Floats, observed: Booleans) -> Floats:
-        """Count raw `[batch, horizon, channels]` residuals, and return them in scaled units."""
-        scaled = np.where(observed, residual / self._std, 0)
-        self.squared += np.square(scaled).sum(0)
-        self.absolute += np.abs(scaled).sum(0)
-        self.count += observed.sum(0)
-        return scaled
-
-    def scores(self, axis: int | None = None) -> dict[str, Any]:
-        """Overall; or per channel with axis 0; or per step with axis 1."""
-        count = self.count.sum(axis)
-        return {
-            "mse": ratio(self.squared.sum(axis), count),
-            "mae": ratio(self.absolute.sum(axis), count),
-            "raw_mse": ratio((self.squared * self._std**2).sum(axis), count),
-            "raw_mae": ratio((self.absolute * self._std).sum(axis), count),
-        }
-
-
-class Coverage:
-    """How often an interval held the outcome, and how wide it was."""
-
-    def __init__(self, std: Floats) -> None:
-        self._std = std
-        self.held, self.width, self.count = np.zeros((3, len(std)))
-
-    def add(self, residual: Floats, half_width: Floats, observed: Booleans) -> None:
-        self.held += ((np.abs(residual) <= half_width) & observed).sum((0, 1))
-        self.width += (2 * half_width * observed).sum((0, 1))
-        self.count += observed.sum((0, 1))
-
-    def scores(self, per_channel: bool = False) -> dict[str, Any]:
-        sums = {
-            "coverage": 100 * self.held,
-            "width": self.width / self._std,
-            "raw_width": self.width,
-        }
-        if per_channel:
-            return {name: ratio(total, self.count) for name, total in sums.items()}
-        return {name: ratio(total.sum(), self.count.sum()) for name, total in sums.items()}
+def ratio(total: Floats, count: Floats) -> Floats:
+    return np.asarray(total / np.where(count == 0, np.nan, count))

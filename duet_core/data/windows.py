@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers
+from duet_core.data.tensors import HISTORY
 
 _BATCH_VALUES = 2**20
 
@@ -31,6 +32,10 @@ class Windows:
 
     def history(self) -> Float32:
         return np.ascontiguousarray(self._take(0, self.lookback), dtype=np.float32)
+
+    def inputs(self) -> dict[str, Float32]:
+        """What a model takes to forecast these windows."""
+        return {HISTORY: self.history()}
 
     def future(self) -> Floats:
         return self._take(self.lookback, self.horizon)
@@ -63,3 +68,9 @@ class Windows:
         used = edges.cumsum()[:-1] > 0
         starts = used.cumsum()[self.starts] - 1
         return Windows(self.values[used], starts, self.lookback, self.horizon)
+
+
+def touching(rows: Booleans, starts: Integers, length: int) -> Booleans:
+    """Which windows hold one of these rows."""
+    before = np.concatenate([[0], np.cumsum(rows)])
+    return np.asarray(before[starts + length] > before[starts])

@@ -54,7 +54,7 @@ class Duet(nn.Module):
         self.head = nn.Linear(config.width, config.horizon)
         self.head_dropout = Dropout(config.head_dropout, literal)
 
-    def forward(self, history: Tensor, given: Overrides = _NONE) -> Output:
+    def forward(self, history: Tensor, *, given: Overrides = _NONE) -> Output:
         config = self.config
         series = rearrange(history, "b l n -> b n l").contiguous()
         together = 1 if config.channel_independent else config.channels  # channels sharing gates

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-from duet_core.constants import DISTANCE_EPSILON, MAX_PROBABILITY
+from duet_core.model.constants import DISTANCE_EPSILON, MAX_PROBABILITY
 
 _BLOCK_VALUES = 2**25
 

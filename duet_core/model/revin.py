@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from duet_core.constants import GAIN_EPSILON, VARIANCE_EPSILON
+from duet_core.model.constants import GAIN_EPSILON, VARIANCE_EPSILON
 
 
 class Moments(NamedTuple):

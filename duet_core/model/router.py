@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-from duet_core.constants import GATE_EPSILON
+from duet_core.model.constants import GATE_EPSILON
 
 
 class Routing(NamedTuple):

@@ -6,7 +6,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-from duet_core.constants import MASKED_SCORE, NORM_EPSILON
+from duet_core.model.constants import MASKED_SCORE, NORM_EPSILON
 from duet_core.model.kernels import Dropout, Linear
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from duet_core import __version__
 from duet_core.errors import DuetError
 from duet_core.imports import naming_extras
+from duet_core.version import __version__
 from duet_export.cli import exporting, forecasting, looking, training
 
 

@@ -50,10 +50,10 @@ def onnx(
     **arguments: Any,
 ) -> None:
     """Export a checkpoint, ours or the DUET authors', to a verified ONNX file."""
-    from duet_core.authors import import_checkpoint
-    from duet_core.checkpoint import Checkpoint, is_ours, load_tensors
     from duet_core.files import check_writable
-    from duet_export.export import export_onnx
+    from duet_core.training.authors import import_checkpoint
+    from duet_core.training.checkpoint import Checkpoint, is_ours, load_tensors
+    from duet_export.workflows.export import export_onnx
 
     output = output or _beside(checkpoint, arguments["precision"], ".onnx")
     importing = {
@@ -95,7 +95,7 @@ def onnx(
 @options.stack(_GRAPH, options.device, options.as_json, options.table)
 def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) -> None:
     """Build a TensorRT engine from a checkpoint or an ONNX file."""
-    from duet_export.engine import build_engine
+    from duet_export.workflows.engine import build_engine
 
     output = output or _beside(model, arguments["precision"], ".engine")
     report = build_engine(model, output, **arguments)
@@ -119,7 +119,7 @@ def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) ->
 @options.stack(options.data, options.device, options.as_json, options.table)
 def verify(model: str, as_json: bool, **arguments: Any) -> None:
     """Check a file that is already written. Without --against this needs no PyTorch."""
-    from duet_export.verification import verify as run
+    from duet_export.workflows.verify import verify as run
 
     report = run(model, **arguments)
     emit(report, as_json, [*gate_lines(report), f"{model} passes"])
@@ -137,7 +137,7 @@ def verify(model: str, as_json: bool, **arguments: Any) -> None:
 @options.stack(options.device, options.as_json)
 def triton(model: str, output: str, as_json: bool, **arguments: Any) -> None:
     """Add a model to a Triton Inference Server repository, as its next version."""
-    from duet_export.triton import write_triton_repository
+    from duet_export.workflows.triton import write_triton_repository
 
     report = write_triton_repository(model, output, **arguments)
     wrote = f"wrote version {report['version']} of {report['folder']} ({report['backend']} backend)"

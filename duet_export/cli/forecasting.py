@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from duet_core.data.options import TableOptions
+from duet_core.tables.options import TableOptions
 from duet_export.cli import options
 from duet_export.cli.printing import emit, evaluation_lines, note, write_stdout
 
@@ -30,21 +30,21 @@ def predict(
     **where: Any,
 ) -> None:
     """Forecast past the end of a table (a path, or - for stdin)."""
-    from duet_core.data.writer import choose_format, encode
     from duet_core.files import check_writable, write_whole
-    from duet_export.runtime.forecaster import Forecaster
-    from duet_export.runtime.frames import forecast_table
+    from duet_core.tables.writer import choose_format, encode
+    from duet_export.backends.registry import open_model
+    from duet_export.runtime.frames import Request, forecast_table
 
     output = None if output == "-" else output
     form = choose_format(output, form)
     if output:
         check_writable(output, model, data)
     if plot:
-        from duet_export import plots
+        from duet_export.cli import plots
 
         plots.check_plot(plot, model, data, output)
-    with Forecaster.load(model, **where) as forecaster:
-        result = forecast_table(forecaster, data, table, horizon, level, target)
+    with open_model(model, **where) as loaded:
+        result = forecast_table(loaded, data, table, Request(horizon, list(level), target))
     content = encode(result.frame(), form)
     if plot:
         plots.plot_forecast(result, plot)
@@ -72,17 +72,18 @@ def evaluate(
     model: str, data: str, by: tuple[str, ...], plot: str | None, as_json: bool, **given: Any
 ) -> None:
     """Score a model on every window of a table's test part, beside naive baselines."""
-    from duet_export.evaluation import score, select
-    from duet_export.runtime.forecaster import Forecaster
+    from duet_export.backends.registry import open_model
+    from duet_export.workflows.evaluate import score
+    from duet_export.workflows.selection import Scope, select
 
     if plot:
-        from duet_export import plots
+        from duet_export.cli import plots
 
         plots.check_plot(plot, model, data)
-    with Forecaster.load(model, device=given["device"], threads=given["threads"]) as forecaster:
-        chosen = (given[key] for key in ("part", "split", "rows", "target", "table"))
-        selection = select(forecaster, data, *chosen)
-        report = score(forecaster, selection, given["level"] or None, given["season"])
+    scope = Scope(**{key: given[key] for key in ("part", "split", "rows", "target")})
+    with open_model(model, given["device"], given["threads"]) as loaded:
+        selection = select(loaded.metadata, data, given["table"], scope)
+        report = score(loaded, selection, given["level"] or None, given["season"]).as_dict()
         if plot:
-            plots.plot_evaluation(report, selection, forecaster.predict, plot)
+            plots.plot_evaluation(report, selection, loaded.forecast, plot)
     emit(report, as_json, evaluation_lines(report, by))

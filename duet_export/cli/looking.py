@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from duet_core.data.options import TableOptions
 from duet_core.errors import ConfigError
+from duet_core.tables.options import TableOptions
 from duet_export.cli import options
 from duet_export.cli.printing import bench_lines, emit, inspection_lines
 
@@ -26,21 +26,18 @@ def inspect(
     model: str, data: str | None, plot: str | None, as_json: bool, table: TableOptions
 ) -> None:
     """Print what a file holds and, with --data, how the model routes and masks."""
-    from duet_export.inspection import decisions, summarise
-    from duet_export.runtime.loading import ModelFile
+    from duet_export.formats.file import ModelFile
+    from duet_export.workflows.inspect import inspect as run
 
     if plot:
         if data is None:
             raise ConfigError(
                 "--plot shows what the model decides on real rows, so it needs --data"
             )
-        from duet_export import plots
+        from duet_export.cli import plots
 
         plots.check_plot(plot, model, data)
-    file = ModelFile.read(model)
-    report = summarise(file)
-    if data is not None:
-        report["decisions"] = decisions(file, data, table)
+    report = run(ModelFile.read(model), data, table).as_dict()
     if plot:
         plots.plot_decisions(report["decisions"], plot)
     emit(report, as_json, inspection_lines(report))
@@ -67,15 +64,17 @@ def bench(
     Name the checkpoint too, to get speed-ups over eager PyTorch.
     """
     from duet_core.files import check_writable, write_whole
-    from duet_export.bench import bench as run
+    from duet_export.workflows.bench import BenchOptions
+    from duet_export.workflows.bench import bench as run
 
     if output:
         check_writable(output, *models, arguments["data"])
     if plot:
-        from duet_export import plots
+        from duet_export.cli import plots
 
         plots.check_plot(plot, *models, output)
-    report = run(models, sorted(set(batch)), device, **arguments)
+    wanted = BenchOptions(batches=sorted(set(batch)), devices=device, **arguments)
+    report = run(models, wanted).as_dict()
     if output:
         write_whole(output, json.dumps(report, indent=1).encode())
     if plot:

@@ -15,9 +15,9 @@ from duet_export.cli.printing import emit, note
 @click.option("--rows", type=click.IntRange(1, 10**6), default=6000, show_default=True)
 def sample(output: str, rows: int) -> None:
     """Write a made-up hourly table to try things on."""
-    from duet_core.data.sample import sample_table
-    from duet_core.data.writer import choose_format, encode
     from duet_core.files import write_whole
+    from duet_core.tables.sample import sample_table
+    from duet_core.tables.writer import choose_format, encode
 
     content = encode(sample_table(rows), choose_format(output, None))
     if Path(output).is_file() and Path(output).read_bytes() != content:
@@ -47,8 +47,8 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
     """Train on a table (a path, or - for stdin) and write a checkpoint."""
     import torch
 
-    from duet_core.training import train as run
-    from duet_export.runtime.threads import available_threads
+    from duet_core.devices import available_threads
+    from duet_core.training.run import train as run
 
     torch.set_num_threads(threads or min(available_threads(), torch.get_num_threads()))
     given = {name: value for name, value in arguments.items() if value is not None}
@@ -57,8 +57,7 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
     except KeyboardInterrupt:
         note(f"\nstopped. {output} keeps the best finished epoch, if any; --resume continues it")
         raise SystemExit(130) from None
-    epochs, kept = len(checkpoint.epochs), checkpoint.kept_epoch
-    loss = checkpoint.epochs[kept - 1].validation_loss
+    epochs, kept, loss = len(checkpoint.epochs), checkpoint.kept_epoch, checkpoint.validation_loss
     emit(
         {"output": output, "epochs": epochs, "kept_epoch": kept, "validation_loss": loss},
         as_json,

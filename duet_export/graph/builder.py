@@ -1,7 +1,8 @@
-"""A thin way to write ONNX nodes as expressions."""
+"""Writing ONNX nodes as expressions: `distances - nearest * reach` appends a Mul and a Sub."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,93 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
+from duet_export.formats.signature import Shapes, Signature
+
 # The first opset with LayerNormalization. Newer numbers would only shut out older runtimes.
 OPSET = 17
 IR_VERSION = 8
 
 
-class Builder:
-    """Values are tensor names. `graph.Add(a, b)` appends a node and returns its output."""
+@dataclass(frozen=True)
+class Value:
+    """A tensor in a graph. A number or array beside it becomes a constant of its type."""
 
+    graph: "Builder"
+    name: str
+    dtype: DTypeLike
+
+    __array_ufunc__ = None  # so that NumPy leaves `array @ value` to this class
+
+    def op(self, operator: str, *others: "Operand", **attributes: Any) -> "Value":
+        """Any operator whose first input and whose result have this value's type."""
+        return self.graph.node(operator, [self, *map(self._like, others)], self.dtype, attributes)
+
+    def _like(self, other: "Operand") -> "Value":
+        return other if isinstance(other, Value) else self.graph.constant(other, self.dtype)
+
+    def __add__(self, other: "Operand") -> "Value":
+        return self.op("Add", other)
+
+    def __sub__(self, other: "Operand") -> "Value":
+        return self.op("Sub", other)
+
+    def __mul__(self, other: "Operand") -> "Value":
+        return self.op("Mul", other)
+
+    def __truediv__(self, other: "Operand") -> "Value":
+        return self.op("Div", other)
+
+    def __matmul__(self, other: "Operand") -> "Value":
+        return self.op("MatMul", other)
+
+    def __rmatmul__(self, other: ArrayLike) -> "Value":
+        return self._like(other) @ self
+
+    def __lt__(self, other: "Operand") -> "Value":
+        return self.op("Less", other).typed(np.bool_)
+
+    def __gt__(self, other: "Operand") -> "Value":
+        return self.op("Greater", other).typed(np.bool_)
+
+    def equals(self, other: "Operand") -> "Value":
+        return self.op("Equal", other).typed(np.bool_)
+
+    def typed(self, dtype: DTypeLike) -> "Value":
+        """The result of an operator that changes the type. Writes no node."""
+        return replace(self, dtype=dtype)
+
+    def cast(self, dtype: DTypeLike) -> "Value":
+        if np.dtype(dtype) == np.dtype(self.dtype):
+            return self
+        return self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).typed(dtype)
+
+    def reshape(self, *shape: int) -> "Value":
+        return self.op("Reshape", self.graph.constant(shape, np.int64))
+
+    def transpose(self, *order: int) -> "Value":
+        return self.op("Transpose", perm=order)
+
+    def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Value":
+        bounds = (self.graph.constant([n], np.int64) for n in (start, stop, axis, step))
+        return self.op("Slice", *bounds)
+
+    def mean(self, axis: int, keep: bool = True) -> "Value":
+        return self.op("ReduceMean", axes=[axis], keepdims=int(keep))
+
+    def sqrt(self) -> "Value":
+        return self.op("Sqrt")
+
+    def relu(self) -> "Value":
+        return self.op("Relu")
+
+    def softmax(self) -> "Value":
+        return self.op("Softmax", axis=-1)
+
+
+Operand = Value | ArrayLike
+
+
+class Builder:
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, onnx.TensorProto] = {}
@@ -29,48 +109,46 @@ class Builder:
         yield
         self._scope = outer
 
-    def __getattr__(self, operator: str) -> Any:
-        def node(*inputs: str, output: str | None = None, **attributes: Any) -> str:
-            name = f"{self._scope}/{operator}_{len(self._nodes)}"
-            self._nodes.append(
-                helper.make_node(operator, inputs, [output or name], name, **attributes)
-            )
-            return output or name
-
-        return node
+    def input(self, name: str) -> Value:
+        return Value(self, name, np.float32)
 
     def constant(
         self, value: ArrayLike, dtype: DTypeLike = np.float32, name: str | None = None
-    ) -> str:
+    ) -> Value:
         name = name or f"{self._scope}/constant_{len(self._constants)}"
         self._constants[name] = numpy_helper.from_array(np.asarray(value).astype(dtype), name)
-        return name
+        return Value(self, name, dtype)
 
-    def integers(self, *values: int) -> str:
-        return self.constant(values, np.int64)
+    def node(
+        self, operator: str, inputs: list[Value], dtype: DTypeLike, attributes: Mapping[str, Any]
+    ) -> Value:
+        name = f"{self._scope}/{operator}_{len(self._nodes)}"
+        taken = [value.name for value in inputs]
+        self._nodes.append(helper.make_node(operator, taken, [name], name, **attributes))
+        return Value(self, name, dtype)
 
-    def reshape(self, value: str, *shape: int) -> str:
-        return str(self.Reshape(value, self.integers(*shape)))
+    def named(self, value: Value, name: str) -> Value:
+        """Give a node's result a name that others can ask for."""
+        for node in self._nodes:
+            for names in (node.input, node.output):
+                names[:] = [name if one == value.name else one for one in names]
+        return replace(value, name=name)
 
-    def slice(self, value: str, axis: int, start: int, stop: int, step: int = 1) -> str:
-        return str(self.Slice(value, *(self.integers(n) for n in (start, stop, axis, step))))
-
-    def cast(self, value: str, dtype: DTypeLike, output: str | None = None) -> str:
-        to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        return str(self.Cast(value, to=to, output=output))
-
-    def model(
-        self, inputs: Mapping[str, list[int | str]], outputs: Mapping[str, list[int | str]]
-    ) -> onnx.ModelProto:
-        """The finished model, with float32 inputs and outputs of these shapes."""
-        taken, given = (
-            [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s) for n, s in side.items()]
-            for side in (inputs, outputs)
-        )
-        graph = helper.make_graph(self._nodes, "duet", taken, given, list(self._constants.values()))
+    def model(self, signature: Signature, outputs: Mapping[str, Value]) -> onnx.ModelProto:
+        for name in signature.outputs:
+            self.named(outputs[name], name)
+        inputs, results = _declared(signature.inputs), _declared(signature.outputs)
+        constants = list(self._constants.values())
         return helper.make_model(
-            graph,
+            helper.make_graph(self._nodes, "duet", inputs, results, constants),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="duet-export",
         )
+
+
+def _declared(shapes: Shapes) -> list[onnx.ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
+        for name, shape in shapes.items()
+    ]

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from duet_core.config import ModelConfig
-from duet_core.constants import GAIN_EPSILON, MASKED_SCORE
 from duet_core.data.arrays import Float32, Floats
+from duet_core.model.constants import GAIN_EPSILON, MASKED_SCORE
 
 if TYPE_CHECKING:
-    from duet_core.checkpoint import Checkpoint
+    from duet_core.training.checkpoint import Checkpoint
 
 Folded = dict[str, Float32]  # matrices are [inputs, outputs]
 _Exact = dict[str, Floats]
@@ -108,8 +108,9 @@ def with_hidden_width(weights: Folded, width: int) -> Folded:
     for name, value in weights.items():
         if (axis := axes.get(name.partition(".")[2])) is not None:
             kept = value.take(range(min(width, value.shape[axis])), axis)
-            extra = [(0, (width - kept.shape[axis]) * (n == axis)) for n in range(kept.ndim)]
-            resized[name] = np.pad(kept, extra)
+            padding = [(0, 0)] * kept.ndim
+            padding[axis] = (0, width - kept.shape[axis])
+            resized[name] = np.pad(kept, padding)
     return resized
 
 

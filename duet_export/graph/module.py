@@ -6,16 +6,16 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
 
-from duet_core.config import ModelConfig
-from duet_core.constants import (
+from duet_core.data.tensors import FORECAST
+from duet_core.model.constants import (
     DISTANCE_EPSILON,
     GATE_EPSILON,
     MAX_PROBABILITY,
     NORM_EPSILON,
     VARIANCE_EPSILON,
 )
-from duet_core.data.scaler import Scaler
 from duet_core.model.mask import gram_distances
+from duet_export.formats.metadata import Metadata
 from duet_export.graph.folding import Folded, rank_matrix, score_lift, split_mean
 from duet_export.graph.spectrum import half_fourier
 
@@ -23,11 +23,12 @@ _DIRECT_VALUES = 2**20
 
 
 class FoldedDuet(nn.Module):
-    """Raw `[batch, lookback, channels]` to raw `[batch, horizon, channels]`."""
+    """Takes the signature's raw inputs as keywords, and gives its outputs by name."""
 
-    def __init__(self, weights: Folded, config: ModelConfig, scaler: Scaler) -> None:
+    def __init__(self, weights: Folded, metadata: Metadata) -> None:
         super().__init__()
-        self.config = config
+        self.config = config = metadata.model
+        scaler = metadata.scaling
         high, low = split_mean(scaler.mean)
         cosine, sine = half_fourier(config.lookback)
         # On a GPU a second kernel costs more than the arithmetic that the symmetry saves.
@@ -53,7 +54,7 @@ class FoldedDuet(nn.Module):
         bias = getattr(self, f"{name}.bias".replace(".", "_"), None)
         return functional.linear(rows, self._get(f"{name}.weight").T, bias)
 
-    def forward(self, history: Tensor) -> Tensor:
+    def forward(self, history: Tensor) -> dict[str, Tensor]:
         config, get = self.config, self._get
         series = ((history - get("high") - get("low")) / get("std")).mT.contiguous()
         gates = self._route(series if config.channel_independent else series.mean(1, keepdim=True))
@@ -72,7 +73,7 @@ class FoldedDuet(nn.Module):
             tokens = functional.layer_norm(tokens, [config.width], eps=NORM_EPSILON)
 
         plain = (self._dense(tokens, "head") - get("revin.shift")) * get("revin.inverse_gain")
-        return (plain * spread + mean).mT * get("std") + first
+        return {FORECAST: (plain * spread + mean).mT * get("std") + first}
 
     def _route(self, rows: Tensor) -> Tensor:
         logits = (rows @ self._get("router.hidden")).relu() @ self._get("router.logits")

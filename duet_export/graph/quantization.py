@@ -22,13 +22,13 @@ class QuantizedLayer:
 class InputStatistics:
     """The range and second moments of what one layer reads."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self) -> None:
         self.low = self.high = 0.0
-        self.moments = np.zeros((width, width))
+        self.moments: Floats = np.zeros(())
 
     def add(self, rows: Float32) -> None:
         self.low, self.high = min(self.low, float(rows.min())), max(self.high, float(rows.max()))
-        self.moments += rows.T @ rows
+        self.moments = self.moments + (rows.T @ rows).astype(np.float64)
 
 
 def quantize(weight: Floats, inputs: InputStatistics, symmetric: bool) -> QuantizedLayer:

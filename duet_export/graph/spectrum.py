@@ -1,10 +1,9 @@
 """The magnitudes of `rfft`, as products with fixed matrices."""
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from duet_core.data.arrays import Floats
-from duet_export.graph.builder import Builder
+from duet_export.graph.builder import Value
 
 # ONNX Runtime cuts longer sums into blocks that can differ between columns. Copies of a channel
 # would then no longer get the very same spectrum.
@@ -12,13 +11,13 @@ _LONGEST_SUM = 128
 _WORTH_TWO_STAGES = 3  # times less arithmetic, to pay for two transposes
 
 
-def magnitudes(graph: Builder, rows: str, steps: int, dtype: DTypeLike) -> str:
+def magnitudes(rows: Value, steps: int) -> Value:
     """`[rows, steps]` to `[rows, steps // 2 + 1]`."""
     # ONNX Runtime 1.17 would fuse the float64 transposes into a kernel that it does not have.
-    segments = count_segments(steps) if dtype is np.float32 else None
+    segments = count_segments(steps) if rows.dtype is np.float32 else None
     if segments is None:
-        return _by_symmetry(graph, rows, steps, dtype)
-    return _in_two_stages(graph, rows, steps, segments)
+        return _by_symmetry(rows, steps)
+    return _in_two_stages(rows, steps, segments)
 
 
 def count_segments(steps: int) -> int | None:
@@ -45,16 +44,14 @@ def half_fourier(steps: int) -> tuple[Floats, Floats]:
     return cosine, sine
 
 
-def _by_symmetry(graph: Builder, rows: str, steps: int, dtype: DTypeLike) -> str:
+def _by_symmetry(rows: Value, steps: int) -> Value:
     cosine, sine = half_fourier(steps)
     half = len(cosine)
-    early, late = graph.slice(rows, 1, 0, half), graph.slice(rows, 1, -1, -half - 1, -1)
-    real = graph.MatMul(graph.Add(early, late), graph.constant(cosine, dtype))
-    imaginary = graph.MatMul(graph.Sub(early, late), graph.constant(sine, dtype))
-    return _length(graph, real, imaginary)
+    early, late = rows.slice(1, 0, half), rows.slice(1, -1, -half - 1, -1)
+    return _length((early + late) @ cosine, (early - late) @ sine)
 
 
-def _in_two_stages(graph: Builder, rows: str, steps: int, segments: int) -> str:
+def _in_two_stages(rows: Value, steps: int, segments: int) -> Value:
     """One Cooley-Tukey step: a transform across the segments, then one along them.
 
     Bin k needs only frequency k % segments of the first. A real series needs only the lower
@@ -63,21 +60,19 @@ def _in_two_stages(graph: Builder, rows: str, steps: int, segments: int) -> str:
     length, coarse = steps // segments, np.arange(segments // 2 + 1)
     angles = 2 * np.pi * np.outer(coarse, np.arange(segments)) / segments
     across = np.stack([np.cos(angles), -np.sin(angles)], 1).reshape(-1, segments)
-    columns = graph.reshape(graph.Transpose(rows, perm=[1, 0]), segments, -1)
-    parts = graph.MatMul(graph.constant(across), columns)
-    parts = graph.reshape(parts, len(coarse), 2 * length, -1)  # real steps, then imaginary
+    columns = rows.transpose(1, 0).reshape(segments, -1)
+    parts = (across @ columns).reshape(len(coarse), 2 * length, -1)  # real steps, then imaginary
 
     bins = coarse[:, None] + segments * np.arange(length)
     angles = 2 * np.pi * bins[:, :, None] * np.arange(length) / steps
     cosine, sine = np.cos(angles), np.sin(angles)
-    real = graph.MatMul(graph.constant(np.concatenate([cosine, sine], 2)), parts)
-    imaginary = graph.MatMul(graph.constant(np.concatenate([-sine, cosine], 2)), parts)
+    real = np.concatenate([cosine, sine], 2) @ parts
+    imaginary = np.concatenate([-sine, cosine], 2) @ parts
 
-    unordered = graph.reshape(_length(graph, real, imaginary), bins.size, -1)
+    unordered = _length(real, imaginary).reshape(bins.size, -1)
     _, order = np.unique(np.minimum(bins, steps - bins), return_index=True)
-    ordered = graph.Gather(unordered, graph.constant(order, np.int32))
-    return str(graph.Transpose(ordered, perm=[1, 0]))
+    return unordered.op("Gather", rows.graph.constant(order, np.int32)).transpose(1, 0)
 
 
-def _length(graph: Builder, real: str, imaginary: str) -> str:
-    return str(graph.Sqrt(graph.Add(graph.Mul(real, real), graph.Mul(imaginary, imaginary))))
+def _length(real: Value, imaginary: Value) -> Value:
+    return (real * real + imaginary * imaginary).sqrt()

@@ -1,21 +1,19 @@
 """Whole ONNX files: the network at a precision, with its metadata."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx
+from msgspec.structs import replace
 from onnx import numpy_helper
 
-from duet_core import __version__
-from duet_core.data.arrays import Float32
 from duet_core.errors import ConfigError
-from duet_export.graph.builder import Builder
+from duet_core.version import __version__
+from duet_export.formats.metadata import METADATA_KEY, Distances, Metadata, Target
 from duet_export.graph.folding import Folded, with_hidden_width
 from duet_export.graph.network import write_network
 from duet_export.graph.precision import CalibrationLayers, Float16Layers, Float32Layers, Int8Layers
-from duet_export.graph.quantization import InputStatistics, QuantizedLayer, quantize
-from duet_export.runtime.metadata import INPUT, METADATA_KEY, Distances, Metadata, Target
-from duet_export.runtime.sessions import cpu_session
+from duet_export.graph.quantization import InputStatistics, quantize
 
 _DIRECT_CHANNELS = 12
 # Tiny, or straight before the output, where an error is not averaged away.
@@ -27,25 +25,34 @@ def choose_distances(channels: int, target: Target) -> Distances:
     return "direct" if target == "tensorrt" or channels <= _DIRECT_CHANNELS else "gram"
 
 
-def write_onnx(weights: Folded, metadata: Metadata, calibration: Iterable[Float32] = ()) -> bytes:
-    """The file that `metadata` describes. int8 needs batches of `calibration` windows."""
+def write_onnx(
+    weights: Folded, metadata: Metadata, statistics: Mapping[str, InputStatistics] | None = None
+) -> bytes:
+    """The file that `metadata` describes. int8 needs the `statistics` of each layer's input."""
     weights = with_hidden_width(weights, _hidden_width(metadata))
-    layers: Float32Layers
-    if metadata.precision == "int8":
-        quantized = _calibrate(weights, metadata, calibration)
-        layers = Int8Layers(Builder(), weights, quantized, qdq=metadata.target == "tensorrt")
-    elif metadata.precision == "fp16":
-        if any(np.abs(value).max() > np.finfo(np.float16).max for value in weights.values()):
-            raise ConfigError("some weights exceed the range of fp16; export in fp32")
-        layers = Float16Layers(Builder(), weights)
-    else:
-        layers = Float32Layers(Builder(), weights)
-    model = write_network(layers, metadata.model, metadata.scaling, metadata.distances)
+    model = write_network(_layers(weights, metadata, statistics or {}), metadata)
     model.producer_version = __version__
     model.metadata_props.add(key=METADATA_KEY, value=metadata.to_json())
     content: bytes = model.SerializeToString()
     onnx.checker.check_model(content, full_check=True)
     return content
+
+
+def _layers(
+    weights: Folded, metadata: Metadata, statistics: Mapping[str, InputStatistics]
+) -> Float32Layers:
+    if metadata.precision == "fp32":
+        return Float32Layers(weights)
+    if metadata.precision == "fp16":
+        if any(np.abs(value).max() > np.finfo(np.float16).max for value in weights.values()):
+            raise ConfigError("some weights exceed the range of fp16; export in fp32")
+        return Float16Layers(weights)
+    for_tensorrt = metadata.target == "tensorrt"
+    quantized = {
+        layer: quantize(weights[f"{layer}.weight"], inputs, for_tensorrt)
+        for layer, inputs in statistics.items()
+    }
+    return Int8Layers(weights, quantized, qdq=for_tensorrt)
 
 
 def _hidden_width(metadata: Metadata) -> int:
@@ -55,38 +62,35 @@ def _hidden_width(metadata: Metadata) -> int:
     return width + 16 if plain and width % 1024 == 0 else width
 
 
+def write_calibration_graph(weights: Folded, metadata: Metadata) -> tuple[bytes, dict[str, str]]:
+    """A float32 graph that also gives the input of each int8 layer, and those tensors' names."""
+    layers = CalibrationLayers(with_hidden_width(weights, metadata.model.ff_width))
+    distances = choose_distances(metadata.model.channels, "onnxruntime")
+    model = write_network(layers, replace(metadata, distances=distances))
+    tensors = {
+        layer: rows.name
+        for layer, rows in layers.inputs.items()
+        if not layer.endswith(_KEPT_IN_FLOAT)
+    }
+    return with_outputs(model.SerializeToString(), set(tensors.values())), tensors
+
+
 def read_weights(content: bytes) -> Folded:
     """The folded weights in an fp32 file, from which any other graph can be written."""
-    tensors = onnx.load_from_string(content).graph.initializer
-    return {
-        t.name: numpy_helper.to_array(t).astype(np.float32) for t in tensors if "/" not in t.name
-    }
+    weights = {}
+    for tensor in onnx.load_from_string(content).graph.initializer:
+        is_plain_constant = "/" in tensor.name  # named after its scope by the builder
+        if not is_plain_constant:
+            weights[tensor.name] = numpy_helper.to_array(tensor).astype(np.float32)
+    return weights
 
 
-def with_outputs(model: onnx.ModelProto, tensors: Iterable[str]) -> bytes:
-    """`model` with these float32 tensors as further outputs."""
+def with_outputs(content: bytes, tensors: Iterable[str]) -> bytes:
+    """The file with these float32 tensors as further outputs."""
+    model = onnx.load_from_string(content)
     for name in tensors:
         model.graph.output.append(
             onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
         )
-    content: bytes = model.SerializeToString()
-    return content
-
-
-def _calibrate(
-    weights: Folded, metadata: Metadata, batches: Iterable[Float32]
-) -> dict[str, QuantizedLayer]:
-    layers = CalibrationLayers(Builder(), weights)
-    distances = choose_distances(metadata.model.channels, "onnxruntime")
-    model = write_network(layers, metadata.model, metadata.scaling, distances)
-    inputs = {n: rows for n, rows in layers.inputs.items() if not n.endswith(_KEPT_IN_FLOAT)}
-    seen = {rows: InputStatistics(len(weights[f"{n}.weight"])) for n, rows in inputs.items()}
-    session = cpu_session(with_outputs(model, seen))
-    for batch in batches:
-        for tensor, rows in zip(seen, session.run(list(seen), {INPUT: batch}), strict=True):
-            seen[tensor].add(rows)
-    seen[inputs["experts"]].low, seen[inputs["experts"]].high = -1.0, 1.0  # true of any window
-    symmetric = metadata.target == "tensorrt"
-    return {
-        n: quantize(weights[f"{n}.weight"], seen[rows], symmetric) for n, rows in inputs.items()
-    }
+    extended: bytes = model.SerializeToString()
+    return extended

@@ -1,1 +1,1 @@
-"""Proving a runner against the eager model. Nothing here knows a backend."""
+"""The gates. They take a LoadedModel, and know no backend."""

@@ -1,117 +1,144 @@
 """The fp32 gate: every value within tolerance of the literal model, at several batch sizes."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-import torch
 
-from duet_core.checkpoint import Checkpoint
-from duet_core.data.arrays import Float32
+from duet_core.data.arrays import Floats
+from duet_core.data.tensors import HISTORY, Tensors, chunks, select
 from duet_core.data.windows import Windows
-from duet_core.errors import ParityError, listing
-from duet_export.parity import probes
-from duet_export.parity.oracle import MARGIN, Oracle, Truth
+from duet_core.errors import ParityError
+from duet_core.training.checkpoint import Checkpoint
+from duet_export.backends.runner import LoadedModel
+from duet_export.formats.selftest import allowed_error
+from duet_export.parity.gate import BoundaryWindow, Parity
+from duet_export.reference import probes
+from duet_export.reference.flips import MARGIN, explain
+from duet_export.reference.oracle import Oracle
+from duet_export.reference.probes import Probes
 
 _WORK = 4e11  # multiply-adds of the oracle to spend on real and ordinary windows
 _MAX_WINDOWS = 256
-_ALIKE = 3e-4  # relative distance
+_GROUP_VALUES = 2**23  # of inputs and outputs, held at a time
 # A forecast is a float32 number times its window's spread, so rounding grows with the spread.
 _WIDE_SPREAD = 30  # in scaled units
 
 
+@dataclass(frozen=True)
 class ExactGate:
-    """Computes the oracle's answers once; `check` then judges any runner against them."""
+    checkpoint: Checkpoint
+    real: Windows | None
 
-    def __init__(self, checkpoint: Checkpoint, real: Windows | None) -> None:
-        config, scaler = checkpoint.config, checkpoint.scaler
-        self._channels = checkpoint.schema.channels
-        self._oracle = Oracle(checkpoint)
-        count = int(np.clip(_WORK / self._oracle.work, 4, _MAX_WINDOWS))
-        histories = [] if real is None else list(real.spread_out(count).history())
-        self._real = len(histories)
-        synthetic = probes.ordinary(config, max(count // 8, 2), np.random.default_rng(1))
-        named = {f"real window {index}": window for index, window in enumerate(histories)}
-        for index, window in enumerate(scaler.unscale(synthetic).astype(np.float32)):
-            named[f"synthetic window {index}"] = window
-        named |= probes.degenerate(config, scaler)
-        named |= self._oracle.windows_for_idle_experts(np.stack(list(named.values())))
-        self._names, self._windows = list(named), np.stack(list(named.values()))
+    def check(self, model: LoadedModel) -> Parity:
+        metadata, oracle = model.metadata, Oracle(self.checkpoint)
+        comparison = _Comparison(model, oracle)
+        count = int(np.clip(_WORK / oracle.work, 4, _MAX_WINDOWS))
+        group = max(_GROUP_VALUES // metadata.signature.values, 3)
+
+        real_windows = 0
+        if self.real is not None:
+            real = self.real.spread_out(count)
+            real_windows = len(real)
+            for start in range(0, len(real), group):
+                part = real[start : start + group]
+                names = [f"real window {start + index}" for index in range(len(part))]
+                comparison.add(names, part.inputs())
+        synthetic = probes.ordinary(metadata, max(count // 8, 2), seed=1)
+        comparison.add_probes(synthetic + probes.degenerate(metadata), group)
+        if not comparison.reached.all():
+            idle = np.flatnonzero(~comparison.reached).tolist()
+            comparison.add_probes(oracle.probes_for(idle), group)
+
+        return Parity(
+            real_windows=real_windows,
+            synthetic_windows=comparison.windows - real_windows,
+            batch_sizes=sorted({1, 3, comparison.largest_batch}),
+            oracle="literal" if oracle.literal else "float64 Gram",
+            max_error=comparison.max_error,
+            tolerance_used=comparison.tolerance_used,
+            experts=oracle.config.experts,
+            experts_reached=np.flatnonzero(comparison.reached).tolist(),
+            boundary_windows=list(comparison.flipped.values()),
+        )
+
+
+class _Comparison:
+    """Compares groups of windows with the oracle, and keeps the figures."""
+
+    def __init__(self, model: LoadedModel, oracle: Oracle) -> None:
+        self._model, self._oracle, self._scaler = model, oracle, oracle.scaler
+        self.windows = self.largest_batch = 0
+        self.max_error = self.tolerance_used = 0.0
+        self.reached = np.zeros(oracle.config.experts, bool)
+        self.flipped: dict[str, BoundaryWindow] = {}
+
+    def add_probes(self, windows: Probes, group: int) -> None:
+        for start in range(0, len(windows.names), group):
+            span = slice(start, start + group)
+            self.add(windows.names[span], select(windows.inputs, span))
+
+    def add(self, names: list[str], inputs: Tensors) -> None:
+        expected, reached = self._oracle.forecasts(inputs)
+        self.reached |= reached
+        self.windows += len(names)
+        self.largest_batch = max(self.largest_batch, len(names))
         # Eager float32 often misses the tolerance on the huge spike's own channel. That probe
         # shows that the spike overflows nothing and spoils no other channel.
-        self._truths = [
-            self._oracle.truth(window, slice(1 if name == probes.HUGE_SPIKE else 0, None))
-            for name, window in named.items()
-        ]
+        compared = np.ones((len(names), 1, expected.shape[2]))
+        compared[np.equal(names, probes.HUGE_SPIKE), :, 0] = 0
+        allowed = allowed_error(expected, self._scaler)
 
-    def check(self, runner: Callable[[Float32], Float32]) -> dict[str, Any]:
-        """The figures of a pass, or ParityError."""
-        oracle, total = self._oracle, len(self._windows)
-        sizes = sorted({1, 3, total})
-        flipped: dict[str, dict[str, Any]] = {}
-        max_error = max_used = 0.0
-        for size in sizes:
-            batches = (self._windows[start : start + size] for start in range(0, total, size))
-            forecasts = np.concatenate([runner(batch) for batch in batches])
-            for name, truth, actual in zip(self._names, self._truths, forecasts, strict=True):
-                if actual.shape != truth.forecast.shape or not np.isfinite(actual).all():
-                    raise ParityError(f"parity failed on {name}: the forecast is not finite")
-                used = oracle.tolerance_used(actual, truth.forecast, truth.compared).max()
-                errors = np.abs(oracle.scaler.scale(actual) - truth.forecast)
-                error = errors[:, truth.compared].max(initial=0)
-                if used <= 1:
-                    max_used, max_error = max(max_used, used), max(max_error, error)
-                    continue
-                flips = oracle.explain(truth, actual)
-                if flips is None:
-                    raise ParityError(self._failure(name, size, truth, actual))
-                flipped[name] = {
-                    "window": name,
-                    "error": float(error),
-                    "routing_flips": sum(not flip.in_mask for flip in flips),
-                    "mask_flips": sum(flip.in_mask for flip in flips),
-                    "largest_margin": max(flip.margin for flip in flips),
-                }
-        reached = np.any([truth.chosen.any(0).numpy() for truth in self._truths], axis=0)
-        return {
-            "real_windows": self._real,
-            "synthetic_windows": total - self._real,
-            "batch_sizes": sizes,
-            "oracle": "literal" if oracle.literal else "float64 Gram",
-            "max_error": float(max_error),
-            "tolerance_used": float(max_used),
-            "experts": oracle.config.experts,
-            "experts_reached": np.flatnonzero(reached).tolist(),
-            "boundary_windows": list(flipped.values()),
-        }
+        for size in sorted({1, min(3, len(names)), len(names)}):
+            actual = np.concatenate([self._model.forecast(one) for one in chunks(inputs, size)])
+            if actual.shape != expected.shape or not np.isfinite(actual).all():
+                name = names[int(np.isfinite(actual).all((1, 2)).argmin())]
+                raise ParityError(f"parity failed on {name}: the forecast is not finite")
+            errors = np.abs(actual - expected) / self._scaler.std * compared
+            used, errors = (errors / allowed).max((1, 2)), errors.max((1, 2))
+            passed = used <= 1
+            self.tolerance_used = max(self.tolerance_used, float(used[passed].max(initial=0)))
+            self.max_error = max(self.max_error, float(errors[passed].max(initial=0)))
+            for index in np.flatnonzero(~passed).tolist():
+                window = select(inputs, slice(index, index + 1))
+                self._excuse(names[index], size, window, actual[index], compared[index])
 
-    def _failure(self, name: str, batch: int, truth: Truth, actual: Float32) -> str:
-        used = self._oracle.tolerance_used(actual, truth.forecast, truth.compared)
-        step, channel = np.unravel_index(used.argmax(), used.shape)
-        error = abs(self._oracle.scaler.scale(actual) - truth.forecast)[step, channel]
-        message = (
-            f"parity failed on {name} at batch size {batch}: channel {self._channels[channel]!r}, "
-            f"step {step + 1} is off by {error:.3g} in scaled units, {used.max():.3g} times the "
-            f"tolerance, and no decision within {MARGIN:g} of its boundary explains it"
-        )
-        spread = float(truth.history[0, :, channel].std(correction=0))
-        if spread <= _WIDE_SPREAD:
-            return message
-        return (
-            f"{message}. In that window the channel varies {spread:,.0f} times as much as in "
-            "training, where float32 rounding alone can pass the tolerance. Look for an outlier "
-            "such as -9999 in it, or name other rows with --data"
-        )
+    def _used(self, actual: Floats, compared: Floats, expected: Floats) -> Floats:
+        errors = np.abs(actual - expected) / self._scaler.std * compared
+        return np.asarray(errors / allowed_error(expected, self._scaler))
 
-    def indistinguishable(self) -> str | None:
-        """Channels whose mask float32 cannot decide: three or more that are nearly one."""
-        for truth in self._truths:
-            series = truth.history[0].T
-            spectra = torch.fft.rfft(series).abs()  # shifted or negated copies are alike too
-            gaps = torch.cdist(spectra, spectra) / spectra.norm(dim=1, keepdim=True).clamp(
-                min=1e-30
+    def _excuse(
+        self, name: str, size: int, window: Tensors, actual: Floats, compared: Floats
+    ) -> None:
+        """Record the flipped decisions that explain a window's error, or raise ParityError."""
+        truth = self._oracle.truth(window)
+        tolerance_used = partial(self._used, actual, compared)
+        errors = np.abs(actual - truth.forecast) / self._scaler.std * compared
+        flips = explain(self._oracle, truth, tolerance_used)
+        if flips is None:
+            used = tolerance_used(truth.forecast)
+            step, channel = divmod(int(used.argmax()), used.shape[1])
+            raise ParityError(
+                f"parity failed on {name} at batch size {size}: channel "
+                f"{self._model.metadata.table.channels[channel]!r}, step {step + 1} is off by "
+                f"{errors[step, channel]:.3g} in scaled units, {used.max():.3g} times the "
+                f"tolerance, and no decision within {MARGIN:g} of its boundary explains it"
+                + self._outlier_advice(window, channel)
             )
-            alike = (gaps < _ALIKE) & (series.std(1, correction=0) > 0)
-            if (counts := alike.sum(1)).max() >= 3:
-                return listing(self._channels[i] for i in alike[counts.argmax()].nonzero()[:, 0])
-        return None
+        self.flipped[name] = BoundaryWindow(
+            window=name,
+            error=float(errors.max()),
+            routing_flips=sum(not flip.in_mask for flip in flips),
+            mask_flips=sum(flip.in_mask for flip in flips),
+            largest_margin=max((flip.margin for flip in flips), default=0.0),
+        )
+
+    def _outlier_advice(self, window: Tensors, channel: int) -> str:
+        spread = self._scaler.scale(window[HISTORY][0])[:, channel].std()
+        if spread <= _WIDE_SPREAD:
+            return ""
+        return (
+            f". In that window the channel varies {spread:,.0f} times as much as in training, "
+            "where float32 rounding alone can pass the tolerance. Look for an outlier such as "
+            "-9999 in it, or name other rows with --data"
+        )

@@ -1,15 +1,15 @@
 """The gate for fp16 and int8: accuracy on real windows that calibration did not see."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from duet_core.data.arrays import Float32
+from duet_core.data.arrays import Floats
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError, ParityError
-from duet_export.parity import probes
-from duet_export.runtime.metadata import Metadata
+from duet_export.backends.runner import LoadedModel
+from duet_export.formats.metadata import Metadata
+from duet_export.parity.gate import Accuracy, check_finite
 
 MIN_SCORED = 256
 _MIN_CALIBRATION, _MAX_CALIBRATION = 32, 256
@@ -34,42 +34,53 @@ def divide(windows: Windows | None, metadata: Metadata) -> tuple[Windows, Window
     return windows[:cut].spread_out(calibration), windows[cut:].spread_out(scored)
 
 
-def check_reduced(
-    runner: Callable[[Float32], Float32],
-    fp32: Callable[[Float32], Float32],
-    windows: Windows,
-    metadata: Metadata,
-) -> dict[str, Any]:
-    """The figures of a pass, or ParityError."""
-    limits, scaler, precision = metadata.limits, metadata.scaling, metadata.precision
-    assert limits is not None
-    probes.check_finite(runner, metadata)
+@dataclass(frozen=True)
+class ReducedGate:
+    fp32: LoadedModel
+    windows: Windows
 
-    sums = np.zeros((3, metadata.model.channels))
-    for batch in windows.batches():
-        history, future = batch.history(), batch.future().astype(np.float64)
-        actual, reference = runner(history).astype(np.float64), fp32(history)
-        if not np.isfinite(actual).all():
-            raise ParityError(f"{precision} gives a value that is not finite on real windows")
-        gaps = np.stack([actual - future, reference - future, actual - reference]) / scaler.std
-        sums += np.square(gaps).sum((1, 2))
-    own, baseline, distance = sums / (len(windows) * windows.horizon)
-    increase = float(100 * (own.sum() - baseline.sum()) / max(baseline.sum(), 1e-30))
-    rms, channel = float(np.sqrt(distance.max())), metadata.table.channels[distance.argmax()]
-    if increase > limits.max_mse_increase or rms > limits.max_rms:
-        raise ParityError(
-            f"{precision} loses too much accuracy on {len(windows):,} windows: MSE changes by "
-            f"{increase:+.3f}% (limit {limits.max_mse_increase:g}%), and channel {channel!r} is "
-            f"{rms:.4f} RMS from fp32 (limit {limits.max_rms:g}). Use a higher precision or, if "
-            "that is acceptable, raise --max-mse-increase or --max-rms"
+    def check(self, model: LoadedModel) -> Accuracy:
+        metadata, limits = model.metadata, model.metadata.limits
+        assert limits is not None
+        check_finite(model)
+        mse, fp32_mse, squared_distances = self._errors(model)
+        increase = 100 * (mse - fp32_mse) / max(fp32_mse, 1e-30)
+        rms = float(np.sqrt(squared_distances.max()))
+        channel = metadata.table.channels[squared_distances.argmax()]
+        if increase > limits.max_mse_increase or rms > limits.max_rms:
+            raise ParityError(
+                f"{metadata.precision} loses too much accuracy on {len(self.windows):,} windows: "
+                f"MSE changes by {increase:+.3f}% (limit {limits.max_mse_increase:g}%), and "
+                f"channel {channel!r} is {rms:.4f} RMS from fp32 (limit {limits.max_rms:g}). Use a "
+                "higher precision or, if that is acceptable, raise --max-mse-increase or --max-rms"
+            )
+        return Accuracy(
+            windows=len(self.windows),
+            mse=mse,
+            fp32_mse=fp32_mse,
+            mse_increase=increase,
+            max_mse_increase=limits.max_mse_increase,
+            rms=rms,
+            rms_channel=channel,
+            max_rms=limits.max_rms,
         )
-    return {
-        "windows": len(windows),
-        "mse": float(own.mean()),
-        "fp32_mse": float(baseline.mean()),
-        "mse_increase": increase,
-        "max_mse_increase": limits.max_mse_increase,
-        "rms": rms,
-        "rms_channel": channel,
-        "max_rms": limits.max_rms,
-    }
+
+    def _errors(self, model: LoadedModel) -> tuple[float, float, Floats]:
+        """Both models' MSE, and each channel's mean squared distance between them. All scaled."""
+        std = model.metadata.scaling.std
+        own = baseline = 0.0
+        scored, distances = 0, np.zeros(len(std))
+        for batch in self.windows.batches():
+            inputs, outcomes = batch.inputs(), batch.future()
+            actual = model.forecast(inputs).astype(np.float64)
+            reference = self.fp32.forecast(inputs).astype(np.float64)
+            if not np.isfinite(actual).all():
+                raise ParityError(
+                    f"{model.metadata.precision} gives a value that is not finite on real windows"
+                )
+            own += float(np.nansum(np.square((actual - outcomes) / std)))
+            baseline += float(np.nansum(np.square((reference - outcomes) / std)))
+            scored += int(np.count_nonzero(~np.isnan(outcomes)))
+            distances += np.square((actual - reference) / std).sum((0, 1))
+        steps = len(self.windows) * self.windows.horizon
+        return own / scored, baseline / scored, distances / steps

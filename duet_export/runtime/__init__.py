@@ -1,1 +1,1 @@
-"""Running exported models. Only the runner for checkpoints imports torch; nothing imports onnx."""
+"""Forecasting arrays and tables with a loaded model."""

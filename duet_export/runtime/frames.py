@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Float32, Integers
 from duet_core.data.names import locate
-from duet_core.data.options import TableOptions, checked
-from duet_core.data.reader import read_table
 from duet_core.data.schema import Schema
-from duet_core.data.sources import Source, is_polars
-from duet_core.data.table import Table
+from duet_core.data.tensors import HISTORY
 from duet_core.errors import DataError, listing
-
-if TYPE_CHECKING:
-    from duet_export.runtime.forecaster import Forecaster
+from duet_core.tables.options import TableOptions, checked
+from duet_core.tables.reader import read_table
+from duet_core.tables.sources import Source, is_polars
+from duet_core.tables.table import Table
+from duet_core.tables.windowing import latest_windows
+from duet_export.backends.runner import LoadedModel
+from duet_export.runtime import arrays
 
 Names = str | Sequence[str] | None
 
@@ -25,6 +26,15 @@ Names = str | Sequence[str] | None
 def reported_channels(table: Table, schema: Schema, target: Names) -> list[int]:
     wanted = target or schema.targets
     return locate(wanted, table.channels, "channel") if wanted else list(range(len(table.channels)))
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to forecast from a table."""
+
+    horizon: int | None
+    levels: list[float]
+    target: Names
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,9 @@ class TableForecast:
     def times(self, steps: Integers) -> "pd.Index[Any]":
         """The times that lie `steps` after each entity's last row, entity by entity."""
         axis = self.table.axis
-        last = self.table.ticks[self.last_rows] * (axis.unit != "row")
+        last = self.table.ticks[self.last_rows]
+        if axis.unit == "row":  # without times, steps count from the forecast's start
+            last = np.zeros_like(last)
         return axis.times((last[:, None] + steps * axis.step).ravel())
 
     @property
@@ -71,44 +83,39 @@ class TableForecast:
 
 
 def forecast_table(
-    forecaster: "Forecaster",
-    source: Source,
-    options: TableOptions,
-    horizon: int | None,
-    levels: Sequence[float],
-    target: Names,
+    model: LoadedModel, source: Source, options: TableOptions, request: Request
 ) -> TableForecast:
-    if len(levels):
-        forecaster._intervals(levels, horizon)
-    schema = forecaster._metadata.table
-    table = read_table(source, options, schema)
-    channels = reported_channels(table, schema, target)
-    windows = table.latest(forecaster.lookback)
-    history = windows.history()
-    forecast = forecaster.predict(history, horizon)
-    bounds = {level: forecaster._bounds(history, forecast, level) for level in sorted(levels)}
-    last_rows = windows.starts + forecaster.lookback - 1
-    return TableForecast(table, last_rows, channels, history, forecast, bounds)
+    metadata = model.metadata
+    if request.levels:
+        arrays.intervals_for(metadata, request.levels, request.horizon)
+    table = read_table(source, options, metadata.table)
+    channels = reported_channels(table, metadata.table, request.target)
+    windows = latest_windows(table, metadata.model.lookback)
+    inputs = windows.inputs()
+    forecast = arrays.predict(model, inputs, request.horizon)
+    levels = sorted(request.levels)
+    bounds = {level: arrays.bounds(metadata, inputs, forecast, level) for level in levels}
+    last_rows = windows.starts + windows.lookback - 1
+    return TableForecast(table, last_rows, channels, inputs[HISTORY], forecast, bounds)
 
 
-def predict_frame(
-    forecaster: "Forecaster",
-    source: Source,
-    horizon: int | None,
-    level: float | Sequence[float] | None,
-    target: Names,
-    id_column: str | None,
-    time_column: str | None,
-    options: TableOptions | None,
-) -> Any:
-    options = checked(options)
-    options = replace(
+def table_options(
+    given: TableOptions | None, id_column: str | None, time_column: str | None
+) -> TableOptions:
+    options = checked(given)
+    return replace(
         options,
         id_column=id_column or options.id_column,
         time_column=time_column or options.time_column,
     )
-    levels = [] if level is None else np.ravel(level).tolist()
-    frame = forecast_table(forecaster, source, options, horizon, levels, target).frame()
+
+
+def as_levels(level: float | Sequence[float] | None) -> list[float]:
+    return [] if level is None else np.ravel(level).tolist()
+
+
+def like(source: Source, frame: pd.DataFrame) -> Any:
+    """`frame` in the library that `source` came from."""
     if not is_polars(source):
         return frame
     import polars

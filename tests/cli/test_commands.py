@@ -9,11 +9,10 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
-from duet_core.eager import scaled_input
 from duet_export import Forecaster
 from duet_export.cli import command
-from tests.export.stand_ins import write_stand_in_engine
-from tests.support import SMALL, case_folder, make_frame, python, shared
+from tests.export.backends.stand_ins import write_stand_in_engine
+from tests.support import SMALL, case_folder, make_frame, python, scaled_input, shared
 
 QUICK = ("--lookback", 24, "--horizon", 6, "--epochs", 1)
 

@@ -1,18 +1,26 @@
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from duet_core import Checkpoint, train
-from duet_export import Forecaster, build_engine, evaluate, export_onnx, verify
-from duet_export.runtime import cuda
-from duet_export.runtime.buckets import batch_sizes
-from duet_export.runtime.engine_runner import EngineRunner
-from duet_export.torch_runners import FoldedCudaRunner
-from tests.export.runner_contract import check_runner
-from tests.export.stand_ins import Context
+from duet_export import build_engine, evaluate, export_onnx, verify
+from duet_export.backends import cuda, engine
+from duet_export.backends.cuda_runner import CudaRunner, batch_sizes
+from duet_export.backends.onnx_cuda import OnnxProgram
+from duet_export.backends.pytorch_cuda import TorchProgram, folded_model
+from duet_export.backends.registry import open_model
+from duet_export.formats.file import ModelFile
+from duet_export.formats.signature import Signature
+from tests.export.backends.runner_contract import (
+    TOY,
+    ToyModule,
+    check_model,
+    check_toy_runner,
+    toy_onnx,
+)
+from tests.export.backends.stand_ins import INFO, PLAN, stand_in_tensorrt
 from tests.support import SYNTHETIC_CASES, TINY, histories, load_case, random_checkpoint
 
 pytestmark = pytest.mark.gpu
@@ -28,19 +36,20 @@ def checkpoint(request):
 def test_pytorch_under_a_cuda_graph_matches_eager(torch_cuda, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")  # as a host might
     checkpoint.save(tmp_path / "m.pt")
-    check_runner(Forecaster.load(tmp_path / "m.pt", device="cuda")._live(), checkpoint)
+    check_model(open_model(tmp_path / "m.pt", device="cuda"), checkpoint)
 
 
 def test_the_compiled_module_matches_eager(torch_cuda, trained):
-    runner = FoldedCudaRunner(trained.checkpoint, "cuda", compiled=True)
+    model = folded_model(trained.checkpoint, "cuda", compiled_for=[1])
     history = histories(trained.checkpoint, 1)
-    np.testing.assert_allclose(runner(history), trained.forecaster.predict(history), rtol=1e-5)
-    assert runner.device_seconds(1) > 0
+    actual = model.forecast({"history": history})
+    np.testing.assert_allclose(actual, trained.forecaster.predict(history), rtol=1e-5)
+    assert model.runner.device_seconds(1) > 0
 
 
 def test_onnxruntime_matches_eager(onnxruntime_cuda, checkpoint, tmp_path):
     export_onnx(checkpoint, tmp_path / "m.onnx")
-    check_runner(Forecaster.load(tmp_path / "m.onnx", device="cuda")._live(), checkpoint)
+    check_model(open_model(tmp_path / "m.onnx", device="cuda"), checkpoint)
 
 
 def test_onnxruntime_keeps_fp16_within_its_limits(onnxruntime_cuda, trained, tmp_path):
@@ -50,7 +59,7 @@ def test_onnxruntime_keeps_fp16_within_its_limits(onnxruntime_cuda, trained, tmp
 
 def test_an_engine_matches_eager(builder, checkpoint, tmp_path):
     assert build_engine(checkpoint, tmp_path / "m.engine", builder=builder, max_batch=8)["ran"]
-    check_runner(Forecaster.load(tmp_path / "m.engine")._live(), checkpoint)
+    check_model(open_model(tmp_path / "m.engine"), checkpoint)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -59,19 +68,29 @@ def test_a_reduced_engine_stays_within_its_limits(builder, precision, trained, t
     assert verify(tmp_path / "m.engine", against=trained.pt)["accuracy"]["rms"] <= 0.03
 
 
-def test_real_buffers_stream_and_graphs_with_a_stand_in_context(gpu):
-    checkpoint = random_checkpoint(lookback=8, horizon=8)
+def test_pytorch_takes_two_inputs_and_two_outputs(torch_cuda):
+    check_toy_runner(CudaRunner(TorchProgram(ToyModule()), "cuda", TOY, batch_sizes(1, 8)))
+
+
+def test_onnxruntime_takes_two_inputs_and_two_outputs(onnxruntime_cuda):
+    check_toy_runner(CudaRunner(OnnxProgram(toy_onnx()), "cuda", TOY, batch_sizes(1, 8)))
+
+
+def test_real_buffers_stream_and_graphs_with_a_stand_in_context(gpu, monkeypatch):
     enqueued = []
 
-    def copy_on_the_gpu(source, target, shape, stream):
-        enqueued.append(shape[0])
-        cuda.call("cuMemcpyDtoDAsync", target, source, 4 * int(np.prod(shape)), stream)
+    def copy_on_the_gpu(addresses, shapes, stream):
+        enqueued.append(shapes["x"][0])
+        size = 4 * int(np.prod(shapes["x"]))
+        cuda.call("cuMemcpyDtoDAsync", addresses["y"], addresses["x"], size, stream)
 
-    contexts = SimpleNamespace(create=lambda: Context(copy_on_the_gpu), errors=lambda: "")
-    runner = EngineRunner(cuda.Gpu(0), contexts, checkpoint.config, batch_sizes(1, 4))
-    batches = [histories(checkpoint, size, seed) for seed in range(20) for size in (1, 3, 10)]
+    monkeypatch.setattr(engine, "import_tensorrt", lambda _: stand_in_tensorrt(copy_on_the_gpu))
+    program = engine.EngineProgram(ModelFile("engine", PLAN), INFO)
+    runner = CudaRunner(program, "cuda", Signature({"x": (8,)}, {"y": (8,)}), batch_sizes(1, 4))
+    generator = np.random.default_rng(0)
+    batches = [generator.random((size, 8), np.float32) for size in (1, 3, 10) * 20]
     with ThreadPoolExecutor(4) as pool:
-        np.testing.assert_equal(list(pool.map(runner, batches)), batches)
+        np.testing.assert_equal(list(pool.map(lambda x: runner({"x": x})["y"], batches)), batches)
     # Once to warm up and once to capture. Every later run replays the graph.
     assert sorted(enqueued) == [1, 1, 2, 2, 3, 3, 4, 4]
     assert runner.device_seconds(4) > 0

@@ -2,14 +2,17 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import onnx
 import pytest
 
-from duet_export import BackendError, build_engine, engine, export_onnx, plan
-from duet_export.runtime.cuda import gpu_name
-from tests.support import CASES, ROOT, load_case, python, random_checkpoint
+from duet_export import BackendError, build_engine, export_onnx
+from duet_export.backends import plan
+from duet_export.backends.cuda import gpu_name
+from duet_export.formats.signature import Signature
+from duet_export.workflows import engine
+from tests.export.backends.runner_contract import TOY, toy_onnx
+from tests.support import CASES, ROOT, load_case, metadata_of, python, random_checkpoint
 
 pytestmark = pytest.mark.integration
 trt = pytest.importorskip("tensorrt_rtx")
@@ -107,13 +110,17 @@ def test_what_cannot_be_built_is_refused_by_name(cli, trained, flags, phrase):
 
 
 def test_parser_and_builder_errors_are_passed_on(trained):
-    model, config = onnx.load(trained.onnx), trained.checkpoint.config
-    wrong = SimpleNamespace(lookback=5, channels=config.channels)
+    model, signature = onnx.load(trained.onnx), metadata_of(trained.onnx).signature
+    wrong = Signature({"history": (5, 3)}, {})
     with pytest.raises(BackendError, match=r"could not build the engine:\n.+"):
-        plan.build_plan(model.SerializeToString(), wrong, (1, 1, 1), plan.BuildOptions("rtx"))
+        plan.build_plan(
+            model.SerializeToString(), wrong, plan.Batches(1, 1, 1), plan.BuildOptions("rtx")
+        )
     model.graph.node[3].op_type = "NoSuchOperator"
     with pytest.raises(BackendError, match="(?s)could not parse.*NoSuchOperator"):
-        plan.build_plan(model.SerializeToString(), config, (1, 1, 1), plan.BuildOptions("rtx"))
+        plan.build_plan(
+            model.SerializeToString(), signature, plan.Batches(1, 1, 1), plan.BuildOptions("rtx")
+        )
 
 
 def test_the_builder_settings_reach_a_real_configuration():
@@ -131,57 +138,72 @@ def test_a_timing_cache_is_written_and_read_again(trained, tmp_path, monkeypatch
     monkeypatch.setitem(plan.MODULES, "tensorrt", "tensorrt_rtx")
     options = plan.BuildOptions("tensorrt", timing_cache=tmp_path / "t.cache")
     for _ in range(2):
-        plan.build_plan(trained.onnx.read_bytes(), trained.checkpoint.config, (1, 1, 1), options)
+        plan.build_plan(
+            trained.onnx.read_bytes(),
+            metadata_of(trained.onnx).signature,
+            plan.Batches(1, 1, 1),
+            options,
+        )
         assert (tmp_path / "t.cache").stat().st_size > 0
 
 
-NAMES_EXIST = r"""
-import functools, importlib, re, sys
-from pathlib import Path
-from duet_export.runtime.trt import logger_for
+RUN_AGAINST_THE_BINDINGS = """
+import importlib, sys
+from cuda.bindings import driver
+from msgspec.structs import replace
+from duet_export.backends import cuda, engine, trt
+from duet_export.backends.cuda_runner import CudaRunner
+from duet_export.formats.file import ModelFile
+from tests.export.backends import runner_contract as contract, stand_ins
 
-trt = importlib.import_module(sys.argv[1])
-owners = {"trt": trt, "_runtime": trt.Runtime, "_engine": trt.ICudaEngine}
-owners["context"] = trt.IExecutionContext
-source = "".join(Path(path).read_text() for path in sys.argv[2:])
-used = set(re.findall(r"(?<![.\w])(?:self\.)?_?(trt)\.([\w.]+)", source))
-used |= set(re.findall(r"(_runtime|_engine|context)\.(\w+)", source))
-if sys.argv[1] == "tensorrt_rtx":
-    owners |= {"rtx": trt, "rtx_config": trt.IRuntimeConfig, "engine": trt.ICudaEngine}
-    used |= set(re.findall(r"(?<![.\w])(rtx|rtx_config|engine)\.(\w[\w.]*)", source))
-used -= {("_engine", "create"), ("_engine", "errors")}  # our own
-for owner, path in used:
-    functools.reduce(getattr, path.split("."), owners[owner])
-assert "size" in trt.IExecutionContext.set_device_memory.__doc__
-assert trt.BuilderFlag.TF32 != trt.BuilderFlag.VERSION_COMPATIBLE
-assert trt.HardwareCompatibilityLevel.AMPERE_PLUS and trt.MemoryPoolType.WORKSPACE is not None
-logger = logger_for(trt)
-logger.log(trt.ILogger.Severity.ERROR, "kept")
-print(trt.__version__.split(".")[0], logger.drain(), len(used))
+real, host = importlib.import_module(sys.argv[1]), stand_ins.HostDriver(driver)
+enqueue = stand_ins.on_the_host(host, lambda inputs: contract.toy(**inputs))
+module = stand_ins.stand_in_tensorrt(enqueue, real=real)
+cuda._driver, engine.import_tensorrt = lambda: host, lambda _: module
+info = replace(stand_ins.INFO, builder="rtx" if "rtx" in sys.argv[1] else "tensorrt")
+program = engine.EngineProgram(ModelFile("engine", stand_ins.PLAN), info)
+contract.check_toy_runner(CudaRunner(program, "cuda", contract.TOY, [1, 4]))
+
+context = stand_ins.Like(real.IExecutionContext, stand_ins.Context(None))
+for wrong in (lambda: context.set_input_shape((1,), "x"), lambda: context.execute_async_v3()):
+    try:
+        wrong()
+    except AssertionError:
+        continue
+    sys.exit("a call that the bindings would refuse was taken")
+assert real.BuilderFlag.TF32 != real.BuilderFlag.VERSION_COMPATIBLE
+assert real.HardwareCompatibilityLevel.AMPERE_PLUS and real.MemoryPoolType.WORKSPACE is not None
+logger = trt.logger_for(real)
+logger.log(real.ILogger.Severity.ERROR, "kept")
+print(real.__version__.split(".")[0], logger.drain())
 """
 
 
 @pytest.mark.parametrize(
     ("module", "major"), [("tensorrt_lean", 10), ("tensorrt_lean", 11), ("tensorrt_rtx", 1)]
 )
-def test_every_runtime_name_that_we_call_is_in_the_real_bindings(environment, module, major):
+def test_the_runner_makes_only_calls_that_the_real_bindings_take(environment, module, major):
     variables = os.environ | ({"PYTHONPATH": str(environment(f"lean{major}"))} if major > 1 else {})
-    sources = [ROOT / "duet_export/runtime" / name for name in ("engine_runner.py", "trt.py")]
-    version, logged, count = python(NAMES_EXIST, module, *sources, env=variables).split()
-    assert (int(version), logged) == (major, "kept")
-    assert int(count) >= 12
+    assert python(RUN_AGAINST_THE_BINDINGS, module, env=variables, cwd=ROOT) == f"{major} kept\n"
+
+
+def test_a_profile_covers_every_input():
+    batches, options = plan.Batches(1, 2, 4), plan.BuildOptions("rtx")
+    assert len(plan.build_plan(toy_onnx().content, TOY, batches, options)[0]) > 1000
+    with pytest.raises(BackendError, match="right"):
+        plan.build_plan(toy_onnx().content, Signature({"left": (3, 2)}, {}), batches, options)
 
 
 def test_real_onnxruntime_gpu_refuses_a_missing_gpu(environment, trained, no_gpu):
     code = """if True:
         import sys, onnxruntime
         from duet_export import BackendError, Forecaster
-        from duet_export.runtime.onnx_cuda import cuda_session
+        from duet_export.backends.onnx_cuda import cuda_session
         assert "CUDAExecutionProvider" in onnxruntime.get_available_providers()
         content = open(sys.argv[1], "rb").read()
         # The second skips our look for a device, and meets ONNX Runtime's silent fallback.
         ours = lambda: Forecaster.load(content, device="cuda")
-        for load in (ours, lambda: cuda_session(content, 0, True)):
+        for load in (ours, lambda: cuda_session(content, 0, 0, True)):
             try:
                 load()
             except BackendError as error:

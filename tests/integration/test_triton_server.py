@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from duet_export import Forecaster, export_onnx, write_triton_repository
-from tests.export.stand_ins import write_stand_in_engine
+from tests.export.backends.stand_ins import write_stand_in_engine
 from tests.support import FIXTURES, histories
 
 pytestmark = pytest.mark.integration

@@ -8,9 +8,9 @@ import pytest
 
 from duet_core import Checkpoint, train
 from duet_export import Forecaster, export_onnx, verify
+from duet_export.formats.metadata import Metadata
 from duet_export.graph.writer import read_weights, write_onnx
-from duet_export.runtime.metadata import Metadata
-from tests.support import FIXTURES, make_frame
+from tests.support import FIXTURES, make_frame, metadata_of
 
 FOLDERS = pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*")), ids=lambda p: p.name)
 
@@ -38,7 +38,7 @@ def test_a_checkpoint_still_exports_and_resumes(folder, tmp_path):
 
 @FOLDERS
 def test_an_fp32_file_can_still_be_rewritten_for_an_engine(folder):
-    metadata = Forecaster.load(folder / "fp32.onnx")._metadata
+    metadata = metadata_of(folder / "fp32.onnx")
     rewritten = write_onnx(read_weights((folder / "fp32.onnx").read_bytes()), metadata)
     assert Forecaster.load(rewritten).self_test()["tolerance_used"] <= 1
 

@@ -1,0 +1,71 @@
+"""Cutting a table into windows, around its gaps."""
+
+import logging
+
+import numpy as np
+
+from duet_core.data.splits import Part, Split
+from duet_core.data.windows import Windows
+from duet_core.errors import DataError
+from duet_core.tables.faults import SOUND
+from duet_core.tables.gaps import gap_message, has_repeats, in_entities
+from duet_core.tables.table import Table
+
+log = logging.getLogger(__name__)
+
+
+def windows_in(table: Table, lookback: int, horizon: int, split: Split, part: Part) -> Windows:
+    """Every window whose future lies in `part`. Its history may come from earlier rows."""
+    length = lookback + horizon
+    starts = np.arange(max(len(table.values) - length + 1, 0))
+    inside, ends = table.rows_in(split, part), starts + length - 1
+    one_entity = table.entity_of_row[starts] == table.entity_of_row[ends]
+    firsts = np.minimum(starts + lookback, ends)  # with no horizon, the last row of history
+    starts = starts[one_entity & inside[firsts] & inside[ends]]
+
+    broken = table.touch_gaps(starts, length)
+    if broken.any():
+        # A series that starts late has nothing to fill from; --fill accepts losing its start.
+        unfillable = table.options.fill and not has_repeats(table, starts[broken], length)
+        if broken.all() or not (table.options.skip_invalid or unfillable):
+            raise DataError(gap_message(table, starts[broken], length, bool(broken.all())))
+        log.warning(
+            "left out %s of %s windows%s, which touch a gap%s",
+            *(f"{broken.sum():,}", f"{len(starts):,}", "" if part == "all" else f" ({part})"),
+            in_entities(table, np.unique(table.entity_of_row[starts[broken]])),
+        )
+    observed = table.faults == SOUND if table.options.fill else None
+    return Windows(table.values, starts[~broken], lookback, horizon, observed)
+
+
+def latest_windows(table: Table, lookback: int) -> Windows:
+    """Each entity's last `lookback` rows."""
+    lengths = np.diff(table.bounds)
+    starts = table.bounds[1:] - lookback
+    short = lengths < lookback
+    invalid = short.copy()
+    invalid[~short] = table.touch_gaps(starts[~short], lookback)
+
+    def reason(entity: int) -> str:
+        if not short[entity]:
+            return gap_message(
+                table.entity(entity), np.array([lengths[entity] - lookback]), lookback, None
+            )
+        name = "the table" if table.ids is None else f"entity {str(table.ids[entity])!r}"
+        return f"{name} has {lengths[entity]:,} rows, and the model needs {lookback:,}"
+
+    if invalid.all() or (invalid.any() and not table.options.skip_invalid):
+        hint = "" if invalid.all() else ". To forecast the other entities, pass --skip-invalid"
+        raise DataError(reason(int(invalid.argmax())) + hint)
+    for entity in np.flatnonzero(invalid):
+        log.warning("skipped: %s", reason(int(entity)))
+    rows = starts[~invalid, None] + np.arange(lookback)
+    invented = (table.faults[rows] != SOUND).sum(1)
+    if invented.max() > lookback / 4:
+        window, channel = np.unravel_index(invented.argmax(), invented.shape)
+        log.warning(
+            "%d of the last %d rows of %r%s are filled in; its forecast rests on little data",
+            *(invented.max(), lookback, table.channels[channel]),
+            in_entities(table, table.entity_of_row[rows[window, :1]]),
+        )
+    return Windows(table.values, starts[~invalid], lookback, 0)

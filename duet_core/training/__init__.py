@@ -1,0 +1,1 @@
+"""A training run, its steps, and the checkpoints that it reads and writes."""

@@ -1,0 +1,212 @@
+"""The checkpoint file: one trained model with everything needed to use it."""
+
+import io
+import pickle
+import re
+import warnings
+import zipfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from duet_core.config import ModelConfig, TrainConfig, with_threshold
+from duet_core.data.intervals import Intervals
+from duet_core.data.scaler import Scaler
+from duet_core.data.schema import Schema
+from duet_core.data.windows import Windows
+from duet_core.errors import ModelFileError, listing
+from duet_core.files import PathLike, write_whole
+from duet_core.model.duet import Duet
+from duet_core.version import __version__
+
+FORMAT = "duet-export checkpoint"
+FORMAT_VERSION = 1
+_KEPT_WINDOWS = 1024
+_KEPT_VALUES = 2**22
+
+
+class Epoch(msgspec.Struct, frozen=True):
+    train_loss: float
+    validation_loss: float
+
+
+class _Header(msgspec.Struct, kw_only=True):
+    model: ModelConfig
+    training: TrainConfig
+    schema: Schema
+    intervals: Intervals | None
+    epochs: list[Epoch]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A trained model. `load` and `save` are public; the fields are not."""
+
+    config: ModelConfig
+    training: TrainConfig
+    weights: dict[str, Tensor] = field(repr=False)
+    scaler: Scaler = field(repr=False)
+    schema: Schema
+    validation: Windows | None = field(default=None, repr=False)
+    intervals: Intervals | None = field(default=None, repr=False)
+    epochs: list[Epoch] = field(default_factory=list, repr=False)
+    resume: dict[str, Any] | None = field(default=None, repr=False)
+
+    def module(self, literal: bool = False) -> Duet:
+        """A fresh copy of the model on the CPU, in evaluation mode."""
+        model = _skeleton(self.config, literal)
+        model.load_state_dict({k: v.clone() for k, v in self.weights.items()}, assign=True)
+        return model.eval()
+
+    @property
+    def kept_epoch(self) -> int:
+        """The epoch that the weights are from: the last to tie with the best. 0 for an import."""
+        kept, lowest = 0, np.inf
+        for number, epoch in enumerate(self.epochs, 1):
+            lowest = min(lowest, epoch.validation_loss)
+            if epoch.validation_loss <= lowest * (1 + self.training.tie_tolerance):
+                kept = number
+        return kept
+
+    @property
+    def validation_loss(self) -> float | None:
+        return self.epochs[self.kept_epoch - 1].validation_loss if self.epochs else None
+
+    def at_threshold(self, threshold: float | None) -> "Checkpoint":
+        if threshold is None:
+            return self
+        return replace(self, config=with_threshold(self.config, threshold))
+
+    def save(self, path: PathLike) -> None:
+        header = _Header(
+            model=self.config,
+            training=self.training,
+            schema=self.schema,
+            intervals=self.intervals,
+            epochs=self.epochs,
+        )
+        content = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "written_by": __version__,
+            "header": msgspec.json.encode(header).decode(),
+            "weights": self.weights,
+            "scaler": torch.from_numpy(np.stack([self.scaler.mean, self.scaler.std])),
+            "resume": self.resume,
+        }
+        if self.validation is not None:
+            content["validation_rows"] = torch.tensor(self.validation.values, dtype=torch.float32)
+            content["validation_starts"] = torch.tensor(self.validation.starts)
+        buffer = io.BytesIO()
+        torch.save(content, buffer)
+        write_whole(path, buffer.getbuffer())
+
+    @classmethod
+    def load(cls, source: PathLike | bytes, name: str = "the checkpoint") -> "Checkpoint":
+        """Read a path, or bytes that messages will call `name`."""
+        name = name if isinstance(source, bytes) else str(source)
+        content = load_tensors(source, name)
+        if not is_ours(content):
+            raise ModelFileError(
+                f"{name} was not written by duet-export. If it holds weights from the DUET "
+                "authors' code, import it: duet-export onnx FILE --config CONFIG.json"
+            )
+        if (version := content.get("format_version")) != FORMAT_VERSION:
+            raise ModelFileError(
+                f"{name} has checkpoint format {version}, and this release reads format "
+                f"{FORMAT_VERSION}. Upgrade duet-export"
+            )
+        try:
+            return cls._from_content(content)
+        except (KeyError, TypeError, ValueError, AttributeError, msgspec.MsgspecError) as error:
+            raise ModelFileError(f"{name} is damaged: {error}") from error
+
+    @classmethod
+    def _from_content(cls, content: dict[str, Any]) -> "Checkpoint":
+        header = msgspec.json.decode(content["header"], type=_Header)
+        config = header.model
+        check_weights(content["weights"], config)
+        mean, std = content["scaler"].numpy()
+        if not len(mean) == len(header.schema.channels) == config.channels:
+            raise ValueError("its scaler, names and sizes disagree on the number of channels")
+        validation = None
+        if "validation_rows" in content:
+            rows, starts = content["validation_rows"].numpy(), content["validation_starts"].numpy()
+            validation = Windows(rows, starts, config.lookback, config.horizon)
+        return cls(
+            config=config,
+            training=header.training,
+            weights=content["weights"],
+            scaler=Scaler(mean, std),
+            schema=header.schema,
+            validation=validation,
+            intervals=header.intervals,
+            epochs=header.epochs,
+            resume=content["resume"],
+        )
+
+
+def _skeleton(config: ModelConfig, literal: bool = False) -> Duet:
+    with torch.random.fork_rng([]):
+        return Duet(config, literal)
+
+
+def check_weights(weights: dict[str, Tensor], config: ModelConfig) -> None:
+    # Before building anything, so that absurd sizes in a small file allocate nothing.
+    if (count := sum(tensor.numel() for tensor in weights.values())) < config.parameters:
+        raise ModelFileError(
+            f"the settings need {config.parameters:,} weights, and the file has {count:,}"
+        )
+    expected = {key: value.shape for key, value in _skeleton(config).state_dict().items()}
+    found = {key: value.shape for key, value in weights.items()}
+    if wrong := [key for key in expected | found if expected.get(key) != found.get(key)]:
+        raise ModelFileError(f"these weights are absent, extra or misshapen: {listing(wrong)}")
+    if wrong := [key for key, value in weights.items() if not value.isfinite().all()]:
+        raise ModelFileError(f"these weights are not finite: {listing(wrong)}")
+
+
+def is_ours(content: object) -> bool:
+    return isinstance(content, dict) and content.get("format") == FORMAT
+
+
+def load_tensors(source: PathLike | bytes, name: str) -> Any:
+    """Unpickle a PyTorch file onto the CPU without running any code from it."""
+    try:
+        content = source if isinstance(source, bytes) else Path(source).read_bytes()
+    except OSError as error:
+        raise ModelFileError(f"cannot read {name}: {error.strerror}") from error
+    try:
+        # torch.load ignores the archive's checksums, and would take altered weights.
+        if content.startswith(b"PK") and (bad := zipfile.ZipFile(io.BytesIO(content)).testzip()):
+            raise ValueError(f"wrong checksum for {bad}")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # advice on pickle protocols
+            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        needed = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and needed:
+            raise ModelFileError(
+                f"{name} is a pickle that needs code to load ({needed[1]}), which is never run "
+                "here. Where that code is trusted, save the weights alone: "
+                "torch.save(model.state_dict(), 'weights.pt')"
+            ) from error
+        raise ModelFileError(
+            f"{name} is truncated, damaged or not a PyTorch file ({type(error).__name__})"
+        ) from error
+
+
+def keep_for_parity(windows: Windows) -> Windows:
+    """A bounded stretch of the validation windows, to travel in the checkpoint."""
+    budget = _KEPT_VALUES // windows.values.shape[1]
+    length = windows.lookback + windows.horizon
+    latest = windows[-_KEPT_WINDOWS:]
+    # Going back from the newest window, each adds the rows that the next one does not cover.
+    rows_added = np.diff(latest.starts, append=latest.starts[-1] + length).clip(max=length)
+    rows_so_far = rows_added[::-1].cumsum()
+    count = max(int(np.count_nonzero(rows_so_far <= budget)), 1)
+    return latest[-count:].compact()

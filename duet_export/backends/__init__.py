@@ -1,0 +1,1 @@
+"""One runner a file. `registry.open_model` picks among them."""

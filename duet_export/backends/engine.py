@@ -1,0 +1,92 @@
+"""TensorRT engines, through the TensorRT API and the CUDA driver."""
+
+from typing import Any
+
+from duet_core.errors import BackendError, ModelFileError
+from duet_export.backends.cuda import Gpu, Launch
+from duet_export.backends.cuda_runner import CudaRunner, Program, allocate_buffers, batch_sizes
+from duet_export.backends.runner import LoadedModel
+from duet_export.backends.trt import (
+    MODULES,
+    import_tensorrt,
+    is_installed,
+    logger_for,
+    rtx_runtime_config,
+)
+from duet_export.formats.file import ModelFile
+from duet_export.formats.metadata import EngineInfo
+from duet_export.formats.signature import Signature
+
+
+def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
+    metadata = file.metadata
+    info = metadata.engine
+    assert info is not None
+    sizes = batch_sizes(info.min_batch, info.max_batch, info.opt_batch)
+    runner = CudaRunner(EngineProgram(file, info), device, metadata.signature, sizes)
+    return LoadedModel(runner, metadata, device)
+
+
+class EngineProgram(Program):
+    """A graph freezes its context's shapes, so each size has a context of its own.
+
+    They never run at once, so they share one scratch buffer.
+    """
+
+    backend = "tensorrt"
+
+    def __init__(self, file: ModelFile, info: EngineInfo) -> None:
+        self._file, self._info = file, info
+        self._contexts: list[Any] = []
+
+    def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
+        self._gpu, self._signature = gpu, signature
+        info, name = self._info, self._file.name
+        trt = import_tensorrt(_runtime_module(info))
+        self._logger = logger_for(trt)
+        self._runtime = trt.Runtime(self._logger)
+        # A version-compatible plan embeds the runtime that it was built with.
+        self._runtime.engine_host_code_allowed = info.version_compatible
+        self._engine = self._runtime.deserialize_cuda_engine(self._file.content)
+        if self._engine is None:
+            raise ModelFileError(
+                f"{name} was built by {MODULES[info.builder]} {info.version} on "
+                f"{info.gpu or 'no GPU'}, and does not load in {trt.__version__} on {gpu.name}. "
+                f"Rebuild it on this machine: duet-export tensorrt MODEL -o {name}\n"
+                + self._logger.drain()
+            )
+        self._context_options = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if info.builder == "rtx":
+            self._context_options = rtx_runtime_config(trt, self._engine, self._context_options)
+        self._scratch_size = self._engine.device_memory_size_v2
+        self._scratch = gpu.allocate(self._scratch_size)
+        self.addresses = allocate_buffers(gpu, signature, largest)
+        gpu.on_close(self._release)
+
+    def capture(self, size: int) -> Launch:
+        context = self._engine.create_execution_context(self._context_options)
+        self._check(context is not None, "create_execution_context")
+        self._contexts.append(context)
+        context.set_device_memory(self._scratch, self._scratch_size)
+        for name, shape in self._signature.inputs.items():
+            self._check(context.set_input_shape(name, (size, *shape)), "set_input_shape")
+        for name, address in self.addresses.items():
+            self._check(context.set_tensor_address(name, address), "set_tensor_address")
+        stream = int(self._gpu.stream)
+        return self._gpu.capture(
+            lambda: self._check(context.execute_async_v3(stream), "execute_async_v3")
+        )
+
+    def _check(self, succeeded: bool, step: str) -> None:
+        if not succeeded:
+            raise BackendError(f"TensorRT failed in {step}: {self._logger.drain()}")
+
+    def _release(self) -> None:
+        self._contexts.clear()
+        del self._context_options, self._engine, self._runtime
+
+
+def _runtime_module(info: EngineInfo) -> str:
+    module = MODULES[info.builder]
+    lean_will_do = module == "tensorrt" and info.version_compatible and not is_installed(module)
+    return "tensorrt_lean" if lean_will_do and is_installed("tensorrt_lean") else module

@@ -1,0 +1,99 @@
+"""A checkpoint on a GPU: the folded module under CUDA graphs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from duet_core.model.devices import torch_device, without_tf32
+from duet_core.training.checkpoint import Checkpoint
+from duet_export.backends.cuda import Gpu, Launch
+from duet_export.backends.cuda_runner import CudaRunner, Program, batch_sizes, default_max_batch
+from duet_export.backends.runner import LoadedModel
+from duet_export.formats.checkpoints import as_checkpoint
+from duet_export.formats.file import ModelFile
+from duet_export.formats.signature import Signature
+from duet_export.graph.folding import fold
+from duet_export.graph.module import FoldedDuet
+from duet_export.reference.describe import describe
+
+
+def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
+    return folded_model(as_checkpoint(file), device)
+
+
+def folded_model(
+    checkpoint: Checkpoint, device: str, compiled_for: list[int] | None = None
+) -> LoadedModel:
+    """`compiled_for` also passes the module through torch.compile, for those batch sizes."""
+    torch_device(device)  # names a CPU-only build, which the driver would not
+    metadata = describe(checkpoint)
+    with torch.inference_mode(False):  # or a host's mode would lock the buffers
+        module = FoldedDuet(fold(checkpoint), metadata)
+    if compiled_for:
+        module.compile(dynamic=False)
+    sizes = compiled_for or batch_sizes(1, default_max_batch(checkpoint.config, direct=False))
+    runner = CudaRunner(TorchProgram(module), device, metadata.signature, sizes)
+    return LoadedModel(runner, metadata, device)
+
+
+class TorchProgram(Program):
+    """`module` takes the inputs as keywords, and gives the outputs by name."""
+
+    backend = "pytorch-cuda-graph"
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    @contextmanager
+    def _on_our_stream(self) -> Iterator[None]:
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield
+
+    @torch.inference_mode(False)
+    def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
+        self._device, self._inputs = torch.device("cuda", gpu.index), list(signature.inputs)
+        self._stream = torch.cuda.ExternalStream(int(gpu.stream), self._device)
+        with self._on_our_stream():
+            self._module.to(self._device)
+            self._buffers = {
+                name: torch.empty(largest, *shape, dtype=torch.float32, device=self._device)
+                for name, shape in signature.tensors.items()
+            }
+        self.addresses = {name: buffer.data_ptr() for name, buffer in self._buffers.items()}
+        # Results are copied out inside each graph, so all graphs can share one memory pool.
+        self._pool = torch.cuda.graph_pool_handle()
+        gpu.on_close(self._release)
+
+    @torch.inference_mode(False)
+    def capture(self, size: int) -> Launch:
+        def run() -> None:
+            inputs = {name: self._buffers[name][:size] for name in self._inputs}
+            for name, result in self._module(**inputs).items():
+                self._buffers[name][:size].copy_(result)
+
+        graph = torch.cuda.CUDAGraph()
+        with self._on_our_stream(), without_tf32(), torch.autocast("cuda", enabled=False):
+            for _ in range(3):  # cuBLAS and the compiler set up on first use
+                run()
+            self._stream.synchronize()
+            # Not torch.cuda.graph, which first waits on the whole device.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        self._graphs.append(graph)
+
+        def launch() -> None:
+            with self._on_our_stream():
+                graph.replay()
+
+        return launch
+
+    def _release(self) -> None:
+        self._graphs.clear()
+        del self._module, self._buffers
+        torch.cuda.empty_cache()

@@ -1,0 +1,39 @@
+"""Opening ONNX Runtime sessions, and checking their tensors."""
+
+from typing import Any
+
+import onnxruntime
+
+from duet_core.devices import available_threads
+from duet_core.errors import ModelFileError
+from duet_export.formats.signature import Signature
+
+
+def session_options(threads: int | None) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or available_threads()
+    options.log_severity_level = 4  # its errors reach us as exceptions
+    return options
+
+
+def cpu_session(content: bytes, threads: int | None = None, name: str = "the model") -> Any:
+    options = session_options(threads)
+    try:
+        return onnxruntime.InferenceSession(
+            content, options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+    except Exception as error:  # its exception classes share no other base
+        if "INVALID_PROTOBUF" in str(error) or "No graph" in str(error) or "opset in" in str(error):
+            raise ModelFileError(f"{name} is truncated or damaged") from error
+        raise ModelFileError(
+            f"ONNX Runtime {onnxruntime.__version__} cannot load {name}: {error}"
+        ) from error
+
+
+def check_signature(session: Any, signature: Signature, name: str) -> None:
+    tensors = [*session.get_inputs(), *session.get_outputs()]
+    found = {tensor.name: tuple(tensor.shape[1:]) for tensor in tensors}
+    if found != signature.tensors:
+        raise ModelFileError(
+            f"{name} is damaged: its metadata says {signature.tensors}, its graph {found}"
+        )

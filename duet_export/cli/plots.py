@@ -1,0 +1,137 @@
+"""Pictures of forecasts, errors, decisions and timings."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from duet_core.errors import ConfigError
+from duet_core.files import PathLike, check_writable, write_whole
+
+if TYPE_CHECKING:
+    from duet_export.runtime.frames import TableForecast
+    from duet_export.workflows.selection import Selection
+
+_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
+_MAX_PANELS = 8
+_STYLE: Any = {
+    "text.parse_math": False,  # a name with $ in it is text
+    "date.converter": "concise",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "legend.frameon": False,
+    "lines.linewidth": 1.2,
+    "svg.fonttype": "none",
+}
+_PAST, _FORECAST = "#444444", "#1f6fb5"
+
+
+def check_plot(path: PathLike, *inputs: object) -> None:
+    if Path(path).suffix[1:].lower() not in _FORMATS:
+        raise ConfigError(f"a plot's name must end in one of {', '.join(_FORMATS)}; got {path}")
+    check_writable(path, *inputs)
+
+
+@contextmanager
+def _figure(path: PathLike, width: float, height: float) -> Iterator[Figure]:
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((width, height), layout="constrained")
+        yield figure
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format=Path(path).suffix[1:].lower(), dpi=110)
+    write_whole(path, buffer.getbuffer())
+
+
+def _on_the_wall(times: Any) -> Any:
+    return times.tz_localize(None) if getattr(times, "tz", None) else times
+
+
+def plot_forecast(result: "TableForecast", path: PathLike) -> None:
+    entities, lookback, _ = result.history.shape
+    series = [(e, c) for e in range(entities) for c in result.channels]
+    shown = series[:_MAX_PANELS]
+    steps = np.arange(1 - lookback, result.forecast.shape[1] + 1)
+    times, ids = _on_the_wall(result.times(steps)), result.ids
+    with _figure(path, 9, 0.6 + 1.5 * len(shown)) as figure:
+        panels = figure.subplots(len(shown), squeeze=False, sharex=ids is None)[:, 0]
+        for panel, (entity, channel) in zip(panels, shown, strict=True):
+            own = times[entity * len(steps) :][: len(steps)]
+            past, future = own[:lookback], own[lookback:]
+            panel.plot(past, result.history[entity, :, channel], color=_PAST, label="history")
+            panel.plot(
+                future, result.forecast[entity, :, channel], color=_FORECAST, label="forecast"
+            )
+            for rank, (level, bounds) in enumerate(result.bounds.items()):
+                low, high = (bound[entity, :, channel] for bound in bounds)
+                style = {"color": _FORECAST, "alpha": 0.2 / (1 + rank), "linewidth": 0}
+                panel.fill_between(future, low, high, label=f"{level:g}% interval", **style)
+            name = result.table.channels[channel]
+            panel.set_title(name if ids is None else f"{ids[entity]}: {name}")
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=5)
+        if len(series) > len(shown):
+            figure.supxlabel(f"The first {len(shown)} of {len(series):,} series", fontsize=9)
+
+
+def plot_evaluation(
+    report: dict[str, Any], selection: "Selection", predict: Callable[[Any], Any], path: PathLike
+) -> None:
+    """Back-to-back forecasts against what happened, and the error at each step."""
+    table, windows, channels = selection.table, selection.windows, selection.channels[:4]
+    entity = table.entity_of_row[windows.starts]
+    latest = windows[np.flatnonzero(entity == entity[0])[:: windows.horizon][-6:]]
+    rows = (latest.starts + windows.lookback)[:, None] + np.arange(windows.horizon)
+    forecast, span = predict(latest.inputs()), np.arange(rows.min(), rows.max() + 1)
+    with _figure(path, 9, 2.6 + 1.5 * len(channels)) as figure:
+        *panels, bottom = figure.subplots(len(channels) + 1)
+        for panel, channel in zip(panels, channels, strict=True):
+            times = _on_the_wall(table.axis.times(table.ticks[span]))
+            panel.plot(times, table.values[span, channel], color=_PAST, label="actual")
+            for index, own in enumerate(rows):
+                label = None if index else "forecast"
+                panel.plot(
+                    times[own - span[0]], forecast[index, :, channel], _FORECAST, label=label
+                )
+            owner = "" if table.ids is None else f"{table.ids[entity[0]]}: "
+            panel.set_title(owner + table.channels[channel])
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
+        for name, scores in report["steps"].items():
+            errors = np.array(scores["mse"], float)
+            bottom.plot(np.arange(1, len(errors) + 1), errors, ".-", label=name.replace("_", " "))
+        bottom.set(title="MSE by horizon step, scaled", xlabel="step", ylim=(0, None))
+        bottom.legend(ncols=3, loc="lower right", bbox_to_anchor=(1, 0.95))
+
+
+def plot_decisions(found: dict[str, Any], path: PathLike) -> None:
+    names, shares = found["channels"], found["expert_share"]
+    with _figure(path, 11, 6) as figure:
+        left, right = figure.subplots(1, 2, width_ratios=(1, 2))
+        left.bar([str(expert) for expert in range(len(shares))], shares, color=_FORECAST)
+        left.set(title="Share of windows that each expert takes", xlabel="expert", ylim=(0, 1))
+        image = right.imshow(found["attention"], vmin=0, vmax=1, cmap="Blues")
+        ticks = range(0, len(names), -(-len(names) // 30))
+        right.set_xticks(ticks, [names[at] for at in ticks], rotation=90)
+        right.set_yticks(ticks, [names[at] for at in ticks])
+        right.set_title("Share of windows in which a row's channel attends to a column's")
+        figure.colorbar(image, shrink=0.7)
+
+
+def plot_latency(rows: list[dict[str, Any]], path: PathLike) -> None:
+    batches = sorted({row["batch"] for row in rows})
+    with _figure(path, 9, 0.9 * len(batches) + 0.35 * len(rows)) as figure:
+        for panel, batch in zip(
+            figure.subplots(len(batches), squeeze=False)[:, 0], batches, strict=True
+        ):
+            own = [row for row in rows if row["batch"] == batch]
+            median, tail = (np.array([row[key] for row in own]) for key in ("p50_ms", "p99_ms"))
+            labels = [f"{Path(r['model']).name}: {r['backend']} {r['precision']}" for r in own]
+            panel.barh(range(len(own)), median, xerr=[0 * tail, tail - median], color=_FORECAST)
+            panel.set_yticks(range(len(own)), labels)
+            panel.invert_yaxis()
+            panel.set_title(f"Batch {batch}: milliseconds at p50, with a line to p99")

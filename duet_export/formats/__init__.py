@@ -1,0 +1,1 @@
+"""What a model's files hold, read without running anything."""

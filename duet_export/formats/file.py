@@ -1,0 +1,96 @@
+"""A model's file as bytes: its kind and, for an exported one, its metadata."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from duet_core.errors import ConfigError, ModelFileError
+from duet_core.files import PathLike
+from duet_export.formats.metadata import METADATA_KEY, Metadata
+from duet_export.formats.protobuf import metadata_entries
+
+Kind = Literal["checkpoint", "onnx", "engine"]
+ModelSource = PathLike | bytes
+
+
+def sidecar_path(engine: PathLike) -> Path:
+    return Path(f"{os.fspath(engine)}.json")
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    kind: Kind
+    content: bytes = field(repr=False)
+    path: str | None = None  # None if it was given as bytes
+    sidecar: bytes | None = field(default=None, repr=False)  # an engine's JSON file
+
+    @classmethod
+    def read(cls, source: ModelSource, sidecar: ModelSource | None = None) -> "ModelFile":
+        content = _read(source)
+        path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        if content.startswith((b"PK", b"\x80")):  # a zip archive, or a bare pickle
+            return cls("checkpoint", content, path)
+        is_plan = content[1:4] == b"trt" or Path(path or "").suffix in (".engine", ".plan", ".trt")
+        if sidecar is None and not is_plan:
+            return cls("onnx", content, path)
+        if sidecar is None and path is not None and sidecar_path(path).exists():
+            sidecar = sidecar_path(path)
+        if sidecar is None:
+            raise ModelFileError(
+                f"{path or 'the model'} is an engine, and needs the .json file that was written "
+                "beside it. Keep the two together, or pass that file as metadata="
+            )
+        return cls("engine", content, path, _read(sidecar))
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return self.path or "the model"
+
+    @property
+    def default_device(self) -> str:
+        return "cuda" if self.kind == "engine" else "cpu"
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        """Of an ONNX file or an engine. A checkpoint's comes from `reference.describe`."""
+        if self.sidecar is None:
+            return Metadata.from_json(self._embedded_json(), self.name)
+        metadata = Metadata.from_json(self.sidecar, f"the metadata beside {self.name}")
+        digest = hashlib.sha256(self.content).hexdigest()
+        if metadata.engine is None or metadata.engine.sha256 != digest:
+            raise ModelFileError(
+                f"{self.name} does not match the metadata beside it: it is truncated, or the two "
+                "come from different builds. Rebuild both with duet-export tensorrt"
+            )
+        return metadata
+
+    def _embedded_json(self) -> bytes:
+        if not self.content:
+            raise ModelFileError(f"{self.name} is empty")
+        try:
+            entries = metadata_entries(self.content)
+        except ValueError as error:
+            raise ModelFileError(
+                f"{self.name} is truncated, damaged, or not a checkpoint, ONNX file or engine"
+            ) from error
+        if METADATA_KEY.encode() not in entries:
+            raise ModelFileError(
+                f"{self.name} has no '{METADATA_KEY}' metadata: it is damaged or cut off, or was "
+                "not written by duet-export"
+            )
+        return entries[METADATA_KEY.encode()]
+
+
+def _read(source: ModelSource) -> bytes:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"a model is a path or bytes, got {type(source).__name__}")
+    try:
+        return Path(source).read_bytes()
+    except OSError as error:
+        raise ModelFileError(f"cannot read {source}: {error.strerror}") from error

@@ -1,0 +1,111 @@
+"""What travels with a model: the JSON object in an ONNX file, or beside an engine."""
+
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from duet_core.config import ModelConfig
+from duet_core.data.intervals import Intervals
+from duet_core.data.scaler import Scaler
+from duet_core.data.schema import Schema
+from duet_core.data.tensors import FORECAST, HISTORY
+from duet_core.errors import ModelFileError
+from duet_export.formats.selftest import SelfTest
+from duet_export.formats.signature import Signature
+
+FORMAT_VERSION = 1
+METADATA_KEY = "duet_export"
+MAX_BATCH = 65_536
+
+Precision = Literal["fp32", "fp16", "int8"]
+Target = Literal["onnxruntime", "tensorrt"]
+Distances = Literal["direct", "gram", "float64"]
+Batch = Annotated[int, Meta(ge=1, le=MAX_BATCH)]
+
+
+class ScalerValues(Struct, frozen=True):
+    mean: list[float]
+    std: list[Annotated[float, Meta(gt=0)]]
+
+
+class Limits(Struct, frozen=True):
+    """What an fp16 or int8 file was held to."""
+
+    max_mse_increase: float = 0.5  # percent
+    max_rms: float = 0.03  # from fp32, in scaled units, for any channel
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    builder: Literal["tensorrt", "rtx"]
+    version: str
+    gpu: str | None
+    min_batch: Batch
+    opt_batch: Batch
+    max_batch: Batch
+    version_compatible: bool
+    hardware_compatible: bool
+    sha256: str
+
+
+class Metadata(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    written_by: str
+    model: ModelConfig
+    table: Schema
+    scaler: ScalerValues
+    precision: Precision = "fp32"
+    target: Target = "onnxruntime"
+    distances: Distances = "direct"
+    limits: Limits | None = None
+    intervals: Intervals | None = None
+    self_test: SelfTest
+    engine: EngineInfo | None = None
+
+    def __post_init__(self) -> None:
+        config = self.model
+        counts = {len(self.table.channels), len(self.scaler.mean), len(self.scaler.std)}
+        if counts != {config.channels}:
+            raise ValueError("names, scaler and sizes disagree on the number of channels")
+        if not set(self.table.targets or ()) <= set(self.table.channels):
+            raise ValueError("a target is not among the channels")
+        if (self.precision == "fp32") != (self.limits is None):
+            raise ValueError("fp16 and int8, and only they, have limits")
+        if self.intervals is not None:
+            cells = len(self.intervals.levels) * config.horizon * config.channels
+            if len(self.intervals.quantiles) != 4 * cells:
+                raise ValueError("the intervals do not fit the model's sizes")
+        self.self_test.check_sizes(config)
+
+    @property
+    def scaling(self) -> Scaler:
+        return Scaler(np.array(self.scaler.mean), np.array(self.scaler.std))
+
+    @property
+    def signature(self) -> Signature:
+        config = self.model
+        return Signature(
+            inputs={HISTORY: (config.lookback, config.channels)},
+            outputs={FORECAST: (config.horizon, config.channels)},
+        )
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes, name: str) -> "Metadata":
+        try:
+            version = msgspec.json.decode(text, type=_Version).format_version
+            if version != FORMAT_VERSION:
+                raise ModelFileError(
+                    f"{name} has metadata format {version}, and this release reads format "
+                    f"{FORMAT_VERSION}. Upgrade duet-export"
+                )
+            return msgspec.json.decode(text, type=cls)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise ModelFileError(f"{name} has damaged metadata: {error}") from error
+
+
+class _Version(Struct):
+    format_version: int

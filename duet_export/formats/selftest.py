@@ -1,0 +1,76 @@
+"""The self-test that a model file carries: synthetic windows and the eager model's forecasts."""
+
+import numpy as np
+from msgspec import Struct
+
+from duet_core.config import ModelConfig
+from duet_core.data.arrays import Float32, Floats
+from duet_core.data.scaler import Scaler
+from duet_core.data.tensors import HISTORY, join
+from duet_core.errors import ParityError
+from duet_export.formats.reports import Report
+
+TOLERANCE = 1e-4
+_MAX_WINDOWS = _MAX_FACTORS = 16
+
+
+def allowed_error(expected: Floats, scaler: Scaler) -> Floats:
+    """The fp32 tolerance of raw values in scaled units: 1e-4 x max(1, |value|), plus two steps."""
+    float32_step = np.spacing(np.abs(expected).astype(np.float32)) / scaler.std
+    return np.asarray(TOLERANCE * np.maximum(1, np.abs(scaler.scale(expected))) + 2 * float32_step)
+
+
+class SelfTestResult(Report, frozen=True):
+    windows: int
+    max_error: float
+    tolerance_used: float
+
+
+class Factors(Struct, frozen=True):
+    """A window as a sum of outer products, which keeps it small at any number of channels."""
+
+    time: list[list[float]]  # [factors, lookback]
+    channel: list[list[float]]  # [factors, channels]
+
+    def inputs(self) -> dict[str, Float32]:
+        products = (np.outer(t, c) for t, c in zip(self.time, self.channel, strict=True))
+        return {HISTORY: np.asarray(sum(products), np.float32)[None]}
+
+
+class SelfTest(Struct, frozen=True, kw_only=True):
+    windows: list[Factors]
+    steps: list[int]  # the horizon steps that are checked
+    forecast: bytes  # little-endian float32 [windows, steps, channels]
+
+    def check_sizes(self, config: ModelConfig) -> None:
+        sound = (
+            0 < len(self.windows) <= _MAX_WINDOWS
+            and all(0 < len(w.time) == len(w.channel) <= _MAX_FACTORS for w in self.windows)
+            and {len(t) for w in self.windows for t in w.time} == {config.lookback}
+            and {len(c) for w in self.windows for c in w.channel} == {config.channels}
+            and len(self.steps) > 0
+            and all(0 <= step < config.horizon for step in self.steps)
+            and len(self.forecast) == 4 * len(self.windows) * len(self.steps) * config.channels
+        )
+        if not sound:
+            raise ValueError("the self-test does not fit the model's sizes")
+
+    def inputs(self) -> dict[str, Float32]:
+        return join([factors.inputs() for factors in self.windows])
+
+    def judge(self, forecast: Floats, scaler: Scaler, max_rms: float | None) -> SelfTestResult:
+        """Hold a forecast of `inputs()` to the fp32 tolerance, or each window to `max_rms`."""
+        shape = len(self.windows), len(self.steps), -1
+        expected = np.frombuffer(self.forecast, "<f4").reshape(shape)
+        error = np.abs(forecast[:, self.steps].astype(np.float64) - expected) / scaler.std
+        if max_rms is None:
+            used = (error / allowed_error(expected, scaler)).max()
+        else:
+            used = np.sqrt(np.square(error).mean((1, 2))).max() / max_rms
+        if not used <= 1:
+            raise ParityError(
+                f"the self-test failed: forecasts are off by up to {error.max():.3g} in scaled "
+                f"units, {used:.3g} times the tolerance. The file is damaged, or this runtime "
+                "computes it wrongly"
+            )
+        return SelfTestResult(len(self.windows), float(error.max()), float(used))

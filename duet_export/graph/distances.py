@@ -1,0 +1,36 @@
+"""Squared distances between the rows of `[batch, channels, bins]`, in each sound form."""
+
+import numpy as np
+
+from duet_core.config import ModelConfig
+from duet_export.graph.builder import Value
+
+_BLOCK_VALUES = 2**25
+
+
+def direct(projected: Value, config: ModelConfig) -> Value:
+    """From differences: sound in float32, at N^2 F values a window."""
+    channels = config.channels
+    left = projected.reshape(-1, channels, 1, config.bins)
+    right = projected.reshape(-1, 1, channels, config.bins)
+    size = max(_BLOCK_VALUES // (channels * config.bins), 1)
+    blocks = []
+    for start in range(0, channels, size):
+        rows = left if size >= channels else left.slice(1, start, start + size)
+        blocks.append((rows - right).op("ReduceSumSquare", axes=[-1], keepdims=0))
+    return blocks[0] if len(blocks) == 1 else blocks[0].op("Concat", *blocks[1:], axis=1)
+
+
+def half_gram(projected: Value, config: ModelConfig) -> Value:
+    """Half of each, from a float64 Gram matrix; in float32 they would be noise."""
+    channels = config.channels
+    # The reshape keeps ONNX Runtime 1.17 from fusing a float64 kernel that it does not have.
+    turned = projected.transpose(0, 2, 1).reshape(-1, config.bins, channels)
+    gram = projected.cast(np.float64) @ turned.cast(np.float64)
+    # Norms from the same product, so that exact copies cancel exactly.
+    halves = _diagonal(gram, channels) * 0.5
+    return halves.reshape(-1, channels, 1) - gram + halves.reshape(-1, 1, channels)
+
+
+def _diagonal(square: Value, size: int) -> Value:
+    return square.reshape(-1, size**2).slice(1, 0, size**2, size + 1)

@@ -1,0 +1,67 @@
+"""The masked transformer over channels, on tokens laid out as `[batch * channels, width]`."""
+
+import math
+
+import numpy as np
+
+from duet_core.config import ModelConfig
+from duet_core.model.constants import NORM_EPSILON
+from duet_export.graph.builder import Value
+from duet_export.graph.folding import score_lift
+from duet_export.graph.precision import Float32Layers
+
+
+def transform(layers: Float32Layers, config: ModelConfig, tokens: Value, mask: Value) -> Value:
+    mask = mask.cast(layers.dtype)
+    if config.heads > 1:
+        mask = mask.reshape(-1, 1, config.channels, config.channels)
+    for index in range(config.layers):
+        with layers.graph.scope(f"layer{index}"):
+            tokens = _layer(layers, config, f"layer{index}", tokens, mask)
+    # The last norm's affine step is in the head's weights.
+    return tokens.op("LayerNormalization", np.ones(config.width), epsilon=NORM_EPSILON)
+
+
+def _layer(
+    layers: Float32Layers, config: ModelConfig, name: str, tokens: Value, mask: Value
+) -> Value:
+    def norm(total: Value, which: str) -> Value:
+        gain, bias = (layers.weight(f"{name}.{which}.{part}") for part in ("weight", "bias"))
+        return total.op("LayerNormalization", gain, bias, epsilon=NORM_EPSILON)
+
+    attend = _one_head if config.heads == 1 else _many_heads
+    mixed = attend(layers, config, name, tokens, mask).reshape(-1, config.width)
+    tokens = norm(tokens + layers.dense(mixed, f"{name}.out"), "attention_norm")
+    hidden = layers.dense(tokens, f"{name}.expand")
+    hidden = hidden.relu() if config.activation == "relu" else gelu(hidden)
+    return norm(tokens + layers.dense(hidden, f"{name}.contract"), "output_norm")
+
+
+def _one_head(
+    layers: Float32Layers, config: ModelConfig, name: str, tokens: Value, mask: Value
+) -> Value:
+    shape = (-1, config.channels, config.width)
+    query = layers.dense(tokens, f"{name}.query").reshape(*shape)
+    lift = layers.dense(tokens, f"{name}.row").reshape(-1, config.channels, 1)
+    windows = tokens.reshape(*shape)
+    scores = query @ windows.transpose(0, 2, 1)
+    # A softmax ignores a shift of its row, and after this one a masked score is zero.
+    return ((scores + lift) * mask).softmax() @ windows
+
+
+def _many_heads(
+    layers: Float32Layers, config: ModelConfig, name: str, tokens: Value, mask: Value
+) -> Value:
+    shape = (-1, config.channels, config.heads, config.width // config.heads)
+    query, key, value = (
+        layers.dense(tokens, f"{name}.{part}").reshape(*shape) for part in ("query", "key", "value")
+    )
+    scores = query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1)
+    attention = ((scores + score_lift(config)) * mask).softmax()
+    return (attention @ value.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+
+
+def gelu(value: Value) -> Value:
+    """Exact GELU, in the spelling that runtimes recognise and fuse."""
+    twice_cdf = (value / math.sqrt(2)).op("Erf") + 1
+    return value * twice_cdf * 0.5

@@ -1,0 +1,81 @@
+"""What a gate is, and the figures that a pass leaves."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from msgspec import UNSET, UnsetType
+
+from duet_core.data.tensors import chunks
+from duet_core.errors import ParityError
+from duet_export.backends.runner import LoadedModel
+from duet_export.formats.reports import Report
+from duet_export.formats.selftest import SelfTestResult
+from duet_export.reference import probes
+
+
+class BoundaryWindow(Report, frozen=True):
+    window: str
+    error: float
+    routing_flips: int
+    mask_flips: int
+    largest_margin: float
+
+
+class Parity(Report, frozen=True):
+    real_windows: int
+    synthetic_windows: int
+    batch_sizes: list[int]
+    oracle: str
+    max_error: float
+    tolerance_used: float
+    experts: int
+    experts_reached: list[int]
+    boundary_windows: list[BoundaryWindow]
+
+
+class Accuracy(Report, frozen=True):
+    windows: int
+    mse: float
+    fp32_mse: float
+    mse_increase: float
+    max_mse_increase: float
+    rms: float
+    rms_channel: str
+    max_rms: float
+
+
+class Agreement(Report, frozen=True):
+    windows: int
+    rms: float
+    max_rms: float
+
+
+class GateReport(Report, frozen=True, kw_only=True):
+    parity: Parity | UnsetType = UNSET
+    accuracy: Accuracy | UnsetType = UNSET
+    agreement: Agreement | UnsetType = UNSET
+    self_test: SelfTestResult
+
+
+class Gate(Protocol):
+    def check(self, model: LoadedModel) -> Parity | Accuracy | Agreement:
+        """The figures of a pass, or ParityError."""
+
+
+def pass_gates(model: LoadedModel, gates: Sequence[Gate]) -> GateReport:
+    """Hold `model` to each gate, and then to its own self-test."""
+    figures = [gate.check(model) for gate in gates]
+    return GateReport(
+        parity=next((one for one in figures if isinstance(one, Parity)), UNSET),
+        accuracy=next((one for one in figures if isinstance(one, Accuracy)), UNSET),
+        agreement=next((one for one in figures if isinstance(one, Agreement)), UNSET),
+        self_test=model.self_test(),
+    )
+
+
+def check_finite(model: LoadedModel) -> None:
+    odd, precision = probes.degenerate(model.metadata), model.metadata.precision
+    for name, window in zip(odd.names, chunks(odd.inputs, 1), strict=True):
+        if not all(np.isfinite(output).all() for output in model.runner(window).values()):
+            raise ParityError(f"{precision} gives a value that is not finite on {name}")

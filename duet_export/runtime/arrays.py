@@ -1,0 +1,151 @@
+"""Forecasting users' arrays: checks, blocks, and rolling forward."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from duet_core.config import MAX_STEPS
+from duet_core.data.arrays import Float32
+from duet_core.data.intervals import Intervals
+from duet_core.data.tensors import FORECAST, HISTORY, Tensors, batch_size, select
+from duet_core.errors import ConfigError, DataError
+from duet_export.backends.runner import LoadedModel
+from duet_export.formats.metadata import Metadata
+
+log = logging.getLogger(__name__)
+
+_FLOAT32 = np.dtype(np.float32)
+_BLOCK_VALUES = 2**19  # of input or output, converted and checked at a time
+
+
+def as_inputs(metadata: Metadata, history: ArrayLike) -> tuple[dict[str, Any], bool]:
+    """Views of the rows that matter, with a batch axis, and whether that axis was added."""
+    lookback, channels = metadata.model.lookback, metadata.model.channels
+    array = _numeric(history, HISTORY)
+    if array.ndim not in (2, 3) or array.shape[-1] != channels or array.shape[-2] < lookback:
+        raise DataError(
+            f"history must be [batch, rows, {channels}] or [rows, {channels}] with at least "
+            f"{lookback} rows, got {list(array.shape)}"
+        )
+    single = array.ndim == 2
+    if array.shape[-2] > lookback:
+        array = array[..., -lookback:, :]
+    return {HISTORY: array[None] if single else array}, single
+
+
+def _numeric(given: Any, name: str) -> Any:
+    array = given if type(given) is np.ndarray else _as_array(given, name)
+    if array.dtype.kind not in "fiu":
+        raise DataError(f"{name} must hold floats or integers, got dtype {array.dtype}")
+    return array
+
+
+def _as_array(given: Any, name: str) -> Any:
+    if hasattr(given, "columns"):
+        raise DataError("predict takes an array; pass a frame to predict_df, which matches names")
+    if isinstance(given, np.ma.MaskedArray):
+        return np.ma.filled(given.astype(np.float64), np.nan)
+    try:
+        return np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"{name} is not a rectangular array of numbers: {error}") from error
+
+
+def count_steps(metadata: Metadata, horizon: int | None) -> int:
+    if horizon is None:
+        return metadata.model.horizon
+    if not (isinstance(horizon, int | np.integer) and 1 <= horizon <= MAX_STEPS):
+        raise ConfigError(f"horizon must be a whole number from 1 to {MAX_STEPS}, got {horizon!r}")
+    return int(horizon)
+
+
+def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> Float32:
+    """`[batch, steps, channels]`. A `horizon` past the model's own rolls forward."""
+    config, batch = model.metadata.model, batch_size(inputs)
+    if horizon is None and 0 < batch <= 64:  # the usual call, kept short
+        return _run(model, inputs, 0)
+    steps = count_steps(model.metadata, horizon)
+    if steps > config.horizon:
+        log.warning(
+            "steps past %d are forecast from earlier forecasts, and are less reliable",
+            config.horizon,
+        )
+    forecast = np.empty((batch, steps, config.channels), np.float32)
+    block = max(_BLOCK_VALUES // (max(config.lookback, config.horizon) * config.channels), 64)
+    for start in range(0, batch, block):
+        span = slice(start, start + block)
+        _roll(model, select(inputs, span), forecast[span], start)
+    return forecast
+
+
+def _roll(model: LoadedModel, inputs: Tensors, forecast: Float32, first: int) -> None:
+    """Fill `forecast`, feeding earlier steps back in where it is longer than the horizon."""
+    config, history = model.metadata.model, inputs[HISTORY]
+    for step in range(0, forecast.shape[1], config.horizon):
+        if step:
+            latest = forecast[:, step - config.horizon : step]
+            history = np.concatenate([history, latest], 1)[:, -config.lookback :]
+        piece = forecast[:, step : step + config.horizon]
+        piece[:] = _run(model, {HISTORY: history}, first)[:, : piece.shape[1]]
+
+
+def _run(model: LoadedModel, inputs: Tensors, first: int) -> Float32:
+    """One run of the model. `first` numbers the windows in messages."""
+    inputs = {name: _float32(array) for name, array in inputs.items()}
+    forecast = model.runner(inputs)[FORECAST]
+    # Any NaN or infinity reaches its channel's forecast through RevIN's mean, so checking the
+    # output covers the input too.
+    if np.count_nonzero(np.isfinite(forecast)) < forecast.size:
+        window = int(np.isfinite(forecast).all((1, 2)).argmin())
+        raise _not_finite(model.metadata, select(inputs, slice(window, None)), first + window)
+    return forecast
+
+
+def _float32(array: Any) -> Float32:
+    if array.dtype == _FLOAT32:
+        return np.ascontiguousarray(array)
+    with np.errstate(over="ignore"):  # reported after the run, by name
+        converted: Float32 = array.astype(np.float32, order="C")
+    return converted
+
+
+def _not_finite(metadata: Metadata, inputs: Tensors, number: int) -> DataError:
+    """Why the first window of `inputs` has no finite forecast."""
+    history = inputs[HISTORY][0]
+    size = np.nan_to_num(np.abs(metadata.scaling.scale(history)), nan=np.inf)
+    row, channel = np.unravel_index(size.argmax(), size.shape)
+    value, from_the_end = history[row, channel], row - len(history)
+    where = f"channel {metadata.table.channels[channel]!r}, window {number}, row {from_the_end}"
+    if np.isfinite(value):
+        return DataError(
+            f"the forecast is not finite; the most extreme input is {value:g} ({where})"
+        )
+    return DataError(f"history holds {value} as float32 ({where}). Fill or drop it first")
+
+
+def intervals_for(metadata: Metadata, levels: list[float], horizon: int | None) -> Intervals:
+    """The model's intervals, if they reach these levels and this horizon."""
+    intervals = metadata.intervals
+    if intervals is None:
+        raise ConfigError(
+            "this model has no intervals, as it was imported without validation data. "
+            "Import it again with --data and --split"
+        )
+    if count_steps(metadata, horizon) > metadata.model.horizon:
+        raise ConfigError(
+            f"intervals end at the trained horizon of {metadata.model.horizon} steps, since no "
+            "later residual was measured. Shorten the horizon, or leave out the level"
+        )
+    for level in levels:
+        intervals.check(level)
+    return intervals
+
+
+def bounds(
+    metadata: Metadata, inputs: Tensors, forecast: Float32, level: float
+) -> tuple[Float32, Float32]:
+    intervals = intervals_for(metadata, [level], None)
+    half = intervals.half_width(inputs[HISTORY], metadata.scaling, level)[:, : forecast.shape[1]]
+    return (forecast - half).astype(np.float32), (forecast + half).astype(np.float32)

@@ -1,0 +1,124 @@
+"""What a model file holds, and what the model decides on real windows."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
+
+from duet_core.config import as_settings
+from duet_core.errors import ConfigError
+from duet_core.imports import naming_extras
+from duet_core.tables.options import TableOptions
+from duet_export.formats.file import Kind, ModelFile
+from duet_export.formats.metadata import Metadata
+from duet_export.formats.reports import Report
+
+_MAX_CELLS = 2**26  # of masks, over all the windows looked at
+_OF_GRAPHS_ALONE = ("target", "distances", "self_test", "written_by")
+
+
+class Run(Report, frozen=True):
+    epochs_run: int
+    kept_epoch: int
+    validation_loss: float | None
+    resumable: bool
+    parity_windows: int
+
+
+class Decisions(Report, frozen=True):
+    windows: int
+    expert_share: list[float]
+    expert_weight: list[float]
+    channels: list[str]
+    attention: list[list[float]]
+
+
+class Inspection(Report, frozen=True):
+    file: str
+    kind: Kind
+    bytes: int
+    metadata: Metadata
+    training: dict[str, Any] | UnsetType = UNSET  # a checkpoint's settings, and its Run
+    decisions: Decisions | UnsetType = UNSET
+
+    def as_dict(self) -> dict[str, Any]:
+        """With the metadata's keys at the top, less its bulky arrays."""
+        own = super().as_dict()
+        metadata: dict[str, Any] = own.pop("metadata")
+        metadata["self_test"] = {"windows": len(self.metadata.self_test.windows)}
+        if self.metadata.intervals:
+            del metadata["intervals"]["quantiles"]
+        if self.kind == "checkpoint":
+            metadata = {key: one for key, one in metadata.items() if key not in _OF_GRAPHS_ALONE}
+        return {key: own.pop(key) for key in ("file", "kind", "bytes")} | metadata | own
+
+
+def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> Inspection:
+    if file.kind == "checkpoint":
+        found = _inspect_checkpoint(file)
+    else:
+        found = Inspection(file.name, file.kind, len(file.content), file.metadata)
+    if data is None:
+        return found
+    return replace(found, decisions=_decisions(_graph(file, found.metadata), data, options))
+
+
+def _inspect_checkpoint(file: ModelFile) -> Inspection:
+    with naming_extras():
+        from duet_export.formats.checkpoints import as_checkpoint
+        from duet_export.reference.describe import describe
+    checkpoint = as_checkpoint(file)
+    run = Run(
+        epochs_run=len(checkpoint.epochs),
+        kept_epoch=checkpoint.kept_epoch,
+        validation_loss=checkpoint.validation_loss,
+        resumable=checkpoint.resume is not None,
+        parity_windows=len(checkpoint.validation or ()),
+    )
+    training = as_settings(checkpoint.training) | run.as_dict()
+    return Inspection(file.name, file.kind, len(file.content), describe(checkpoint), training)
+
+
+def _graph(file: ModelFile, metadata: Metadata) -> ModelFile:
+    if file.kind == "engine":
+        raise ConfigError("an engine hides its decisions; inspect its checkpoint or ONNX file")
+    if file.kind == "onnx":
+        return file
+    from duet_export.formats.checkpoints import as_checkpoint
+    from duet_export.graph.folding import fold
+    from duet_export.graph.writer import choose_distances, write_onnx
+
+    distances = choose_distances(metadata.model.channels, "onnxruntime")
+    content = write_onnx(fold(as_checkpoint(file)), replace(metadata, distances=distances))
+    return ModelFile("onnx", content, file.path)
+
+
+def _decisions(graph: ModelFile, data: Any, options: TableOptions | None) -> Decisions:
+    """The share of rows that each expert takes, and of windows in which i attends to j."""
+    with naming_extras():
+        from duet_export.backends.sessions import cpu_session
+        from duet_export.graph.mask import MASK
+        from duet_export.graph.router import GATES
+        from duet_export.graph.writer import with_outputs
+    from duet_export.workflows.real_windows import read_windows
+
+    config = graph.metadata.model
+    windows = read_windows(data, options, graph.metadata)
+    windows = windows.spread_out(int(np.clip(_MAX_CELLS // config.channels**2, 16, 4096)))
+    tensors = [GATES, MASK] if config.channels > 1 else [GATES]
+    session = cpu_session(with_outputs(graph.content, tensors))
+    routed, weight = np.zeros((2, config.experts))
+    attended = np.zeros((config.channels, config.channels))
+    for batch in windows.batches():
+        gates, *mask = session.run(tensors, batch.inputs())
+        routed += (gates > 0).mean(0) * len(batch)
+        weight += gates.mean(0) * len(batch)
+        attended += mask[0].sum(0) if mask else len(batch)
+    return Decisions(
+        windows=len(windows),
+        expert_share=(routed / len(windows)).tolist(),
+        expert_weight=(weight / len(windows)).tolist(),
+        channels=list(graph.metadata.table.channels),
+        attention=(attended / len(windows)).tolist(),
+    )

@@ -1,0 +1,101 @@
+"""The one export pipeline: source -> folded weights -> graph -> gate. Needs no PyTorch."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from duet_core.data.tensors import Tensors
+from duet_core.errors import ParityError
+from duet_export.backends.registry import open_model
+from duet_export.backends.sessions import cpu_session
+from duet_export.formats.metadata import Metadata
+from duet_export.graph.folding import Folded
+from duet_export.graph.quantization import InputStatistics
+from duet_export.graph.writer import choose_distances, write_calibration_graph, write_onnx
+from duet_export.parity.gate import Gate, GateReport, pass_gates
+from duet_export.parity.reduced import ReducedGate, divide
+from duet_export.parity.twins import indistinguishable
+from duet_export.reference import probes
+from duet_export.workflows.sources import ExportSource, GraphOptions
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """An ONNX file that passed its gate, which anything built from it must pass too."""
+
+    content: bytes
+    metadata: Metadata
+    gate: Gate
+    report: GateReport
+
+
+def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
+    """Write the graph and pass it through its gate in ONNX Runtime, or raise ParityError."""
+    if isinstance(source.weights, bytes):
+        return _gated(source.weights, source.metadata, source.gate)
+    distances = choose_distances(source.metadata.model.channels, options.target)
+    plain = replace(source.metadata, target=options.target, distances=distances)
+    limits = options.limits()
+    if limits is None:
+        return _fp32(source.weights, plain, source)
+
+    wanted = replace(plain, precision=options.precision, limits=limits)
+    calibration, scored = divide(source.real, wanted)  # fails before the slow part
+    fp32 = _fp32(source.weights, plain, source)
+    wanted = replace(wanted, distances=fp32.metadata.distances)
+    statistics = None
+    if wanted.precision == "int8":
+        # Odd windows widen the ranges a little, so that they are not clipped in production.
+        batches = [
+            *(one.inputs() for one in calibration.batches()),
+            probes.degenerate(wanted).inputs,
+        ]
+        statistics = _calibrate(source.weights, wanted, batches)
+    content = write_onnx(source.weights, wanted, statistics)
+    reduced = _gated(content, wanted, ReducedGate(open_model(fp32.content), scored))
+    report = replace(reduced.report, parity=fp32.report.parity)
+    return Graph(content, wanted, reduced.gate, report)
+
+
+def _gated(content: bytes, metadata: Metadata, gate: Gate) -> Graph:
+    with open_model(content) as model:
+        return Graph(content, metadata, gate, pass_gates(model, [gate]))
+
+
+def _fp32(weights: Folded, metadata: Metadata, source: ExportSource) -> Graph:
+    try:
+        return _gated(write_onnx(weights, metadata), metadata, source.gate)
+    except ParityError as error:
+        twins = indistinguishable(source.real, metadata) if source.real else None
+        if twins is None or metadata.distances == "float64":
+            raise
+        if metadata.target == "tensorrt":
+            raise ParityError(
+                f"{error}. Channels {twins} are too alike for float32 to rank, and TensorRT has "
+                "no float64. Leave out the redundant ones, or use ONNX Runtime"
+            ) from error
+        log.warning(
+            "channels %s are too alike for float32 to rank, so the mask is computed in float64, "
+            "which is slower. Leaving out the redundant ones avoids that",
+            twins,
+        )
+        return _fp32(weights, replace(metadata, distances="float64"), source)
+
+
+def _calibrate(
+    weights: Folded, metadata: Metadata, batches: Iterable[Tensors]
+) -> dict[str, InputStatistics]:
+    """What each int8 layer reads, over these batches."""
+    content, tensor_of = write_calibration_graph(weights, metadata)
+    session = cpu_session(content)
+    seen = {tensor: InputStatistics() for tensor in tensor_of.values()}
+    for batch in batches:
+        for tensor, rows in zip(seen, session.run(list(seen), batch), strict=True):
+            seen[tensor].add(rows)
+    experts = seen[tensor_of["experts"]]
+    experts.low, experts.high = -1.0, 1.0  # true of any window
+    return {layer: seen[tensor] for layer, tensor in tensor_of.items()}

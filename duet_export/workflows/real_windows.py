@@ -1,0 +1,21 @@
+"""Real windows for a gate, from a table that the user names."""
+
+from duet_core.data.windows import Windows
+from duet_core.errors import DataError
+from duet_core.tables.options import TableOptions
+from duet_core.tables.reader import read_table
+from duet_core.tables.sources import Source
+from duet_core.tables.windowing import windows_in
+from duet_export.formats.metadata import Metadata
+
+
+def read_windows(
+    data: Source, options: TableOptions | None, metadata: Metadata, with_future: bool = False
+) -> Windows:
+    config, schema = metadata.model, metadata.table
+    table = read_table(data, options, schema)
+    horizon = config.horizon if with_future else 0
+    windows = windows_in(table, config.lookback, horizon, schema.split, "all")
+    if not len(windows):
+        raise DataError(f"--data has no run of {config.lookback + horizon:,} rows to make a window")
+    return windows

@@ -1,0 +1,75 @@
+"""From forecasts and outcomes to the figures of an evaluation."""
+
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from duet_core.data.arrays import Floats, Integers
+from duet_core.data.metrics import Breakdown, Tally
+from duet_export.formats.reports import Report
+
+Figure = float | None  # None where nothing was counted
+Figures = TypeVar("Figures")  # one Figure, or one for each step
+
+
+class Scores(Report, Generic[Figures], frozen=True):
+    mse: Figures
+    mae: Figures
+    raw_mse: Figures
+    raw_mae: Figures
+
+
+class Coverage(Report, Generic[Figures], frozen=True):
+    coverage: Figures
+    width: Figures
+    raw_width: Figures
+
+
+def plain(values: Floats) -> Any:
+    """Python numbers, with None for NaN."""
+    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
+
+
+class Errors:
+    """One forecaster's errors. Scaled figures are in units of `std`."""
+
+    def __init__(self, horizon: int, entities: int, std: Floats) -> None:
+        self._tally, self._std = Tally(horizon, entities, len(std)), std
+
+    def add(self, entity: Integers, forecast: Floats, outcomes: Floats) -> None:
+        error = forecast - outcomes
+        self._tally.add(entity, squared=np.square(error), absolute=np.abs(error))
+
+    def scores(self, by: Breakdown | None = None) -> Scores[Any]:
+        mean = self._tally.mean
+        return Scores(
+            mse=plain(mean("squared", by, self._std**2)),
+            mae=plain(mean("absolute", by, self._std)),
+            raw_mse=plain(mean("squared", by)),
+            raw_mae=plain(mean("absolute", by)),
+        )
+
+
+class Bands:
+    """How often an interval held the outcome, and how wide it was."""
+
+    def __init__(self, horizon: int, entities: int, std: Floats) -> None:
+        self._tally, self._std = Tally(horizon, entities, len(std)), std
+
+    def add(self, entity: Integers, lower: Floats, upper: Floats, outcomes: Floats) -> None:
+        width = np.where(np.isnan(outcomes), np.nan, upper - lower)
+        held = np.where(np.isnan(width), np.nan, (lower <= outcomes) & (outcomes <= upper))
+        self._tally.add(entity, held=held, width=width)
+
+    def scores(self, by: Breakdown | None = None) -> Coverage[Any]:
+        mean = self._tally.mean
+        return Coverage(
+            coverage=plain(100 * mean("held", by)),
+            width=plain(mean("width", by, self._std)),
+            raw_width=plain(mean("width", by)),
+        )
+
+
+def at(columns: Report, index: int) -> dict[str, Any]:
+    """One group's figures, out of a report that holds a list for each."""
+    return {name: getattr(columns, name)[index] for name in columns.__struct_fields__}

@@ -1,0 +1,78 @@
+"""Which windows of a table to score."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from duet_core.data.splits import Part, Shares
+from duet_core.data.windows import Windows
+from duet_core.errors import ConfigError, DataError
+from duet_core.tables.dataset import check_rows
+from duet_core.tables.options import TableOptions
+from duet_core.tables.reader import read_table
+from duet_core.tables.sources import Source
+from duet_core.tables.table import Table
+from duet_core.tables.windowing import windows_in
+from duet_export.formats.metadata import Metadata
+from duet_export.runtime.frames import reported_channels
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    part: Part = "test"
+    split: Shares | None = None
+    rows: int | None = None
+    target: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.part not in get_args(Part):
+            raise ConfigError(f"part must be one of {get_args(Part)}, got {self.part!r}")
+        if self.part == "all" and (self.split is not None or self.rows is not None):
+            raise ConfigError("--part all scores the whole table, so it takes no --split or --rows")
+
+
+@dataclass(frozen=True)
+class Selection:
+    table: Table
+    windows: Windows
+    channels: list[int]
+    part: Part
+
+    @property
+    def names(self) -> list[str]:
+        return [self.table.channels[channel] for channel in self.channels]
+
+    @property
+    def period(self) -> list[str]:
+        """The first and the last time that is forecast."""
+        axis, windows = self.table.axis, self.windows
+        origins = self.table.ticks[windows.starts + windows.lookback]
+        last = int(origins.max()) + (windows.horizon - 1) * axis.step
+        return [axis.describe(int(origins.min())), axis.describe(last)]
+
+
+def select(
+    metadata: Metadata, data: Source, options: TableOptions | None, scope: Scope
+) -> Selection:
+    schema, part = metadata.table, scope.part
+    lookback, horizon = metadata.model.lookback, metadata.model.horizon
+    split = schema.split.changed(scope.split, scope.rows)
+    table = read_table(data, options, schema)
+    check_rows(table, scope.rows)
+    if scope.rows is None and part != "all" and split.rows not in (None, table.steps):
+        used = min(split.rows or 0, table.steps)
+        log.info(
+            "the model recorded --rows %d; splitting %d of %d rows", split.rows, used, table.steps
+        )
+    windows = windows_in(table, lookback, horizon, split, part)
+    if not len(windows):
+        start, stop = split.bounds(table.steps, part)
+        raise DataError(
+            f"the {part} part has {stop - start:,} rows after {start:,} earlier ones, and a window "
+            f"needs {horizon} after {lookback}. Give more rows or another --split, or score the "
+            "whole table with --part all"
+        )
+    return Selection(table, windows, reported_channels(table, schema, scope.target), part)

@@ -1,0 +1,115 @@
+"""Writing a Triton Inference Server model repository."""
+
+import shutil
+import tempfile
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from duet_core.devices import gpu_index
+from duet_core.errors import ConfigError
+from duet_core.files import PathLike, reporting_output, staged
+from duet_export.formats.file import ModelFile
+from duet_export.formats.reports import Report
+from duet_export.workflows.triton_config import Backend, Serving, fits, model_config
+
+
+class TritonReport(Report, frozen=True):
+    name: str
+    version: int
+    backend: Backend
+    folder: str
+
+
+def write_triton_repository(
+    model: PathLike,
+    repository: PathLike,
+    *,
+    name: str | None = None,
+    backend: Backend | None = None,
+    device: str | None = None,
+    max_batch: int | None = None,
+    instances: int = 1,
+    threads: int = 1,
+    queue_delay_us: int = 100,
+) -> dict[str, Any]:
+    """Add `model` to the repository as the next version of `name`, keeping earlier ones."""
+    file = ModelFile.read(model)
+    if file.kind == "checkpoint":
+        raise ConfigError(f"Triton serves exported models. First run: duet-export onnx {file.name}")
+    backend = backend or ("tensorrt" if file.kind == "engine" else "onnxruntime")
+    gpu = gpu_index(device or file.default_device)
+    serving = Serving(
+        name=name or Path(file.name).stem,
+        backend=backend,
+        gpu=gpu,
+        max_batch=_batch_limit(file, backend, gpu, max_batch),
+        instances=instances,
+        threads=threads,
+        queue_delay_us=queue_delay_us,
+    )
+    return _add_version(file, Path(repository) / serving.name, serving).as_dict()
+
+
+def _add_version(file: ModelFile, folder: Path, serving: Serving) -> TritonReport:
+    signature, labels = file.metadata.signature, {"channels": file.metadata.table.channels}
+    config, backend = model_config(signature, labels, serving), serving.backend
+    with reporting_output(folder):
+        present = folder / "config.pbtxt"
+        if present.exists() and not fits(present.read_text("utf-8"), signature, labels, backend):
+            raise ConfigError(
+                f"the versions in {folder} have another backend, other sizes or other channels, "
+                "and would stop working. Choose another --name"
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        versions = [int(entry.name) for entry in folder.iterdir() if entry.name.isdigit()]
+        version = max(versions, default=0) + 1
+        # A polling server must never see half a version, so it appears by one rename.
+        scratch = Path(tempfile.mkdtemp(prefix=".incoming-", dir=folder))
+        try:
+            (scratch / "version").mkdir()
+            for filename, content in _files(file, backend).items():
+                (scratch / "version" / filename).write_bytes(content)
+            with staged(folder / "config.pbtxt", config.encode()):
+                (scratch / "version").rename(folder / str(version))
+        finally:
+            shutil.rmtree(scratch)
+    return TritonReport(serving.name, version, backend, str(folder))
+
+
+def _batch_limit(file: ModelFile, backend: str, gpu: int | None, max_batch: int | None) -> int:
+    """Refuse what Triton could not serve, and return the batch limit."""
+    metadata = file.metadata
+    engine = metadata.engine
+    allowed = ("tensorrt" if engine else "onnxruntime", "python")
+    if backend not in allowed:
+        raise ConfigError(f"{file.name} needs the {' or '.join(allowed)} backend, not {backend}")
+    if max_batch is not None and max_batch < 1:
+        raise ConfigError(f"--max-batch must be at least 1, got {max_batch}")
+    if engine is None:
+        if gpu is not None and metadata.precision == "int8":
+            raise ConfigError("an int8 ONNX file is for CPUs; on a GPU use fp16, or an int8 engine")
+        return max_batch or 64
+    if gpu is None:
+        raise ConfigError("an engine runs only on a GPU")
+    if backend == "tensorrt":
+        if engine.builder == "rtx":
+            raise ConfigError(
+                f"{file.name} is a TensorRT-RTX engine, which Triton's tensorrt backend cannot "
+                "load. Rebuild it with --builder tensorrt, or use --backend python"
+            )
+        if engine.min_batch > 1 or (max_batch or 0) > engine.max_batch:
+            raise ConfigError(
+                f"Triton sends batches of 1 to {max_batch or engine.max_batch}, and this engine "
+                f"takes {engine.min_batch} to {engine.max_batch}. Rebuild it, or lower --max-batch"
+            )
+    return max_batch or engine.max_batch
+
+
+def _files(file: ModelFile, backend: str) -> dict[str, bytes]:
+    files = {"model.onnx": file.content}
+    if file.sidecar is not None:
+        files = {"model.plan": file.content, "model.plan.json": file.sidecar}
+    if backend == "python":
+        files["model.py"] = resources.files(__package__).joinpath("triton_model.py").read_bytes()
+    return files

@@ -1,0 +1,158 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from duet_core import train
+from duet_core.model.duet import Overrides
+from duet_export import ParityError, export_onnx, verify
+from duet_export.backends.onnx_cpu import OnnxCpuRunner
+from duet_export.graph import folding, mask
+from duet_export.parity.exact import ExactGate
+from duet_export.workflows import sources
+from tests.support import (
+    TINY,
+    as_model,
+    eager_function,
+    edit_weight,
+    forecast,
+    make_frame,
+    random_checkpoint,
+)
+
+
+def check(checkpoint, function, real=None):
+    return ExactGate(checkpoint, real).check(as_model(function, checkpoint)).as_dict()
+
+
+def scaled_by(name, factor):
+    return lambda checkpoint: (folded := folding.fold(checkpoint)) | {name: folded[name] * factor}
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "wrong"),
+    [
+        (sources, "fold", scaled_by("head.weight", 1.001)),
+        (sources, "fold", scaled_by("layer0.row.bias", 0)),
+        (sources, "fold", scaled_by("router.logits", -1)),
+        (mask, "MAX_PROBABILITY", 0.9),
+        (mask, "DISTANCE_EPSILON", 0.0),
+    ],
+)
+def test_a_wrong_graph_is_refused_and_nothing_is_lost(module, name, wrong, tmp_path, monkeypatch):
+    monkeypatch.setattr(module, name, wrong)
+    existing = tmp_path / "old.onnx"
+    existing.write_bytes(b"the model in production")
+    for path in (existing, tmp_path / "new.onnx"):
+        with pytest.raises(ParityError, match="times the tolerance"):
+            export_onnx(random_checkpoint(channels=7), path)
+    assert list(tmp_path.iterdir()) == [existing]
+    assert existing.read_bytes() == b"the model in production"
+
+
+def test_a_runner_that_depends_on_its_batch_is_refused():
+    checkpoint = random_checkpoint()
+    runner = eager_function(checkpoint)
+    with pytest.raises(ParityError, match="batch size 3"):
+        check(checkpoint, lambda history: runner(history) + 0.01 * (len(history) > 1))
+
+
+def test_a_flipped_route_is_found_counted_and_shown():
+    checkpoint = random_checkpoint(experts=3, top_k=1)
+    model, scaler = checkpoint.module().double(), checkpoint.scaler
+
+    @torch.no_grad()
+    def breaks_ties_otherwise(history):
+        scaled = torch.from_numpy(scaler.scale(history))
+        routing = model(scaled).routing
+        tied = (routing.shares - 1 / 3).abs().amax(1, keepdim=True) < 1e-6
+        chosen = torch.where(tied, routing.chosen.roll(1, 1), routing.chosen)
+        return scaler.unscale(model(scaled, given=Overrides(chosen=chosen)).forecast.numpy())
+
+    report = check(checkpoint, breaks_ties_otherwise)
+    shown = next(one for one in report["boundary_windows"] if one["window"] == "zeros")
+    assert (shown["routing_flips"], shown["mask_flips"]) == (4, 0)
+    assert shown["error"] > 1e-4 > shown["largest_margin"]
+
+
+def test_a_wide_spread_earns_no_tolerance_and_is_named_as_the_likely_cause():
+    checkpoint = random_checkpoint(windows=4)
+    scaler, real = checkpoint.scaler, checkpoint.validation.spread_out(1)
+    real.values[real.starts[0] + 3, 1] += 500 * scaler.std[1]
+    model = checkpoint.module().double()
+
+    def slightly_off_there(history):
+        exact = forecast(model, scaler, history)
+        wide = scaler.scale(history)[:, :, 1].std(1) > 30
+        exact[wide, :, 1] += 2e-4 * scaler.std[1] * np.abs(scaler.scale(exact)[wide, :, 1]).clip(1)
+        return exact
+
+    with pytest.raises(ParityError, match=r"real window 0.* 2 times the tolerance.*outlier"):
+        check(checkpoint, slightly_off_there, real)
+
+
+@pytest.mark.parametrize(("channel", "damage"), [(0, np.inf), (1, 0.01)])
+def test_a_huge_spike_may_neither_overflow_nor_spoil_another_channel(channel, damage):
+    checkpoint = random_checkpoint()
+    runner, scaler = eager_function(checkpoint), checkpoint.scaler
+
+    def damaged(history):
+        result = runner(history)
+        result[scaler.scale(history).max((1, 2)) > 1000, :, channel] += damage * scaler.std[channel]
+        return result
+
+    with pytest.raises(ParityError, match="a spike of 3,000"):
+        check(checkpoint, damaged)
+
+
+def test_one_sensor_in_three_units_still_exports(tmp_path, caplog):
+    frame = make_frame(1000, names=("inches", "other"))
+    frame = frame.assign(feet=frame.inches / 12, metres=frame.inches * 0.0254)
+    checkpoint = train(frame, epochs=1, **TINY | {"lookback": 96})
+    assert export_onnx(checkpoint, tmp_path / "m.onnx")["distances"] == "float64"
+    assert "'inches', 'feet', 'metres' are too alike" in caplog.text
+    with pytest.raises(ParityError, match="TensorRT has no float64"):
+        export_onnx(checkpoint, tmp_path / "t.onnx", target="tensorrt")
+
+
+def test_verify_passes_a_sound_file_and_catches_an_altered_one(trained, tmp_path):
+    parity = verify(trained.onnx, against=trained.pt, data=trained.csv)["parity"]
+    assert parity["real_windows"] == 256
+    assert parity["experts_reached"] == [0, 1, 2, 3]
+    altered = edit_weight(trained.onnx, tmp_path / "m.onnx", "head.bias", lambda bias: bias + 0.01)
+    with pytest.raises(ParityError, match="self-test failed"):
+        verify(altered)
+    with pytest.raises(ParityError, match="parity failed"):
+        verify(altered, against=trained.pt)
+    with pytest.raises(ParityError, match="not from this checkpoint"):
+        verify(trained.onnx, against=random_checkpoint())
+
+
+def test_one_hot_calendar_columns_still_export(tmp_path):
+    frame = make_frame(1000)
+    frame = frame.join(pd.get_dummies(frame.date.dt.hour, "hour", dtype=float))
+    checkpoint = train(frame, epochs=1, **TINY | {"lookback": 96})
+    assert export_onnx(checkpoint, tmp_path / "m.onnx")["distances"] == "float64"
+
+
+def test_experts_that_ordinary_windows_miss_get_windows_of_their_own():
+    checkpoint = random_checkpoint(experts=12, top_k=1, router_width=32, channel_independent=False)
+    report = check(checkpoint, eager_function(checkpoint))
+    assert report["experts_reached"] == list(range(12))
+    one_expert = random_checkpoint(experts=1, top_k=1)
+    assert (
+        report["synthetic_windows"]
+        > check(one_expert, eager_function(one_expert))["synthetic_windows"]
+    )
+
+
+def test_even_the_widest_graph_sees_a_real_batch(tmp_path, monkeypatch):
+    sizes, run = set(), OnnxCpuRunner._run
+
+    def recording(self, session, inputs):
+        sizes.add(len(inputs["history"]))
+        return run(self, session, inputs)
+
+    monkeypatch.setattr(OnnxCpuRunner, "_run", recording)
+    export_onnx(random_checkpoint(channels=210, lookback=8), tmp_path / "m.onnx")
+    assert {1, 3} <= sizes

@@ -1,0 +1,116 @@
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from duet_core import import_checkpoint, train
+from duet_export import (
+    ConfigError,
+    DataError,
+    Forecaster,
+    ParityError,
+    evaluate,
+    export_onnx,
+    verify,
+)
+from duet_export.parity.reduced import divide
+from tests.support import (
+    TINY,
+    eager_function,
+    edit_weight,
+    histories,
+    make_frame,
+    metadata_of,
+    random_checkpoint,
+    shared,
+)
+
+FORMS = [("fp16", "onnxruntime"), ("int8", "onnxruntime"), ("int8", "tensorrt")]
+
+
+@pytest.fixture(scope="module")
+def high_level():
+    frame = make_frame(1200)
+    frame[["a", "b", "c"]] = 1e6 + 25 * frame[["a", "b", "c"]]
+    return train(frame, split="0.6,0.4,0", epochs=3, **TINY)
+
+
+@pytest.mark.parametrize(("precision", "target"), [("fp32", "onnxruntime"), *FORMS])
+def test_a_high_level_and_a_huge_spike_work(high_level, precision, target, tmp_path):
+    export_onnx(high_level, tmp_path / "m.onnx", precision=precision, target=target)
+    model, eager = Forecaster.load(tmp_path / "m.onnx"), eager_function(high_level)
+    history = high_level.validation.spread_out(24).history()
+    limit = 0.002 if precision == "fp32" else 0.03
+    gaps = (model.predict(history) - eager(history)) / high_level.scaler.std
+    assert np.sqrt(np.square(gaps).mean()) < limit
+
+    history[np.arange(24), np.arange(24), 0] += 3000 * high_level.scaler.std[0]
+    gaps = (model.predict(history) - eager(history)) / history.std(1, keepdims=True)
+    assert np.sqrt(np.square(gaps).mean((0, 1))).max() < limit  # in each window's own spread
+
+
+def test_fp16_holds_when_every_operator_really_rounds_to_it(trained, tmp_path):
+    # ONNX Runtime's CPU kernels compute much of an fp16 graph in float32; this evaluator does not.
+    export_onnx(trained.pt, tmp_path / "m.onnx", precision="fp16")
+    history = trained.checkpoint.validation.spread_out(32).history()
+    history[0, 5, 0] += 3000 * trained.checkpoint.scaler.std[0]
+    (actual,) = ReferenceEvaluator(onnx.load(tmp_path / "m.onnx")).run(None, {"history": history})
+    gaps = (actual - trained.forecaster.predict(history)) / history.std(1, keepdims=True)
+    assert 0 < np.abs(gaps).max() < 0.02
+
+
+def test_the_gate_enforces_both_limits_and_the_file_records_them(trained, tmp_path):
+    path = tmp_path / "m.onnx"
+    figures = export_onnx(trained.pt, path, precision="int8", max_rms=0.05)["accuracy"]
+    assert verify(path, against=trained.pt)["accuracy"]["max_rms"] == 0.05
+    with pytest.raises(ParityError, match="MSE changes by .* RMS from fp32"):
+        export_onnx(trained.pt, tmp_path / "n.onnx", precision="int8", max_rms=figures["rms"] / 2)
+    # Within the RMS limit, so only the MSE limit can catch it.
+    biased = edit_weight(path, tmp_path / "b.onnx", "head.bias", lambda bias: bias + 0.035)
+    with pytest.raises(ParityError, match=r"MSE changes by \+.* is 0.0[34]\d+ RMS"):
+        verify(biased, against=trained.pt)
+    broken = edit_weight(path, tmp_path / "b.onnx", "head.bias", lambda bias: bias * np.inf)
+    with pytest.raises(ParityError, match="not finite"):
+        verify(broken, against=trained.pt)
+    assert not (tmp_path / "n.onnx").exists()
+
+
+def test_scoring_never_uses_a_calibration_window(trained, tmp_path):
+    export_onnx(trained.pt, tmp_path / "m.onnx", precision="int8")
+    metadata = metadata_of(tmp_path / "m.onnx")
+    calibration, scored = divide(trained.checkpoint.validation, metadata)
+    assert len(scored) >= 256
+    assert calibration.starts.max() < scored.starts.min()
+
+
+def test_too_few_real_windows_asks_for_data(tmp_path):
+    checkpoint = random_checkpoint(windows=200)
+    with pytest.raises(DataError, match="--data with at least 285 rows"):
+        export_onnx(checkpoint, tmp_path / "m.onnx", precision="fp16")
+    rows = np.concatenate(histories(checkpoint, 12))[:285]
+    data = make_frame(285, names=checkpoint.schema.channels)
+    data.iloc[:, 1:] = rows.astype(np.float64)
+    report = export_onnx(checkpoint, tmp_path / "m.onnx", precision="fp16", data=data)
+    assert report["accuracy"]["windows"] == 256
+    with pytest.raises(ConfigError, match="fp32 is fixed"):
+        export_onnx(checkpoint, tmp_path / "m.onnx", max_rms=1)
+
+
+@pytest.mark.parametrize(("precision", "target"), [("fp32", "onnxruntime"), *FORMS])
+def test_the_trained_etth1_model_keeps_its_score(precision, target, tmp_path):
+    folder, data = shared("reference", "etth1_trained"), shared("data", "ETTh1.csv")
+    checkpoint = import_checkpoint(
+        folder / "ckpt.pt",
+        config=folder / "config.json",
+        data=data,
+        rows=14_400,
+        split="0.6,0.2,0.2",
+    )
+    export_onnx(checkpoint, tmp_path / "m.onnx", precision=precision, target=target)
+    report = evaluate(tmp_path / "m.onnx", data)
+    assert report["windows"] == 2785
+    close = {"abs": 1e-5} if precision == "fp32" else {"rel": 0.005}
+    assert report["mse"] == pytest.approx(0.37160, **close)
+    assert report["mae"] == pytest.approx(0.38859, **close)
+    assert report["intervals"]["80"]["coverage"] >= 75
+    assert report["intervals"]["95"]["coverage"] >= 90

@@ -1,0 +1,49 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from duet_export import Forecaster, export_onnx
+from duet_export.formats.selftest import allowed_error
+from duet_export.reference.flips import explain
+from duet_export.reference.oracle import Oracle
+from tests.support import forecast, histories, random_checkpoint
+
+
+@pytest.mark.parametrize(("margin", "excused"), [(5e-4, True), (2e-3, False)])
+def test_a_flipped_mask_entry_is_excused_only_near_its_boundary(margin, excused):
+    checkpoint = random_checkpoint(channels=5)
+    window, scaler = {"history": histories(checkpoint, 1)}, checkpoint.scaler
+    probability = float(Oracle(checkpoint).truth(window).keep_probability.min())
+    oracle = Oracle(checkpoint.at_threshold(probability - margin))
+    other_side = checkpoint.at_threshold(probability + 1e-9).module().double()
+    actual, truth = forecast(other_side, scaler, **window)[0], oracle.truth(window)
+
+    def used_by(values):
+        return lambda expected: (
+            abs(values - expected) / scaler.std / allowed_error(expected, scaler)
+        )
+
+    assert used_by(actual)(truth.forecast).max() > 1
+    assert (explain(oracle, truth, used_by(actual)) is not None) == excused
+    assert explain(oracle, truth, used_by(actual + 0.002)) is None  # it excuses no other error
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_not_one_byte_of_the_file_depends_on_the_users_rows(trained, precision, tmp_path):
+    """Beyond what the checkpoint's weights, scaler and residual quantiles hold."""
+    kept = trained.checkpoint.validation
+    noise = np.random.default_rng(0).normal(0, 0.1, kept.values.shape)
+    other_rows = replace(trained.checkpoint, validation=replace(kept, values=kept.values + noise))
+    for checkpoint, name in ((trained.checkpoint, "a"), (other_rows, "b")):
+        checkpoint.save(tmp_path / f"{name}.pt")
+        report = export_onnx(
+            tmp_path / f"{name}.pt", tmp_path / f"{name}.onnx", precision=precision
+        )
+        assert report["parity"]["real_windows"] >= 256
+    assert (tmp_path / "a.pt").read_bytes() != (tmp_path / "b.pt").read_bytes()
+    assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()
+
+
+def test_a_checkpoint_passes_the_self_test_that_is_made_for_it(trained):
+    assert Forecaster.load(trained.pt).self_test()["tolerance_used"] < 1
