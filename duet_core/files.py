@@ -37,8 +37,10 @@ def check_writable(path: PathLike, *inputs: object) -> None:
         raise OutputError(f"cannot write {path}: it is read-only")
     probe = _temporary_beside(target)
     with reporting_output(path):
-        probe.touch()
-        probe.unlink()
+        try:
+            probe.touch()
+        finally:  # also if a signal lands in between
+            probe.unlink(missing_ok=True)
 
 
 @contextmanager

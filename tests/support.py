@@ -20,6 +20,7 @@ from duet_core.model import eager
 from duet_core.model.duet import Duet
 from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import LoadedModel
+from duet_export.formats import checksum
 from duet_export.formats.file import ModelFile
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
@@ -142,7 +143,9 @@ def edit_weight(source, target, name, change):
     tensor = next(one for one in model.graph.initializer if one.name == name)
     changed = change(onnx.numpy_helper.to_array(tensor))
     tensor.CopyFrom(onnx.numpy_helper.from_array(changed, name))
-    onnx.save(model, target)
+    # With a right checksum, as a wrong exporter would write it.
+    content = model.SerializeToString()
+    Path(target).write_bytes(checksum.sealed(content[:-11] + b'00000000"}}'))
     return target
 
 

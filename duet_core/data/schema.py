@@ -16,6 +16,9 @@ class Schema(Struct, frozen=True, kw_only=True):
     ignore_time: bool = False
     targets: tuple[str, ...] | None = None  # the channels reported by default; None is all
     split: Split = Split()
+    # The last times that the model learned from and was chosen on; None where they are not known.
+    training_end: str | None = None
+    validation_end: str | None = None
 
     @classmethod
     def unnamed(cls, channels: int) -> "Schema":

@@ -2,14 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers
 from duet_core.data.tensors import HISTORY
 
 _BATCH_VALUES = 2**20
+
+
+class Places(Protocol):
+    """Where rows stand in the user's table, as text for messages. An array of text will do."""
+
+    def __getitem__(self, rows: Integers, /) -> NDArray[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,7 @@ class Windows:
     lookback: int
     horizon: int
     observed: Booleans | None = None  # False where a value was filled in; None if none was
+    places: Places | None = None
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -36,6 +45,11 @@ class Windows:
     def inputs(self) -> dict[str, Float32]:
         """What a model takes to forecast these windows."""
         return {HISTORY: self.history()}
+
+    def history_observed(self) -> Booleans | None:
+        if self.observed is None:
+            return None
+        return np.asarray(self.observed[self.starts[:, None] + np.arange(self.lookback)])
 
     def future(self) -> Floats:
         return self._take(self.lookback, self.horizon)
@@ -67,7 +81,13 @@ class Windows:
         np.add.at(edges, self.starts + self.lookback + self.horizon, -1)
         used = edges.cumsum()[:-1] > 0
         starts = used.cumsum()[self.starts] - 1
-        return Windows(self.values[used], starts, self.lookback, self.horizon)
+        return replace(
+            self,
+            values=self.values[used],
+            starts=starts,
+            observed=None if self.observed is None else self.observed[used],
+            places=None if self.places is None else self.places[np.flatnonzero(used)],
+        )
 
 
 def touching(rows: Booleans, starts: Integers, length: int) -> Booleans:

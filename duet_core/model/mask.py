@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-from duet_core.model.constants import DISTANCE_EPSILON, MAX_PROBABILITY
+from duet_core.model.constants import DISTANCE_EPSILON, DISTANCE_FLOOR, MAX_PROBABILITY
 
 _BLOCK_VALUES = 2**25
 
@@ -30,16 +30,21 @@ class ChannelMask(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.metric = nn.Parameter(torch.randn(config.bins, config.bins))
+        self.floor = DISTANCE_FLOOR
 
     def forward(self, series: Tensor, literal: bool = False) -> Tensor:
         """The probability that channel i attends to channel j, `[batch, i, j]`."""
         spectra = torch.fft.rfft(series).abs()
-        if literal:
-            distances = literal_distances(spectra, self.metric)
-        else:
-            distances = gram_distances(spectra @ self.metric.T)
+        projected = spectra @ self.metric.T
+        distances = (
+            literal_distances(spectra, self.metric) if literal else gram_distances(projected)
+        )
+        distances = distances + DISTANCE_EPSILON
+        if not self.training:
+            # Flags and one-hot columns share a spectrum. Without this, rounding would rank them.
+            distances = distances + self.floor * projected.square().sum(-1, keepdim=True)
         itself = torch.eye(series.shape[1], dtype=torch.bool, device=series.device)
-        distances = (distances + DISTANCE_EPSILON).masked_fill(itself, torch.inf)
+        distances = distances.masked_fill(itself, torch.inf)
         nearest = distances.detach().amin(-1, keepdim=True)
         return (MAX_PROBABILITY * nearest / distances).masked_fill(itself, MAX_PROBABILITY)
 

@@ -22,11 +22,15 @@ class RevIN(nn.Module):
         self.shift = nn.Parameter(torch.zeros(channels))
 
     def forward(self, series: Tensor) -> tuple[Tensor, Moments]:
-        mean = series.detach().mean(-1, keepdim=True)
-        variance = (series.detach() - mean).square().mean(-1, keepdim=True)
-        spread = (variance + VARIANCE_EPSILON).sqrt()
-        normalised = (series - mean) / spread * self.gain[:, None] + self.shift[:, None]
-        return normalised, Moments(mean, spread)
+        # Counted from the first value, so that a flat channel centres to exactly zero. Its
+        # rounding would otherwise be magnified 300 times.
+        first = series.detach()[..., :1]
+        changes = series - first
+        mean_change = changes.detach().mean(-1, keepdim=True)
+        centred = changes - mean_change
+        spread = (centred.detach().square().mean(-1, keepdim=True) + VARIANCE_EPSILON).sqrt()
+        normalised = centred / spread * self.gain[:, None] + self.shift[:, None]
+        return normalised, Moments(first + mean_change, spread)
 
     def restore(self, series: Tensor, moments: Moments) -> Tensor:
         plain = (series - self.shift[:, None]) / (self.gain[:, None] + GAIN_EPSILON)

@@ -68,7 +68,7 @@ def _decode(content: bytes, encoding: str | None) -> str:
     except UnicodeError as error:
         raise DataError(
             f"the table is not {encoding or 'UTF-8'} text ({error}). Name its encoding with "
-            "--encoding, such as cp1252 or utf-16; a workbook or archive must be saved as CSV"
+            "--encoding, such as cp1252 or utf-16. Compressed input needs a path that ends in .gz"
         ) from error
     if "\0" in text:
         raise DataError("the table holds NUL bytes. If it is UTF-16, pass --encoding utf-16-le")

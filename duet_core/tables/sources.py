@@ -49,6 +49,8 @@ def _content(source: Source) -> bytes:
         return source.read()
     if not isinstance(source, str | os.PathLike):
         raise DataError(f"expected a path or a pandas or Polars frame, got {type(source).__name__}")
+    if source == "-" and sys.stdin is None:
+        raise DataError("cannot read the table from stdin, which is closed")
     try:
         content = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
         return gzip.decompress(content) if Path(source).suffix == ".gz" else content

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import touching
+from duet_core.tables.faults import SOUND
 from duet_core.tables.options import TableOptions
 from duet_core.tables.timeaxis import TimeAxis
 
@@ -70,5 +72,28 @@ class Table:
             ids=None if self.ids is None else self.ids[entity : entity + 1],
         )
 
+    @cached_property
+    def observed(self) -> Booleans | None:
+        """False at filled cells; None if there are none."""
+        if not self.options.fill or not self.faults.any():
+            return None
+        return np.asarray(self.faults == SOUND)
+
     def touch_gaps(self, starts: Integers, length: int) -> Booleans:
         return touching(~self.complete, starts, length)
+
+
+@dataclass(frozen=True)
+class RowPlaces:
+    """Each row's time and entity as text, made only for the rows that are asked for."""
+
+    table: Table
+
+    def __getitem__(self, rows: Integers) -> NDArray[Any]:
+        table = self.table
+        ticks, tick_of_row = np.unique(table.ticks[rows], return_inverse=True)
+        places = np.array(table.axis.texts(ticks), object)[tick_of_row]
+        if table.ids is None:
+            return places
+        owners = np.array([f" in {str(name)!r}" for name in table.ids], object)
+        return np.asarray(places + owners[table.entity_of_row[rows]])

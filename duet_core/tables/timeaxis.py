@@ -71,9 +71,13 @@ class TimeAxis:
             return np.busday_offset(first, 0, roll="forward")
         return np.busday_offset(last, 0, roll="backward")
 
+    def texts(self, ticks: Integers) -> list[str]:
+        if self.unit == "row":
+            return [f"row {tick}" for tick in ticks]
+        return [str(time).removesuffix(" 00:00:00") for time in self.times(ticks)]
+
     def describe(self, tick: int) -> str:
-        time = self.times(np.array([tick]))[0]
-        return f"row {time}" if self.unit == "row" else str(time).removesuffix(" 00:00:00")
+        return self.texts(np.array([tick]))[0]
 
 
 def _usual_step(ticks: Integers, entity: Integers) -> int:

@@ -4,12 +4,12 @@ import logging
 
 import numpy as np
 
+from duet_core.data.arrays import Integers
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
-from duet_core.tables.faults import SOUND
 from duet_core.tables.gaps import gap_message, has_repeats, in_entities
-from duet_core.tables.table import Table
+from duet_core.tables.table import RowPlaces, Table
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,11 @@ def windows_in(table: Table, lookback: int, horizon: int, split: Split, part: Pa
             *(f"{broken.sum():,}", f"{len(starts):,}", "" if part == "all" else f" ({part})"),
             in_entities(table, np.unique(table.entity_of_row[starts[broken]])),
         )
-    observed = table.faults == SOUND if table.options.fill else None
-    return Windows(table.values, starts[~broken], lookback, horizon, observed)
+    return _windows(table, starts[~broken], lookback, horizon)
+
+
+def _windows(table: Table, starts: Integers, lookback: int, horizon: int) -> Windows:
+    return Windows(table.values, starts, lookback, horizon, table.observed, RowPlaces(table))
 
 
 def latest_windows(table: Table, lookback: int) -> Windows:
@@ -59,13 +62,20 @@ def latest_windows(table: Table, lookback: int) -> Windows:
         raise DataError(reason(int(invalid.argmax())) + hint)
     for entity in np.flatnonzero(invalid):
         log.warning("skipped: %s", reason(int(entity)))
-    rows = starts[~invalid, None] + np.arange(lookback)
-    invented = (table.faults[rows] != SOUND).sum(1)
-    if invented.max() > lookback / 4:
+    windows = _windows(table, starts[~invalid], lookback, 0)
+    _note_filled_histories(table, windows)
+    return windows
+
+
+def _note_filled_histories(table: Table, windows: Windows) -> None:
+    observed = windows.history_observed()
+    if observed is None:
+        return
+    invented = (~observed).sum(1)
+    if invented.max() > windows.lookback / 4:
         window, channel = np.unravel_index(invented.argmax(), invented.shape)
         log.warning(
             "%d of the last %d rows of %r%s are filled in; its forecast rests on little data",
-            *(invented.max(), lookback, table.channels[channel]),
-            in_entities(table, table.entity_of_row[rows[window, :1]]),
+            *(invented.max(), windows.lookback, table.channels[channel]),
+            in_entities(table, table.entity_of_row[windows.starts[[window]]]),
         )
-    return Windows(table.values, starts[~invalid], lookback, 0)

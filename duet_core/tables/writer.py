@@ -11,6 +11,9 @@ from duet_core.errors import ConfigError
 from duet_core.files import PathLike
 
 FORMATS = ("csv", "tsv", "parquet", "json")
+# The csv module quotes a cell only for the line breaks in its row ending, so this has both. No
+# text holds a lone surrogate, which tells the ending from a break inside a cell.
+_ROW_END = "\r\n\ud800"
 
 
 def choose_format(path: PathLike | None, asked: str | None) -> str:
@@ -40,7 +43,9 @@ def encode(frame: pd.DataFrame, form: str) -> bytes:
         elif form != "json" and not (is_time or pd.api.types.is_numeric_dtype(column)):
             frame[name] = column.map(_as_text)
     if form == "json":
-        return json.dumps(frame.to_dict("records"), ensure_ascii=False).encode() + b"\n"
+        cells = frame.astype(object).where(frame.notna(), None)  # JSON has no NaN
+        return json.dumps(cells.to_dict("records"), ensure_ascii=False).encode() + b"\n"
     frame = frame.rename(columns=_as_text)
     separator = "\t" if form == "tsv" else ","
-    return frame.to_csv(index=False, sep=separator, lineterminator="\n").encode()
+    text = frame.to_csv(index=False, sep=separator, lineterminator=_ROW_END)
+    return text.replace(_ROW_END, "\n").encode()

@@ -22,7 +22,7 @@ from duet_core.config import (
     resolve,
     spelled,
 )
-from duet_core.data.intervals import Intervals
+from duet_core.data.calibration import calibrate, note_missing_levels
 from duet_core.data.names import tidy
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
@@ -124,7 +124,9 @@ def import_checkpoint(
     if split is None:
         return checkpoint
     forecast = partial(eager.forecast, checkpoint.module(), checkpoint.scaler)
-    return replace(checkpoint, intervals=Intervals.calibrate(forecast, windows, checkpoint.scaler))
+    intervals = calibrate(forecast, windows, checkpoint.scaler)
+    note_missing_levels(intervals, checkpoint.schema.channels, model_config.horizon)
+    return replace(checkpoint, intervals=intervals)
 
 
 def _unwrap(content: Any, path: PathLike) -> tuple[dict[str, Tensor], Mapping[str, Any] | None]:

@@ -21,12 +21,13 @@ from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
 from duet_core.errors import ModelFileError, listing
 from duet_core.files import PathLike, write_whole
+from duet_core.model.constants import DISTANCE_FLOOR
 from duet_core.model.duet import Duet
 from duet_core.version import __version__
 
 FORMAT = "duet-export checkpoint"
 FORMAT_VERSION = 1
-_KEPT_WINDOWS = 1024
+_KEPT_WINDOWS = 4096
 _KEPT_VALUES = 2**22
 
 
@@ -56,11 +57,13 @@ class Checkpoint:
     intervals: Intervals | None = field(default=None, repr=False)
     epochs: list[Epoch] = field(default_factory=list, repr=False)
     resume: dict[str, Any] | None = field(default=None, repr=False)
+    distance_floor: float = DISTANCE_FLOOR  # not saved; 0 is the rule of files that record none
 
     def module(self, literal: bool = False) -> Duet:
         """A fresh copy of the model on the CPU, in evaluation mode."""
         model = _skeleton(self.config, literal)
         model.load_state_dict({k: v.clone() for k, v in self.weights.items()}, assign=True)
+        model.mask.floor = self.distance_floor
         return model.eval()
 
     @property
@@ -100,8 +103,7 @@ class Checkpoint:
             "resume": self.resume,
         }
         if self.validation is not None:
-            content["validation_rows"] = torch.tensor(self.validation.values, dtype=torch.float32)
-            content["validation_starts"] = torch.tensor(self.validation.starts)
+            content |= _pack(self.validation)
         buffer = io.BytesIO()
         torch.save(content, buffer)
         write_whole(path, buffer.getbuffer())
@@ -134,21 +136,41 @@ class Checkpoint:
         mean, std = content["scaler"].numpy()
         if not len(mean) == len(header.schema.channels) == config.channels:
             raise ValueError("its scaler, names and sizes disagree on the number of channels")
-        validation = None
-        if "validation_rows" in content:
-            rows, starts = content["validation_rows"].numpy(), content["validation_starts"].numpy()
-            validation = Windows(rows, starts, config.lookback, config.horizon)
         return cls(
             config=config,
             training=header.training,
             weights=content["weights"],
             scaler=Scaler(mean, std),
             schema=header.schema,
-            validation=validation,
+            validation=_unpack(content, config) if "validation_rows" in content else None,
             intervals=header.intervals,
             epochs=header.epochs,
             resume=content["resume"],
         )
+
+
+def _pack(windows: Windows) -> dict[str, Any]:
+    content: dict[str, Any] = {
+        "validation_rows": torch.tensor(windows.values, dtype=torch.float32),
+        "validation_starts": torch.tensor(windows.starts),
+    }
+    if windows.observed is not None:
+        content["validation_observed"] = torch.tensor(windows.observed)
+    if windows.places is not None:
+        places = windows.places[np.arange(len(windows.values))]
+        content["validation_places"] = msgspec.json.encode(places.tolist()).decode()
+    return content
+
+
+def _unpack(content: dict[str, Any], config: ModelConfig) -> Windows:
+    rows, starts = content["validation_rows"].numpy(), content["validation_starts"].numpy()
+    windows = Windows(rows, starts, config.lookback, config.horizon)
+    if "validation_observed" in content:
+        windows = replace(windows, observed=content["validation_observed"].numpy())
+    if "validation_places" in content:
+        places = msgspec.json.decode(content["validation_places"], type=list[str])
+        windows = replace(windows, places=np.array(places, object))
+    return windows
 
 
 def _skeleton(config: ModelConfig, literal: bool = False) -> Duet:

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from duet_core.config import Settings, as_settings, read_settings, resolve, spelled, suited_to_size
-from duet_core.data.intervals import Intervals
+from duet_core.data.calibration import calibrate, note_missing_levels
 from duet_core.data.names import locate
 from duet_core.data.scaler import Scaler
 from duet_core.data.splits import Shares, Split
@@ -25,7 +25,9 @@ from duet_core.model.devices import torch_device
 from duet_core.model.duet import Duet
 from duet_core.tables.dataset import check_rows, describe, fit_scaler, training_windows
 from duet_core.tables.options import TableOptions
+from duet_core.tables.outliers import note_far_values
 from duet_core.tables.reader import read_table
+from duet_core.tables.seen import with_seen_times
 from duet_core.tables.sources import Source
 from duet_core.training.checkpoint import Checkpoint, Epoch, keep_for_parity
 from duet_core.training.trainer import Trainer, on_cpu
@@ -83,6 +85,8 @@ def train(
         suited = suited_to_size(len(training), len(validation), model_config.horizon)
         _, train_config = resolve(suited | inherited | given, recipe)
     schema = describe(loaded, parts, target or (earlier.schema.targets if earlier else None))
+    schema = with_seen_times(schema, loaded, earlier.schema if earlier else None)
+    note_far_values(loaded, parts)
     if earlier:  # the router and the mask have learned this scaler's units
         scaler = earlier.scaler
     elif train_config.scale:
@@ -183,7 +187,7 @@ def _fit(
         kept = best.kept_epoch == finished + 1
         if kept:
             forecast = partial(eager.forecast, trainer.averaged, scaler)
-            intervals = Intervals.calibrate(forecast, validation, scaler)
+            intervals = calibrate(forecast, validation, scaler)
             best = replace(best, weights=on_cpu(trainer.averaged.state_dict()), intervals=intervals)
         done = stale >= config.patience
         best = replace(best, resume=None if done else trainer.state() | {"data": fingerprint})
@@ -195,4 +199,6 @@ def _fit(
         )
         if done:
             break
+    if best.intervals is not None:
+        note_missing_levels(best.intervals, schema.channels, best.config.horizon)
     return best

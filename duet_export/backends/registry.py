@@ -1,12 +1,16 @@
 """From a file to a loaded model. The file's kind and the device decide the backend."""
 
 import importlib
+import logging
 
 from duet_core.devices import available_threads, gpu_index
-from duet_core.errors import ConfigError
+from duet_core.errors import ConfigError, ModelFileError, ParityError
 from duet_core.imports import naming_extras
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
+from duet_export.formats.metadata import Metadata
+
+log = logging.getLogger(__name__)
 
 # Each module has `load(file, device, threads)`, and is imported only when it is needed.
 _BACKENDS = {
@@ -16,6 +20,10 @@ _BACKENDS = {
     ("checkpoint", "cuda"): "duet_export.backends.pytorch_cuda",
     ("engine", "cuda"): "duet_export.backends.engine",
 }
+
+
+class _FailedEdit(ModelFileError, ParityError):
+    """To `load` it is a bad file, and to `verify` a failed self-test."""
 
 
 def open_model(
@@ -32,10 +40,26 @@ def open_model(
     with naming_extras():
         backend = importlib.import_module(_BACKENDS[file.kind, hardware])
     model: LoadedModel = backend.load(file, device, threads or available_threads())
-    if hardware == "cuda":  # its gate may have run on other hardware
+    edited = file.kind != "checkpoint" and file.edited
+    if edited or hardware == "cuda":  # its gate ran on other bytes, or may have on other hardware
         try:
             model.self_test()
-        except BaseException:
+        except BaseException as error:
             model.runner.close()
+            if edited and isinstance(error, ParityError):
+                raise _FailedEdit(f"{file.name} was changed after export, and {error}") from error
             raise
+    if edited:
+        log.warning(
+            "%s was changed after export, so its checksum no longer applies. It passes its "
+            "self-test; duet-export verify --against runs the whole gate",
+            file.name,
+        )
     return model
+
+
+def checked_metadata(file: ModelFile) -> Metadata:
+    """For a command that does not run the file: an edited one must still pass its self-test."""
+    if file.kind == "onnx" and file.edited:
+        open_model(file, threads=1).runner.close()
+    return file.metadata

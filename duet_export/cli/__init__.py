@@ -1,7 +1,9 @@
 """The duet-export command. Heavy imports wait inside each command, so --help is instant."""
 
+import io
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -14,11 +16,20 @@ from duet_core.errors import DuetError
 from duet_core.imports import naming_extras
 from duet_core.version import __version__
 from duet_export.cli import exporting, forecasting, looking, training
+from duet_export.cli.console import printable_lines
+
+_NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable_lines(super().format(record))
 
 
 @contextmanager
 def _notes_on_stderr() -> Iterator[None]:
     handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Printable())
     loggers = [logging.getLogger(name) for name in ("duet_core", "duet_export")]
     for logger in loggers:
         logger.setLevel(logging.INFO)
@@ -36,8 +47,11 @@ class _Commands(click.Group):
             with _notes_on_stderr(), naming_extras():
                 return super().invoke(ctx)
         except DuetError as error:
-            raise click.ClickException(str(error)) from error
-        except MemoryError as error:
+            raise click.ClickException(printable_lines(str(error))) from error
+        except (MemoryError, RuntimeError) as error:
+            # PyTorch raises a RuntimeError, which only its text tells apart.
+            if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
+                raise
             raise click.ClickException(
                 "out of memory; try fewer rows or a smaller model"
             ) from error
@@ -46,7 +60,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="duet-export")
 def command() -> None:
-    """Train the DUET forecaster, export it to ONNX or TensorRT, prove it, and run it."""
+    """Train the DUET forecaster, export it to ONNX or TensorRT, test it, and run it."""
 
 
 for _one in (
@@ -66,5 +80,7 @@ for _one in (
 
 def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    if sys.stderr is None:  # closed by the caller, who wants no notes
+        sys.stderr = io.StringIO()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files go too
     command(prog_name="duet-export")

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from duet_core.errors import ConfigError
-from duet_export.cli import options
-from duet_export.cli.printing import emit, gate_lines, megabytes
+from duet_export.cli import options, printing
+from duet_export.cli.console import emit
 
 _PRECISIONS = click.Choice(["fp32", "fp16", "int8"])
 _GRAPH = options.stack(
@@ -76,8 +76,7 @@ def onnx(
     report = export_onnx(model, output, **arguments)
     if save_checkpoint:
         model.save(save_checkpoint)
-    wrote = f"wrote {output} ({report['precision']}, {megabytes(report['bytes'])})"
-    emit(report, as_json, [*gate_lines(report), wrote])
+    emit(report, as_json, printing.export_lines)
 
 
 @click.command()
@@ -98,19 +97,7 @@ def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) ->
     from duet_export.workflows.engine import build_engine
 
     output = output or _beside(model, arguments["precision"], ".engine")
-    report = build_engine(model, output, **arguments)
-    verdict = f"The figures above are the engine's, on {report['gpu']}."
-    if not report["ran"]:
-        verdict = (
-            "The engine was built but NOT RUN: there is no GPU here, and the figures above are its "
-            f"graph's, in ONNX Runtime. On the GPU, run: duet-export verify {output}"
-        )
-    smallest, _, largest = report["batch"]
-    wrote = (
-        f"wrote {output} and {output}.json ({report['precision']}, {megabytes(report['bytes'])}, "
-        f"{report['builder']} {report['version']}, batch {smallest} to {largest})"
-    )
-    emit(report, as_json, [*gate_lines(report), wrote, verdict])
+    emit(build_engine(model, output, **arguments), as_json, printing.engine_lines)
 
 
 @click.command()
@@ -121,8 +108,7 @@ def verify(model: str, as_json: bool, **arguments: Any) -> None:
     """Check a file that is already written. Without --against this needs no PyTorch."""
     from duet_export.workflows.verify import verify as run
 
-    report = run(model, **arguments)
-    emit(report, as_json, [*gate_lines(report), f"{model} passes"])
+    emit(run(model, **arguments), as_json, printing.verify_lines)
 
 
 @click.command()
@@ -139,6 +125,4 @@ def triton(model: str, output: str, as_json: bool, **arguments: Any) -> None:
     """Add a model to a Triton Inference Server repository, as its next version."""
     from duet_export.workflows.triton import write_triton_repository
 
-    report = write_triton_repository(model, output, **arguments)
-    wrote = f"wrote version {report['version']} of {report['folder']} ({report['backend']} backend)"
-    emit(report, as_json, [wrote])
+    emit(write_triton_repository(model, output, **arguments), as_json, printing.triton_lines)

@@ -1,12 +1,14 @@
 """The predict and evaluate commands."""
 
+from functools import partial
 from typing import Any
 
 import click
 
 from duet_core.tables.options import TableOptions
 from duet_export.cli import options
-from duet_export.cli.printing import emit, evaluation_lines, note, write_stdout
+from duet_export.cli.console import emit, note, write_stdout
+from duet_export.cli.printing import evaluation_lines
 
 
 @click.command()
@@ -86,4 +88,4 @@ def evaluate(
         report = score(loaded, selection, given["level"] or None, given["season"]).as_dict()
         if plot:
             plots.plot_evaluation(report, selection, loaded.forecast, plot)
-    emit(report, as_json, evaluation_lines(report, by))
+    emit(report, as_json, partial(evaluation_lines, by=by))

@@ -8,7 +8,8 @@ import click
 from duet_core.errors import ConfigError
 from duet_core.tables.options import TableOptions
 from duet_export.cli import options
-from duet_export.cli.printing import bench_lines, emit, inspection_lines
+from duet_export.cli.console import emit
+from duet_export.cli.printing import bench_lines, inspection_lines
 
 
 @click.command()
@@ -40,7 +41,7 @@ def inspect(
     report = run(ModelFile.read(model), data, table).as_dict()
     if plot:
         plots.plot_decisions(report["decisions"], plot)
-    emit(report, as_json, inspection_lines(report))
+    emit(report, as_json, inspection_lines)
 
 
 @click.command()
@@ -79,4 +80,4 @@ def bench(
         write_whole(output, json.dumps(report, indent=1).encode())
     if plot:
         plots.plot_latency(report["rows"], plot)
-    emit(report, as_json, bench_lines(report))
+    emit(report, as_json, bench_lines)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, check_writable, write_whole
+from duet_export.cli.console import printable
 
 if TYPE_CHECKING:
     from duet_export.runtime.frames import TableForecast
@@ -73,7 +74,7 @@ def plot_forecast(result: "TableForecast", path: PathLike) -> None:
                 style = {"color": _FORECAST, "alpha": 0.2 / (1 + rank), "linewidth": 0}
                 panel.fill_between(future, low, high, label=f"{level:g}% interval", **style)
             name = result.table.channels[channel]
-            panel.set_title(name if ids is None else f"{ids[entity]}: {name}")
+            panel.set_title(printable(name if ids is None else f"{ids[entity]}: {name}"))
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=5)
         if len(series) > len(shown):
             figure.supxlabel(f"The first {len(shown)} of {len(series):,} series", fontsize=9)
@@ -99,7 +100,7 @@ def plot_evaluation(
                     times[own - span[0]], forecast[index, :, channel], _FORECAST, label=label
                 )
             owner = "" if table.ids is None else f"{table.ids[entity[0]]}: "
-            panel.set_title(owner + table.channels[channel])
+            panel.set_title(printable(owner + table.channels[channel]))
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
         for name, scores in report["steps"].items():
             errors = np.array(scores["mse"], float)
@@ -109,7 +110,7 @@ def plot_evaluation(
 
 
 def plot_decisions(found: dict[str, Any], path: PathLike) -> None:
-    names, shares = found["channels"], found["expert_share"]
+    names, shares = printable(found["channels"]), found["expert_share"]
     with _figure(path, 11, 6) as figure:
         left, right = figure.subplots(1, 2, width_ratios=(1, 2))
         left.bar([str(expert) for expert in range(len(shares))], shares, color=_FORECAST)

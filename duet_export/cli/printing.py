@@ -1,41 +1,17 @@
-"""Reports as text. Results go to stdout, notes to stderr."""
+"""Reports as lines of text."""
 
-import json
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import click
-
-from duet_core.errors import ConfigError, OutputError
-
-Report = dict[str, Any]
-
-
-def note(message: str) -> None:
-    click.echo(message, err=True)
-
-
-def write_stdout(content: bytes) -> None:
-    try:
-        sys.stdout.buffer.write(content)
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        raise  # as in `| head`, which click ends quietly
-    except OSError as error:
-        raise OutputError(f"cannot write to stdout: {error.strerror}") from error
-
-
-def emit(report: Report, as_json: bool, lines: Iterable[str]) -> None:
-    text = json.dumps(report, ensure_ascii=False) if as_json else "\n".join(lines)
-    write_stdout(f"{text}\n".encode(errors="replace"))
+from duet_core.errors import ConfigError
+from duet_export.cli.console import Fields
 
 
 def megabytes(size: int) -> str:
     return f"{size / 1e6:.2f} MB"
 
 
-def _table(rows: Sequence[Report], labels: int = 1) -> str:
+def _table(rows: Sequence[Fields], labels: int = 1) -> str:
     from tabulate import tabulate
 
     # The first columns hold names, which stay as they are even when they look like numbers.
@@ -45,7 +21,7 @@ def _table(rows: Sequence[Report], labels: int = 1) -> str:
     return f"\n{text}"
 
 
-def gate_lines(report: Report) -> Iterator[str]:
+def _gate_lines(report: Fields) -> Iterator[str]:
     if parity := report.get("parity"):
         yield (
             f"parity: largest error {parity['max_error']:.1e} in scaled units "
@@ -75,12 +51,62 @@ def gate_lines(report: Report) -> Iterator[str]:
     yield f"self-test: largest error {test['max_error']:.1e} on {test['windows']} windows"
 
 
-def evaluation_lines(report: Report, by: Sequence[str]) -> Iterator[str]:
-    def figures(scores: Report) -> Report:
+def export_lines(report: Fields) -> Iterator[str]:
+    yield from _gate_lines(report)
+    yield f"wrote {report['output']} ({report['precision']}, {megabytes(report['bytes'])})"
+
+
+def engine_lines(report: Fields) -> Iterator[str]:
+    yield from _gate_lines(report)
+    output, (smallest, _, largest) = report["output"], report["batch"]
+    yield (
+        f"wrote {output} and {output}.json ({report['precision']}, {megabytes(report['bytes'])}, "
+        f"{report['builder']} {report['version']}, batch {smallest} to {largest})"
+    )
+    if report["ran"]:
+        yield f"The figures above are the engine's, on {report['gpu']}."
+    else:
+        yield (
+            "The engine was built but NOT RUN: there is no GPU here, and the figures above are its "
+            f"graph's, in ONNX Runtime. On the GPU, run: duet-export verify {output}"
+        )
+
+
+def verify_lines(report: Fields) -> Iterator[str]:
+    yield from _gate_lines(report)
+    yield f"{report['model']} passes"
+
+
+def triton_lines(report: Fields) -> Iterator[str]:
+    yield f"wrote version {report['version']} of {report['folder']} ({report['backend']} backend)"
+
+
+def training_lines(report: Fields) -> Iterator[str]:
+    yield (
+        f"wrote {report['output']}: epoch {report['kept_epoch']} of {report['epochs']}, "
+        f"validation loss {report['validation_loss']:.4f}"
+    )
+
+
+def _seen_line(seen: Fields | None) -> str:
+    if seen is None:
+        return "Whether the model has seen these rows is not known: it or the table lacks dates."
+    if not seen["windows"]:
+        return f"None is in rows that the model has seen, which end at {seen['validation_end']}."
+    return (
+        f"{seen['windows']:,} are in rows that the model has seen: {seen['training_windows']:,} in "
+        f"its training part (to {seen['training_end']}), and the rest in its validation part (to "
+        f"{seen['validation_end']})."
+    )
+
+
+def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
+    def figures(scores: Fields) -> Fields:
         return {key: scores[key] for key in ("mse", "mae", "raw_mse", "raw_mae")}
 
     start, end = report["period"]
     yield f"{report['windows']:,} {report['part']} windows, {start} to {end} (mse, mae: scaled)"
+    yield _seen_line(report["seen"])
     contenders = {"model": report} | report["baselines"]
     yield _table([{"": name.replace("_", " ")} | figures(one) for name, one in contenders.items()])
     intervals = report["intervals"]
@@ -109,7 +135,7 @@ def evaluation_lines(report: Report, by: Sequence[str]) -> Iterator[str]:
         yield _table([{"entity": name} | one for name, one in report["entities"].items()])
 
 
-def inspection_lines(report: Report) -> Iterator[str]:
+def inspection_lines(report: Fields) -> Iterator[str]:
     def shown(value: Any) -> str:
         if isinstance(value, dict):
             return ", ".join(f"{key} {shown(one)}" for key, one in value.items() if one is not None)
@@ -136,7 +162,7 @@ def inspection_lines(report: Report) -> Iterator[str]:
         yield _table(rows, 2)
 
 
-def bench_lines(report: Report) -> Iterator[str]:
+def bench_lines(report: Fields) -> Iterator[str]:
     machine, rows = report["machine"], report["rows"]
     yield f"{machine['cpu']}, {machine['threads']} threads; GPU: {machine['gpu'] or 'none'}"
     on_gpu = any("device_p50_ms" in row for row in rows)

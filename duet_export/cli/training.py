@@ -7,7 +7,8 @@ import click
 
 from duet_core.errors import OutputError
 from duet_export.cli import options
-from duet_export.cli.printing import emit, note
+from duet_export.cli.console import emit, note
+from duet_export.cli.printing import training_lines
 
 
 @click.command()
@@ -61,5 +62,5 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
     emit(
         {"output": output, "epochs": epochs, "kept_epoch": kept, "validation_loss": loss},
         as_json,
-        [f"wrote {output}: epoch {kept} of {epochs}, validation loss {loss:.4f}"],
+        training_lines,
     )

@@ -9,6 +9,7 @@ from typing import Literal
 
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike
+from duet_export.formats.checksum import judge
 from duet_export.formats.metadata import METADATA_KEY, Metadata
 from duet_export.formats.protobuf import metadata_entries
 
@@ -54,19 +55,41 @@ class ModelFile:
     def default_device(self) -> str:
         return "cuda" if self.kind == "engine" else "cpu"
 
-    @cached_property
+    @property
     def metadata(self) -> Metadata:
         """Of an ONNX file or an engine. A checkpoint's comes from `reference.describe`."""
+        return self._checked[0]
+
+    @property
+    def edited(self) -> bool:
+        """Whether another tool rewrote it, so that its checksum vouches for nothing."""
+        return self._checked[1]
+
+    @cached_property
+    def _checked(self) -> tuple[Metadata, bool]:
         if self.sidecar is None:
-            return Metadata.from_json(self._embedded_json(), self.name)
-        metadata = Metadata.from_json(self.sidecar, f"the metadata beside {self.name}")
+            name, covered, json = self.name, self.content, self._embedded_json()
+        else:
+            name, covered, json = f"the metadata beside {self.name}", self.sidecar, self.sidecar
+        metadata = Metadata.from_json(json, name)
+        if self.sidecar is not None:
+            self._check_plan(metadata)
+        if metadata.checksum is None:  # every file that was written with a floor had one
+            return metadata, metadata.distance_floor is not None
+        verdict = judge(covered, metadata.checksum)
+        if verdict == "damaged":
+            raise ModelFileError(
+                f"{name} is damaged: it does not match its checksum. Copy or export it again"
+            )
+        return metadata, verdict == "edited"
+
+    def _check_plan(self, metadata: Metadata) -> None:
         digest = hashlib.sha256(self.content).hexdigest()
         if metadata.engine is None or metadata.engine.sha256 != digest:
             raise ModelFileError(
                 f"{self.name} does not match the metadata beside it: it is truncated, or the two "
                 "come from different builds. Rebuild both with duet-export tensorrt"
             )
-        return metadata
 
     def _embedded_json(self) -> bytes:
         if not self.content:

@@ -1,5 +1,6 @@
 """What travels with a model: the JSON object in an ONNX file, or beside an engine."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import msgspec
@@ -12,6 +13,7 @@ from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.tensors import FORECAST, HISTORY
 from duet_core.errors import ModelFileError
+from duet_export.formats.checksum import Checksum, sealed
 from duet_export.formats.selftest import SelfTest
 from duet_export.formats.signature import Signature
 
@@ -58,10 +60,12 @@ class Metadata(Struct, frozen=True, kw_only=True):
     precision: Precision = "fp32"
     target: Target = "onnxruntime"
     distances: Distances = "direct"
+    distance_floor: Annotated[float, Meta(gt=0)] | None = None  # None in the first release's files
     limits: Limits | None = None
     intervals: Intervals | None = None
     self_test: SelfTest
     engine: EngineInfo | None = None
+    checksum: Checksum | None = None  # last, so that its digits end the file
 
     def __post_init__(self) -> None:
         config = self.model
@@ -90,8 +94,15 @@ class Metadata(Struct, frozen=True, kw_only=True):
             outputs={FORECAST: (config.horizon, config.channels)},
         )
 
-    def to_json(self) -> str:
-        return msgspec.json.encode(self).decode()
+    def to_file(self, around: Callable[[bytes], bytes] = bytes) -> bytes:
+        """A whole file with its checksum. `around` puts the JSON at the end of what else it has."""
+        length = 0
+        while True:  # the length counts its own digits
+            stamped = msgspec.structs.replace(self, checksum=Checksum(length))
+            content = around(msgspec.json.encode(stamped))
+            if len(content) == length:
+                return sealed(content)
+            length = len(content)
 
     @classmethod
     def from_json(cls, text: str | bytes, name: str) -> "Metadata":

@@ -5,6 +5,7 @@ import numpy as np
 from duet_core.config import ModelConfig
 from duet_export.graph.builder import Value
 
+DIRECT_CHANNELS = 12  # up to here, differences cost less than a product
 _BLOCK_VALUES = 2**25
 
 

@@ -28,7 +28,7 @@ class FoldedDuet(nn.Module):
     def __init__(self, weights: Folded, metadata: Metadata) -> None:
         super().__init__()
         self.config = config = metadata.model
-        scaler = metadata.scaling
+        scaler, self.floor = metadata.scaling, metadata.distance_floor or 0.0
         high, low = split_mean(scaler.mean)
         cosine, sine = half_fourier(config.lookback)
         # On a GPU a second kernel costs more than the arithmetic that the symmetry saves.
@@ -92,7 +92,8 @@ class FoldedDuet(nn.Module):
             distances = gram_distances(projected)
         nearest = (distances + self._get("far")).amin(-1, keepdim=True)
         reach = MAX_PROBABILITY / config.threshold
-        return distances - reach * nearest < (reach - 1) * DISTANCE_EPSILON
+        epsilon = DISTANCE_EPSILON + self.floor * projected.square().sum(-1, keepdim=True)
+        return distances - reach * nearest < (reach - 1) * epsilon
 
     def _layer(self, name: str, tokens: Tensor, mask: Tensor) -> Tensor:
         config = self.config

@@ -10,19 +10,19 @@ from onnx import numpy_helper
 from duet_core.errors import ConfigError
 from duet_core.version import __version__
 from duet_export.formats.metadata import METADATA_KEY, Distances, Metadata, Target
+from duet_export.graph.distances import DIRECT_CHANNELS
 from duet_export.graph.folding import Folded, with_hidden_width
 from duet_export.graph.network import write_network
 from duet_export.graph.precision import CalibrationLayers, Float16Layers, Float32Layers, Int8Layers
 from duet_export.graph.quantization import InputStatistics, quantize
 
-_DIRECT_CHANNELS = 12
 # Tiny, or straight before the output, where an error is not averaged away.
 _KEPT_IN_FLOAT = ("row", "head")
 
 
 def choose_distances(channels: int, target: Target) -> Distances:
     """TensorRT computes float64 in float32 without a word, which ruins the Gram form."""
-    return "direct" if target == "tensorrt" or channels <= _DIRECT_CHANNELS else "gram"
+    return "direct" if target == "tensorrt" or channels <= DIRECT_CHANNELS else "gram"
 
 
 def write_onnx(
@@ -32,8 +32,15 @@ def write_onnx(
     weights = with_hidden_width(weights, _hidden_width(metadata))
     model = write_network(_layers(weights, metadata, statistics or {}), metadata)
     model.producer_version = __version__
-    model.metadata_props.add(key=METADATA_KEY, value=metadata.to_json())
-    content: bytes = model.SerializeToString()
+    graph: bytes = model.SerializeToString()
+
+    def after_the_graph(json: bytes) -> bytes:
+        # Protobuf messages merge when joined, so the graph is serialised only once.
+        entry = onnx.StringStringEntryProto(key=METADATA_KEY, value=json.decode())
+        ending: bytes = onnx.ModelProto(metadata_props=[entry]).SerializeToString()
+        return graph + ending
+
+    content = metadata.to_file(after_the_graph)
     onnx.checker.check_model(content, full_check=True)
     return content
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from duet_export.reference.probes import Probes
 
 _WORK = 4e11  # multiply-adds of the oracle to spend on real and ordinary windows
 _MAX_WINDOWS = 256
+_CHEAP_WORK, _MAX_CHEAP_WINDOWS = 2e10, 4096  # small models get this many real windows
+_EXCUSED_SHARE, _ALWAYS_EXCUSED = 0.02, 2
 _GROUP_VALUES = 2**23  # of inputs and outputs, held at a time
 # A forecast is a float32 number times its window's spread, so rounding grows with the spread.
 _WIDE_SPREAD = 30  # in scaled units
@@ -35,15 +38,15 @@ class ExactGate:
         comparison = _Comparison(model, oracle)
         count = int(np.clip(_WORK / oracle.work, 4, _MAX_WINDOWS))
         group = max(_GROUP_VALUES // metadata.signature.values, 3)
+        # A file that records no floor is held to the rules that it was written under.
+        strict = metadata.distance_floor is not None
+        cheap = min(int(_CHEAP_WORK / oracle.work), _MAX_CHEAP_WINDOWS) if strict else 0
 
-        real_windows = 0
         if self.real is not None:
-            real = self.real.spread_out(count)
-            real_windows = len(real)
-            for start in range(0, len(real), group):
-                part = real[start : start + group]
-                names = [f"real window {start + index}" for index in range(len(part))]
-                comparison.add(names, part.inputs())
+            comparison.add_real(self.real.spread_out(max(count, cheap)), group)
+        real_windows = comparison.windows
+        if strict:
+            _limit_excuses(list(comparison.flipped.values()), real_windows)
         synthetic = probes.ordinary(metadata, max(count // 8, 2), seed=1)
         comparison.add_probes(synthetic + probes.degenerate(metadata), group)
         if not comparison.reached.all():
@@ -63,6 +66,25 @@ class ExactGate:
         )
 
 
+def _limit_excuses(flipped: list[BoundaryWindow], windows: int) -> None:
+    """One near-tie is chance. Many mean that rounding decides what this model forecasts."""
+    allowed = max(int(_EXCUSED_SHARE * windows), _ALWAYS_EXCUSED)
+    if len(flipped) > allowed:
+        raise ParityError(
+            f"parity failed: rounding flips a decision in {len(flipped):,} of {windows:,} real "
+            f"windows, and at most {allowed} are excused. The first is {flipped[0].window}"
+        )
+
+
+class _Case(NamedTuple):
+    """One window that missed the tolerance."""
+
+    name: str
+    inputs: Tensors
+    compared: Floats  # 1 or 0 for each channel
+    real: Windows | None
+
+
 class _Comparison:
     """Compares groups of windows with the oracle, and keeps the figures."""
 
@@ -73,12 +95,21 @@ class _Comparison:
         self.reached = np.zeros(oracle.config.experts, bool)
         self.flipped: dict[str, BoundaryWindow] = {}
 
+    def add_real(self, windows: Windows, group: int) -> None:
+        for start in range(0, len(windows), group):
+            part = windows[start : start + group]
+            names = [f"real window {start + index}" for index in range(len(part))]
+            if part.places is not None:
+                ends = part.places[part.starts + part.lookback - 1]
+                names = [f"{name} (ending at {end})" for name, end in zip(names, ends, strict=True)]
+            self._add(names, part.inputs(), part)
+
     def add_probes(self, windows: Probes, group: int) -> None:
         for start in range(0, len(windows.names), group):
             span = slice(start, start + group)
-            self.add(windows.names[span], select(windows.inputs, span))
+            self._add(windows.names[span], select(windows.inputs, span))
 
-    def add(self, names: list[str], inputs: Tensors) -> None:
+    def _add(self, names: list[str], inputs: Tensors, real: Windows | None = None) -> None:
         expected, reached = self._oracle.forecasts(inputs)
         self.reached |= reached
         self.windows += len(names)
@@ -100,18 +131,17 @@ class _Comparison:
             self.tolerance_used = max(self.tolerance_used, float(used[passed].max(initial=0)))
             self.max_error = max(self.max_error, float(errors[passed].max(initial=0)))
             for index in np.flatnonzero(~passed).tolist():
-                window = select(inputs, slice(index, index + 1))
-                self._excuse(names[index], size, window, actual[index], compared[index])
+                one = slice(index, index + 1)
+                case = _Case(names[index], select(inputs, one), compared[index], real and real[one])
+                self._excuse(case, size, actual[index])
 
     def _used(self, actual: Floats, compared: Floats, expected: Floats) -> Floats:
         errors = np.abs(actual - expected) / self._scaler.std * compared
         return np.asarray(errors / allowed_error(expected, self._scaler))
 
-    def _excuse(
-        self, name: str, size: int, window: Tensors, actual: Floats, compared: Floats
-    ) -> None:
+    def _excuse(self, case: _Case, size: int, actual: Floats) -> None:
         """Record the flipped decisions that explain a window's error, or raise ParityError."""
-        truth = self._oracle.truth(window)
+        name, compared, truth = case.name, case.compared, self._oracle.truth(case.inputs)
         tolerance_used = partial(self._used, actual, compared)
         errors = np.abs(actual - truth.forecast) / self._scaler.std * compared
         flips = explain(self._oracle, truth, tolerance_used)
@@ -123,7 +153,7 @@ class _Comparison:
                 f"{self._model.metadata.table.channels[channel]!r}, step {step + 1} is off by "
                 f"{errors[step, channel]:.3g} in scaled units, {used.max():.3g} times the "
                 f"tolerance, and no decision within {MARGIN:g} of its boundary explains it"
-                + self._outlier_advice(window, channel)
+                + self._outlier_advice(case, channel)
             )
         self.flipped[name] = BoundaryWindow(
             window=name,
@@ -133,12 +163,17 @@ class _Comparison:
             largest_margin=max((flip.margin for flip in flips), default=0.0),
         )
 
-    def _outlier_advice(self, window: Tensors, channel: int) -> str:
-        spread = self._scaler.scale(window[HISTORY][0])[:, channel].std()
-        if spread <= _WIDE_SPREAD:
+    def _outlier_advice(self, case: _Case, channel: int) -> str:
+        history = case.inputs[HISTORY][0]
+        scaled = self._scaler.scale(history)
+        if scaled[:, channel].std() <= _WIDE_SPREAD:
             return ""
+        row = int(np.abs(scaled[:, channel]).argmax())
+        place = f"row {row + 1} of the window"
+        if case.real is not None and case.real.places is not None:
+            (place,) = case.real.places[case.real.starts + row]
         return (
-            f". In that window the channel varies {spread:,.0f} times as much as in training, "
-            "where float32 rounding alone can pass the tolerance. Look for an outlier such as "
-            "-9999 in it, or name other rows with --data"
+            f". That channel has the outlier {history[row, channel]:g} at {place}, so it varies "
+            f"{scaled[:, channel].std():,.0f} times as much as in training, where float32 rounding "
+            "alone can pass the tolerance. Mend that value, or name other rows with --data"
         )

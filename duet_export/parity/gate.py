@@ -1,5 +1,6 @@
 """What a gate is, and the figures that a pass leaves."""
 
+import logging
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,9 +10,12 @@ from msgspec import UNSET, UnsetType
 from duet_core.data.tensors import chunks
 from duet_core.errors import ParityError
 from duet_export.backends.runner import LoadedModel
+from duet_export.formats.metadata import Metadata
 from duet_export.formats.reports import Report
 from duet_export.formats.selftest import SelfTestResult
 from duet_export.reference import probes
+
+log = logging.getLogger(__name__)
 
 
 class BoundaryWindow(Report, frozen=True):
@@ -79,3 +83,13 @@ def check_finite(model: LoadedModel) -> None:
     for name, window in zip(odd.names, chunks(odd.inputs, 1), strict=True):
         if not all(np.isfinite(output).all() for output in model.runner(window).values()):
             raise ParityError(f"{precision} gives a value that is not finite on {name}")
+
+
+def note_if_floorless(name: str, metadata: Metadata) -> None:
+    if metadata.distance_floor is None:
+        log.warning(
+            "%s records no distance floor, so it is held to its own, older rule, under which "
+            "rounding can decide the mask on flags and one-hot columns. Export it again from "
+            "its checkpoint",
+            name,
+        )

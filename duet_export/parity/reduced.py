@@ -1,11 +1,11 @@
 """The gate for fp16 and int8: accuracy on real windows that calibration did not see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from duet_core.data.arrays import Floats
-from duet_core.data.windows import Windows
+from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.windows import Windows, touching
 from duet_core.errors import DataError, ParityError
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
@@ -13,6 +13,7 @@ from duet_export.parity.gate import Accuracy, check_finite
 
 MIN_SCORED = 256
 _MIN_CALIBRATION, _MAX_CALIBRATION = 32, 256
+_MIN_OUTCOMES = 128  # distinct observed cells
 _WORK = 2e12  # multiply-adds to spend beyond the minimum
 
 
@@ -20,18 +21,34 @@ def divide(windows: Windows | None, metadata: Metadata) -> tuple[Windows, Window
     """Earlier windows to calibrate on, and later ones to score."""
     calibrates = metadata.precision == "int8"
     needed = MIN_SCORED + _MIN_CALIBRATION * calibrates
+    filled = ""
+    if windows is not None and windows.observed is not None:
+        windows = windows[np.flatnonzero(_with_an_outcome(windows, windows.observed))]
+        filled = " Filled cells do not count."
     if windows is None or len(windows) < needed:
         config = metadata.model
         raise DataError(
             f"{metadata.precision} is checked on at least {needed} real windows, and "
-            f"{len(windows or ()):,} are at hand. Pass --data with at least "
+            f"{len(windows or ()):,} are at hand.{filled} Pass --data with at least "
             f"{needed + config.lookback + config.horizon - 1:,} rows"
         )
     cut = min(len(windows) // 2, len(windows) - MIN_SCORED) * calibrates
     affordable = _WORK / (metadata.model.channels * metadata.model.parameters)
     calibration = int(np.clip(affordable / 8, _MIN_CALIBRATION, _MAX_CALIBRATION))
     scored = int(np.clip(affordable, MIN_SCORED, 4096))
-    return windows[:cut].spread_out(calibration), windows[cut:].spread_out(scored)
+    later = windows[cut:].spread_out(scored)
+    outcomes = replace(later, starts=later.starts + later.lookback, lookback=0).compact().observed
+    if outcomes is not None and outcomes.sum() < _MIN_OUTCOMES:
+        raise DataError(
+            f"{metadata.precision} is checked on at least {_MIN_OUTCOMES} observed values, and "
+            f"{outcomes.sum()} are at hand.{filled} Pass --data with more"
+        )
+    return windows[:cut].spread_out(calibration), later
+
+
+def _with_an_outcome(windows: Windows, observed: Booleans) -> Booleans:
+    rows = np.asarray(observed.any(1))
+    return touching(rows, windows.starts + windows.lookback, windows.horizon)
 
 
 @dataclass(frozen=True)
@@ -71,7 +88,7 @@ class ReducedGate:
         own = baseline = 0.0
         scored, distances = 0, np.zeros(len(std))
         for batch in self.windows.batches():
-            inputs, outcomes = batch.inputs(), batch.future()
+            inputs, outcomes = batch.inputs(), batch.outcomes()
             actual = model.forecast(inputs).astype(np.float64)
             reference = self.fp32.forecast(inputs).astype(np.float64)
             if not np.isfinite(actual).all():

@@ -21,6 +21,7 @@ def describe(checkpoint: Checkpoint) -> Metadata:
         model=checkpoint.config,
         table=checkpoint.schema,
         scaler=ScalerValues(checkpoint.scaler.mean.tolist(), checkpoint.scaler.std.tolist()),
+        distance_floor=checkpoint.distance_floor or None,
         intervals=checkpoint.intervals,
         self_test=_make_self_test(checkpoint),
     )

@@ -48,7 +48,7 @@ def degenerate(metadata: Metadata) -> Probes:
     """Windows named by what is odd about them."""
     config, generator = metadata.model, np.random.default_rng(0)
     index, middle = np.arange(config.channels), config.lookback // 2
-    stuck, spike, huge, triples, pairs, shifted, _ = ordinary_history(config, 7, generator)
+    stuck, spike, huge, triples, pairs, shifted, last = ordinary_history(config, 7, generator)
     stuck[:, 0] = 0.7
     spike[middle, -1] += 30
     huge[middle, 0] += 3000
@@ -63,5 +63,28 @@ def degenerate(metadata: Metadata) -> Probes:
         HUGE_SPIKE: huge,
         "a level shift": shifted,
     }
+    if metadata.distance_floor:  # a file without one was never held to these
+        scaled |= _equal_spectra(config, metadata.scaling, last)
     history = np.stack(list(scaled.values()))
     return Probes(list(scaled), raw_inputs(config, metadata.scaling, history))
+
+
+def _equal_spectra(config: ModelConfig, scaler: Scaler, rest: Floats) -> dict[str, Floats]:
+    """Windows in which a few channels have one amplitude spectrum, as flags do."""
+    # Those that float32 rounds least in raw units, so that the spectra stay equal.
+    finest = np.argsort(np.abs(scaler.mean) / scaler.std, kind="stable")
+    time = np.arange(config.lookback)[:, None]
+
+    def with_flags(count: int, period: int, length: int, height: float) -> Floats:
+        """`count` channels, each raised for `length` steps of a period, at its own time."""
+        channels, window = finest[:count], rest.copy()
+        delays = np.arange(len(channels)) * max(period // (count + 1), 1)
+        window[:, channels] = np.where((time - delays) % period < length, height, 0) - 0.25
+        return window
+
+    return {
+        "three equal spikes": with_flags(3, config.lookback, 1, 30),
+        "three equal pulses": with_flags(3, config.lookback, config.lookback // 5, 2),
+        "one-hot columns": with_flags(6, 6, 1, 2.5),
+        "three stuck channels": with_flags(3, 1, 1, 1),
+    }

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 
 from duet_core.config import MAX_STEPS
 from duet_core.data.arrays import Float32
-from duet_core.data.intervals import Intervals
 from duet_core.data.tensors import FORECAST, HISTORY, Tensors, batch_size, select
 from duet_core.errors import ConfigError, DataError
 from duet_export.backends.runner import LoadedModel
@@ -18,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _FLOAT32 = np.dtype(np.float32)
 _BLOCK_VALUES = 2**19  # of input or output, converted and checked at a time
+_BLOCK = 64  # but at least this many windows, to keep every core or a GPU busy
 
 
 def as_inputs(metadata: Metadata, history: ArrayLike) -> tuple[dict[str, Any], bool]:
@@ -64,7 +64,7 @@ def count_steps(metadata: Metadata, horizon: int | None) -> int:
 def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> Float32:
     """`[batch, steps, channels]`. A `horizon` past the model's own rolls forward."""
     config, batch = model.metadata.model, batch_size(inputs)
-    if horizon is None and 0 < batch <= 64:  # the usual call, kept short
+    if horizon is None and 0 < batch <= _BLOCK:  # the usual call, kept short
         return _run(model, inputs, 0)
     steps = count_steps(model.metadata, horizon)
     if steps > config.horizon:
@@ -73,7 +73,7 @@ def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> 
             config.horizon,
         )
     forecast = np.empty((batch, steps, config.channels), np.float32)
-    block = max(_BLOCK_VALUES // (max(config.lookback, config.horizon) * config.channels), 64)
+    block = max(_BLOCK_VALUES // (max(config.lookback, config.horizon) * config.channels), _BLOCK)
     for start in range(0, batch, block):
         span = slice(start, start + block)
         _roll(model, select(inputs, span), forecast[span], start)
@@ -123,29 +123,3 @@ def _not_finite(metadata: Metadata, inputs: Tensors, number: int) -> DataError:
             f"the forecast is not finite; the most extreme input is {value:g} ({where})"
         )
     return DataError(f"history holds {value} as float32 ({where}). Fill or drop it first")
-
-
-def intervals_for(metadata: Metadata, levels: list[float], horizon: int | None) -> Intervals:
-    """The model's intervals, if they reach these levels and this horizon."""
-    intervals = metadata.intervals
-    if intervals is None:
-        raise ConfigError(
-            "this model has no intervals, as it was imported without validation data. "
-            "Import it again with --data and --split"
-        )
-    if count_steps(metadata, horizon) > metadata.model.horizon:
-        raise ConfigError(
-            f"intervals end at the trained horizon of {metadata.model.horizon} steps, since no "
-            "later residual was measured. Shorten the horizon, or leave out the level"
-        )
-    for level in levels:
-        intervals.check(level)
-    return intervals
-
-
-def bounds(
-    metadata: Metadata, inputs: Tensors, forecast: Float32, level: float
-) -> tuple[Float32, Float32]:
-    intervals = intervals_for(metadata, [level], None)
-    half = intervals.half_width(inputs[HISTORY], metadata.scaling, level)[:, : forecast.shape[1]]
-    return (forecast - half).astype(np.float32), (forecast + half).astype(np.float32)

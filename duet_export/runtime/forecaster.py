@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 from numpy.typing import ArrayLike
 
 from duet_core.data.arrays import Float32
+from duet_core.data.tensors import HISTORY
 from duet_core.errors import BackendError
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
-from duet_export.runtime import arrays
+from duet_export.runtime import arrays, bounds
 
 if TYPE_CHECKING:
     from duet_core.tables.options import TableOptions
@@ -72,10 +73,10 @@ class Forecaster:
         self, history: ArrayLike, level: float, horizon: int | None = None
     ) -> tuple[Float32, Float32]:
         """The lower and upper bounds that should hold `level` percent of outcomes."""
-        arrays.intervals_for(self._metadata, [level], horizon)
+        bounds.check_levels(self._metadata, [level], horizon)
         inputs, single = arrays.as_inputs(self._metadata, history)
         forecast = arrays.predict(loaded_model(self), inputs, horizon)
-        lower, upper = arrays.bounds(self._metadata, inputs, forecast, level)
+        lower, upper = bounds.around(self._metadata, forecast, inputs[HISTORY], level)
         return (lower[0], upper[0]) if single else (lower, upper)
 
     def predict_df(

@@ -1,5 +1,6 @@
 """Tables in, forecast frames out."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,18 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from duet_core.data.arrays import Float32, Integers
+from duet_core.data.arrays import Booleans, Float32, Integers
+from duet_core.data.intervals import own_spread
 from duet_core.data.names import locate
 from duet_core.data.schema import Schema
 from duet_core.data.tensors import HISTORY
 from duet_core.errors import DataError, listing
+from duet_core.tables.gaps import in_entities
 from duet_core.tables.options import TableOptions, checked
 from duet_core.tables.reader import read_table
 from duet_core.tables.sources import Source, is_polars
 from duet_core.tables.table import Table
 from duet_core.tables.windowing import latest_windows
 from duet_export.backends.runner import LoadedModel
-from duet_export.runtime import arrays
+from duet_export.runtime import arrays, bounds
+
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 20
 
 Names = str | Sequence[str] | None
 
@@ -71,8 +78,8 @@ class TableForecast:
         columns.append((time_name, self.times(np.arange(1, horizon + 1))))
         columns += [(table.channels[c], self.forecast[..., c].ravel()) for c in self.channels]
         for channel in self.channels:
-            for level, bounds in self.bounds.items():
-                for side, bound in zip(("lo", "hi"), bounds, strict=True):
+            for level, pair in self.bounds.items():
+                for side, bound in zip(("lo", "hi"), pair, strict=True):
                     name = f"{table.channels[channel]}-{side}-{level:g}"
                     columns.append((name, bound[..., channel].ravel()))
         names = pd.Index([name for name, _ in columns])
@@ -86,17 +93,57 @@ def forecast_table(
     model: LoadedModel, source: Source, options: TableOptions, request: Request
 ) -> TableForecast:
     metadata = model.metadata
-    if request.levels:
-        arrays.intervals_for(metadata, request.levels, request.horizon)
     table = read_table(source, options, metadata.table)
     channels = reported_channels(table, metadata.table, request.target)
+    if request.levels:
+        bounds.check_levels(metadata, request.levels, request.horizon, channels)
     windows = latest_windows(table, metadata.model.lookback)
     inputs = windows.inputs()
     forecast = arrays.predict(model, inputs, request.horizon)
-    levels = sorted(request.levels)
-    bounds = {level: arrays.bounds(metadata, inputs, forecast, level) for level in levels}
+    history, observed = inputs[HISTORY], windows.history_observed()
+    bands = {
+        level: bounds.around(metadata, forecast.copy(), history, level, observed)
+        for level in sorted(request.levels)
+    }
     last_rows = windows.starts + windows.lookback - 1
-    return TableForecast(table, last_rows, channels, inputs[HISTORY], forecast, bounds)
+    result = TableForecast(table, last_rows, channels, history, forecast, bands)
+    _note_ended_entities(result)
+    if bands and observed is not None:
+        _note_filled_bands(result, observed, metadata.model.horizon)
+    return result
+
+
+def _note_ended_entities(result: TableForecast) -> None:
+    table = result.table
+    if result.ids is None:
+        return
+    last_steps = table.step_of_row[result.last_rows]
+    ended = np.flatnonzero(last_steps + result.forecast.shape[1] <= table.steps - 1)
+    if len(ended):
+        shown = ended[:_MOST_NAMED]
+        pairs = zip(
+            result.ids[shown], table.axis.texts(table.ticks[result.last_rows[shown]]), strict=True
+        )
+        log.warning(
+            "the table runs to %s, so these entities' forecasts lie wholly in its past: %s%s",
+            table.axis.describe(table.ticks.max()),
+            ", ".join(f"{str(name)!r} (last row {time})" for name, time in pairs),
+            f" and {len(ended) - len(shown):,} more" if len(ended) > len(shown) else "",
+        )
+
+
+def _note_filled_bands(result: TableForecast, observed: Booleans, horizon: int) -> None:
+    table, channels = result.table, result.channels
+    names = np.array(table.channels)[channels]
+    empty = np.isnan(own_spread(result.history, observed, horizon))[:, 0, channels]
+    widened = ~observed[..., channels].all(1) & ~empty
+    for cells, outcome in ((widened, "widened"), (empty, "left empty")):
+        if cells.any():
+            entities = table.entity_of_row[result.last_rows[cells.any(1)]]
+            log.warning(
+                "the intervals of %s%s are %s, as recent rows are filled in",
+                *(listing(names[cells.any(0)]), in_entities(table, entities), outcome),
+            )
 
 
 def table_options(

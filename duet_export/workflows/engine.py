@@ -127,7 +127,7 @@ def write_engine(
         hardware_compatible=build.hardware_compatible,
         sha256=hashlib.sha256(plan).hexdigest(),
     )
-    sidecar = replace(graph.metadata, engine=info).to_json().encode()
+    sidecar = replace(graph.metadata, engine=info).to_file()
     figures = graph.report
     if gpu is not None:
         with open_model(ModelFile("engine", plan, str(output), sidecar), options.device) as engine:

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 
 from duet_core.data.arrays import Floats
 from duet_core.data.splits import Part, Shares
+from duet_core.data.tensors import HISTORY
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.files import PathLike
@@ -17,11 +18,11 @@ from duet_core.tables.options import TableOptions
 from duet_core.tables.sources import Source
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
-from duet_export.runtime import arrays
+from duet_export.runtime import arrays, bounds
 from duet_export.runtime.forecaster import Forecaster, loaded_model
 from duet_export.runtime.frames import as_levels
 from duet_export.workflows.scoring import Bands, Coverage, Errors, Figure, Scores, at
-from duet_export.workflows.selection import Scope, Selection, select
+from duet_export.workflows.selection import Scope, Seen, Selection, count_seen, select
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Evaluation(Scores[Figure], frozen=True):
     windows: int
     part: Part
     period: list[str]
+    seen: Seen | None  # None where it is not known
     baselines: dict[str, Baseline]
     channels: dict[str, Scores[Figure]]
     steps: dict[str, Scores[list[Figure]]]
@@ -79,28 +81,32 @@ def score(
         periods["seasonal_naive"] = usable
     sizes = windows.horizon, len(table.first_ticks), metadata.scaling.std[channels]
     errors = {name: Errors(*sizes) for name in ("model", *periods)}
-    bands = {one: Bands(*sizes) for one in _levels(model, level)}
+    bands = {one: Bands(*sizes) for one in _levels(model, level, channels)}
 
     for batch in windows.batches():
         inputs, outcomes = batch.inputs(), batch.outcomes()[..., channels]
         entity = table.entity_of_row[batch.starts]
-        forecast = arrays.predict(model, inputs)
+        forecast, observed = arrays.predict(model, inputs), batch.history_observed()
         errors["model"].add(entity, forecast[..., channels], outcomes)
         for name, period in periods.items():
             errors[name].add(entity, _naive(batch, period)[..., channels], outcomes)
         for one, band in bands.items():
-            lower, upper = arrays.bounds(metadata, inputs, forecast, one)
+            lower, upper = bounds.around(metadata, forecast.copy(), inputs[HISTORY], one, observed)
             band.add(entity, lower[..., channels], upper[..., channels], outcomes)
     if errors["model"].scores().mse is None:
         raise DataError(f"every value to be forecast in the {selection.part} part is a filled gap")
-    return _report(selection, errors, bands, periods)
+    return _report(selection, errors, bands, periods, count_seen(selection, metadata.table))
 
 
-def _levels(model: LoadedModel, asked: Sequence[float] | None) -> list[float]:
+def _levels(model: LoadedModel, asked: Sequence[float] | None, channels: list[int]) -> list[float]:
     intervals = model.metadata.intervals
     if asked is None:
-        return [level for level in _DEFAULT_LEVELS if intervals and level in intervals.levels]
-    arrays.intervals_for(model.metadata, as_levels(asked), None)
+        highest = max(intervals.levels, default=0) if intervals else 0
+        for level in _DEFAULT_LEVELS:
+            if level > highest:
+                log.info("no coverage at %d%%: the model has no intervals at that level", level)
+        return [level for level in _DEFAULT_LEVELS if level <= highest]
+    bounds.check_levels(model.metadata, as_levels(asked), channels=channels)
     return as_levels(asked)
 
 
@@ -109,6 +115,7 @@ def _report(
     errors: dict[str, Errors],
     bands: dict[float, Bands],
     periods: dict[str, int],
+    seen: Seen | None,
 ) -> Evaluation:
     table, names, own = selection.table, selection.names, errors["model"]
     by_channel, intervals = own.scores("channel"), {}
@@ -131,6 +138,7 @@ def _report(
         windows=len(selection.windows),
         part=selection.part,
         period=selection.period,
+        seen=seen,
         baselines={
             name: Baseline(**asdict(errors[name].scores()), season=period)
             for name, period in periods.items()

@@ -10,12 +10,13 @@ from duet_core.config import as_settings
 from duet_core.errors import ConfigError
 from duet_core.imports import naming_extras
 from duet_core.tables.options import TableOptions
+from duet_export.backends.registry import checked_metadata
 from duet_export.formats.file import Kind, ModelFile
 from duet_export.formats.metadata import Metadata
 from duet_export.formats.reports import Report
 
 _MAX_CELLS = 2**26  # of masks, over all the windows looked at
-_OF_GRAPHS_ALONE = ("target", "distances", "self_test", "written_by")
+_OF_GRAPHS_ALONE = ("target", "distances", "self_test", "written_by", "checksum")
 
 
 class Run(Report, frozen=True):
@@ -58,7 +59,7 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> Inspect
     if file.kind == "checkpoint":
         found = _inspect_checkpoint(file)
     else:
-        found = Inspection(file.name, file.kind, len(file.content), file.metadata)
+        found = Inspection(file.name, file.kind, len(file.content), checked_metadata(file))
     if data is None:
         return found
     return replace(found, decisions=_decisions(_graph(file, found.metadata), data, options))

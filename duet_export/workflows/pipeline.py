@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -67,23 +68,29 @@ def _gated(content: bytes, metadata: Metadata, gate: Gate) -> Graph:
 
 
 def _fp32(weights: Folded, metadata: Metadata, source: ExportSource) -> Graph:
+    """The graph with a float32 mask or, where only that passes, with a float64 one."""
     try:
         return _gated(write_onnx(weights, metadata), metadata, source.gate)
     except ParityError as error:
-        twins = indistinguishable(source.real, metadata) if source.real else None
-        if twins is None or metadata.distances == "float64":
+        finer, fallback = replace(metadata, distances="float64"), None
+        if metadata.model.channels > 1:
+            with suppress(ParityError):
+                fallback = _gated(write_onnx(weights, finer), finer, source.gate)
+        if fallback is None:
             raise
+        twins = indistinguishable(source.real, metadata) if source.real else None
+        cause = f"channels {twins} are" if twins else "some channels are"
         if metadata.target == "tensorrt":
             raise ParityError(
-                f"{error}. Channels {twins} are too alike for float32 to rank, and TensorRT has "
-                "no float64. Leave out the redundant ones, or use ONNX Runtime"
+                f"{error}. Here {cause} too alike for float32 to rank, and TensorRT has no "
+                "float64. Leave out the redundant ones, or use ONNX Runtime"
             ) from error
         log.warning(
-            "channels %s are too alike for float32 to rank, so the mask is computed in float64, "
-            "which is slower. Leaving out the redundant ones avoids that",
-            twins,
+            "%s too alike for float32 to rank, so the mask is computed in float64, which is "
+            "slower. Leaving out the redundant ones avoids that",
+            cause,
         )
-        return _fp32(weights, replace(metadata, distances="float64"), source)
+        return fallback
 
 
 def _calibrate(

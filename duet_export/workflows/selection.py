@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
+from duet_core.data.schema import Schema
 from duet_core.data.splits import Part, Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.tables.dataset import check_rows
 from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
+from duet_core.tables.seen import at_or_before
 from duet_core.tables.sources import Source
 from duet_core.tables.table import Table
 from duet_core.tables.windowing import windows_in
 from duet_export.formats.metadata import Metadata
+from duet_export.formats.reports import Report
 from duet_export.runtime.frames import reported_channels
 
 log = logging.getLogger(__name__)
@@ -76,3 +79,34 @@ def select(
             "whole table with --part all"
         )
     return Selection(table, windows, reported_channels(table, schema, scope.target), part)
+
+
+class Seen(Report, frozen=True):
+    """How many scored windows begin in rows that the model has seen."""
+
+    training_end: str
+    validation_end: str
+    windows: int
+    training_windows: int  # those of them that begin by the end of training
+
+
+def count_seen(selection: Selection, schema: Schema) -> Seen | None:
+    table, windows = selection.table, selection.windows
+    if not (schema.training_end and schema.validation_end and table.axis.frequency):
+        return None
+    origins = table.ticks[windows.starts + windows.lookback]
+    trained, validated = (
+        at_or_before(table, origins, end) for end in (schema.training_end, schema.validation_end)
+    )
+    seen = Seen(
+        schema.training_end,
+        schema.validation_end,
+        int((trained | validated).sum()),
+        int(trained.sum()),
+    )
+    if seen.windows and selection.part in ("test", "all"):
+        log.warning(
+            "%s of %s scored windows lie in rows that the model has seen, so the scores flatter it",
+            *(f"{seen.windows:,}", f"{len(windows):,}"),
+        )
+    return seen

@@ -18,7 +18,7 @@ from duet_export.formats.metadata import Limits, Metadata, Precision, Target
 from duet_export.graph.folding import Folded, fold
 from duet_export.graph.writer import read_weights
 from duet_export.parity.agreement import AgreementGate
-from duet_export.parity.gate import Gate
+from duet_export.parity.gate import Gate, note_if_floorless
 from duet_export.workflows.real_windows import read_windows
 
 if TYPE_CHECKING:
@@ -105,6 +105,7 @@ def _from_onnx(file: ModelFile, options: GraphOptions) -> ExportSource:
         raise ConfigError(f"{file.name} needs float64 for its mask, which TensorRT does not have")
     if metadata.precision != "fp32":
         _check_buildable_as_it_is(file, options)
+    note_if_floorless(file.name, metadata)
     real = options.real_windows(metadata)
     weights = read_weights(file.content) if metadata.precision == "fp32" else file.content
     return ExportSource(weights, metadata, real, AgreementGate(open_model(file), real))

@@ -6,9 +6,12 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from duet_core.devices import gpu_index
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, reporting_output, staged
+from duet_export.backends.registry import checked_metadata
 from duet_export.formats.file import ModelFile
 from duet_export.formats.reports import Report
 from duet_export.workflows.triton_config import Backend, Serving, fits, model_config
@@ -55,13 +58,16 @@ def _add_version(file: ModelFile, folder: Path, serving: Serving) -> TritonRepor
     signature, labels = file.metadata.signature, {"channels": file.metadata.table.channels}
     config, backend = model_config(signature, labels, serving), serving.backend
     with reporting_output(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    # One lock over the check, the numbering and the write, between threads and processes alike.
+    with reporting_output(folder), FileLock(folder.with_name(f".{folder.name}.lock")):
         present = folder / "config.pbtxt"
         if present.exists() and not fits(present.read_text("utf-8"), signature, labels, backend):
             raise ConfigError(
                 f"the versions in {folder} have another backend, other sizes or other channels, "
                 "and would stop working. Choose another --name"
             )
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
         versions = [int(entry.name) for entry in folder.iterdir() if entry.name.isdigit()]
         version = max(versions, default=0) + 1
         # A polling server must never see half a version, so it appears by one rename.
@@ -79,7 +85,7 @@ def _add_version(file: ModelFile, folder: Path, serving: Serving) -> TritonRepor
 
 def _batch_limit(file: ModelFile, backend: str, gpu: int | None, max_batch: int | None) -> int:
     """Refuse what Triton could not serve, and return the batch limit."""
-    metadata = file.metadata
+    metadata = checked_metadata(file)
     engine = metadata.engine
     allowed = ("tensorrt" if engine else "onnxruntime", "python")
     if backend not in allowed:

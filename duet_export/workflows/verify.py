@@ -1,5 +1,6 @@
 """Checking a file that is already written."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict
@@ -12,7 +13,7 @@ from duet_core.tables.options import TableOptions
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Metadata, Precision
-from duet_export.parity.gate import Gate, GateReport, pass_gates
+from duet_export.parity.gate import Gate, GateReport, note_if_floorless, pass_gates
 from duet_export.parity.reduced import ReducedGate, divide
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def verify_file(
     if against is None and data is not None:
         raise ConfigError("--data needs --against: forecasts of real rows are compared with it")
     with open_model(file, device) as model:
+        note_if_floorless(file.name, model.metadata)
         gates = [] if against is None else [_gate(model.metadata, against, data, table)]
         figures = pass_gates(model, gates)
     return VerifyReport(str(path), model.metadata.precision, **asdict(figures))
@@ -67,6 +69,7 @@ def _gate(
         from duet_export.workflows.real_windows import read_windows
 
     checkpoint = as_checkpoint(against).at_threshold(metadata.model.threshold)
+    checkpoint = replace(checkpoint, distance_floor=metadata.distance_floor or 0.0)
     ours, theirs = as_settings(metadata.model), as_settings(checkpoint.config)
     different = [name for name in ours if ours[name] != theirs[name]]
     if metadata.table.channels != checkpoint.schema.channels:

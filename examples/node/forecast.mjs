@@ -4,6 +4,7 @@
 //   node forecast.mjs model.onnx history.json     ({"channel name": [oldest, ..., newest], ...})
 
 import { readFileSync } from "node:fs";
+import { crc32 } from "node:zlib";
 import * as ort from "onnxruntime-web";
 import protobuf from "protobufjs";
 
@@ -17,6 +18,10 @@ const { root } = protobuf.parse(`syntax = "proto3";
 const entry = root.lookupType("Model").decode(bytes).metadata.find((e) => e.key === "duet_export");
 const meta = JSON.parse(entry?.value ?? "{}");
 if (meta.format_version !== 1) throw new Error(`${modelPath} is not a duet-export format 1 model`);
+// Another length is an edit, which the self-test below vouches for. The same length must match.
+if (meta.checksum?.length === bytes.length && crc32(bytes.subarray(0, -11)) !== parseInt(meta.checksum.crc32, 16)) {
+  throw new Error(`${modelPath} is damaged: it does not match its checksum`);
+}
 const { lookback, horizon, channels } = meta.model;
 
 ort.env.wasm.numThreads = 1;

@@ -53,6 +53,8 @@ def test_node(environment, channels, precision, tmp_path):
     )
     altered = edit_weight(tmp_path / "m.onnx", tmp_path / "b.onnx", "head.bias", lambda b: b + 1)
     assert "Error: self-test failed" in node(altered).stderr
+    altered.write_bytes((tmp_path / "m.onnx").read_bytes().replace(b'["c0","c1"', b'["c1","c0"'))
+    assert "does not match its checksum" in node(altered).stderr
 
 
 def test_ray(trained, tmp_path, monkeypatch):

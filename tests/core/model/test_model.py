@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from duet_core.model import kernels
+from duet_core.model.constants import DISTANCE_FLOOR
 from duet_core.model.duet import Overrides
 from duet_core.model.mask import sample_mask
 from duet_core.training.authors import our_key
@@ -21,16 +22,21 @@ from tests.support import (
 
 @pytest.mark.parametrize("literal", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_matches_the_authors_in_float64(case, literal):
+@pytest.mark.parametrize("floor", [0, DISTANCE_FLOOR])
+def test_matches_the_authors_in_float64(case, literal, floor):
     checkpoint, expected = load_case(case)
     model = checkpoint.module(literal).double()
+    model.mask.floor = floor
     with torch.no_grad():
         output = model(scaled_input(model, checkpoint.scaler, expected["history"]))
     actual = checkpoint.scaler.unscale(output.forecast.numpy())
     np.testing.assert_allclose(actual, expected["forecast"], rtol=0, atol=1e-10)
     np.testing.assert_allclose(output.routing.gates, expected["gates"], rtol=0, atol=1e-12)
     if "keep_probability" in expected:
-        np.testing.assert_allclose(output.keep_probability, expected["keep_probability"], atol=1e-6)
+        probability, theirs = output.keep_probability, expected["keep_probability"]
+        np.testing.assert_array_equal(probability > 0.5, theirs > 0.5)
+        if not floor:  # the authors' own rule
+            np.testing.assert_allclose(probability, theirs, atol=1e-6)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -60,6 +66,16 @@ def test_a_training_step_matches_in_losses_and_gradients(case, literal):
     assert actual.keys() == expected.keys()  # an idle expert has no gradient in either
     for key, gradient in actual.items():
         torch.testing.assert_close(gradient, expected[key].view_as(gradient), **close)
+
+
+def test_the_floor_acts_at_inference_and_not_in_training():
+    mask = random_checkpoint().module().double().mask
+    series = torch.randn(1, 1, 24, dtype=torch.float64) * (
+        1 + torch.tensor([[0], [1e-7], [3e-6]]).double()
+    )
+    series = 100 * series
+    assert (mask(series, literal=True) > 0.5).all()
+    assert (mask.train()(series, literal=True) > 0.5)[0, 0].tolist() == [True, True, False]
 
 
 def test_fast_distances_give_the_literal_gradient_at_exact_copies():

@@ -166,10 +166,10 @@ def test_schedules_follow_the_authors():
 
 
 def test_a_checkpoint_is_plain_data_with_a_bounded_stretch_of_rows(tmp_path):
-    train(make_frame(4000), tmp_path / "m.pt", split="0.1,0.9,0", epochs=1, **TINY)
+    train(make_frame(5000), tmp_path / "m.pt", split="0.1,0.9,0", epochs=1, **TINY)
     content = torch.load(tmp_path / "m.pt", weights_only=True)
     assert content["format_version"] == 1
-    assert content["validation_rows"].shape == (1024 + 29, 3)
+    assert content["validation_rows"].shape == (4096 + 29, 3)
 
 
 def test_damaged_and_newer_checkpoints_are_refused(trained, tmp_path):

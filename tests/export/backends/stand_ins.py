@@ -28,7 +28,7 @@ INFO = EngineInfo(
 def write_stand_in_engine(onnx, path, **changes):
     metadata = replace(ModelFile.read(onnx).metadata, engine=replace(INFO, **changes))
     path.write_bytes(PLAN)
-    path.with_name(path.name + ".json").write_text(metadata.to_json())
+    path.with_name(path.name + ".json").write_bytes(metadata.to_file())
     return path
 
 

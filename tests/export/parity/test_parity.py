@@ -1,14 +1,21 @@
+from dataclasses import replace
+
+import msgspec
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
 from duet_core import train
+from duet_core.data.windows import Windows
 from duet_core.model.duet import Overrides
 from duet_export import ParityError, export_onnx, verify
 from duet_export.backends.onnx_cpu import OnnxCpuRunner
+from duet_export.backends.registry import open_model
 from duet_export.graph import folding, mask
+from duet_export.graph.writer import write_onnx
 from duet_export.parity.exact import ExactGate
+from duet_export.reference.describe import describe
+from duet_export.reference.oracle import Oracle
 from duet_export.workflows import sources
 from tests.support import (
     TINY,
@@ -16,6 +23,7 @@ from tests.support import (
     eager_function,
     edit_weight,
     forecast,
+    histories,
     make_frame,
     random_checkpoint,
 )
@@ -36,7 +44,7 @@ def scaled_by(name, factor):
         (sources, "fold", scaled_by("layer0.row.bias", 0)),
         (sources, "fold", scaled_by("router.logits", -1)),
         (mask, "MAX_PROBABILITY", 0.9),
-        (mask, "DISTANCE_EPSILON", 0.0),
+        (mask, "DISTANCE_EPSILON", 1e3),
     ],
 )
 def test_a_wrong_graph_is_refused_and_nothing_is_lost(module, name, wrong, tmp_path, monkeypatch):
@@ -105,19 +113,9 @@ def test_a_huge_spike_may_neither_overflow_nor_spoil_another_channel(channel, da
         check(checkpoint, damaged)
 
 
-def test_one_sensor_in_three_units_still_exports(tmp_path, caplog):
-    frame = make_frame(1000, names=("inches", "other"))
-    frame = frame.assign(feet=frame.inches / 12, metres=frame.inches * 0.0254)
-    checkpoint = train(frame, epochs=1, **TINY | {"lookback": 96})
-    assert export_onnx(checkpoint, tmp_path / "m.onnx")["distances"] == "float64"
-    assert "'inches', 'feet', 'metres' are too alike" in caplog.text
-    with pytest.raises(ParityError, match="TensorRT has no float64"):
-        export_onnx(checkpoint, tmp_path / "t.onnx", target="tensorrt")
-
-
 def test_verify_passes_a_sound_file_and_catches_an_altered_one(trained, tmp_path):
     parity = verify(trained.onnx, against=trained.pt, data=trained.csv)["parity"]
-    assert parity["real_windows"] == 256
+    assert parity["real_windows"] == 1477
     assert parity["experts_reached"] == [0, 1, 2, 3]
     altered = edit_weight(trained.onnx, tmp_path / "m.onnx", "head.bias", lambda bias: bias + 0.01)
     with pytest.raises(ParityError, match="self-test failed"):
@@ -126,13 +124,6 @@ def test_verify_passes_a_sound_file_and_catches_an_altered_one(trained, tmp_path
         verify(altered, against=trained.pt)
     with pytest.raises(ParityError, match="not from this checkpoint"):
         verify(trained.onnx, against=random_checkpoint())
-
-
-def test_one_hot_calendar_columns_still_export(tmp_path):
-    frame = make_frame(1000)
-    frame = frame.join(pd.get_dummies(frame.date.dt.hour, "hour", dtype=float))
-    checkpoint = train(frame, epochs=1, **TINY | {"lookback": 96})
-    assert export_onnx(checkpoint, tmp_path / "m.onnx")["distances"] == "float64"
 
 
 def test_experts_that_ordinary_windows_miss_get_windows_of_their_own():
@@ -156,3 +147,62 @@ def test_even_the_widest_graph_sees_a_real_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(OnnxCpuRunner, "_run", recording)
     export_onnx(random_checkpoint(channels=210, lookback=8), tmp_path / "m.onnx")
     assert {1, 3} <= sizes
+
+
+def flipping(checkpoint, real, count):
+    """A runner for which the first `count` real windows fall the other side of a near-tie."""
+    model, scaler = checkpoint.module().double(), checkpoint.scaler
+    other_side = checkpoint.at_threshold(checkpoint.config.threshold + 1e-3).module().double()
+    marks = real[:count].history()[:, 0, 0]
+
+    def run(history):
+        marked = np.isin(history[:, 0, 0], marks)[:, None, None]
+        return np.where(marked, *(forecast(m, scaler, history) for m in (other_side, model)))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("windows", "flipped", "passes"),
+    [(10, 2, True), (10, 3, False), (300, 6, True), (300, 7, False)],
+)
+def test_at_most_two_percent_of_real_windows_are_excused_and_always_two(windows, flipped, passes):
+    checkpoint = random_checkpoint(channels=5)
+    window = histories(checkpoint, 1)
+    probability = float(Oracle(checkpoint).truth({"history": window}).keep_probability.min())
+    checkpoint = checkpoint.at_threshold(probability - 5e-4)
+    rows = np.repeat(window, windows, 0)
+    rows[:, 0, 0] += np.arange(windows) * 1e-6  # tells them apart
+    real = Windows(rows.reshape(-1, 5), np.arange(windows) * 24, 24, 0)
+    runner = flipping(checkpoint, real, flipped)
+    if passes:
+        assert len(check(checkpoint, runner, real)["boundary_windows"]) == flipped
+        return
+    with pytest.raises(ParityError, match=f"flips a decision in {flipped} of {windows} real"):
+        check(checkpoint, runner, real)
+    released = replace(checkpoint, distance_floor=0)  # keeps its own limits
+    assert check(released, flipping(released, real, flipped), real)["boundary_windows"]
+
+
+def test_the_probes_catch_a_graph_without_the_floor(tmp_path, monkeypatch):
+    checkpoint = random_checkpoint(lookback=96)
+    floorless = msgspec.structs.replace(describe(checkpoint), distance_floor=None)
+    runner = open_model(write_onnx(folding.fold(checkpoint), floorless)).runner
+    with pytest.raises(ParityError, match="three equal spikes"):
+        check(checkpoint, lambda history: runner({"history": history})["forecast"])
+
+
+def test_training_and_a_refusal_both_name_an_outliers_channel_and_time(caplog):
+    frame = make_frame(600)
+    frame.loc[440, "b"] = -9999
+    checkpoint = train(frame, epochs=1, **TINY)
+    assert "channel 'b' has -9999 at 2024-01-19 08:00:00, far from" in caplog.text
+    exact = eager_function(checkpoint)
+
+    def off_there(history):
+        result = exact(history)
+        result[history[:, :, 1].min(1) < -9000, :, 1] *= 1.01
+        return result
+
+    with pytest.raises(ParityError, match="'b'.*outlier -9999 at 2024-01-19 08:00:00"):
+        check(checkpoint, off_there, checkpoint.validation)

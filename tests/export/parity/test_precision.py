@@ -3,7 +3,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from duet_core import import_checkpoint, train
+from duet_core import TableOptions, import_checkpoint, train
 from duet_export import (
     ConfigError,
     DataError,
@@ -114,3 +114,24 @@ def test_the_trained_etth1_model_keeps_its_score(precision, target, tmp_path):
     assert report["mae"] == pytest.approx(0.38859, **close)
     assert report["intervals"]["80"]["coverage"] >= 75
     assert report["intervals"]["95"]["coverage"] >= 90
+
+
+def test_the_gate_scores_no_filled_cell(tmp_path):
+    frame, fill = make_frame(1500), TableOptions(fill=True)
+    frame.iloc[1::2, 1:] = np.nan
+    train(frame, tmp_path / "m.pt", table=fill, split="0.7,0.3,0", epochs=1, **TINY)
+    accuracy = export_onnx(tmp_path / "m.pt", tmp_path / "m.onnx", precision="fp16")["accuracy"]
+    scores = evaluate(tmp_path / "m.pt", frame, part="validation", table=fill)
+    assert accuracy["windows"] == scores["windows"]
+    assert accuracy["fp32_mse"] == pytest.approx(scores["mse"], rel=1e-5)
+
+    frame.iloc[24:, 1:] = np.nan
+    with pytest.raises(DataError, match="0 are at hand. Filled cells do not count"):
+        export_onnx(
+            tmp_path / "m.pt", tmp_path / "m.onnx", precision="int8", data=frame, table=fill
+        )
+    frame.iloc[24::20, 1] = 20.0
+    with pytest.raises(DataError, match="at least 128 observed values, and 74"):
+        export_onnx(
+            tmp_path / "m.pt", tmp_path / "m.onnx", precision="fp16", data=frame, table=fill
+        )

@@ -88,40 +88,6 @@ def test_one_dead_sensor_blocks_a_fleet_only_until_asked(trained, caplog):
     assert "'young' has 5 rows" in caplog.text
 
 
-def test_intervals_nest_around_the_forecast_and_follow_the_windows_spread(trained):
-    model = trained.forecaster
-    result = model.predict_df(trained.frame, level=[95, 80, 87.5], target="a", horizon=4)
-    order = ["a-lo-95", "a-lo-87.5", "a-lo-80", "a", "a-hi-80", "a-hi-87.5", "a-hi-95"]
-    assert (np.diff(result[order], axis=1) > 0).all()
-    low, high = model.predict_interval(trained.history, 80, horizon=4)
-    np.testing.assert_array_equal(low[:, 0], result["a-lo-80"])
-    wide_low, wide_high = model.predict_interval(trained.history * 3, 80, horizon=4)
-    assert (wide_high - wide_low > 2 * (high - low)).all()
-
-
-def test_intervals_that_the_data_cannot_support_are_refused(trained, tmp_path):
-    with pytest.raises(ConfigError, match="trained horizon of 6"):
-        trained.forecaster.predict_df(trained.frame, level=80, horizon=7)
-    with pytest.raises(ConfigError, match="percentage from 1 to 99, got 0.8"):
-        trained.forecaster.predict_df(trained.frame, level=0.8)
-    train(make_frame(150), tmp_path / "m.pt", epochs=1, **TINY)
-    with pytest.raises(ConfigError, match="at least 19 validation windows, and this model had 10"):
-        Forecaster.load(tmp_path / "m.pt").predict_df(trained.frame, level=95)
-
-
-def test_filled_cells_do_not_narrow_the_intervals(trained, tmp_path):
-    gappy = trained.frame.copy()
-    gappy.loc[750:1050, "a"] = np.nan  # two thirds of the validation part
-    options = TINY | {"split": "0.5,0.3,0.2", "epochs": 3, "table": TableOptions(fill=True)}
-    train(gappy, tmp_path / "m.pt", **options)
-    held = evaluate(tmp_path / "m.pt", trained.frame, target=["a"])["intervals"]["80"]
-    assert held["coverage"] >= 75
-    gappy.loc[750:, "a"] = np.nan
-    train(gappy, tmp_path / "m.pt", **options)
-    with pytest.raises(ConfigError, match="had 0 .filled gaps do not count"):
-        Forecaster.load(tmp_path / "m.pt").predict_df(trained.frame, level=80)
-
-
 def test_a_forecast_from_mostly_filled_rows_says_so(trained, caplog):
     trained.forecaster.predict_df(
         trained.frame.drop(range(1480, 1499)), table=TableOptions(fill=True)
@@ -152,3 +118,12 @@ def test_a_model_remembers_how_its_table_was_laid_out(tmp_path):
 def test_options_that_cannot_apply_are_refused(trained, table, error, phrase):
     with pytest.raises(error, match=phrase):
         trained.forecaster.predict_df(trained.frame, table=table)
+
+
+def test_an_entity_that_ended_long_ago_is_named_with_its_last_time(trained, caplog):
+    frame = trained.frame
+    ends = {"live": 1500, "late": 1495, "gone": 1494}
+    panel = pd.concat(frame[:end].assign(site=site) for site, end in ends.items())
+    trained.forecaster.predict_df(panel, id_column="site")
+    (note,) = caplog.messages
+    assert note.endswith(f"wholly in its past: 'gone' (last row {frame.date[1493]})")

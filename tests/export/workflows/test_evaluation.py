@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from duet_core import TableOptions
+from duet_core import TableOptions, train
 from duet_export import DataError, evaluate
+from tests.support import FIXTURES, TINY, make_frame
 
 
 def test_scores_equal_a_plain_loop_over_the_windows(trained):
@@ -58,3 +59,43 @@ def test_scoring_nothing_is_an_error_whose_advice_works(trained):
     with pytest.raises(DataError, match="--part all"):
         evaluate(trained.forecaster, trained.frame[:40], split="0.9,0.05,0.05")
     assert evaluate(trained.forecaster, trained.frame[:40], part="all")["windows"] == 11
+
+
+def test_a_report_counts_the_windows_that_the_model_has_seen(cli, trained, caplog):
+    ends = {"training_end": "2024-02-01T05:00:00", "validation_end": "2024-02-19T23:00:00"}
+    assert evaluate(trained.onnx, trained.csv)["seen"] == ends | {
+        "windows": 0,
+        "training_windows": 0,
+    }
+    assert caplog.text == ""
+    report = evaluate(trained.onnx, trained.frame[:900])  # its test part starts at row 720
+    assert report["seen"] == ends | {"windows": 175, "training_windows": 30}
+    assert "175 of 175 scored windows" in caplog.text
+    trained.frame[:900].to_csv("t.csv", index=False)
+    assert "175 are in rows that the model has seen" in cli("evaluate", trained.pt, "t.csv").stdout
+
+
+def test_fine_tuning_keeps_the_later_of_the_seen_times(trained):
+    older = train(trained.frame[:300], init=trained.pt, epochs=1).schema
+    assert older.validation_end == trained.checkpoint.schema.validation_end
+    newer = train(make_frame(300, start="2025-01-01"), init=trained.pt, epochs=1).schema
+    assert (newer.training_end, newer.validation_end) == (
+        "2025-01-09T17:00:00",
+        "2025-01-10T23:00:00",
+    )
+
+
+def test_seen_times_are_instants_where_both_have_a_zone(tmp_path):
+    frame = make_frame(300, tz="Asia/Tokyo")
+    train(frame, tmp_path / "m.pt", epochs=1, **TINY)
+    in_utc = frame.assign(date=frame.date.dt.tz_convert("UTC"))
+    assert evaluate(tmp_path / "m.pt", in_utc, part="all")["seen"]["windows"] == 240 - 24
+
+
+def test_what_a_released_or_undated_model_has_seen_is_not_known(cli, trained, tmp_path):
+    released = FIXTURES / "format-1/model.pt"
+    train(trained.frame[:300], tmp_path / "tuned.pt", init=released, epochs=1)
+    train(trained.frame[:300].drop(columns="date"), tmp_path / "undated.pt", epochs=1, **TINY)
+    for model in (released, "tuned.pt", "undated.pt"):
+        assert evaluate(model, trained.csv, part="all")["seen"] is None
+    assert "is not known" in cli("evaluate", released, trained.csv, "--part", "all").stdout

@@ -1,4 +1,5 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -61,3 +62,18 @@ def test_a_configuration_declares_and_warms_up_every_tensor():
     assert re.findall(r'inputs \{ key: "(\w+)"', config) == ["left", "right"]
     assert fits(config, TOY, {}, "onnxruntime")
     assert not fits(config, Signature(TOY.inputs, {"product": (3, 5)}), {}, "onnxruntime")
+
+
+def test_writers_at_once_get_consecutive_versions_and_an_unlike_one_is_refused(trained, tmp_path):
+    export_onnx(random_checkpoint(), tmp_path / "other.onnx")
+
+    def write(model, name):
+        try:
+            return write_triton_repository(model, tmp_path / "r", name=name)["version"]
+        except ConfigError:
+            return 0
+
+    with ThreadPoolExecutor(4) as pool:
+        for turn in range(25):
+            models = [trained.onnx, tmp_path / "other.onnx"] * 2
+            assert sorted(pool.map(write, models, [f"m{turn}"] * 4)) == [0, 0, 1, 2]

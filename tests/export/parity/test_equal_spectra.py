@@ -1,0 +1,64 @@
+"""Channels that share an amplitude spectrum, whose distances are rounding noise."""
+
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from duet_core import train
+from duet_export import Forecaster, ParityError, export_onnx, verify
+from tests.export.parity.degenerate_tables import compare_on_every_window
+from tests.support import FIXTURES, TINY, assert_parity, forecast, make_frame, metadata_of
+
+
+def test_a_file_equals_its_checkpoint_on_every_window_of_degenerate_tables(tmp_path):
+    total = sum((compare_on_every_window(seed, tmp_path) for seed in range(8)), Counter())
+    assert total["wrong"] == total["float64"] == 0
+    assert total["near ties"] < 0.001 * total["windows"]
+
+
+def alarms(frame):
+    fired = {f"alarm{n}": frame.index.isin([200 + 17 * n, 850 + 17 * n]) * 1 for n in range(3)}
+    return frame.assign(**fired)
+
+
+def one_hot(frame):
+    return frame.join(pd.get_dummies(frame.date.dt.hour, "hour", dtype=float))
+
+
+def three_units(frame):
+    return frame.assign(feet=frame.a / 12, metres=frame.a * 0.0254)
+
+
+@pytest.mark.parametrize("extend", [alarms, one_hot, three_units])
+def test_checkpoint_file_and_float64_model_agree_and_tensorrt_can_run_it(extend, tmp_path):
+    frame = extend(make_frame(1000))
+    checkpoint = train(frame, tmp_path / "m.pt", epochs=1, **TINY | {"lookback": 96})
+    assert export_onnx(checkpoint, tmp_path / "m.onnx", target="tensorrt")["distances"] == "direct"
+    assert metadata_of(tmp_path / "m.onnx").distance_floor == 1e-10
+    rows = frame.iloc[:, 1:].to_numpy("f4")
+    windows = np.stack([rows[start : start + 96] for start in range(905)])
+    expected = forecast(checkpoint.module().double(), checkpoint.scaler, windows)
+    for name in ("m.onnx", "m.pt"):
+        assert_parity(
+            Forecaster.load(tmp_path / name).predict(windows), expected, checkpoint.scaler
+        )
+
+
+def test_copies_at_the_very_floor_fall_back_to_float64_and_say_so(tmp_path, caplog):
+    frame, generator = make_frame(1500, names=["a"]), np.random.default_rng(0)
+    frame = frame.assign(a=frame.a - 20)
+    frame = frame.assign(**{f"a{n}": frame.a + generator.normal(0, 3e-5, 1500) for n in range(30)})
+    checkpoint = train(frame, epochs=1, **TINY)
+    assert export_onnx(checkpoint, tmp_path / "m.onnx")["distances"] == "float64"
+    assert "channels 'a', 'a0'" in caplog.text
+    with pytest.raises(ParityError, match="TensorRT has no float64"):
+        export_onnx(checkpoint, tmp_path / "t.onnx", target="tensorrt")
+
+
+def test_a_released_file_is_verified_under_its_own_rule_with_a_note(caplog):
+    folder = FIXTURES / "format-1"
+    parity = verify(folder / "fp32.onnx", against=folder / "model.pt")["parity"]
+    assert "Export it again" in caplog.text
+    assert (parity["real_windows"], parity["synthetic_windows"]) == (256, 32 + 7)
