@@ -39,7 +39,7 @@ class Duet(nn.Module):
 
     With `literal`, distances come from pairwise differences as the paper defines them, and every
     layer is PyTorch's own. That form is the oracle for exports and the baseline for speed; the
-    default gives the same function for far less work.
+    default gives the same function for far less work. A float64 history gets a float64 mask.
     """
 
     def __init__(self, config: ModelConfig, literal: bool = False) -> None:
@@ -56,7 +56,8 @@ class Duet(nn.Module):
 
     def forward(self, history: Tensor, *, given: Overrides = _NONE) -> Output:
         config = self.config
-        series = rearrange(history, "b l n -> b n l").contiguous()
+        as_given = rearrange(history, "b l n -> b n l").contiguous()
+        series = as_given.to(self.head.weight.dtype)
         together = 1 if config.channel_independent else config.channels  # channels sharing gates
 
         # Routing and the mask are step functions, so they stay out of mixed precision.
@@ -65,7 +66,7 @@ class Duet(nn.Module):
             routing = self.router(rows, given.router_noise, given.chosen)
             probability, mask = None, given.mask
             if mask is None and config.channels > 1:
-                probability = self.mask(series, self.literal)
+                probability = self.mask(as_given, self.literal)
                 if self.training:
                     mask = sample_mask(probability, given.gumbel_noise)
                 else:

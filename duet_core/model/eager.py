@@ -9,9 +9,13 @@ from duet_core.model.duet import Duet
 
 
 def scaled_inputs(model: Duet, scaler: Scaler, inputs: Tensors) -> dict[str, torch.Tensor]:
-    """The model's keyword arguments, in its own type and on its device."""
+    """The model's keyword arguments, on its device."""
     scaled = {HISTORY: scaler.scale(inputs[HISTORY])}
-    return {name: torch.from_numpy(array).to(model.head.weight) for name, array in scaled.items()}
+    # Float32 cannot rank channels that agree to five digits. The literal model is the baseline
+    # for speed, and stays in its own type.
+    weight = model.head.weight
+    dtype = weight.dtype if model.literal else torch.float64
+    return {name: torch.from_numpy(one).to(weight.device, dtype) for name, one in scaled.items()}
 
 
 @torch.inference_mode()

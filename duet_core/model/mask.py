@@ -35,15 +35,17 @@ class ChannelMask(nn.Module):
     def forward(self, series: Tensor, literal: bool = False) -> Tensor:
         """The probability that channel i attends to channel j, `[batch, i, j]`."""
         spectra = torch.fft.rfft(series).abs()
-        projected = spectra @ self.metric.T
-        distances = (
-            literal_distances(spectra, self.metric) if literal else gram_distances(projected)
-        )
+        metric = self.metric.to(series.dtype)
+        projected = spectra @ metric.T
+        distances = literal_distances(spectra, metric) if literal else gram_distances(projected)
+        return self.probability(distances, projected)
+
+    def probability(self, distances: Tensor, projected: Tensor) -> Tensor:
         distances = distances + DISTANCE_EPSILON
         if not self.training:
             # Flags and one-hot columns share a spectrum. Without this, rounding would rank them.
             distances = distances + self.floor * projected.square().sum(-1, keepdim=True)
-        itself = torch.eye(series.shape[1], dtype=torch.bool, device=series.device)
+        itself = torch.eye(distances.shape[1], dtype=torch.bool, device=distances.device)
         distances = distances.masked_fill(itself, torch.inf)
         nearest = distances.detach().amin(-1, keepdim=True)
         return (MAX_PROBABILITY * nearest / distances).masked_fill(itself, MAX_PROBABILITY)

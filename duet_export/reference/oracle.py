@@ -12,8 +12,10 @@ from duet_core.model.duet import Output, Overrides
 from duet_core.model.eager import scaled_inputs
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.reference.probes import Probes, raw_inputs
+from duet_export.reference.shortlist import ShortlistMask
 
 _LITERAL_WORK = 4e11  # multiply-adds a window: about half a minute on one core
+_SHORTLIST_WORK = 1e7
 _CHUNK_VALUES = 2**20
 _TRIALS = 2048
 
@@ -35,8 +37,13 @@ class Oracle:
         self.config, self.scaler = config, checkpoint.scaler
         pairwise_work = (config.channels * config.bins) ** 2
         self.literal = literal and pairwise_work <= _LITERAL_WORK
-        self._model = checkpoint.module(self.literal).double()
+        # What sets the number of windows that a gate takes.
         self.work = config.channels * config.parameters + pairwise_work * self.literal
+        self._model = checkpoint.module(self.literal).double()
+        self._pair_values = config.bins if self.literal else 1
+        if literal and checkpoint.distance_floor and pairwise_work > _SHORTLIST_WORK:
+            self._model.set_submodule("mask", ShortlistMask(self._model.mask, config.threshold))
+            self.literal, self._pair_values = True, 1
 
     @torch.inference_mode()
     def _run(self, inputs: Tensors, given: Overrides) -> tuple[Floats, Output]:
@@ -46,7 +53,12 @@ class Oracle:
     def forecasts(self, inputs: Tensors) -> tuple[Floats, Booleans]:
         """The raw forecasts of a batch, and which experts it reached."""
         config = self.config
-        widest = max(config.channels * config.bins, config.experts * config.width, config.ff_width)
+        widest = max(
+            config.channels * self._pair_values,
+            config.lookback,
+            config.experts * config.width,
+            config.ff_width,
+        )
         parts, reached = [], np.zeros(config.experts, bool)
         for chunk in chunks(inputs, max(_CHUNK_VALUES // (config.channels * widest), 1)):
             forecast, output = self._run(chunk, Overrides())

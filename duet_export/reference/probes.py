@@ -11,6 +11,7 @@ from duet_core.data.tensors import HISTORY, Tensors, join
 from duet_export.formats.metadata import Metadata
 
 HUGE_SPIKE = "a spike of 3,000"  # in the first channel
+_FLAG_LEVEL = 10  # in standard deviations
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,8 @@ def degenerate(metadata: Metadata) -> Probes:
 
 def _equal_spectra(config: ModelConfig, scaler: Scaler, rest: Floats) -> dict[str, Floats]:
     """Windows in which a few channels have one amplitude spectrum, as flags do."""
-    # Those that float32 rounds least in raw units, so that the spectra stay equal.
-    finest = np.argsort(np.abs(scaler.mean) / scaler.std, kind="stable")
+    # At a high level, rounding to raw float32 would make the spectra differ. No flag has one.
+    finest = np.flatnonzero(np.abs(scaler.mean) <= _FLAG_LEVEL * scaler.std)
     time = np.arange(config.lookback)[:, None]
 
     def with_flags(count: int, period: int, length: int, height: float) -> Floats:

@@ -2,11 +2,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from duet_export import Forecaster, export_onnx
 from duet_export.formats.selftest import allowed_error
+from duet_export.reference import probes
+from duet_export.reference.describe import describe
 from duet_export.reference.flips import explain
 from duet_export.reference.oracle import Oracle
+from duet_export.reference.shortlist import ShortlistMask
 from tests.support import forecast, histories, random_checkpoint
 
 
@@ -47,3 +51,17 @@ def test_not_one_byte_of_the_file_depends_on_the_users_rows(trained, precision, 
 
 def test_a_checkpoint_passes_the_self_test_that_is_made_for_it(trained):
     assert Forecaster.load(trained.pt).self_test()["tolerance_used"] < 1
+
+
+def test_the_shortlist_decides_every_pair_as_the_literal_mask_does():
+    checkpoint = random_checkpoint(channels=90, lookback=96)
+    windows = probes.degenerate(describe(checkpoint)).inputs["history"]
+    windows = np.concatenate([windows, histories(checkpoint, 4)])
+    series = torch.from_numpy(checkpoint.scaler.scale(windows)).mT
+    mask = checkpoint.module().double().mask
+    with torch.inference_mode():
+        literal, shortlisted = mask(series, True), ShortlistMask(mask, 0.5)(series, True)
+    assert torch.equal(literal > 0.5, shortlisted > 0.5)
+    close = (literal - 0.5).abs() < 0.002
+    assert close.sum() > 50
+    torch.testing.assert_close(shortlisted[close], literal[close], rtol=1e-12, atol=0)
