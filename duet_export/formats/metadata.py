@@ -60,6 +60,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     precision: Precision = "fp32"
     target: Target = "onnxruntime"
     distances: Distances = "direct"
+    split_distances: bool = False  # the float32 form is split products, not differences
     distance_floor: Annotated[float, Meta(gt=0)] | None = None  # None in the first release's files
     limits: Limits | None = None
     intervals: Intervals | None = None

@@ -29,9 +29,15 @@ def half_gram(projected: Value, config: ModelConfig) -> Value:
     turned = projected.transpose(0, 2, 1).reshape(-1, config.bins, channels)
     gram = projected.cast(np.float64) @ turned.cast(np.float64)
     # Norms from the same product, so that exact copies cancel exactly.
-    halves = _diagonal(gram, channels) * 0.5
+    halves = diagonal(gram, channels) * 0.5
     return halves.reshape(-1, channels, 1) - gram + halves.reshape(-1, 1, channels)
 
 
-def _diagonal(square: Value, size: int) -> Value:
+def diagonal(square: Value, size: int) -> Value:
     return square.reshape(-1, size**2).slice(1, 0, size**2, size + 1)
+
+
+def far_from_itself(like: Value, channels: int) -> Value:
+    """Added to distances, it keeps a channel from being its own nearest."""
+    index = np.arange(channels)
+    return like.graph.constant(index[:, None], np.int32).equals(index).cast(like.dtype) * 1e38

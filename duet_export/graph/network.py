@@ -41,9 +41,7 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
 
     if config.channels > 1:
         with graph.scope("mask"):
-            if metadata.distances == "float64":
-                series = (raw.cast(np.float64) - mean) / std
-            mask = channel_mask(layers, metadata, series)
+            mask = channel_mask(layers, metadata, raw, series)
         with graph.scope("transformer"):
             tokens = transform(layers, config, tokens, mask)
 

@@ -16,13 +16,20 @@ from duet_export.graph.network import write_network
 from duet_export.graph.precision import CalibrationLayers, Float16Layers, Float32Layers, Int8Layers
 from duet_export.graph.quantization import InputStatistics, quantize
 
+_SPLIT_CHANNELS = 64
 # Tiny, or straight before the output, where an error is not averaged away.
 _KEPT_IN_FLOAT = ("row", "head")
 
 
-def choose_distances(channels: int, target: Target) -> Distances:
-    """TensorRT computes float64 in float32 without a word, which ruins the Gram form."""
-    return "direct" if target == "tensorrt" or channels <= DIRECT_CHANNELS else "gram"
+def for_target(metadata: Metadata, target: Target) -> Metadata:
+    """With the form of distances that suits the target and the model's width."""
+    channels = metadata.model.channels
+    if target == "tensorrt":  # which computes float64 in float32 without a word
+        needs_finer = metadata.distances == "float64" or metadata.split_distances
+        split = (needs_finer or channels > _SPLIT_CHANNELS) and metadata.distance_floor is not None
+        return replace(metadata, target=target, distances="direct", split_distances=split)
+    distances: Distances = "direct" if channels <= DIRECT_CHANNELS else "gram"
+    return replace(metadata, target=target, distances=distances, split_distances=False)
 
 
 def write_onnx(
@@ -72,8 +79,7 @@ def _hidden_width(metadata: Metadata) -> int:
 def write_calibration_graph(weights: Folded, metadata: Metadata) -> tuple[bytes, dict[str, str]]:
     """A float32 graph that also gives the input of each int8 layer, and those tensors' names."""
     layers = CalibrationLayers(with_hidden_width(weights, metadata.model.ff_width))
-    distances = choose_distances(metadata.model.channels, "onnxruntime")
-    model = write_network(layers, replace(metadata, distances=distances))
+    model = write_network(layers, for_target(metadata, "onnxruntime"))
     tensors = {
         layer: rows.name
         for layer, rows in layers.inputs.items()

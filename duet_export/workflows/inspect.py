@@ -16,7 +16,7 @@ from duet_export.formats.metadata import Metadata
 from duet_export.formats.reports import Report
 
 _MAX_CELLS = 2**26  # of masks, over all the windows looked at
-_OF_GRAPHS_ALONE = ("target", "distances", "self_test", "written_by", "checksum")
+_OF_GRAPHS_ALONE = ("target", "distances", "split_distances", "self_test", "written_by", "checksum")
 
 
 class Run(Report, frozen=True):
@@ -88,10 +88,9 @@ def _graph(file: ModelFile, metadata: Metadata) -> ModelFile:
         return file
     from duet_export.formats.checkpoints import as_checkpoint
     from duet_export.graph.folding import fold
-    from duet_export.graph.writer import choose_distances, write_onnx
+    from duet_export.graph.writer import for_target, write_onnx
 
-    distances = choose_distances(metadata.model.channels, "onnxruntime")
-    content = write_onnx(fold(as_checkpoint(file)), replace(metadata, distances=distances))
+    content = write_onnx(fold(as_checkpoint(file)), for_target(metadata, "onnxruntime"))
     return ModelFile("onnx", content, file.path)
 
 

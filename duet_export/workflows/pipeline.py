@@ -14,7 +14,7 @@ from duet_export.backends.sessions import cpu_session
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.folding import Folded
 from duet_export.graph.quantization import InputStatistics
-from duet_export.graph.writer import choose_distances, write_calibration_graph, write_onnx
+from duet_export.graph.writer import for_target, write_calibration_graph, write_onnx
 from duet_export.parity.gate import Gate, GateReport, pass_gates
 from duet_export.parity.reduced import ReducedGate, divide
 from duet_export.parity.twins import indistinguishable
@@ -38,8 +38,7 @@ def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
     """Write the graph and pass it through its gate in ONNX Runtime, or raise ParityError."""
     if isinstance(source.weights, bytes):
         return _gated(source.weights, source.metadata, source.gate)
-    distances = choose_distances(source.metadata.model.channels, options.target)
-    plain = replace(source.metadata, target=options.target, distances=distances)
+    plain = for_target(source.metadata, options.target)
     limits = options.limits()
     if limits is None:
         return _fp32(source.weights, plain, source)
@@ -47,7 +46,7 @@ def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
     wanted = replace(plain, precision=options.precision, limits=limits)
     calibration, scored = divide(source.real, wanted)  # fails before the slow part
     fp32 = _fp32(source.weights, plain, source)
-    wanted = replace(wanted, distances=fp32.metadata.distances)
+    wanted = replace(fp32.metadata, precision=wanted.precision, limits=limits)
     statistics = None
     if wanted.precision == "int8":
         # Odd windows widen the ranges a little, so that they are not clipped in production.
@@ -68,29 +67,30 @@ def _gated(content: bytes, metadata: Metadata, gate: Gate) -> Graph:
 
 
 def _fp32(weights: Folded, metadata: Metadata, source: ExportSource) -> Graph:
-    """The graph with a float32 mask or, where only that passes, with a float64 one."""
+    """The graph with the usual mask or, where only that passes, with a finer one."""
     try:
         return _gated(write_onnx(weights, metadata), metadata, source.gate)
-    except ParityError as error:
-        finer, fallback = replace(metadata, distances="float64"), None
-        if metadata.model.channels > 1:
-            with suppress(ParityError):
+    except ParityError:
+        finer, fallback = _with_finer_mask(metadata), None
+        if finer != metadata and metadata.model.channels > 1:
+            with suppress(ParityError):  # the first failure is the one to report
                 fallback = _gated(write_onnx(weights, finer), finer, source.gate)
         if fallback is None:
             raise
-        twins = indistinguishable(source.real, metadata) if source.real else None
-        cause = f"channels {twins} are" if twins else "some channels are"
-        if metadata.target == "tensorrt":
-            raise ParityError(
-                f"{error}. Here {cause} too alike for float32 to rank, and TensorRT has no "
-                "float64. Leave out the redundant ones, or use ONNX Runtime"
-            ) from error
-        log.warning(
-            "%s too alike for float32 to rank, so the mask is computed in float64, which is "
-            "slower. Leaving out the redundant ones avoids that",
-            cause,
-        )
-        return fallback
+    twins = indistinguishable(source.real, metadata) if source.real else None
+    log.warning(
+        "%s too alike for float32 to rank, so the mask is computed in %s, which is slower. "
+        "Leaving out the redundant ones avoids that",
+        f"channels {twins} are" if twins else "some channels are",
+        "split float32" if finer.split_distances else "float64",
+    )
+    return fallback
+
+
+def _with_finer_mask(metadata: Metadata) -> Metadata:
+    if metadata.target == "tensorrt":  # which has no float64
+        return replace(metadata, split_distances=metadata.distance_floor is not None)
+    return replace(metadata, distances="float64")
 
 
 def _calibrate(

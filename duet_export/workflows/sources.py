@@ -101,8 +101,11 @@ def _from_onnx(file: ModelFile, options: GraphOptions) -> ExportSource:
     if options.threshold is not None:
         raise ConfigError("an ONNX file's threshold is fixed; build from the checkpoint instead")
     metadata = file.metadata
-    if metadata.distances == "float64":
-        raise ConfigError(f"{file.name} needs float64 for its mask, which TensorRT does not have")
+    if metadata.distances == "float64" and metadata.distance_floor is None:
+        raise ConfigError(
+            f"{file.name} needs float64 for its mask, which TensorRT does not have. Build from "
+            "the checkpoint"
+        )
     if metadata.precision != "fp32":
         _check_buildable_as_it_is(file, options)
     note_if_floorless(file.name, metadata)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from duet_core import train
-from duet_export import Forecaster, ParityError, export_onnx, verify
+from duet_export import Forecaster, export_onnx, verify
 from tests.export.parity.degenerate_tables import compare_on_every_window
 from tests.support import FIXTURES, TINY, assert_parity, forecast, make_frame, metadata_of
 
@@ -46,15 +46,17 @@ def test_checkpoint_file_and_float64_model_agree_and_tensorrt_can_run_it(extend,
         )
 
 
-def test_copies_at_the_very_floor_fall_back_to_float64_and_say_so(tmp_path, caplog):
+def test_copies_at_the_very_floor_fall_back_to_a_finer_mask_and_say_so(tmp_path, caplog):
     frame, generator = make_frame(1500, names=["a"]), np.random.default_rng(0)
     frame = frame.assign(a=frame.a - 20)
     frame = frame.assign(**{f"a{n}": frame.a + generator.normal(0, 3e-5, 1500) for n in range(30)})
     checkpoint = train(frame, epochs=1, **TINY)
     assert export_onnx(checkpoint, tmp_path / "m.onnx")["distances"] == "float64"
     assert "channels 'a', 'a0'" in caplog.text
-    with pytest.raises(ParityError, match="TensorRT has no float64"):
-        export_onnx(checkpoint, tmp_path / "t.onnx", target="tensorrt")
+    parity = export_onnx(checkpoint, tmp_path / "t.onnx", target="tensorrt")["parity"]
+    assert metadata_of(tmp_path / "t.onnx").split_distances
+    assert "split float32" in caplog.text
+    assert len(parity["boundary_windows"]) <= 2
 
 
 def test_a_released_file_is_verified_under_its_own_rule_with_a_note(caplog):

@@ -1,0 +1,68 @@
+"""Arithmetic about a thousand times finer than float32, from float32 operations alone.
+
+A number is kept as `high + low`. Each row's high parts are whole multiples of one power of two,
+and so few digits long that their products and sums are exact, in any order of summation (Ozaki
+et al., 2012). Only terms with a low part are rounded, and those are small.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from duet_core.data.arrays import Floats
+from duet_export.graph.builder import Value
+
+ROW_BITS = 10  # a row's high parts have a length of at most 2^10 steps
+_CONSTANT_BITS = 12  # the two, and two spare bits for sums, fit float32's 24
+_POWERS = 2.0 ** np.arange(-40, 64)
+
+
+class Split(NamedTuple):
+    high: Value
+    low: Value
+
+    @property
+    def rounded(self) -> Value:
+        return self.high + self.low
+
+    def shortened(self, step: Value | None = None) -> "Split":
+        """The same number, with `high` a multiple of `step`: by default, each row's own."""
+        whole = self.rounded
+        high = to_multiple(whole, row_step(whole) if step is None else step)
+        return Split(high, self.high - high + self.low)
+
+    def times(self, factor: Floats) -> "Split":
+        """Of a shortened number, as is `through`."""
+        short = _shorten(factor, np.abs(factor))
+        return Split(self.high * short, self.high * (factor - short) + self.low * factor)
+
+    def through(self, matrix: Floats, written: Value | None = None) -> "Split":
+        """`self @ matrix`. `written` is the matrix, if the graph has it already."""
+        short = _shorten(matrix, np.linalg.norm(matrix, axis=0))
+        low = self.high @ (matrix - short) + self.low @ (matrix if written is None else written)
+        return Split(self.high @ short, low)
+
+    def plus(self, term: Value) -> "Split":
+        """Keeps what the addition rounds away, as in Dekker's two-sum."""
+        total = self.high + term
+        return Split(total, self.low + (term - (total - self.high)))
+
+
+def to_multiple(value: Value, step: Value) -> Value:
+    return (value / step).op("Round") * step
+
+
+def row_step(rows: Value) -> Value:
+    """A power of two for each row, found by comparison, since no GPU's Pow need be exact."""
+    length = rows.op("ReduceSumSquare", axes=[-1]).sqrt()
+    reached = (length > _POWERS / 2).cast(np.float32) * _POWERS
+    return reached.op("ReduceMax", axes=[-1]).op("Max", _POWERS[0]) * 2.0**-ROW_BITS
+
+
+def power_of_two_above(values: Floats) -> Floats:
+    return np.asarray(np.ldexp(1.0, np.frexp(values)[1]))
+
+
+def _shorten(constant: Floats, size: Floats) -> Floats:
+    step = power_of_two_above(size) * 2.0**-_CONSTANT_BITS
+    return np.asarray((constant / step).round() * step)
