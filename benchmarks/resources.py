@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,15 +74,17 @@ def training_step(shape: str, batch: int, literal: bool) -> dict[str, float]:
     import torch
 
     from benchmarks.shapes import make_checkpoint
+    from duet_core.training.batches import Batches
     from duet_core.training.trainer import Trainer
     from duet_export.workflows.latency import wall_clock
 
     checkpoint = make_checkpoint(shape)
     windows = checkpoint.validation.spread_out(batch)
-    scaled = (checkpoint.scaler.scale(part) for part in (windows.history(), windows.future()))
-    trainer = Trainer(checkpoint.module(literal), checkpoint.training, windows)
+    scaled = replace(windows, values=checkpoint.scaler.scale(windows.values).astype(np.float32))
+    batches = Batches(scaled, torch.device("cpu"))
+    trainer = Trainer(checkpoint.module(literal), checkpoint.training, batches)
     trainer.optimizer.param_groups[0]["lr"] = 1e-4
-    step = wall_clock(trainer.step, *(torch.tensor(part, dtype=torch.float32) for part in scaled))
+    step = wall_clock(trainer.step, *batches.gather(torch.arange(batch)))
     before = _reset_peak()
     times = [step() for _ in range(6 if shape == "electricity" else 100)][1:]
     peak = _memory("VmHWM")

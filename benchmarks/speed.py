@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from duet_core.training.checkpoint import Checkpoint
 from duet_export import BackendError, Forecaster, build_engine, export_onnx
 from duet_export.backends.literal import cuda_seconds, literal_model
 from duet_export.backends.pytorch_cuda import folded_model
-from duet_export.backends.runner import GpuRunner, LoadedModel
+from duet_export.backends.runner import LoadedModel, TimedOnGpu
 from duet_export.backends.sessions import cpu_session
 from duet_export.formats.signature import Signature
 from duet_export.graph.builder import Builder
@@ -74,27 +75,38 @@ def as_call(contender: Any, inputs: dict[str, Any]) -> Callable[[], Any]:
     return partial(getattr(contender, "predict", contender), **inputs)
 
 
+def batches_for(checkpoint: Checkpoint) -> list[int]:
+    return [1, 64] if checkpoint.config.channels < 100 else [1]
+
+
 def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) -> Makers:
     def onnx(precision: Any) -> Any:
         export_onnx(checkpoint, folder / f"{precision}.onnx", precision=precision)
         return Forecaster.load(folder / f"{precision}.onnx", device=device, threads=threads)
 
-    def engine(precision: Any) -> Any:
-        build_engine(checkpoint, folder / "model.engine", precision=precision, device=device)
+    def engine(precision: Any, batch: int) -> Any:
+        sizes = {"opt_batch": batch, "max_batch": batch}
+        build_engine(
+            checkpoint, folder / "model.engine", precision=precision, device=device, **sizes
+        )
         return Forecaster.load(folder / "model.engine", device=device)
 
     makers: Makers = {"baseline": partial(literal_model, checkpoint, device)}
     if device == "cpu":
         return makers | {precision: partial(onnx, precision) for precision in ("fp32", "int8")}
     makers["cuda graph"] = partial(folded_model, checkpoint, device)
-    makers["cuda graph, compiled"] = partial(folded_model, checkpoint, device, [1, 64])
+    makers["cuda graph, compiled"] = partial(
+        folded_model, checkpoint, device, batches_for(checkpoint)
+    )
     makers |= {f"onnxruntime {p}": partial(onnx, p) for p in ("fp32", "fp16")}
-    return makers | {f"tensorrt {p}": partial(engine, p) for p in ("fp32", "fp16", "int8")}
+    for precision, batch in product(("fp32", "fp16", "int8"), batches_for(checkpoint)):
+        makers[f"tensorrt {precision} for {batch}"] = partial(engine, precision, batch)
+    return makers
 
 
 def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dict[str, Any]]:
     threads, checkpoint = available_threads(), make_checkpoint(shape)
-    runners = {}
+    made = {}
     with tempfile.TemporaryDirectory() as folder:
         makers = contenders(checkpoint, Path(folder), device, threads)
         if peers:
@@ -103,18 +115,20 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
             makers["openvino"] = partial(openvino_runner, Path(folder) / "fp32.onnx", threads)
         for name, make in makers.items():
             try:
-                runners[name] = make()
+                made[name] = make()
             except (BackendError, ImportError) as error:
                 click.echo(f"{shape}: no {name}: {error}", err=True)
 
     rows = []
-    for batch in (1, 64) if checkpoint.config.channels < 100 else (1,):
+    for batch in batches_for(checkpoint):
+        # An engine is timed only at the batch that it was tuned for.
+        runners = {n: r for n, r in made.items() if " for " not in n or n.endswith(f" {batch}")}
         inputs = checkpoint.validation.spread_out(batch).inputs()
         calls = {name: as_call(runner, inputs) for name, runner in runners.items()}
         timers = {name: wall_clock(call) for name, call in calls.items()}
         for name, runner in runners.items():
             inner = loaded_model(runner) if isinstance(runner, Forecaster) else runner
-            if isinstance(inner, LoadedModel) and isinstance(inner.runner, GpuRunner):
+            if isinstance(inner, LoadedModel) and isinstance(inner.runner, TimedOnGpu):
                 timers[f"{name} device"] = partial(inner.runner.device_seconds, batch)
         products = product_timers(device, threads)
         times = {

@@ -14,6 +14,7 @@ _EXTRAS = {
     "onnxruntime": "cpu",
     "matplotlib": "plot",
     "cuda": "gpu",
+    "array_api_compat": "gpu",
     "tensorrt": "tensorrt",
     "tensorrt_rtx": "rtx",
 }

@@ -67,19 +67,26 @@ class Windows:
             return self
         return self[np.linspace(0, len(self) - 1, count).round().astype(np.int64)]
 
-    def batches(self) -> Iterator["Windows"]:
-        """Consecutive batches, sized so that memory does not grow with the table."""
+    @property
+    def batch_size(self) -> int:
+        """Sized so that memory does not grow with the table."""
         channels = self.values.shape[1]
         per_window = channels * (self.lookback + self.horizon + channels)
-        size = min(max(_BATCH_VALUES // per_window, 1), 512)
+        return int(min(max(_BATCH_VALUES // per_window, 1), 512))
+
+    def batches(self) -> Iterator["Windows"]:
+        size = self.batch_size
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def compact(self) -> "Windows":
-        """The same windows over a copy of only the rows that they touch."""
+    def rows_used(self) -> Booleans:
         edges = np.zeros(len(self.values) + 1, np.int64)
         np.add.at(edges, self.starts, 1)
         np.add.at(edges, self.starts + self.lookback + self.horizon, -1)
-        used = edges.cumsum()[:-1] > 0
+        return edges.cumsum()[:-1] > 0
+
+    def compact(self) -> "Windows":
+        """The same windows over a copy of only the rows that they touch."""
+        used = self.rows_used()
         starts = used.cumsum()[self.starts] - 1
         return replace(
             self,

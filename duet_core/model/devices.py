@@ -1,7 +1,8 @@
 """Running PyTorch on a named device."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -21,15 +22,38 @@ def torch_device(device: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+_TF32_LOCK = threading.Lock()
+_tf32_users = 0
+_tf32_restorer = ExitStack()
+
+
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """TF32 can flip routing and mask decisions, whatever the host program has chosen."""
-    matmul = torch.backends.cuda.matmul
-    if matmul.fp32_precision != "tf32":
-        yield
-        return
-    matmul.fp32_precision = "ieee"
+    """TF32 can flip routing and mask decisions, whatever the host program has chosen.
+
+    The setting is process-wide, so it comes back only when the last of any overlapping uses ends.
+    """
+    global _tf32_users
+    with _TF32_LOCK:
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            _turn_tf32_off(_tf32_restorer)
+        _tf32_users += 1
     try:
         yield
     finally:
-        matmul.fp32_precision = "tf32"
+        with _TF32_LOCK:
+            _tf32_users -= 1
+            if not _tf32_users:
+                _tf32_restorer.close()
+
+
+def _turn_tf32_off(restorer: ExitStack) -> None:
+    """Through the API that the host used, since PyTorch refuses to read a mix of its two."""
+    for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+        restorer.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+    try:
+        restorer.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    except RuntimeError:  # the newer one
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+    else:
+        torch.set_float32_matmul_precision("highest")

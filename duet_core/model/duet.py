@@ -3,12 +3,10 @@
 from typing import NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-from duet_core.model.dispatcher import SparseDispatcher
-from duet_core.model.experts import Expert, moving_average
+from duet_core.model.experts import Experts
 from duet_core.model.kernels import Dropout
 from duet_core.model.mask import ChannelMask, sample_mask
 from duet_core.model.revin import RevIN
@@ -48,7 +46,7 @@ class Duet(nn.Module):
         self.literal = literal
         self.router = Router(config)
         self.revin = RevIN(config.channels)
-        self.experts = nn.ModuleList(Expert(config, literal) for _ in range(config.experts))
+        self.experts = Experts(config, literal)
         self.mask = ChannelMask(config)
         self.transformer = ChannelTransformer(config, literal)
         self.head = nn.Linear(config.width, config.horizon)
@@ -56,35 +54,27 @@ class Duet(nn.Module):
 
     def forward(self, history: Tensor, *, given: Overrides = _NONE) -> Output:
         config = self.config
-        as_given = rearrange(history, "b l n -> b n l").contiguous()
+        as_given = history.mT.contiguous()  # [batch, channels, lookback]
         series = as_given.to(self.head.weight.dtype)
         together = 1 if config.channel_independent else config.channels  # channels sharing gates
 
         # Routing and the mask are step functions, so they stay out of mixed precision.
         with torch.autocast(series.device.type, enabled=False):
-            rows = series.view(-1, together, config.lookback).mean(1)
+            rows = series.flatten(0, 1) if config.channel_independent else series.mean(1)
             routing = self.router(rows, given.router_noise, given.chosen)
             probability, mask = None, given.mask
             if mask is None and config.channels > 1:
                 probability = self.mask(as_given, self.literal)
                 if self.training:
-                    mask = sample_mask(probability, given.gumbel_noise)
+                    mask = sample_mask(probability, given.gumbel_noise).to(series.dtype)
                 else:
                     mask = (probability > config.threshold).to(series.dtype)
 
         normalised, moments = self.revin(series)
-        tokens = self._tokens(normalised.view(-1, together, config.lookback), routing.gates)
-        tokens = tokens.view(-1, config.channels, config.width)
+        tokens = self.experts(normalised.view(-1, together, config.lookback), routing.gates)
+        tokens = tokens.view(-1, config.width)
         if config.channels > 1:
             tokens = self.transformer(tokens, mask)
-        forecast = self.revin.restore(self.head_dropout(self.head(tokens)), moments)
-        return Output(rearrange(forecast, "b n h -> b h n"), routing, probability)
-
-    def _tokens(self, series: Tensor, gates: Tensor) -> Tensor:
-        dispatcher = SparseDispatcher(gates)
-        trends = dispatcher.dispatch(moving_average(series, self.config.moving_average))
-        outputs = {
-            expert: self.experts[expert](rows, trends[expert])
-            for expert, rows in dispatcher.dispatch(series).items()
-        }
-        return dispatcher.combine(outputs)
+        steps = self.head_dropout(self.head(tokens)).view(-1, config.channels, config.horizon)
+        forecast = self.revin.restore(steps, moments)
+        return Output(forecast.mT, routing, probability)

@@ -1,5 +1,6 @@
 """Linear and dropout layers that train faster on a CPU. With `literal` they are PyTorch's own."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,9 +39,10 @@ class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if self.literal or not (self.training and self.p and input.is_cpu):
             return super().forward(input)
-        # The CPU generator is serial and slow, so each 64-bit draw decides four values.
-        words = torch.empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-        draws = words.view(torch.int16)[: input.numel()].view(input.shape)
+        # PyTorch's CPU generator is slow, so it only seeds NumPy's. Each 64-bit draw then decides
+        # four values.
+        words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((input.numel() + 3) // 4)
+        draws = words.view(np.uint16)[: input.numel()].reshape(input.shape)
         dropped = min(round(self.p * 2**16), 2**16 - 1)
-        keep = (draws >= dropped - 2**15).view(torch.uint8).to(input.dtype)
-        return input * keep.mul_(2**16 / (2**16 - dropped))
+        keep = (draws >= dropped) * np.float32(2**16 / (2**16 - dropped))
+        return input * torch.from_numpy(keep).to(input.dtype)

@@ -29,9 +29,9 @@ class RevIN(nn.Module):
         mean_change = changes.detach().mean(-1, keepdim=True)
         centred = changes - mean_change
         spread = (centred.detach().square().mean(-1, keepdim=True) + VARIANCE_EPSILON).sqrt()
-        normalised = centred / spread * self.gain[:, None] + self.shift[:, None]
+        normalised = torch.addcmul(self.shift[:, None], centred, self.gain[:, None] / spread)
         return normalised, Moments(first + mean_change, spread)
 
     def restore(self, series: Tensor, moments: Moments) -> Tensor:
-        plain = (series - self.shift[:, None]) / (self.gain[:, None] + GAIN_EPSILON)
-        return plain * moments.spread + moments.mean
+        slope = moments.spread / (self.gain[:, None] + GAIN_EPSILON)
+        return torch.addcmul(moments.mean, series - self.shift[:, None], slope)

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -20,18 +21,23 @@ class Attention(nn.Module):
         self.out = Linear(config.width, config.width, literal)
         self.dropout = Dropout(config.dropout, literal)
 
-    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        """`tokens` is `[batch * channels, width]`; the others are `[batch * heads, i, j]`."""
         query, key, value = (
-            rearrange(project(tokens), "b n (h d) -> b h n d", h=self.heads)
+            self._by_head(project(tokens), scale.shape[-1])
             for project in (self.query, self.key, self.value)
         )
-        # A masked score is replaced and then scaled, so masked channels keep some weight.
-        # The product with the mask is what carries gradient to the metric.
-        floor = (mask == 0).to(mask.dtype) * MASKED_SCORE
-        scores = (query @ key.mT) * mask[:, None] + floor[:, None]
-        weights = self.dropout((scores / math.sqrt(query.shape[-1])).softmax(-1))
-        mixed: Tensor = self.out(rearrange(weights @ value, "b h n d -> b n (h d)"))
-        return mixed
+        scores = torch.addcmul(offset, torch.bmm(query, key.mT), scale)
+        mixed = torch.bmm(self.dropout(scores.softmax(-1)), value)
+        if self.heads > 1:
+            mixed = rearrange(mixed, "(b h) n d -> b n (h d)", h=self.heads)
+        update: Tensor = self.out(mixed.reshape(tokens.shape))
+        return update
+
+    def _by_head(self, rows: Tensor, channels: int) -> Tensor:
+        if self.heads == 1:
+            return rows.view(-1, channels, rows.shape[-1])
+        return rearrange(rows, "(b n) (h d) -> (b h) n d", n=channels, h=self.heads)
 
 
 class Layer(nn.Module):
@@ -45,8 +51,8 @@ class Layer(nn.Module):
         self.output_norm = nn.LayerNorm(config.width, NORM_EPSILON)
         self.dropout = Dropout(config.dropout, literal)
 
-    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        tokens = self.attention_norm(tokens + self.dropout(self.attention(tokens, mask)))
+    def forward(self, tokens: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        tokens = self.attention_norm(tokens + self.dropout(self.attention(tokens, scale, offset)))
         hidden = self.dropout(self.activation(self.expand(tokens)))
         mixed: Tensor = self.output_norm(tokens + self.dropout(self.contract(hidden)))
         return mixed
@@ -55,11 +61,19 @@ class Layer(nn.Module):
 class ChannelTransformer(nn.Module):
     def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
+        self.heads = config.heads
         self.layers = nn.ModuleList(Layer(config, literal) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, NORM_EPSILON)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """`tokens` is `[batch * channels, width]`, and `mask` is `[batch, i, j]`."""
+        if self.heads > 1:
+            mask = mask.repeat_interleave(self.heads, 0)
+        # A masked score is replaced and then scaled, so masked channels keep some weight.
+        # The product with the mask is what carries gradient to the metric.
+        root = math.sqrt(tokens.shape[-1] // self.heads)
+        scale, offset = mask / root, (1 - mask.detach()) * (MASKED_SCORE / root)
         for layer in self.layers:
-            tokens = layer(tokens, mask)
+            tokens = layer(tokens, scale, offset)
         mixed: Tensor = self.norm(tokens)
         return mixed

@@ -3,7 +3,7 @@
 import numpy as np
 
 from duet_core.data.arrays import Booleans, Integers
-from duet_core.data.windows import touching
+from duet_core.data.windows import Windows, touching
 from duet_core.errors import listing
 from duet_core.tables.faults import ABSENT, DUPLICATE, PHRASES
 from duet_core.tables.table import Table
@@ -11,10 +11,8 @@ from duet_core.tables.table import Table
 
 def _gaps(table: Table, starts: Integers, length: int) -> Booleans:
     """The unfilled cells that these windows touch."""
-    edges = np.zeros(len(table.values) + 1, np.int64)
-    edges[starts] += 1
-    edges[starts + length] -= 1
-    return np.asarray(np.isnan(table.values) & (edges.cumsum()[:-1, None] > 0))
+    used = Windows(table.values, starts, length, 0).rows_used()
+    return np.asarray(np.isnan(table.values) & used[:, None])
 
 
 def has_repeats(table: Table, starts: Integers, length: int) -> bool:

@@ -21,7 +21,7 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.files import PathLike, check_writable
 from duet_core.model import eager
-from duet_core.model.devices import torch_device
+from duet_core.model.devices import torch_device, without_tf32
 from duet_core.model.duet import Duet
 from duet_core.tables.dataset import check_rows, describe, fit_scaler, training_windows
 from duet_core.tables.options import TableOptions
@@ -29,6 +29,7 @@ from duet_core.tables.outliers import note_far_values
 from duet_core.tables.reader import read_table
 from duet_core.tables.seen import with_seen_times
 from duet_core.tables.sources import Source
+from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint, Epoch, keep_for_parity
 from duet_core.training.trainer import Trainer, on_cpu
 
@@ -98,7 +99,7 @@ def train(
         *(model_config.channels, f"{len(training):,}", f"{len(validation):,}"),
     )
 
-    with torch.random.fork_rng([where] if where.type == "cuda" else []):
+    with torch.random.fork_rng([where] if where.type == "cuda" else []), without_tf32():
         torch.manual_seed(train_config.seed)
         start = Checkpoint(
             config=model_config,
@@ -150,6 +151,14 @@ def _epochs_since_best(epochs: list[Epoch]) -> int:
     return len(losses) - 1 - losses.index(min(losses))
 
 
+def _scaled(windows: Windows, scaler: Scaler) -> Windows:
+    """Through float32 first, as every forecast's input will come."""
+    own_rows = replace(windows, places=None).compact()
+    with np.errstate(over="ignore"):
+        values = scaler.scale(own_rows.values.astype(np.float32)).astype(np.float32, order="C")
+    return replace(own_rows, values=values)
+
+
 def _fit(
     best: Checkpoint,
     training: Windows,
@@ -159,13 +168,12 @@ def _fit(
     progress: bool,
 ) -> Checkpoint:
     config, scaler, schema = best.training, best.scaler, best.schema
-    # Through float32 first, as every forecast's input will come.
-    with np.errstate(over="ignore"):
-        scaled = scaler.scale(training.values.astype(np.float32)).astype(np.float32)
-    trainer = Trainer(best.module().to(device), config, replace(training, values=scaled))
+    scaled = [_scaled(windows, scaler) for windows in (training, validation)]
+    training_batches, validation_batches = (Batches(windows, device) for windows in scaled)
+    trainer = Trainer(best.module().to(device), config, training_batches)
     fingerprint = 0
-    for part in (training, validation):
-        fingerprint = zlib.crc32(replace(part, values=scaled).compact().values.data, fingerprint)
+    for windows in scaled:
+        fingerprint = zlib.crc32(windows.values.data, fingerprint)
     if best.resume is not None:
         if best.resume["data"] != fingerprint:
             raise DataError(
@@ -181,12 +189,12 @@ def _fit(
             tqdm, desc=f"epoch {finished + 1}", leave=False, disable=None if progress else True
         )
         train_loss = trainer.epoch(finished, bar)
-        epoch = Epoch(train_loss, trainer.validate(replace(validation, values=scaled), watched))
+        epoch = Epoch(train_loss, trainer.validate(validation_batches, watched))
         best = replace(best, epochs=[*best.epochs, epoch])
         stale = _epochs_since_best(best.epochs)
         kept = best.kept_epoch == finished + 1
         if kept:
-            forecast = partial(eager.forecast, trainer.averaged, scaler)
+            forecast = partial(eager.forecast, trainer.averaged.eval(), scaler)
             intervals = calibrate(forecast, validation, scaler)
             best = replace(best, weights=on_cpu(trainer.averaged.state_dict()), intervals=intervals)
         done = stale >= config.patience

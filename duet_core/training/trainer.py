@@ -15,6 +15,9 @@ from duet_core.config import TrainConfig
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.model.duet import Duet
+from duet_core.training.batches import Batches
+
+_STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device
 
 TASK_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "huber": partial(functional.huber_loss, delta=0.5),
@@ -43,12 +46,14 @@ def on_cpu(state: Any) -> Any:
 class Trainer:
     """Trains `model` on scaled windows. `averaged` is the model to validate and keep."""
 
-    def __init__(self, model: Duet, config: TrainConfig, windows: Windows) -> None:
-        self.model, self.config, self.windows = model.train(), config, windows
+    def __init__(self, model: Duet, config: TrainConfig, batches: Batches) -> None:
+        self.model, self.config, self.batches = model.train(), config, batches
         self.device = model.head.weight.device
         self.averaged = copy.deepcopy(model) if config.average_epochs else model
-        self.optimizer = torch.optim.Adam(model.parameters(), config.learning_rate, fused=True)
-        self.steps_per_epoch = math.ceil(len(windows) / config.batch_size)
+        self._weights: list[Tensor] = list(model.parameters())
+        self._averaged_weights: list[Tensor] = list(self.averaged.parameters())
+        self.optimizer = torch.optim.Adam(self._weights, config.learning_rate, fused=True)
+        self.steps_per_epoch = math.ceil(len(batches.windows) / config.batch_size)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -62,32 +67,29 @@ class Trainer:
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
 
-    def _tensors(self, batch: Windows) -> tuple[Tensor, Tensor]:
-        history, future = torch.from_numpy(batch.history()), torch.from_numpy(batch.outcomes())
-        return history.to(self.device), future.to(self.device)
-
-    def _task_loss(self, forecast: Tensor, future: Tensor) -> Tensor:
-        """The mean over the outcomes that are known; NaN marks the others."""
-        loss = TASK_LOSSES[self.config.loss]
-        if self.windows.observed is None:
-            return loss(forecast, future)
-        known = ~future.isnan()
-        masked = loss(forecast * known, future.nan_to_num(0, torch.inf, -torch.inf))
-        return masked * known.numel() / known.sum().clamp(min=1)
-
-    def step(self, history: Tensor, future: Tensor) -> float:
-        """One update. Returns the task loss."""
+    def step(self, inputs: dict[str, Tensor], outcomes: Tensor) -> Tensor:
+        """One update. Returns the task loss, or NaN, without waiting for the device."""
         config = self.config
         with torch.autocast(self.device.type, torch.bfloat16, enabled=config.mixed_precision):
-            output = self.model(history)
-        task = self._task_loss(output.forecast.float(), future)
-        loss = task + config.balance_weight * output.routing.balance_loss
-        self.optimizer.zero_grad()
+            output = self.model(**inputs)
+        task = self._task_loss(output.forecast.float(), outcomes)
+        loss = task.add(output.routing.balance_loss, alpha=config.balance_weight)
+        for weight in self._weights:
+            weight.grad = None
         loss.backward()
         if config.clip_norm:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), config.clip_norm, foreach=True)
+            torch.nn.utils.clip_grad_norm_(self._weights, config.clip_norm, foreach=True)
         self.optimizer.step()
-        return float(task.detach()) if loss.isfinite() else math.nan
+        return task.detach() + 0 * loss.detach()  # zero times infinity is NaN
+
+    def _task_loss(self, forecast: Tensor, outcomes: Tensor) -> Tensor:
+        """The mean over the outcomes that are known; NaN marks the others."""
+        loss = TASK_LOSSES[self.config.loss]
+        if self.batches.windows.observed is None:
+            return loss(forecast, outcomes)
+        known = ~outcomes.isnan()
+        masked = loss(forecast * known, outcomes.nan_to_num(0, torch.inf, -torch.inf))
+        return masked * known.numel() / known.sum().clamp(min=1)
 
     def epoch(self, finished: int, track: Callable[[range], Iterable[int]] = iter) -> float:
         """Run the epoch after `finished` ones. Returns its mean task loss."""
@@ -95,48 +97,52 @@ class Trainer:
         # Seeded by epoch, so that a resumed run draws what an unbroken one would.
         generator = np.random.default_rng([config.seed, finished])
         torch.manual_seed(int(generator.integers(2**63)))
-        order = generator.permutation(len(self.windows))
+        order = self.batches.split(
+            generator.permutation(len(self.batches.windows)), config.batch_size
+        )
         self.model.train()
-        total = 0.0
-        for index in track(range(self.steps_per_epoch)):
+        losses = torch.zeros(len(order), device=self.device)
+        for index in track(range(len(order))):
             step = finished * self.steps_per_epoch + index + 1
             warmth = min(step / max(config.warmup_epochs * self.steps_per_epoch, 1), 1)
             self.optimizer.param_groups[0]["lr"] = warmth * scheduled_rate(config, finished)
-            batch = self.windows[order[index * config.batch_size :][: config.batch_size]]
-            loss = self.step(*self._tensors(batch))
-            self._check(loss, f"at step {index + 1} of epoch {finished + 1}", batch)
-            total += loss * len(batch)
+            losses[index] = self.step(*self.batches.gather(order[index]))
             if config.average_epochs:
                 self._average(step)
-        return total / len(order)
+            if index % _STEPS_BETWEEN_CHECKS == _STEPS_BETWEEN_CHECKS - 1:
+                self._check_steps(losses, finished)
+        self._check_steps(losses, finished)
+        return float(np.average(losses.cpu().numpy(), weights=[len(which) for which in order]))
+
+    def _check_steps(self, losses: Tensor, finished: int) -> None:
+        if len(failed := (~losses.isfinite()).nonzero()):
+            where = f"at step {int(failed[0]) + 1} of epoch {finished + 1}"
+            raise self._not_finite(where, self.batches.windows)
 
     @torch.no_grad()
     def _average(self, step: int) -> None:
         # Early on the memory is short, so that the initial weights fade quickly.
         memory = max(min(self.config.average_epochs * self.steps_per_epoch, step / 4), 1)
-        pair: list[list[Tensor]] = [list(m.parameters()) for m in (self.averaged, self.model)]
-        torch._foreach_lerp_(pair[0], pair[1], 1 / memory)
+        torch._foreach_lerp_(self._averaged_weights, self._weights, 1 / memory)
 
     @torch.inference_mode()
-    def validate(self, windows: Windows, channels: list[int]) -> float:
+    def validate(self, batches: Batches, channels: list[int]) -> float:
         self.averaged.eval()
-        total = 0.0
-        for batch in windows.batches():
-            history, future = self._tensors(batch)
-            forecast = self.averaged(history).forecast
-            loss = self._task_loss(forecast[..., channels], future[..., channels])
-            self._check(float(loss), "on the validation rows", batch)
-            total += float(loss) * len(batch)
-        return total / len(windows)
+        windows, total = batches.windows, torch.zeros((), dtype=torch.float64, device=self.device)
+        for which in batches.split(np.arange(len(windows)), windows.batch_size):
+            inputs, outcomes = batches.gather(which)
+            forecast = self.averaged(**inputs).forecast
+            total += self._task_loss(forecast[..., channels], outcomes[..., channels]) * len(which)
+        if not total.isfinite():
+            raise self._not_finite("on the validation rows", windows)
+        return float(total) / len(windows)
 
-    def _check(self, loss: float, where: str, batch: Windows) -> None:
-        if math.isfinite(loss):
-            return
-        largest = max(np.abs(batch.history()).max(), np.abs(batch.future()).max())
+    def _not_finite(self, where: str, windows: Windows) -> DataError:
+        largest = np.abs(windows.values[windows.rows_used()]).max()
         if largest > 1e6:
             cause = f"a value of {largest:.3g} in scaled units. " + (
                 "Look for a sentinel or a corrupt cell" if self.config.scale else "Turn on scale"
             )
         else:
             cause = f"the learning rate, {self.config.learning_rate:g}. Lower --learning-rate"
-        raise DataError(f"the loss is not finite {where}. The likely cause is {cause}")
+        return DataError(f"the loss is not finite {where}. The likely cause is {cause}")

@@ -14,6 +14,7 @@ from duet_core.data.arrays import Float32
 from duet_core.devices import gpu_index
 from duet_core.errors import BackendError
 from duet_core.imports import naming_extras
+from duet_export.backends.dlpack import DeviceArray
 
 Launch = Callable[[], None]  # puts one run on the stream
 
@@ -55,10 +56,26 @@ def gpu_name(index: int) -> str:
     return name.partition(b"\0")[0].decode()
 
 
+def driver_version() -> str:
+    """The newest CUDA that the driver runs, such as 13.0."""
+    major, rest = divmod(call("cuDriverGetVersion"), 1000)
+    return f"{major}.{rest // 10}"
+
+
+def _free(address: Any, context: Any, device: Any) -> None:
+    with CAPTURING:
+        call("cuCtxPushCurrent", context)
+        try:
+            call("cuMemFree", address)  # waits for whoever still reads it
+        finally:
+            call("cuCtxPopCurrent")
+            call("cuDevicePrimaryCtxRelease", device)
+
+
 class Gpu:
     """One stream on one GPU, and whatever is allocated through it, freed in reverse on close.
 
-    Every method but `close` must be called inside `current()`.
+    Every method but `close` and the properties must be called inside `current()`.
     """
 
     def __init__(self, device: str) -> None:
@@ -92,6 +109,15 @@ class Gpu:
         finally:
             call("cuCtxPopCurrent")
 
+    @property
+    def compute_capability(self) -> int:
+        """Such as 89 for 8.9."""
+        names = _driver().CUdevice_attribute
+        major = names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        minor = names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+        tens, ones = (call("cuDeviceGetAttribute", one, self._device) for one in (major, minor))
+        return int(10 * tens + ones)
+
     def _own(self, handle: Any, release: str) -> Any:
         self._owned.callback(call, release, handle)
         return handle
@@ -114,6 +140,21 @@ class Gpu:
 
     def download(self, array: Float32, address: int) -> None:
         call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        call("cuMemcpyDtoDAsync", target, source, size, self.stream)
+
+    def hand_out(self, shape: tuple[int, ...]) -> DeviceArray:
+        """An array that the caller owns, and that may outlive this object."""
+        context = call("cuDevicePrimaryCtxRetain", self._device)
+        try:
+            address = call("cuMemAlloc", max(4 * math.prod(shape), 1))
+        except BackendError:
+            call("cuDevicePrimaryCtxRelease", self._device)
+            raise
+        return DeviceArray.owning(
+            int(address), shape, self.index, partial(_free, address, context, self._device)
+        )
 
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.stream)

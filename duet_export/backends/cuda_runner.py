@@ -6,14 +6,14 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from duet_core.config import ModelConfig
 from duet_core.data.arrays import Float32
 from duet_core.data.tensors import Tensors, batch_size, select
-from duet_core.errors import BackendError
+from duet_core.errors import BackendError, DataError
 from duet_export.backends.cuda import CAPTURING, Gpu, Launch
+from duet_export.backends.dlpack import DeviceArray
 from duet_export.formats.signature import Signature
 
 Result = TypeVar("Result")
@@ -25,14 +25,6 @@ def batch_sizes(smallest: int, largest: int, *also: int) -> list[int]:
     return sorted(
         size for size in {smallest, largest, *also} | ladder if smallest <= size <= largest
     )
-
-
-def default_max_batch(config: ModelConfig, direct: bool) -> int:
-    """The largest power of two, up to 64, whose biggest tensor stays under 1 GiB."""
-    per_pair = max(config.heads, config.bins if direct else 2)
-    per_row = max(config.lookback, config.experts * config.width, config.ff_width)
-    fitting = 2**28 // (config.channels * max(config.channels * per_pair, per_row))
-    return 1 << (min(max(fitting, 1), 64).bit_length() - 1)
 
 
 class Program(ABC):
@@ -48,6 +40,9 @@ class Program(ABC):
     @abstractmethod
     def capture(self, size: int) -> Launch: ...
 
+    def finish(self) -> None:  # noqa: B027
+        """Called once every size is captured."""
+
     def dispatch(self, work: Callable[[], Result]) -> Result:
         """Do `work` on a thread that may use this program."""
         return work()
@@ -56,6 +51,17 @@ class Program(ABC):
 def allocate_buffers(gpu: Gpu, signature: Signature, batch: int) -> dict[str, int]:
     shapes = signature.tensors
     return {name: gpu.allocate(4 * batch * math.prod(shape)) for name, shape in shapes.items()}
+
+
+def _whole_windows(arrays: Mapping[str, DeviceArray], signature: Signature) -> int:
+    """The batch size, once every shape is known to be right. A wrong one would be read past."""
+    batch = next(iter(arrays.values())).shape[:1]
+    for name, shape in signature.inputs.items():
+        if not batch or arrays[name].shape != (*batch, *shape):
+            raise DataError(
+                f"{name} on the GPU must be {['batch', *shape]}, got {list(arrays[name].shape)}"
+            )
+    return batch[0]
 
 
 class CudaRunner:
@@ -88,6 +94,7 @@ class CudaRunner:
                 gpu.upload(program.addresses[name], self._staging[name])
             gpu.synchronize()
             self._launches = {size: program.capture(size) for size in reversed(self._sizes)}
+            program.finish()
         gpu.on_close(self._launches.clear)
 
     def _pieces(self, batch: int) -> list[tuple[slice, Launch]]:
@@ -133,6 +140,29 @@ class CudaRunner:
         gpu.synchronize()
         for name, array in outputs.items():
             array[:] = staging[name]
+
+    def on_device(self, inputs: Mapping[str, Any], wanted: str) -> DeviceArray:
+        """One output, from DLPack arrays on this GPU. Nothing passes through the host."""
+        # On the caller's thread, whose current stream is the one that made them.
+        stream = int(self._gpu.stream)
+        arrays = {name: DeviceArray.borrow(array, stream) for name, array in inputs.items()}
+        batch = _whole_windows(arrays, self._signature)
+
+        def run() -> DeviceArray:
+            gpu, addresses = self._gpu, self._program.addresses
+            result = gpu.hand_out((batch, *self._signature.outputs[wanted]))
+            for span, launch in self._pieces(batch):
+                count = span.stop - span.start
+                for name, array in arrays.items():
+                    size = array.window_bytes
+                    gpu.copy(addresses[name], array.address + span.start * size, count * size)
+                launch()
+                size = result.window_bytes
+                gpu.copy(result.address + span.start * size, addresses[wanted], count * size)
+            gpu.synchronize()
+            return result
+
+        return self._in_turn(run)
 
     def device_seconds(self, batch: int) -> float:
         return self._in_turn(lambda: sum(self._gpu.time(one) for _, one in self._pieces(batch)))

@@ -8,6 +8,7 @@ from duet_export.backends.cuda_runner import CudaRunner, Program, allocate_buffe
 from duet_export.backends.runner import LoadedModel
 from duet_export.backends.trt import (
     MODULES,
+    RuntimeCache,
     import_tensorrt,
     is_installed,
     logger_for,
@@ -38,6 +39,7 @@ class EngineProgram(Program):
     def __init__(self, file: ModelFile, info: EngineInfo) -> None:
         self._file, self._info = file, info
         self._contexts: list[Any] = []
+        self._cache: RuntimeCache | None = None
 
     def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
         self._gpu, self._signature = gpu, signature
@@ -58,6 +60,7 @@ class EngineProgram(Program):
         self._context_options = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if info.builder == "rtx":
             self._context_options = rtx_runtime_config(trt, self._engine, self._context_options)
+            self._cache = RuntimeCache(self._context_options, self._file.path)
         self._scratch_size = self._engine.device_memory_size_v2
         self._scratch = gpu.allocate(self._scratch_size)
         self.addresses = allocate_buffers(gpu, signature, largest)
@@ -77,13 +80,17 @@ class EngineProgram(Program):
             lambda: self._check(context.execute_async_v3(stream), "execute_async_v3")
         )
 
+    def finish(self) -> None:
+        if self._cache is not None:
+            self._cache.save()
+
     def _check(self, succeeded: bool, step: str) -> None:
         if not succeeded:
             raise BackendError(f"TensorRT failed in {step}: {self._logger.drain()}")
 
     def _release(self) -> None:
         self._contexts.clear()
-        del self._context_options, self._engine, self._runtime
+        del self._context_options, self._cache, self._engine, self._runtime
 
 
 def _runtime_module(info: EngineInfo) -> str:

@@ -18,12 +18,12 @@ from duet_export.backends.cuda_runner import (
     Result,
     allocate_buffers,
     batch_sizes,
-    default_max_batch,
 )
 from duet_export.backends.runner import LoadedModel
 from duet_export.backends.sessions import check_signature, session_options
 from duet_export.formats.file import ModelFile
 from duet_export.formats.signature import Signature
+from duet_export.graph.sizes import default_max_batch
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
             "ONNX Runtime has no GPU kernels that make this int8 graph fast. On a GPU use "
             "fp16, or build an int8 engine with duet-export tensorrt"
         )
-    sizes = batch_sizes(1, default_max_batch(metadata.model, metadata.distances != "gram"))
+    sizes = batch_sizes(1, default_max_batch(metadata))
     runner = CudaRunner(OnnxProgram(file), device, metadata.signature, sizes)
     return LoadedModel(runner, metadata, device)
 
@@ -68,7 +68,8 @@ def cuda_session(content: bytes, index: int, stream: int, graphs: bool) -> Any:
     if session.get_providers()[0] != _PROVIDER:
         raise BackendError(
             f"ONNX Runtime cannot run on cuda:{index}: its CUDA provider did not start. Check that "
-            f"the CUDA and cuDNN that onnxruntime-gpu {onnxruntime.__version__} needs are installed"
+            f"the CUDA and cuDNN that onnxruntime-gpu {onnxruntime.__version__} needs are "
+            "installed, as the 'gpu' extra does, and that the driver is new enough for them"
         )
     return session
 

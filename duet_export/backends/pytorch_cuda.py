@@ -4,18 +4,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from duet_core.model.devices import torch_device, without_tf32
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.cuda import Gpu, Launch
-from duet_export.backends.cuda_runner import CudaRunner, Program, batch_sizes, default_max_batch
+from duet_export.backends.cuda_runner import CudaRunner, Program, batch_sizes
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.checkpoints import as_checkpoint
 from duet_export.formats.file import ModelFile
 from duet_export.formats.signature import Signature
 from duet_export.graph.folding import fold
 from duet_export.graph.module import FoldedDuet
+from duet_export.graph.sizes import default_max_batch
 from duet_export.reference.describe import describe
 
 
@@ -33,7 +35,7 @@ def folded_model(
         module = FoldedDuet(fold(checkpoint), metadata)
     if compiled_for:
         module.compile(dynamic=False)
-    sizes = compiled_for or batch_sizes(1, default_max_batch(checkpoint.config, direct=False))
+    sizes = compiled_for or batch_sizes(1, default_max_batch(replace(metadata, distances="gram")))
     runner = CudaRunner(TorchProgram(module), device, metadata.signature, sizes)
     return LoadedModel(runner, metadata, device)
 

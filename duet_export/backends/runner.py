@@ -23,7 +23,7 @@ class Runner(Protocol):
 
 
 @runtime_checkable
-class GpuRunner(Protocol):
+class TimedOnGpu(Protocol):
     def device_seconds(self, batch: int) -> float:
         """Time one more run on inputs that are on the GPU already."""
 

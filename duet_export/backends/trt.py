@@ -4,8 +4,11 @@ import importlib
 import importlib.util
 import logging
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+from duet_core.errors import OutputError
+from duet_core.files import write_whole
 from duet_core.imports import naming_extras
 
 log = logging.getLogger(__name__)
@@ -50,3 +53,25 @@ def rtx_runtime_config(rtx: Any, engine: Any, allocation: Any) -> Any:
     rtx_config.dynamic_shapes_kernel_specialization_strategy = eager
     rtx_config.set_execution_context_allocation_strategy(allocation)
     return rtx_config
+
+
+class RuntimeCache:
+    """The kernels that RTX compiled for this GPU, kept beside the engine for its next load."""
+
+    def __init__(self, rtx_config: Any, engine_path: str | None) -> None:
+        self._path = None if engine_path is None else Path(f"{engine_path}.cache")
+        self._cache, self._stored = rtx_config.create_runtime_cache(), b""
+        if self._path is not None and self._path.is_file():
+            self._stored = self._path.read_bytes()
+            if not self._cache.deserialize(self._stored):
+                log.info("%s is for another GPU or version; compiling afresh", self._path)
+        rtx_config.set_runtime_cache(self._cache)
+
+    def save(self) -> None:
+        content = bytes(self._cache.serialize())
+        if self._path is None or content == self._stored:
+            return
+        try:
+            write_whole(self._path, content)
+        except OutputError as error:  # as in a read-only image
+            log.info("%s, so the next load compiles its kernels again", error)

@@ -116,7 +116,7 @@ def verify(model: str, as_json: bool, **arguments: Any) -> None:
 @options.output("The model repository.", required=True)
 @click.option("--name", help="The model's name in Triton.  [default: the file's]")
 @click.option("--backend", type=click.Choice(["onnxruntime", "tensorrt", "python"]))
-@click.option("--max-batch", type=int, help="1 turns batching off.  [default: 64, or the engine's]")
+@click.option("--max-batch", type=int, help="1 turns batching off.  [default: up to 64]")
 @click.option("--instances", type=int, default=1, show_default=True)
 @click.option("--threads", type=int, default=1, show_default=True, help="For each instance.")
 @click.option("--queue-delay-us", type=int, default=100, show_default=True)

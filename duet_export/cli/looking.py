@@ -49,12 +49,16 @@ def inspect(
 @click.option("--batch", type=click.IntRange(1, 65_536), multiple=True, default=(1, 64))
 @click.option("--device", multiple=True, metavar="cpu|cuda[:N]", help="Repeatable.")
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, help="For each row.")
+@click.option(
+    "--all", "every_form", is_flag=True, help="Build and time every form of a checkpoint."
+)
 @options.output("Also write the results as JSON.")
 @options.stack(options.threads, options.data, options.plot, options.as_json, options.table)
 def bench(
     models: tuple[str, ...],
     batch: tuple[int, ...],
     device: tuple[str, ...],
+    every_form: bool,
     output: str | None,
     plot: str | None,
     as_json: bool,
@@ -62,7 +66,8 @@ def bench(
 ) -> None:
     """Compare latency across files, devices and batch sizes (--batch repeats; default 1, 64).
 
-    Name the checkpoint too, to get speed-ups over eager PyTorch.
+    Name the checkpoint too, to get speed-ups over eager PyTorch. With --all, name it alone: every
+    form that this machine can run is built through its gate, and the fastest is named.
     """
     from duet_core.files import check_writable, write_whole
     from duet_export.workflows.bench import BenchOptions
@@ -75,6 +80,8 @@ def bench(
 
         plots.check_plot(plot, *models, output)
     wanted = BenchOptions(batches=sorted(set(batch)), devices=device, **arguments)
+    if every_form:
+        from duet_export.workflows.bench_all import bench_all as run
     report = run(models, wanted).as_dict()
     if output:
         write_whole(output, json.dumps(report, indent=1).encode())

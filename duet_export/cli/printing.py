@@ -63,6 +63,8 @@ def engine_lines(report: Fields) -> Iterator[str]:
         f"wrote {output} and {output}.json ({report['precision']}, {megabytes(report['bytes'])}, "
         f"{report['builder']} {report['version']}, batch {smallest} to {largest})"
     )
+    tool = "trtexec" if report["builder"] == "tensorrt" else "RTX's trtexec"
+    yield f"To time it with {tool}: {report['trtexec']}"
     if report["ran"]:
         yield f"The figures above are the engine's, on {report['gpu']}."
     else:
@@ -180,6 +182,11 @@ def bench_lines(report: Fields) -> Iterator[str]:
             for row in rows
         ]
     )
+    if fastest := report.get("fastest"):
+        yield ""
+        for one in fastest:
+            yield f"fastest at batch {one['batch']}: {one['model']}, {one['p50_ms']:.4g} ms"
+            yield f"  {one['command']}"
     yield "\nerror: the largest difference from the batch's first row, in scaled units"
     if rows[0]["speedup"] is None:
         yield "speed-up: name the checkpoint too, to time eager PyTorch"

@@ -14,7 +14,8 @@ from duet_export.formats.signature import Shapes, Signature
 
 # The first opset with LayerNormalization. Newer numbers would only shut out older runtimes.
 OPSET = 17
-IR_VERSION = 8
+FP16_SCALES_OPSET = 19  # the first whose quantisation takes them
+_IR_VERSIONS = {OPSET: 8, FP16_SCALES_OPSET: 9}
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,11 @@ class Value:
         bounds = (self.graph.constant([n], np.int64) for n in (start, stop, axis, step))
         return self.op("Slice", *bounds)
 
-    def mean(self, axis: int, keep: bool = True) -> "Value":
-        return self.op("ReduceMean", axes=[axis], keepdims=int(keep))
+    def reduce(self, how: str, axis: int = -1, keep: bool = True) -> "Value":
+        """`how` is Mean, Min, Max or SumSquare."""
+        if self.graph.opset == OPSET:
+            return self.op(f"Reduce{how}", axes=[axis], keepdims=int(keep))
+        return self.op(f"Reduce{how}", self.graph.constant([axis], np.int64), keepdims=int(keep))
 
     def sqrt(self) -> "Value":
         return self.op("Sqrt")
@@ -97,7 +101,8 @@ Operand = Value | ArrayLike
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, opset: int = OPSET) -> None:
+        self.opset = opset
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, onnx.TensorProto] = {}
         self._scope = ""
@@ -141,8 +146,8 @@ class Builder:
         constants = list(self._constants.values())
         return helper.make_model(
             helper.make_graph(self._nodes, "duet", inputs, results, constants),
-            opset_imports=[helper.make_opsetid("", OPSET)],
-            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", self.opset)],
+            ir_version=_IR_VERSIONS[self.opset],
             producer_name="duet-export",
         )
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from duet_core.config import ModelConfig
 from duet_export.graph.builder import Value
+from duet_export.graph.sizes import DIFFERENCES_AT_ONCE
 
 DIRECT_CHANNELS = 12  # up to here, differences cost less than a product
-_BLOCK_VALUES = 2**25
 
 
 def direct(projected: Value, config: ModelConfig) -> Value:
@@ -14,11 +14,11 @@ def direct(projected: Value, config: ModelConfig) -> Value:
     channels = config.channels
     left = projected.reshape(-1, channels, 1, config.bins)
     right = projected.reshape(-1, 1, channels, config.bins)
-    size = max(_BLOCK_VALUES // (channels * config.bins), 1)
+    size = max(DIFFERENCES_AT_ONCE // (channels * config.bins), 1)
     blocks = []
     for start in range(0, channels, size):
         rows = left if size >= channels else left.slice(1, start, start + size)
-        blocks.append((rows - right).op("ReduceSumSquare", axes=[-1], keepdims=0))
+        blocks.append((rows - right).reduce("SumSquare", keep=False))
     return blocks[0] if len(blocks) == 1 else blocks[0].op("Concat", *blocks[1:], axis=1)
 
 

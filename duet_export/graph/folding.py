@@ -125,3 +125,16 @@ def split_mean(mean: Floats) -> tuple[Float32, Float32]:
     """Two float32 parts, since one loses a series' detail when its level is high."""
     high = mean.astype(np.float32)
     return high, (mean - high).astype(np.float32)
+
+
+def half_fourier(steps: int) -> tuple[Floats, Floats]:
+    """Cosine and sine matrices for the sums and differences of steps t and `steps` - 1 - t.
+
+    Time is counted from the window's centre, which changes no magnitude.
+    """
+    time = np.arange((steps + 1) // 2) - (steps - 1) / 2
+    angles = 2 * np.pi * np.outer(time, np.arange(steps // 2 + 1)) / steps
+    cosine, sine = np.cos(angles), np.sin(angles)
+    if steps % 2:
+        cosine[-1] /= 2  # the middle step is added to itself
+    return cosine, sine

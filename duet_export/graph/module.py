@@ -16,8 +16,8 @@ from duet_core.model.constants import (
 )
 from duet_core.model.mask import gram_distances
 from duet_export.formats.metadata import Metadata
-from duet_export.graph.folding import Folded, rank_matrix, score_lift, split_mean
-from duet_export.graph.spectrum import half_fourier
+from duet_export.graph.folding import Folded, half_fourier, rank_matrix, score_lift, split_mean
+from duet_export.graph.sizes import FLOAT32_CHANNELS
 
 _DIRECT_VALUES = 2**20
 
@@ -43,8 +43,12 @@ class FoldedDuet(nn.Module):
             "order": np.arange(config.experts),
             "far": np.eye(config.channels) * 1e38,
         }
+        self.very_wide = config.channels > FLOAT32_CHANNELS
+        constants |= {"exact.mean": scaler.mean, "exact.std": scaler.std}
+        in_float64 = ("fourier", "mask.metric", "exact.mean", "exact.std") if self.very_wide else ()
         for name, value in (weights | constants).items():
-            self.register_buffer(name.replace(".", "_"), torch.tensor(value, dtype=torch.float32))
+            dtype = torch.float64 if name in in_float64 else torch.float32
+            self.register_buffer(name.replace(".", "_"), torch.tensor(value, dtype=dtype))
 
     def _get(self, name: str) -> Tensor:
         value: Tensor = getattr(self, name.replace(".", "_"))
@@ -67,13 +71,16 @@ class FoldedDuet(nn.Module):
         outputs = self._dense(normalised, "experts").unflatten(-1, (config.experts, config.width))
         tokens = ((outputs + get("experts.offsets")[: config.experts]) * gates[..., None]).sum(-2)
         if config.channels > 1:
-            mask = self._mask(series)
+            mask = self._mask(self._scaled_exactly(history) if self.very_wide else series)
             for index in range(config.layers):
                 tokens = self._layer(f"layer{index}", tokens, mask)
             tokens = functional.layer_norm(tokens, [config.width], eps=NORM_EPSILON)
 
         plain = (self._dense(tokens, "head") - get("revin.shift")) * get("revin.inverse_gain")
         return {FORECAST: (plain * spread + mean).mT * get("std") + first}
+
+    def _scaled_exactly(self, history: Tensor) -> Tensor:
+        return ((history.double() - self._get("exact.mean")) / self._get("exact.std")).mT
 
     def _route(self, rows: Tensor) -> Tensor:
         logits = (rows @ self._get("router.hidden")).relu() @ self._get("router.logits")
@@ -84,8 +91,8 @@ class FoldedDuet(nn.Module):
 
     def _mask(self, series: Tensor) -> Tensor:
         config = self.config
-        spectra = torch.hypot(*(series @ self._get("fourier")).chunk(2, -1))
-        projected = spectra @ self._get("mask.metric")
+        real, imaginary = (series @ self._get("fourier")).chunk(2, -1)
+        projected = torch.hypot(real, imaginary) @ self._get("mask.metric")
         if config.channels**2 * config.bins <= _DIRECT_VALUES:
             distances = (projected[:, :, None] - projected[:, None]).square().sum(-1)
         else:

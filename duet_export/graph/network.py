@@ -33,9 +33,9 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
     with graph.scope("router"):
         gates = route(layers, config, series)
     with graph.scope("revin"):
-        mean_change = changes.mean(-1)
+        mean_change = changes.reduce("Mean")
         centred = changes - mean_change
-        spread = ((centred * centred).mean(-1) + VARIANCE_EPSILON).sqrt()
+        spread = ((centred * centred).reduce("Mean") + VARIANCE_EPSILON).sqrt()
     with graph.scope("experts"):
         tokens = _experts(layers, config, centred, spread, gates)
 
@@ -61,7 +61,7 @@ def _experts(
     """Every expert on every row in one product, then mixed by the gates."""
     experts, gain = config.experts, layers.exact("revin.gain")
     if layers.scales_rows:
-        peak = centred.op("Abs").op("ReduceMax", axes=[-1]).op("Max", spread)
+        peak = centred.op("Abs").reduce("Max").op("Max", spread)
         centred, gain = centred / peak, gain * peak
     gain = gain / spread  # on the few gates, not on the long rows
     outputs = layers.dense(centred.reshape(-1, config.lookback).cast(layers.dtype), "experts")

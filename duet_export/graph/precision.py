@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from duet_core.data.tensors import HISTORY
-from duet_export.graph.builder import Builder, Value
+from duet_core.model.constants import NORM_EPSILON
+from duet_export.graph.builder import FP16_SCALES_OPSET, OPSET, Builder, Operand, Value
 from duet_export.graph.folding import Folded
 from duet_export.graph.quantization import QuantizedLayer
 
@@ -16,9 +17,10 @@ class Float32Layers:
 
     dtype: DTypeLike = np.float32
     scales_rows = False  # whether the experts' input must be scaled to [-1, 1] row by row
+    opset = OPSET
 
-    def __init__(self, weights: Folded) -> None:
-        self.graph, self.weights = Builder(), weights
+    def __init__(self, weights: Folded, for_tensorrt: bool = False) -> None:
+        self.graph, self.weights, self.for_tensorrt = Builder(self.opset), weights, for_tensorrt
         self.inputs: dict[str, Value] = {}  # what feeds each dense layer
 
     def exact(self, name: str, dtype: DTypeLike = np.float32) -> Value:
@@ -31,6 +33,17 @@ class Float32Layers:
     def dense(self, rows: Value, name: str) -> Value:
         self.inputs[name] = rows
         return self._biased(rows @ self.weight(f"{name}.weight"), name)
+
+    def norm(self, rows: Value, name: str | None) -> Value:
+        """LayerNorm, with no affine step if it has no `name`."""
+        # TensorRT ignores `stash_type`, and normalises in the type that it is given.
+        dtype = np.float32 if self.for_tensorrt else self.dtype
+        width = len(self.weights["head.weight"])
+        affine: list[Operand] = [np.ones(width), np.zeros(width)]  # its parser needs both in full
+        if name is not None:
+            affine = [self.exact(f"{name}.{part}", dtype) for part in ("weight", "bias")]
+        normalised = rows.cast(dtype).op("LayerNormalization", *affine, epsilon=NORM_EPSILON)
+        return normalised.cast(self.dtype)
 
     def _biased(self, product: Value, name: str) -> Value:
         return product + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else product
@@ -48,11 +61,15 @@ class CalibrationLayers(Float32Layers):
 
 
 class Int8Layers(CalibrationLayers):
-    """Static scales, so that a window's forecast does not depend on its batch."""
+    """For CPUs. Static scales, so that a window's forecast does not depend on its batch."""
 
-    def __init__(self, weights: Folded, layers: Mapping[str, QuantizedLayer], qdq: bool) -> None:
-        super().__init__(weights)
-        self._layers, self._qdq = layers, qdq
+    levels_type: DTypeLike = np.uint8
+
+    def __init__(
+        self, weights: Folded, layers: Mapping[str, QuantizedLayer], for_tensorrt: bool = False
+    ) -> None:
+        super().__init__(weights, for_tensorrt)
+        self._layers = layers
         self._quantized: dict[str, Value] = {}  # query, key and value share one input
         self._one: Value | None = None
 
@@ -60,23 +77,19 @@ class Int8Layers(CalibrationLayers):
         if name not in self._layers:
             return super().dense(rows, name)
         graph, layer = self.graph, self._layers[name]
-        levels_type = np.int8 if self._qdq else np.uint8
-        step = graph.constant(layer.input_step, name=f"{rows.name}/step")
-        zero = graph.constant(layer.input_zero, levels_type, f"{rows.name}/zero")
+        step = graph.constant(layer.input_step, self.dtype, f"{rows.name}/step")
+        zero = graph.constant(layer.input_zero, self.levels_type, f"{rows.name}/zero")
         if rows.name not in self._quantized:
-            levels = rows.op("QuantizeLinear", step, zero).typed(levels_type)
-            self._quantized[rows.name] = _dequantized(levels, step, zero) if self._qdq else levels
-        inputs = self._quantized[rows.name]
+            self._quantized[rows.name] = self._quantize(rows, step, zero)
         weight = graph.constant(layer.weight, np.int8, f"{name}.weight")
-        if self._qdq:  # TensorRT fuses these pairs, and has no MatMulInteger
-            zeros = graph.constant(np.zeros_like(layer.weight_steps), np.int8)
-            product = inputs @ _dequantized(
-                weight, graph.constant(layer.weight_steps), zeros, axis=1
-            )
-        else:
-            sums = inputs.op("MatMulInteger", weight, zero).typed(np.int32).cast(np.float32)
-            product = sums * (self._unfoldable_one() * (layer.input_step * layer.weight_steps))
-        return self._biased(product, name)
+        return self._biased(self._product(self._quantized[rows.name], zero, weight, layer), name)
+
+    def _quantize(self, rows: Value, step: Value, zero: Value) -> Value:
+        return rows.op("QuantizeLinear", step, zero).typed(self.levels_type)
+
+    def _product(self, rows: Value, zero: Value, weight: Value, layer: QuantizedLayer) -> Value:
+        sums = rows.op("MatMulInteger", weight, zero).typed(np.int32).cast(np.float32)
+        return sums * (self._unfoldable_one() * (layer.input_step * layer.weight_steps))
 
     def _unfoldable_one(self) -> Value:
         """ONNX Runtime fuses an integer product, its scales and its bias into one kernel, but only
@@ -87,5 +100,18 @@ class Int8Layers(CalibrationLayers):
         return self._one
 
 
-def _dequantized(levels: Value, step: Value, zero: Value, **axis: int) -> Value:
-    return levels.op("DequantizeLinear", step, zero, **axis).typed(step.dtype)
+class Int8PairLayers(Int8Layers):
+    """For TensorRT, which fuses quantise and dequantise pairs. Between products it is fp16."""
+
+    dtype = np.float16
+    levels_type = np.int8
+    opset = FP16_SCALES_OPSET
+
+    def _quantize(self, rows: Value, step: Value, zero: Value) -> Value:
+        levels = super()._quantize(rows, step, zero)
+        return levels.op("DequantizeLinear", step, zero).typed(self.dtype)
+
+    def _product(self, rows: Value, zero: Value, weight: Value, layer: QuantizedLayer) -> Value:
+        steps = self.graph.constant(layer.weight_steps, self.dtype)
+        zeros = np.zeros_like(layer.weight_steps)
+        return rows @ weight.op("DequantizeLinear", steps, zeros, axis=1).typed(self.dtype)

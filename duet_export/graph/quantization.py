@@ -7,7 +7,8 @@ import numpy as np
 from duet_core.data.arrays import Float32, Floats, Integers
 
 # CPUs without VNNI add two uint8 x int8 products in 16 bits: 2 * 255 * 64 still fits.
-_WEIGHT_LEVELS = 64
+_CPU_WEIGHT_LEVELS = 64
+_GPU_WEIGHT_LEVELS = 127
 _BLOCK = 64
 
 
@@ -31,18 +32,26 @@ class InputStatistics:
         self.moments = self.moments + (rows.T @ rows).astype(np.float64)
 
 
-def quantize(weight: Floats, inputs: InputStatistics, symmetric: bool) -> QuantizedLayer:
-    if symmetric:  # TensorRT takes no zero point
-        step, zero = max(-inputs.low, inputs.high, 1e-6) / 127, 0
+def quantize(weight: Floats, inputs: InputStatistics, for_tensorrt: bool) -> QuantizedLayer:
+    largest = np.abs(weight).max(0)
+    if for_tensorrt:  # which takes no zero point
+        limit, zero = _GPU_WEIGHT_LEVELS, 0
+        step = float(_as_fp16(np.array(max(-inputs.low, inputs.high) / 127)))
+        weight_steps = _as_fp16(largest / limit)
     else:
         step = max(inputs.high - inputs.low, 1e-6) / 255
-        zero = round(-inputs.low / step)
-    weight_steps = np.maximum(np.abs(weight).max(0), 1e-12) / _WEIGHT_LEVELS
-    levels = _round_with_feedback(weight / weight_steps, inputs.moments)
+        limit, zero = _CPU_WEIGHT_LEVELS, round(-inputs.low / step)
+        weight_steps = np.maximum(largest, 1e-12) / limit
+    levels = _round_with_feedback(weight / weight_steps, inputs.moments, limit)
     return QuantizedLayer(step, zero, levels, weight_steps)
 
 
-def _round_with_feedback(exact: Floats, moments: Floats) -> Integers:
+def _as_fp16(steps: Floats) -> Floats:
+    """As the graph will hold them, and never subnormal, which a GPU may flush to zero."""
+    return np.maximum(steps, np.finfo(np.float16).tiny).astype(np.float16).astype(np.float32)
+
+
+def _round_with_feedback(exact: Floats, moments: Floats, limit: int) -> Integers:
     """Round one input's weights at a time, moving the error onto correlated later inputs.
 
     This is the GPTQ update (Frantar et al., 2022). Neighbouring time steps are strongly
@@ -57,7 +66,7 @@ def _round_with_feedback(exact: Floats, moments: Floats) -> Integers:
         errors = np.empty_like(levels[start:stop])
         for row in range(start, stop):
             wanted = levels[row] - spread[row, start:row] @ errors[: row - start]
-            levels[row] = wanted.round().clip(-_WEIGHT_LEVELS, _WEIGHT_LEVELS)
+            levels[row] = wanted.round().clip(-limit, limit)
             errors[row - start] = wanted - levels[row]
         levels[stop:] -= spread[stop:, start:stop] @ errors
     return levels.astype(np.int8)

@@ -17,7 +17,7 @@ def route(layers: Float32Layers, config: ModelConfig, series: Value) -> Value:
     if config.channel_independent:
         rows = series.reshape(-1, config.lookback)
     else:
-        rows = series.mean(1, keep=False)
+        rows = series.reduce("Mean", 1, keep=False)
     hidden = rows.op("Gemm", layers.exact("router.hidden")).relu()
     logits = hidden.op("Gemm", layers.exact("router.logits"))
     kept = logits.softmax()

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from duet_core.data.arrays import Floats
 from duet_export.graph.builder import Value
+from duet_export.graph.folding import half_fourier
 
 # ONNX Runtime cuts longer sums into blocks that can differ between columns. Copies of a channel
 # would then no longer get the very same spectrum.
@@ -29,19 +29,6 @@ def count_segments(steps: int) -> int | None:
     }
     best = min(work, key=work.__getitem__, default=None)
     return best if best and _WORTH_TWO_STAGES * work[best] <= steps**2 / 2 else None
-
-
-def half_fourier(steps: int) -> tuple[Floats, Floats]:
-    """Cosine and sine matrices for the sums and differences of steps t and `steps` - 1 - t.
-
-    Time is counted from the window's centre, which changes no magnitude.
-    """
-    time = np.arange((steps + 1) // 2) - (steps - 1) / 2
-    angles = 2 * np.pi * np.outer(time, np.arange(steps // 2 + 1)) / steps
-    cosine, sine = np.cos(angles), np.sin(angles)
-    if steps % 2:
-        cosine[-1] /= 2  # the middle step is added to itself
-    return cosine, sine
 
 
 def _by_symmetry(rows: Value, steps: int) -> Value:

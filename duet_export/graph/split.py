@@ -54,9 +54,9 @@ def to_multiple(value: Value, step: Value) -> Value:
 
 def row_step(rows: Value) -> Value:
     """A power of two for each row, found by comparison, since no GPU's Pow need be exact."""
-    length = rows.op("ReduceSumSquare", axes=[-1]).sqrt()
+    length = rows.reduce("SumSquare").sqrt()
     reached = (length > _POWERS / 2).cast(np.float32) * _POWERS
-    return reached.op("ReduceMax", axes=[-1]).op("Max", _POWERS[0]) * 2.0**-ROW_BITS
+    return reached.reduce("Max").op("Max", _POWERS[0]) * 2.0**-ROW_BITS
 
 
 def power_of_two_above(values: Floats) -> Floats:

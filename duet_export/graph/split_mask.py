@@ -13,9 +13,8 @@ from duet_core.model.constants import DISTANCE_EPSILON, MAX_PROBABILITY
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.distances import diagonal, far_from_itself
-from duet_export.graph.folding import split_mean
+from duet_export.graph.folding import half_fourier, split_mean
 from duet_export.graph.precision import Float32Layers
-from duet_export.graph.spectrum import half_fourier
 from duet_export.graph.split import ROW_BITS, Split, power_of_two_above, row_step, to_multiple
 
 
@@ -29,14 +28,14 @@ def split_keep(layers: Float32Layers, metadata: Metadata, raw: Value) -> Value:
     halves = _half_distances(projected, config.channels, config.bins)
 
     far = far_from_itself(raw, config.channels)
-    roughly_nearest = (halves.rounded + far).op("ReduceMin", axes=[-1])
+    roughly_nearest = (halves.rounded + far).reduce("Min")
     # The root, since `row_step` squares.
     step = row_step(roughly_nearest.relu().sqrt())
     base = to_multiple(roughly_nearest, step * step * 2.0**ROW_BITS)
-    nearest = Split(base, (halves.high - base + halves.low + far).op("ReduceMin", axes=[-1]))
+    nearest = Split(base, (halves.high - base + halves.low + far).reduce("Min"))
     reach = MAX_PROBABILITY / config.threshold
     limit = nearest.times(np.array(reach))
-    lengths = projected.rounded.op("ReduceSumSquare", axes=[-1])
+    lengths = projected.rounded.reduce("SumSquare")
     slack = (lengths + DISTANCE_EPSILON / floor) * ((reach - 1) * floor / 2)
     return halves.high - limit.high + halves.low < limit.low + slack
 

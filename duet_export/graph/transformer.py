@@ -2,10 +2,7 @@
 
 import math
 
-import numpy as np
-
 from duet_core.config import ModelConfig
-from duet_core.model.constants import NORM_EPSILON
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import score_lift
 from duet_export.graph.precision import Float32Layers
@@ -19,22 +16,18 @@ def transform(layers: Float32Layers, config: ModelConfig, tokens: Value, mask: V
         with layers.graph.scope(f"layer{index}"):
             tokens = _layer(layers, config, f"layer{index}", tokens, mask)
     # The last norm's affine step is in the head's weights.
-    return tokens.op("LayerNormalization", np.ones(config.width), epsilon=NORM_EPSILON)
+    return layers.norm(tokens, None)
 
 
 def _layer(
     layers: Float32Layers, config: ModelConfig, name: str, tokens: Value, mask: Value
 ) -> Value:
-    def norm(total: Value, which: str) -> Value:
-        gain, bias = (layers.weight(f"{name}.{which}.{part}") for part in ("weight", "bias"))
-        return total.op("LayerNormalization", gain, bias, epsilon=NORM_EPSILON)
-
     attend = _one_head if config.heads == 1 else _many_heads
     mixed = attend(layers, config, name, tokens, mask).reshape(-1, config.width)
-    tokens = norm(tokens + layers.dense(mixed, f"{name}.out"), "attention_norm")
+    tokens = layers.norm(tokens + layers.dense(mixed, f"{name}.out"), f"{name}.attention_norm")
     hidden = layers.dense(tokens, f"{name}.expand")
     hidden = hidden.relu() if config.activation == "relu" else gelu(hidden)
-    return norm(tokens + layers.dense(hidden, f"{name}.contract"), "output_norm")
+    return layers.norm(tokens + layers.dense(hidden, f"{name}.contract"), f"{name}.output_norm")
 
 
 def _one_head(

@@ -13,7 +13,13 @@ from duet_export.formats.metadata import METADATA_KEY, Distances, Metadata, Targ
 from duet_export.graph.distances import DIRECT_CHANNELS
 from duet_export.graph.folding import Folded, with_hidden_width
 from duet_export.graph.network import write_network
-from duet_export.graph.precision import CalibrationLayers, Float16Layers, Float32Layers, Int8Layers
+from duet_export.graph.precision import (
+    CalibrationLayers,
+    Float16Layers,
+    Float32Layers,
+    Int8Layers,
+    Int8PairLayers,
+)
 from duet_export.graph.quantization import InputStatistics, quantize
 
 _SPLIT_CHANNELS = 64
@@ -55,18 +61,20 @@ def write_onnx(
 def _layers(
     weights: Folded, metadata: Metadata, statistics: Mapping[str, InputStatistics]
 ) -> Float32Layers:
+    for_tensorrt = metadata.target == "tensorrt"
     if metadata.precision == "fp32":
         return Float32Layers(weights)
-    if metadata.precision == "fp16":
-        if any(np.abs(value).max() > np.finfo(np.float16).max for value in weights.values()):
+    if metadata.precision == "fp16" or for_tensorrt:
+        largest = max(np.abs(value).max() for value in weights.values())
+        if largest > np.finfo(np.float16).max:
             raise ConfigError("some weights exceed the range of fp16; export in fp32")
-        return Float16Layers(weights)
-    for_tensorrt = metadata.target == "tensorrt"
+    if metadata.precision == "fp16":
+        return Float16Layers(weights, for_tensorrt)
     quantized = {
         layer: quantize(weights[f"{layer}.weight"], inputs, for_tensorrt)
         for layer, inputs in statistics.items()
     }
-    return Int8Layers(weights, quantized, qdq=for_tensorrt)
+    return (Int8PairLayers if for_tensorrt else Int8Layers)(weights, quantized, for_tensorrt)
 
 
 def _hidden_width(metadata: Metadata) -> int:

@@ -1,10 +1,11 @@
 """Forecasting users' arrays: checks, blocks, and rolling forward."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from duet_core.config import MAX_STEPS
 from duet_core.data.arrays import Float32
@@ -20,10 +21,17 @@ _BLOCK_VALUES = 2**19  # of input or output, converted and checked at a time
 _BLOCK = 64  # but at least this many windows, to keep every core or a GPU busy
 
 
-def as_inputs(metadata: Metadata, history: ArrayLike) -> tuple[dict[str, Any], bool]:
+def as_inputs(metadata: Metadata, given: dict[str, Any], steps: int) -> tuple[dict[str, Any], bool]:
+    """`latest_rows` of anything that NumPy takes for an array of numbers."""
+    return latest_rows(metadata, {name: _numeric(one, name) for name, one in given.items()}, steps)
+
+
+def latest_rows(
+    metadata: Metadata, given: dict[str, Any], steps: int
+) -> tuple[dict[str, Any], bool]:
     """Views of the rows that matter, with a batch axis, and whether that axis was added."""
     lookback, channels = metadata.model.lookback, metadata.model.channels
-    array = _numeric(history, HISTORY)
+    array = given[HISTORY]
     if array.ndim not in (2, 3) or array.shape[-1] != channels or array.shape[-2] < lookback:
         raise DataError(
             f"history must be [batch, rows, {channels}] or [rows, {channels}] with at least "
@@ -32,7 +40,7 @@ def as_inputs(metadata: Metadata, history: ArrayLike) -> tuple[dict[str, Any], b
     single = array.ndim == 2
     if array.shape[-2] > lookback:
         array = array[..., -lookback:, :]
-    return {HISTORY: array[None] if single else array}, single
+    return {HISTORY: array[None, ...] if single else array}, single
 
 
 def _numeric(given: Any, name: str) -> Any:
@@ -67,28 +75,39 @@ def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> 
     if horizon is None and 0 < batch <= _BLOCK:  # the usual call, kept short
         return _run(model, inputs, 0)
     steps = count_steps(model.metadata, horizon)
-    if steps > config.horizon:
-        log.warning(
-            "steps past %d are forecast from earlier forecasts, and are less reliable",
-            config.horizon,
-        )
+    note_rolling(model.metadata, steps)
     forecast = np.empty((batch, steps, config.channels), np.float32)
     block = max(_BLOCK_VALUES // (max(config.lookback, config.horizon) * config.channels), _BLOCK)
     for start in range(0, batch, block):
-        span = slice(start, start + block)
-        _roll(model, select(inputs, span), forecast[span], start)
+        span, run = slice(start, start + block), partial(_run, model, first=start)
+        forecast[span] = roll(model.metadata, run, select(inputs, span), steps, np.concatenate)
     return forecast
 
 
-def _roll(model: LoadedModel, inputs: Tensors, forecast: Float32, first: int) -> None:
-    """Fill `forecast`, feeding earlier steps back in where it is longer than the horizon."""
-    config, history = model.metadata.model, inputs[HISTORY]
-    for step in range(0, forecast.shape[1], config.horizon):
-        if step:
-            latest = forecast[:, step - config.horizon : step]
-            history = np.concatenate([history, latest], 1)[:, -config.lookback :]
-        piece = forecast[:, step : step + config.horizon]
-        piece[:] = _run(model, {HISTORY: history}, first)[:, : piece.shape[1]]
+def note_rolling(metadata: Metadata, steps: int) -> None:
+    if steps > metadata.model.horizon:
+        log.warning(
+            "steps past %d are forecast from earlier forecasts, and are less reliable",
+            metadata.model.horizon,
+        )
+
+
+def roll(
+    metadata: Metadata,
+    run: Callable[[Tensors], Any],
+    inputs: Tensors,
+    steps: int,
+    concatenate: Callable[..., Any],
+) -> Any:
+    """Forecast `steps`, feeding earlier ones back in past the model's horizon."""
+    lookback, horizon = metadata.model.lookback, metadata.model.horizon
+    history = inputs[HISTORY]
+    pieces: list[Any] = []
+    for _ in range(0, steps, horizon):
+        if pieces:
+            history = concatenate([history, pieces[-1]], axis=1)[:, -lookback:, :]
+        pieces.append(run({HISTORY: history}))
+    return (concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0])[:, :steps, :]
 
 
 def _run(model: LoadedModel, inputs: Tensors, first: int) -> Float32:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from duet_core.data.arrays import Float32
 from duet_core.data.tensors import HISTORY
 from duet_core.errors import BackendError
+from duet_export.backends.dlpack import gpu_of
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
@@ -63,9 +65,15 @@ class Forecaster:
     def predict(self, history: ArrayLike, horizon: int | None = None) -> Float32:
         """Forecast from `[batch, rows, channels]` or `[rows, channels]`, in raw units.
 
-        The last `lookback` rows are used. A `horizon` past the model's own rolls forward.
+        The last `lookback` rows are used. A `horizon` past the model's own rolls forward. A
+        DLPack array on the model's GPU stays there, and so does its forecast.
         """
-        inputs, single = arrays.as_inputs(self._metadata, history)
+        given = {HISTORY: history}
+        if type(history) is not np.ndarray and gpu_of(history) is not None:
+            from duet_export.runtime import on_device
+
+            return on_device.predict(loaded_model(self), given, horizon)  # type: ignore[no-any-return]
+        inputs, single = self._inputs(given, horizon)
         forecast = arrays.predict(loaded_model(self), inputs, horizon)
         return forecast[0] if single else forecast
 
@@ -74,7 +82,7 @@ class Forecaster:
     ) -> tuple[Float32, Float32]:
         """The lower and upper bounds that should hold `level` percent of outcomes."""
         bounds.check_levels(self._metadata, [level], horizon)
-        inputs, single = arrays.as_inputs(self._metadata, history)
+        inputs, single = self._inputs({HISTORY: history}, horizon)
         forecast = arrays.predict(loaded_model(self), inputs, horizon)
         lower, upper = bounds.around(self._metadata, forecast, inputs[HISTORY], level)
         return (lower[0], upper[0]) if single else (lower, upper)
@@ -110,6 +118,9 @@ class Forecaster:
         model, self._model = self._model, None
         if model is not None:
             model.runner.close()
+
+    def _inputs(self, given: dict[str, Any], horizon: int | None) -> tuple[dict[str, Any], bool]:
+        return arrays.as_inputs(self._metadata, given, arrays.count_steps(self._metadata, horizon))
 
     def __enter__(self) -> Self:
         return self

@@ -10,13 +10,13 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 
 from duet_core.data.tensors import Tensors, batch_size, select
-from duet_core.devices import available_threads
+from duet_core.devices import available_threads, gpu_index
 from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike
 from duet_core.imports import naming_extras
 from duet_core.tables.options import TableOptions
 from duet_export.backends.registry import open_model
-from duet_export.backends.runner import BASELINE, GpuRunner, LoadedModel
+from duet_export.backends.runner import BASELINE, LoadedModel, TimedOnGpu
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Metadata
 from duet_export.formats.reports import Report
@@ -51,10 +51,18 @@ class Unavailable(Report, frozen=True):
     reason: str
 
 
+class Fastest(Report, frozen=True):
+    batch: int
+    model: str
+    p50_ms: float
+    command: str  # makes that form
+
+
 class Benchmark(Report, frozen=True):
     machine: Machine
     rows: list[Row]
     unavailable: list[Unavailable]
+    fastest: list[Fastest] | UnsetType = UNSET
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +91,7 @@ def bench(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
         for file in map(ModelFile.read, models):
             for device in _devices_for(file, options.devices):
                 try:
-                    candidates += open_candidates(file, device, threads, stack)
+                    candidates += _candidates(file, device, threads, stack)
                 except BackendError as error:
                     unavailable.append(Unavailable(file.name, device, str(error)))
         if not candidates:
@@ -99,7 +107,12 @@ def bench(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
         rows: list[Row] = []
         for size in options.batches:
             rows += timed_rows(candidates, select(inputs, slice(size)), options.seconds)
-    return Benchmark(machine(threads), rows, unavailable)
+    return Benchmark(machine_for(options, threads), rows, unavailable)
+
+
+def machine_for(options: BenchOptions, threads: int) -> Machine:
+    gpus = [index for index in map(gpu_index, options.devices) if index is not None]
+    return machine(threads, gpus[0] if gpus else 0)
 
 
 def _devices_for(file: ModelFile, devices: Sequence[str]) -> list[str]:
@@ -111,20 +124,23 @@ def _sizes(metadata: Metadata) -> object:
     return metadata.signature.inputs, metadata.model.horizon
 
 
-def open_candidates(
-    file: ModelFile, device: str, threads: int, stack: ExitStack
-) -> list[Candidate]:
+def _candidates(file: ModelFile, device: str, threads: int, stack: ExitStack) -> list[Candidate]:
     models = [stack.enter_context(open_model(file, device, threads))]
     if file.kind == "checkpoint":
-        with naming_extras():
-            import torch
-
-            from duet_export.backends.literal import literal_model
-            from duet_export.formats.checkpoints import as_checkpoint
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(threads)
-        models.insert(0, literal_model(as_checkpoint(file), device))
+        models.insert(0, open_baseline(file, device, threads, stack))
     return [Candidate(file.name, len(file.content), model) for model in models]
+
+
+def open_baseline(file: ModelFile, device: str, threads: int, stack: ExitStack) -> LoadedModel:
+    """Also sets PyTorch's threads, until `stack` closes."""
+    with naming_extras():
+        import torch
+
+        from duet_export.backends.literal import literal_model
+        from duet_export.formats.checkpoints import as_checkpoint
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(threads)
+    return literal_model(as_checkpoint(file), device)
 
 
 def bench_inputs(metadata: Metadata, options: BenchOptions) -> Tensors:
@@ -142,7 +158,7 @@ def timed_rows(candidates: list[Candidate], inputs: Tensors, seconds: float) -> 
     timers: dict[tuple[int, str], latency.Timer] = {}
     for index, model in enumerate(models):
         timers[index, "wall"] = latency.wall_clock(predict, model, inputs)
-        if isinstance(model.runner, GpuRunner):
+        if isinstance(model.runner, TimedOnGpu):
             timers[index, "device"] = partial(model.runner.device_seconds, batch)
     samples = latency.measure(timers, seconds)
     times = {key: latency.percentiles(values) for key, values in samples.items()}

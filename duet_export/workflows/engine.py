@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import shlex
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,11 +14,11 @@ from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike, check_writable, staged
 from duet_core.tables.options import TableOptions
 from duet_export.backends.cuda import Gpu
-from duet_export.backends.cuda_runner import default_max_batch
 from duet_export.backends.plan import Batches, BuildOptions, build_plan, choose_builder
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, sidecar_path
 from duet_export.formats.metadata import EngineInfo, Metadata, Precision
+from duet_export.graph.sizes import default_max_batch
 from duet_export.parity.gate import GateReport, pass_gates
 from duet_export.workflows.pipeline import gated_graph
 from duet_export.workflows.sources import GraphOptions, open_source
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from duet_core.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
+
+_TURING = 75  # compute capability
 
 
 class EngineReport(GateReport, frozen=True):
@@ -37,6 +40,7 @@ class EngineReport(GateReport, frozen=True):
     gpu: str | None
     batch: list[int]
     ran: bool
+    trtexec: str
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class EngineOptions:
         tuned = self.min_batch if self.opt_batch is None else self.opt_batch
         largest = self.max_batch
         if largest is None:
-            largest = max(default_max_batch(metadata.model, direct=True), tuned)
+            largest = max(default_max_batch(metadata), tuned)
         return Batches(self.min_batch, tuned, largest)
 
 
@@ -110,12 +114,22 @@ def write_engine(
         gpu = _find_gpu(options.device, build.builder)
         if gpu is not None:
             stack.callback(gpu.close)
+            if build.builder == "rtx" and gpu.compute_capability == _TURING:
+                raise BackendError(
+                    f"TensorRT-RTX has no float32 matrix product for the {gpu.name}, and the "
+                    "router and the mask need one. Use --builder tensorrt, or ONNX Runtime"
+                )
         graph = gated_graph(open_source(model, wanted), wanted)
         batches = options.batches(graph.metadata)
         if gpu is not None:
             stack.enter_context(gpu.current())
         plan, version = build_plan(graph.content, graph.metadata.signature, batches, build)
 
+    if build.builder == "rtx" and graph.metadata.precision == "int8":
+        log.warning(
+            "TensorRT-RTX lists int8 products as weight-only, so this engine may be no faster than "
+            "fp16. Compare them with duet-export bench --all --device cuda"
+        )
     info = EngineInfo(
         builder=build.builder,
         version=version,
@@ -130,7 +144,7 @@ def write_engine(
     sidecar = replace(graph.metadata, engine=info).to_file()
     figures = graph.report
     if gpu is not None:
-        with open_model(ModelFile("engine", plan, str(output), sidecar), options.device) as engine:
+        with open_model(ModelFile("engine", plan, sidecar=sidecar), options.device) as engine:
             figures = pass_gates(engine, [graph.gate])
     with staged(sidecar_path(output), sidecar), staged(output, plan):
         pass  # both are on disk before either replaces anything
@@ -143,8 +157,19 @@ def write_engine(
         gpu=info.gpu,
         batch=list(batches),
         ran=gpu is not None,
+        trtexec=_timing_command(output, graph.metadata, info),
         **asdict(figures),
     )
+
+
+def _timing_command(output: PathLike, metadata: Metadata, info: EngineInfo) -> str:
+    """How NVIDIA's own tool times this engine, at the batch that it was tuned for."""
+    shapes = ",".join(
+        f"{name}:{'x'.join(map(str, (info.opt_batch, *shape)))}"
+        for name, shape in metadata.signature.inputs.items()
+    )
+    tool = "tensorrt_rtx" if info.builder == "rtx" else "trtexec"
+    return shlex.join([tool, f"--loadEngine={output}", f"--shapes={shapes}", "--useCudaGraph"])
 
 
 def _find_gpu(device: str | None, builder: str) -> Gpu | None:

@@ -3,11 +3,12 @@
 import importlib.metadata
 import os
 import platform
+import re
 from pathlib import Path
 
 from duet_core.errors import BackendError
 from duet_core.version import __version__
-from duet_export.backends.cuda import gpu_name
+from duet_export.backends.cuda import driver_version, gpu_name
 from duet_export.formats.reports import Report
 
 _PACKAGES = (
@@ -18,6 +19,13 @@ _PACKAGES = (
     "tensorrt",
     "tensorrt-rtx",
     "openvino",
+    "cuda-bindings",
+    "nvidia-cuda-runtime",
+    "nvidia-cuda-runtime-cu12",
+    "nvidia-cublas",
+    "nvidia-cublas-cu12",
+    "nvidia-cudnn-cu12",
+    "nvidia-cudnn-cu13",
 )
 
 _VECTOR_FLAGS = {"avx2", "avx512f", "avx512_vnni", "amx_int8"}
@@ -30,16 +38,20 @@ class Machine(Report, frozen=True):
     cores: int | None
     threads: int
     gpu: str | None
+    driver: str | None
+    driver_cuda: str | None  # the newest CUDA that the driver runs
     system: str
     versions: dict[str, str]
 
 
-def machine(threads: int) -> Machine:
+def machine(threads: int, gpu_index: int = 0) -> Machine:
     cpu = _cpu_info()
+    gpu: str | None
+    driver_cuda: str | None
     try:
-        gpu = gpu_name(0)
+        gpu, driver_cuda = gpu_name(gpu_index), driver_version()
     except BackendError:
-        gpu = None
+        gpu = driver_cuda = None
     versions = {"python": platform.python_version(), "duet-export": __version__}
     for package in _PACKAGES:
         for installed in importlib.metadata.distributions(name=package):
@@ -51,9 +63,18 @@ def machine(threads: int) -> Machine:
         cores=os.cpu_count(),
         threads=threads,
         gpu=gpu,
+        driver=_driver_release() if gpu else None,
+        driver_cuda=driver_cuda,
         system=f"{platform.system()} {platform.machine()}",
         versions=versions,
     )
+
+
+def _driver_release() -> str | None:
+    """Such as 580.65.06."""
+    path = Path("/proc/driver/nvidia/version")
+    found = re.search(r"\b\d{3}\.\d+(\.\d+)?", path.read_text()) if path.exists() else None
+    return found[0] if found else None
 
 
 def _cpu_info() -> dict[str, str]:

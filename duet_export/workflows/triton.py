@@ -1,7 +1,9 @@
 """Writing a Triton Inference Server model repository."""
 
+import logging
 import shutil
 import tempfile
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,12 @@ from duet_core.errors import ConfigError
 from duet_core.files import PathLike, reporting_output, staged
 from duet_export.backends.registry import checked_metadata
 from duet_export.formats.file import ModelFile
+from duet_export.formats.metadata import Metadata
 from duet_export.formats.reports import Report
+from duet_export.graph.sizes import default_max_batch
 from duet_export.workflows.triton_config import Backend, Serving, fits, model_config
+
+log = logging.getLogger(__name__)
 
 
 class TritonReport(Report, frozen=True):
@@ -51,12 +57,14 @@ def write_triton_repository(
         threads=threads,
         queue_delay_us=queue_delay_us,
     )
-    return _add_version(file, Path(repository) / serving.name, serving).as_dict()
+    return _add_version(file, Path(repository) / serving.name, serving, max_batch).as_dict()
 
 
-def _add_version(file: ModelFile, folder: Path, serving: Serving) -> TritonReport:
+def _add_version(
+    file: ModelFile, folder: Path, serving: Serving, asked_batch: int | None
+) -> TritonReport:
     signature, labels = file.metadata.signature, {"channels": file.metadata.table.channels}
-    config, backend = model_config(signature, labels, serving), serving.backend
+    backend = serving.backend
     with reporting_output(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
     # One lock over the check, the numbering and the write, between threads and processes alike.
@@ -67,6 +75,9 @@ def _add_version(file: ModelFile, folder: Path, serving: Serving) -> TritonRepor
                 f"the versions in {folder} have another backend, other sizes or other channels, "
                 "and would stop working. Choose another --name"
             )
+        if backend == "tensorrt":
+            serving = _within_earlier_engines(serving, folder, asked_batch)
+        config = model_config(signature, labels, serving)
         folder.mkdir(exist_ok=True)
         versions = [int(entry.name) for entry in folder.iterdir() if entry.name.isdigit()]
         version = max(versions, default=0) + 1
@@ -83,6 +94,20 @@ def _add_version(file: ModelFile, folder: Path, serving: Serving) -> TritonRepor
     return TritonReport(serving.name, version, backend, str(folder))
 
 
+def _within_earlier_engines(serving: Serving, folder: Path, asked: int | None) -> Serving:
+    """All versions share one max_batch_size, and an engine with a smaller profile fails to load."""
+    for path in sorted(folder.glob("[0-9]*/model.plan.json")):
+        engine = Metadata.from_json(path.read_bytes(), str(path)).engine
+        if engine is None or engine.max_batch >= serving.max_batch:
+            continue
+        reason = f"version {path.parent.name} takes batches of at most {engine.max_batch}"
+        if asked is not None:
+            raise ConfigError(f"{reason}, and would stop loading. Remove it, or lower --max-batch")
+        log.warning("%s, so that stays the model's limit", reason)
+        serving = replace(serving, max_batch=engine.max_batch)
+    return serving
+
+
 def _batch_limit(file: ModelFile, backend: str, gpu: int | None, max_batch: int | None) -> int:
     """Refuse what Triton could not serve, and return the batch limit."""
     metadata = checked_metadata(file)
@@ -95,7 +120,8 @@ def _batch_limit(file: ModelFile, backend: str, gpu: int | None, max_batch: int 
     if engine is None:
         if gpu is not None and metadata.precision == "int8":
             raise ConfigError("an int8 ONNX file is for CPUs; on a GPU use fp16, or an int8 engine")
-        return max_batch or 64
+        # The Python backend cuts a batch into chunks; ONNX Runtime's runs it whole.
+        return max_batch or (64 if backend == "python" else default_max_batch(metadata))
     if gpu is None:
         raise ConfigError("an engine runs only on a GPU")
     if backend == "tensorrt":
@@ -108,6 +134,11 @@ def _batch_limit(file: ModelFile, backend: str, gpu: int | None, max_batch: int 
             raise ConfigError(
                 f"Triton sends batches of 1 to {max_batch or engine.max_batch}, and this engine "
                 f"takes {engine.min_batch} to {engine.max_batch}. Rebuild it, or lower --max-batch"
+            )
+        if engine.version_compatible:
+            log.warning(
+                "Triton loads a version-compatible engine only if it is started with "
+                "--backend-config=tensorrt,version-compatible=true"
             )
     return max_batch or engine.max_batch
 

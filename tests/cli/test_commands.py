@@ -167,3 +167,18 @@ def test_a_file_as_found_forecasts_once_the_advice_is_followed(cli, name, next_t
     forecast = pd.read_csv(io.StringIO(text))
     assert np.isfinite(forecast.iloc[:, 1:]).all(axis=None)
     assert forecast.iloc[0, 0] == next_time
+
+
+def test_bench_all_builds_the_cpus_forms_and_names_the_fastest(cli, trained):
+    report = json.loads(cli("bench", trained.pt, "--all", "--seconds", 0, "--json").stdout)
+    names = ["eager", "checkpoint", "ONNX fp32", "ONNX int8"]
+    assert [row["model"] for row in report["rows"]] == names * 2
+    for batch, fastest in zip((1, 64), report["fastest"], strict=True):
+        best = min(
+            (row for row in report["rows"] if row["batch"] == batch), key=lambda r: r["p50_ms"]
+        )
+        assert (fastest["batch"], fastest["model"]) == (batch, best["model"])
+        assert str(trained.pt) in fastest["command"]
+    assert list(Path().iterdir()) == []
+    cli("bench", trained.onnx, "--all", fails="one checkpoint")
+    cli("bench", trained.pt, "--all", "--device", "cuda:99", fails="cannot use cuda:99")

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from duet_core import Checkpoint, train
-from duet_export import build_engine, evaluate, export_onnx, verify
+from duet_core.training.batches import Batches
+from duet_core.training.trainer import Trainer
+from duet_export import Forecaster, build_engine, evaluate, export_onnx, verify
 from duet_export.backends import cuda, engine
 from duet_export.backends.cuda_runner import CudaRunner, batch_sizes
 from duet_export.backends.onnx_cuda import OnnxProgram
@@ -107,3 +109,25 @@ def test_training_repeats_and_its_checkpoint_loads_on_a_cpu(
     assert all(value.is_cpu for value in Checkpoint.load(tmp_path / "m.pt").weights.values())
     report = evaluate(tmp_path / "m.pt", trained.csv)
     assert report["mse"] < report["baselines"]["seasonal_naive"]["mse"]
+
+
+def test_a_tensor_on_the_gpu_gets_its_forecast_there(torch_cuda, trained):
+    history = histories(trained.checkpoint, 70)
+    with Forecaster.load(trained.pt, device="cuda") as model:
+        forecast = model.predict(torch.from_numpy(history).cuda().double(), horizon=9)
+    assert forecast.is_cuda
+    np.testing.assert_allclose(forecast.cpu(), trained.forecaster.predict(history, 9), rtol=1e-5)
+
+
+def test_a_training_step_never_waits_for_the_gpu(torch_cuda, trained):
+    checkpoint = trained.checkpoint
+    batches = Batches(checkpoint.validation, torch.device("cuda"))
+    trainer = Trainer(checkpoint.module().cuda(), checkpoint.training, batches)
+    first, second = batches.split(np.arange(64), 32)
+    trainer.step(*batches.gather(first))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = trainer.step(*batches.gather(second))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()

@@ -1,7 +1,9 @@
 import json
 import os
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -12,7 +14,7 @@ from duet_export.backends.cuda import gpu_name
 from duet_export.formats.signature import Signature
 from duet_export.workflows import engine
 from tests.export.backends.runner_contract import TOY, toy_onnx
-from tests.support import CASES, ROOT, load_case, metadata_of, python, random_checkpoint
+from tests.support import CASES, FIXTURES, ROOT, load_case, metadata_of, python, random_checkpoint
 
 pytestmark = pytest.mark.integration
 trt = pytest.importorskip("tensorrt_rtx")
@@ -213,3 +215,48 @@ def test_real_onnxruntime_gpu_refuses_a_missing_gpu(environment, trained, no_gpu
     output = python(code, trained.onnx, executable=environment("gpu") / "bin/python", cwd="/")
     assert "refused: cannot use cuda:0: no NVIDIA driver" in output
     assert "refused: ONNX Runtime cannot run on cuda:0" in output
+
+
+@pytest.mark.parametrize("channels", [4, 70])
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_tensorrt_types_the_router_and_the_mask_float32(precision, channels, tmp_path):
+    """The engine inspector needs a GPU. These are the types that bind a strongly typed build."""
+    checkpoint, path = random_checkpoint(channels=channels, windows=300), tmp_path / "m.onnx"
+    export_onnx(checkpoint, path, precision=precision, target="tensorrt")
+    logger = plan.logger_for(trt)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    assert parser.parse(path.read_bytes())
+    types = defaultdict(set)
+    for layer in network:
+        types[layer.name.partition("/")[0]].add(layer.get_output(0).dtype)
+    for scope in ("scaler", "revin", "router", "mask"):
+        assert trt.float32 in types[scope]
+        assert not types[scope] & {trt.float16, trt.int8}
+    assert trt.float16 in types["layer0"]
+    assert (trt.int8 in types["layer0"]) == (precision == "int8")
+
+
+def test_a_build_prints_how_to_time_the_engine(cli, trained):
+    printed = cli("tensorrt", trained.onnx, "-o", "m.engine", "--builder", "rtx", "--opt-batch", 4)
+    assert "--loadEngine=m.engine --shapes=history:4x24x3 --useCudaGraph" in printed.stdout
+
+
+def test_rtx_cannot_build_for_turing_so_that_gpu_is_refused(cli, trained, monkeypatch):
+    def for_turing(trt, settings, options):
+        settings.num_compute_capabilities = 1
+        settings.set_compute_capability(trt.ComputeCapability.SM75, 0)
+
+    flags = ("tensorrt", trained.onnx, "-o", "m.engine", "--builder", "rtx")
+    monkeypatch.setattr(plan, "configure", for_turing)
+    cli(*flags, fails="FP32 GEMM is not supported")
+    turing = SimpleNamespace(name="RTX 2080", compute_capability=75, close=lambda: None)
+    monkeypatch.setattr(engine, "Gpu", lambda _: turing)
+    cli(*flags, fails="no float32 matrix product for the RTX 2080")
+
+
+def test_a_released_file_builds_under_its_own_rule(tmp_path, caplog):
+    build_engine(FIXTURES / "format-1/fp32.onnx", tmp_path / "m.engine", builder="rtx")
+    assert metadata_of(tmp_path / "m.engine").distance_floor is None
+    assert "Export it again" in caplog.text

@@ -1,3 +1,4 @@
+import contextlib
 import signal
 import subprocess
 import sys
@@ -9,9 +10,10 @@ import torch
 from duet_core import Checkpoint, TableOptions, train
 from duet_core.config import AUTHORS_DEFAULTS, as_settings, read_settings, resolve
 from duet_core.errors import BackendError, ConfigError, DataError, ModelFileError, OutputError
+from duet_core.training.batches import Batches
 from duet_core.training.trainer import Trainer, scheduled_rate
 from duet_export import evaluate
-from tests.support import TINY, make_frame
+from tests.support import TINY, make_frame, random_checkpoint
 
 FRAME = make_frame(300)
 
@@ -187,3 +189,18 @@ def test_damaged_and_newer_checkpoints_are_refused(trained, tmp_path):
         torch.save(content | change, tmp_path / "m.pt")
         with pytest.raises(ModelFileError, match=phrase):
             Checkpoint.load(tmp_path / "m.pt")
+
+
+def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch):
+    """Meta tensors hold no values, so any wait for one raises."""
+    checkpoint, meta = random_checkpoint(windows=40), torch.device("meta")
+    trainer = Trainer(
+        checkpoint.module(), checkpoint.training, Batches(checkpoint.validation, meta)
+    )
+    trainer.model.to(meta)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    trainer.optimizer.step = lambda: None  # fused Adam has no meta kernel
+    (which, _) = trainer.batches.split(np.arange(40), 32)
+    inputs, outcomes = trainer.batches.gather(which)
+    assert which.is_meta
+    assert trainer.step(inputs, outcomes).is_meta

@@ -36,7 +36,7 @@ class HostDriver:
     """The CUDA driver in host memory. Work waits on the stream until it is synchronised."""
 
     def __init__(self, real):
-        self.real, self.failing = real, None
+        self.real, self.failing, self.retained, self.calls = real, None, 0, []
         self.live, self.depth, self.queue, self.capture = {}, 0, [], None
 
     def __getattr__(self, name):
@@ -49,6 +49,7 @@ class HostDriver:
 
         def function(*arguments):
             assert len(arguments) == arity, f"the real {name} takes {arity} arguments"
+            self.calls.append(name)
             if name == self.failing:
                 return (self.real.CUresult.CUDA_ERROR_OUT_OF_MEMORY,)
             return self.real.CUresult.CUDA_SUCCESS, self._do(name, *arguments)
@@ -68,6 +69,8 @@ class HostDriver:
             "cuInit": None,
             "cuDeviceGetCount": 1,
             "cuDeviceGet": 0,
+            "cuDriverGetVersion": 13_020,
+            "cuDeviceGetAttribute": 9,
             "cuDeviceGetName": b"Host\0 ",
             "cuThreadExchangeStreamCaptureMode": self.real.CUstreamCaptureMode(0),
         }
@@ -77,9 +80,8 @@ class HostDriver:
             self.depth += 1 if "Push" in name else -1
             return None
         if "PrimaryCtx" in name:
-            return (
-                self.live.setdefault("context", 1) if "Retain" in name else self.live.pop("context")
-            )
+            self.retained += 1 if "Retain" in name else -1
+            return 1
         assert self.depth > 0, f"{name} was called with no current context"
         if name in ("cuMemAlloc", "cuMemHostAlloc"):
             return self._keep(ctypes.create_string_buffer(arguments[0]))
@@ -189,7 +191,12 @@ def stand_in_tensorrt(enqueue, loads=True, real=None):
     def nothing(*_):
         return True
 
-    settings = SimpleNamespace(set_execution_context_allocation_strategy=nothing)
+    cache = SimpleNamespace(deserialize=nothing, serialize=lambda: b"kernels")
+    settings = SimpleNamespace(
+        set_execution_context_allocation_strategy=nothing,
+        create_runtime_cache=lambda: like("IRuntimeCache", cache),
+        set_runtime_cache=nothing,
+    )
     engine = SimpleNamespace(
         device_memory_size_v2=64,
         create_execution_context=lambda _: like("IExecutionContext", Context(enqueue)),

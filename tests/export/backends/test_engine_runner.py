@@ -1,6 +1,8 @@
 """The engine runner's own logic, against stand-ins. tests/gpu runs the real things."""
 
-import gc
+import json
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,36 +10,19 @@ from duet_export import BackendError, ConfigError, Forecaster, ModelFileError, P
 from duet_export.backends import cuda, engine
 from duet_export.backends.cuda_runner import CudaRunner, batch_sizes
 from duet_export.backends.registry import open_model
+from duet_export.backends.trt import RuntimeCache
 from duet_export.formats.file import ModelFile
+from duet_export.workflows import bench_all
+from duet_export.workflows import engine as building
 from tests.export.backends.runner_contract import TOY, check_model, check_toy_runner, toy
 from tests.export.backends.stand_ins import (
     INFO,
     PLAN,
-    HostDriver,
     on_the_host,
     stand_in_tensorrt,
     write_stand_in_engine,
 )
 from tests.support import histories
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    stand_in = HostDriver(pytest.importorskip("cuda.bindings.driver"))
-    monkeypatch.setattr(cuda, "_driver", lambda: stand_in)
-    yield stand_in
-    gc.collect()
-    assert (stand_in.live, stand_in.depth) == ({}, 0), "GPU resources were leaked"
-
-
-@pytest.fixture
-def load(trained, driver, tmp_path, monkeypatch):
-    def loaded(runner=None, loads=True, **info):
-        enqueue = on_the_host(driver, runner or open_model(trained.onnx).runner)
-        monkeypatch.setattr(engine, "import_tensorrt", lambda _: stand_in_tensorrt(enqueue, loads))
-        return open_model(write_stand_in_engine(trained.onnx, tmp_path / "m.engine", **info))
-
-    return loaded
 
 
 @pytest.mark.parametrize("smallest", [1, 4])
@@ -93,3 +78,53 @@ def test_an_engine_needs_a_gpu_and_its_own_metadata(trained, tmp_path):
         Forecaster.load(path.read_bytes())
     with pytest.raises(ModelFileError, match="does not match"):
         Forecaster.load(path.read_bytes()[:-1], metadata=tmp_path / "m.engine.json")
+
+
+def test_no_two_runners_capture_at_once_and_none_waits_on_the_whole_device(load, trained, driver):
+    plain, held = open_model(trained.onnx).runner, []
+
+    def run(inputs):
+        with ThreadPoolExecutor(1) as other_thread:
+            held.append(other_thread.submit(_is_held).result())
+        return plain(inputs)
+
+    load(run)
+    assert held == [True] * 6 + [False]  # while capturing, and not while forecasting
+    assert "cuCtxSynchronize" not in driver.calls
+
+
+def _is_held():
+    if free := cuda.CAPTURING.acquire(blocking=False):
+        cuda.CAPTURING.release()
+    return not free
+
+
+def test_rtx_kernels_are_kept_beside_the_engine_and_offered_to_the_next_load(tmp_path, caplog):
+    offered = []
+    cache = SimpleNamespace(deserialize=offered.append, serialize=lambda: b"kernels")
+    settings = SimpleNamespace(create_runtime_cache=lambda: cache, set_runtime_cache=offered.append)
+    for _ in range(2):
+        RuntimeCache(settings, tmp_path / "m.engine").save()
+    assert offered == [cache, b"kernels", cache]
+    caplog.set_level("INFO")
+    RuntimeCache(settings, tmp_path / "absent" / "m.engine").save()
+    assert "compiles its kernels again" in caplog.text
+
+
+def test_bench_all_builds_an_engine_for_each_batch(cli, trained, driver, monkeypatch):
+    runner, built = open_model(trained.onnx).runner, []
+    module = stand_in_tensorrt(on_the_host(driver, runner))
+    monkeypatch.setattr(engine, "import_tensorrt", lambda _: module)
+    monkeypatch.setattr(bench_all, "choose_builder", lambda _: "tensorrt")
+    monkeypatch.setattr(
+        building, "build_plan", lambda *given: built.append(given[2]) or (PLAN, "11")
+    )
+    flags = ("--all", "--device", "cuda", "--batch", 1, "--batch", 3, "--seconds", 0, "--json")
+    report = json.loads(cli("bench", trained.pt, *flags).stdout)
+    assert built == [(1, 1, 1), (1, 3, 3)] * 3
+    precisions = ("fp32", "fp16", "int8")
+    timed = [(row["model"], row["batch"]) for row in report["rows"] if "engine" in row["model"]]
+    assert timed == [(f"engine {p} for batch {n}", n) for n in (1, 3) for p in precisions]
+    assert {"device_p50_ms", "device_p95_ms", "device_p99_ms"} <= report["rows"][-1].keys()
+    assert len(report["rows"]) / 2 + len(report["unavailable"]) == 7
+    assert (report["machine"]["gpu"], report["machine"]["driver_cuda"]) == ("Host", "13.2")

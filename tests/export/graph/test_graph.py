@@ -15,7 +15,8 @@ from duet_export.graph import distances, spectrum
 from duet_export.graph.builder import Builder
 from duet_export.graph.folding import _through_average, fold
 from duet_export.graph.module import FoldedDuet
-from duet_export.graph.writer import read_weights, write_onnx
+from duet_export.graph.sizes import default_max_batch
+from duet_export.graph.writer import for_target, read_weights, with_outputs, write_onnx
 from duet_export.parity.exact import ExactGate
 from duet_export.reference.describe import describe
 from tests.support import (
@@ -154,7 +155,7 @@ def test_the_file_meets_the_contract(precision, target, tmp_path):
 
 
 def test_direct_distances_in_blocks_match(tmp_path, monkeypatch):
-    monkeypatch.setattr(distances, "_BLOCK_VALUES", 5000)
+    monkeypatch.setattr(distances, "DIFFERENCES_AT_ONCE", 5000)
     checkpoint, expected = load_case("near_copies_wide")
     export_onnx(checkpoint, tmp_path / "m.onnx", target="tensorrt")
     nodes = onnx.load(tmp_path / "m.onnx").graph.node
@@ -186,3 +187,61 @@ def test_the_threshold_changes_the_function_and_is_recorded(tmp_path):
 def test_folded_weights_can_be_read_back(trained):
     stored, folded = read_weights(trained.onnx.read_bytes()), fold(trained.checkpoint)
     np.testing.assert_equal(stored, folded)
+
+
+def shapes_and_types(content):
+    model = onnx.shape_inference.infer_shapes(onnx.load_from_string(content))
+    return model.graph, {v.name: v.type.tensor_type for v in model.graph.value_info}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"lookback": 1}, {"lookback": 37, "mean": 1e4, "std": 100}, {"mean": 1e-20, "std": 1e-22}],
+)
+def test_the_split_mask_decides_near_copies_as_float64_does_with_no_cube(settings):
+    checkpoint = random_checkpoint(channels=100, **settings)
+    scaler, generator = checkpoint.scaler, np.random.default_rng(0)
+    content = write_onnx(fold(checkpoint), for_target(describe(checkpoint), "tensorrt"))
+    _, tensors = shapes_and_types(content)
+    assert max(len(tensor.shape.dim) for tensor in tensors.values()) == 3
+    assert onnx.TensorProto.DOUBLE not in {tensor.elem_type for tensor in tensors.values()}
+
+    copies = scaler.scale(histories(checkpoint, 25))[:, :, np.arange(100) // 25]
+    gaps = np.repeat([1, 1e-3, 1e-4, 2e-5, 0], 5)[:, None, None]
+    history = scaler.unscale(copies + gaps * generator.normal(size=copies.shape)).astype("f4")
+    (mask,) = cpu_session(with_outputs(content, ["mask"])).run(["mask"], {"history": history})
+    with torch.no_grad():
+        series = torch.from_numpy(scaler.scale(history)).mT
+        probability = checkpoint.module().double().mask(series, literal=True).numpy()
+    wrong = mask != (probability > 0.5)
+    assert wrong.sum() <= 5
+    assert np.abs(probability[wrong] - 0.5).max(initial=0) < 2e-4
+
+
+@pytest.mark.parametrize(("floor", "largest"), [(1e-10, 64), (None, 8)])
+def test_a_wide_engines_default_batch_counts_the_tensors_that_the_graph_has(floor, largest):
+    metadata = describe(random_checkpoint(channels=862, lookback=336))
+    assert (
+        default_max_batch(for_target(replace(metadata, distance_floor=floor), "tensorrt"))
+        == largest
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_tensorrt_gets_float32_norms_with_a_bias_and_fp16_between_full_int8_products(
+    trained, precision, tmp_path
+):
+    export_onnx(trained.pt, tmp_path / "m.onnx", precision=precision, target="tensorrt")
+    graph, tensors = shapes_and_types((tmp_path / "m.onnx").read_bytes())
+    constants = {one.name: onnx.numpy_helper.to_array(one) for one in graph.initializer}
+
+    def types_read_by(operator):
+        return {tensors[n.input[0]].elem_type for n in graph.node if n.op_type == operator}
+
+    assert types_read_by("LayerNormalization") == {onnx.TensorProto.FLOAT}
+    for norm in (node for node in graph.node if node.op_type == "LayerNormalization"):
+        assert [constants[name].shape for name in norm.input[1:]] == [(16,), (16,)]
+    assert types_read_by("Erf") == {onnx.TensorProto.FLOAT16}
+    if precision == "int8":
+        assert types_read_by("QuantizeLinear") == {onnx.TensorProto.FLOAT16}
+        assert np.abs(constants["experts.weight"]).max() == 127

@@ -77,3 +77,19 @@ def test_writers_at_once_get_consecutive_versions_and_an_unlike_one_is_refused(t
         for turn in range(25):
             models = [trained.onnx, tmp_path / "other.onnx"] * 2
             assert sorted(pool.map(write, models, [f"m{turn}"] * 4)) == [0, 0, 1, 2]
+
+
+def test_a_new_engine_cannot_raise_the_batch_past_an_earlier_ones_profile(
+    trained, tmp_path, caplog
+):
+    write_triton_repository(write_stand_in_engine(trained.onnx, tmp_path / "m.engine"), tmp_path)
+    larger = write_stand_in_engine(
+        trained.onnx, tmp_path / "m.engine", max_batch=32, version_compatible=True
+    )
+    with pytest.raises(ConfigError, match="version 1 takes batches of at most 8"):
+        write_triton_repository(larger, tmp_path, max_batch=32)
+    write_triton_repository(larger, tmp_path)
+    config = (tmp_path / "m/config.pbtxt").read_text()
+    assert "max_batch_size: 8\n" in config
+    assert "cuda { graphs: true }" in config
+    assert "version-compatible=true" in caplog.text

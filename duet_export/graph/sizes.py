@@ -1,0 +1,20 @@
+"""The sizes at which a graph changes form, and the largest batch that it takes at once."""
+
+from duet_export.formats.metadata import Metadata
+
+# With more channels, over 2% of windows hold a pair within float32's rounding of the threshold.
+FLOAT32_CHANNELS = 400
+DIFFERENCES_AT_ONCE = 2**25  # of one window; the direct form writes more of them in blocks
+_LARGEST_TENSOR = 2**28  # float32 values: 1 GiB
+
+
+def default_max_batch(metadata: Metadata) -> int:
+    """The largest power of two, up to 64, whose biggest tensor stays under 1 GiB."""
+    config = metadata.model
+    pairs = config.channels**2
+    per_row = max(config.lookback, config.experts * config.width, config.ff_width)
+    tensors = [config.channels * per_row, pairs * max(config.heads, 2)]
+    if metadata.distances != "gram" and not metadata.split_distances:
+        tensors.append(min(pairs * config.bins, DIFFERENCES_AT_ONCE))
+    fitting = min(max(_LARGEST_TENSOR // max(tensors), 1), 64)
+    return 1 << (fitting.bit_length() - 1)
