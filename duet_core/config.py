@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,6 +14,7 @@ from duet_core.files import PathLike
 MAX_CHANNELS = 10_000
 MAX_STEPS = 16_384
 MAX_PARAMETERS = 500_000_000  # 2 GB of float32: what one ONNX file can hold
+MAX_CORRECTED = 2**22  # values that the known values' last layers hold for one window
 
 Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 Width = Annotated[int, Meta(ge=1, le=16_384)]
@@ -43,6 +44,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     dropout: Share
     head_dropout: Share
     threshold: Annotated[float, Meta(gt=0, lt=0.99)]
+    non_negative: bool = False
+    # For each value that is known ahead, how many categories it has; 0 for a number.
+    known_levels: tuple[Annotated[int, Meta(ge=0, le=1024)], ...] = ()
+    known_width: Annotated[int, Meta(ge=1, le=1024)] = 32
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -51,10 +56,20 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             raise ConfigError(f"top_k ({self.top_k}) cannot exceed experts ({self.experts})")
         if self.moving_average % 2 == 0:
             raise ConfigError(f"moving_average must be odd, got {self.moving_average}")
+        if self.known_levels and self.horizon * self.channels * self.known_width > MAX_CORRECTED:
+            raise ConfigError(
+                f"with known values, horizon x channels x known_width may be {MAX_CORRECTED:,} at "
+                f"most, and it is {self.horizon} x {self.channels} x {self.known_width}"
+            )
         if self.parameters > MAX_PARAMETERS:
             raise ConfigError(
                 f"these sizes need {self.parameters:,} weights; the limit is {MAX_PARAMETERS:,}"
             )
+
+    @property
+    def needs_format_2(self) -> bool:
+        """Whether a release that reads only format 1 would run it wrongly."""
+        return self.non_negative or bool(self.known_levels)
 
     @property
     def bins(self) -> int:
@@ -100,6 +115,9 @@ AUTHORS_DEFAULTS: dict[str, Any] = {
     "dropout": 0.2,
     "head_dropout": 0.2,
     "threshold": 0.5,
+    "non_negative": False,
+    "known_levels": (),
+    "known_width": 32,
     "loss": "huber",
     "learning_rate": 0.02,
     "schedule": "type3",
@@ -214,7 +232,8 @@ def _convert(settings: Mapping[str, Any], kind: type[_Config]) -> _Config:
             values[field.name] = msgspec.convert(lowered, field.type, strict=False)
         except msgspec.ValidationError as error:
             choices = getattr(field.type, "__args__", ())
-            hint = f"; choose from {', '.join(choices)}" if len(choices) > 1 else ""
+            is_choice = get_origin(field.type) is Literal
+            hint = f"; choose from {', '.join(choices)}" if is_choice else ""
             raise ConfigError(f"{spelled(field.name)} = {value!r}: {error}{hint}") from error
     return kind(**values)
 
@@ -229,14 +248,19 @@ def resolve(
     return _convert(merged, ModelConfig), _convert(merged, TrainConfig)
 
 
-def suited_to_size(training: int, validation: int, horizon: int) -> dict[str, Any]:
+def suited_to_size(
+    training: int, validation: int, horizon: int, known_columns: bool
+) -> dict[str, Any]:
     """The default recipe's settings that depend on how many windows there are."""
-    return {
+    suited = {
         # A short table would otherwise get too few steps before the rate decays.
         "batch_size": 32 if training >= 4096 else 16 if training >= 1024 else 8,
         # A few overlapping windows often favour an early, undertrained epoch by chance.
         "tie_tolerance": 0.05 if validation < 10 * horizon else 0.0,
     }
+    if known_columns and training >= 8192:  # their steps cost more, and larger ones score as well
+        suited |= {"batch_size": 128, "learning_rate": 0.002, "epochs": 40}
+    return suited
 
 
 def as_settings(*configs: ModelConfig | TrainConfig) -> dict[str, Any]:

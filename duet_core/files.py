@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from duet_core.errors import OutputError
 
@@ -44,16 +45,12 @@ def check_writable(path: PathLike, *inputs: object) -> None:
 
 
 @contextmanager
-def staged(path: PathLike, content: bytes | memoryview) -> Iterator[Path]:
-    """Yield a temporary file with `content`; it replaces `path` only if the block succeeds."""
+def _replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary path to fill; it replaces `path` only if the block succeeds."""
     check_writable(path)
     target = Path(path).resolve()  # through a link, not over it
     temporary = _temporary_beside(target)
     try:
-        with reporting_output(path), temporary.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
         yield temporary
         with reporting_output(path):
             if target.exists():
@@ -63,6 +60,30 @@ def staged(path: PathLike, content: bytes | memoryview) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+@contextmanager
+def _new_file(temporary: Path, path: PathLike) -> Iterator[BinaryIO]:
+    with reporting_output(path), temporary.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[BinaryIO]:
+    """For content that is too large to hold at once."""
+    with _replacing(path) as temporary, _new_file(temporary, path) as file:
+        yield file
+
+
+@contextmanager
+def staged(path: PathLike, content: bytes | memoryview) -> Iterator[Path]:
+    """Yield a temporary file with `content`; it replaces `path` only if the block succeeds."""
+    with _replacing(path) as temporary:
+        with _new_file(temporary, path) as file:
+            file.write(content)
+        yield temporary
+
+
 def write_whole(path: PathLike, content: bytes | memoryview) -> None:
-    with staged(path, content):
-        pass
+    with writing(path) as file:
+        file.write(content)

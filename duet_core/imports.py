@@ -13,6 +13,7 @@ _EXTRAS = {
     "tqdm": "train",
     "onnxruntime": "cpu",
     "matplotlib": "plot",
+    "python_calamine": "excel",
     "cuda": "gpu",
     "array_api_compat": "gpu",
     "tensorrt": "tensorrt",

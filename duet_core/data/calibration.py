@@ -1,12 +1,14 @@
 """Measuring a model's intervals on its validation windows."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from duet_core.data.arrays import Floats
+from duet_core.data.arrays import Floats, Integers
 from duet_core.data.intervals import LEVELS, Intervals, own_spread, windows_needed
+from duet_core.data.metrics import interval_score
 from duet_core.data.scaler import Scaler
 from duet_core.data.tensors import HISTORY, Tensors
 from duet_core.data.windows import Windows
@@ -14,7 +16,9 @@ from duet_core.errors import listing
 
 log = logging.getLogger(__name__)
 
-SPREAD_FLOOR = 0.25
+_FLOORS = (0.25, 0.1, 0.03, 0.01, 0.003, 0.001)  # the first is a single entity's
+_JUDGED_LEVEL, _AS_GOOD = 80, 0.002
+_MAX_SCORES_FOR_FLOOR = 2**21
 _MAX_SCORES = 2**25
 # Past this many steps times channels, all nine levels would outweigh the model in its file.
 _MANY_CELLS, _FEW_LEVELS = 250_000, (50, 80, 95, 99)
@@ -28,16 +32,43 @@ def calibrate(forecast: Callable[[Tensors], Floats], windows: Windows, scaler: S
     horizon, channels = windows.horizon, len(scaler.std)
     most = max(_MAX_SCORES // (horizon * channels), 2 * windows_needed(LEVELS[-1]))
     windows = windows.spread_out(most)
-    scores = np.empty((horizon, channels, len(windows)), np.float32)
+    # Both in scaled units, with the windows last.
+    residuals = np.empty((horizon, channels, len(windows)), np.float32)
+    spreads = np.empty((channels, len(windows)), np.float32)
     done = 0
     for batch in windows.batches():
-        inputs = batch.inputs()
+        inputs, span = batch.inputs(), slice(done, done + len(batch))
         spread = own_spread(inputs[HISTORY], batch.history_observed(), horizon)
-        residual = np.abs(forecast(inputs) - batch.outcomes())
-        score = residual / (spread + SPREAD_FLOOR * scaler.std)
-        scores[..., done : done + len(batch)] = score.transpose(1, 2, 0)
+        spreads[:, span] = (spread[:, 0] / scaler.std).T
+        residual = np.abs(forecast(inputs) - batch.outcomes()) / scaler.std
+        residuals[..., span] = residual.transpose(1, 2, 0)
         done += len(batch)
-    return _from_scores(scores, SPREAD_FLOOR)
+    floor = _FLOORS[0]
+    if windows.entity is not None:
+        floor = _fairest_floor(residuals, spreads, windows.entity[windows.starts])
+    residuals /= spreads + floor
+    return _from_scores(residuals, floor)
+
+
+def _fairest_floor(residuals: Floats, spreads: Floats, entity: Integers) -> float:
+    """The floor with the best interval score, where every entity counts alike whatever its size.
+
+    The scaler is pooled, so a floor that suits the largest entity swamps the smallest.
+    """
+    residuals = residuals[:: math.ceil(residuals.size / _MAX_SCORES_FOR_FLOOR)]
+
+    def log_score(floor: float) -> float:
+        intervals = _from_scores(residuals / (spreads + floor), floor)
+        if _JUDGED_LEVEL not in intervals.levels:
+            return 0.0
+        half = intervals.quantile(_JUDGED_LEVEL, len(spreads))[..., None] * (spreads + floor)
+        cells = interval_score(2 * half, np.maximum(residuals - half, 0), _JUDGED_LEVEL)
+        totals = np.bincount(entity, np.nansum(cells, (0, 1)))
+        return float(np.log(totals[totals > 0]).mean()) if totals.any() else 0.0
+
+    scores = np.array([log_score(floor) for floor in _FLOORS])
+    # The largest of the nearly best, since a small floor leaves a flat window almost no band.
+    return _FLOORS[int(np.argmax(scores <= scores.min() + _AS_GOOD))]
 
 
 def _from_scores(scores: Floats, floor: float) -> Intervals:

@@ -38,3 +38,8 @@ class Tally:
 
 def ratio(total: Floats, count: Floats) -> Floats:
     return np.asarray(total / np.where(count == 0, np.nan, count))
+
+
+def interval_score(width: Floats, outside: Floats, level: float) -> Floats:
+    """Winkler's score: the width, plus a penalty for how far the outcome lies outside."""
+    return np.asarray(width + outside * 200 / (100 - level))

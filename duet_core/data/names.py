@@ -2,7 +2,8 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 
 from duet_core.errors import DataError, listing
 
@@ -15,7 +16,8 @@ def tidy(name: object) -> str:
     return text[1:] if text[:1] == "'" and text[1:].startswith(FORMULA_STARTS) else text
 
 
-def loose(name: object) -> str:
+@lru_cache(maxsize=2**15)
+def loose(name: Hashable) -> str:
     """The form under which two spellings of a name are the same."""
     return " ".join(unicodedata.normalize("NFKC", tidy(name)).casefold().replace("_", " ").split())
 
@@ -23,6 +25,8 @@ def loose(name: object) -> str:
 def locate(wanted: Sequence[str], present: Sequence[str], what: str = "column") -> list[int]:
     """Where each wanted name stands in `present`. An exact spelling wins over a loose one."""
     wanted = [wanted] if isinstance(wanted, str) else wanted
+    if not wanted:
+        return []
     places = defaultdict(list)
     for index, name in enumerate(present):
         places[loose(name)].append(index)

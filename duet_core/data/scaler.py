@@ -1,16 +1,20 @@
 """The per-channel scaler between raw and scaled units."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from duet_core.data.arrays import Floats
+from duet_core.data.features import Feature
+from duet_core.data.tensors import HISTORY, KNOWN, Tensors
 
 
 @dataclass(frozen=True)
 class Scaler:
     mean: Floats
     std: Floats
+    known: "Scaler | None" = None  # of the values that are known ahead
 
     @classmethod
     def fit(cls, rows: Floats) -> "Scaler":
@@ -23,6 +27,18 @@ class Scaler:
     @classmethod
     def identity(cls, channels: int) -> "Scaler":
         return cls(np.zeros(channels), np.ones(channels))
+
+    def with_known(self, features: Sequence[Feature]) -> "Scaler":
+        if not features:
+            return self
+        mean, std = np.array([(feature.mean, feature.std) for feature in features], np.float64).T
+        return Scaler(self.mean, self.std, Scaler(mean, std))
+
+    def scale_inputs(self, inputs: Tensors) -> dict[str, Floats]:
+        scaled = {HISTORY: self.scale(inputs[HISTORY])}
+        if self.known is not None:
+            scaled[KNOWN] = self.known.scale(inputs[KNOWN])
+        return scaled
 
     def scale(self, raw: Floats) -> Floats:
         return (raw - self.mean) / self.std

@@ -2,7 +2,19 @@
 
 from msgspec import Struct
 
+from duet_core.data.features import Feature
 from duet_core.data.splits import Split
+
+
+class Reading(Struct, frozen=True, kw_only=True):
+    """What was declared about the table at training. Each is the flag of the same name."""
+
+    missing: tuple[str, ...] = ()
+    time_format: str | None = None
+    hour_ending: bool = False
+    times_across: bool = False
+    sheet: str | None = None
+    resample: str | None = None
 
 
 class Schema(Struct, frozen=True, kw_only=True):
@@ -11,6 +23,7 @@ class Schema(Struct, frozen=True, kw_only=True):
     frequency: str | None = None
     time_column: str | None = None
     id_column: str | None = None
+    id_columns: tuple[str, ...] | None = None  # in place of id_column, if there are several
     series_column: str | None = None  # with value_column, for a long table
     value_column: str | None = None
     ignore_time: bool = False
@@ -19,6 +32,19 @@ class Schema(Struct, frozen=True, kw_only=True):
     # The last times that the model learned from and was chosen on; None where they are not known.
     training_end: str | None = None
     validation_end: str | None = None
+    refit: bool = False  # it then learned from all rows, after its intervals were measured
+    known: tuple[Feature, ...] = ()
+    timezone: str | None = None  # of the calendar's clock
+    reading: Reading | None = None
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return self.id_columns or ((self.id_column,) if self.id_column else ())
+
+    @property
+    def needs_format_2(self) -> bool:
+        """Whether a release that reads only format 1 would misread this model's tables."""
+        return bool(self.known or self.id_columns or self.reading)
 
     @classmethod
     def unnamed(cls, channels: int) -> "Schema":

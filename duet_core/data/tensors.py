@@ -7,7 +7,9 @@ import numpy as np
 from duet_core.data.arrays import Float32, Integers
 
 HISTORY = "history"
+KNOWN = "known"
 FORECAST = "forecast"
+LOWER, UPPER = "lower", "upper"
 
 Tensors = Mapping[str, Float32]
 

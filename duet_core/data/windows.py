@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers
-from duet_core.data.tensors import HISTORY
+from duet_core.data.tensors import HISTORY, KNOWN
 
 _BATCH_VALUES = 2**20
 
@@ -28,6 +28,8 @@ class Windows:
     horizon: int
     observed: Booleans | None = None  # False where a value was filled in; None if none was
     places: Places | None = None
+    known: Floats | None = None  # [rows, features]
+    entity: Integers | None = None  # of each row, in a panel
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -35,16 +37,19 @@ class Windows:
     def __getitem__(self, which: slice | Integers) -> "Windows":
         return replace(self, starts=self.starts[which])
 
-    def _take(self, offset: int, length: int) -> Floats:
-        views = sliding_window_view(self.values, length, axis=0).transpose(0, 2, 1)
+    def _take(self, rows: Floats, offset: int, length: int) -> Floats:
+        views = sliding_window_view(rows, length, axis=0).transpose(0, 2, 1)
         return views[self.starts + offset]
 
     def history(self) -> Float32:
-        return np.ascontiguousarray(self._take(0, self.lookback), dtype=np.float32)
+        return np.ascontiguousarray(self._take(self.values, 0, self.lookback), dtype=np.float32)
 
     def inputs(self) -> dict[str, Float32]:
         """What a model takes to forecast these windows."""
-        return {HISTORY: self.history()}
+        if self.known is None:
+            return {HISTORY: self.history()}
+        known = self._take(self.known, 0, self.lookback + self.horizon)
+        return {HISTORY: self.history(), KNOWN: np.ascontiguousarray(known, np.float32)}
 
     def history_observed(self) -> Booleans | None:
         if self.observed is None:
@@ -52,7 +57,7 @@ class Windows:
         return np.asarray(self.observed[self.starts[:, None] + np.arange(self.lookback)])
 
     def future(self) -> Floats:
-        return self._take(self.lookback, self.horizon)
+        return self._take(self.values, self.lookback, self.horizon)
 
     def outcomes(self) -> Floats:
         """The future, with NaN for filled cells: they are nothing to learn from or score."""
@@ -92,6 +97,8 @@ class Windows:
             self,
             values=self.values[used],
             starts=starts,
+            entity=None if self.entity is None else self.entity[used],
+            known=None if self.known is None else self.known[used],
             observed=None if self.observed is None else self.observed[used],
             places=None if self.places is None else self.places[np.flatnonzero(used)],
         )

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from duet_core.config import ModelConfig
 from duet_core.model.experts import Experts
 from duet_core.model.kernels import Dropout
+from duet_core.model.known import Known
 from duet_core.model.mask import ChannelMask, sample_mask
-from duet_core.model.revin import RevIN
+from duet_core.model.revin import Moments, RevIN, centre
 from duet_core.model.router import Router, Routing
 from duet_core.model.transformer import ChannelTransformer
 
@@ -51,14 +52,17 @@ class Duet(nn.Module):
         self.transformer = ChannelTransformer(config, literal)
         self.head = nn.Linear(config.width, config.horizon)
         self.head_dropout = Dropout(config.head_dropout, literal)
+        self.known = Known(config) if config.known_levels else None
 
-    def forward(self, history: Tensor, *, given: Overrides = _NONE) -> Output:
+    def forward(
+        self, history: Tensor, known: Tensor | None = None, *, given: Overrides = _NONE
+    ) -> Output:
         config = self.config
         as_given = history.mT.contiguous()  # [batch, channels, lookback]
         series = as_given.to(self.head.weight.dtype)
-        together = 1 if config.channel_independent else config.channels  # channels sharing gates
 
-        # Routing and the mask are step functions, so they stay out of mixed precision.
+        # Routing and the mask are step functions, so they stay out of mixed precision. They read
+        # the history as it is, so that no rounding of the known effects can flip them.
         with torch.autocast(series.device.type, enabled=False):
             rows = series.flatten(0, 1) if config.channel_independent else series.mean(1)
             routing = self.router(rows, given.router_noise, given.chosen)
@@ -70,11 +74,30 @@ class Duet(nn.Module):
                 else:
                     mask = (probability > config.threshold).to(series.dtype)
 
+        if self.known is None:
+            forecast = self._forecast(series, routing.gates, mask)
+        else:
+            assert known is not None
+            centred, exact = centre(as_given)
+            own = (centred / exact.spread).to(series.dtype)
+            window = Moments(*(moment.to(series.dtype) for moment in exact))
+            # In float32, since one-hot encoding compares for equality.
+            with torch.autocast(series.device.type, enabled=False):
+                effects = self.known.effects(known.to(series.dtype))
+            plain = self.known.remove(own, effects)
+            forecast = self._forecast(plain, routing.gates, mask)
+            forecast = self.known.restore(forecast, effects, window, own, plain)
+            forecast = torch.addcmul(window.mean, forecast, window.spread)
+        return Output(forecast.mT, routing, probability)
+
+    def _forecast(self, series: Tensor, gates: Tensor, mask: Tensor | None) -> Tensor:
+        """`[batch, channels, lookback]` to `[batch, channels, horizon]`."""
+        config = self.config
+        together = 1 if config.channel_independent else config.channels  # channels sharing gates
         normalised, moments = self.revin(series)
-        tokens = self.experts(normalised.view(-1, together, config.lookback), routing.gates)
+        tokens = self.experts(normalised.reshape(-1, together, config.lookback), gates)
         tokens = tokens.view(-1, config.width)
         if config.channels > 1:
             tokens = self.transformer(tokens, mask)
         steps = self.head_dropout(self.head(tokens)).view(-1, config.channels, config.horizon)
-        forecast = self.revin.restore(steps, moments)
-        return Output(forecast.mT, routing, probability)
+        return self.revin.restore(steps, moments)

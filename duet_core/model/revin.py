@@ -13,24 +13,28 @@ class Moments(NamedTuple):
     spread: Tensor
 
 
-class RevIN(nn.Module):
-    """Works on `[batch, channels, time]`."""
+def centre(series: Tensor) -> tuple[Tensor, Moments]:
+    """`[batch, channels, time]` less each window's mean. The moments carry no gradient."""
+    # Counted from the first value, so that a flat channel centres to exactly zero. Its rounding
+    # would otherwise be magnified 300 times.
+    first = series.detach()[..., :1]
+    changes = series - first
+    mean_change = changes.detach().mean(-1, keepdim=True)
+    centred = changes - mean_change
+    spread = (centred.detach().square().mean(-1, keepdim=True) + VARIANCE_EPSILON).sqrt()
+    return centred, Moments(first + mean_change, spread)
 
+
+class RevIN(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.ones(channels))
         self.shift = nn.Parameter(torch.zeros(channels))
 
     def forward(self, series: Tensor) -> tuple[Tensor, Moments]:
-        # Counted from the first value, so that a flat channel centres to exactly zero. Its
-        # rounding would otherwise be magnified 300 times.
-        first = series.detach()[..., :1]
-        changes = series - first
-        mean_change = changes.detach().mean(-1, keepdim=True)
-        centred = changes - mean_change
-        spread = (centred.detach().square().mean(-1, keepdim=True) + VARIANCE_EPSILON).sqrt()
-        normalised = torch.addcmul(self.shift[:, None], centred, self.gain[:, None] / spread)
-        return normalised, Moments(first + mean_change, spread)
+        centred, moments = centre(series)
+        slope = self.gain[:, None] / moments.spread
+        return torch.addcmul(self.shift[:, None], centred, slope), moments
 
     def restore(self, series: Tensor, moments: Moments) -> Tensor:
         slope = moments.spread / (self.gain[:, None] + GAIN_EPSILON)

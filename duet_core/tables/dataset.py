@@ -4,13 +4,17 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
-from duet_core.data.names import locate
+from duet_core.data.calendar import supported
+from duet_core.data.features import MAX_FEATURES
+from duet_core.data.names import locate, loose
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.splits import Split
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, listing
+from duet_core.errors import DataError, listing
+from duet_core.tables.future import local_clock
 from duet_core.tables.table import Table
 from duet_core.tables.windowing import windows_in
 
@@ -23,18 +27,60 @@ def check_rows(table: Table, rows: int | None) -> None:
 
 
 def describe(table: Table, split: Split, targets: Sequence[str] | None) -> Schema:
+    """What to remember of a table. A model that is trained on keeps its known values."""
     chosen = locate(targets, table.channels, "channel") if targets else None
+    options, earlier = table.options, table.declared.schema
+    ids = () if table.entities is None else tuple(table.entities.keys)
     return Schema(
         channels=table.channels,
         frequency=table.axis.frequency,
         time_column=table.time_column,
-        id_column=table.id_column,
-        series_column=table.options.series_column,
-        value_column=table.options.value_column,
-        ignore_time=table.options.ignore_time,
+        id_column=ids[0] if len(ids) == 1 else None,
+        id_columns=ids if len(ids) > 1 else None,
+        series_column=options.series_column,
+        value_column=options.value_column,
+        ignore_time=options.ignore_time,
         targets=None if chosen is None else tuple(table.channels[index] for index in chosen),
         split=split,
+        known=earlier.known if earlier else (),
+        timezone=earlier.timezone if earlier else None,
+        reading=table.declared.to_remember(),
     )
+
+
+def with_known(schema: Schema, table: Table, calendar: bool) -> Schema:
+    """`schema`, with the table's known columns standardised, and the calendar that it supports."""
+    training = table.rows_in(schema.split, "train")
+    if not training.any():
+        raise DataError(f"the table has only {table.steps} time steps, too few to train on")
+    features, zone = [], None
+    for feature, column in zip(
+        table.known, table.cells[training, len(table.channels) :].T, strict=True
+    ):
+        if feature.kind == "number":
+            if np.isnan(column).all():
+                raise DataError(f"the known column {feature.name!r} is empty in the training part")
+            scaler = Scaler.fit(column[~np.isnan(column), None])
+            # A float32 mean, so that the graph subtracts it exactly.
+            feature = replace(
+                feature, mean=float(np.float32(scaler.mean[0])), std=float(scaler.std[0])
+            )
+        features.append(feature)
+    if calendar:
+        zone = table.options.timezone or (str(table.axis.zone) if table.axis.zone else None)
+        taken = {loose(feature.name) for feature in features}
+        cycles = supported(local_clock(table, table.ticks[training], zone))
+        if not cycles:
+            raise DataError(
+                "--calendar needs a cycle that the training part repeats: 3 days for the hour, 3 "
+                "weeks for the weekday or 2 years for the month. Give more rows, or leave it out"
+            )
+        features += [cycle for cycle in cycles if cycle.name not in taken]
+        clock = f", on the clock of {zone}" if zone else ""
+        log.info("calendar: %s%s", ", ".join(cycle.name for cycle in cycles), clock)
+    if len(features) > MAX_FEATURES:
+        raise DataError(f"{len(features):,} known values are too many; the limit is {MAX_FEATURES}")
+    return replace(schema, known=tuple(features), timezone=zone)
 
 
 def fit_scaler(table: Table, split: Split) -> Scaler:
@@ -57,8 +103,6 @@ def training_windows(
     table: Table, lookback: int, horizon: int, split: Split
 ) -> tuple[Windows, Windows]:
     """The training and validation windows, or how many rows they would need."""
-    if not all(split.shares[:2]):
-        raise ConfigError("training needs a training and a validation share above 0 in --split")
     train = windows_in(table, lookback, horizon, split, "train")
     validation = windows_in(table, lookback, horizon, split, "validation")
     if len(train) and len(validation):

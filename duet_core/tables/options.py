@@ -11,6 +11,7 @@ CHOICES = {
     "date_order": ("day", "month"),
     "duplicates": ("first", "last", "mean"),
 }
+TIME_WORDS = ("steps", "spreadsheet")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class TableOptions:
     """Each field is the command-line flag of the same name. None means: work it out."""
 
     time_column: str | None = None
-    id_column: str | None = None
+    id_column: str | Sequence[str] | None = None
     series_column: str | None = None
     value_column: str | None = None
     columns: Sequence[str] | None = None
@@ -33,6 +34,13 @@ class TableOptions:
     delimiter: str | None = None
     decimal: Literal[".", ","] | None = None
     header_row: int | None = None
+    missing: Sequence[str | float] | str | float | None = None
+    time_format: str | None = None
+    hour_ending: bool = False
+    times_across: bool = False
+    sheet: str | None = None
+    resample: str | None = None
+    other_category: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -47,6 +55,16 @@ class TableOptions:
             raise ConfigError(f"the delimiter must be one character, got {self.delimiter!r}")
         if self.header_row is not None and self.header_row < 1:
             raise ConfigError(f"--header-row counts lines from 1, got {self.header_row}")
+        if self.time_format not in (None, *TIME_WORDS) and "%" not in str(self.time_format):
+            raise ConfigError(
+                f"--time-format takes {', '.join(TIME_WORDS)}, or codes as in strftime, such as "
+                f"'%d.%m.%Y %H:%M'; got {self.time_format!r}"
+            )
+
+    @property
+    def missing_texts(self) -> tuple[str, ...]:
+        given = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
+        return tuple(str(value).strip() for value in (() if given is None else given))
 
 
 def checked(options: object) -> TableOptions:

@@ -7,6 +7,12 @@ from msgspec.structs import replace
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.schema import Schema
 from duet_core.data.splits import Part
+from duet_core.errors import ConfigError
+from duet_core.tables.cells import Column
+from duet_core.tables.dates import to_timestamps
+from duet_core.tables.numbers import looks_like_number, to_numbers
+from duet_core.tables.numeric_times import compact_format
+from duet_core.tables.options import TableOptions
 from duet_core.tables.table import Table
 
 
@@ -16,7 +22,8 @@ def with_seen_times(schema: Schema, table: Table, earlier: Schema | None) -> Sch
         return schema
 
     def end_of(part: Part, before: str | None) -> str:
-        last = table.ticks[table.rows_in(schema.split, part)].max(keepdims=True)
+        _, stop = schema.split.bounds(table.steps, part)
+        last = table.ticks[table.step_of_row < stop].max(keepdims=True)
         if before is not None and at_or_before(table, last, before).all():
             return before
         return str(table.axis.times(last)[0].isoformat())
@@ -39,3 +46,21 @@ def comparable(table: Table, ticks: Integers, time: str) -> tuple[pd.DatetimeInd
     if times.tz is None or other.tz is None:
         return times.tz_localize(None), other.tz_localize(None)
     return times, other
+
+
+def rows_from(table: Table, time: object) -> Booleans:
+    """The rows at or after `time`, which is spelled as a cell of the table may be."""
+    cell = Column("--from", np.array([str(time)], object), pd.RangeIndex(1, 2, name="value"))
+    if table.axis.frequency is None:
+        if not looks_like_number(str(time)):
+            raise ConfigError(f"this table has no dates, so --from takes a step; got {time!r}")
+        first = to_numbers([cell], TableOptions(), None)[0, 0]
+        return np.asarray(table.axis.times(table.ticks) >= first)
+    form = compact_format(cell, dates_expected=True)
+    moments = to_timestamps(cell, table.options, form)
+    if moments.hasnans:
+        raise ConfigError(
+            f"--from takes a time such as 2024-01-31 or '2024-01-31 13:00'; got {time!r}"
+        )
+    times, limit = comparable(table, table.ticks, moments[0].isoformat())
+    return np.asarray(times >= limit)

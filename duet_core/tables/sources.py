@@ -1,4 +1,4 @@
-"""Paths, streams and frames, all to one pandas frame."""
+"""Paths, streams and frames, all to columns."""
 
 import gzip
 import io
@@ -6,42 +6,42 @@ import os
 import sys
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from duet_core.data.names import tidy
-from duet_core.errors import DataError
-from duet_core.tables.delimited import read_delimited
-from duet_core.tables.options import TableOptions
+from duet_core.errors import ConfigError, DataError
+from duet_core.tables.cells import Cells, Column
+from duet_core.tables.declared import Declared
+from duet_core.tables.delimited import decode, read_delimited
+from duet_core.tables.workbook import is_workbook, sheet_as_csv
 
 Source = Any  # a path, "-" for stdin, a binary stream, or a pandas or Polars frame
-
-
-class Cells(NamedTuple):
-    frame: pd.DataFrame  # the index is named "line" or "row", for messages
-    delimiter: str | None
 
 
 def is_polars(source: Source) -> bool:
     return type(source).__module__.startswith("polars.")
 
 
-def read_cells(source: Source, options: TableOptions) -> Cells:
+def read_cells(source: Source, declared: Declared) -> Cells:
+    options = declared.options
     if is_polars(source):
-        return _from_frame(source.lazy().collect().to_pandas())
+        frame = source.collect() if hasattr(source, "collect") else source
+        return _cells(frame.columns, frame.get_columns(), frame.height)
     if isinstance(source, pd.DataFrame):
-        return _from_frame(source)
+        return _from_pandas(source)
+    if isinstance(source, str | os.PathLike) and source not in ("", "-") and Path(source).is_dir():
+        return _from_parquet(source, f"{source} is a folder, and not one of Parquet files")
     content = _content(source)
+    if is_workbook(content):
+        return read_delimited(sheet_as_csv(content, declared), ",", declared)
+    if options.sheet is not None:
+        raise ConfigError("--sheet names a sheet of a workbook, and this table is not one")
     if content.startswith(b"PAR1"):
-        try:
-            return _from_frame(pd.read_parquet(io.BytesIO(content)))
-        except (pa.ArrowException, OSError) as error:
-            raise DataError(f"the Parquet file is damaged: {error}") from error
-    frame, delimiter = read_delimited(content, options)
-    return Cells(frame.set_axis([tidy(name) for name in frame.columns], axis="columns"), delimiter)
+        return _from_parquet(io.BytesIO(content), "the Parquet file is damaged")
+    return read_delimited(decode(content, options.encoding), options.delimiter, declared)
 
 
 def _content(source: Source) -> bytes:
@@ -55,24 +55,38 @@ def _content(source: Source) -> bytes:
         content = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
         return gzip.decompress(content) if Path(source).suffix == ".gz" else content
     except (OSError, EOFError, zlib.error) as error:
-        raise DataError(
-            f"cannot read {source}: {getattr(error, 'strerror', 0) or error}"
-        ) from error
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"cannot read {source}: {reason}") from error
 
 
-def _from_frame(frame: pd.DataFrame) -> Cells:
+def _from_parquet(source: Any, failure: str) -> Cells:
+    try:
+        return _from_pandas(pd.read_parquet(source))
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{failure}: {error}") from error
+
+
+def _from_pandas(frame: pd.DataFrame) -> Cells:
     if isinstance(frame.columns, pd.MultiIndex):
         raise DataError("the frame has several levels of column names; flatten them to one")
+    pairs = [*_index_as_columns(frame), *frame.items()]
+    return _cells([name for name, _ in pairs], [values for _, values in pairs], len(frame))
+
+
+def _index_as_columns(frame: pd.DataFrame) -> list[tuple[Any, Any]]:
+    """An unnamed index of numbers only counts rows. Any other holds times or ids."""
     index = frame.index
-    if not any(name in frame.columns for name in index.names):
-        # An unnamed index of numbers only counts rows. Any other holds times or ids.
-        if any(index.names):
-            frame = frame.reset_index()
-        elif isinstance(index, pd.TimedeltaIndex):
-            frame = frame.reset_index(names="time", allow_duplicates=True)
-        elif index.nlevels == 1 and not pd.api.types.is_numeric_dtype(index):
-            frame = frame.reset_index(names="", allow_duplicates=True)
-    frame = frame.set_axis([tidy(name) for name in frame.columns], axis="columns")
-    for position in np.flatnonzero([dtype.kind == "m" for dtype in frame.dtypes]).tolist():
-        frame.isetitem(position, frame.iloc[:, position].dt.total_seconds())
-    return Cells(frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="row")), None)
+    if any(index.names):
+        if any(name in frame.columns for name in index.names):
+            return []
+        names = [name or f"level_{level}" for level, name in enumerate(index.names)]
+        return [(name, index.get_level_values(level)) for level, name in enumerate(names)]
+    if index.nlevels > 1 or index.dtype.kind in "biuf":
+        return []
+    return [("time" if index.dtype.kind == "m" else "", index)]
+
+
+def _cells(names: list[Any], columns: list[Any], rows: int) -> Cells:
+    lines = pd.RangeIndex(1, rows + 1, name="row")
+    named = zip(names, columns, strict=True)
+    return Cells([Column(tidy(name), values, lines) for name, values in named], lines)

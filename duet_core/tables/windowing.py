@@ -1,13 +1,15 @@
 """Cutting a table into windows, around its gaps."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 
-from duet_core.data.arrays import Integers
+from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
+from duet_core.tables.future import known_values
 from duet_core.tables.gaps import gap_message, has_repeats, in_entities
 from duet_core.tables.table import RowPlaces, Table
 
@@ -16,9 +18,16 @@ log = logging.getLogger(__name__)
 
 def windows_in(table: Table, lookback: int, horizon: int, split: Split, part: Part) -> Windows:
     """Every window whose future lies in `part`. Its history may come from earlier rows."""
+    return windows_over(table, lookback, horizon, table.rows_in(split, part), part)
+
+
+def windows_over(
+    table: Table, lookback: int, horizon: int, inside: Booleans, part: Part
+) -> Windows:
+    """Every window whose future lies in the rows `inside`, which messages call `part`."""
     length = lookback + horizon
     starts = np.arange(max(len(table.values) - length + 1, 0))
-    inside, ends = table.rows_in(split, part), starts + length - 1
+    ends = starts + length - 1
     one_entity = table.entity_of_row[starts] == table.entity_of_row[ends]
     firsts = np.minimum(starts + lookback, ends)  # with no horizon, the last row of history
     starts = starts[one_entity & inside[firsts] & inside[ends]]
@@ -34,7 +43,9 @@ def windows_in(table: Table, lookback: int, horizon: int, split: Split, part: Pa
             *(f"{broken.sum():,}", f"{len(starts):,}", "" if part == "all" else f" ({part})"),
             in_entities(table, np.unique(table.entity_of_row[starts[broken]])),
         )
-    return _windows(table, starts[~broken], lookback, horizon)
+    windows = _windows(table, starts[~broken], lookback, horizon)
+    entity = None if table.entities is None else table.entity_of_row
+    return replace(windows, known=known_values(table), entity=entity)
 
 
 def _windows(table: Table, starts: Integers, lookback: int, horizon: int) -> Windows:
@@ -51,10 +62,9 @@ def latest_windows(table: Table, lookback: int) -> Windows:
 
     def reason(entity: int) -> str:
         if not short[entity]:
-            return gap_message(
-                table.entity(entity), np.array([lengths[entity] - lookback]), lookback, None
-            )
-        name = "the table" if table.ids is None else f"entity {str(table.ids[entity])!r}"
+            start = np.array([lengths[entity] - lookback])
+            return gap_message(table.entity(entity), start, lookback, None)
+        name = "the table" if table.ids is None else f"entity {table.ids[entity]!r}"
         return f"{name} has {lengths[entity]:,} rows, and the model needs {lookback:,}"
 
     if invalid.all() or (invalid.any() and not table.options.skip_invalid):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from duet_core.data.arrays import Integers
-from duet_core.data.tensors import HISTORY
+from duet_core.data.tensors import HISTORY, KNOWN
 from duet_core.data.windows import Windows
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,9 @@ class Batches:
         if windows.observed is not None:
             filled = torch.from_numpy(~windows.observed).to(self._home)
             self._outcomes = self._values.masked_fill(filled, torch.nan)
+        self._known = None
+        if windows.known is not None:
+            self._known = torch.from_numpy(windows.known).to(self._home)
         self._starts = torch.from_numpy(windows.starts).to(self._home)
 
     def split(self, order: Integers, size: int) -> tuple[Tensor, ...]:
@@ -36,6 +39,9 @@ class Batches:
         lookback, horizon = self.windows.lookback, self.windows.horizon
         starts = self._starts.index_select(0, which)
         inputs = {HISTORY: self._stretches(self._values, starts, lookback)}
+        if self._known is not None:
+            rows = self._known.unfold(0, lookback + horizon, 1).mT
+            inputs[KNOWN] = rows[starts].contiguous().to(self._device)
         return inputs, self._stretches(self._outcomes, starts + lookback, horizon)
 
     def _stretches(self, rows: Tensor, starts: Tensor, length: int) -> Tensor:
@@ -46,7 +52,8 @@ class Batches:
 def _fits(windows: Windows, device: torch.device) -> bool:
     if device.type != "cuda":
         return True
-    fits = 2 * windows.values.nbytes <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
+    size = 2 * windows.values.nbytes + (0 if windows.known is None else windows.known.nbytes)
+    fits = size <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
     if not fits:
         log.info("the table is too large to keep on the GPU, so each batch is copied to it")
     return bool(fits)

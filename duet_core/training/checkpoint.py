@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from duet_core.config import ModelConfig, TrainConfig, with_threshold
+from duet_core.data.features import levels_of
 from duet_core.data.intervals import Intervals
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
@@ -26,7 +27,7 @@ from duet_core.model.duet import Duet
 from duet_core.version import __version__
 
 FORMAT = "duet-export checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)
 _KEPT_WINDOWS = 4096
 _KEPT_VALUES = 2**22
 
@@ -95,7 +96,7 @@ class Checkpoint:
         )
         content = {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format_version": 2 if self.config.needs_format_2 or self.schema.needs_format_2 else 1,
             "written_by": __version__,
             "header": msgspec.json.encode(header).decode(),
             "weights": self.weights,
@@ -118,10 +119,10 @@ class Checkpoint:
                 f"{name} was not written by duet-export. If it holds weights from the DUET "
                 "authors' code, import it: duet-export onnx FILE --config CONFIG.json"
             )
-        if (version := content.get("format_version")) != FORMAT_VERSION:
+        if (version := content.get("format_version")) not in FORMAT_VERSIONS:
             raise ModelFileError(
-                f"{name} has checkpoint format {version}, and this release reads format "
-                f"{FORMAT_VERSION}. Upgrade duet-export"
+                f"{name} has checkpoint format {version}, and this release reads up to "
+                f"format {FORMAT_VERSIONS[-1]}. Upgrade duet-export"
             )
         try:
             return cls._from_content(content)
@@ -136,11 +137,13 @@ class Checkpoint:
         mean, std = content["scaler"].numpy()
         if not len(mean) == len(header.schema.channels) == config.channels:
             raise ValueError("its scaler, names and sizes disagree on the number of channels")
+        if levels_of(header.schema.known) != config.known_levels:
+            raise ValueError("its known values and its sizes disagree")
         return cls(
             config=config,
             training=header.training,
             weights=content["weights"],
-            scaler=Scaler(mean, std),
+            scaler=Scaler(mean, std).with_known(header.schema.known),
             schema=header.schema,
             validation=_unpack(content, config) if "validation_rows" in content else None,
             intervals=header.intervals,
@@ -154,6 +157,8 @@ def _pack(windows: Windows) -> dict[str, Any]:
         "validation_rows": torch.tensor(windows.values, dtype=torch.float32),
         "validation_starts": torch.tensor(windows.starts),
     }
+    if windows.known is not None:
+        content["validation_known"] = torch.tensor(windows.known)
     if windows.observed is not None:
         content["validation_observed"] = torch.tensor(windows.observed)
     if windows.places is not None:
@@ -165,6 +170,8 @@ def _pack(windows: Windows) -> dict[str, Any]:
 def _unpack(content: dict[str, Any], config: ModelConfig) -> Windows:
     rows, starts = content["validation_rows"].numpy(), content["validation_starts"].numpy()
     windows = Windows(rows, starts, config.lookback, config.horizon)
+    if "validation_known" in content:
+        windows = replace(windows, known=content["validation_known"].numpy())
     if "validation_observed" in content:
         windows = replace(windows, observed=content["validation_observed"].numpy())
     if "validation_places" in content:
@@ -224,7 +231,9 @@ def load_tensors(source: PathLike | bytes, name: str) -> Any:
 
 def keep_for_parity(windows: Windows) -> Windows:
     """A bounded stretch of the validation windows, to travel in the checkpoint."""
-    budget = _KEPT_VALUES // windows.values.shape[1]
+    budget = _KEPT_VALUES // (
+        windows.values.shape[1] + (0 if windows.known is None else windows.known.shape[1])
+    )
     length = windows.lookback + windows.horizon
     latest = windows[-_KEPT_WINDOWS:]
     # Going back from the newest window, each adds the rows that the next one does not cover.

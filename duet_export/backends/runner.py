@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Protocol, Self, runtime_checkable
 
+import numpy as np
+
 from duet_core.data.arrays import Float32
-from duet_core.data.tensors import FORECAST, Tensors
+from duet_core.data.tensors import FORECAST, HISTORY, LOWER, UPPER, Tensors
+from duet_core.errors import ParityError
 from duet_export.formats.metadata import Metadata
-from duet_export.formats.selftest import SelfTestResult
+from duet_export.formats.selftest import SelfTestResult, allowed_error
 
 BASELINE = "pytorch-literal"  # the backend that speed-ups are measured against
 
@@ -37,10 +40,28 @@ class LoadedModel:
     def forecast(self, inputs: Tensors) -> Float32:
         return self.runner(inputs)[FORECAST]
 
+    def checked_forecast(self, inputs: Tensors) -> Float32:
+        """For gates: any bounds in the graph must be those of its own forecast, or ParityError."""
+        metadata, outputs = self.metadata, self.runner(inputs)
+        scaler = metadata.scaling
+        for index, level in enumerate(metadata.levels):
+            expected = metadata.bounds(outputs[FORECAST], inputs[HISTORY], level)
+            # Both are sums of the same terms, whose rounding the larger one shows.
+            allowed = np.maximum(*(allowed_error(one, scaler) for one in expected)) * scaler.std
+            for name, bound in zip((LOWER, UPPER), expected, strict=True):
+                actual = outputs[name][:, index]
+                if not (
+                    (np.abs(actual - bound) <= allowed) | np.isnan(actual) & np.isnan(bound)
+                ).all():
+                    raise ParityError(
+                        f"the graph's {name} bound at {level:g}% is not its forecast's"
+                    )
+        return outputs[FORECAST]
+
     def self_test(self) -> SelfTestResult:
         test, limits = self.metadata.self_test, self.metadata.limits
         max_rms = limits.max_rms if limits else None
-        return test.judge(self.forecast(test.inputs()), self.metadata.scaling, max_rms)
+        return test.judge(self.checked_forecast(test.inputs()), self.metadata.scaling, max_rms)
 
     def __enter__(self) -> Self:
         return self

@@ -14,6 +14,9 @@ _GRAPH = options.stack(
     click.option("--threshold", type=float, help="The channel mask's threshold.  [default: 0.5]"),
     click.option("--max-mse-increase", type=float, help="fp16 and int8: percent.  [default: 0.5]"),
     click.option("--max-rms", type=float, help="fp16 and int8: from fp32.  [default: 0.03]"),
+    click.option(
+        "--level", type=float, multiple=True, help="Give bounds at this percent; repeatable."
+    ),
     options.data,
 )
 

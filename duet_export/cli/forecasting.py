@@ -5,10 +5,12 @@ from typing import Any
 
 import click
 
+from duet_core.errors import ConfigError
+from duet_core.files import check_writable, write_whole
 from duet_core.tables.options import TableOptions
 from duet_export.cli import options
 from duet_export.cli.console import emit, note, write_stdout
-from duet_export.cli.printing import evaluation_lines
+from duet_export.cli.scores import evaluation_lines
 
 
 @click.command()
@@ -16,6 +18,7 @@ from duet_export.cli.printing import evaluation_lines
 @click.argument("data")
 @options.output("The forecast to write.  [default: stdout]")
 @click.option("--format", "form", type=click.Choice(["csv", "tsv", "parquet", "json"]))
+@click.option("--future", metavar="TABLE", help="The known columns for the times to forecast.")
 @click.option("--horizon", type=int, help="Steps to forecast; past the model's own, it rolls on.")
 @options.stack(options.level, options.target, options.plot, options.device, options.threads)
 @options.table
@@ -24,6 +27,7 @@ def predict(
     data: str,
     output: str | None,
     form: str | None,
+    future: str | None,
     horizon: int | None,
     level: tuple[float, ...],
     target: list[str] | None,
@@ -32,7 +36,6 @@ def predict(
     **where: Any,
 ) -> None:
     """Forecast past the end of a table (a path, or - for stdin)."""
-    from duet_core.files import check_writable, write_whole
     from duet_core.tables.writer import choose_format, encode
     from duet_export.backends.registry import open_model
     from duet_export.runtime.frames import Request, forecast_table
@@ -40,13 +43,13 @@ def predict(
     output = None if output == "-" else output
     form = choose_format(output, form)
     if output:
-        check_writable(output, model, data)
+        check_writable(output, model, data, future)
     if plot:
         from duet_export.cli import plots
 
-        plots.check_plot(plot, model, data, output)
+        plots.check_plot(plot, model, data, future, output)
     with open_model(model, **where) as loaded:
-        result = forecast_table(loaded, data, table, Request(horizon, list(level), target))
+        result = forecast_table(loaded, data, table, Request(horizon, list(level), target, future))
     content = encode(result.frame(), form)
     if plot:
         plots.plot_forecast(result, plot)
@@ -61,6 +64,8 @@ def predict(
 @click.argument("model")
 @click.argument("data")
 @click.option("--part", type=click.Choice(["test", "validation", "train", "all"]), default="test")
+@options.from_time
+@click.option("--forecasts", metavar="FILE", help="Also write every forecast beside its outcome.")
 @click.option("--season", type=int, help="Rows in a season.  [default: from the frequency]")
 @click.option(
     "--by",
@@ -82,10 +87,15 @@ def evaluate(
         from duet_export.cli import plots
 
         plots.check_plot(plot, model, data)
-    scope = Scope(**{key: given[key] for key in ("part", "split", "rows", "target")})
+    if given["forecasts"]:
+        check_writable(given["forecasts"], model, data, plot)
+    scope = Scope(**{key: given[key] for key in ("part", "split", "rows", "target", "from_time")})
     with open_model(model, given["device"], given["threads"]) as loaded:
         selection = select(loaded.metadata, data, given["table"], scope)
-        report = score(loaded, selection, given["level"] or None, given["season"]).as_dict()
+        if "entity" in by and selection.table.ids is None:
+            raise ConfigError("--by entity needs a panel: name its column with --id-column")
+        level, season = given["level"] or None, given["season"]
+        report = score(loaded, selection, level, season, given["forecasts"]).as_dict()
         if plot:
             plots.plot_evaluation(report, selection, loaded.forecast, plot)
     emit(report, as_json, partial(evaluation_lines, by=by))

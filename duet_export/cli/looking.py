@@ -26,7 +26,7 @@ from duet_export.cli.printing import bench_lines, inspection_lines
 def inspect(
     model: str, data: str | None, plot: str | None, as_json: bool, table: TableOptions
 ) -> None:
-    """Print what a file holds and, with --data, how the model routes and masks."""
+    """Print what a file holds and, with --data, what the model decides and relies on."""
     from duet_export.formats.file import ModelFile
     from duet_export.workflows.inspect import inspect as run
 
@@ -40,7 +40,7 @@ def inspect(
         plots.check_plot(plot, model, data)
     report = run(ModelFile.read(model), data, table).as_dict()
     if plot:
-        plots.plot_decisions(report["decisions"], plot)
+        plots.plot_inspection(report, plot)
     emit(report, as_json, inspection_lines)
 
 

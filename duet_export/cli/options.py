@@ -33,7 +33,7 @@ def _delimiter(_: click.Context, __: click.Parameter, given: str | None) -> str 
 
 _TABLE = stack(
     click.option("--time-column", metavar="NAME", help="The column of times."),
-    click.option("--id-column", metavar="NAME", help="The column that names a panel's entities."),
+    click.option("--id-column", metavar="A[,B]", help="The columns that name a panel's entities."),
     names("--columns", "The channels to use."),
     names("--exclude", "Columns to leave out."),
     click.option("--series-column", metavar="NAME", help="A long table's column of channel names."),
@@ -53,6 +53,19 @@ _TABLE = stack(
     click.option("--decimal", type=click.Choice(CHOICES["decimal"]), help="The decimal mark."),
     click.option("--delimiter", metavar="CHAR", callback=_delimiter, help="One character, or tab."),
     click.option("--header-row", type=int, metavar="LINE", help="The line of column names."),
+    click.option("--missing", multiple=True, metavar="VALUE", help="Stands for a gap; repeatable."),
+    click.option(
+        "--time-format", metavar="FORMAT", help="As in strftime; or steps, or spreadsheet."
+    ),
+    click.option("--hour-ending", is_flag=True, help="Hour 1 runs from 00:00 to 01:00."),
+    click.option(
+        "--times-across", is_flag=True, help="A row for each series, a column for each time."
+    ),
+    click.option(
+        "--resample", metavar="STEP[:HOW]", help="Snap to STEP; or bin by mean, sum or last."
+    ),
+    click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
+    click.option("--other-category", is_flag=True, help='Take an unseen category as "other".'),
     click.option("--encoding", metavar="NAME", help="The text encoding.  [default: utf-8]"),
 )
 
@@ -77,6 +90,7 @@ threads = click.option("--threads", type=click.IntRange(1), help="CPU threads.  
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 data = click.option("--data", metavar="TABLE", help="A table of real rows.")
 plot = click.option("--plot", metavar="FILE", help="Also draw a picture (png, svg or pdf).")
+from_time = click.option("--from", "from_time", metavar="TIME", help="Score from this time on.")
 target = names("--target", "The channels to report.")
 level = click.option(
     "--level", type=float, multiple=True, help="An interval in percent; repeatable."

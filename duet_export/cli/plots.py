@@ -15,7 +15,7 @@ from duet_core.files import PathLike, check_writable, write_whole
 from duet_export.cli.console import printable
 
 if TYPE_CHECKING:
-    from duet_export.runtime.frames import TableForecast
+    from duet_export.runtime.results import TableForecast
     from duet_export.workflows.selection import Selection
 
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
@@ -109,10 +109,19 @@ def plot_evaluation(
         bottom.legend(ncols=3, loc="lower right", bbox_to_anchor=(1, 0.95))
 
 
-def plot_decisions(found: dict[str, Any], path: PathLike) -> None:
+def plot_inspection(report: dict[str, Any], path: PathLike) -> None:
+    found, importance = report["decisions"], report.get("importance")
     names, shares = printable(found["channels"]), found["expert_share"]
-    with _figure(path, 11, 6) as figure:
-        left, right = figure.subplots(1, 2, width_ratios=(1, 2))
+    with _figure(path, 15 if importance else 11, 6) as figure:
+        ratios = (1, 2, 1.5) if importance else (1, 2)
+        left, right, *third = figure.subplots(1, len(ratios), width_ratios=ratios)
+        if importance:
+            increases = dict(list(printable(importance["mae_increase"]).items())[:30])
+            third[0].barh(list(increases), list(increases.values()), color=_FORECAST)
+            third[0].invert_yaxis()
+            third[0].set(
+                title="How much each known value matters", xlabel="rise in MAE when shuffled, %"
+            )
         left.bar([str(expert) for expert in range(len(shares))], shares, color=_FORECAST)
         left.set(title="Share of windows that each expert takes", xlabel="expert", ylim=(0, 1))
         image = right.imshow(found["attention"], vmin=0, vmax=1, cmap="Blues")

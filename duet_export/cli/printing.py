@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from duet_core.errors import ConfigError
 from duet_export.cli.console import Fields
 
 
@@ -11,7 +10,7 @@ def megabytes(size: int) -> str:
     return f"{size / 1e6:.2f} MB"
 
 
-def _table(rows: Sequence[Fields], labels: int = 1) -> str:
+def table(rows: Sequence[Fields], labels: int = 1) -> str:
     from tabulate import tabulate
 
     # The first columns hold names, which stay as they are even when they look like numbers.
@@ -90,85 +89,47 @@ def training_lines(report: Fields) -> Iterator[str]:
     )
 
 
-def _seen_line(seen: Fields | None) -> str:
-    if seen is None:
-        return "Whether the model has seen these rows is not known: it or the table lacks dates."
-    if not seen["windows"]:
-        return f"None is in rows that the model has seen, which end at {seen['validation_end']}."
-    return (
-        f"{seen['windows']:,} are in rows that the model has seen: {seen['training_windows']:,} in "
-        f"its training part (to {seen['training_end']}), and the rest in its validation part (to "
-        f"{seen['validation_end']})."
-    )
-
-
-def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
-    def figures(scores: Fields) -> Fields:
-        return {key: scores[key] for key in ("mse", "mae", "raw_mse", "raw_mae")}
-
-    start, end = report["period"]
-    yield f"{report['windows']:,} {report['part']} windows, {start} to {end} (mse, mae: scaled)"
-    yield _seen_line(report["seen"])
-    contenders = {"model": report} | report["baselines"]
-    yield _table([{"": name.replace("_", " ")} | figures(one) for name, one in contenders.items()])
-    intervals = report["intervals"]
-    if intervals:
-        keys = {"coverage %": "coverage", "width": "width", "raw_width": "raw_width"}
-        yield _table(
-            [
-                {"interval": f"{n}%"} | {k: one[keys[k]] for k in keys}
-                for n, one in intervals.items()
-            ]
-        )
-    if "channel" in by or (not by and 1 < len(report["channels"]) <= 30):
-        rows = [{"channel": name} | scores for name, scores in report["channels"].items()]
-        for row in rows:
-            for level, one in intervals.items():
-                held = one["channels"][row["channel"]]
-                row |= {f"% within {level}": held["coverage"], f"width {level}": held["width"]}
-        yield _table(rows)
-    if "step" in by:
-        steps = report["steps"]["model"]
-        count = len(steps["mse"])
-        yield _table([{"step": n + 1} | {k: v[n] for k, v in steps.items()} for n in range(count)])
-    if "entity" in by:
-        if "entities" not in report:
-            raise ConfigError("--by entity needs a panel: name its column with --id-column")
-        yield _table([{"entity": name} | one for name, one in report["entities"].items()])
-
-
 def inspection_lines(report: Fields) -> Iterator[str]:
     def shown(value: Any) -> str:
         if isinstance(value, dict):
-            return ", ".join(f"{key} {shown(one)}" for key, one in value.items() if one is not None)
+            return ", ".join(
+                f"{key} {shown(one)}" for key, one in value.items() if one not in (None, [])
+            )
         if isinstance(value, list | tuple):
+            if value and isinstance(value[0], dict):  # the known values, one to a line
+                return "".join(f"\n    {shown(one)}" for one in value)
             rest = f" and {len(value) - 30:,} more" if len(value) > 30 else ""
             return ", ".join(map(shown, value[:30])) + rest
         return f"{value:.6g}" if isinstance(value, float) else str(value)
 
     for key, value in report.items():
-        if isinstance(value, dict) and key != "decisions":
+        if key in ("decisions", "importance"):
+            continue
+        if isinstance(value, dict):
             yield f"{key}:"
-            yield from (f"  {k}: {shown(one)}" for k, one in value.items() if one is not None)
-        elif value is not None and key != "decisions":
+            yield from (f"  {k}: {shown(one)}" for k, one in value.items() if one not in (None, []))
+        elif value not in (None, []):
             yield f"{key}: {shown(value)}"
     if found := report.get("decisions"):
         yield f"\non {found['windows']:,} windows:"
         experts = enumerate(zip(found["expert_share"], found["expert_weight"], strict=True))
-        yield _table([{"expert": n, "share": s, "mean gate": w} for n, (s, w) in experts])
+        yield table([{"expert": n, "share": s, "mean gate": w} for n, (s, w) in experts])
         names, rows = found["channels"], []
         for index, shares in enumerate(found["attention"][:30]):
             ranked = sorted(set(range(len(names))) - {index}, key=lambda other: -shares[other])
             most = [f"{names[other]} {shares[other]:.0%}" for other in ranked[:3] if shares[other]]
             rows.append({"channel": names[index], "attends most to": ", ".join(most)})
-        yield _table(rows, 2)
+        yield table(rows, 2)
+    if found := report.get("importance"):
+        yield f"\nthe MAE on {found['windows']:,} windows, when a known value is another window's:"
+        yield table([{"known": name, "rises by %": n} for name, n in found["mae_increase"].items()])
 
 
 def bench_lines(report: Fields) -> Iterator[str]:
     machine, rows = report["machine"], report["rows"]
     yield f"{machine['cpu']}, {machine['threads']} threads; GPU: {machine['gpu'] or 'none'}"
     on_gpu = any("device_p50_ms" in row for row in rows)
-    yield _table(
+    yield table(
         [
             {key: row[key] for key in ("model", "backend", "device", "precision", "batch")}
             | {f"p{n} ms": row[f"p{n}_ms"] for n in (50, 95, 99)}

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from duet_core.errors import OutputError
-from duet_export.cli import options
+from duet_core.errors import ConfigError, OutputError
+from duet_export.cli import options, settings
 from duet_export.cli.console import emit, note
 from duet_export.cli.printing import training_lines
 
@@ -14,36 +14,34 @@ from duet_export.cli.printing import training_lines
 @click.command()
 @options.output("The table to write.", default="sample.csv", show_default=True)
 @click.option("--rows", type=click.IntRange(1, 10**6), default=6000, show_default=True)
-def sample(output: str, rows: int) -> None:
+@click.option("--known", is_flag=True, help="Write one with columns that are known ahead.")
+@click.option("--future", metavar="PATH", help="With --known: also write the next week's.")
+def sample(output: str, rows: int, known: bool, future: str | None) -> None:
     """Write a made-up hourly table to try things on."""
-    from duet_core.files import write_whole
-    from duet_core.tables.sample import sample_table
+    from duet_core.files import check_writable, write_whole
+    from duet_core.tables.sample import known_sample, sample_table
     from duet_core.tables.writer import choose_format, encode
 
-    content = encode(sample_table(rows), choose_format(output, None))
-    if Path(output).is_file() and Path(output).read_bytes() != content:
-        raise OutputError(f"{output} exists and holds something else; choose another with -o")
-    write_whole(output, content)
-    note(f"wrote {output}")
+    if future and not known:
+        raise ConfigError("--future writes known columns, so it needs --known")
+    if future:
+        check_writable(future, output)
+    frames = known_sample(rows) if known else (sample_table(rows),)
+    pairs = zip(filter(None, (output, future)), frames, strict=False)
+    contents = {path: encode(frame, choose_format(path, None)) for path, frame in pairs}
+    for path, content in contents.items():
+        if Path(path).is_file() and Path(path).read_bytes() != content:
+            raise OutputError(f"{path} exists and holds something else; choose another name")
+    for path, content in contents.items():
+        write_whole(path, content)
+        note(f"wrote {path}")
 
 
 @click.command()
 @click.argument("data")
-@options.output("The checkpoint to write.", default="ckpt.pt", show_default=True)
-@click.option("--lookback", type=int, help="Rows of history that a forecast reads.")
-@click.option("--horizon", type=int, help="Steps to forecast.")
-@click.option("--config", metavar="FILE", help="JSON settings, in our names or the authors'.")
-@click.option("--recipe", type=click.Choice(["default", "authors"]), default="default")
-@click.option("--epochs", type=int, help="The most epochs to run.")
-@click.option("--patience", type=int, help="Stop after this many epochs without progress.")
-@click.option("--batch-size", type=int)
-@click.option("--learning-rate", type=float)
-@click.option("--seed", type=int)
-@click.option("--mixed-precision", is_flag=True, default=None, help="Use bfloat16 on a GPU.")
-@click.option("--init", metavar="CKPT", help="Fine-tune this checkpoint.")
+@settings.training
 @click.option("--resume", is_flag=True, help="Continue the run in the output checkpoint.")
-@options.names("--target", "The channels that early stopping watches and forecasts report.")
-@options.stack(options.split, options.device, options.threads, options.as_json, options.table)
+@options.table
 def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> None:
     """Train on a table (a path, or - for stdin) and write a checkpoint."""
     import torch

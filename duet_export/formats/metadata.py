@@ -8,16 +8,18 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from duet_core.config import ModelConfig
+from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.features import levels_of
 from duet_core.data.intervals import Intervals
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
-from duet_core.data.tensors import FORECAST, HISTORY
+from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, LOWER, UPPER
 from duet_core.errors import ModelFileError
 from duet_export.formats.checksum import Checksum, sealed
 from duet_export.formats.selftest import SelfTest
-from duet_export.formats.signature import Signature
+from duet_export.formats.signature import Shapes, Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)
 METADATA_KEY = "duet_export"
 MAX_BATCH = 65_536
 
@@ -52,7 +54,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
 
 class Metadata(Struct, frozen=True, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     written_by: str
     model: ModelConfig
     table: Schema
@@ -64,6 +66,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     distance_floor: Annotated[float, Meta(gt=0)] | None = None  # None in the first release's files
     limits: Limits | None = None
     intervals: Intervals | None = None
+    levels: tuple[float, ...] = ()  # of the bounds that the graph gives
     self_test: SelfTest
     engine: EngineInfo | None = None
     checksum: Checksum | None = None  # last, so that its digits end the file
@@ -81,19 +84,40 @@ class Metadata(Struct, frozen=True, kw_only=True):
             cells = len(self.intervals.levels) * config.horizon * config.channels
             if len(self.intervals.quantiles) != 4 * cells:
                 raise ValueError("the intervals do not fit the model's sizes")
+        if levels_of(self.table.known) != config.known_levels:
+            raise ValueError("the known values and the sizes disagree")
+        if self.levels and self.intervals is None:
+            raise ValueError("it has bounds, and no intervals")
         self.self_test.check_sizes(config)
+        needs_2 = config.needs_format_2 or self.table.needs_format_2 or self.levels
+        msgspec.structs.force_setattr(self, "format_version", 2 if needs_2 else 1)
 
     @property
     def scaling(self) -> Scaler:
-        return Scaler(np.array(self.scaler.mean), np.array(self.scaler.std))
+        return Scaler(np.array(self.scaler.mean), np.array(self.scaler.std)).with_known(
+            self.table.known
+        )
 
     @property
     def signature(self) -> Signature:
         config = self.model
-        return Signature(
-            inputs={HISTORY: (config.lookback, config.channels)},
-            outputs={FORECAST: (config.horizon, config.channels)},
-        )
+        inputs: Shapes = {HISTORY: (config.lookback, config.channels)}
+        outputs: Shapes = {FORECAST: (config.horizon, config.channels)}
+        if self.table.known:
+            inputs[KNOWN] = (config.lookback + config.horizon, len(self.table.known))
+        if self.levels:
+            outputs |= dict.fromkeys((LOWER, UPPER), (len(self.levels), *outputs[FORECAST]))
+        return Signature(inputs, outputs)
+
+    def bounds(
+        self, forecast: Floats, history: Floats, level: float, observed: Booleans | None = None
+    ) -> tuple[Floats, Floats]:
+        """Around `forecast`, which may stop short of the horizon. NaN where there are none."""
+        assert self.intervals is not None
+        half = self.intervals.half_width(history, np.array(self.scaler.std), level, observed)
+        half = half[:, : forecast.shape[1]]
+        lower = forecast - half
+        return (np.maximum(lower, 0) if self.model.non_negative else lower), forecast + half
 
     def to_file(self, around: Callable[[bytes], bytes] = bytes) -> bytes:
         """A whole file with its checksum. `around` puts the JSON at the end of what else it has."""
@@ -109,10 +133,10 @@ class Metadata(Struct, frozen=True, kw_only=True):
     def from_json(cls, text: str | bytes, name: str) -> "Metadata":
         try:
             version = msgspec.json.decode(text, type=_Version).format_version
-            if version != FORMAT_VERSION:
+            if version not in FORMAT_VERSIONS:
                 raise ModelFileError(
-                    f"{name} has metadata format {version}, and this release reads format "
-                    f"{FORMAT_VERSION}. Upgrade duet-export"
+                    f"{name} has metadata format {version}, and this release reads up to "
+                    f"format {FORMAT_VERSIONS[-1]}. Upgrade duet-export"
                 )
             return msgspec.json.decode(text, type=cls)
         except (msgspec.DecodeError, UnicodeError) as error:

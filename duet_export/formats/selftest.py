@@ -6,7 +6,7 @@ from msgspec import Struct
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Float32, Floats
 from duet_core.data.scaler import Scaler
-from duet_core.data.tensors import HISTORY, join
+from duet_core.data.tensors import HISTORY, KNOWN, join
 from duet_core.errors import ParityError
 from duet_export.formats.reports import Report
 
@@ -26,15 +26,19 @@ class SelfTestResult(Report, frozen=True):
     tolerance_used: float
 
 
-class Factors(Struct, frozen=True):
+class Factors(Struct, frozen=True, omit_defaults=True):
     """A window as a sum of outer products, which keeps it small at any number of channels."""
 
     time: list[list[float]]  # [factors, lookback]
     channel: list[list[float]]  # [factors, channels]
+    known: list[list[float]] | None = None  # [lookback + horizon, features], as it is
 
     def inputs(self) -> dict[str, Float32]:
         products = (np.outer(t, c) for t, c in zip(self.time, self.channel, strict=True))
-        return {HISTORY: np.asarray(sum(products), np.float32)[None]}
+        inputs = {HISTORY: np.asarray(sum(products), np.float32)[None]}
+        if self.known is not None:
+            inputs[KNOWN] = np.array([self.known], np.float32)
+        return inputs
 
 
 class SelfTest(Struct, frozen=True, kw_only=True):
@@ -43,11 +47,14 @@ class SelfTest(Struct, frozen=True, kw_only=True):
     forecast: bytes  # little-endian float32 [windows, steps, channels]
 
     def check_sizes(self, config: ModelConfig) -> None:
+        rows, features = config.lookback + config.horizon, len(config.known_levels)
+        row_lengths = [features] * rows if features else []
         sound = (
             0 < len(self.windows) <= _MAX_WINDOWS
             and all(0 < len(w.time) == len(w.channel) <= _MAX_FACTORS for w in self.windows)
             and {len(t) for w in self.windows for t in w.time} == {config.lookback}
             and {len(c) for w in self.windows for c in w.channel} == {config.channels}
+            and all(list(map(len, w.known or ())) == row_lengths for w in self.windows)
             and len(self.steps) > 0
             and all(0 <= step < config.horizon for step in self.steps)
             and len(self.forecast) == 4 * len(self.windows) * len(self.steps) * config.channels

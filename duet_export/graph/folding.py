@@ -28,6 +28,7 @@ def fold(checkpoint: "Checkpoint") -> Folded:
         "revin.inverse_gain": 1 / (trained["revin.gain"][:, None] + GAIN_EPSILON),
         **_experts(trained, config),
     }
+    folded |= {key: value for key, value in trained.items() if key.startswith("known.")}
     head, bias = trained["head.weight"], trained["head.bias"]
     if config.channels > 1:
         folded["mask.metric"] = trained["mask.metric"]

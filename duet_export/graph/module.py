@@ -14,7 +14,9 @@ from duet_core.model.constants import (
     NORM_EPSILON,
     VARIANCE_EPSILON,
 )
+from duet_core.model.known import Known
 from duet_core.model.mask import gram_distances
+from duet_core.model.revin import Moments, centre
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.folding import Folded, half_fourier, rank_matrix, score_lift, split_mean
 from duet_export.graph.sizes import FLOAT32_CHANNELS
@@ -43,6 +45,13 @@ class FoldedDuet(nn.Module):
             "order": np.arange(config.experts),
             "far": np.eye(config.channels) * 1e38,
         }
+        self.known = None
+        if scaler.known is not None:
+            constants |= {"known_mean": scaler.known.mean, "known_std": scaler.known.std}
+            with torch.random.fork_rng([]):
+                self.known = Known(config).requires_grad_(False)
+            own = self.known.state_dict()
+            self.known.load_state_dict({k: torch.tensor(weights[f"known.{k}"].T) for k in own})
         self.very_wide = config.channels > FLOAT32_CHANNELS
         constants |= {"exact.mean": scaler.mean, "exact.std": scaler.std}
         in_float64 = ("fourier", "mask.metric", "exact.mean", "exact.std") if self.very_wide else ()
@@ -58,26 +67,41 @@ class FoldedDuet(nn.Module):
         bias = getattr(self, f"{name}.bias".replace(".", "_"), None)
         return functional.linear(rows, self._get(f"{name}.weight").T, bias)
 
-    def forward(self, history: Tensor) -> dict[str, Tensor]:
+    def forward(self, history: Tensor, known: Tensor | None = None) -> dict[str, Tensor]:
         config, get = self.config, self._get
         series = ((history - get("high") - get("low")) / get("std")).mT.contiguous()
         gates = self._route(series if config.channel_independent else series.mean(1, keepdim=True))
-        first = history[:, :1]  # counting from it keeps a quiet channel exact
-        changes = ((history - first) / get("std")).mT
-        variance, mean = torch.var_mean(changes, -1, correction=0, keepdim=True)
-        spread = (variance + VARIANCE_EPSILON).sqrt()
-
-        normalised = (changes - mean) * (get("revin.gain") / spread) + get("revin.shift")
-        outputs = self._dense(normalised, "experts").unflatten(-1, (config.experts, config.width))
-        tokens = ((outputs + get("experts.offsets")[: config.experts]) * gates[..., None]).sum(-2)
+        mask = None
         if config.channels > 1:
             mask = self._mask(self._scaled_exactly(history) if self.very_wide else series)
+        first = history[:, :1]  # counting from it keeps a quiet channel exact
+        changes = ((history - first) / get("std")).mT
+        if self.known is None or known is None:
+            change = self._duet(changes, gates, mask)
+        else:
+            centred, moments = centre(changes)
+            effects = self.known.effects((known - get("known_mean")) / get("known_std"))
+            own = centred / moments.spread
+            plain = self.known.remove(own, effects)
+            window = Moments(moments.mean + series[..., :1], moments.spread)
+            change = self.known.restore(self._duet(plain, gates, mask), effects, window, own, plain)
+            change = change * moments.spread + moments.mean
+        forecast = change.mT * get("std") + first
+        return {FORECAST: forecast.clamp(min=0) if config.non_negative else forecast}
+
+    def _duet(self, series: Tensor, gates: Tensor, mask: Tensor | None) -> Tensor:
+        config, get = self.config, self._get
+        variance, mean = torch.var_mean(series, -1, correction=0, keepdim=True)
+        spread = (variance + VARIANCE_EPSILON).sqrt()
+        normalised = (series - mean) * (get("revin.gain") / spread) + get("revin.shift")
+        outputs = self._dense(normalised, "experts").unflatten(-1, (config.experts, config.width))
+        tokens = ((outputs + get("experts.offsets")[: config.experts]) * gates[..., None]).sum(-2)
+        if mask is not None:
             for index in range(config.layers):
                 tokens = self._layer(f"layer{index}", tokens, mask)
             tokens = functional.layer_norm(tokens, [config.width], eps=NORM_EPSILON)
-
         plain = (self._dense(tokens, "head") - get("revin.shift")) * get("revin.inverse_gain")
-        return {FORECAST: (plain * spread + mean).mT * get("std") + first}
+        return plain * spread + mean
 
     def _scaled_exactly(self, history: Tensor) -> Tensor:
         return ((history.double() - self._get("exact.mean")) / self._get("exact.std")).mT

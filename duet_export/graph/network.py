@@ -1,18 +1,35 @@
 """The folded model as ONNX nodes, from raw history to raw forecast."""
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx
 
 from duet_core.config import ModelConfig
-from duet_core.data.tensors import FORECAST, HISTORY
+from duet_core.data.tensors import FORECAST, HISTORY, LOWER, UPPER
 from duet_core.model.constants import VARIANCE_EPSILON
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import split_mean
+from duet_export.graph.known import KnownWriter
 from duet_export.graph.mask import channel_mask
 from duet_export.graph.precision import Float32Layers
 from duet_export.graph.router import route
 from duet_export.graph.transformer import transform
+
+
+class _Moments(NamedTuple):
+    centred: Value
+    mean: Value
+    variance: Value
+    spread: Value
+
+
+def _moments(series: Value) -> _Moments:
+    mean = series.reduce("Mean")
+    centred = series - mean
+    variance = (centred * centred).reduce("Mean")
+    return _Moments(centred, mean, variance, (variance + VARIANCE_EPSILON).sqrt())
 
 
 def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
@@ -28,31 +45,66 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
         # RevIN would magnify any rounding there 300 times.
         first = raw.slice(2, 0, 1)
         high, low = split_mean(mean)
-        changes = (raw - first) * (1 / std)
-        series = changes + (first - high - low) * (1 / std)
+        changes, level = (raw - first) * (1 / std), (first - high - low) * (1 / std)
+        series = changes + level
     with graph.scope("router"):
         gates = route(layers, config, series)
+    with graph.scope("mask"):
+        mask = channel_mask(layers, metadata, raw, series) if config.channels > 1 else None
     with graph.scope("revin"):
-        mean_change = changes.reduce("Mean")
-        centred = changes - mean_change
-        spread = ((centred * centred).reduce("Mean") + VARIANCE_EPSILON).sqrt()
-    with graph.scope("experts"):
-        tokens = _experts(layers, config, centred, spread, gates)
+        window = _moments(changes)
 
-    if config.channels > 1:
-        with graph.scope("mask"):
-            mask = channel_mask(layers, metadata, raw, series)
+    if not config.known_levels:
+        normalised, slope, offset = _duet(layers, config, window, gates, mask)
+    else:
+        with graph.scope("known"):
+            known, own = KnownWriter(layers, metadata), window.centred / window.spread
+            plain = known.remove(own)
+            normalised, slope, offset = _duet(layers, config, _moments(plain), gates, mask)
+            summary = window.mean + level, window.spread, own, plain
+            normalised = known.restore(normalised * slope + offset, *summary)
+        slope, offset = window.spread, window.mean
+
+    with graph.scope("output"):
+        # RevIN and the scaler are undone together, as one slope and one offset a channel.
+        forecast = (normalised * (slope * std) + (offset * std + first)).transpose(0, 2, 1)
+        outputs = {FORECAST: _clipped(forecast, config)}
+        if metadata.levels:
+            outputs |= _bounds(metadata, outputs[FORECAST], window.variance)
+    return graph.model(metadata.signature, outputs)
+
+
+def _duet(
+    layers: Float32Layers, config: ModelConfig, window: _Moments, gates: Value, mask: Value | None
+) -> tuple[Value, Value, Value]:
+    """The head's output, and the slope and offset that undo RevIN."""
+    graph = layers.graph
+    with graph.scope("experts"):
+        tokens = _experts(layers, config, window.centred, window.spread, gates)
+    if mask is not None:
         with graph.scope("transformer"):
             tokens = transform(layers, config, tokens, mask)
-
     with graph.scope("head"):
         normalised = layers.dense(tokens, "head").cast(np.float32)
-        normalised = normalised.reshape(-1, config.channels, config.horizon)
-        # RevIN and the scaler are undone together, as one slope and one offset a channel.
-        slope = spread * layers.exact("revin.inverse_gain")
-        offset = (mean_change - slope * layers.exact("revin.shift")) * std + first
-        forecast = (normalised * (slope * std) + offset).transpose(0, 2, 1)
-    return graph.model(metadata.signature, {FORECAST: forecast})
+        slope = window.spread * layers.exact("revin.inverse_gain")
+        offset = window.mean - slope * layers.exact("revin.shift")
+        return normalised.reshape(-1, config.channels, config.horizon), slope, offset
+
+
+def _clipped(raw: Value, config: ModelConfig) -> Value:
+    # Not Relu or Max, which some runtimes let turn a NaN into zero.
+    return (raw + raw.op("Abs")) * 0.5 if config.non_negative else raw
+
+
+def _bounds(metadata: Metadata, forecast: Value, variance: Value) -> dict[str, Value]:
+    """`[batch, levels, horizon, channels]`, as `Metadata.bounds` gives them."""
+    config, intervals = metadata.model, metadata.intervals
+    assert intervals is not None
+    quantiles = np.stack([intervals.quantile(level, config.channels) for level in metadata.levels])
+    spread = (variance.sqrt() + intervals.floor).reshape(-1, 1, 1, config.channels)
+    half = spread * (quantiles * metadata.scaling.std)
+    centre = forecast.reshape(-1, 1, config.horizon, config.channels)
+    return {LOWER: _clipped(centre - half, config), UPPER: centre + half}
 
 
 def _experts(

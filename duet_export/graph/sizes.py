@@ -13,6 +13,11 @@ def default_max_batch(metadata: Metadata) -> int:
     config = metadata.model
     pairs = config.channels**2
     per_row = max(config.lookback, config.experts * config.width, config.ff_width)
+    if config.known_levels:
+        one_hot = (config.lookback + config.horizon) * max(
+            sum(config.known_levels), config.known_width
+        )
+        per_row = max(per_row, config.horizon * config.known_width, one_hot // config.channels)
     tensors = [config.channels * per_row, pairs * max(config.heads, 2)]
     if metadata.distances != "gram" and not metadata.split_distances:
         tensors.append(min(pairs * config.bins, DIFFERENCES_AT_ONCE))

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from msgspec import UNSET, UnsetType
 
-from duet_core.data.tensors import chunks
+from duet_core.data.tensors import KNOWN, chunks
 from duet_core.errors import ParityError
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
@@ -70,6 +70,8 @@ class Gate(Protocol):
 def pass_gates(model: LoadedModel, gates: Sequence[Gate]) -> GateReport:
     """Hold `model` to each gate, and then to its own self-test."""
     figures = [gate.check(model) for gate in gates]
+    if model.metadata.table.known:
+        _check_invalid_known(model)
     return GateReport(
         parity=next((one for one in figures if isinstance(one, Parity)), UNSET),
         accuracy=next((one for one in figures if isinstance(one, Accuracy)), UNSET),
@@ -78,10 +80,19 @@ def pass_gates(model: LoadedModel, gates: Sequence[Gate]) -> GateReport:
     )
 
 
+def _check_invalid_known(model: LoadedModel) -> None:
+    """An optimiser that drops the check would let a wrong category pass as no category."""
+    inputs = probes.ordinary(model.metadata, 3, seed=4).inputs
+    inputs[KNOWN][0, 0, 0] = np.nan
+    inputs[KNOWN][1, -1, -1] = -1 if model.metadata.table.known[-1].categories else np.inf
+    if np.isnan(model.forecast(inputs)).mean((1, 2)).tolist() != [1, 1, 0]:
+        raise ParityError("an invalid known value must give NaN in its own window, and only there")
+
+
 def check_finite(model: LoadedModel) -> None:
     odd, precision = probes.degenerate(model.metadata), model.metadata.precision
     for name, window in zip(odd.names, chunks(odd.inputs, 1), strict=True):
-        if not all(np.isfinite(output).all() for output in model.runner(window).values()):
+        if not np.isfinite(model.checked_forecast(window)).all():
             raise ParityError(f"{precision} gives a value that is not finite on {name}")
 
 

@@ -89,7 +89,7 @@ class ReducedGate:
         scored, distances = 0, np.zeros(len(std))
         for batch in self.windows.batches():
             inputs, outcomes = batch.inputs(), batch.outcomes()
-            actual = model.forecast(inputs).astype(np.float64)
+            actual = model.checked_forecast(inputs).astype(np.float64)
             reference = self.fp32.forecast(inputs).astype(np.float64)
             if not np.isfinite(actual).all():
                 raise ParityError(

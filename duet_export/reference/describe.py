@@ -9,6 +9,7 @@ from duet_export.formats.metadata import Metadata, ScalerValues
 from duet_export.formats.selftest import Factors, SelfTest
 from duet_export.reference.flips import near_boundary
 from duet_export.reference.oracle import Oracle
+from duet_export.reference.probes import ordinary_known
 
 _PATTERNS = 4
 _VALUES = 100_000  # of stored forecasts
@@ -47,11 +48,15 @@ def _safe_window(oracle: Oracle, generator: np.random.Generator) -> tuple[Factor
     time = np.vstack([np.ones(config.lookback), patterns]).round(3)
     loadings = generator.normal(0, 0.35, (len(time), config.channels))
 
+    known = None
+    if scaler.known is not None:
+        known = scaler.known.unscale(ordinary_known(config, 1, generator)[0]).tolist()
+
     attempts = []
     for _ in range(_ATTEMPTS):
         raw = loadings * scaler.std
         raw[0] += scaler.mean
-        factors = Factors(time.tolist(), raw.tolist())
+        factors = Factors(time.tolist(), raw.tolist(), known)
         truth = oracle.truth(factors.inputs())
         close = list(near_boundary(truth, config.threshold))
         attempts.append((min((flip.margin for flip in close), default=1), factors, truth.forecast))

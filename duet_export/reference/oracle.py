@@ -9,7 +9,7 @@ from torch import Tensor
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.data.tensors import Tensors, chunks
 from duet_core.model.duet import Output, Overrides
-from duet_core.model.eager import scaled_inputs
+from duet_core.model.eager import scaled_inputs, to_raw
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.reference.probes import Probes, raw_inputs
 from duet_export.reference.shortlist import ShortlistMask
@@ -48,7 +48,7 @@ class Oracle:
     @torch.inference_mode()
     def _run(self, inputs: Tensors, given: Overrides) -> tuple[Floats, Output]:
         output = self._model(**scaled_inputs(self._model, self.scaler, inputs), given=given)
-        return self.scaler.unscale(output.forecast.numpy()), output
+        return to_raw(self._model, self.scaler, output.forecast), output
 
     def forecasts(self, inputs: Tensors) -> tuple[Floats, Booleans]:
         """The raw forecasts of a batch, and which experts it reached."""
@@ -59,6 +59,8 @@ class Oracle:
             config.experts * config.width,
             config.ff_width,
         )
+        if config.known_levels:
+            widest = max(widest, (config.lookback + config.horizon) * config.known_width)
         parts, reached = [], np.zeros(config.experts, bool)
         for chunk in chunks(inputs, max(_CHUNK_VALUES // (config.channels * widest), 1)):
             forecast, output = self._run(chunk, Overrides())

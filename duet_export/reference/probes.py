@@ -7,7 +7,7 @@ import numpy as np
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Float32, Floats
 from duet_core.data.scaler import Scaler
-from duet_core.data.tensors import HISTORY, Tensors, join
+from duet_core.data.tensors import HISTORY, KNOWN, Tensors, join
 from duet_export.formats.metadata import Metadata
 
 HUGE_SPIKE = "a spike of 3,000"  # in the first channel
@@ -25,7 +25,19 @@ class Probes:
 
 def raw_inputs(config: ModelConfig, scaler: Scaler, history: Floats) -> dict[str, Float32]:
     """Every input of a model, around this scaled history."""
-    return {HISTORY: scaler.unscale(history).astype(np.float32)}
+    inputs = {HISTORY: scaler.unscale(history).astype(np.float32)}
+    if scaler.known is not None:
+        known = ordinary_known(config, len(history), np.random.default_rng(6))
+        inputs[KNOWN] = scaler.known.unscale(known).astype(np.float32)
+    return inputs
+
+
+def ordinary_known(config: ModelConfig, count: int, generator: np.random.Generator) -> Floats:
+    """Scaled known values: numbers of the usual size, and valid categories."""
+    levels = np.array(config.known_levels)
+    shape = (count, config.lookback + config.horizon, len(levels))
+    categories = generator.integers(np.maximum(levels, 1), size=shape)
+    return np.where(levels > 0, categories, generator.normal(size=shape).round(2))
 
 
 def ordinary(metadata: Metadata, count: int, seed: int) -> Probes:

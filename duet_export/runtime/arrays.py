@@ -9,8 +9,9 @@ import numpy as np
 
 from duet_core.config import MAX_STEPS
 from duet_core.data.arrays import Float32
-from duet_core.data.tensors import FORECAST, HISTORY, Tensors, batch_size, select
-from duet_core.errors import ConfigError, DataError
+from duet_core.data.features import invalid
+from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, Tensors, batch_size, select
+from duet_core.errors import ConfigError, DataError, listing
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
 
@@ -38,9 +39,29 @@ def latest_rows(
             f"{lookback} rows, got {list(array.shape)}"
         )
     single = array.ndim == 2
-    if array.shape[-2] > lookback:
-        array = array[..., -lookback:, :]
-    return {HISTORY: array[None, ...] if single else array}, single
+    inputs = {HISTORY: array[..., -lookback:, :] if array.shape[-2] > lookback else array}
+    if KNOWN in given or metadata.table.known:
+        _check_known(metadata, given, steps)
+        rows = array.shape[-2]
+        inputs[KNOWN] = given[KNOWN][..., rows - lookback : rows + steps, :]
+    return {name: one[None, ...] for name, one in inputs.items()} if single else inputs, single
+
+
+def _check_known(metadata: Metadata, given: dict[str, Any], steps: int) -> None:
+    names = [feature.name for feature in metadata.table.known]
+    if not names:
+        raise DataError("this model has no known values, so it takes no known=")
+    *batch, rows, _ = given[HISTORY].shape
+    # Any other number of rows would leave in doubt which of them go with the history.
+    allowed = [
+        (*batch, rows + ahead, len(names)) for ahead in (steps, max(steps, metadata.model.horizon))
+    ]
+    if KNOWN not in given or tuple(given[KNOWN].shape) not in allowed:
+        got = list(given[KNOWN].shape) if KNOWN in given else "none"
+        raise DataError(
+            f"known= must be {list(allowed[0])}: {listing(names)} for the history's {rows} rows, "
+            f"then for the {steps} steps to forecast; got {got}"
+        )
 
 
 def _numeric(given: Any, name: str) -> Any:
@@ -103,10 +124,16 @@ def roll(
     lookback, horizon = metadata.model.lookback, metadata.model.horizon
     history = inputs[HISTORY]
     pieces: list[Any] = []
-    for _ in range(0, steps, horizon):
+    for step in range(0, steps, horizon):
         if pieces:
             history = concatenate([history, pieces[-1]], axis=1)[:, -lookback:, :]
-        pieces.append(run({HISTORY: history}))
+        piece = {HISTORY: history}
+        if KNOWN in inputs:
+            known = inputs[KNOWN][:, step : step + lookback + horizon, :]
+            # No step reads a later one's values, so those past the last may be any valid ones.
+            padding = [known[:, -1:, :]] * (lookback + horizon - known.shape[1])
+            piece[KNOWN] = concatenate([known, *padding], axis=1) if padding else known
+        pieces.append(run(piece))
     return (concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0])[:, :steps, :]
 
 
@@ -133,6 +160,17 @@ def _float32(array: Any) -> Float32:
 def _not_finite(metadata: Metadata, inputs: Tensors, number: int) -> DataError:
     """Why the first window of `inputs` has no finite forecast."""
     history = inputs[HISTORY][0]
+    if KNOWN in inputs and (wrong := invalid(inputs[KNOWN][0], metadata.table.known)).any():
+        row, column = np.unravel_index(wrong.argmax(), wrong.shape)
+        feature = metadata.table.known[column]
+        last = feature.mean + len(feature.categories) - 1
+        need = (
+            f"a whole number from {feature.mean:g} to {last:g}" if feature.categories else "finite"
+        )
+        return DataError(
+            f"known holds {inputs[KNOWN][0, row, column]:g} for {feature.name!r}, which must be "
+            f"{need} (window {number}, step {row - len(history) + 1})"
+        )
     size = np.nan_to_num(np.abs(metadata.scaling.scale(history)), nan=np.inf)
     row, channel = np.unravel_index(size.argmax(), size.shape)
     value, from_the_end = history[row, channel], row - len(history)

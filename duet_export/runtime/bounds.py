@@ -59,13 +59,15 @@ def around(
     observed: Booleans | None = None,
 ) -> tuple[Float32, Float32]:
     """Overwrites `forecast`, which becomes the upper bound. NaN where there is no interval."""
-    config, intervals, std = metadata.model, _intervals(metadata), metadata.scaling.std
+    config = metadata.model
     lower, upper = np.empty_like(forecast), forecast
     block = max(_BLOCK_VALUES // (max(config.lookback, config.horizon) * config.channels), 1)
     for start in range(0, len(forecast), block):
         span = slice(start, start + block)
         seen = None if observed is None else observed[span]
-        half = intervals.half_width(history[span], std, level, seen)[:, : forecast.shape[1]]
-        lower[span] = forecast[span] - half
-        upper[span] += half
+        lower[span], upper[span] = metadata.bounds(forecast[span], history[span], level, seen)
     return lower, upper
+
+
+def as_levels(level: float | Sequence[float] | None) -> list[float]:
+    return [] if level is None else np.ravel(level).tolist()

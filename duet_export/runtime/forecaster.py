@@ -1,6 +1,6 @@
 """The class that applications embed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from duet_core.data.arrays import Float32
-from duet_core.data.tensors import HISTORY
+from duet_core.data.tensors import HISTORY, KNOWN
 from duet_core.errors import BackendError
+from duet_core.imports import naming_extras
 from duet_export.backends.dlpack import gpu_of
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.runtime import arrays, bounds
+from duet_export.runtime.encoding import encode_known
 
 if TYPE_CHECKING:
     from duet_core.tables.options import TableOptions
@@ -62,13 +64,27 @@ class Forecaster:
     def frequency(self) -> str | None:
         return self._metadata.table.frequency
 
-    def predict(self, history: ArrayLike, horizon: int | None = None) -> Float32:
+    @property
+    def known(self) -> tuple[str, ...]:
+        """The names of the values that are known ahead, in the order of `known`'s last axis."""
+        return tuple(feature.name for feature in self._metadata.table.known)
+
+    def encode_known(
+        self, columns: Mapping[str, ArrayLike] | None = None, *, times: Any = None
+    ) -> Float32:
+        """The `known` array, from the known columns by name and, for a calendar, the times."""
+        return encode_known(self._metadata.table, {} if columns is None else columns, times)
+
+    def predict(
+        self, history: ArrayLike, horizon: int | None = None, *, known: ArrayLike | None = None
+    ) -> Float32:
         """Forecast from `[batch, rows, channels]` or `[rows, channels]`, in raw units.
 
         The last `lookback` rows are used. A `horizon` past the model's own rolls forward. A
-        DLPack array on the model's GPU stays there, and so does its forecast.
+        DLPack array on the model's GPU stays there, and so does its forecast. `known` has the
+        history's rows, and then the steps to forecast.
         """
-        given = {HISTORY: history}
+        given = _named(history, known)
         if type(history) is not np.ndarray and gpu_of(history) is not None:
             from duet_export.runtime import on_device
 
@@ -78,11 +94,16 @@ class Forecaster:
         return forecast[0] if single else forecast
 
     def predict_interval(
-        self, history: ArrayLike, level: float, horizon: int | None = None
+        self,
+        history: ArrayLike,
+        level: float,
+        horizon: int | None = None,
+        *,
+        known: ArrayLike | None = None,
     ) -> tuple[Float32, Float32]:
         """The lower and upper bounds that should hold `level` percent of outcomes."""
         bounds.check_levels(self._metadata, [level], horizon)
-        inputs, single = self._inputs({HISTORY: history}, horizon)
+        inputs, single = self._inputs(_named(history, known), horizon)
         forecast = arrays.predict(loaded_model(self), inputs, horizon)
         lower, upper = bounds.around(self._metadata, forecast, inputs[HISTORY], level)
         return (lower[0], upper[0]) if single else (lower, upper)
@@ -91,6 +112,7 @@ class Forecaster:
         self,
         frame: Any,
         *,
+        future: Any = None,
         horizon: int | None = None,
         level: float | Sequence[float] | None = None,
         target: str | Sequence[str] | None = None,
@@ -101,13 +123,16 @@ class Forecaster:
         """Forecast past the end of a pandas or Polars frame, or of the table at a path.
 
         Returns a wide frame of the same library (pandas for a path) with future timestamps.
+        `future` has the known columns for those times, unless `frame` ends in such rows.
         """
-        from duet_export.runtime import frames
+        with naming_extras():
+            from duet_core.tables.sources import is_polars
+            from duet_export.runtime import frames
 
         options = frames.table_options(table, id_column, time_column)
-        request = frames.Request(horizon, frames.as_levels(level), target)
+        request = frames.Request(horizon, bounds.as_levels(level), target, future)
         result = frames.forecast_table(loaded_model(self), frame, options, request)
-        return frames.like(frame, result.frame())
+        return result.polars(frame) if is_polars(frame) else result.frame()
 
     def self_test(self) -> dict[str, Any]:
         """Run the model's synthetic self-test. Returns its figures, or raises ParityError."""
@@ -138,6 +163,10 @@ class Forecaster:
             f"Forecaster({self._file.name!r}, lookback={self.lookback}, horizon={self.horizon}, "
             f"channels={len(self.channels)}, device={self._device!r})"
         )
+
+
+def _named(history: ArrayLike, known: ArrayLike | None) -> dict[str, Any]:
+    return {HISTORY: history} if known is None else {HISTORY: history, KNOWN: known}
 
 
 def loaded_model(forecaster: Forecaster) -> LoadedModel:

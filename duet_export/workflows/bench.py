@@ -100,8 +100,8 @@ def bench(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
         for other in candidates:
             if _sizes(other.model.metadata) != _sizes(first.model.metadata):
                 raise ConfigError(
-                    f"{other.name} and {first.name} differ in lookback, horizon or "
-                    "channels, so they cannot be compared on one input. Bench them apart"
+                    f"{other.name} and {first.name} differ in lookback, horizon, channels or known "
+                    "values, so they cannot be compared on one input. Bench them apart"
                 )
         inputs = bench_inputs(first.model.metadata, options)
         rows: list[Row] = []

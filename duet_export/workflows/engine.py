@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import shlex
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -74,6 +75,7 @@ def build_engine(
     hardware_compatible: bool = False,
     device: str | None = None,
     threshold: float | None = None,
+    level: float | Sequence[float] | None = None,
     data: Any = None,
     table: TableOptions | None = None,
     max_mse_increase: float | None = None,
@@ -88,6 +90,7 @@ def build_engine(
         target="tensorrt",
         precision=precision,
         threshold=threshold,
+        level=level,
         data=data,
         table=table,
         max_mse_increase=max_mse_increase,

@@ -1,5 +1,6 @@
 """A checkpoint to a verified ONNX file."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import asdict
@@ -30,6 +31,7 @@ def export_onnx(
     precision: Precision = "fp32",
     target: Target = "onnxruntime",
     threshold: float | None = None,
+    level: float | Sequence[float] | None = None,
     data: Source | None = None,
     table: TableOptions | None = None,
     max_mse_increase: float | None = None,
@@ -43,6 +45,7 @@ def export_onnx(
         target=target,
         precision=precision,
         threshold=threshold,
+        level=level,
         data=data,
         table=table,
         max_mse_increase=max_mse_increase,

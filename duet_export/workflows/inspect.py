@@ -7,16 +7,28 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from duet_core.config import as_settings
+from duet_core.data.names import locate
+from duet_core.data.tensors import KNOWN
+from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
 from duet_core.imports import naming_extras
 from duet_core.tables.options import TableOptions
-from duet_export.backends.registry import checked_metadata
+from duet_export.backends.registry import checked_metadata, open_model
 from duet_export.formats.file import Kind, ModelFile
 from duet_export.formats.metadata import Metadata
 from duet_export.formats.reports import Report
 
 _MAX_CELLS = 2**26  # of masks, over all the windows looked at
-_OF_GRAPHS_ALONE = ("target", "distances", "split_distances", "self_test", "written_by", "checksum")
+_MAX_SHUFFLED = 4096  # windows times channels
+_OF_GRAPHS_ALONE = (
+    "target",
+    "distances",
+    "split_distances",
+    "self_test",
+    "written_by",
+    "checksum",
+    "levels",
+)
 
 
 class Run(Report, frozen=True):
@@ -35,6 +47,14 @@ class Decisions(Report, frozen=True):
     attention: list[list[float]]
 
 
+class Importance(Report, frozen=True):
+    """The scaled MAE, and by how many percent it rises when a known value is another window's."""
+
+    windows: int
+    mae: float
+    mae_increase: dict[str, float]
+
+
 class Inspection(Report, frozen=True):
     file: str
     kind: Kind
@@ -42,6 +62,7 @@ class Inspection(Report, frozen=True):
     metadata: Metadata
     training: dict[str, Any] | UnsetType = UNSET  # a checkpoint's settings, and its Run
     decisions: Decisions | UnsetType = UNSET
+    importance: Importance | UnsetType = UNSET
 
     def as_dict(self) -> dict[str, Any]:
         """With the metadata's keys at the top, less its bulky arrays."""
@@ -62,7 +83,15 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> Inspect
         found = Inspection(file.name, file.kind, len(file.content), checked_metadata(file))
     if data is None:
         return found
-    return replace(found, decisions=_decisions(_graph(file, found.metadata), data, options))
+    with naming_extras():
+        from duet_export.workflows.real_windows import read_windows
+    graph, windows = _graph(file, found.metadata), read_windows(data, options, found.metadata)
+    found = replace(found, decisions=_decisions(graph, windows))
+    return (
+        replace(found, importance=_importance(graph, windows))
+        if found.metadata.table.known
+        else found
+    )
 
 
 def _inspect_checkpoint(file: ModelFile) -> Inspection:
@@ -94,17 +123,15 @@ def _graph(file: ModelFile, metadata: Metadata) -> ModelFile:
     return ModelFile("onnx", content, file.path)
 
 
-def _decisions(graph: ModelFile, data: Any, options: TableOptions | None) -> Decisions:
+def _decisions(graph: ModelFile, windows: Windows) -> Decisions:
     """The share of rows that each expert takes, and of windows in which i attends to j."""
     with naming_extras():
         from duet_export.backends.sessions import cpu_session
         from duet_export.graph.mask import MASK
         from duet_export.graph.router import GATES
         from duet_export.graph.writer import with_outputs
-    from duet_export.workflows.real_windows import read_windows
 
     config = graph.metadata.model
-    windows = read_windows(data, options, graph.metadata)
     windows = windows.spread_out(int(np.clip(_MAX_CELLS // config.channels**2, 16, 4096)))
     tensors = [GATES, MASK] if config.channels > 1 else [GATES]
     session = cpu_session(with_outputs(graph.content, tensors))
@@ -122,3 +149,24 @@ def _decisions(graph: ModelFile, data: Any, options: TableOptions | None) -> Dec
         channels=list(graph.metadata.table.channels),
         attention=(attended / len(windows)).tolist(),
     )
+
+
+def _importance(graph: ModelFile, windows: Windows) -> Importance:
+    schema, std = graph.metadata.table, graph.metadata.scaling.std
+    channels = locate(schema.targets or schema.channels, schema.channels)
+    generator = np.random.default_rng(0)  # even spacing could lock on to one hour of the day
+    order = generator.permutation(len(windows))[: max(_MAX_SHUFFLED // len(std), 64)]
+    windows, donors = windows[order], windows[np.roll(order, 1)]
+    totals, cells = np.zeros(len(schema.known) + 1), 0
+    with open_model(graph) as model:
+        for batch, donor in zip(windows.batches(), donors.batches(), strict=True):
+            inputs, theirs, outcomes = batch.inputs(), donor.inputs()[KNOWN], batch.outcomes()
+            cells += int(np.count_nonzero(~np.isnan(outcomes[..., channels])))
+            for feature in range(len(totals)):  # the last swaps none
+                swapped = np.where(np.arange(len(schema.known)) == feature, theirs, inputs[KNOWN])
+                errors = np.abs(model.forecast(inputs | {KNOWN: swapped}) - outcomes) / std
+                totals[feature] += np.nansum(errors[..., channels])
+    increases = 100 * (totals[:-1] - totals[-1]) / max(totals[-1], 1e-30)
+    ranked = np.argsort(-increases, kind="stable")
+    by_name = {schema.known[index].name: float(increases[index]) for index in ranked}
+    return Importance(len(windows), float(totals[-1] / max(cells, 1)), by_name)

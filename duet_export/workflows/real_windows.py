@@ -14,7 +14,7 @@ def read_windows(
 ) -> Windows:
     config, schema = metadata.model, metadata.table
     table = read_table(data, options, schema)
-    horizon = config.horizon if with_future else 0
+    horizon = config.horizon if with_future or schema.known else 0
     windows = windows_in(table, config.lookback, horizon, schema.split, "all")
     if not len(windows):
         raise DataError(f"--data has no run of {config.lookback + horizon:,} rows to make a window")

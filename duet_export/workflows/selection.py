@@ -12,10 +12,10 @@ from duet_core.errors import ConfigError, DataError
 from duet_core.tables.dataset import check_rows
 from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
-from duet_core.tables.seen import at_or_before
+from duet_core.tables.seen import at_or_before, rows_from
 from duet_core.tables.sources import Source
 from duet_core.tables.table import Table
-from duet_core.tables.windowing import windows_in
+from duet_core.tables.windowing import windows_in, windows_over
 from duet_export.formats.metadata import Metadata
 from duet_export.formats.reports import Report
 from duet_export.runtime.frames import reported_channels
@@ -29,10 +29,17 @@ class Scope:
     split: Shares | None = None
     rows: int | None = None
     target: Sequence[str] | None = None
+    from_time: object = None
 
     def __post_init__(self) -> None:
         if self.part not in get_args(Part):
             raise ConfigError(f"part must be one of {get_args(Part)}, got {self.part!r}")
+        if self.from_time is not None and (
+            self.part not in ("test", "all") or self.split or self.rows
+        ):
+            raise ConfigError(
+                "--from scores to the table's end, so it takes no --part, --split or --rows"
+            )
         if self.part == "all" and (self.split is not None or self.rows is not None):
             raise ConfigError("--part all scores the whole table, so it takes no --split or --rows")
 
@@ -65,6 +72,16 @@ def select(
     split = schema.split.changed(scope.split, scope.rows)
     table = read_table(data, options, schema)
     check_rows(table, scope.rows)
+    channels = reported_channels(table, schema, scope.target)
+    if scope.from_time is not None:
+        windows = windows_over(table, lookback, horizon, rows_from(table, scope.from_time), "all")
+        if not len(windows):
+            raise DataError(
+                f"no window of {horizon} steps after {lookback} earlier ones lies from "
+                f"{scope.from_time} on; the table ends at "
+                + table.axis.describe(table.last_ticks.max())
+            )
+        return Selection(table, windows, channels, "all")
     if scope.rows is None and part != "all" and split.rows not in (None, table.steps):
         used = min(split.rows or 0, table.steps)
         log.info(
@@ -78,7 +95,7 @@ def select(
             f"needs {horizon} after {lookback}. Give more rows or another --split, or score the "
             "whole table with --part all"
         )
-    return Selection(table, windows, reported_channels(table, schema, scope.target), part)
+    return Selection(table, windows, channels, part)
 
 
 class Seen(Report, frozen=True):
@@ -92,6 +109,10 @@ class Seen(Report, frozen=True):
 
 def count_seen(selection: Selection, schema: Schema) -> Seen | None:
     table, windows = selection.table, selection.windows
+    if schema.refit and selection.part != "all":
+        log.warning(
+            "this model was refitted on all its rows; score the .before-refit model beside it"
+        )
     if not (schema.training_end and schema.validation_end and table.axis.frequency):
         return None
     origins = table.ticks[windows.starts + windows.lookback]

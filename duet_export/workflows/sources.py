@@ -1,10 +1,12 @@
 """The pipeline's first step: a checkpoint or an ONNX file, to folded weights and their gate."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, get_args
 
 import numpy as np
+from msgspec.structs import replace
 
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
@@ -19,6 +21,7 @@ from duet_export.graph.folding import Folded, fold
 from duet_export.graph.writer import read_weights
 from duet_export.parity.agreement import AgreementGate
 from duet_export.parity.gate import Gate, note_if_floorless
+from duet_export.runtime.bounds import as_levels, check_levels
 from duet_export.workflows.real_windows import read_windows
 
 if TYPE_CHECKING:
@@ -30,6 +33,7 @@ class GraphOptions:
     target: Target
     precision: Precision | None = None  # None is the source's own
     threshold: float | None = None
+    level: float | Sequence[float] | None = None
     data: Source | None = None
     table: TableOptions | None = None
     max_mse_increase: float | None = None
@@ -58,6 +62,13 @@ class GraphOptions:
                 "--max-mse-increase and --max-rms are for fp16 and int8; fp32 is fixed"
             )
         return None
+
+    def with_levels(self, metadata: Metadata) -> Metadata:
+        levels = sorted(set(as_levels(self.level)))
+        if not levels:
+            return metadata
+        check_levels(metadata, levels)
+        return replace(metadata, levels=tuple(map(float, levels)))
 
     def real_windows(self, metadata: Metadata) -> Windows | None:
         if self.data is None:
@@ -89,7 +100,7 @@ def checkpoint_source(
         from duet_export.parity.exact import ExactGate
         from duet_export.reference.describe import describe
     checkpoint = as_checkpoint(model).at_threshold(options.threshold)
-    metadata = describe(checkpoint)
+    metadata = options.with_levels(describe(checkpoint))
     real = options.real_windows(metadata) or checkpoint.validation
     return ExportSource(fold(checkpoint), metadata, real, ExactGate(checkpoint, real))
 
@@ -100,7 +111,7 @@ def _from_onnx(file: ModelFile, options: GraphOptions) -> ExportSource:
         raise ConfigError(f"{file.name} is an engine already; build from a checkpoint or ONNX file")
     if options.threshold is not None:
         raise ConfigError("an ONNX file's threshold is fixed; build from the checkpoint instead")
-    metadata = file.metadata
+    metadata = options.with_levels(file.metadata)
     if metadata.distances == "float64" and metadata.distance_floor is None:
         raise ConfigError(
             f"{file.name} needs float64 for its mask, which TensorRT does not have. Build from "
@@ -118,6 +129,7 @@ def _check_buildable_as_it_is(file: ModelFile, options: GraphOptions) -> None:
     metadata = file.metadata
     suits_tensorrt = metadata.precision == "fp16" or metadata.target == "tensorrt"
     unchanged = options.precision in (None, metadata.precision) and not options.given_limits
+    unchanged = unchanged and options.with_levels(metadata).levels == metadata.levels
     if not (suits_tensorrt and metadata.distances == "direct" and unchanged):
         raise ConfigError(
             f"{file.name} is fixed as {metadata.precision} for {metadata.target}. Build from the "

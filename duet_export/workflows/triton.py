@@ -18,7 +18,7 @@ from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Metadata
 from duet_export.formats.reports import Report
 from duet_export.graph.sizes import default_max_batch
-from duet_export.workflows.triton_config import Backend, Serving, fits, model_config
+from duet_export.workflows.triton_config import Backend, Labels, Serving, fits, model_config
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def write_triton_repository(
 def _add_version(
     file: ModelFile, folder: Path, serving: Serving, asked_batch: int | None
 ) -> TritonReport:
-    signature, labels = file.metadata.signature, {"channels": file.metadata.table.channels}
+    signature, labels = file.metadata.signature, _labels(file.metadata)
     backend = serving.backend
     with reporting_output(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +72,7 @@ def _add_version(
         present = folder / "config.pbtxt"
         if present.exists() and not fits(present.read_text("utf-8"), signature, labels, backend):
             raise ConfigError(
-                f"the versions in {folder} have another backend, other sizes or other channels, "
+                f"the versions in {folder} have another backend, other tensors or other channels, "
                 "and would stop working. Choose another --name"
             )
         if backend == "tensorrt":
@@ -92,6 +92,21 @@ def _add_version(
         finally:
             shutil.rmtree(scratch)
     return TritonReport(serving.name, version, backend, str(folder))
+
+
+def _labels(metadata: Metadata) -> Labels:
+    """What a client needs to fill and read the tensors."""
+    labels: dict[str, object] = {"channels": metadata.table.channels}
+    if metadata.table.known:
+        labels["known"] = [
+            {"name": feature.name, "kind": feature.kind, "categories": feature.categories}
+            for feature in metadata.table.known
+        ]
+    if metadata.table.timezone:
+        labels["timezone"] = metadata.table.timezone
+    if metadata.levels:
+        labels["levels"] = metadata.levels
+    return labels
 
 
 def _within_earlier_engines(serving: Serving, folder: Path, asked: int | None) -> Serving:

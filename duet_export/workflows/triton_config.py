@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from duet_core.data.tensors import KNOWN
 from duet_core.errors import ConfigError
 from duet_export.formats.signature import Signature
 
@@ -47,7 +48,9 @@ def model_config(signature: Signature, labels: Labels, serving: Serving) -> str:
     if serving.max_batch > 1:
         delay = serving.queue_delay_us
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}")
-    lines += [_warm_up(signature, size) for size in sorted({1, serving.max_batch})]
+    # Zeros need not be valid known values, which the Python backend refuses. It warms itself up.
+    if backend != "python" or KNOWN not in signature.inputs:
+        lines += [_warm_up(signature, size) for size in sorted({1, serving.max_batch})]
     if backend == "onnxruntime" and gpu is not None:
         # Engines are built with TF32 off, and Forecaster turns it off for the Python backend.
         lines.append(

@@ -1,6 +1,7 @@
 """Triton's Python backend around Forecaster. Copied into a repository as model.py."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +17,43 @@ class TritonPythonModel:
         model = next(p for p in (folder / "model.onnx", folder / "model.plan") if p.exists())
         on_gpu = arguments["model_instance_kind"] == "GPU"
         device = f"cuda:{arguments['model_instance_device_id']}" if on_gpu else "cpu"
-        threads = json.loads(arguments["model_config"])["parameters"]["threads"]["string_value"]
-        self.forecaster = Forecaster.load(model, device=device, threads=int(threads))
+        parameters = json.loads(arguments["model_config"])["parameters"]
+        threads = int(parameters["threads"]["string_value"])
+        self.levels = json.loads(parameters.get("levels", {}).get("string_value", "[]"))
+        self.forecaster = Forecaster.load(model, device=device, threads=threads)
+        self.inputs = ["history", "known"] if self.forecaster.known else ["history"]
         self.forecaster.self_test()
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        histories = [triton.get_input_tensor_by_name(r, "history").as_numpy() for r in requests]
+        each = [
+            {
+                name: triton.get_input_tensor_by_name(request, name).as_numpy()
+                for name in self.inputs
+            }
+            for request in requests
+        ]
         try:
-            forecast = self.forecaster.predict(np.concatenate(histories))
+            outputs = self._run(
+                {name: np.concatenate([one[name] for one in each]) for name in self.inputs}
+            )
         except DuetError:
             # One at a time, so that a bad request fails alone.
-            return [self._alone(history) for history in histories]
-        ends = np.cumsum([len(history) for history in histories])[:-1]
-        return [_response(part) for part in np.split(forecast, ends)]
+            return [self._alone(inputs) for inputs in each]
+        ends = np.cumsum([0] + [len(inputs["history"]) for inputs in each])
+        return [_response(outputs, slice(start, stop)) for start, stop in pairwise(ends)]
 
-    def _alone(self, history: Any) -> Any:
+    def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        outputs = {"forecast": self.forecaster.predict(**inputs)}
+        if self.levels:
+            bounds = [self.forecaster.predict_interval(level=one, **inputs) for one in self.levels]
+            outputs["lower"], outputs["upper"] = (
+                np.stack(side, 1) for side in zip(*bounds, strict=True)
+            )
+        return outputs
+
+    def _alone(self, inputs: dict[str, Any]) -> Any:
         try:
-            return _response(self.forecaster.predict(history))
+            return _response(self._run(inputs), slice(None))
         except DuetError as error:
             bad_input = isinstance(error, ValueError)
             code = triton.TritonError.INVALID_ARG if bad_input else triton.TritonError.INTERNAL
@@ -42,5 +63,6 @@ class TritonPythonModel:
         self.forecaster.close()
 
 
-def _response(forecast: Any) -> Any:
-    return triton.InferenceResponse([triton.Tensor("forecast", forecast)])
+def _response(outputs: dict[str, Any], windows: slice) -> Any:
+    tensors = [triton.Tensor(name, array[windows]) for name, array in outputs.items()]
+    return triton.InferenceResponse(tensors)

@@ -74,6 +74,8 @@ def _gate(
     different = [name for name in ours if ours[name] != theirs[name]]
     if metadata.table.channels != checkpoint.schema.channels:
         different.append("channel names")
+    if metadata.table.known != checkpoint.schema.known:
+        different.append("known values")
     if different:
         raise ParityError(f"the model is not from this checkpoint: {listing(different)} differ")
     exact = metadata.precision == "fp32"

@@ -16,6 +16,7 @@ from tests.support import make_frame
 FRAME = make_frame(40, "D").assign(c=lambda frame: (frame.c * 100).round(1))
 CLEAN = FRAME.to_csv(index=False)
 LONG = FRAME.melt("date", var_name="unique_id", value_name="y").rename(columns={"date": "ds"})
+TWO_SITES = FRAME.assign(site=["north"] * 20 + ["south"] * 20)
 SCHEMA = Schema(channels=("a", "b", "c"), frequency="D", time_column="date")
 
 
@@ -119,15 +120,15 @@ def test_a_long_table_in_blocks_keeps_its_own_channel_order():
         ("x;y\n1.234;5\n2.345;6\n", "--decimal", {"decimal": "."}),
         ('x,y\n"1,234",5\n"2,345",6\n', "--decimal", {"decimal": "."}),
         ("101,102\n1.5,2\n2.5,3\n", "--header-row 1", {"header_row": 1}),
-        (FRAME.assign(site="north"), "column 'site' holds text", {"exclude": ["site"]}),
-        (FRAME.assign(site="north"), "--id-column", {"id_column": "site"}),
+        (TWO_SITES, "column 'site' holds text", {"exclude": ["site"]}),
+        (TWO_SITES, "--id-column", {"id_column": "site"}),
         (LONG.assign(price=1.0), "further column, 'price'", {"exclude": ["price"]}),
         (CLEAN.replace("2024-01-07", "2024-01-07 09:13"), "09:13:00 is off", {"ignore_time": True}),
         (
             make_frame(50, "s")
             .to_csv(index=False)
             .replace("2024-01-01 00:00:49", "2204-01-01 00:00:49"),
-            "longest jump",
+            "2204-01-01 00:00:49 on line 51",
             {"ignore_time": True},
         ),
     ],
@@ -150,7 +151,7 @@ def test_doubt_is_an_error_whose_advice_works(source, phrase, remedy):
         (CLEAN + "2024-02-10,1,2,3,4\n", "line 42 has more cells"),
         (CLEAN + '2024-02-10,"1,2,3\n', "malformed"),
         ("d,x\n13/01/2024,1\n01/14/2024,2\n", "both day-first"),
-        ("x,y\n12%,1\n13%,2\n", "'x' has a unit in its cells"),
+        ("x,y\n12 kg,1\n13 kg,2\n", "'x' has a unit in its cells"),
         ("x,y\n$12,1\n£13,2\n", "'x' holds text"),
         (CLEAN.partition("\n")[2], "not column names"),
         (b"PAR1 and then nothing", "Parquet file is damaged"),
@@ -224,7 +225,7 @@ def test_a_panel_is_split_by_time_and_no_window_crosses_entities():
     assert (train.future() % 1000).max() == 69
     assert (test.future() % 1000).min() == 80
     assert (np.diff(np.concatenate([train.history(), train.future()], 1), axis=1) == 1).all()
-    assert train.values is table.values
+    assert np.shares_memory(train.values, table.values)
 
 
 def test_a_gzipped_table(tmp_path):

@@ -1,0 +1,75 @@
+"""Calendar values of times on the local clock, in NumPy alone."""
+
+import zoneinfo
+from collections.abc import Sequence
+from datetime import UTC, datetime, tzinfo
+
+import numpy as np
+from numpy.typing import NDArray
+
+from duet_core.data.arrays import Floats, Integers
+from duet_core.data.features import Feature
+from duet_core.errors import ConfigError
+
+Wall = NDArray[np.datetime64]
+
+_DAY = np.timedelta64(1, "D")
+_RANGES = {
+    "minute": range(60),
+    "hour": range(24),
+    "weekday": range(7),  # Monday is 0
+    "day": range(1, 32),
+    "month": range(1, 13),
+}
+
+
+def named_zone(name: str) -> tzinfo:
+    """A name such as Europe/Berlin, or a fixed offset such as UTC+01:00."""
+    try:
+        if name.startswith(("UTC+", "UTC-")):
+            return datetime.strptime(name, "UTC%z").tzinfo or UTC
+        return zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError) as error:
+        raise ConfigError(f"unknown time zone {name!r}; use a name like Europe/Berlin") from error
+
+
+def calendar_value(name: str, times: Wall) -> Integers:
+    def count(unit: str) -> Integers:
+        return times.astype(f"datetime64[{unit}]").astype(np.int64)
+
+    if name == "minute":
+        return count("m") % 60
+    if name == "hour":
+        return count("h") % 24
+    if name == "weekday":
+        return (count("D") + 3) % 7  # 1970 began on a Thursday
+    if name == "day":
+        first = times.astype("datetime64[M]").astype("datetime64[D]")
+        return np.asarray(count("D") - first.astype(np.int64) + 1)
+    return count("M") % 12 + 1
+
+
+def calendar_values(features: Sequence[Feature], times: Wall) -> Floats:
+    """`[*times.shape, calendar features]`"""
+    names = [feature.name for feature in features if feature.kind == "calendar"]
+    return np.stack([calendar_value(name, times) for name in names], -1).astype(np.float32)
+
+
+def supported(times: Wall) -> list[Feature]:
+    """Each cycle that these training times step through, and repeat often enough to learn."""
+    distinct = np.unique(times)
+    if len(distinct) < 2:
+        return []
+    step, days = np.median(np.diff(distinct)), (distinct[-1] - distinct[0]) / _DAY
+    holds = {
+        "minute": step < np.timedelta64(1, "h") and days >= 1,
+        "hour": step < _DAY and days >= 3,
+        "weekday": step < 7 * _DAY and days >= 21,
+        "day": _DAY <= step < 7 * _DAY and days >= 730,  # paydays; finer data would overfit it
+        "month": step < 365 * _DAY and days >= 730,
+    }
+    return [
+        Feature(name, "calendar", tuple(values), mean=values[0])
+        for name, values in _RANGES.items()
+        if holds[name] and np.ptp(calendar_value(name, distinct)) > 0
+    ]

@@ -1,0 +1,43 @@
+"""Values that are known ahead: a table's own columns, and the calendar."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from duet_core.data.arrays import Booleans, Floats
+
+MAX_CATEGORIES = 100
+MAX_FEATURES = 256
+OTHER = "other"  # a category of every text column, for values that training never saw
+
+
+class Feature(Struct, frozen=True):
+    """One column of the `known` tensor. It holds `mean + std * x`, and the model reads `x`.
+
+    For a number, `x` is standardised. Otherwise it is a position in `categories`.
+    """
+
+    name: str
+    kind: Literal["number", "category", "calendar"]
+    categories: tuple[str | int, ...] = ()
+    mean: float = 0.0
+    std: float = 1.0
+
+
+def from_columns(features: Sequence[Feature]) -> list[Feature]:
+    """Those that a table must bring. They come before the calendar's."""
+    return [feature for feature in features if feature.kind != "calendar"]
+
+
+def levels_of(features: Sequence[Feature]) -> tuple[int, ...]:
+    return tuple(len(feature.categories) for feature in features)
+
+
+def invalid(known: Floats, features: Sequence[Feature]) -> Booleans:
+    """Which raw cells, `[..., features]`, are not finite or name no category."""
+    levels = np.array(levels_of(features))
+    index = known - np.array([feature.mean for feature in features])
+    is_category = (index == np.round(index)) & (index >= 0) & (index < levels)
+    return np.asarray(~np.where(levels > 0, is_category, np.isfinite(known)))

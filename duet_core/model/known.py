@@ -1,0 +1,93 @@
+"""Values that are known ahead, around an unchanged DUET.
+
+Each step's known values give every channel a shift and a factor. They are taken out of the history,
+and put back on the forecast, which a small network then corrects step by step. A step's forecast
+reads no later step's known values. Series here are in units of their window's own spread.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from duet_core.config import ModelConfig
+from duet_core.model.one_hot import one_hot_layout, true_when_valid
+from duet_core.model.revin import Moments
+
+
+class Effects(NamedTuple):
+    hidden: Tensor  # [batch, steps, width]
+    shift: Tensor  # [batch, channels, steps], as are the next two
+    lean: Tensor  # the factor before it is bounded
+    factor: Tensor
+    poison: Tensor  # [batch, 1, 1]: zero, or NaN if a known value is invalid
+
+
+class Known(nn.Module):
+    """Starts as no change at all: its last layers are zero."""
+
+    spread: Tensor
+    positions: Tensor
+    is_number: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config, width, levels = config, config.known_width, config.known_levels
+        spread, positions = one_hot_layout(levels)
+        fixed = {"spread": spread, "positions": positions, "is_number": np.equal(levels, 0)}
+        for name, value in fixed.items():
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
+
+        self.numbers = nn.Linear(len(levels), width)
+        bound = (sum(levels) + levels.count(0)) ** -0.5  # as if they were one layer
+        nn.init.uniform_(self.numbers.weight, -bound, bound)
+        nn.init.uniform_(self.numbers.bias, -bound, bound)
+        # Zero, so that a category that training never saw has no effect.
+        self.categories = _zero(nn.Linear(len(positions), width, bias=False))
+        self.mix = nn.Linear(width, width)
+        self.effect = _zero(nn.Linear(width, 2 * config.channels))
+
+        self.of_step = nn.Linear(3, width, bias=False)
+        self.of_window = nn.Linear(4, width, bias=False)
+        self.of_now = nn.Linear(width, width, bias=False)
+        self.of_past = nn.Linear(width, width, bias=False)
+        self.step = nn.Parameter(torch.zeros(config.horizon, width))
+        self.channel = nn.Parameter(torch.zeros(config.channels, width))
+        self.deepen = nn.Linear(width, width)
+        self.correction = _zero(nn.Linear(width, 1))
+
+    def effects(self, known: Tensor) -> Effects:
+        """`known` is scaled: numbers are standardised, and categories are positions."""
+        hot = (known @ self.spread == self.positions).to(known.dtype)
+        first = self.numbers(known * self.is_number) + self.categories(hot)
+        hidden = self.mix(first.relu()).relu()
+        shift, lean = self.effect(hidden).mT.chunk(2, 1)
+        poison = (hot.sum((1, 2), keepdim=True) - true_when_valid(self.config)).sqrt()
+        return Effects(hidden, shift, lean, (2 * (lean / 2).tanh()).exp(), poison)
+
+    def remove(self, series: Tensor, effects: Effects) -> Tensor:
+        past = slice(self.config.lookback)
+        return (series - effects.shift[..., past]) / effects.factor[..., past]
+
+    def restore(
+        self, forecast: Tensor, effects: Effects, window: Moments, series: Tensor, plain: Tensor
+    ) -> Tensor:
+        """`series` is the history, and `plain` what `remove` made of it."""
+        lookback = self.config.lookback
+        shift, lean, factor = (one[..., lookback:] for one in effects[1:4])
+        base = torch.addcmul(shift, forecast, factor)
+        past, now = effects.hidden.split([lookback, self.config.horizon], 1)
+        by_step = self.of_now(now) + self.of_past(past.mean(1, keepdim=True)) + self.step
+        summary = [window.mean, window.spread.log(), series[..., -1:], plain[..., -1:]]
+        by_channel = self.of_window(torch.cat(summary, -1)) + self.channel
+        hidden = self.of_step(torch.stack([base, shift, lean], -1))
+        hidden = hidden + by_step[:, None] + by_channel[:, :, None]
+        correction: Tensor = self.correction(self.deepen(hidden.relu()).relu())[..., 0]
+        return base + correction + effects.poison
+
+
+def _zero(layer: nn.Linear) -> nn.Linear:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer

@@ -1,0 +1,56 @@
+"""The user's options, together with what a model remembers."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from duet_core.data.schema import Reading, Schema
+from duet_core.tables.options import TableOptions
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A flag that is given must apply. A remembered one applies only to a file of that kind."""
+
+    given: TableOptions
+    schema: Schema | None = None
+    new_known: tuple[str, ...] = ()  # the columns that a first training names
+
+    @cached_property
+    def remembered(self) -> Reading:
+        return (self.schema and self.schema.reading) or Reading()
+
+    @cached_property
+    def options(self) -> TableOptions:
+        """With all that is remembered and does no harm to a clean file."""
+        given, schema = self.given, self.schema
+        if schema is None or not (schema.ignore_time or schema.timezone or schema.reading):
+            return given
+        return replace(
+            given,
+            ignore_time=given.ignore_time or schema.ignore_time,
+            timezone=given.timezone or schema.timezone,
+            missing=tuple(dict.fromkeys(given.missing_texts + self.remembered.missing)),
+            resample=given.resample or self.remembered.resample,
+        )
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        if self.schema is None:
+            return self.new_known
+        return tuple(one.name for one in self.schema.known if one.kind != "calendar")
+
+    @property
+    def frequency(self) -> str | None:
+        return self.schema.frequency if self.schema else None
+
+    def to_remember(self) -> Reading | None:
+        given, earlier = self.given, self.remembered
+        reading = Reading(
+            missing=self.options.missing_texts,
+            time_format=given.time_format or earlier.time_format,
+            hour_ending=given.hour_ending or earlier.hour_ending,
+            times_across=given.times_across or earlier.times_across,
+            sheet=given.sheet or earlier.sheet,
+            resample=self.options.resample,
+        )
+        return None if reading == Reading() else reading

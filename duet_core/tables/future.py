@@ -1,0 +1,185 @@
+"""A table's `known` tensor: its own columns and its calendar, through the steps to forecast."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import replace as replace_fields
+
+from duet_core.data.arrays import Float32, Floats, Integers
+from duet_core.data.calendar import Wall, calendar_values, named_zone
+from duet_core.data.features import Feature
+from duet_core.errors import ConfigError, DataError
+from duet_core.tables.declared import Declared
+from duet_core.tables.gaps import in_entities
+from duet_core.tables.placing import count_rows
+from duet_core.tables.resampling import Rule, resample
+from duet_core.tables.rows import Rows, read_rows
+from duet_core.tables.sources import Source
+from duet_core.tables.table import Table
+from duet_core.tables.timeaxis import wall_clock
+
+
+def _features(table: Table) -> tuple[Feature, ...]:
+    return table.declared.schema.known if table.declared.schema else ()
+
+
+def local_clock(table: Table, ticks: Integers, zone: str | None) -> Wall:
+    if table.axis.frequency is None:
+        raise DataError(
+            "the calendar needs dates, and this table has none, or --ignore-time sets them aside"
+        )
+    times = pd.DatetimeIndex(table.axis.times(ticks.ravel()))
+    if zone is not None and times.tz is not None:
+        times = times.tz_convert(named_zone(zone))
+    return wall_clock(times).reshape(ticks.shape)
+
+
+def _with_calendar(table: Table, columns: Floats, ticks: Integers) -> Float32:
+    parts, schema = [columns], table.declared.schema
+    if schema and len(schema.known) > len(table.known):
+        parts.append(calendar_values(schema.known, local_clock(table, ticks, schema.timezone)))
+    return np.concatenate(parts, -1, dtype=np.float32)
+
+
+def known_values(table: Table) -> Float32 | None:
+    """`[rows, features]`, if the model that it was read for has any."""
+    if not _features(table):
+        return None
+    return _with_calendar(table, table.cells[:, len(table.channels) :], table.ticks)
+
+
+def known_ahead(
+    table: Table, entities: Integers, lookback: int, steps: int, future: Source | None
+) -> Float32 | None:
+    """`[entities, lookback + steps, features]` around the end of these entities' histories."""
+    if future is not None and not table.known:
+        raise ConfigError("this model has no known columns, so it takes no --future")
+    if not _features(table):
+        return None
+    offsets = np.arange(1 - lookback, steps + 1)
+    ticks = table.last_ticks[entities, None] + offsets * table.axis.step
+    columns = np.empty((*ticks.shape, len(table.known)))
+    if table.known:
+        past = table.bounds[entities + 1, None] - 1 + offsets[:lookback]
+        columns[:, :lookback] = table.cells[past, len(table.channels) :]
+        if future is None:
+            coming = _trailing(table, entities, steps)
+        else:
+            coming = _from_source(table, entities, ticks[:, lookback:], future)
+        _check_whole(table, entities, ticks[:, lookback:], coming, future is not None)
+        columns[:, lookback:] = coming
+    return _with_calendar(table, columns, ticks)
+
+
+def _trailing(table: Table, entities: Integers, steps: int) -> Floats:
+    coming = np.full((len(entities), steps, len(table.known)), np.nan)
+    if (ahead := table.ahead) is not None:
+        rows = ahead.bounds[entities, None] + np.arange(steps)
+        present = rows < ahead.bounds[entities + 1, None]
+        coming[present] = ahead.cells[rows[present], len(table.channels) :]
+    return coming
+
+
+def _read_future(table: Table, source: Source) -> Rows:
+    """As the history was read. Its ids and the name of its time need not be there."""
+    given, schema = table.declared.given, table.declared.schema
+    assert schema is not None
+    ids = () if table.entities is None else tuple(table.entities.keys)
+    schema = replace_fields(schema, id_column=None, id_columns=ids, time_column=table.time_column)
+    if given.series_column:
+        schema = replace_fields(
+            schema, series_column=given.series_column, value_column=given.value_column
+        )
+    of_the_history_alone: dict[str, Any] = dict.fromkeys(
+        ("id_column", "time_column", "series_column", "value_column", "header_row", "sheet")
+    )
+    reading = table.declared.to_remember()
+    options = replace(
+        given, **of_the_history_alone, time_format=None, times_across=False, hour_ending=False
+    )
+    declared = Declared(options, replace_fields(schema, reading=reading))
+    try:
+        rows = read_rows(source, declared, with_channels=False)
+    except DataError as error:
+        raise DataError(f"in the future rows: {error}") from error
+    if declared.options.resample and rows.times is not None:
+        rows = resample(rows, Rule.parse(declared.options.resample), whole_bins=False)
+    return rows
+
+
+def _from_source(table: Table, entities: Integers, ticks: Integers, source: Source) -> Floats:
+    rows = _read_future(table, source)
+    wanted, given = _comparable_times(table, ticks, rows)
+    owners = _owners(table, rows)[entities]
+    cell_row, cell_column = np.indices(rows.values.shape).reshape(2, -1)
+    cells = pd.DataFrame(
+        {
+            "entity": rows.entity[cell_row],
+            "time": given[cell_row],
+            "column": cell_column if rows.column is None else rows.column,
+            "value": rows.values.ravel(),
+        }
+    )
+    cells = cells.dropna().drop_duplicates()
+    keys = ["entity", "time", "column"]
+    if (repeated := cells.duplicated(keys)).any():
+        cell = cells.index[repeated][0]
+        raise DataError(
+            f"the future rows give {table.known[cells['column'][cell]].name!r} two values for one "
+            f"time ({rows.lines.name} {rows.lines[cell_row[cell]]}). Keep one, or add the id column"
+        )
+    asked = np.broadcast_arrays(
+        owners[:, None, None], wanted[..., None], np.arange(len(table.known))
+    )
+    found = cells.set_index(keys)["value"].reindex(
+        pd.MultiIndex.from_arrays([a.ravel() for a in asked])
+    )
+    return found.to_numpy(np.float64).reshape(asked[0].shape)
+
+
+def _comparable_times(table: Table, ticks: Integers, rows: Rows) -> tuple[Integers, Integers]:
+    """The times that are wanted and those that are given, as numbers of one kind."""
+    axis, times = table.axis, rows.times
+    if axis.unit == "row":
+        return np.broadcast_to(np.arange(1, ticks.shape[1] + 1), ticks.shape), count_rows(rows)
+    if times is None or isinstance(times, pd.DatetimeIndex) != (axis.frequency is not None):
+        raise DataError(
+            f"the future rows need a time column like the history's {table.time_column!r}"
+        )
+    if not isinstance(times, pd.DatetimeIndex):
+        return ticks, (times * 10**axis.decimals).round().astype(np.int64)
+    wanted = pd.DatetimeIndex(axis.times(ticks.ravel()))
+    if wanted.tz is not None and times.tz is not None and axis.unit == "time":
+        wanted, times = wanted.tz_convert("UTC"), times.tz_convert("UTC")
+    return wall_clock(wanted).view(np.int64).reshape(ticks.shape), wall_clock(times).view(np.int64)
+
+
+def _owners(table: Table, rows: Rows) -> Integers:
+    """Each entity's number among the future rows, or -1. Rows without an id serve them all."""
+    if table.entities is None or rows.entities is None:
+        return np.zeros(len(table.first_ticks), np.int64)
+    texts = dict(zip(table.entities.keys, table.entities.texts, strict=True))
+    ours = pd.MultiIndex.from_arrays([texts[name].to_pylist() for name in rows.entities.keys])
+    theirs = pd.MultiIndex.from_arrays([text.to_pylist() for text in rows.entities.texts])
+    return theirs.get_indexer(ours)
+
+
+def _check_whole(
+    table: Table, entities: Integers, ticks: Integers, coming: Floats, from_source: bool
+) -> None:
+    absent = ~(np.abs(coming) <= np.finfo(np.float32).max)
+    if not absent.any():
+        return
+    entity, step, column = np.unravel_index(absent.argmax(), absent.shape)
+    how = (
+        "Add it to --future"
+        if from_source
+        else ("Give the future's rows with --future, or after the history with the channels empty")
+    )
+    raise DataError(
+        f"the forecast needs {table.known[column].name!r} for each of its {ticks.shape[1]} steps, "
+        f"and it is absent at {table.axis.describe(ticks[entity, step])}"
+        f"{in_entities(table, entities[[entity]])}. {how}"
+    )

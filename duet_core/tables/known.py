@@ -1,0 +1,57 @@
+"""Reading the columns that are known ahead: numbers as they are, and text as categories."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from duet_core.data.arrays import Floats, Integers
+from duet_core.data.features import MAX_CATEGORIES, OTHER, Feature
+from duet_core.data.names import loose, tidy
+from duet_core.errors import DataError, listing
+from duet_core.tables.cells import Column
+from duet_core.tables.numbers import holds_words
+from duet_core.tables.options import TableOptions
+
+log = logging.getLogger(__name__)
+
+_GAPS = ("", "NA", "N/A", "NaN", "nan", "null", "NULL")  # "None" is a fine name for no holiday
+
+
+def discover(column: Column, options: TableOptions) -> Feature:
+    if not holds_words(column, options):
+        return Feature(column.name, "number")
+    _, labels = _labels(column, options)
+    spellings = {loose(label): label for label in sorted(filter(None, labels), reverse=True)}
+    if len(spellings) > MAX_CATEGORIES:
+        raise DataError(
+            f"the known column {column.name!r} has {len(spellings):,} different texts, and the "
+            f"limit is {MAX_CATEGORIES}. Group the rare ones, or leave it out of --known"
+        )
+    other = () if OTHER in spellings else (OTHER,)
+    return Feature(column.name, "category", (*sorted(spellings.values()), *other))
+
+
+def category_indices(column: Column, feature: Feature, options: TableOptions) -> Floats:
+    """NaN where a cell is empty."""
+    codes, labels = _labels(column, options)
+    index_of = {loose(name): index for index, name in enumerate(feature.categories)}
+    unseen = [label for label in labels if label and loose(label) not in index_of]
+    if unseen and not options.other_category:
+        row = int(np.argmax(codes == labels.index(unseen[0])))
+        raise DataError(
+            f"column {column.name!r} has {column.quote(row)}, which the model never saw; it knows "
+            f"{listing(feature.categories)}. To treat such values as {OTHER!r}, pass "
+            "--other-category"
+        )
+    if unseen:
+        log.warning("took %s in column %r as %r", listing(unseen), column.name, OTHER)
+    indices = [index_of.get(loose(one), index_of[OTHER]) if one else np.nan for one in labels]
+    return np.asarray(np.array(indices, np.float64)[codes])
+
+
+def _labels(column: Column, options: TableOptions) -> tuple[Integers, list[str]]:
+    codes, spellings = pd.factorize(column.text)
+    gaps: Sequence[str] = (*_GAPS, *options.missing_texts)
+    return codes, ["" if one in gaps else tidy(one) for one in spellings]

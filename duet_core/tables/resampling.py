@@ -1,0 +1,119 @@
+"""--resample: moving each time to the nearest step, or gathering rows into bins."""
+
+import logging
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from duet_core.data.arrays import Booleans, Integers
+from duet_core.errors import ConfigError, DataError
+from duet_core.tables.rows import Rows
+from duet_core.tables.timeaxis import DAY, TimeAxis, micros, wall_clock
+
+log = logging.getLogger(__name__)
+
+_SPANS = {"ms": 1000, "s": 10**6, "min": 60 * 10**6, "h": 3600 * 10**6, "d": DAY, "w": 7 * DAY}
+_MONTHS = {"M": 1, "MS": 1, "Q": 3, "QS": 3, "Y": 12, "YS": 12}
+_MONDAY = 4 * DAY  # the first after 1970 began
+_USUAL = 0.95  # the share of gaps that count as usual
+
+
+@dataclass(frozen=True)
+class Rule:
+    span: int  # in microseconds, or 0 for a rule in months
+    months: int
+    how: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Rule":
+        found = re.fullmatch(r"([1-9]\d{0,5})? ?([A-Za-z]+)(?::(mean|sum|last))?", text.strip())
+        if found is None or not (found[2] in _MONTHS or found[2].lower() in _SPANS):
+            raise ConfigError(
+                "--resample takes a step such as 30s, 15min, h, D, W, M, Q or Y, and then perhaps "
+                f":mean, :sum or :last; got {text!r}"
+            )
+        count, unit = int(found[1] or 1), found[2]
+        if unit in _MONTHS:
+            return cls(0, count * _MONTHS[unit], found[3])
+        return cls(count * _SPANS[unit.lower()], 0, found[3])
+
+    @property
+    def in_days(self) -> bool:
+        return self.span % DAY == 0
+
+    def bins(self, wall: Integers) -> tuple[Integers, Integers]:
+        """The start and the end of the bin around each time, all in microseconds."""
+        if self.span:
+            start = wall - (wall - _MONDAY * (self.span % (7 * DAY) == 0)) % self.span
+            return start, start + self.span
+        month = wall.astype("datetime64[us]").astype("datetime64[M]").astype(np.int64)
+        first = month - month % self.months
+        edges = np.array([first, first + self.months], "datetime64[M]")
+        start, end = edges.astype("datetime64[us]").astype(np.int64)
+        return start, end
+
+    def axis(self, times: pd.DatetimeIndex) -> TimeAxis:
+        if self.months:
+            return TimeAxis("month", self.months, times.tz)
+        if self.in_days:
+            return TimeAxis("day", self.span // DAY, times.tz)
+        return TimeAxis("time", self.span, times.tz)
+
+
+def resample(rows: Rows, rule: Rule, whole_bins: bool = True) -> Rows:
+    """With `whole_bins`, each entity's last bin is left out if it seems unfinished."""
+    times = rows.times
+    if not isinstance(times, pd.DatetimeIndex):
+        raise DataError("--resample needs a column of dates; name it with --time-column")
+    wall = wall_clock(times).view(np.int64)
+    start, end = rule.bins(wall)
+    target = start if rule.how else np.where(wall - start <= end - wall, start, end)
+    if rule.in_days:
+        moved = pd.DatetimeIndex(target.astype("datetime64[us]"))
+        moved = moved.tz_localize(times.tz, np.ones(len(moved), bool), "shift_forward")
+    else:  # from the instant, which keeps a repeated hour's two passes apart
+        moved = times.as_unit("us") + (target - wall).astype("timedelta64[us]")
+    rows = replace(rows, times=moved)
+    if rule.how is None:
+        return rows
+    keep = ~_in_unfinished_bin(rows, wall, end) if whole_bins else np.ones(len(wall), bool)
+    if not keep.any():
+        raise DataError("the table does not fill one bin of --resample; choose a shorter step")
+    in_order = np.argsort(micros(times), kind="stable")
+    return _gathered(rows.take(in_order[keep[in_order]]), rule.how)
+
+
+def _in_unfinished_bin(rows: Rows, wall: Integers, end: Integers) -> Booleans:
+    """The rows of a last bin whose closing silence is longer than the table's usual gaps."""
+    order = np.lexsort((wall, rows.entity))
+    gaps = np.diff(wall[order])[np.diff(rows.entity[order]) == 0]
+    if not (gaps > 0).any():
+        return np.zeros(len(wall), bool)
+    usual = np.quantile(gaps[gaps > 0], _USUAL, method="higher")
+    latest = pd.DataFrame({"time": wall, "end": end}).groupby(rows.entity).transform("max")
+    last_end = latest["end"].to_numpy()
+    unfinished = (end == last_end) & (last_end - latest["time"].to_numpy() > usual)
+    if unfinished.any():
+        assert rows.times is not None
+        log.warning(
+            "left out the last bin, from %s, which seems unfinished", rows.times[unfinished].max()
+        )
+    return np.asarray(unfinished)
+
+
+def _gathered(rows: Rows, how: str) -> Rows:
+    """One row for each bin. A known number is averaged, never summed; a category takes its last."""
+    assert rows.times is not None
+    groups = pd.DataFrame(rows.values).groupby([rows.series, rows.times], sort=False)
+    ways = [how] * len(rows.channels)
+    ways += ["last" if one.kind == "category" or how == "last" else "mean" for one in rows.known]
+    _, firsts = np.unique(groups.ngroup().to_numpy(), return_index=True)
+    binned = rows.take(firsts)
+    way_of_cell = np.array(ways) if binned.column is None else np.array(ways)[binned.column, None]
+    values = binned.values
+    for way in set(ways):
+        gathered = groups.sum(min_count=1) if way == "sum" else groups.agg(way)
+        values = np.where(way_of_cell == way, gathered.to_numpy(), values)
+    return replace(binned, values=values)

@@ -1,0 +1,108 @@
+"""The epochs of a run: keeping the best, stopping early, and saving after each."""
+
+import logging
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from duet_core.data.calibration import calibrate
+from duet_core.data.names import locate
+from duet_core.data.scaler import Scaler
+from duet_core.data.windows import Windows
+from duet_core.errors import DataError
+from duet_core.files import PathLike
+from duet_core.model import eager
+from duet_core.model.devices import without_tf32
+from duet_core.training.batches import Batches
+from duet_core.training.checkpoint import Checkpoint, Epoch
+from duet_core.training.setup import Start
+from duet_core.training.trainer import Trainer, on_cpu
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def training_on(device: torch.device) -> Iterator[None]:
+    """Spares the caller's random generators."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), without_tf32():
+        yield
+
+
+def progress_bar(title: str, shown: bool) -> Callable[[range], Iterable[int]]:
+    return partial(tqdm, desc=title, leave=False, disable=None if shown else True)
+
+
+def scaled(windows: Windows, scaler: Scaler) -> Windows:
+    """Through float32 first, as every forecast's input will come."""
+    own = replace(windows, places=None).compact()
+    with np.errstate(over="ignore"):
+        values = scaler.scale(own.values.astype(np.float32)).astype(np.float32, order="C")
+    if scaler.known is None or own.known is None:
+        return replace(own, values=values)
+    return replace(own, values=values, known=scaler.known.scale(own.known).astype(np.float32))
+
+
+def watched_channels(checkpoint: Checkpoint) -> list[int]:
+    schema = checkpoint.schema
+    return locate(schema.targets or schema.channels, schema.channels)
+
+
+def with_intervals(checkpoint: Checkpoint, validation: Windows, device: torch.device) -> Checkpoint:
+    forecast = partial(eager.forecast, checkpoint.module().to(device), checkpoint.scaler)
+    return replace(checkpoint, intervals=calibrate(forecast, validation, checkpoint.scaler))
+
+
+def fit(start: Start, device: torch.device, output: PathLike | None, progress: bool) -> Checkpoint:
+    best, config = start.checkpoint, start.checkpoint.training
+    parts = [scaled(windows, best.scaler) for windows in (start.training, start.validation)]
+    training, validation = (Batches(windows, device) for windows in parts)
+    trainer = Trainer(best.module().to(device), config, training)
+    fingerprint = _fingerprint(parts)
+    if best.resume is not None:
+        if best.resume["data"] != fingerprint:
+            raise DataError(
+                "--resume needs the rows and split that the run began with, and these differ. "
+                "To fine-tune on new data, use --init"
+            )
+        trainer.restore(best.resume)
+        log.info("resuming after epoch %d of %d", len(best.epochs), config.epochs)
+
+    for finished in range(len(best.epochs), config.epochs):
+        train_loss = trainer.epoch(finished, progress_bar(f"epoch {finished + 1}", progress))
+        epoch = Epoch(train_loss, trainer.validate(validation, watched_channels(best)))
+        best = replace(best, epochs=[*best.epochs, epoch])
+        kept = best.kept_epoch == finished + 1
+        if kept:
+            best = replace(best, weights=on_cpu(trainer.averaged.state_dict()))
+            best = with_intervals(best, start.validation, device)
+        done = epochs_since_best(best.epochs) >= config.patience
+        best = replace(best, resume=None if done else trainer.state() | {"data": fingerprint})
+        if output is not None:
+            best.save(output)
+        log.info(
+            "epoch %d: training loss %.4f, validation loss %.4f%s",
+            *(finished + 1, train_loss, epoch.validation_loss, " (kept)" if kept else ""),
+        )
+        if done:
+            break
+    return best
+
+
+def _fingerprint(parts: list[Windows]) -> int:
+    checksum = 0
+    for windows in parts:
+        for rows in (windows.values, windows.known):
+            if rows is not None:
+                checksum = zlib.crc32(np.ascontiguousarray(rows).data, checksum)
+    return checksum
+
+
+def epochs_since_best(epochs: list[Epoch]) -> int:
+    losses = [epoch.validation_loss for epoch in epochs]
+    return len(losses) - 1 - losses.index(min(losses))

@@ -1,0 +1,68 @@
+"""Learning from the newest rows too, once the settings and the epochs are chosen."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace as replace_fields
+
+from duet_core.data.splits import Split
+from duet_core.data.windows import Windows
+from duet_core.files import PathLike
+from duet_core.tables.seen import with_seen_times
+from duet_core.tables.windowing import windows_in
+from duet_core.training.batches import Batches
+from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.fitting import progress_bar, scaled
+from duet_core.training.setup import Dataset
+from duet_core.training.trainer import Trainer, on_cpu
+
+log = logging.getLogger(__name__)
+
+
+def before_refit(output: PathLike) -> Path:
+    path = Path(output)
+    return path.with_name(f"{path.stem}.before-refit{path.suffix}")
+
+
+def keep_before_refit(chosen: Checkpoint, output: PathLike | None) -> None:
+    if output is not None:
+        chosen.save(before_refit(output))
+        log.info("kept %s, which is the model to score and compare", before_refit(output))
+
+
+def _everything(dataset: Dataset) -> Split:
+    return Split((1.0, 0.0, 0.0), dataset.schema.split.rows)
+
+
+def all_windows(dataset: Dataset, lookback: int, horizon: int) -> Windows:
+    return windows_in(dataset.table, lookback, horizon, _everything(dataset), "train")
+
+
+def as_refitted(
+    chosen: Checkpoint, weights: dict[str, torch.Tensor], dataset: Dataset
+) -> Checkpoint:
+    """`chosen` with these weights, which have seen every row. Its intervals and losses stay."""
+    whole = replace_fields(dataset.schema, split=_everything(dataset))
+    seen = with_seen_times(whole, dataset.table, chosen.schema)
+    ends = {"training_end": seen.training_end, "validation_end": seen.validation_end}
+    schema = replace_fields(chosen.schema, refit=True, **ends)
+    return replace(chosen, weights=weights, schema=schema, resume=None)
+
+
+def refit(
+    chosen: Checkpoint,
+    untrained: Checkpoint,
+    dataset: Dataset,
+    device: torch.device,
+    progress: bool,
+) -> Checkpoint:
+    """Train `untrained` afresh on all rows, for as many epochs as `chosen` kept."""
+    windows = all_windows(dataset, chosen.config.lookback, chosen.config.horizon)
+    batches = Batches(scaled(windows, chosen.scaler), device)
+    trainer = Trainer(untrained.module().to(device), chosen.training, batches)
+    for finished in range(chosen.kept_epoch):
+        loss = trainer.epoch(finished, progress_bar(f"refit {finished + 1}", progress))
+        log.info("refit epoch %d of %d: training loss %.4f", finished + 1, chosen.kept_epoch, loss)
+    return as_refitted(chosen, on_cpu(trainer.averaged.state_dict()), dataset)

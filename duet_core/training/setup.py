@@ -1,0 +1,168 @@
+"""From a user's table and settings to what a run starts from."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from duet_core.config import as_settings, resolve, spelled, suited_to_size
+from duet_core.data.features import from_columns, levels_of
+from duet_core.data.names import loose
+from duet_core.data.scaler import Scaler
+from duet_core.data.schema import Schema
+from duet_core.data.splits import Shares, Split
+from duet_core.data.windows import Windows
+from duet_core.errors import ConfigError, listing
+from duet_core.model.duet import Duet
+from duet_core.tables.dataset import check_rows, describe, fit_scaler, training_windows, with_known
+from duet_core.tables.options import TableOptions
+from duet_core.tables.outliers import note_far_values
+from duet_core.tables.reader import read_table
+from duet_core.tables.seen import with_seen_times
+from duet_core.tables.sources import Source
+from duet_core.tables.table import Table
+from duet_core.training.checkpoint import Checkpoint, keep_for_parity
+
+log = logging.getLogger(__name__)
+
+# Settings that may change although the weights, or the whole run, are carried on.
+_FREE_TO_FINE_TUNE = {"dropout", "head_dropout", "threshold", "noisy_gating", "non_negative"}
+_FREE_TO_RESUME = {"epochs", "patience"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    split: Shares | None = None
+    rows: int | None = None
+    target: Sequence[str] | None = None
+    known: Sequence[str] | str | None = None
+    calendar: bool = False
+    table: TableOptions | None = None
+
+    @property
+    def known_names(self) -> tuple[str, ...]:
+        return (self.known,) if isinstance(self.known, str) else tuple(self.known or ())
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A table, and what a model will remember of it."""
+
+    table: Table
+    schema: Schema
+    earlier: Checkpoint | None = None  # whose weights and scaler are carried on
+
+    @classmethod
+    def read(
+        cls, data: Source, options: DataOptions, earlier: Checkpoint | None, split: Split
+    ) -> "Dataset":
+        """`split` is the one to use where the options name none."""
+        before = earlier.schema if earlier else None
+        if before is not None:
+            _check_same_known(before, options)
+        table = read_table(data, options.table, before, options.known_names)
+        check_rows(table, options.rows)
+        split = split.changed(options.split, options.rows)
+        if not all(split.shares[:2]):
+            raise ConfigError("training needs a training and a validation share above 0 in --split")
+        schema = describe(table, split, options.target or (before.targets if before else None))
+        if before is None and (table.known or options.calendar):
+            schema = with_known(schema, table, options.calendar)
+        table = replace(table, declared=replace(table.declared, schema=schema))
+        note_far_values(table, split)
+        return cls(table, schema, earlier)
+
+    def windows(self, lookback: int, horizon: int) -> tuple[Windows, Windows]:
+        return training_windows(self.table, lookback, horizon, self.schema.split)
+
+    def settings(self, given: dict[str, Any]) -> dict[str, Any]:
+        """`given`, with the sizes that the table fixes."""
+        channels = len(self.schema.channels)
+        if given.get("channels", channels) != channels:
+            raise ConfigError(
+                f"{spelled('channels')} is {given['channels']}, and the table has {channels}"
+            )
+        return given | {"channels": channels, "known_levels": levels_of(self.schema.known)}
+
+
+def _check_same_known(schema: Schema, options: DataOptions) -> None:
+    own = [feature.name for feature in from_columns(schema.known)]
+    differs = options.known and {*map(loose, options.known_names)} != {*map(loose, own)}
+    if differs or (options.calendar and len(own) == len(schema.known)):
+        held = listing(feature.name for feature in schema.known) or "none"
+        raise ConfigError(
+            f"a checkpoint keeps its known values ({held}). For others, train a new model"
+        )
+
+
+def inherit(earlier: Checkpoint, given: dict[str, Any], resume: bool) -> dict[str, Any]:
+    """The settings taken over from an earlier run, none of which `given` may contradict."""
+    recorded = as_settings(earlier.config, earlier.training)
+    kept = recorded if resume else as_settings(earlier.config) | {"scale": recorded["scale"]}
+    asked = as_settings(*resolve(recorded | given))
+    for name in kept.keys() - (_FREE_TO_RESUME if resume else _FREE_TO_FINE_TUNE):
+        if asked[name] != kept[name]:
+            raise ConfigError(
+                f"{spelled(name)} is {kept[name]} in the checkpoint, and cannot become "
+                f"{asked[name]} with {'--resume' if resume else '--init'}"
+            )
+    return kept
+
+
+@dataclass(frozen=True)
+class Start:
+    """An untrained checkpoint, and its raw windows."""
+
+    checkpoint: Checkpoint
+    training: Windows
+    validation: Windows
+
+
+def prepare(dataset: Dataset, given: dict[str, Any], recipe: str) -> Start:
+    table, earlier, settings = dataset.table, dataset.earlier, dataset.settings(given)
+    config, training_config = resolve(settings, recipe)
+    training, validation = dataset.windows(config.lookback, config.horizon)
+    if recipe == "default":
+        suited = suited_to_size(len(training), len(validation), config.horizon, bool(table.known))
+        _, training_config = resolve(suited | settings, recipe)
+    if earlier:  # the router and the mask have learned this scaler's units
+        scaler, weights = earlier.scaler, earlier.weights
+    else:
+        scaler = Scaler.identity(config.channels)
+        if training_config.scale:
+            scaler = fit_scaler(table, dataset.schema.split)
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(training_config.seed)
+            weights = Duet(config).state_dict()
+    checkpoint = Checkpoint(
+        config=config,
+        training=training_config,
+        weights=weights,
+        scaler=scaler.with_known(dataset.schema.known),
+        schema=with_seen_times(dataset.schema, table, earlier.schema if earlier else None),
+        validation=keep_for_parity(validation),
+    )
+    return Start(checkpoint, training, validation)
+
+
+def note_counts(start: Start) -> None:
+    """Say what will go wrong with counts, before the time is spent."""
+    checkpoint, names = start.checkpoint, np.array(start.checkpoint.schema.channels)
+    values = start.training.values[start.training.rows_used()]
+    is_target = np.isin(names, checkpoint.schema.targets or names)
+    is_flag = ((values == 0) | (values == 1)).all(0)
+    sparse = ((values == 0).mean(0) > 0.5) & is_target & (~is_flag | is_flag.all())
+    if sparse.any() and checkpoint.training.loss != "mse":
+        log.warning(
+            "most values of %s are zero. This loss aims at the median, so the forecasts will add "
+            "up to too little; --loss mse aims at the mean",
+            listing(names[sparse]),
+        )
+    if checkpoint.config.non_negative and (negative := (values < 0).any(0)).any():
+        log.warning(
+            "%s has values below zero, which --non-negative never forecasts",
+            listing(names[negative]),
+        )

@@ -1,0 +1,88 @@
+"""The values that are known ahead, as in `duet_core.model.known`. Always float32."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from duet_core.data.tensors import KNOWN
+from duet_core.model.one_hot import one_hot_layout, true_when_valid
+from duet_export.formats.metadata import Metadata
+from duet_export.graph.builder import Value
+from duet_export.graph.precision import Float32Layers
+
+
+class Effects(NamedTuple):
+    hidden: Value  # [batch, steps, width]
+    shift: Value  # [batch, channels, steps], as are the next two
+    lean: Value
+    factor: Value
+    poison: Value  # [batch, 1, 1]: zero, or NaN if a known value is invalid
+
+
+class KnownWriter:
+    def __init__(self, layers: Float32Layers, metadata: Metadata) -> None:
+        self._layers, self._config = layers, metadata.model
+        self._effects = self._write_effects(metadata)
+
+    def _weight(self, name: str) -> Value:
+        return self._layers.exact(f"known.{name}")
+
+    def _dense(self, rows: Value, name: str) -> Value:
+        return rows.op("Gemm", self._weight(f"{name}.weight"), self._weight(f"{name}.bias"))
+
+    def _write_effects(self, metadata: Metadata) -> Effects:
+        config, scaler = self._config, metadata.scaling.known
+        assert scaler is not None
+        levels, steps = config.known_levels, config.lookback + config.horizon
+        centred = (self._layers.graph.input(KNOWN) - scaler.mean).reshape(-1, len(levels))
+        spread, positions = one_hot_layout(levels)
+        hot = (centred @ spread).equals(positions).cast(np.float32)
+        # The constants are multiplied when the graph is loaded.
+        scales = (np.equal(levels, 0) / scaler.std)[:, None]
+        first = centred.op(
+            "Gemm", self._weight("numbers.weight") * scales, self._weight("numbers.bias")
+        )
+        first = hot.op("Gemm", self._weight("categories.weight"), first)
+        hidden = self._dense(first.relu(), "mix").relu()
+        both = (
+            self._dense(hidden, "effect").reshape(-1, steps, 2 * config.channels).transpose(0, 2, 1)
+        )
+        shift, lean = (both.slice(1, at, at + config.channels) for at in (0, config.channels))
+        factor = ((lean * 0.5).op("Tanh") * 2).op("Exp")
+        true = hot.reshape(-1, 1, steps * len(positions)).reduce("SumSquare")
+        poison = (true - true_when_valid(config)).sqrt()
+        return Effects(hidden.reshape(-1, steps, config.known_width), shift, lean, factor, poison)
+
+    def _past(self, value: Value, axis: int = 2) -> Value:
+        return value.slice(axis, 0, self._config.lookback)
+
+    def _ahead(self, value: Value, axis: int = 2) -> Value:
+        config = self._config
+        return value.slice(axis, config.lookback, config.lookback + config.horizon)
+
+    def remove(self, series: Value) -> Value:
+        return (series - self._past(self._effects.shift)) / self._past(self._effects.factor)
+
+    def restore(
+        self, forecast: Value, mean: Value, spread: Value, series: Value, plain: Value
+    ) -> Value:
+        config, effects, weight = self._config, self._effects, self._weight
+        channels, horizon, width = config.channels, config.horizon, config.known_width
+        shift, lean = self._ahead(effects.shift), self._ahead(effects.lean)
+        base = forecast * self._ahead(effects.factor) + shift
+
+        past = self._past(effects.hidden, 1).reduce("Mean", 1) @ weight("of_past.weight")
+        by_step = self._ahead(effects.hidden, 1) @ weight("of_now.weight") + past
+        by_step = by_step + weight("step").transpose(1, 0)
+        lasts = (one.slice(2, config.lookback - 1, config.lookback) for one in (series, plain))
+        summary = mean.op("Concat", spread.op("Log"), *lasts, axis=-1)
+        by_channel = summary @ weight("of_window.weight") + weight("channel").transpose(1, 0)
+
+        first, *others = (one.reshape(-1, 1) for one in (base, shift, lean))
+        hidden = first.op("Concat", *others, axis=1) @ weight("of_step.weight")
+        hidden = hidden.reshape(-1, channels, horizon, width) + by_step.reshape(
+            -1, 1, horizon, width
+        )
+        hidden = (hidden + by_channel.reshape(-1, channels, 1, width)).relu().reshape(-1, width)
+        correction = self._dense(self._dense(hidden, "deepen").relu(), "correction")
+        return base + correction.reshape(-1, channels, horizon) + effects.poison

@@ -1,0 +1,71 @@
+"""Making the `known` array from named columns and times, in NumPy alone."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from duet_core.data.arrays import Float32
+from duet_core.data.calendar import Wall, calendar_value, named_zone
+from duet_core.data.features import Feature
+from duet_core.data.names import locate, loose
+from duet_core.data.schema import Schema
+from duet_core.errors import DataError, listing
+
+
+def encode_known(schema: Schema, columns: Mapping[str, Any], times: Any) -> Float32:
+    if not schema.known:
+        raise DataError("this model has no known values")
+    names, parts, wall = list(columns), [], None
+    for feature in schema.known:
+        if feature.kind != "calendar":
+            (found,) = locate([feature.name], names, "known column")
+            parts.append(_column(feature, columns[names[found]]))
+            continue
+        if times is None:
+            raise DataError(f"the model reads the calendar's {feature.name}, so it needs times=")
+        wall = _wall_clock(times, schema.timezone) if wall is None else wall
+        parts.append(calendar_value(feature.name, wall))
+    if len(shapes := {part.shape for part in parts}) > 1:
+        raise DataError(f"the known columns and the times differ in shape: {sorted(shapes)}")
+    return np.stack(parts, -1).astype(np.float32)
+
+
+def _column(feature: Feature, values: Any) -> Any:
+    if feature.kind == "number":
+        try:
+            return np.asarray(values, np.float64)
+        except (ValueError, TypeError) as error:
+            raise DataError(
+                f"the known column {feature.name!r} must hold numbers: {error}"
+            ) from error
+    labels, codes = np.unique(np.asarray(values, str), return_inverse=True)
+    index_of = {loose(name): index for index, name in enumerate(feature.categories)}
+    if unseen := [label for label in labels if loose(label) not in index_of]:
+        raise DataError(
+            f"the known column {feature.name!r} has {listing(unseen)}, which the model never saw; "
+            f"it knows {listing(feature.categories)}"
+        )
+    return np.array([index_of[loose(label)] for label in labels])[codes].reshape(np.shape(values))
+
+
+def _wall_clock(times: Any, zone: str | None) -> Wall:
+    """A time with an offset is moved to the model's zone. Any other is on its clock already."""
+    array = np.asarray(times)
+    try:
+        if array.dtype.kind != "M":
+            local = [_on_the_clock(time, zone) for time in array.ravel().tolist()]
+            array = np.array(local, "datetime64[us]").reshape(array.shape)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"times must be datetime64, datetimes or ISO 8601 text: {error}") from error
+    if np.isnat(array).any():
+        raise DataError("times holds NaT")
+    return array
+
+
+def _on_the_clock(time: Any, zone: str | None) -> datetime:
+    moment = time if isinstance(time, datetime) else datetime.fromisoformat(str(time))
+    if zone is not None and moment.tzinfo is not None:
+        moment = moment.astimezone(named_zone(zone))
+    return moment.replace(tzinfo=None)

@@ -1,0 +1,118 @@
+"""A table's forecast, as a frame of the library and the types that the table came in."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from duet_core.data.arrays import Float32, Floats, Integers
+from duet_core.data.names import loose
+from duet_core.errors import DataError, listing
+from duet_core.tables.key_types import times_as_given
+from duet_core.tables.table import Table
+
+Columns = list[tuple[str, Any]]
+Bands = Mapping[float, tuple[Float32, Float32]]
+
+
+@dataclass(frozen=True)
+class TableForecast:
+    """One forecast for each of `entities`; arrays are `[entities, steps, channels]`."""
+
+    table: Table
+    entities: Integers
+    channels: list[int]  # those to report
+    history: Float32
+    forecast: Float32
+    bounds: Bands
+
+    def times(self, steps: Integers) -> "pd.Index[Any]":
+        """The times that lie `steps` after each entity's last row, entity by entity."""
+        axis, last = self.table.axis, self.table.last_ticks[self.entities]
+        if axis.unit == "row":  # without times, steps count from the forecast's start
+            last = np.zeros_like(last)
+        return axis.times((last[:, None] + steps * axis.step).ravel())
+
+    @property
+    def ids(self) -> "pd.Index[Any] | None":
+        return None if self.table.ids is None else self.table.ids[self.entities]
+
+    def _columns(self) -> dict[str, Any]:
+        table, horizon = self.table, self.forecast.shape[1]
+        times = times_as_given(table, self.times(np.arange(1, horizon + 1)))
+        return named_once(
+            [
+                *id_columns(table, self.entities.repeat(horizon)),
+                (time_name(table), times),
+                *value_columns(table, self.channels, self.forecast),
+                *bound_columns(table, self.channels, self.bounds),
+            ]
+        )
+
+    def frame(self) -> pd.DataFrame:
+        return as_frame(self._columns())
+
+    def polars(self, source: Any) -> Any:
+        import polars
+
+        frame = polars.DataFrame({name: _for_polars(one) for name, one in self._columns().items()})
+        # Categories and enumerations come through Arrow as text.
+        ids = (
+            {loose(name): name for name in self.table.entities.keys} if self.table.entities else {}
+        )
+        types: Any = {
+            ids[loose(n)]: kind for n, kind in source.collect_schema().items() if loose(n) in ids
+        }
+        return frame.cast(types) if types else frame
+
+
+def _for_polars(values: Any) -> Any:
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return values
+    if isinstance(values, pd.DatetimeIndex) and values.tz is None:
+        return values.values
+    array = pa.array(values)
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+def as_frame(columns: dict[str, Any]) -> pd.DataFrame:
+    for name, values in columns.items():
+        if values.dtype == np.dtype("datetime64[D]"):  # which pandas would make into seconds
+            columns[name] = values.astype(object)
+        elif values.dtype == object:  # which pandas would make into its own text type
+            columns[name] = pd.Series(values, dtype=object)
+    return pd.DataFrame(columns, copy=False)
+
+
+def time_name(table: Table) -> str:
+    if table.axis.unit != "row" and table.time_column is not None:
+        return table.time_column
+    return "step" if "step" not in table.channels else "forecast step"
+
+
+def id_columns(table: Table, entities: Integers) -> Columns:
+    keys = {} if table.entities is None else table.entities.keys
+    return [(name, values.take(entities)) for name, values in keys.items()]
+
+
+def value_columns(table: Table, channels: list[int], values: Floats, suffix: str = "") -> Columns:
+    return [(table.channels[index] + suffix, values[..., index].ravel()) for index in channels]
+
+
+def bound_columns(table: Table, channels: list[int], bounds: Bands) -> Iterator[tuple[str, Any]]:
+    for channel in channels:
+        for level, (lower, upper) in bounds.items():
+            yield from value_columns(table, [channel], lower, f"-lo-{level:g}")
+            yield from value_columns(table, [channel], upper, f"-hi-{level:g}")
+
+
+def named_once(columns: Columns) -> dict[str, Any]:
+    if len(named := dict(columns)) < len(columns):
+        counts = Counter(name for name, _ in columns)
+        clash = listing(name for name, count in counts.items() if count > 1)
+        raise DataError(f"two columns of the forecast would be named {clash}; use --target")
+    return named

@@ -1,0 +1,47 @@
+"""Writing every window's forecast beside its outcome, a batch at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from duet_core.data.arrays import Float32
+from duet_core.data.windows import Windows
+from duet_core.files import PathLike, writing
+from duet_core.tables.key_types import times_as_given
+from duet_core.tables.writer import choose_format, frame_writer
+from duet_export.runtime import results
+from duet_export.workflows.selection import Selection
+
+Recorder = Callable[[Windows, Float32, results.Bands], None]
+
+
+@contextmanager
+def recording(path: PathLike | None, selection: Selection) -> Iterator[Recorder]:
+    """One row for each window and step. `cutoff` is the last time of the window's history."""
+    if path is None:
+        yield lambda *_: None
+        return
+    table, channels = selection.table, selection.channels
+    form = choose_format(path, None)
+    time_name = "row" if table.axis.unit == "row" else results.time_name(table)
+    step_name = "step" if "step" not in (time_name, *table.channels) else "steps ahead"
+
+    def record(batch: Windows, forecast: Float32, bands: results.Bands) -> None:
+        steps = np.tile(np.arange(1, batch.horizon + 1), len(batch))
+        cutoffs = (batch.starts + batch.lookback - 1).repeat(batch.horizon)
+        cutoff, time = (
+            times_as_given(table, table.axis.times(table.ticks[rows]))
+            for rows in (cutoffs, cutoffs + steps)
+        )
+        columns = [
+            *results.id_columns(table, table.entity_of_row[cutoffs]),
+            *[("cutoff", cutoff), (time_name, time), (step_name, steps)],
+            *results.value_columns(table, channels, forecast),
+            *results.value_columns(table, channels, batch.outcomes(), "-actual"),
+            *results.bound_columns(table, channels, bands),
+        ]
+        write(results.as_frame(results.named_once(columns)))
+
+    with writing(path) as file, frame_writer(file, form) as write:
+        yield record
