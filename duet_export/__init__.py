@@ -17,6 +17,8 @@ from duet_core.version import __version__
 
 if TYPE_CHECKING:
     from duet_export.runtime.forecaster import Forecaster
+    from duet_export.workflows.compare import compare
+    from duet_export.workflows.compress import compress
     from duet_export.workflows.engine import build_engine
     from duet_export.workflows.evaluate import evaluate
     from duet_export.workflows.export import export_onnx
@@ -34,6 +36,8 @@ __all__ = [
     "ParityError",
     "__version__",
     "build_engine",
+    "compare",
+    "compress",
     "evaluate",
     "export_onnx",
     "verify",
@@ -48,6 +52,8 @@ if not TYPE_CHECKING:
         {
             "Forecaster": "duet_export.runtime.forecaster",
             "build_engine": "duet_export.workflows.engine",
+            "compare": "duet_export.workflows.compare",
+            "compress": "duet_export.workflows.compress",
             "evaluate": "duet_export.workflows.evaluate",
             "export_onnx": "duet_export.workflows.export",
             "verify": "duet_export.workflows.verify",

@@ -6,11 +6,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 from hypothesis import settings
 
 from duet_core import train
+from duet_core.tables.sample import known_sample
 from duet_export import Forecaster, export_onnx
 from duet_export.cli import command
 from tests.support import TINY, make_frame
@@ -30,6 +32,24 @@ def trained(tmp_path_factory):
     export_onnx(files.pt, files.onnx)
     files.forecaster = Forecaster.load(files.onnx)
     files.history = files.frame[["a", "b", "c"]].to_numpy()
+    return files
+
+
+@pytest.fixture(scope="session")
+def park(tmp_path_factory):
+    """A model of visitors with known columns, a calendar and a clip, exported with bounds."""
+    folder = tmp_path_factory.mktemp("park")
+    files = SimpleNamespace(csv=folder / "park.csv", pt=folder / "m.pt", onnx=folder / "m.onnx")
+    files.frame, files.future = known_sample(2400)
+    files.frame.to_csv(files.csv, index=False)
+    files.options = TINY | {"known": ["temperature", "weather", "holiday"], "calendar": True}
+    files.options |= {"non_negative": True, "split": "0.7,0.15,0.15", "learning_rate": 0.005}
+    files.checkpoint = train(files.csv, files.pt, epochs=5, **files.options)
+    export_onnx(files.pt, files.onnx, level=[95, 80])
+    files.forecaster = Forecaster.load(files.onnx)
+    whole = pd.concat([files.frame, files.future])
+    files.history = files.frame[["visitors"]].to_numpy()
+    files.known = files.forecaster.encode_known(whole, times=whole.time)
     return files
 
 

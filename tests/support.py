@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 
 from duet_core import Checkpoint, import_checkpoint
 from duet_core.config import resolve
+from duet_core.data.features import Feature, levels_of
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
@@ -56,27 +58,39 @@ def load_case(name):
     ), arrays
 
 
-def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, **settings):
+FEATURES = (
+    Feature("price", "number", mean=1e4, std=50.0),
+    Feature("sky", "category", ("rain", "sun", "other")),
+    Feature("month", "calendar", tuple(range(1, 13)), mean=1.0),
+)
+
+
+def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, known=(), **settings):
     """An untrained model with every weight off its initial value, so that no term can hide."""
-    config, training = resolve(TINY | {"channels": 4} | settings)
+    config, training = resolve(TINY | {"channels": 4, "known_levels": levels_of(known)} | settings)
     torch.manual_seed(seed)
     weights = Duet(config).state_dict()
     weights = {key: value + 0.05 * torch.randn_like(value) for key, value in weights.items()}
     generator = np.random.default_rng(seed)
     spread = std * generator.uniform(0.5, 2, config.channels)
-    scaler = Scaler(mean + spread * generator.normal(size=config.channels), spread)
+    scaler = Scaler(mean + spread * generator.normal(size=config.channels), spread).with_known(
+        known
+    )
     validation = None
     if windows:
         time = np.arange(config.lookback + config.horizon + windows - 1)[:, None]
         rows = np.sin(time / generator.uniform(2, 9, config.channels))
         rows = scaler.unscale(rows + generator.normal(0, 0.3, rows.shape)).astype(np.float32)
         validation = Windows(rows, np.arange(windows), config.lookback, config.horizon)
+        if known:
+            drawn = np.concatenate(probes.ordinary_known(config, windows, generator))[: len(rows)]
+            validation = replace(validation, known=scaler.known.unscale(drawn).astype(np.float32))
     return Checkpoint(
         config=config,
         training=training,
         weights=weights,
         scaler=scaler,
-        schema=Schema(channels=tuple(f"c{index}" for index in range(config.channels))),
+        schema=Schema(channels=tuple(f"c{index}" for index in range(config.channels)), known=known),
         validation=validation,
     )
 
@@ -86,8 +100,8 @@ def histories(checkpoint, count, seed=5):
     return checkpoint.scaler.unscale(scaled).astype(np.float32)
 
 
-def forecast(module, scaler, history):
-    return eager.forecast(module, scaler, {"history": history})
+def forecast(module, scaler, history, **more):
+    return eager.forecast(module, scaler, {"history": history} | more)
 
 
 def scaled_input(module, scaler, history):

@@ -69,7 +69,7 @@ def supported(times: Wall) -> list[Feature]:
         "month": step < 365 * _DAY and days >= 730,
     }
     return [
-        Feature(name, "calendar", tuple(values), mean=values[0])
+        Feature(name, "calendar", tuple(values), mean=float(values[0]))
         for name, values in _RANGES.items()
         if holds[name] and np.ptp(calendar_value(name, distinct)) > 0
     ]

@@ -45,9 +45,11 @@ def _holds_days(given: Any) -> bool:
 
 def _in_unit(times: pd.DatetimeIndex, unit: Any) -> pd.DatetimeIndex:
     try:
-        return times.as_unit(unit, round_ok=False)  # type: ignore[call-arg]
-    except ValueError:  # resampled finer, or past what nanoseconds reach
+        converted = times.as_unit(unit)
+    except ValueError:  # past what nanoseconds reach
         return times
+    is_finer = unit == "ns"
+    return converted if is_finer or converted.as_unit("us").equals(times) else times
 
 
 def _if_lossless(numbers: "pd.Index[Any]", dtype: Any) -> Any:

@@ -134,16 +134,15 @@ def _read_values(
     columns: list[Column], features: tuple[Feature, ...], declared: Declared, delimiter: str | None
 ) -> Floats:
     """The last columns are those of the `features`."""
-    columns, options = list(columns), declared.options
-    for index, feature in enumerate(features, len(columns) - len(features)):
-        if feature.kind == "category":
-            columns[index] = columns[index].with_values(
-                category_indices(columns[index], feature, options)
-            )
-    is_index = [False] * (len(columns) - len(features)) + [f.kind == "category" for f in features]
-    values = to_numbers(columns, options, delimiter)
-    for index in np.flatnonzero(is_index).tolist():  # --missing 0 is not about these
-        values[:, index] = columns[index].values
+    first_known, options = len(columns) - len(features), declared.options
+    categories = {at: one for at, one in enumerate(features, first_known) if one.kind == "category"}
+    if not categories:
+        return to_numbers(columns, options, delimiter)
+    values = np.empty((len(columns[0].lines), len(columns)))
+    if numbers := [index for index in range(len(columns)) if index not in categories]:
+        values[:, numbers] = to_numbers([columns[index] for index in numbers], options, delimiter)
+    for index, feature in categories.items():
+        values[:, index] = category_indices(columns[index], feature, options)
     return values
 
 

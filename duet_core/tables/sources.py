@@ -5,6 +5,8 @@ import io
 import os
 import sys
 import zlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,13 @@ def read_cells(source: Source, declared: Declared) -> Cells:
     if content.startswith(b"PAR1"):
         return _from_parquet(io.BytesIO(content), "the Parquet file is damaged")
     return read_delimited(decode(content, options.encoding), options.delimiter, declared)
+
+
+def rereadable(source: Source) -> Callable[[], Source]:
+    """For reading one table twice, which a stream does not allow."""
+    if isinstance(source, io.BufferedIOBase) or (isinstance(source, str) and source == "-"):
+        return partial(io.BytesIO, _content(source))
+    return lambda: source
 
 
 def _content(source: Source) -> bytes:

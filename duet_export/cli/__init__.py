@@ -72,6 +72,7 @@ for _one in (
     exporting.triton,
     forecasting.predict,
     forecasting.evaluate,
+    forecasting.compare,
     looking.inspect,
     looking.bench,
 ):

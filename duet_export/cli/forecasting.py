@@ -1,4 +1,4 @@
-"""The predict and evaluate commands."""
+"""The predict, evaluate and compare commands."""
 
 from functools import partial
 from typing import Any
@@ -10,7 +10,9 @@ from duet_core.files import check_writable, write_whole
 from duet_core.tables.options import TableOptions
 from duet_export.cli import options
 from duet_export.cli.console import emit, note, write_stdout
-from duet_export.cli.scores import evaluation_lines
+from duet_export.cli.scores import comparison_lines, evaluation_lines
+
+WORSE = 3  # an exit code of its own: 1 is an error, and 2 a mistake in the arguments
 
 
 @click.command()
@@ -99,3 +101,26 @@ def evaluate(
         if plot:
             plots.plot_evaluation(report, selection, loaded.forecast, plot)
     emit(report, as_json, partial(evaluation_lines, by=by))
+
+
+@click.command()
+@click.argument("old")
+@click.argument("new")
+@click.argument("data")
+@options.from_time
+@click.option(
+    "--max-increase",
+    type=float,
+    metavar="PERCENT",
+    help=f"Exit with {WORSE} if NEW's MSE is worse by more.",
+)
+@options.stack(options.level, options.target, options.device, options.threads, options.as_json)
+@options.table
+def compare(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
+    """Score two models on the same rows, by default those that neither has seen."""
+    from duet_export.workflows.compare import compare as run
+
+    report = run(level=level or None, **arguments)
+    emit(report, as_json, comparison_lines)
+    if report["passed"] is False:
+        raise SystemExit(WORSE)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from duet_export.cli.console import Fields
 from duet_export.cli.printing import table
 
+_MOST_ROWS = 30
 _FIGURES = {"mse": "mse", "mae": "mae", "raw_mse": "raw_mse", "raw_mae": "raw_mae", "mase": "mase"}
 _FIGURES |= {"wape %": "wape", "bias %": "bias"}
 _OF_INTERVALS = {
@@ -47,7 +48,7 @@ def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
 
     # Each breakdown stands beside the baseline that is best overall.
     best = min(report["baselines"], key=lambda name: report["baselines"][name]["mae"])
-    if "channel" in by or (not by and 1 < len(report["channels"]) <= 30):
+    if "channel" in by or (not by and 1 < len(report["channels"]) <= _MOST_ROWS):
         yield _breakdown(
             "channel",
             report["channels"],
@@ -81,3 +82,42 @@ def _breakdown(title: str, groups: Fields, baseline: str, coverages: Fields) -> 
         row |= {f"% within {level}": held[name]["coverage"] for level, held in coverages.items()}
         rows.append(row | ({"windows": scores["windows"]} if "windows" in scores else {}))
     return table(rows)
+
+
+def _percent(change: Fields) -> Fields:
+    low, high = change["interval"] or (None, None)
+    return {"change %": change["change"], "95% from": low, "to": high}
+
+
+def comparison_lines(report: Fields) -> Iterator[str]:
+    start, end = report["period"]
+    yield f"{report['windows']:,} windows of {report['horizon']} steps, {start} to {end} (OLD's scale)"
+    rows = []
+    for name in ("old", "new"):
+        one = report[name]
+        row = {"": name.upper(), "model": one["model"], "mse": one["mse"], "mae": one["mae"]}
+        row |= {f"% within {level}": held["coverage"] for level, held in one["intervals"].items()}
+        seen = one["seen"]["windows"] if one["seen"] else "not known"
+        rows.append(row | {"ms": one["latency_ms"], "windows seen": seen})
+    yield table(rows, 2)
+    for title, groups in (("channel", report["channels"]), ("entity", report.get("entities", {}))):
+        if len(groups) > 1:
+            worst = sorted(groups, key=lambda name: -(groups[name]["change"] or 0))[:_MOST_ROWS]
+            errors = {"old mse": "old_mse", "new mse": "new_mse"}
+            yield table([{title: n} | _pick(groups[n], errors) | _percent(groups[n]) for n in worst])
+            if len(groups) > len(worst):
+                yield f"the worst {len(worst)} of {len(groups):,}; --json has all"
+    yield f"\n{_verdict(report)}"
+    if report["passed"] is not None:
+        yield f"{'within' if report['passed'] else 'FAILED: past'} the limit of {report['max_increase']:+g}%"
+
+
+def _verdict(report: Fields) -> str:
+    if report["change"] is None:
+        return "OLD has no error on these rows, and NEW has"
+    change = f"NEW's MSE is {report['change']:+.2f}% from OLD's"
+    if report["interval"] is None:
+        return f"{change}; these are too few rows to say how sure that is"
+    low, high = report["interval"]
+    meaning = "worse" if low > 0 else "better" if high < 0 else "no clear difference"
+    return f"{change} (95% interval {low:+.2f}% to {high:+.2f}%): {meaning}"

@@ -183,7 +183,7 @@ def test_damaged_and_newer_checkpoints_are_refused(trained, tmp_path):
     content = torch.load(trained.pt, weights_only=True)
     absurd = content["header"].replace('"width":16', '"width":8192')
     for change, phrase in (
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
         ({"header": absurd}, "settings need"),
     ):
         torch.save(content | change, tmp_path / "m.pt")
@@ -204,3 +204,17 @@ def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch):
     inputs, outcomes = trainer.batches.gather(which)
     assert which.is_meta
     assert trainer.step(inputs, outcomes).is_meta
+
+
+def test_a_refit_learns_from_the_newest_rows_and_keeps_the_model_to_score(tmp_path, caplog):
+    frame = make_frame(600)
+    frame.loc[430:, "a"] = 20 + 5 * (frame.index[430:] % 3 == 0)  # a pattern that only they have
+    refitted = train(frame, tmp_path / "m.pt", refit=True, epochs=6, learning_rate=0.01, **TINY)
+    before = Checkpoint.load(tmp_path / "m.before-refit.pt")
+    assert same_weights(before, train(frame, epochs=6, learning_rate=0.01, **TINY))
+    assert (refitted.intervals, refitted.epochs) == (before.intervals, before.epochs)
+    assert (refitted.schema.refit, refitted.schema.training_end) == (True, "2024-01-25T23:00:00")
+    after, earlier = (evaluate(tmp_path / name, frame) for name in ("m.pt", "m.before-refit.pt"))
+    assert after["mse"] < earlier["mse"] / 2
+    assert (after["seen"]["windows"], earlier["seen"]["windows"]) == (after["windows"], 0)
+    assert "score the .before-refit model" in caplog.text

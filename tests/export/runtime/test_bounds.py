@@ -2,6 +2,7 @@ import json
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from duet_core import TableOptions, train
@@ -114,3 +115,15 @@ def test_bounds_need_no_more_working_memory_than_the_forecast(trained):
     model = trained.forecaster
     plain = peak_beside_the_result(lambda: [model.predict(many)])
     assert peak_beside_the_result(lambda: model.predict_interval(many, 80)) < plain + 2**22
+
+
+def test_on_a_panel_the_smallest_and_the_largest_entity_are_covered_alike(tmp_path):
+    def entity(seed, size):
+        frame = make_frame(900, names=["y"], seed=seed)
+        return frame.assign(y=frame.y * size, zone=f"x{size}")
+
+    panel = pd.concat(entity(seed, size) for seed, size in enumerate((1, 10, 100)))
+    options = TINY | {"split": "0.4,0.3,0.3", "table": TableOptions(id_column="zone")}
+    assert train(panel, tmp_path / "m.pt", epochs=6, **options).intervals.floor < 0.05
+    held = evaluate(tmp_path / "m.pt", panel)["intervals"]["80"]["entities"]
+    assert [one["coverage"] for one in held.values()] == pytest.approx([80] * 3, abs=10)

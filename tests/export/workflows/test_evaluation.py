@@ -1,4 +1,7 @@
+import json
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from duet_core import TableOptions, train
@@ -99,3 +102,49 @@ def test_what_a_released_or_undated_model_has_seen_is_not_known(cli, trained, tm
     for model in (released, "tuned.pt", "undated.pt"):
         assert evaluate(model, trained.csv, part="all")["seen"] is None
     assert "is not known" in cli("evaluate", released, trained.csv, "--part", "all").stdout
+
+
+def test_planners_scores_and_every_breakdown_equal_a_plain_loop(cli, trained, tmp_path):
+    panel = pd.concat([trained.frame.assign(id="x"), make_frame(1500, seed=4).assign(id="y")])
+    options = {"table": TableOptions(id_column="id"), "target": ["a"], "level": [80]}
+    report = evaluate(trained.onnx, panel, forecasts=tmp_path / "f.parquet", **options)
+    rows = pd.read_parquet(tmp_path / "f.parquet")
+    assert list(rows) == ["id", "cutoff", "date", "step", "a", "a-actual", "a-lo-80", "a-hi-80"]
+    assert len(
+        rows.merge(panel, left_on=["id", "date", "a-actual"], right_on=["id", "date", "a"])
+    ) == len(rows)
+    assert ((rows.date - rows.cutoff) == pd.to_timedelta(rows.step, "h")).all()
+
+    actual, error = rows["a-actual"], rows.a - rows["a-actual"]
+    scale = {name: one.a[:1200].diff(24).abs().mean() for name, one in panel.groupby("id")}
+    last_week = panel.assign(date=panel.date + pd.Timedelta("7D"))
+    weekly = (rows[["id", "date"]].merge(last_week, how="left").a - actual).abs()
+    held, of_y = actual.between(rows["a-lo-80"], rows["a-hi-80"]), rows.id == "y"
+    intervals, entity = report["intervals"]["80"], report["entities"]["y"]
+    for found, wanted in [
+        (report["mase"], (error.abs() / rows.id.map(scale)).mean()),
+        (report["wape"], 100 * error.abs().sum() / actual.abs().sum()),
+        (report["bias"], 100 * error.sum() / actual.abs().sum()),
+        (report["baselines"]["weekly_naive"]["raw_mae"], weekly.mean()),
+        (entity["raw_mae"], error[of_y].abs().mean()),
+        (entity["baselines"]["weekly_naive"]["raw_mae"], weekly[of_y].mean()),
+        (intervals["entities"]["y"]["coverage"], 100 * held[of_y].mean()),
+        (intervals["steps"]["coverage"], 100 * held.groupby(rows.step).mean().to_numpy()),
+    ]:
+        assert found == pytest.approx(wanted, rel=1e-6)
+
+    panel.to_csv("t.csv", index=False)
+    by = [flag for name in ("channel", "step", "entity") for flag in ("--by", name)]
+    printed = cli("evaluate", trained.onnx, "t.csv", "--id-column", "id", *by).stdout
+    assert printed.count("naive raw_mae") == printed.count("% within 80") == 3
+
+
+@pytest.mark.parametrize(("name", "read"), [("f.csv", pd.read_csv), ("f.json", pd.read_json)])
+def test_from_a_time_on_and_forecasts_in_many_batches(cli, trained, name, read):
+    flags = ("--from", "2024-01-20 05:00", "--forecasts", name, "--json")
+    report = json.loads(cli("evaluate", trained.onnx, trained.csv, *flags).stdout)
+    assert report["period"][0] == "2024-01-20 05:00:00"
+    assert len(read(name)) == 6 * report["windows"] == 6 * (1500 - 461 - 5)
+    cli("evaluate", trained.onnx, trained.csv, "--from", "2030-01-01", fails="the table ends at")
+    cli("evaluate", trained.onnx, trained.csv, "--from", "soon", fails="--from takes a time")
+    cli("evaluate", trained.onnx, trained.csv, "--forecasts", trained.csv, fails="also an input")
