@@ -11,6 +11,7 @@ from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
 from duet_core.training.checkpoint import Checkpoint
+from duet_export.graph.sizes import multiplications
 
 _NAMES = ("channels", "lookback", "width", "ff_width", "layers", "heads")
 SHAPES = {
@@ -51,10 +52,5 @@ def make_checkpoint(shape: str, **changes: Any) -> Checkpoint:
 
 
 def flops(config: ModelConfig) -> int:
-    """The matrix work in one window of the folded model."""
-    c, projections = config, 2 if config.heads == 1 else 4
-    layer = c.width * (projections * c.width + 2 * c.ff_width + 2 * c.channels)
-    routing = c.router_width * (c.lookback + c.experts)
-    mask = c.bins * (c.lookback + c.bins + c.channels)
-    ends = c.width * (c.experts * c.lookback + c.horizon)
-    return 2 * c.channels * (routing + mask + ends + c.layers * layer)
+    """The matrix work that the graph does for one window."""
+    return 2 * multiplications(config)

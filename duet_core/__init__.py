@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from duet_core.training.authors import import_checkpoint
     from duet_core.training.checkpoint import Checkpoint
     from duet_core.training.run import train
+    from duet_core.tuning.run import tune
 
-__all__ = ["Checkpoint", "TableOptions", "import_checkpoint", "train"]
+__all__ = ["Checkpoint", "TableOptions", "import_checkpoint", "train", "tune"]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
@@ -24,5 +25,6 @@ if not TYPE_CHECKING:
             "TableOptions": "duet_core.tables.options",
             "import_checkpoint": "duet_core.training.authors",
             "train": "duet_core.training.run",
+            "tune": "duet_core.tuning.run",
         },
     )

@@ -11,6 +11,7 @@ _EXTRAS = {
     "einops": "train",
     "onnx": "train",
     "tqdm": "train",
+    "loky": "train",
     "onnxruntime": "cpu",
     "matplotlib": "plot",
     "python_calamine": "excel",

@@ -66,6 +66,16 @@ class Windows:
         rows = self.starts[:, None] + self.lookback + np.arange(self.horizon)
         return np.where(self.observed[rows], self.future(), np.nan)
 
+    def with_lookback(self, lookback: int) -> "Windows":
+        """The same futures, after a history that is no longer."""
+        return replace(self, starts=self.starts + self.lookback - lookback, lookback=lookback)
+
+    def drawn(self, count: int) -> "Windows":
+        """At most `count` of the windows. Even spacing could fall in step with a season."""
+        if len(self) <= count:
+            return self
+        return self[np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))]
+
     def spread_out(self, count: int) -> "Windows":
         """At most `count` of the windows, evenly spaced."""
         if len(self) <= count:

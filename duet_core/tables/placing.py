@@ -81,8 +81,7 @@ def off_grid(rows: Rows, axis: TimeAxis, ticks: Integers) -> DataError:
     if axis.frequency is None:
         return DataError(f"{where}. Correct it; or {as_steps}")
     assert isinstance(rows.times, pd.DatetimeIndex)
-    assert isinstance(rows.times, pd.DatetimeIndex)
-    seconds = np.median(np.diff(np.unique(micros(rows.times)))) / 1e6
+    seconds = np.median(np.diff(np.unique(micros(rows.times) / 1e6)))
     step = min(_ROUND_STEPS, key=lambda name: abs(np.log(_ROUND_STEPS[name] / seconds)))
     step = "M" if seconds > 20 * 86_400 else step
     return DataError(

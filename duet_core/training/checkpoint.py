@@ -17,6 +17,7 @@ from torch import Tensor
 from duet_core.config import ModelConfig, TrainConfig, with_threshold
 from duet_core.data.features import levels_of
 from duet_core.data.intervals import Intervals
+from duet_core.data.origin import Origin
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
@@ -43,6 +44,7 @@ class _Header(msgspec.Struct, kw_only=True):
     schema: Schema
     intervals: Intervals | None
     epochs: list[Epoch]
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +60,7 @@ class Checkpoint:
     intervals: Intervals | None = field(default=None, repr=False)
     epochs: list[Epoch] = field(default_factory=list, repr=False)
     resume: dict[str, Any] | None = field(default=None, repr=False)
+    origin: Origin | None = field(default=None, repr=False)
     distance_floor: float = DISTANCE_FLOOR  # not saved; 0 is the rule of files that record none
 
     def module(self, literal: bool = False) -> Duet:
@@ -69,7 +72,7 @@ class Checkpoint:
 
     @property
     def kept_epoch(self) -> int:
-        """The epoch that the weights are from: the last to tie with the best. 0 for an import."""
+        """The epoch that the weights are from: the last to tie with the best. 0 if it ran none."""
         kept, lowest = 0, np.inf
         for number, epoch in enumerate(self.epochs, 1):
             lowest = min(lowest, epoch.validation_loss)
@@ -93,6 +96,7 @@ class Checkpoint:
             schema=self.schema,
             intervals=self.intervals,
             epochs=self.epochs,
+            origin=self.origin,
         )
         content = {
             "format": FORMAT,
@@ -148,6 +152,7 @@ class Checkpoint:
             validation=_unpack(content, config) if "validation_rows" in content else None,
             intervals=header.intervals,
             epochs=header.epochs,
+            origin=header.origin,
             resume=content["resume"],
         )
 

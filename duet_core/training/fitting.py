@@ -1,6 +1,7 @@
 """The epochs of a run: keeping the best, stopping early, and saving after each."""
 
 import logging
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -58,11 +59,18 @@ def with_intervals(checkpoint: Checkpoint, validation: Windows, device: torch.de
     return replace(checkpoint, intervals=calibrate(forecast, validation, checkpoint.scaler))
 
 
-def fit(start: Start, device: torch.device, output: PathLike | None, progress: bool) -> Checkpoint:
+def fit(
+    start: Start,
+    device: torch.device,
+    output: PathLike | None,
+    progress: bool,
+    deadline: float = math.inf,
+) -> Checkpoint:
+    """The best epoch. It has intervals only if it was saved, as they take time to measure."""
     best, config = start.checkpoint, start.checkpoint.training
     parts = [scaled(windows, best.scaler) for windows in (start.training, start.validation)]
     training, validation = (Batches(windows, device) for windows in parts)
-    trainer = Trainer(best.module().to(device), config, training)
+    trainer = Trainer(best.module().to(device), config, training, deadline)
     fingerprint = _fingerprint(parts)
     if best.resume is not None:
         if best.resume["data"] != fingerprint:
@@ -80,8 +88,9 @@ def fit(start: Start, device: torch.device, output: PathLike | None, progress: b
         kept = best.kept_epoch == finished + 1
         if kept:
             best = replace(best, weights=on_cpu(trainer.averaged.state_dict()))
+        if kept and output is not None:
             best = with_intervals(best, start.validation, device)
-        done = epochs_since_best(best.epochs) >= config.patience
+        done = epochs_since_best(best.epochs) >= config.patience or trainer.out_of_time()
         best = replace(best, resume=None if done else trainer.state() | {"data": fingerprint})
         if output is not None:
             best.save(output)

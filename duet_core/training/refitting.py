@@ -1,6 +1,7 @@
 """Learning from the newest rows too, once the settings and the epochs are chosen."""
 
 import logging
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from duet_core.tables.windowing import windows_in
 from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import progress_bar, scaled
-from duet_core.training.setup import Dataset
+from duet_core.training.setup import Dataset, Start
 from duet_core.training.trainer import Trainer, on_cpu
 
 log = logging.getLogger(__name__)
@@ -52,17 +53,16 @@ def as_refitted(
 
 
 def refit(
-    chosen: Checkpoint,
-    untrained: Checkpoint,
-    dataset: Dataset,
-    device: torch.device,
-    progress: bool,
-) -> Checkpoint:
-    """Train `untrained` afresh on all rows, for as many epochs as `chosen` kept."""
-    windows = all_windows(dataset, chosen.config.lookback, chosen.config.horizon)
-    batches = Batches(scaled(windows, chosen.scaler), device)
-    trainer = Trainer(untrained.module().to(device), chosen.training, batches)
-    for finished in range(chosen.kept_epoch):
+    start: Start, epochs: int, device: torch.device, progress: bool, deadline: float = math.inf
+) -> dict[str, torch.Tensor]:
+    """The weights after so many epochs from `start`, with nothing held out to stop them."""
+    untrained = start.checkpoint
+    batches = Batches(scaled(start.training, untrained.scaler), device)
+    trainer = Trainer(untrained.module().to(device), untrained.training, batches, deadline)
+    for finished in range(epochs):
         loss = trainer.epoch(finished, progress_bar(f"refit {finished + 1}", progress))
-        log.info("refit epoch %d of %d: training loss %.4f", finished + 1, chosen.kept_epoch, loss)
-    return as_refitted(chosen, on_cpu(trainer.averaged.state_dict()), dataset)
+        log.info("refit epoch %d of %d: training loss %.4f", finished + 1, epochs, loss)
+        if trainer.out_of_time():
+            break
+    weights: dict[str, torch.Tensor] = on_cpu(trainer.averaged.state_dict())
+    return weights

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from duet_core.config import Settings, read_settings, resolve
 from duet_core.data.calibration import note_missing_levels
 from duet_core.data.splits import Shares, Split
@@ -16,7 +18,7 @@ from duet_core.tables.options import TableOptions
 from duet_core.tables.sources import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import fit, training_on
+from duet_core.training.fitting import fit, training_on, with_intervals
 from duet_core.training.refitting import before_refit
 from duet_core.training.setup import DataOptions, Dataset, inherit, note_counts, prepare
 
@@ -48,18 +50,11 @@ def train(
     `refit`, the result has also learned from the newest rows.
     """
     where = torch_device(device)
-    if output is not None:
-        for path in (output, before_refit(output)) if refit else (output,):
-            check_writable(path, data, config, init)
-    given = read_settings(config) | read_settings(settings)
+    check_outputs(output, refit, data, config, init)
     earlier = _earlier_run(output, init, resume)
-    given = (inherit(earlier, given, resume) if earlier else {}) | given
-    _, config_so_far = resolve(
-        {"channels": 1} | given, recipe
-    )  # refuse bad settings before reading
-    if config_so_far.mixed_precision and where.type != "cuda":
-        raise ConfigError("mixed precision needs --device cuda")
-
+    given = checked_settings(
+        read_settings(config) | read_settings(settings), recipe, where, earlier, resume
+    )
     options = DataOptions(
         split=split, rows=rows, target=target, known=known, calendar=calendar, table=table
     )
@@ -81,16 +76,43 @@ def train(
         start = replace(start, checkpoint=replace(start.checkpoint, **carried))  # type: ignore[arg-type]
     with training_on(where):
         best = fit(start, where, output, progress)
+        if output is None:
+            best = with_intervals(best, start.validation, where)
     if best.intervals is not None:
         note_missing_levels(best.intervals, best.schema.channels, best.config.horizon)
     if not refit:
         return best
     refitting.keep_before_refit(best, output)
     with training_on(where):
-        best = refitting.refit(best, start.checkpoint, dataset, where, progress)
+        windows = refitting.all_windows(dataset, best.config.lookback, best.config.horizon)
+        weights = refitting.refit(
+            replace(start, training=windows), best.kept_epoch, where, progress
+        )
+    best = refitting.as_refitted(best, weights, dataset)
     if output is not None:
         best.save(output)
     return best
+
+
+def check_outputs(output: PathLike | None, refit: bool, *inputs: object) -> None:
+    if output is not None:
+        for path in (output, before_refit(output)) if refit else (output,):
+            check_writable(path, *inputs)
+
+
+def checked_settings(
+    given: dict[str, Any],
+    recipe: str,
+    device: torch.device,
+    earlier: Checkpoint | None,
+    resume: bool = False,
+) -> dict[str, Any]:
+    """With those of an earlier run. Bad ones are refused here, before the table is read."""
+    given = (inherit(earlier, given, resume) if earlier else {}) | given
+    _, training = resolve({"channels": 1} | given, recipe)
+    if training.mixed_precision and device.type != "cuda":
+        raise ConfigError("mixed precision needs --device cuda")
+    return given
 
 
 def _earlier_run(output: PathLike | None, init: PathLike | None, resume: bool) -> Checkpoint | None:

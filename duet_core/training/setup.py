@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,7 @@ class Dataset:
     table: Table
     schema: Schema
     earlier: Checkpoint | None = None  # whose weights and scaler are carried on
+    _cut: dict[tuple[int, int], tuple[Windows, Windows]] = field(default_factory=dict)
 
     @classmethod
     def read(
@@ -76,7 +77,11 @@ class Dataset:
         return cls(table, schema, earlier)
 
     def windows(self, lookback: int, horizon: int) -> tuple[Windows, Windows]:
-        return training_windows(self.table, lookback, horizon, self.schema.split)
+        """The training and the validation windows. Cut once, so that notes on gaps come once."""
+        if (lookback, horizon) not in self._cut:
+            split = self.schema.split
+            self._cut[lookback, horizon] = training_windows(self.table, lookback, horizon, split)
+        return self._cut[lookback, horizon]
 
     def settings(self, given: dict[str, Any]) -> dict[str, Any]:
         """`given`, with the sizes that the table fixes."""

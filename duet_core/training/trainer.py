@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -43,15 +44,25 @@ def on_cpu(state: Any) -> Any:
     return copy.deepcopy(state)
 
 
+def _learned(model: Duet) -> list[Tensor]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
 class Trainer:
     """Trains `model` on scaled windows. `averaged` is the model to validate and keep."""
 
-    def __init__(self, model: Duet, config: TrainConfig, batches: Batches) -> None:
-        self.model, self.config, self.batches = model.train(), config, batches
+    draws = True  # dropout, router noise and a sampled mask
+
+    def __init__(
+        self, model: Duet, config: TrainConfig, batches: Batches, deadline: float = math.inf
+    ) -> None:
+        """An epoch stops short at the `deadline`, which is on `time.monotonic`."""
+        self.model, self.config, self.batches = model.train(self.draws), config, batches
+        self.deadline = deadline
         self.device = model.head.weight.device
         self.averaged = copy.deepcopy(model) if config.average_epochs else model
-        self._weights: list[Tensor] = list(model.parameters())
-        self._averaged_weights: list[Tensor] = list(self.averaged.parameters())
+        self._weights: list[Tensor] = _learned(model)
+        self._averaged_weights: list[Tensor] = _learned(self.averaged)
         self.optimizer = torch.optim.Adam(self._weights, config.learning_rate, fused=True)
         self.steps_per_epoch = math.ceil(len(batches.windows) / config.batch_size)
 
@@ -72,8 +83,9 @@ class Trainer:
         config = self.config
         with torch.autocast(self.device.type, torch.bfloat16, enabled=config.mixed_precision):
             output = self.model(**inputs)
-        task = self._task_loss(output.forecast.float(), outcomes)
-        loss = task.add(output.routing.balance_loss, alpha=config.balance_weight)
+        loss = task = self._task_loss(output.forecast.float(), outcomes)
+        if self.draws:
+            loss = task.add(output.routing.balance_loss, alpha=config.balance_weight)
         for weight in self._weights:
             weight.grad = None
         loss.backward()
@@ -100,19 +112,28 @@ class Trainer:
         order = self.batches.split(
             generator.permutation(len(self.batches.windows)), config.batch_size
         )
-        self.model.train()
+        self.model.train(self.draws)
         losses = torch.zeros(len(order), device=self.device)
         for index in track(range(len(order))):
             step = finished * self.steps_per_epoch + index + 1
-            warmth = min(step / max(config.warmup_epochs * self.steps_per_epoch, 1), 1)
-            self.optimizer.param_groups[0]["lr"] = warmth * scheduled_rate(config, finished)
+            self.optimizer.param_groups[0]["lr"] = self.rate(finished, step)
             losses[index] = self.step(*self.batches.gather(order[index]))
             if config.average_epochs:
                 self._average(step)
             if index % _STEPS_BETWEEN_CHECKS == _STEPS_BETWEEN_CHECKS - 1:
                 self._check_steps(losses, finished)
+            if self.out_of_time():
+                losses, order = losses[: index + 1], order[: index + 1]
+                break
         self._check_steps(losses, finished)
         return float(np.average(losses.cpu().numpy(), weights=[len(which) for which in order]))
+
+    def rate(self, finished: int, step: int) -> float:
+        warmth = min(step / max(self.config.warmup_epochs * self.steps_per_epoch, 1), 1)
+        return warmth * scheduled_rate(self.config, finished)
+
+    def out_of_time(self) -> bool:
+        return time.monotonic() >= self.deadline
 
     def _check_steps(self, losses: Tensor, finished: int) -> None:
         if len(failed := (~losses.isfinite()).nonzero()):

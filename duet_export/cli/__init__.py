@@ -66,6 +66,8 @@ def command() -> None:
 for _one in (
     training.sample,
     training.train,
+    training.tune,
+    training.compress,
     exporting.onnx,
     exporting.tensorrt,
     exporting.verify,

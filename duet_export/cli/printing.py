@@ -89,6 +89,54 @@ def training_lines(report: Fields) -> Iterator[str]:
     )
 
 
+def tuning_lines(report: Fields) -> Iterator[str]:
+    yield f"on {report['validation_windows']:,} validation windows, in scaled units:"
+    rows = [*report["candidates"], *report["baselines"]]
+    if report["blend"]:
+        rows += [report["blend"], report["model"]]
+    shown = ("mse", "mae", "epochs", "seconds")
+    yield table(
+        [
+            {"": row["name"].replace("_", " ")}
+            | {key: row[key] for key in shown}
+            | {"% of blend": round(100 * row["weight"], 1) or None}
+            for row in rows
+        ]
+    )
+    model = report["model"]
+    what = "the blend's student" if report["blend"] else f"a single model, {model['name']}"
+    yield (
+        f"\nwrote {report['output']} in {report['seconds'] / 60:.1f} minutes: {what}. A forecast "
+        f"needs {model['lookback']:,} rows of history"
+    )
+    if report["before_refit"]:
+        yield f"It was then refitted on all rows; the scores are those of {report['before_refit']}"
+
+
+def compression_lines(report: Fields) -> Iterator[str]:
+    yield f"on {report['windows']:,} validation windows, in scaled units:"
+    yield table(
+        [
+            {"": role, "model": one["name"], "mse": one["mse"]}
+            | {"% over the best teacher": one["mse_increase"], "weights": one["parameters"]}
+            for role, group in (("teacher", "teachers"), ("student", "tried"))
+            for one in report[group]
+        ],
+        2,
+    )
+    yield ""
+    for one in report["speed"]:
+        yield (
+            f"batch {one['batch']}: {one['ms']:.3g} ms once exported, "
+            f"{one['over_eager']:.1f} times as fast as the literal eager teacher and "
+            f"{one['over_exported']:.1f} times its ONNX file"
+        )
+    yield (
+        f"wrote {report['output']}: {report['student']['name']}; as ONNX, "
+        f"{megabytes(report['bytes'])} for the teacher's {megabytes(report['teacher_bytes'])}"
+    )
+
+
 def inspection_lines(report: Fields) -> Iterator[str]:
     def shown(value: Any) -> str:
         if isinstance(value, dict):

@@ -91,7 +91,8 @@ def _percent(change: Fields) -> Fields:
 
 def comparison_lines(report: Fields) -> Iterator[str]:
     start, end = report["period"]
-    yield f"{report['windows']:,} windows of {report['horizon']} steps, {start} to {end} (OLD's scale)"
+    windows = f"{report['windows']:,} windows of {report['horizon']} steps"
+    yield f"{windows}, {start} to {end}, in OLD's scaled units"
     rows = []
     for name in ("old", "new"):
         one = report[name]
@@ -104,12 +105,15 @@ def comparison_lines(report: Fields) -> Iterator[str]:
         if len(groups) > 1:
             worst = sorted(groups, key=lambda name: -(groups[name]["change"] or 0))[:_MOST_ROWS]
             errors = {"old mse": "old_mse", "new mse": "new_mse"}
-            yield table([{title: n} | _pick(groups[n], errors) | _percent(groups[n]) for n in worst])
+            yield table(
+                [{title: n} | _pick(groups[n], errors) | _percent(groups[n]) for n in worst]
+            )
             if len(groups) > len(worst):
                 yield f"the worst {len(worst)} of {len(groups):,}; --json has all"
     yield f"\n{_verdict(report)}"
     if report["passed"] is not None:
-        yield f"{'within' if report['passed'] else 'FAILED: past'} the limit of {report['max_increase']:+g}%"
+        outcome = "within" if report["passed"] else "FAILED: past"
+        yield f"{outcome} the limit of {report['max_increase']:+g}%"
 
 
 def _verdict(report: Fields) -> str:

@@ -1,5 +1,8 @@
-"""The sample and train commands."""
+"""The sample, train, tune and compress commands."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,7 @@ import click
 from duet_core.errors import ConfigError, OutputError
 from duet_export.cli import options, settings
 from duet_export.cli.console import emit, note
-from duet_export.cli.printing import training_lines
+from duet_export.cli.printing import compression_lines, training_lines, tuning_lines
 
 
 @click.command()
@@ -44,21 +47,87 @@ def sample(output: str, rows: int, known: bool, future: str | None) -> None:
 @options.table
 def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> None:
     """Train on a table (a path, or - for stdin) and write a checkpoint."""
-    import torch
-
-    from duet_core.devices import available_threads
     from duet_core.training.run import train as run
 
-    torch.set_num_threads(threads or min(available_threads(), torch.get_num_threads()))
-    given = {name: value for name, value in arguments.items() if value is not None}
-    try:
-        checkpoint = run(output=output, progress=True, **given)
-    except KeyboardInterrupt:
-        note(f"\nstopped. {output} keeps the best finished epoch, if any; --resume continues it")
-        raise SystemExit(130) from None
+    if_stopped = f"{output} keeps the best finished epoch, if any; --resume continues it"
+    with _long_run(threads, if_stopped):
+        checkpoint = run(output=output, progress=True, **_given(arguments))
     epochs, kept, loss = len(checkpoint.epochs), checkpoint.kept_epoch, checkpoint.validation_loss
     emit(
         {"output": output, "epochs": epochs, "kept_epoch": kept, "validation_loss": loss},
         as_json,
         training_lines,
     )
+
+
+@click.command()
+@click.argument("data")
+@click.option(
+    "--minutes",
+    type=click.FloatRange(0, min_open=True),
+    default=10,
+    show_default=True,
+    help="The time limit.",
+)
+@settings.training
+@click.option("--resume", is_flag=True, help="Keep the model in the output as a candidate.")
+@options.table
+def tune(output: str, minutes: float, threads: int | None, as_json: bool, **arguments: Any) -> None:
+    """Find a model within a time limit. It needs only --horizon; other settings stay fixed."""
+    began = time.monotonic()
+    from duet_core.tuning.run import tune as run
+
+    left = max(minutes - (time.monotonic() - began) / 60, minutes / 2)  # PyTorch is slow to import
+    with _long_run(threads, f"{output} keeps the best model so far, if any"):
+        report = run(output=output, minutes=left, progress=True, **_given(arguments))
+    emit(report, as_json, tuning_lines)
+
+
+@click.command()
+@click.argument("models", nargs=-1, required=True)
+@click.option("--data", metavar="TABLE", required=True, help="The rows to teach and judge on.")
+@options.output("The checkpoint to write.  [default: MODEL.small.pt]")
+@click.option(
+    "--max-mse-increase",
+    type=float,
+    default=1.0,
+    show_default=True,
+    metavar="PERCENT",
+    help="Over the best teacher's, on the validation part.",
+)
+@click.option("--seed", type=int, default=0)
+@options.names("--target", "The channels that are judged and reported.")
+@options.stack(options.split, options.device, options.threads, options.as_json, options.table)
+def compress(
+    models: tuple[str, ...],
+    output: str | None,
+    threads: int | None,
+    as_json: bool,
+    **arguments: Any,
+) -> None:
+    """Teach a small, fast model to forecast as one or more checkpoints do."""
+    from duet_export.workflows.compress import compress as run
+
+    first = Path(models[0])
+    output = output or str(first.parent / f"{first.stem}.small.pt")
+    with _long_run(threads, f"{output} is written only once a student passes"):
+        report = run(models, output, progress=True, **_given(arguments))
+    emit(report, as_json, compression_lines)
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+@contextmanager
+def _long_run(threads: int | None, if_stopped: str) -> Iterator[None]:
+    import torch
+
+    from duet_core.devices import available_threads
+
+    torch.set_num_threads(threads or min(available_threads(), torch.get_num_threads()))
+    try:
+        yield
+    except KeyboardInterrupt:
+        note(f"\nstopped. {if_stopped}")
+        raise SystemExit(130) from None

@@ -11,6 +11,7 @@ from duet_core.config import ModelConfig
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.data.features import levels_of
 from duet_core.data.intervals import Intervals
+from duet_core.data.origin import Origin
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, LOWER, UPPER
@@ -67,6 +68,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     limits: Limits | None = None
     intervals: Intervals | None = None
     levels: tuple[float, ...] = ()  # of the bounds that the graph gives
+    origin: Origin | None = None
     self_test: SelfTest
     engine: EngineInfo | None = None
     checksum: Checksum | None = None  # last, so that its digits end the file

@@ -24,6 +24,7 @@ def describe(checkpoint: Checkpoint) -> Metadata:
         scaler=ScalerValues(checkpoint.scaler.mean.tolist(), checkpoint.scaler.std.tolist()),
         distance_floor=checkpoint.distance_floor or None,
         intervals=checkpoint.intervals,
+        origin=checkpoint.origin,
         self_test=_make_self_test(checkpoint),
     )
 

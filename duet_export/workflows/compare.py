@@ -96,7 +96,9 @@ class _Side:
     bands: dict[float, Bands]
 
 
-def _score(model: LoadedModel, selection: Selection, std: Floats, level: Sequence[float] | None) -> _Side:
+def _score(
+    model: LoadedModel, selection: Selection, std: Floats, level: Sequence[float] | None
+) -> _Side:
     windows, channels = selection.windows, selection.channels
     levels = scored_levels(model, level, channels)
     bands = {one: Bands(windows.horizon, 1, std, one) for one in levels}
@@ -120,14 +122,18 @@ def _change(sides: list[_Side], windows: Integers, channels: slice) -> Change:
     selection = sides[0].selection
     ticks = selection.table.step_of_row[selection.windows.starts[windows]]
     _, origin = np.unique(ticks, return_inverse=True)
-    old, new = (np.bincount(origin, side.squared[windows, channels].sum(1)) for side in sides)
+    by_window = (side.squared[windows, channels].sum(1) for side in sides)
+    old, new = (np.bincount(origin, one).astype(np.float64) for one in by_window)
     cells = sides[0].cells[windows, channels].sum()
     if not cells:
         return Change(None, None, None, None)
     old_mse, new_mse = float(old.sum() / cells), float(new.sum() / cells)
     if not old_mse:
         return Change(old_mse, new_mse, None if new_mse else 0.0, None)
-    change, margin = 100 * (new_mse / old_mse - 1), ratio_margin(new, old, selection.windows.horizon)
+    change, margin = (
+        100 * (new_mse / old_mse - 1),
+        ratio_margin(new, old, selection.windows.horizon),
+    )
     interval = None if margin is None else [change - 100 * margin, change + 100 * margin]
     return Change(old_mse, new_mse, change, interval)
 
@@ -136,7 +142,9 @@ def _contenders(names: list[str], sides: list[_Side]) -> list[Contender]:
     timers = {}
     for index, side in enumerate(sides):
         window = side.selection.windows[:1]
-        timers[index] = latency.wall_clock(arrays.predict, side.model, window.inputs(), window.horizon)
+        timers[index] = latency.wall_clock(
+            arrays.predict, side.model, window.inputs(), window.horizon
+        )
     samples = latency.measure(timers, _TIMING_SECONDS)
     return [
         Contender(

@@ -67,7 +67,7 @@ def _unseen(table: Table, old: Schema, new: Schema) -> Booleans:
     if None in ends:
         unknown = [name for name, end in zip(("OLD", "NEW"), ends, strict=True) if end is None]
         log.warning(
-            "what %s has seen is not known, so this scores OLD's test part; --from names other rows",
+            "what %s has seen is not known, so this scores OLD's test part; --from names others",
             " or ".join(unknown),
         )
         inside = table.rows_in(old.split, "test")
@@ -90,6 +90,6 @@ def _none_left(table: Table, horizon: int, question: Question) -> str:
     if question.from_time is not None:
         return f"no {horizon} steps lie between {question.from_time} and the table's end, {end}"
     return (
-        f"the table ends at {end}, and has no {horizon} steps that neither model has seen. Wait for "
-        "newer rows, compare the .before-refit model of a refit, or name rows with --from"
+        f"the table ends at {end}, and has no {horizon} steps that are surely new to both models. Wait "
+        "for newer rows, compare the .before-refit model of a refit, or name rows with --from"
     )

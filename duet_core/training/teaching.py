@@ -1,0 +1,145 @@
+"""Teaching one DUET to forecast as a blend does."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace as replace_fields
+from torch import Tensor
+
+from duet_core.config import RECIPES, as_settings, resolve
+from duet_core.data.arrays import Floats
+from duet_core.data.scaler import Scaler
+from duet_core.data.windows import Windows
+from duet_core.model.duet import Duet
+from duet_core.training.batches import Batches
+from duet_core.training.blend import Blend
+from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.fitting import progress_bar, scaled
+from duet_core.training.trainer import Trainer, on_cpu
+
+_ENOUGH_WINDOWS = 6000  # with fewer, a student matches its teachers on those windows alone
+_MOST_WINDOWS, _MOST_VALUES = 50_000, 2**26
+_WARMING = 0.15  # of the one cycle of the learning rate
+_SETTINGS = {"dropout": 0.0, "head_dropout": 0.0, "learning_rate": 0.002, "batch_size": 64}
+_SETTINGS |= {"epochs": 15, "warmup_epochs": 0.0, "average_epochs": 0.0, "balance_weight": 0.0}
+_DECISIONS = ("router.", "mask.")  # step functions, through which no error would teach
+_COPIED = (*_DECISIONS, "known.")
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """Scaled windows, and the blend's scaled forecast of each."""
+
+    windows: Windows
+    answers: Tensor
+
+
+def prepare_lessons(
+    blend: Blend, windows: Windows, scaler: Scaler, device: torch.device, seconds: float = math.inf
+) -> Lessons:
+    """From as many windows as memory and about `seconds` allow."""
+    own = replace(windows, observed=None, places=None, entity=None).compact()
+    own = _with_variations(own, scaler.mean)
+    most = min(_MOST_WINDOWS, _MOST_VALUES // (own.horizon * len(scaler.std)))
+    if seconds < math.inf:
+        trial, start = own.drawn(max(own.batch_size // 2, 1)), time.monotonic()
+        blend.forecasts(trial, device)
+        most = min(most, int(len(trial) * seconds / (time.monotonic() - start)))
+    own = own.drawn(max(most, 1))
+    answers = scaler.scale(blend.forecasts(own, device)).astype(np.float32)
+    return Lessons(scaled(own, scaler), torch.from_numpy(answers))
+
+
+def _with_variations(windows: Windows, mean: Floats) -> Windows:
+    """A short table, and made-up ones: stretched about its mean, and mixed with its own past."""
+    copies = min(math.ceil(_ENOUGH_WINDOWS / len(windows)), 32)
+    generator, changes = np.random.default_rng(0), windows.values - mean
+    tables = [windows.values]
+    for _ in range(copies - 1):
+        other = np.roll(changes, generator.integers(len(changes)), axis=0)
+        gain, mix = generator.uniform(0.7, 1.6), generator.uniform(-0.3, 0.3)
+        tables.append(mean + gain * changes + mix * other)
+    return replace(
+        windows,
+        values=np.concatenate(tables),
+        starts=(windows.starts + len(changes) * np.arange(copies)[:, None]).ravel(),
+        known=None if windows.known is None else np.tile(windows.known, (copies, 1)),
+    )
+
+
+def untaught(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
+    """A student with these settings. It starts with what it can use of the teacher's weights."""
+    kept = {"loss": teacher.training.loss, "scale": teacher.training.scale}
+    config, training = resolve(
+        RECIPES["default"] | as_settings(teacher.config) | kept | _SETTINGS | settings
+    )
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(training.seed)
+        weights = Duet(config).state_dict()
+    fitting = {
+        name: weight
+        for name, weight in teacher.weights.items()
+        if name in weights and weight.shape == weights[name].shape
+    }
+    if not len(fitting) == len(weights) == len(teacher.weights):
+        fitting = {name: one for name, one in fitting.items() if name.startswith(_COPIED)}
+    return replace(
+        teacher,
+        config=config,
+        training=training,
+        weights=weights | fitting,
+        intervals=None,
+        epochs=[],
+        resume=None,
+    )
+
+
+class _LessonBatches(Batches):
+    def __init__(self, lessons: Lessons, device: torch.device) -> None:
+        super().__init__(lessons.windows, device)
+        self._answers = lessons.answers
+
+    def gather(self, which: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        inputs, outcomes = super().gather(which)
+        return inputs, self._answers[which.cpu()].to(outcomes.device)
+
+
+class _Pupil(Trainer):
+    """Learns the very function that it will be run as, over one cycle of the learning rate."""
+
+    draws = False
+    began = 0.0
+
+    def rate(self, finished: int, step: int) -> float:
+        by_steps = step / (self.config.epochs * self.steps_per_epoch + 1)
+        by_time = (time.monotonic() - self.began) / max(self.deadline - self.began, 1e-9)
+        # The first steps are slow, so the clock counts only once it is clearly ahead.
+        done = min(max(by_steps, 1.1 * by_time - 0.1), 1)
+        if done < _WARMING:
+            return self.config.learning_rate * done / _WARMING
+        cooled = (done - _WARMING) / (1 - _WARMING)
+        return self.config.learning_rate * (1 + math.cos(math.pi * cooled)) / 2
+
+
+def teach(
+    student: Checkpoint,
+    lessons: Lessons,
+    device: torch.device,
+    progress: bool,
+    deadline: float = math.inf,
+) -> Checkpoint:
+    model = student.module().to(device)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(not name.startswith(_DECISIONS))
+    config = replace_fields(student.training, loss="mse")
+    pupil = _Pupil(model, config, _LessonBatches(lessons, device), deadline)
+    pupil.began = time.monotonic()
+    for finished in progress_bar("teaching", progress)(range(config.epochs)):
+        pupil.epoch(finished)
+        if pupil.out_of_time():
+            break
+    return replace(student, weights=on_cpu(pupil.averaged.state_dict()))

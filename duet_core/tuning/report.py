@@ -1,0 +1,28 @@
+"""What tuning returns. Every score is on the validation part, in scaled units."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Row(Struct, frozen=True, kw_only=True):
+    name: str
+    mse: float | None = None  # None if it failed
+    mae: float | None = None
+    lookback: int | None = None
+    epochs: int | None = None
+    seconds: float | None = None
+    weight: float = 0.0  # its share of the blend
+
+
+class Tuning(Struct, frozen=True, kw_only=True):
+    output: str
+    before_refit: str | None
+    result: Literal["student", "single"]
+    reason: str | None  # why it is a single model
+    model: Row
+    blend: Row | None
+    candidates: list[Row]
+    baselines: list[Row]
+    validation_windows: int
+    seconds: float

@@ -1,0 +1,175 @@
+"""From a table and a time limit to a checkpoint."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from duet_core.config import Settings, as_settings, read_settings, resolve, spelled
+from duet_core.data.calibration import note_missing_levels
+from duet_core.data.splits import Shares, Split
+from duet_core.errors import ConfigError
+from duet_core.files import PathLike
+from duet_core.model.devices import torch_device
+from duet_core.tables.options import TableOptions
+from duet_core.tables.sources import Source
+from duet_core.training import refitting
+from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.fitting import watched_channels
+from duet_core.training.judging import Judge
+from duet_core.training.run import check_outputs, checked_settings
+from duet_core.training.setup import DataOptions, Dataset, Start, note_counts, prepare
+from duet_core.tuning import plan
+from duet_core.tuning.field import Field
+from duet_core.tuning.jobs import Done, step_seconds
+from duet_core.tuning.report import Tuning
+from duet_core.tuning.search import Outcome, Search
+
+log = logging.getLogger(__name__)
+
+_FOR_WORK = 0.95  # of the time; the rest measures intervals and writes the file
+_BEFORE_REFIT = 0.5
+_SECONDS_FOR_BLEND, _STEPS_FOR_BLEND, _WINDOWS_FOR_BLEND = 25, 2000, 64
+
+
+def tune(
+    data: Source,
+    output: PathLike,
+    *,
+    minutes: float = 10,
+    config: Settings | None = None,
+    recipe: str = "default",
+    split: Shares | None = None,
+    rows: int | None = None,
+    target: Sequence[str] | None = None,
+    known: Sequence[str] | None = None,
+    calendar: bool = False,
+    table: TableOptions | None = None,
+    device: str = "cpu",
+    init: PathLike | None = None,
+    resume: bool = False,
+    refit: bool = False,
+    progress: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Write the best model that `minutes` allow to `output`, and return the table of candidates.
+
+    Only `horizon` is needed. Other `settings` stay fixed. With `resume`, the model that an
+    interrupted run left in `output` is one of the candidates.
+    """
+    began, where = time.monotonic(), torch_device(device)
+    if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
+        raise ConfigError(f"--minutes must be a number above 0, got {minutes!r}")
+    check_outputs(output, refit, data, config, init)
+    earlier = None if init is None else Checkpoint.load(init)
+    given = read_settings(config) | read_settings(settings)
+    is_free = earlier is None and "lookback" not in given
+    given = checked_settings(({"lookback": 1} if is_free else {}) | given, recipe, where, earlier)
+    asked = as_settings(*resolve({"channels": 1} | given, recipe))
+    given = {name: asked[name] if name != "channels" else given[name] for name in given}
+    if is_free:
+        del given["lookback"]
+
+    options = DataOptions(
+        split=split, rows=rows, target=target, known=known, calendar=calendar, table=table
+    )
+    dataset = Dataset.read(data, options, earlier, Split())
+    ladder = plan.lookbacks(dataset, given["horizon"]) if is_free else [given["lookback"]]
+    longest = prepare(dataset, given | {"lookback": ladder[-1]}, recipe)
+    note_counts(longest)
+    end = began + _FOR_WORK * 60 * minutes
+    deadline = began + _BEFORE_REFIT * (end - began) if refit else end
+
+    reason = _why_no_blend(longest, deadline - time.monotonic(), where)
+    if reason is None:
+        candidates = list(plan.candidates(dataset, ladder, given, recipe, len(longest.training)))
+    else:
+        middle = {"lookback": ladder[(len(ladder) - 1) // 2], "seed": asked["seed"]}
+        candidates = [plan.Candidate("default", given | middle)]
+    untrained = longest.checkpoint
+    judge = Judge.of(longest.validation, untrained.scaler.std, watched_channels(untrained))
+    field = Field(judge, untrained.training.loss, where)
+    if resume:
+        field.add("resumed", Done(-1, _left_behind(output, untrained, given), 0.0))
+    search = Search(
+        dataset=dataset,
+        given=given,
+        recipe=recipe,
+        candidates=candidates,
+        field=field,
+        output=output,
+        progress=progress,
+    )
+    if reason is None:
+        log.info("up to %d candidates, at lookbacks %s", len(candidates), ladder)
+        outcome = search.run(deadline)
+    else:
+        search.train_candidates(deadline)
+        outcome = search.single(reason)
+    _write(search, outcome, end if refit else None)
+    return _report(search, outcome, refit, time.monotonic() - began)
+
+
+def _why_no_blend(longest: Start, seconds: float, device: torch.device) -> str | None:
+    if len(longest.training) < _WINDOWS_FOR_BLEND:
+        return f"{len(longest.training)} training windows are too little data for a blend"
+    if seconds < _SECONDS_FOR_BLEND or seconds < _STEPS_FOR_BLEND * step_seconds(longest, device):
+        return "there is too little time for a blend on this table; give more --minutes"
+    return None
+
+
+def _left_behind(output: PathLike, untrained: Checkpoint, given: dict[str, Any]) -> Checkpoint:
+    if not Path(output).exists():
+        raise ConfigError(
+            f"--resume continues from the model at the output, and {output} is absent"
+        )
+    earlier = Checkpoint.load(output)
+    same_scale = earlier.scaler.mean.tolist() == untrained.scaler.mean.tolist()
+    if earlier.schema != untrained.schema or not same_scale:
+        raise ConfigError(
+            f"--resume needs the rows and split that {output} was trained on, and these differ. "
+            "To fine-tune on new data, use --init"
+        )
+    recorded = as_settings(earlier.config)
+    for name in given.keys() & recorded.keys():
+        if given[name] != recorded[name]:
+            raise ConfigError(f"{spelled(name)} is {recorded[name]} in {output}, not {given[name]}")
+    if earlier.config.lookback > untrained.config.lookback:
+        raise ConfigError(f"to resume from {output}, pass --lookback {earlier.config.lookback}")
+    return earlier
+
+
+def _write(search: Search, outcome: Outcome, refit_until: float | None) -> None:
+    if outcome.reason:
+        log.warning("this is a single model: %s", outcome.reason)
+    best = search.finished(outcome.model.checkpoint)
+    assert best.intervals is not None
+    note_missing_levels(best.intervals, best.schema.channels, best.config.horizon)
+    best.save(search.output)
+    if refit_until is not None:
+        refitting.keep_before_refit(best, search.output)
+        weights = search.refitted_weights(outcome, refit_until)
+        refitting.as_refitted(best, weights, search.dataset).save(search.output)
+
+
+def _report(search: Search, outcome: Outcome, refit: bool, seconds: float) -> dict[str, Any]:
+    field, blend = search.field, outcome.blend
+    report = Tuning(
+        output=str(search.output),
+        before_refit=str(refitting.before_refit(search.output)) if refit else None,
+        result="student" if blend else "single",
+        reason=outcome.reason,
+        model=outcome.model.row,
+        blend=field.row("blend", field.blend()[2]) if blend else None,
+        candidates=search.candidate_rows(outcome),
+        baselines=field.baselines(search.dataset.table, blend.naive_share if blend else 0.0),
+        validation_windows=len(field.judge.windows),
+        seconds=round(seconds, 1),
+    )
+    fields: dict[str, Any] = msgspec.to_builtins(report)
+    return fields

@@ -1,0 +1,104 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from duet_core import Checkpoint, TableOptions, tune
+from duet_core.training import teaching
+from duet_core.tuning import field, plan
+from duet_export import ConfigError, Forecaster, evaluate, export_onnx
+from tests.support import SMALL, make_frame
+
+# Every run ends by its epochs, long before its time, so no result depends on the clock.
+QUICK = SMALL | {"horizon": 6, "epochs": 4, "learning_rate": 0.005, "minutes": 60}
+
+
+@pytest.fixture(autouse=True)
+def few_candidates_in_this_process(monkeypatch):
+    monkeypatch.setattr(plan, "MOST_CANDIDATES", 4)
+    monkeypatch.setattr(teaching, "_ENOUGH_WINDOWS", 2000)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def same_weights(*paths):
+    first, second = (Checkpoint.load(path).weights for path in paths)
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_the_result_is_an_ordinary_checkpoint_that_beats_the_baselines(cli):
+    make_frame(500).to_csv("t.csv", index=False)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in QUICK.items()]
+    printed = cli("tune", "t.csv", *flags, "--threads", 2).stdout  # in worker processes
+    assert all(part in printed for part in ("last value", "seasonal naive", "blend's student"))
+    model = Checkpoint.load("ckpt.pt")
+    assert (model.config.width, model.config.layers, model.training.epochs) == (16, 1, 4)
+    export_onnx("ckpt.pt", "m.onnx")
+    report = evaluate("m.onnx", "t.csv", level=[50])
+    assert report["mse"] < report["baselines"]["seasonal_naive"]["mse"]
+    assert report["seen"]["windows"] == 0
+    origin = json.loads(cli("inspect", "m.onnx", "--json").stdout)["origin"]
+    assert origin["command"] == "tune"
+    assert sum(teacher["weight"] for teacher in origin["teachers"]) == pytest.approx(1)
+
+
+def test_no_choice_reads_the_test_part_and_a_refit_does(tmp_path):
+    frame, other = make_frame(500), make_frame(500)
+    other.loc[400:, ["a", "b", "c"]] *= -3
+    report = tune(frame, tmp_path / "plain.pt", **QUICK)
+    refitted = tune(other, tmp_path / "m.pt", refit=True, **QUICK)
+    assert report["result"] == "student"
+    assert report["blend"] == refitted["blend"]
+    assert same_weights(tmp_path / "plain.pt", refitted["before_refit"])
+    assert not same_weights(tmp_path / "plain.pt", tmp_path / "m.pt")
+    assert Checkpoint.load(tmp_path / "m.pt").schema.training_end == other.date.max().isoformat()
+
+
+@pytest.mark.parametrize(("rows", "minutes", "why"), [(100, 60, "data"), (500, 0.05, "time")])
+def test_too_little_gives_a_single_model_and_says_so(tmp_path, caplog, rows, minutes, why):
+    report = tune(make_frame(rows), tmp_path / "m.pt", **QUICK | {"minutes": minutes})
+    assert (report["result"], len(report["candidates"])) == ("single", 1)
+    assert f"too little {why}" in caplog.text
+    assert len(Forecaster.load(tmp_path / "m.pt").predict_df(make_frame(rows))) == 6
+
+
+def test_a_random_walk_leans_on_the_last_value(tmp_path):
+    frame = make_frame(1200, "D")
+    frame[["a", "b", "c"]] = np.random.default_rng(0).normal(size=(1200, 3)).cumsum(0)
+    report = tune(frame, tmp_path / "m.pt", **QUICK | {"epochs": 2, "batch_size": 32})
+    assert report["baselines"][0]["weight"] == 0.5
+
+
+def test_known_columns_of_a_panel_reach_the_student(tmp_path):
+    frame = make_frame(400, names=("y",))
+    frame["offer"] = np.random.default_rng(0).integers(0, 2, 400)
+    frame["y"] += 10 * frame.offer
+    panel = pd.concat([frame.assign(shop="x"), frame.assign(shop="z", y=2 * frame.y)])
+    given = {"known": ["offer"], "table": TableOptions(id_column="shop"), "lookback": 24}
+    report = tune(panel, tmp_path / "m.pt", **QUICK | given)
+    assert {one["lookback"] for one in (*report["candidates"], report["model"])} == {24}
+    assert report["model"]["mae"] < 0.5 * report["baselines"][1]["mae"]
+
+
+def test_an_interrupted_run_leaves_a_model_to_resume_from(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    frame, path = make_frame(500), tmp_path / "m.pt"
+    with monkeypatch.context() as patched:
+        patched.setattr(field.Field, "add", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            tune(frame, path, **QUICK)
+    assert Forecaster.load(path).predict_df(frame, level=50).notna().all().all()
+    with pytest.raises(ConfigError, match="these differ"):
+        tune(make_frame(600), path, resume=True, **QUICK)
+    assert tune(frame, path, resume=True, **QUICK)["candidates"][0]["name"] == "resumed"
+
+
+def test_bad_arguments_are_named_before_the_table_is_read(cli):
+    cli("tune", "absent.csv", fails="--horizon")
+    cli("tune", "absent.csv", "--horizon", 6, "--minutes", "nan", fails="--minutes")
