@@ -59,10 +59,13 @@ def find(table: str, data: str, horizon: int | None) -> dict[str, Any]:
     raise click.ClickException(f"the {table} table has no {data} at that horizon")
 
 
+def protocol(path: Path) -> dict[str, Any]:
+    return {"rows": 14_400, "split": "0.6,0.2,0.2"} if path.stem.startswith("ETT") else {}
+
+
 def run(path: Path, settings: dict[str, Any], seed: int, threads: int) -> dict[str, Any]:
-    protocol = {"rows": 14_400, "split": "0.6,0.2,0.2"} if path.stem.startswith("ETT") else {}
     start = time.perf_counter()
-    checkpoint = train(path, seed=seed, **protocol, **settings)
+    checkpoint = train(path, seed=seed, **protocol(path), **settings)
     seconds = time.perf_counter() - start
     with tempfile.TemporaryDirectory() as folder:
         export_onnx(checkpoint, Path(folder) / "model.onnx")

@@ -11,7 +11,7 @@ from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
 from duet_core.training.checkpoint import Checkpoint
-from duet_export.graph.sizes import multiplications
+from duet_export.graph.work import multiplications
 
 _NAMES = ("channels", "lookback", "width", "ff_width", "layers", "heads")
 SHAPES = {

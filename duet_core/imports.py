@@ -20,6 +20,7 @@ _EXTRAS = {
     "tensorrt": "tensorrt",
     "tensorrt_rtx": "rtx",
 }
+_FOR_TABLES = ("pandas", "pyarrow", "click", "filelock", "tabulate")
 
 
 @contextmanager
@@ -29,6 +30,11 @@ def naming_extras() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
+        if package in _FOR_TABLES:
+            raise BackendError(
+                f"this needs {package}, which an install for arrays alone leaves out. For tables "
+                f"and commands: pip install {' '.join(_FOR_TABLES)}"
+            ) from error
         if package not in _EXTRAS:
             raise
         extra = _EXTRAS[package]

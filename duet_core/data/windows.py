@@ -76,6 +76,10 @@ class Windows:
             return self
         return self[np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))]
 
+    def exactly(self, count: int) -> "Windows":
+        """A batch to time: so many of the windows, with repeats if there are too few."""
+        return replace(self, starts=np.resize(self.spread_out(count).starts, count))
+
     def spread_out(self, count: int) -> "Windows":
         """At most `count` of the windows, evenly spaced."""
         if len(self) <= count:

@@ -41,19 +41,22 @@ def place_on_grid(rows: Rows, axis: TimeAxis, ticks: Integers, options: TableOpt
 
 
 def _as_it_lies(rows: Rows, axis: TimeAxis, ticks: Integers) -> Grid | None:
-    """The grid, if the rows come entity by entity and step by step, so that none need move."""
+    """The grid, if the rows come entity by entity and step by step, so that only blocks move."""
     if rows.column is not None:
         return None
-    new_entity = np.diff(rows.entity)
-    starts = np.flatnonzero(new_entity) + 1
-    if (new_entity[starts - 1] != 1).any() or rows.entity[0] != 0:
+    starts = np.concatenate([[0], np.flatnonzero(rows.entity[1:] != rows.entity[:-1]) + 1])
+    order = rows.entity[starts].argsort()
+    if (rows.entity[starts[order]] != np.arange(len(starts))).any():
         return None
     steps = np.diff(ticks)
-    steps[starts - 1] = axis.step
+    steps[starts[1:] - 1] = axis.step
     if (steps != axis.step).any():
         return None
-    bounds = np.concatenate([[0], starts, [len(ticks)]])
-    return Grid(rows.values, None, bounds, ticks[bounds[:-1]])
+    lengths = np.diff(starts, append=len(ticks))[order]
+    bounds, cells = np.concatenate([[0], np.cumsum(lengths)]), rows.values
+    if (moves := starts[order] - bounds[:-1]).any():
+        cells = cells.T.take(np.arange(len(ticks)) + moves.repeat(lengths), axis=1).T
+    return Grid(cells, None, bounds, ticks[starts[order]])
 
 
 def _scattered(rows: Rows, axis: TimeAxis, ticks: Integers, options: TableOptions) -> Grid:

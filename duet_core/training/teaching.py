@@ -21,11 +21,13 @@ from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import progress_bar, scaled
 from duet_core.training.trainer import Trainer, on_cpu
 
-_ENOUGH_WINDOWS = 6000  # with fewer, a student matches its teachers on those windows alone
+_ENOUGH_WINDOWS = 18_000  # with fewer, a student matches its teachers on those windows alone
 _MOST_WINDOWS, _MOST_VALUES = 50_000, 2**26
+# On hold-outs, a student with one expert matched its teachers as well as one with four.
+NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
 _WARMING = 0.15  # of the one cycle of the learning rate
 _SETTINGS = {"dropout": 0.0, "head_dropout": 0.0, "learning_rate": 0.002, "batch_size": 64}
-_SETTINGS |= {"epochs": 15, "warmup_epochs": 0.0, "average_epochs": 0.0, "balance_weight": 0.0}
+_SETTINGS |= {"epochs": 8, "warmup_epochs": 0.0, "average_epochs": 0.0, "balance_weight": 0.0}
 _DECISIONS = ("router.", "mask.")  # step functions, through which no error would teach
 _COPIED = (*_DECISIONS, "known.")
 

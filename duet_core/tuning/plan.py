@@ -1,6 +1,7 @@
 """Which candidates to train on a table, in the order of their promise."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from duet_core.errors import DataError
 from duet_core.training.setup import Dataset
+from duet_core.training.teaching import NO_ROUTER
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +96,9 @@ def candidates(
         yield Candidate(kind, settings)
 
 
-def student_sizes(horizon: int) -> dict[str, Any]:
-    """A token narrower than the horizon could not carry every forecast."""
-    width = 128 if horizon <= 192 else 256
-    return {"width": width, "ff_width": 2 * width, "layers": 2}
+def student_sizes(horizon: int, given: dict[str, Any]) -> dict[str, Any]:
+    """A token much narrower than the horizon could not carry every forecast."""
+    heads = given.get("heads", 1)
+    width = math.ceil((128 if horizon <= 192 else 256) / heads) * heads
+    routing = {} if given.keys() & NO_ROUTER.keys() else NO_ROUTER
+    return {"width": width, "ff_width": 2 * width, "layers": 2} | routing | given

@@ -119,13 +119,13 @@ class Search:
         return Outcome(student, members, blend)
 
     def _student(self, blend: Blend, windows: Windows, deadline: float) -> Checkpoint:
-        sizes = plan.student_sizes(windows.horizon) if self.recipe == "default" else {}
-        if sizes.get("width", 0) % blend.longest.config.heads:
-            sizes = {}
+        settings = self.given
+        if self.recipe == "default":
+            settings = plan.student_sizes(windows.horizon, self.given)
         with training_on(self.device):
             seconds = _after(_FOR_LESSONS, deadline) - time.monotonic()
             lessons = prepare_lessons(blend, windows, blend.longest.scaler, self.device, seconds)
-            student = untaught(blend.longest, sizes | self.given)
+            student = untaught(blend.longest, settings)
             return teach(student, lessons, self.device, self.progress, deadline)
 
     def refitted_weights(self, outcome: Outcome, deadline: float) -> dict[str, torch.Tensor]:

@@ -7,48 +7,62 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from duet_core.data.arrays import Float32
 from duet_core.data.tensors import Tensors, batch_size, select
+from duet_core.devices import available_threads
 from duet_core.errors import BackendError
 from duet_export.backends.runner import LoadedModel
 from duet_export.backends.sessions import check_signature, cpu_session
 from duet_export.formats.file import ModelFile
 from duet_export.formats.signature import Signature
+from duet_export.graph.work import multiplications
 
 _CHUNK_VALUES = 45_000  # of input, so that a chunk stays in a core's cache
 _CHUNK_ROWS = 64, 400  # but enough for full-speed products, and few for the layers after them
 _ALWAYS_WHOLE = 3  # so that the gate shows a real batch to even the widest graph
+# Multiplications that repay waking another core, about 0.2 ms of them.
+_WORTH_A_THREAD = 8_000_000
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
     metadata = file.metadata
     rows = int(np.clip(_CHUNK_VALUES // metadata.model.lookback, *_CHUNK_ROWS))
     chunk = max(rows // metadata.model.channels, 1)
-    return LoadedModel(OnnxCpuRunner(file, metadata.signature, threads, chunk), metadata)
+    work = multiplications(metadata.model)
+    runner = OnnxCpuRunner(file, metadata.signature, threads, chunk, work)
+    return LoadedModel(runner, metadata)
 
 
 class OnnxCpuRunner:
-    """Small batches split each operator across the threads; large ones split the batch.
+    """A small batch of a large model splits each operator; a large batch is itself split.
 
     Most of ONNX Runtime's light operators use one core. With whole chunks on each core they
-    run in parallel too, and working memory does not grow with the batch.
+    run in parallel too, and working memory does not grow with the batch. A small model has no
+    threads of its own, so a service can hold hundreds.
     """
 
     backend = "onnxruntime"
 
-    def __init__(self, file: ModelFile, signature: Signature, threads: int, chunk: int) -> None:
+    def __init__(
+        self, file: ModelFile, signature: Signature, threads: int, chunk: int, work: int = 1
+    ) -> None:
+        """`work` is the multiplications for one window."""
         self._file, self._signature = file, signature
-        self._threads, self._chunk = threads, chunk
+        self._threads, self._chunk, self._work = threads, chunk, work
+        is_large = work >= _WORTH_A_THREAD
+        self._own_threads = threads if is_large else 1
+        whole = chunk if is_large else min(chunk, 2 * _WORTH_A_THREAD // work)
+        self._whole = max(whole, _ALWAYS_WHOLE)
         self._outputs = list(signature.outputs)
         self._lock = threading.Lock()
         self._sessions: dict[int, Any] = {}  # by their number of threads
-        self._pool: ThreadPoolExecutor | None = None
         _LIVE.add(self)
-        check_signature(self._session(threads), signature, file.name)
+        check_signature(self._session(self._own_threads), signature, file.name)
 
     def _session(self, threads: int) -> Any:
         """Made on first use, since each holds a copy of the weights."""
@@ -69,10 +83,12 @@ class OnnxCpuRunner:
 
     def __call__(self, inputs: Tensors) -> dict[str, Float32]:
         batch = batch_size(inputs)
-        if batch <= max(self._chunk, _ALWAYS_WHOLE):
-            return self._run(self._session(self._threads), inputs)
+        if batch <= self._whole:
+            return self._run(self._session(self._own_threads), inputs)
         outputs = self._signature.empty_outputs(batch)
-        lanes = self._threads if batch >= self._threads else 1
+        lanes = min(self._threads, batch, math.ceil(batch * self._work / _WORTH_A_THREAD))
+        if lanes < self._own_threads:  # too few windows for all the threads
+            lanes = 1
         rounds = math.ceil(batch / (self._chunk * lanes))
         size = math.ceil(batch / (rounds * lanes))
         starts = iter(range(0, batch, size))  # shared: each lane takes the next chunk
@@ -83,12 +99,11 @@ class OnnxCpuRunner:
                 for name, array in self._run(session, select(inputs, span)).items():
                     outputs[name][span] = array
 
-        session = self._session(self._threads if lanes == 1 else 1)
+        session = self._session(self._own_threads if lanes == 1 else 1)
         helpers = []
-        with self._lock, suppress(RuntimeError):  # no new threads while Python shuts down
+        with suppress(RuntimeError):  # no new threads while Python shuts down
             for _ in range(lanes - 1):
-                self._pool = self._pool or ThreadPoolExecutor(lanes - 1, "duet-export")
-                helpers.append(self._pool.submit(drain, session))
+                helpers.append(_helpers().submit(drain, session))
         drain(session)
         for helper in helpers:
             if not helper.cancel():  # still queued behind other callers, with nothing left to do
@@ -97,7 +112,7 @@ class OnnxCpuRunner:
 
     def close(self) -> None:
         with self._lock:
-            self._sessions, self._pool = {}, None
+            self._sessions = {}
 
     def _after_fork(self) -> None:
         """The child has none of the parent's threads, so it starts its own sessions."""
@@ -111,7 +126,14 @@ class OnnxCpuRunner:
 _LIVE: weakref.WeakSet[OnnxCpuRunner] = weakref.WeakSet()
 
 
+@cache
+def _helpers() -> ThreadPoolExecutor:
+    """Shared by every model. Its threads start on first need, and sleep when idle."""
+    return ThreadPoolExecutor(max(available_threads() - 1, 1), "duet-export")
+
+
 def _reset_child() -> None:
+    _helpers.cache_clear()
     for runner in list(_LIVE):
         runner._after_fork()
 

@@ -8,12 +8,24 @@ from duet_core.devices import available_threads
 from duet_core.errors import ModelFileError
 from duet_export.formats.signature import Signature
 
+_SPIN_MICROSECONDS = "500"
+
 
 def session_options(threads: int | None) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or available_threads()
     options.log_severity_level = 4  # its errors reach us as exceptions
+    # Idle workers spin for many milliseconds by default. This bridges the calls of a tight loop,
+    # and no more. Releases that lack the key stop spinning when a run ends.
+    if _has_spin_duration():
+        options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN_MICROSECONDS)
+    else:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
+
+
+def _has_spin_duration() -> bool:
+    return tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 27)
 
 
 def cpu_session(content: bytes, threads: int | None = None, name: str = "the model") -> Any:

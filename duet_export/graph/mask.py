@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from duet_core.data.arrays import Floats
 from duet_core.model.constants import DISTANCE_EPSILON, MAX_PROBABILITY
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Operand, Value
@@ -32,6 +33,8 @@ def _keep(layers: Float32Layers, metadata: Metadata, series: Value) -> Value:
     spectra = magnitudes(series.reshape(-1, config.lookback), config.lookback)
     metric = layers.exact("mask.metric", series.dtype)
     projected = (spectra @ metric).reshape(-1, config.channels, config.bins)
+    if _by_pairs(metadata, series):
+        return _keep_by_pairs(metadata, projected)
     if metadata.distances == "direct" or config.channels <= DIRECT_CHANNELS:
         distances, unit = direct(projected, config), 1.0
     else:
@@ -47,3 +50,35 @@ def _keep(layers: Float32Layers, metadata: Metadata, series: Value) -> Value:
         lengths = projected.reduce("SumSquare")
         slack = (lengths + DISTANCE_EPSILON / floor) * ((reach - 1) * floor * unit)
     return distances - nearest * reach < slack
+
+
+def _by_pairs(metadata: Metadata, series: Value) -> bool:
+    """TensorRT fuses plain differences into one kernel. ONNX Runtime is fast only at products."""
+    few = metadata.model.channels <= DIRECT_CHANNELS
+    return few and metadata.target == "onnxruntime" and series.dtype is np.float32
+
+
+def _keep_by_pairs(metadata: Metadata, projected: Value) -> Value:
+    """The same rule, from each pair's difference once. Products with 0, 1 and -1 are exact."""
+    config, channels = metadata.model, metadata.model.channels
+    first, second = np.triu_indices(channels, 1)
+    identity = np.eye(channels)
+    # Each pair's difference and then each channel itself, as mean squares over the bins.
+    signs = np.vstack([identity[first] - identity[second], identity])
+    rows = projected.graph.constant(signs) @ projected
+    squares = (rows * rows).reduce("Mean", keep=False)
+
+    distance, length = np.zeros((2, len(first) + channels, channels, channels))
+    pair, own = np.arange(len(first)), np.arange(channels)
+    distance[pair, first, second] = distance[pair, second, first] = 1
+    length[len(first) + own, own] = 1
+
+    def as_square(weights: Floats, offset: Floats) -> Value:
+        flat = squares.op("Gemm", weights.reshape(-1, channels**2), offset.ravel())
+        return flat.reshape(-1, channels, channels)
+
+    nearest = as_square(distance, 1e38 * identity).reduce("Min")
+    reach = MAX_PROBABILITY / config.threshold
+    floor = (reach - 1) * (metadata.distance_floor or 0) * length
+    epsilon = np.full(channels**2, (reach - 1) * DISTANCE_EPSILON / config.bins)
+    return as_square((distance - floor) / reach, -epsilon / reach) < nearest

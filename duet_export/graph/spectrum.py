@@ -4,11 +4,7 @@ import numpy as np
 
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import half_fourier
-
-# ONNX Runtime cuts longer sums into blocks that can differ between columns. Copies of a channel
-# would then no longer get the very same spectrum.
-_LONGEST_SUM = 128
-_WORTH_TWO_STAGES = 3  # times less arithmetic, to pay for two transposes
+from duet_export.graph.work import count_segments
 
 
 def magnitudes(rows: Value, steps: int) -> Value:
@@ -18,27 +14,6 @@ def magnitudes(rows: Value, steps: int) -> Value:
     if segments is None:
         return _by_symmetry(rows, steps)
     return _in_two_stages(rows, steps, segments)
-
-
-def count_segments(steps: int) -> int | None:
-    """The cheapest way to cut a window into equal segments, if any way is worth it."""
-    work = {
-        count: _two_stage_work(steps, count)
-        for count in range(2, _LONGEST_SUM + 1)
-        if steps % count == 0 and 2 * steps // count <= _LONGEST_SUM
-    }
-    best = min(work, key=work.__getitem__, default=None)
-    return best if best and _WORTH_TWO_STAGES * work[best] <= steps**2 / 2 else None
-
-
-def _two_stage_work(steps: int, segments: int) -> int:
-    return (segments // 2 + 1) * (2 * steps + 4 * (steps // segments) ** 2)
-
-
-def spectrum_work(steps: int) -> int:
-    """The multiplications for one row, in float32."""
-    segments = count_segments(steps)
-    return _two_stage_work(steps, segments) if segments else steps * (steps // 2 + 1)
 
 
 def _by_symmetry(rows: Value, steps: int) -> Value:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from duet_core.config import ModelConfig
@@ -23,12 +22,12 @@ from duet_core.training.checkpoint import Checkpoint, keep_for_parity
 from duet_core.training.fitting import training_on, watched_channels, with_intervals
 from duet_core.training.judging import Judge
 from duet_core.training.setup import DataOptions
-from duet_core.training.teaching import prepare_lessons, teach, untaught
+from duet_core.training.teaching import NO_ROUTER, prepare_lessons, teach, untaught
 from duet_export.backends.literal import literal_model
 from duet_export.backends.registry import open_model
 from duet_export.formats.reports import Report
 from duet_export.graph.folding import fold
-from duet_export.graph.sizes import multiplications
+from duet_export.graph.work import multiplications
 from duet_export.graph.writer import for_target, write_onnx
 from duet_export.reference.describe import describe
 from duet_export.workflows import latency
@@ -36,11 +35,10 @@ from duet_export.workflows.teachers import Model, open_teachers, read_dataset
 
 log = logging.getLogger(__name__)
 
-_NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
 # Fastest first. A student that has experts takes its teacher's router.
 _SIZES: tuple[dict[str, int], ...] = (
-    {"width": 32, "ff_width": 32, "layers": 1} | _NO_ROUTER,
-    {"width": 64, "ff_width": 64, "layers": 1} | _NO_ROUTER,
+    {"width": 32, "ff_width": 32, "layers": 1} | NO_ROUTER,
+    {"width": 64, "ff_width": 64, "layers": 1} | NO_ROUTER,
     {"width": 64, "ff_width": 128, "layers": 1},
     {"width": 128, "ff_width": 256, "layers": 2},
     {"width": 256, "ff_width": 256, "layers": 2},
@@ -192,7 +190,7 @@ def _speeds(student: Checkpoint, teacher: Checkpoint, files: list[bytes]) -> Ite
     assert windows is not None
     models = [*(open_model(one, threads=threads) for one in files), literal_model(teacher, "cpu")]
     for batch in (1, 64) if student.config.channels < 100 else (1,):
-        chosen = replace(windows, starts=np.resize(windows.starts, batch))
+        chosen = windows.exactly(batch)
         timers = {
             index: latency.wall_clock(
                 model.forecast, chosen.with_lookback(model.metadata.model.lookback).inputs()

@@ -90,6 +90,7 @@ def _none_left(table: Table, horizon: int, question: Question) -> str:
     if question.from_time is not None:
         return f"no {horizon} steps lie between {question.from_time} and the table's end, {end}"
     return (
-        f"the table ends at {end}, and has no {horizon} steps that are surely new to both models. Wait "
-        "for newer rows, compare the .before-refit model of a refit, or name rows with --from"
+        f"the table ends at {end}, and has no {horizon} steps that are surely new to both "
+        "models. Wait for newer rows, compare the .before-refit model of a refit, or name "
+        "rows with --from"
     )

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 from msgspec.structs import replace
 
 from duet_core.data.tensors import Tensors
+from duet_core.data.windows import Windows
 from duet_core.errors import ParityError
 from duet_export.backends.registry import open_model
 from duet_export.backends.sessions import cpu_session
@@ -19,9 +21,12 @@ from duet_export.parity.gate import Gate, GateReport, pass_gates
 from duet_export.parity.reduced import ReducedGate, divide
 from duet_export.parity.twins import indistinguishable
 from duet_export.reference import probes
+from duet_export.workflows import latency
 from duet_export.workflows.sources import ExportSource, GraphOptions
 
 log = logging.getLogger(__name__)
+
+_TIMING_SECONDS = 0.04
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,25 @@ def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
         statistics = _calibrate(source.weights, wanted, batches)
     content = write_onnx(source.weights, wanted, statistics)
     reduced = _gated(content, wanted, ReducedGate(open_model(fp32.content), scored))
+    if wanted.precision == "int8" and wanted.target == "onnxruntime":
+        _note_if_slower(content, fp32.content, scored)
     report = replace(reduced.report, parity=fp32.report.parity)
     return Graph(content, wanted, reduced.gate, report)
+
+
+def _note_if_slower(int8: bytes, fp32: bytes, windows: Windows) -> None:
+    """Small models, and CPUs without integer dot products, gain nothing from int8."""
+    with open_model(int8) as reduced, open_model(fp32) as full:
+        slower = []
+        for batch in (1, 64) if full.metadata.model.channels < 100 else (1,):
+            inputs = windows.exactly(batch).inputs()
+            models = enumerate((reduced, full))
+            timers = {index: latency.wall_clock(one.forecast, inputs) for index, one in models}
+            own, other = map(np.median, latency.measure(timers, _TIMING_SECONDS, 2).values())
+            if own > other:
+                slower.append(f"{own / other:.2f} times as long at batch {batch}")
+    if slower:
+        log.warning("int8 is slower than fp32 on this machine: it takes %s", " and ".join(slower))
 
 
 def _gated(content: bytes, metadata: Metadata, gate: Gate) -> Graph:

@@ -10,7 +10,7 @@ from duet_core.data.uncertainty import ratio_margin
 from duet_export import DataError, Forecaster, compare, evaluate
 from duet_export.cli import command
 from duet_export.workflows import compare as workflow
-from tests.support import TINY, edit_metadata, make_frame, python
+from tests.support import TINY, edit_metadata, python
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,9 @@ def test_with_no_unseen_rows_it_refuses_and_names_from(trained):
 
 
 def test_a_released_model_is_scored_on_its_test_part_with_a_note(trained, tmp_path, caplog):
-    old = edit_metadata(trained.onnx, tmp_path / "m.onnx", lambda m: m["table"].pop("validation_end"))
+    old = edit_metadata(
+        trained.onnx, tmp_path / "m.onnx", lambda m: m["table"].pop("validation_end")
+    )
     report = compare(old, trained.pt, trained.csv)
     assert "what OLD has seen is not known, so this scores OLD's test part" in caplog.text
     assert report["old"]["mse"] == pytest.approx(evaluate(old, trained.csv)["mse"])

@@ -65,7 +65,7 @@ def test_the_test_part_is_never_read(trained, teacher, tmp_path):
 def test_an_import_of_the_authors_teaches_and_what_it_saw_stays_unknown(tmp_path, monkeypatch):
     folder = case_folder("toy")
     imported = import_checkpoint(folder / "ckpt.pt", config=folder / "config.json")
-    monkeypatch.setattr(workflow, "_SIZES", ({"width": 4, "ff_width": 4} | workflow._NO_ROUTER,))
+    monkeypatch.setattr(workflow, "_SIZES", ({"width": 4, "ff_width": 4} | teaching.NO_ROUTER,))
     frame = make_frame(600, names=list("abcdefg"))
     compress(imported, tmp_path / "s.pt", data=frame, max_mse_increase=1e3)
     assert evaluate(tmp_path / "s.pt", frame)["seen"] is None
