@@ -4,13 +4,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from duet_core.config import ModelConfig, resolve
+from duet_core.data.features import Feature, levels_of
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
 from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.teaching import NO_ROUTER
 from duet_export.graph.work import multiplications
 
 _NAMES = ("channels", "lookback", "width", "ff_width", "layers", "heads")
@@ -19,12 +22,32 @@ SHAPES = {
     "weather": (21, 512, 256, 256, 2, 1),
     "electricity": (321, 512, 512, 1024, 4, 1),
     "traffic": (862, 336, 512, 1024, 4, 1),
+    "default": (7, 96, 64, 128, 2, 1),
+    "plain": (1, 168, 64, 128, 2, 1),
+    "known": (1, 168, 64, 128, 2, 1),
+    "compressed": (7, 96, 32, 32, 1, 1),
 }
+_DAY_AHEAD = {"router_width": 64, "horizon": 24}
+_OTHER_SETTINGS = {
+    "default": {"router_width": 64},
+    "plain": _DAY_AHEAD,
+    "known": _DAY_AHEAD,
+    "compressed": NO_ROUTER,
+}
+# As for a table of bike hires: six numbers, the weather's kind, the hour and the weekday.
+_KNOWN = (
+    *(Feature(f"number {index}", "number") for index in range(6)),
+    Feature("weather", "category", ("clear", "mist", "rain", "other")),
+    Feature("hour", "calendar", tuple(range(24))),
+    Feature("weekday", "calendar", tuple(range(7))),
+)
 
 
 def make_checkpoint(shape: str, **changes: Any) -> Checkpoint:
     """Speed does not depend on the weights' values, so they are random."""
     settings = dict(zip(_NAMES, SHAPES[shape], strict=True)) | {"horizon": 96, "top_k": 2}
+    features = _KNOWN if shape == "known" else ()
+    settings |= _OTHER_SETTINGS.get(shape, {}) | {"known_levels": levels_of(features)}
     config, training = resolve(settings | changes, "authors")
     torch.manual_seed(0)
     model = Duet(config)
@@ -41,13 +64,17 @@ def make_checkpoint(shape: str, **changes: Any) -> Checkpoint:
         for phase in [generator.uniform(0, 7, channels)]
     ) + generator.normal(0, 0.3, (len(time), channels))
     rows = (50 + 10 * rows).astype(np.float32)
+    known = None
+    if features:
+        columns = [generator.integers(0, levels or 3, len(rows)) for levels in config.known_levels]
+        known = np.stack(columns, 1).astype(np.float32)
     return Checkpoint(
         config=config,
         training=training,
         weights=model.state_dict(),
-        scaler=Scaler.fit(rows),
-        schema=Schema.unnamed(channels),
-        validation=Windows(rows, np.arange(count), config.lookback, config.horizon),
+        scaler=Scaler.fit(rows).with_known(features),
+        schema=replace(Schema.unnamed(channels), known=features),
+        validation=Windows(rows, np.arange(count), config.lookback, config.horizon, known=known),
     )
 
 

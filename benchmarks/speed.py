@@ -1,6 +1,7 @@
 """Inference speed at every shape, against eager PyTorch, two peers and the machine's limit.
 
 python -m benchmarks.speed [--device cuda] [--shape NAME]... [--no-peers]
+python -m benchmarks.speed --rivals FOLDER   # other forecasters on ETTh1.csv; see rivals.py
 """
 
 import os
@@ -23,6 +24,7 @@ from duet_core.model.devices import torch_device, without_tf32
 from duet_core.training.checkpoint import Checkpoint
 from duet_export import BackendError, Forecaster, build_engine, export_onnx
 from duet_export.backends.literal import cuda_seconds, literal_model
+from duet_export.backends.pytorch import eager_model
 from duet_export.backends.pytorch_cuda import folded_model
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
 from duet_export.backends.sessions import cpu_session
@@ -93,6 +95,7 @@ def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) 
 
     makers: Makers = {"baseline": partial(literal_model, checkpoint, device)}
     if device == "cpu":
+        makers["our eager"] = partial(eager_model, checkpoint)
         return makers | {precision: partial(onnx, precision) for precision in ("fp32", "int8")}
     makers["cuda graph"] = partial(folded_model, checkpoint, device)
     makers["cuda graph, compiled"] = partial(
@@ -161,7 +164,23 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
 @click.option("--shape", type=click.Choice(list(SHAPES)), multiple=True, default=list(SHAPES))
 @click.option("--peers/--no-peers", default=True)
 @click.option("--seconds", default=2.0, help="For each row.")
-def main(device: str, shape: tuple[str, ...], peers: bool, seconds: float) -> None:
+@click.option("--rivals", type=click.Path(exists=True, path_type=Path), metavar="FOLDER")
+@click.option("--models", type=Path, default="build/rivals", help="Where rivals are kept.")
+def main(
+    device: str,
+    shape: tuple[str, ...],
+    peers: bool,
+    seconds: float,
+    rivals: Path | None,
+    models: Path,
+) -> None:
+    if rivals is not None:
+        from benchmarks.rivals import race
+
+        rows = race(rivals / "ETTh1.csv", models, seconds)
+        results.show(rows)
+        results.save("rivals", rows, available_threads(), ("model",))
+        return
     kind = torch_device(device).type
     torch.set_num_threads(available_threads())
     with without_tf32(), tempfile.TemporaryDirectory() as cache:

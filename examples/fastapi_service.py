@@ -17,6 +17,9 @@ app = FastAPI()
 
 class Request(BaseModel):
     history: dict[str, list[float]]  # by channel name, oldest first
+    # For a model with known values: the history's rows, and then the steps to forecast.
+    known: dict[str, list[float] | list[str]] = {}
+    times: list[str] | None = None  # ISO 8601, for a calendar
 
 
 @app.post("/forecast")
@@ -25,7 +28,10 @@ def forecast(request: Request) -> dict[str, list[float]]:
     if len({len(column) for column in columns}) > 1:
         raise HTTPException(422, f"history needs equally long {list(forecaster.channels)}")
     try:
-        steps = forecaster.predict(list(zip(*columns, strict=True)))
+        known = None
+        if forecaster.known:
+            known = forecaster.encode_known(request.known, times=request.times)
+        steps = forecaster.predict(list(zip(*columns, strict=True)), known=known)
     except DataError as error:
         raise HTTPException(422, str(error)) from error
     return dict(zip(forecaster.channels, steps.T.tolist(), strict=True))

@@ -3,6 +3,7 @@
 pip install "ray[data]"
 python examples/ray_panel.py ckpt.onnx panel.parquet ID_COLUMN OUTPUT_FOLDER
 
+For a model with known columns, each entity ends in its future rows, with the channels empty.
 It starts a local Ray, unless RAY_ADDRESS names a cluster.
 """
 

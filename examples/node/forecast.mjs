@@ -2,6 +2,9 @@
 //
 //   npm install
 //   node forecast.mjs model.onnx history.json     ({"channel name": [oldest, ..., newest], ...})
+//
+// Known values go in the same file, under their names: the last lookback + horizon of each, with a
+// category as its text and a calendar value as its number.
 
 import { readFileSync } from "node:fs";
 import { crc32 } from "node:zlib";
@@ -17,23 +20,27 @@ const { root } = protobuf.parse(`syntax = "proto3";
   message Model { repeated Entry metadata = 14; }`);
 const entry = root.lookupType("Model").decode(bytes).metadata.find((e) => e.key === "duet_export");
 const meta = JSON.parse(entry?.value ?? "{}");
-if (meta.format_version !== 1) throw new Error(`${modelPath} is not a duet-export format 1 model`);
+if (![1, 2].includes(meta.format_version)) throw new Error(`${modelPath} is not a model of format 1 or 2`);
 // Another length is an edit, which the self-test below vouches for. The same length must match.
 if (meta.checksum?.length === bytes.length && crc32(bytes.subarray(0, -11)) !== parseInt(meta.checksum.crc32, 16)) {
   throw new Error(`${modelPath} is damaged: it does not match its checksum`);
 }
 const { lookback, horizon, channels } = meta.model;
+const features = meta.table.known ?? [];
 
 ort.env.wasm.numThreads = 1;
 const session = await ort.InferenceSession.create(bytes);
 
-/** Run one window given as value(row, channel). Returns forecast(step, channel). */
-async function forecast(value) {
+/** Run one window, given as value(row, channel) and known[row][feature]. Returns the outputs. */
+async function forecast(value, known) {
   const flat = Float32Array.from({ length: lookback * channels }, (_, i) =>
     value(Math.floor(i / channels), i % channels),
   );
-  const output = await session.run({ history: new ort.Tensor(flat, [1, lookback, channels]) });
-  return (step, channel) => output.forecast.data[step * channels + channel];
+  const inputs = { history: new ort.Tensor(flat, [1, lookback, channels]) };
+  if (features.length) {
+    inputs.known = new ort.Tensor(Float32Array.from(known.flat()), [1, known.length, features.length]);
+  }
+  return session.run(inputs);
 }
 
 async function selfTest() {
@@ -41,14 +48,15 @@ async function selfTest() {
   const { mean, std } = meta.scaler;
   const stored = Buffer.from(meta.self_test.forecast, "base64");
   let offset = 0;
-  for (const { time, channel } of windows) {
-    const actual = await forecast((t, c) => time.reduce((sum, f, k) => sum + f[t] * channel[k][c], 0));
+  for (const { time, channel, known } of windows) {
+    const value = (t, c) => time.reduce((sum, f, k) => sum + f[t] * channel[k][c], 0);
+    const actual = (await forecast(value, known)).forecast.data;
     let worst = 0;
     let squares = 0;
     for (const step of steps) {
       for (let c = 0; c < channels; c++, offset += 4) {
         const expected = stored.readFloatLE(offset);
-        const error = Math.abs(actual(step, c) - expected) / std[c];
+        const error = Math.abs(actual[step * channels + c] - expected) / std[c];
         const floatStep = 2 ** (Math.floor(Math.log2(Math.abs(expected))) - 23);
         const scaled = Math.abs(expected - mean[c]) / std[c];
         worst = Math.max(worst, error / (1e-4 * Math.max(1, scaled) + (2 * floatStep) / std[c]));
@@ -69,9 +77,25 @@ const columns = meta.table.channels.map((name) => {
   }
   return rows;
 });
-const result = await forecast((row, c) => columns[c][row]);
-const byName = meta.table.channels.map((name, c) => [
-  name,
-  Array.from({ length: horizon }, (_, step) => result(step, c)),
-]);
-console.log(JSON.stringify(Object.fromEntries(byName)));
+const knownColumns = features.map(({ name, kind, categories }) => {
+  const given = history[name]?.slice(-(lookback + horizon)) ?? [];
+  const isValid = kind === "number" ? Number.isFinite : (one) => categories.includes(one);
+  if (given.length < lookback + horizon || !given.every(isValid)) {
+    throw new Error(`known value ${name} needs ${lookback + horizon} valid entries`);
+  }
+  return kind === "category" ? given.map((one) => categories.indexOf(one)) : given;
+});
+const known = Array.from({ length: lookback + horizon }, (_, row) => knownColumns.map((one) => one[row]));
+const outputs = await forecast((row, c) => columns[c][row], known);
+
+const byName = {};
+meta.table.channels.forEach((name, c) => {
+  const series = (tensor, level) =>
+    Array.from({ length: horizon }, (_, step) => tensor.data[(level * horizon + step) * channels + c]);
+  byName[name] = series(outputs.forecast, 0);
+  (meta.levels ?? []).forEach((percent, level) => {
+    byName[`${name}-lo-${percent}`] = series(outputs.lower, level);
+    byName[`${name}-hi-${percent}`] = series(outputs.upper, level);
+  });
+});
+console.log(JSON.stringify(byName));

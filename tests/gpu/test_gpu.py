@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from duet_core import Checkpoint, train
+from duet_core import Checkpoint, train, tune
 from duet_core.training.batches import Batches
 from duet_core.training.trainer import Trainer
 from duet_export import Forecaster, build_engine, evaluate, export_onnx, verify
@@ -68,6 +68,21 @@ def test_an_engine_matches_eager(builder, checkpoint, tmp_path):
 def test_a_reduced_engine_stays_within_its_limits(builder, precision, trained, tmp_path):
     build_engine(trained.pt, tmp_path / "m.engine", builder=builder, precision=precision)
     assert verify(tmp_path / "m.engine", against=trained.pt)["accuracy"]["rms"] <= 0.03
+
+
+@pytest.mark.parametrize("kind", ["pt", "onnx"])
+def test_known_values_reach_the_gpu(request, park, kind):
+    request.getfixturevalue("torch_cuda" if kind == "pt" else "onnxruntime_cuda")
+    assert verify(getattr(park, kind), against=park.pt, device="cuda")["parity"]
+
+
+def test_an_engine_takes_known_values_and_gives_bounds(builder, park, tmp_path):
+    assert build_engine(park.pt, tmp_path / "m.engine", builder=builder, level=80)["ran"]
+
+
+def test_tuning_on_the_gpu_beats_the_baseline(torch_cuda, trained, tmp_path):
+    report = tune(trained.csv, tmp_path / "m.pt", horizon=6, minutes=1, device="cuda")
+    assert report["model"]["mae"] < min(one["mae"] for one in report["baselines"])
 
 
 def test_pytorch_takes_two_inputs_and_two_outputs(torch_cuda):

@@ -14,7 +14,7 @@ from duet_export.graph.folding import fold
 from duet_export.graph.writer import write_onnx
 from duet_export.reference.describe import describe
 from tests.integration import cuda_stubs
-from tests.support import ROOT, python, random_checkpoint
+from tests.support import FEATURES, ROOT, python, random_checkpoint
 
 pytestmark = pytest.mark.integration
 
@@ -64,6 +64,7 @@ GRAPHS = {
     },
     "gram, two-stage spectrum": {"channels": 20, "lookback": 512},
     "float64 spectrum": {"channels": 401, "lookback": 8},
+    "known values, clipped": {"known": FEATURES, "non_negative": True},
 }
 
 
@@ -73,6 +74,10 @@ def test_every_node_is_placed_on_the_gpu_and_captured(dry_run, graph, precision,
     checkpoint = random_checkpoint(windows=256, **GRAPHS[graph])
     export_onnx(checkpoint, tmp_path / "m.onnx", precision=precision)
     check(dry_run(tmp_path / "m.onnx"))
+
+
+def test_so_are_bounds(dry_run, park):
+    check(dry_run(park.onnx))
 
 
 @pytest.mark.parametrize("form", [{"distances": "float64"}, {"split_distances": True}])

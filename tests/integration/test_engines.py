@@ -73,6 +73,16 @@ def test_real_engines_build(case, precision, tmp_path, graphs):
     assert any(n.op_type == "DequantizeLinear" for n in graphs[0].node) == (precision == "int8")
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_engines_take_known_values_and_give_bounds(park, precision, tmp_path, graphs):
+    report = build_engine(
+        park.pt, tmp_path / "m.engine", precision=precision, level=80, builder="rtx"
+    )
+    tensors = [tensor.name for tensor in (*graphs[0].input, *graphs[0].output)]
+    assert tensors == ["history", "known", "forecast", "lower", "upper"]
+    assert "known:1x30x5" in report["trtexec"]
+
+
 def test_a_wide_onnx_file_is_rewritten_without_float64(cli, no_gpu, graphs):
     checkpoint = random_checkpoint(channels=40, windows=300)
     assert export_onnx(checkpoint, "m.onnx")["distances"] == "gram"

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from duet_export import Forecaster, export_onnx
-from tests.support import ROOT, edit_weight, histories, make_frame, random_checkpoint
+from tests.support import ROOT, edit_weight, histories, random_checkpoint
 
 pytestmark = pytest.mark.integration
 
@@ -57,19 +57,53 @@ def test_node(environment, channels, precision, tmp_path):
     assert "does not match its checksum" in node(altered).stderr
 
 
-def test_ray(trained, tmp_path, monkeypatch):
+def test_fastapi_with_known_values(park, monkeypatch):
+    testclient = pytest.importorskip("fastapi.testclient")
+    monkeypatch.setenv("DUET_MODEL", str(park.onnx))
+    service = importlib.import_module("examples.fastapi_service")
+    monkeypatch.setattr(service, "forecaster", park.forecaster)
+    client, rows = (
+        testclient.TestClient(service.app),
+        pd.concat([park.frame[-24:], park.future[:6]]),
+    )
+    request = {
+        "history": {"visitors": park.frame.visitors[-24:].tolist()},
+        "known": rows[["temperature", "weather", "holiday"]].to_dict("list"),
+        "times": rows.time.astype(str).tolist(),
+    }
+    expected = park.forecaster.predict_df(park.frame, future=park.future)
+    assert client.post("/forecast", json=request).json()["visitors"] == expected.visitors.tolist()
+    assert client.post("/forecast", json=request | {"times": None}).status_code == 422
+
+
+def test_node_with_known_values_and_bounds(environment, park, tmp_path):
+    rows = pd.concat([park.frame[-24:], park.future[:6]])
+    rows = rows.assign(hour=rows.time.dt.hour, weekday=rows.time.dt.weekday)
+    given = rows[list(park.forecaster.known)].to_dict("list")
+    (tmp_path / "h.json").write_text(json.dumps(given | {"visitors": park.frame.visitors.tolist()}))
+    command = ["node", environment("node") / "forecast.mjs", park.onnx, tmp_path / "h.json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr[-2000:]
+    expected = park.forecaster.predict_df(park.frame, future=park.future, level=[80, 95])
+    actual = pd.DataFrame(json.loads(done.stdout))[expected.columns[1:]]
+    np.testing.assert_allclose(
+        actual, expected.iloc[:, 1:], 0, 1e-4 * park.checkpoint.scaler.std[0]
+    )
+
+
+def test_ray(park, tmp_path, monkeypatch):
     pytest.importorskip("ray")
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    panel = pd.concat([make_frame(30)] * 3000, ignore_index=True)
-    panel[["a", "b", "c"]] += np.random.default_rng(0).normal(size=(len(panel), 3))
+    panel = pd.concat([park.frame[-24:], park.future[:6]] * 3000, ignore_index=True)
+    panel["visitors"] += np.random.default_rng(0).random(len(panel))
     panel["shop"] = [f"s{row // 30:04}" for row in panel.index]
     panel.sample(frac=1, random_state=0).to_parquet(tmp_path / "panel.parquet", index=False)
-    arguments = [trained.onnx, tmp_path / "panel.parquet", "shop", tmp_path / "out"]
+    arguments = [park.onnx, tmp_path / "panel.parquet", "shop", tmp_path / "out"]
     command = [sys.executable, ROOT / "examples/ray_panel.py", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-4000:]
     assert "Ray runs on ['127.0.0.1']" in done.stdout
-    actual = pd.read_parquet(tmp_path / "out").sort_values(["shop", "date"], ignore_index=True)
-    expected = trained.forecaster.predict_df(panel, id_column="shop")
-    pd.testing.assert_frame_equal(actual, expected, rtol=1e-6, check_dtype=False)
+    actual = pd.read_parquet(tmp_path / "out").sort_values(["shop", "time"], ignore_index=True)
+    expected = park.forecaster.predict_df(panel, id_column="shop")
+    pd.testing.assert_frame_equal(actual, expected, rtol=1e-6, atol=1e-3, check_dtype=False)

@@ -79,3 +79,31 @@ def test_the_oldest_onnxruntime_runs_every_graph(environment, precision, heads, 
     assert python(code, executable=environment("oldest") / "bin/python", cwd=tmp_path) == "1.17.0\n"
     gaps = np.load(tmp_path / "y.npy") - Forecaster.load(tmp_path / "m.onnx").predict(history)
     assert np.abs(gaps / checkpoint.scaler.std).max() < (1e-4 if precision == "fp32" else 0.03)
+
+
+def test_the_oldest_onnxruntime_runs_known_values_and_bounds(installed, park):
+    assert "passes" in installed("oldest", "verify", park.onnx)
+
+
+def test_an_install_for_arrays_alone_forecasts_and_names_what_tables_need(environment, park):
+    code = """if True:
+        import sys, numpy
+        from duet_export import BackendError, Forecaster
+        model = Forecaster.load(sys.argv[1])
+        model.self_test()
+        columns = {"temperature": [20] * 30, "weather": ["other"] * 30, "holiday": [0] * 30}
+        known = model.encode_known(columns, times=numpy.arange(30).astype("datetime64[h]"))
+        print(model.predict_interval(numpy.ones((24, 1)), 80, known=known)[0].shape)
+        try:
+            model.predict_df(sys.argv[2])
+        except BackendError as error:
+            print(error)
+    """
+    folder = environment("arrays")
+    shape, message = python(
+        code, park.onnx, park.csv, executable=folder / "bin/python", cwd="/"
+    ).splitlines()
+    assert shape == "(6, 1)"
+    assert "pip install pandas pyarrow" in message
+    size = sum(path.stat().st_size for path in folder.glob("lib/**/*") if path.is_file())
+    assert size < 150e6

@@ -108,3 +108,20 @@ def test_a_released_repository_still_serves_and_takes_a_new_version(server, trai
     write_triton_repository(trained.onnx, server.repository, name="released", backend="python")
     server.client.load_model("released")
     np.testing.assert_allclose(infer(grpc, client, "released", history, "1"), expected, rtol=1e-6)
+
+
+def test_known_values_go_in_and_bounds_come_out(server, park):
+    write_triton_repository(park.onnx, server.repository, name="park", backend="python")
+    server.client.load_model("park")
+    rows = len(park.history)
+    history, known = park.history[None, -24:], park.known[None, rows - 24 : rows + 6]
+    tensors = []
+    for name, array in (("history", history), ("known", known)):
+        tensors.append(grpc.InferInput(name, array.shape, "FP32"))
+        tensors[-1].set_data_from_numpy(array.astype(np.float32))
+    answer = grpc.InferenceServerClient(server.grpc).infer("park", tensors)
+    lower, upper = park.forecaster.predict_interval(history, 95, known=known)
+    expected = park.forecaster.predict(history, known=known)
+    np.testing.assert_allclose(answer.as_numpy("forecast"), expected, 1e-5, 1e-3)
+    np.testing.assert_allclose(answer.as_numpy("lower")[:, 1], lower, 1e-5, 1e-3)
+    np.testing.assert_allclose(answer.as_numpy("upper")[:, 1], upper, 1e-5, 1e-3)

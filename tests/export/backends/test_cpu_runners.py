@@ -18,7 +18,8 @@ def test_a_model_meets_the_contract(trained, kind, threads):
     [
         lambda: EagerRunner(lambda inputs: toy(**inputs), TOY, chunk=4),
         lambda: OnnxCpuRunner(toy_onnx(), TOY, threads=1, chunk=4),
-        lambda: OnnxCpuRunner(toy_onnx(), TOY, threads=3, chunk=4),
+        lambda: OnnxCpuRunner(toy_onnx(), TOY, threads=3, chunk=4, work=10**6),
+        lambda: OnnxCpuRunner(toy_onnx(), TOY, threads=3, chunk=4, work=10**9),
     ],
 )
 def test_two_inputs_and_two_outputs_meet_the_contract(make):

@@ -14,6 +14,7 @@ from duet_export import (
     verify,
 )
 from duet_export.parity.reduced import divide
+from duet_export.workflows import latency
 from tests.support import (
     TINY,
     eager_function,
@@ -135,3 +136,12 @@ def test_the_gate_scores_no_filled_cell(tmp_path):
         export_onnx(
             tmp_path / "m.pt", tmp_path / "m.onnx", precision="fp16", data=frame, table=fill
         )
+
+
+@pytest.mark.parametrize(("int8_seconds", "noted"), [(3.0, True), (1.0, False)])
+def test_int8_that_is_slower_than_fp32_says_so(
+    trained, tmp_path, caplog, monkeypatch, int8_seconds, noted
+):
+    monkeypatch.setattr(latency, "measure", lambda *_: {0: [int8_seconds], 1: [2.0]})
+    export_onnx(trained.pt, tmp_path / "m.onnx", precision="int8")
+    assert ("1.50 times as long at batch 64" in caplog.text) == noted

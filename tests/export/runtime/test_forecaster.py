@@ -167,6 +167,16 @@ def test_a_thread_that_outlives_the_main_one_still_forecasts(trained):
     assert python(code, trained.onnx) == "900\n"
 
 
+def test_a_hundred_small_models_add_no_more_threads_than_there_are_cores(trained):
+    batch = histories(trained.checkpoint, 8000)  # enough work to be split
+    trained.forecaster.predict(batch[:1])
+    before = psutil.Process().num_threads()
+    models = [Forecaster.load(trained.onnx) for _ in range(100)]
+    for model in models[:10]:
+        model.predict(batch)
+    assert psutil.Process().num_threads() - before <= psutil.cpu_count()
+
+
 def test_a_hosts_autocast_does_not_reach_a_checkpoint(trained):
     model = Forecaster.load(trained.pt)
     with torch.autocast("cpu", torch.bfloat16):

@@ -127,3 +127,40 @@ def test_an_entity_that_ended_long_ago_is_named_with_its_last_time(trained, capl
     trained.forecaster.predict_df(panel, id_column="site")
     (note,) = caplog.messages
     assert note.endswith(f"wholly in its past: 'gone' (last row {frame.date[1493]})")
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    shops=st.permutations(["s1", "s10", "s2"]),
+    fault=st.sampled_from([None, "empty", "infinite", "absent", "repeated", "short"]),
+)
+@settings(max_examples=40)
+def test_rows_in_order_take_a_short_cut_to_the_same_forecast_or_error(trained, seed, shops, fault):
+    import polars
+
+    generator = np.random.default_rng(seed)
+    parts = [
+        make_frame(int(generator.integers(25, 40)), seed=seed + n).assign(shop=shop)
+        for n, shop in enumerate(shops)
+    ]
+    frame = pd.concat(parts, ignore_index=True)
+    row = int(generator.integers(len(frame)))
+    if fault in ("empty", "infinite"):
+        frame.loc[row, "b"] = np.nan if fault == "empty" else np.inf
+    elif fault == "absent":
+        frame = frame.drop(row)
+    elif fault == "repeated":
+        frame = frame.loc[sorted([*frame.index, row])]
+    elif fault == "short":
+        frame = frame[20:]
+
+    def outcome(source):
+        try:
+            result = trained.forecaster.predict_df(source, id_column="shop")
+        except DataError as error:
+            return str(error)
+        return [list(result[name]) for name in result.columns]
+
+    expected = outcome(frame.sample(frac=1, random_state=0))  # laid on the grid row by row
+    assert outcome(frame) == expected
+    assert outcome(polars.from_pandas(frame)) == expected

@@ -1,0 +1,161 @@
+"""The default model on the paths that a service takes, and beside the first release.
+
+python -m benchmarks.serving FOLDER   # in a git clone; FOLDER holds ETTh1.csv
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import pandas as pd
+import polars
+import psutil
+
+from benchmarks import results
+from benchmarks.shapes import make_checkpoint
+from duet_core import train
+from duet_core.devices import available_threads
+from duet_export import Forecaster, export_onnx
+from duet_export.workflows.latency import measure, wait_until_idle, wall_clock
+
+FIRST_RELEASE = "7ed4a8a"
+_ENTITIES = 2000
+# Run by both releases, so they use public names alone. Each prints its seconds.
+_EPOCH = """
+import logging, sys, time, numpy
+from duet_core import train
+ends = []
+class Clock(logging.Handler):
+    def emit(self, record):
+        ends.extend([time.perf_counter()] * record.getMessage().startswith("epoch"))
+logging.getLogger("duet_core").addHandler(Clock())
+logging.getLogger("duet_core").setLevel(logging.INFO)
+train(*sys.argv[1:], lookback=96, horizon=96, rows=14400, split="0.6,0.2,0.2", epochs=4)
+print(numpy.median(numpy.diff(ends)))
+"""
+_EXPORT = """
+import sys, time
+from duet_export import export_onnx
+start = time.perf_counter()
+export_onnx(*sys.argv[1:])
+print(time.perf_counter() - start)
+"""
+
+
+def record(what: str, own: float, other: float, unit: str = "ms") -> None:
+    row = {"what": what, "first": own, "second": other, "unit": unit, "ratio": own / other}
+    print(row, flush=True)
+    results.save("serving", [row], available_threads(), ("what",))
+
+
+def race(what: str, *calls: Callable[[], Any], seconds: float = 1.5) -> None:
+    samples = measure(dict(enumerate(map(wall_clock, calls))), seconds, 10)
+    record(what, *(1e3 * float(np.median(one)) for one in samples.values()))
+
+
+def seconds_in(checkout: Path, code: str, *arguments: Path) -> float:
+    return float(subprocess.check_output([sys.executable, "-c", code, *arguments], cwd=checkout))
+
+
+def frames(model: Forecaster, table: pd.DataFrame) -> None:
+    frame = table[-96:].copy()
+    history = frame.iloc[:, 1:].to_numpy(np.float32)
+    parts = [table[row : row + 96].assign(id=f"unit {row}") for row in range(_ENTITIES)]
+    panel = pd.concat(parts, ignore_index=True)
+    windows = np.stack([part.iloc[:, 1:-1].to_numpy(np.float32) for part in parts]).copy(order="C")
+    for name, convert in (("pandas", pd.DataFrame), ("Polars", polars.from_pandas)):
+        one, many = convert(frame), convert(panel)
+        race(
+            f"{name}, 96 rows, over predict",
+            partial(model.predict_df, one),
+            partial(model.predict, history),
+        )
+        race(
+            f"{name}, a panel, over predict",
+            partial(model.predict_df, many, id_column="id"),
+            partial(model.predict, windows),
+        )
+
+
+def idle_service(path: Path, history: Any) -> None:
+    def cpu_ms(model: Forecaster) -> float:
+        model.predict(history)
+        wait_until_idle()
+        start = time.process_time()
+        for _ in range(20):
+            model.predict(history)
+            time.sleep(0.05)
+        return 1e3 * (time.process_time() - start) / 20
+
+    models = [Forecaster.load(path, threads=threads) for threads in (None, 1)]
+    medians = np.median([[cpu_ms(model) for model in models] for _ in range(3)], 0)
+    record(
+        f"CPU time at 20 requests a second, default threads over one, {path.stem}",
+        *medians.tolist(),
+    )
+
+
+def threads_added(path: Path, windows: Any) -> None:
+    before = psutil.Process().num_threads()
+    models = [Forecaster.load(path) for _ in range(100)]
+    for model in models:
+        model.predict(windows[:128])
+    added = psutil.Process().num_threads() - before
+    record("threads added by 100 models, over the cores", added, available_threads(), "threads")
+
+
+@click.command()
+@click.argument("folder", type=click.Path(exists=True, resolve_path=True, path_type=Path))
+def main(folder: Path) -> None:
+    here, data = Path(__file__).parent.parent, folder / "ETTh1.csv"
+    table = pd.read_csv(data, parse_dates=["date"])
+    rows = table.iloc[:, 1:].to_numpy(np.float32)
+    windows = np.stack([rows[row : row + 96] for row in range(_ENTITIES)]).copy(order="C")
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        released, checkpoint = scratch / "released", scratch / "default.pt"
+        subprocess.run(["git", "clone", "--quiet", here, released], check=True)
+        subprocess.run(["git", "-C", released, "checkout", "--quiet", FIRST_RELEASE], check=True)
+        train(data, checkpoint, lookback=96, horizon=96, epochs=1, rows=4000)
+        new, old = scratch / "default.onnx", scratch / "released.onnx"
+        export_onnx(checkpoint, new)
+        seconds_in(released, _EXPORT, checkpoint, old)
+
+        threads_added(new, windows)
+        model, earlier = Forecaster.load(new), Forecaster.load(old)
+        frames(model, table)
+        for name, history in (("batch 1", windows[:1]), ("bulk", windows)):
+            calls = (partial(one.predict, history) for one in (earlier, model))
+            race(f"the first release's file over today's, {name}", *calls)
+        race(
+            "the checksum over the whole load",
+            partial(zlib.crc32, new.read_bytes()),
+            partial(Forecaster.load, new),
+        )
+        export_onnx(make_checkpoint("etth1"), scratch / "etth1.onnx")
+        for path in (new, scratch / "etth1.onnx"):
+            idle_service(path, windows[:1])
+
+        turns = [
+            [seconds_in(one, _EPOCH, data, scratch / "epochs.pt") for one in (released, here)]
+            for _ in range(2)
+        ]
+        record("an epoch on ETTh1, the first release over today", *np.mean(turns, 0).tolist(), "s")
+        make_checkpoint("traffic").save(checkpoint)
+        seconds = [
+            seconds_in(one, _EXPORT, checkpoint, scratch / "traffic.onnx")
+            for one in (released, here)
+        ]
+        record("export of traffic, the first release over today", *seconds, "s")
+
+
+if __name__ == "__main__":
+    main()
