@@ -43,7 +43,7 @@ def as_long(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def neural(name: str, scaled: pd.DataFrame) -> tuple[Any, float]:
-    """The fitted forecaster and its test MSE. Its own early stopping watches the validation part."""
+    """The fitted forecaster and its test MSE. Its early stopping watches the validation part."""
     from neuralforecast import NeuralForecast, models
 
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)

@@ -11,6 +11,8 @@ from duet_core.data.arrays import Booleans, Floats
 MAX_CATEGORIES = 100
 MAX_FEATURES = 256
 OTHER = "other"  # a category of every text column, for values that training never saw
+NO_EVENT = "(empty)"  # a category of a mostly empty text column, such as the holidays' names
+BLANKS = ("", "NA", "N/A", "NaN", "nan", "null", "NULL")  # "None" is a fine name for no holiday
 
 
 class Feature(Struct, frozen=True):

@@ -12,7 +12,7 @@ from duet_core.errors import DataError, listing
 from duet_core.tables.cells import Cells, Column
 from duet_core.tables.dates import TIME_NAMES, holds_dates, looks_like_date, to_timestamps
 from duet_core.tables.declared import Declared
-from duet_core.tables.layout import id_columns, without
+from duet_core.tables.layout import id_columns, is_filler, without
 from duet_core.tables.numbers import holds_words
 from duet_core.tables.options import TIME_WORDS
 
@@ -98,6 +98,8 @@ def _melted(
     ids = id_columns(cells, declared)
     excluded = {loose(name) for name in options.exclude or ()}
     labels = [one for one in without(cells.columns, [*timed, *ids]) if one.key not in excluded]
+    if len(labels) > 1:
+        labels = [one for one in labels if not is_filler(one)]
     series = next((one for one in labels if _tell_rows_apart([*ids, one])), None)
     if ids and _tell_rows_apart(ids):
         series = None  # a panel of one channel

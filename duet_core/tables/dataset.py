@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from datetime import timezone
 
 import numpy as np
 from msgspec.structs import replace
@@ -31,14 +32,15 @@ def describe(table: Table, split: Split, targets: Sequence[str] | None) -> Schem
     chosen = locate(targets, table.channels, "channel") if targets else None
     options, earlier = table.options, table.declared.schema
     ids = () if table.entities is None else tuple(table.entities.keys)
+    long_form = earlier if earlier and not options.series_column else options
     return Schema(
         channels=table.channels,
         frequency=table.axis.frequency,
         time_column=table.time_column,
         id_column=ids[0] if len(ids) == 1 else None,
         id_columns=ids if len(ids) > 1 else None,
-        series_column=options.series_column,
-        value_column=options.value_column,
+        series_column=long_form.series_column,
+        value_column=long_form.value_column,
         ignore_time=options.ignore_time,
         targets=None if chosen is None else tuple(table.channels[index] for index in chosen),
         split=split,
@@ -67,7 +69,7 @@ def with_known(schema: Schema, table: Table, calendar: bool) -> Schema:
             )
         features.append(feature)
     if calendar:
-        zone = table.options.timezone or (str(table.axis.zone) if table.axis.zone else None)
+        zone = _calendar_zone(table)
         taken = {loose(feature.name) for feature in features}
         cycles = supported(local_clock(table, table.ticks[training], zone))
         if not cycles:
@@ -81,6 +83,13 @@ def with_known(schema: Schema, table: Table, calendar: bool) -> Schema:
     if len(features) > MAX_FEATURES:
         raise DataError(f"{len(features):,} known values are too many; the limit is {MAX_FEATURES}")
     return replace(schema, known=tuple(features), timezone=zone)
+
+
+def _calendar_zone(table: Table) -> str | None:
+    zone = table.axis.zone
+    # A day keeps its date whatever its offset, so a bare offset would only move the summer's.
+    only_an_offset = isinstance(zone, timezone) and table.axis.unit != "time"
+    return table.options.timezone or (None if zone is None or only_an_offset else str(zone))
 
 
 def fit_scaler(table: Table, split: Split) -> Scaler:

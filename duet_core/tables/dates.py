@@ -45,9 +45,9 @@ _MIDNIGHT = r"([ T])24(:00(?::00)?)(\D|$)"
 _REWRITES = (
     ("[\xa0\u202f]", " "),
     # Of a period from a start to an end, the start.
-    ("^(.*\\d[-/.]\\d.*?)(?: [-\u2013] | to ).*\\d[-/.:]\\d.*$", r"\1"),
+    ("^(.*\\d[-/.]\\d.*?)(?: [-\u2013] | to ).*\\d[-/.]\\d.*$", r"\1"),
     (r"^(\d{4}-\d\d-\d\d[^/]*)/\d{4}-.*$", r"\1"),
-    (rf"^(.* \d\d?:\d\d){_UNTIL}\d\d?:\d\d$", r"\1"),
+    (f"^(.*[ T]{_CLOCK})(?: [-\u2013] |\u2013| to ){_CLOCK}$", r"\1"),
     (r"^(\d{4}) (\d\d?) (\d\d?)\b", r"\1-\2-\3"),
     (r"^(\d\d?) (\d\d?) (\d{4})\b", r"\1-\2-\3"),
     (r"(\d[ T]\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3"),
@@ -111,7 +111,7 @@ def _by_format(text: pd.Series, form: str) -> pd.DatetimeIndex:
         text, form = "2000 " + text, "%Y " + form  # a leap year, so that any day exists
     try:
         times = pd.to_datetime(text, format=form, errors="coerce", utc="%z" in form.lower())
-    except ValueError as error:
+    except (ValueError, re.error) as error:  # the second, where a code repeats
         raise ConfigError(f"--time-format {form!r} cannot be used: {error}") from error
     return pd.DatetimeIndex(times if has_year or times.hasnans else _with_years(times))
 
@@ -129,7 +129,7 @@ def _with_years(times: pd.Series) -> pd.Series:
 def _by_looks(text: pd.Series, options: TableOptions) -> pd.DatetimeIndex:
     for pattern, replacement in _REWRITES:
         text = text.str.replace(pattern, replacement, regex=True)
-    plain, minutes = split_offsets(text, options.timezone)
+    plain, minutes = split_offsets(_without_hyphened_ends(text), options.timezone)
     zoned = minutes.notna()
     if zoned.any() and not zoned.all():
         raise DataError(
@@ -142,6 +142,15 @@ def _by_looks(text: pd.Series, options: TableOptions) -> pd.DatetimeIndex:
     if day_after.any():
         wall = wall + pd.to_timedelta(day_after.astype(int), "D")
     return with_offsets(wall, minutes, options.timezone is not None) if zoned.any() else wall
+
+
+def _without_hyphened_ends(text: pd.Series) -> pd.Series:
+    """13:00-14:00 is a span, and 13:00-05:00 an offset, which moves by an hour at most."""
+    hyphened = r"^(.* \d\d?:\d\d)-(\d\d?):\d\d$"
+    hours = text[text.str.fullmatch(hyphened)].str.replace(hyphened, r"\2", regex=True).astype(int)
+    if hours.empty or (hours.max() <= 12 and hours.max() - hours.min() <= 1):
+        return text
+    return text.str.replace(hyphened, r"\1", regex=True)
 
 
 def _wall_clock(text: pd.Series, options: TableOptions) -> pd.DatetimeIndex:

@@ -113,6 +113,7 @@ def _from_source(table: Table, entities: Integers, ticks: Integers, source: Sour
     rows = _read_future(table, source)
     wanted, given = _comparable_times(table, ticks, rows)
     owners = _owners(table, rows)[entities]
+    _check_after_history(table, entities, owners, rows)
     cell_row, cell_column = np.indices(rows.values.shape).reshape(2, -1)
     cells = pd.DataFrame(
         {
@@ -137,6 +138,25 @@ def _from_source(table: Table, entities: Integers, ticks: Integers, source: Sour
         pd.MultiIndex.from_arrays([a.ravel() for a in asked])
     )
     return found.to_numpy(np.float64).reshape(asked[0].shape)
+
+
+def _check_after_history(table: Table, entities: Integers, owners: Integers, rows: Rows) -> None:
+    """With --ignore-time the rows are taken in order, so an earlier one would shift them all."""
+    if table.ignored_ends is None or rows.times is None:
+        return
+    ends = table.ignored_ends.reindex(entities)
+    firsts = pd.Series(rows.times).groupby(rows.entity).min().reindex(owners)
+    if ends.dtype.kind != firsts.dtype.kind:
+        return
+    if ends.dtype.kind == "M":
+        ends, firsts = ends.dt.tz_localize(None), firsts.dt.tz_localize(None)
+    if (early := firsts.to_numpy() <= ends.to_numpy()).any():
+        at = int(early.argmax())
+        raise DataError(
+            f"the future rows start at {firsts.iloc[at]}, and the history runs to {ends.iloc[at]}"
+            f"{in_entities(table, entities[[at]])}. With --ignore-time they are taken in order, "
+            "so give only the later ones"
+        )
 
 
 def _comparable_times(table: Table, ticks: Integers, rows: Rows) -> tuple[Integers, Integers]:

@@ -6,7 +6,7 @@ import pandas as pd
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.windows import Windows, touching
 from duet_core.errors import listing
-from duet_core.tables.faults import ABSENT, DUPLICATE, PHRASES
+from duet_core.tables.faults import ABSENT, DUPLICATE, EMPTY, PHRASES
 from duet_core.tables.table import Table
 from duet_core.tables.timeaxis import wall_clock
 
@@ -31,10 +31,11 @@ def in_entities(table: Table, entities: Integers) -> str:
 
 
 def closed_times(table: Table) -> str | None:
-    """Says which part of each day, week or year never has rows, if there is one."""
+    """Says which part of each day, week or year never has values, if there is one."""
     if table.faults is None or table.axis.frequency is None:
         return None
-    absent = (table.faults == ABSENT).all(1)
+    faults = table.faults[:, : len(table.channels)]
+    absent = ((faults == ABSENT) | (faults == EMPTY)).all(1)
     if not absent.any():
         return None
     ticks, tick_of_row = np.unique(table.ticks, return_inverse=True)
@@ -49,7 +50,9 @@ def closed_times(table: Table) -> str | None:
     for name, position, turn, often in cycles:
         turns = pd.Series(turn).groupby(position).nunique()
         if ((turns >= often) & ~has_row.groupby(position).any()).any():
-            return f"Some {name} never have rows"
+            closed = ~has_row.groupby(position).transform("any").to_numpy()[tick_of_row]
+            are_empty = (faults[closed] == EMPTY).any()
+            return f"Some {name} never have {'values' if are_empty else 'rows'}"
     return None
 
 
@@ -75,7 +78,10 @@ def gap_message(table: Table, starts: Integers, length: int, all_broken: bool | 
     if all_broken:
         message = f"every window touches a gap: {message}"
     if closed := closed_times(table):
-        return f"{message}. {closed}, so they seem to be closed times and not gaps: {_AS_STEPS}"
+        first = "" if closed.endswith("rows") else "write 0 there, or remove those rows; then "
+        return (
+            f"{message}. {closed}, so they seem to be closed times and not gaps: {first}{_AS_STEPS}"
+        )
     advice = _advice_on_gaps(table, gaps, starts, length, all_broken)
     return f"{message}. {'; '.join(advice) or 'No earlier value exists to fill it from'}"
 

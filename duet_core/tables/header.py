@@ -158,8 +158,10 @@ def _has_row_names(names: list[str], body: list[Row]) -> bool:
     if len(body) < 2 or any(len(row.cells) != len(names) + 1 or not row.cells[-1] for row in body):
         return False
     labels = [row.cells[0] for row in body]
-    counts_rows = labels == [str(number) for number in range(1, len(body) + 1)]
-    return counts_rows or (all(row.quoted for row in body) and len(set(labels)) == len(labels))
+    first = int(labels[0] == "1")
+    counts_rows = labels == [str(first + number) for number in range(len(body))]
+    are_names = all(row.quoted for row in body) or all(map(looks_like_date, labels))
+    return counts_rows or (are_names and len(set(labels)) == len(labels))
 
 
 def check_width(header: Header, rows: list[Row], declared: Declared) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from duet_core.tables.numeric_times import as_integers
 from duet_core.tables.table import Table
 
 
@@ -19,6 +20,8 @@ def times_as_given(table: Table, times: "pd.Index[Any]") -> Any:
         if source.kind == "m":
             return pd.to_timedelta(times, "s").astype(given.dtype)
         return _if_lossless(times, given.dtype) if source.is_numeric else times
+    if source.kind in "iu" and (numbers := as_integers(times, source)) is not None:
+        return _if_lossless(numbers, given.dtype)
     if table.declared.given.timezone is None and times.tz is not None and source.kind == "M":
         zone = getattr(given.dtype, "tz", None)  # the model's own zone is for its calendar alone
         if isinstance(given.dtype, pd.DatetimeTZDtype | np.dtype):

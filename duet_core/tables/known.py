@@ -1,13 +1,12 @@
 """Reading the columns that are known ahead: numbers as they are, and text as categories."""
 
 import logging
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.features import MAX_CATEGORIES, OTHER, Feature
+from duet_core.data.features import BLANKS, MAX_CATEGORIES, NO_EVENT, OTHER, Feature
 from duet_core.data.names import loose, tidy
 from duet_core.errors import DataError, listing
 from duet_core.tables.cells import Column
@@ -16,13 +15,16 @@ from duet_core.tables.options import TableOptions
 
 log = logging.getLogger(__name__)
 
-_GAPS = ("", "NA", "N/A", "NaN", "nan", "null", "NULL")  # "None" is a fine name for no holiday
-
 
 def discover(column: Column, options: TableOptions) -> Feature:
-    if not holds_words(column, options):
+    if not holds_words(column, options, beside_one_number=True):
         return Feature(column.name, "number")
-    _, labels = _labels(column, options)
+    if column.text.isin(BLANKS).mean() > 0.5:
+        log.info("%r is mostly empty, so an empty cell there means no event", column.name)
+        blank = NO_EVENT
+    else:
+        blank = ""
+    _, labels = _labels(column, options, blank)
     spellings = {loose(label): label for label in sorted(filter(None, labels), reverse=True)}
     if len(spellings) > MAX_CATEGORIES:
         raise DataError(
@@ -35,7 +37,7 @@ def discover(column: Column, options: TableOptions) -> Feature:
 
 def category_indices(column: Column, feature: Feature, options: TableOptions) -> Floats:
     """NaN where a cell is empty."""
-    codes, labels = _labels(column, options)
+    codes, labels = _labels(column, options, NO_EVENT if NO_EVENT in feature.categories else "")
     index_of = {loose(name): index for index, name in enumerate(feature.categories)}
     unseen = [label for label in labels if label and loose(label) not in index_of]
     if unseen and not options.other_category:
@@ -51,7 +53,8 @@ def category_indices(column: Column, feature: Feature, options: TableOptions) ->
     return np.asarray(np.array(indices, np.float64)[codes])
 
 
-def _labels(column: Column, options: TableOptions) -> tuple[Integers, list[str]]:
+def _labels(column: Column, options: TableOptions, blank: str) -> tuple[Integers, list[str]]:
+    """An empty label is a gap."""
     codes, spellings = pd.factorize(column.text)
-    gaps: Sequence[str] = (*_GAPS, *options.missing_texts)
-    return codes, ["" if one in gaps else tidy(one) for one in spellings]
+    special = dict.fromkeys(BLANKS, blank) | dict.fromkeys(options.missing_texts, "")
+    return codes, [special.get(one, tidy(one)) for one in spellings]

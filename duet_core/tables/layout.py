@@ -26,7 +26,6 @@ _HOUR_NAMES = (
     "hour ending",
     "hourending",
     "hour of day",
-    "hours",
     "heure",
     "hora",
     "stunde",
@@ -82,7 +81,7 @@ def find_layout(cells: Cells, declared: Declared) -> Layout:
     if main is not None:
         time = _time_columns(main, without(candidates, [main]), [*ids, *filter(None, [series])])
         free = without(free, time.all)
-    rest = [column for column in free if column.key in kept or not _is_filler(column)]
+    rest = [column for column in free if column.key in kept or not is_filler(column)]
     return Layout(time, ids, series, value, rest)
 
 
@@ -154,6 +153,8 @@ def _time_columns(main: Column, others: list[Column], labels: list[Column]) -> T
         )
     clock = next(filter(holds_clock, others), None)
     hour = next((by_key[name] for name in _HOUR_NAMES if name in by_key), None)
+    if hour is None and "hours" in by_key and by_key["hours"].text.nunique() in (24, 25):
+        hour = by_key["hours"]  # with other values, it is more likely an amount
     if clock is not None or hour is None or not _needs_hours(main, labels):
         return TimeColumns(main, clock)
     minute = {"minute": by_key["minute"]} if "minute" in by_key else {}
@@ -168,7 +169,7 @@ def _needs_hours(dates: Column, labels: list[Column]) -> bool:
     return bool(keys.duplicated().mean() >= 0.4)
 
 
-def _is_filler(column: Column) -> bool:
+def is_filler(column: Column) -> bool:
     """Whether the column is a saved index, or an empty one from a trailing delimiter."""
     if not _UNNAMED.fullmatch(column.key):
         return False

@@ -38,12 +38,17 @@ def looks_like_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def holds_words(column: Column, options: TableOptions) -> bool:
-    """Whether most of what its cells hold is no number, however that is marked."""
+def holds_words(column: Column, options: TableOptions, beside_one_number: bool = False) -> bool:
+    """Whether most of what its cells hold is no number, however that is marked.
+
+    With `beside_one_number`, a few words will do where all other cells are alike, as in 0, a, b.
+    """
     if _plain(column) is not None:
         return False
     text = _clean(column.text, options).dropna()
     numeric = text.str.fullmatch(f"{_pattern('.')}|{_pattern(',')}")
+    if beside_one_number and not numeric.all() and text[numeric].nunique() == 1:
+        return True
     return bool(2 * numeric.sum() < len(text))
 
 
@@ -143,11 +148,15 @@ def _find_decimal(columns: list[pd.Series], delimiter: str | None) -> str:
             )
         return usual
     mark = max(votes, key=votes.__getitem__)
-    if mark != usual and usual in unsure and votes[mark] < max(_FEW * len(columns[0]), 2):
-        stray = next(cells for cells in proofs[mark] if len(cells))
+    if (thousands := unsure.get(_MARKS[mark])) is None:
+        return mark
+    stray = next(cells for cells in proofs[mark] if len(cells))
+    few_and_unusual = mark != usual and votes[mark] < max(_FEW * len(columns[0]), 2)
+    one_comma_elsewhere = mark == "," and votes[mark] == 1 and stray.name != thousands.name
+    if few_and_unusual or one_comma_elsewhere:
         raise DataError(
             f"{_first(stray)} has {mark!r} as its decimal mark, which would make thousands of "
-            f"{_first(unsure[usual]).rstrip(',')}. Correct the cell. {advice}"
+            f"{_first(thousands).rstrip(',')}. Correct the cell. {advice}"
         )
     return mark
 

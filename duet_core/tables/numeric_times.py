@@ -8,6 +8,7 @@ import pandas as pd
 from duet_core.data.arrays import Floats
 from duet_core.errors import DataError
 from duet_core.tables.cells import Column
+from duet_core.tables.timeaxis import micros
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ _COMPACT = {
     "%Y%m%d%H%M": _DAY + r"\d{4}",
     "%Y%m%d%H%M%S": _DAY + r"\d{6}",
 }
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _IF_STEPS = "if they only count, pass --time-format steps"
 
 
@@ -43,15 +45,31 @@ def compact_format(column: Column, dates_expected: bool) -> str | None:
     return form
 
 
+def _unix_unit(numbers: Floats) -> str | None:
+    low, high = numbers.min(), numbers.max()
+    fitting = (unit for unit, per in _PER_SECOND.items() if 5e8 < low / per <= high / per < 4e9)
+    return next(fitting, None)
+
+
+def as_integers(times: pd.DatetimeIndex, column: Column) -> "pd.Index[int] | None":
+    """`times` as the whole numbers of `column` spell them, if that loses nothing."""
+    if form := compact_format(column, dates_expected=True):
+        has_the_hour = "%H" in form or (times == times.normalize()).all()
+        return times.strftime(form).astype(np.int64) if has_the_hour else None
+    if (unit := _unix_unit(np.asarray(column.values, np.float64))) is None:
+        return None
+    whole, rest = np.divmod(micros(times) * 1000, 10**9 // _PER_SECOND[unit])
+    return None if rest.any() else pd.Index(whole.astype(np.int64))
+
+
 def dates_from_numbers(
     numbers: Floats, column: Column, dates_expected: bool
 ) -> pd.DatetimeIndex | None:
     """Unix times, or dates that lost their spreadsheet format, if that is what these are."""
-    for unit, per_second in (("s", 1), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)):
-        if 5e8 < numbers.min() / per_second <= numbers.max() / per_second < 4e9:
-            micros = (numbers / per_second * 1e6).round()
-            log.info("read the times as Unix time in %s; %s", unit, _IF_STEPS)
-            return pd.to_datetime(micros.astype(np.int64), unit="us", utc=True)
+    if unit := _unix_unit(numbers):
+        ticks = (numbers / _PER_SECOND[unit] * 1e6).round()
+        log.info("read the times as Unix time in %s; %s", unit, _IF_STEPS)
+        return pd.to_datetime(ticks.astype(np.int64), unit="us", utc=True)
     if not 20_000 < numbers.min() <= numbers.max() < 80_000:
         return None
     if not (dates_expected or "date" in column.key):

@@ -6,6 +6,7 @@ import numpy as np
 
 from duet_core.data.arrays import Floats
 from duet_core.data.splits import Split
+from duet_core.tables.faults import SOUND
 from duet_core.tables.table import RowPlaces, Table
 
 log = logging.getLogger(__name__)
@@ -20,22 +21,26 @@ def note_far_values(table: Table, split: Split) -> None:
     """Looks at the rows that training uses."""
     rows = np.flatnonzero(table.rows_in(split, "train") | table.rows_in(split, "validation"))
     found = []
-    for channel, name in enumerate(table.channels):
-        column = table.values[rows, channel]
-        if table.observed is not None:
-            column[~table.observed[rows, channel]] = np.nan
+    categories = {feature.name for feature in table.known if feature.kind == "category"}
+    for index, name in enumerate(table.columns):
+        if name in categories:
+            continue
+        column = table.cells[rows, index]
+        if table.faults is not None:
+            column[table.faults[rows, index] != SOUND] = np.nan
         if (value := _far_value(column)) is not None:
             found.append((name, value, rows[column == value]))
     for name, value, where in found[:_MOST_NOTES]:
         log.warning(
-            "channel %r has %.10g at %s%s, far from its other values. If that stands for a missing "
+            "%s %r has %.10g at %s%s, far from its other values. If that stands for a missing "
             "value, pass --missing %.10g",
+            "channel" if name in table.channels else "known column",
             *(name, value, RowPlaces(table)[where[:1]][0]),
             f" and {len(where) - 1:,} more times" if len(where) > 1 else "",
             value,
         )
     if rest := found[_MOST_NOTES:]:
-        log.warning("%d more channels have such a value", len(rest))
+        log.warning("%d more columns have such a value", len(rest))
 
 
 def _far_value(column: Floats) -> float | None:

@@ -14,8 +14,7 @@ from duet_core.tables.timeaxis import DAY, TimeAxis, date_axis, micros, number_a
 
 log = logging.getLogger(__name__)
 
-_ROUND_STEPS = {"1s": 1, "5s": 5, "10s": 10, "30s": 30, "1min": 60, "5min": 300, "10min": 600}
-_ROUND_STEPS |= {"15min": 900, "30min": 1800, "1h": 3600, "6h": 21_600, "D": 86_400, "W": 604_800}
+_SECONDS = {"W": 604_800, "D": 86_400, "h": 3600, "min": 60, "s": 1}
 _MOST_STRAYS = 3
 _LONG_JUMP = 30  # steps
 
@@ -82,13 +81,23 @@ def off_grid(rows: Rows, axis: TimeAxis, ticks: Integers) -> DataError:
         return DataError(f"{where}. Correct it; or {as_steps}")
     assert isinstance(rows.times, pd.DatetimeIndex)
     seconds = np.median(np.diff(np.unique(micros(rows.times) / 1e6)))
-    step = min(_ROUND_STEPS, key=lambda name: abs(np.log(_ROUND_STEPS[name] / seconds)))
-    step = "M" if seconds > 20 * 86_400 else step
+    step = _round_step(float(seconds))
     return DataError(
         f"{where}. For readings that come a little early or late, --resample {step} moves each to "
         f"the nearest step. For events, choose a bin and how to gather them, as in --resample "
         f"1h:sum. Otherwise {as_steps}"
     )
+
+
+def _round_step(seconds: float) -> str:
+    """In the largest unit of which it is nearly a whole number."""
+    if seconds > 27 * _SECONDS["D"]:
+        return "M"
+    for unit, size in _SECONDS.items():
+        count = round(seconds / size)
+        if abs(count * size - seconds) < 0.05 * seconds:
+            return unit if count == 1 and unit.isupper() else f"{count}{unit}"
+    return f"{max(round(1000 * seconds), 1)}ms"
 
 
 def stray_time(rows: Rows, axis: TimeAxis, ticks: Integers) -> tuple[str, bool] | None:

@@ -15,7 +15,7 @@ from duet_core.tables.grid import place_on_grid
 from duet_core.tables.options import TableOptions, checked
 from duet_core.tables.placing import check_frequency, find_axis
 from duet_core.tables.resampling import Rule, resample
-from duet_core.tables.rows import read_rows
+from duet_core.tables.rows import Rows, read_rows
 from duet_core.tables.sources import Source
 from duet_core.tables.table import Table
 
@@ -33,6 +33,8 @@ def read_table(
     options = declared.options
     rule = Rule.parse(options.resample) if options.resample else None
     rows = read_rows(source, declared)
+    if rule is not None and not declared.given.resample and rule.is_finer_than(rows):
+        rule = None  # so that its frequency is refused, and no bins are made up
     if rule is not None and (rows.times is not None or declared.given.resample):
         rows = resample(rows, rule)
     axis, ticks = find_axis(rows, declared, rule)
@@ -47,6 +49,7 @@ def read_table(
         time_source=rows.time_source,
         typed=rows.typed,
         declared=declared,
+        ignored_ends=_last_times(rows) if options.ignore_time and rows.known else None,
     )
     if table.faults is None:
         return table
@@ -55,6 +58,13 @@ def read_table(
     if rule is not None and rule.how == "sum":
         _zero_empty_bins(table)
     return _filled(table) if options.fill else table
+
+
+def _last_times(rows: Rows) -> pd.Series | None:
+    if rows.times is None:
+        return None
+    valued = rows.has_value
+    return pd.Series(rows.times[valued]).groupby(rows.entity[valued]).max()
 
 
 def _without_trailing_rows(table: Table, as_future: bool) -> Table:

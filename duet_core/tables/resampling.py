@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
 import numpy as np
 import pandas as pd
@@ -43,6 +44,21 @@ class Rule:
     def in_days(self) -> bool:
         return self.span % DAY == 0
 
+    def clock(self, times: pd.DatetimeIndex) -> Integers:
+        """What bins are cut on. Those under a day keep to standard time, and so to one length."""
+        if self.in_days or times.tz is None:
+            return wall_clock(times).view(np.int64)
+        standard = (times[0].utcoffset() or timedelta()) - (times[0].dst() or timedelta())
+        return micros(times) + standard // timedelta(microseconds=1)
+
+    def is_finer_than(self, rows: Rows) -> bool:
+        """Whether the rows lie on a grid of their own, with a longer step."""
+        if not (self.span and isinstance(rows.times, pd.DatetimeIndex)):
+            return False
+        clock = np.unique(wall_clock(rows.times).view(np.int64))
+        on_edges = (self.bins(clock)[0] == clock).all()
+        return bool(len(clock) > 2 and on_edges and np.diff(clock).min() > self.span)
+
     def bins(self, wall: Integers) -> tuple[Integers, Integers]:
         """The start and the end of the bin around each time, all in microseconds."""
         if self.span:
@@ -67,7 +83,7 @@ def resample(rows: Rows, rule: Rule, whole_bins: bool = True) -> Rows:
     times = rows.times
     if not isinstance(times, pd.DatetimeIndex):
         raise DataError("--resample needs a column of dates; name it with --time-column")
-    wall = wall_clock(times).view(np.int64)
+    wall = rule.clock(times)
     start, end = rule.bins(wall)
     target = start if rule.how else np.where(wall - start <= end - wall, start, end)
     if rule.in_days:
@@ -78,29 +94,40 @@ def resample(rows: Rows, rule: Rule, whole_bins: bool = True) -> Rows:
     rows = replace(rows, times=moved)
     if rule.how is None:
         return rows
-    keep = ~_in_unfinished_bin(rows, wall, end) if whole_bins else np.ones(len(wall), bool)
+    keep = np.ones(len(wall), bool)
+    if whole_bins:
+        rows, keep = _without_unfinished_bins(rows, wall, end)
     if not keep.any():
         raise DataError("the table does not fill one bin of --resample; choose a shorter step")
     in_order = np.argsort(micros(times), kind="stable")
     return _gathered(rows.take(in_order[keep[in_order]]), rule.how)
 
 
-def _in_unfinished_bin(rows: Rows, wall: Integers, end: Integers) -> Booleans:
+def _without_unfinished_bins(rows: Rows, wall: Integers, end: Integers) -> tuple[Rows, Booleans]:
+    """Also the rows to keep. Where empty rows run on past the values, the bin is emptied."""
+    dropped, emptied = _in_unfinished_bin(rows.entity, wall, end), np.zeros(len(wall), bool)
+    if (valued := rows.has_value).any():
+        emptied[valued] = _in_unfinished_bin(rows.entity[valued], wall[valued], end[valued])
+    if (lost := dropped | emptied).any():
+        assert rows.times is not None
+        log.warning(
+            "left out the last bin, from %s, which seems unfinished", rows.times[lost].max()
+        )
+    values = rows.values.copy()
+    values[emptied, : len(rows.channels)] = np.nan
+    return replace(rows, values=values), ~dropped
+
+
+def _in_unfinished_bin(entity: Integers, wall: Integers, end: Integers) -> Booleans:
     """The rows of a last bin whose closing silence is longer than the table's usual gaps."""
-    order = np.lexsort((wall, rows.entity))
-    gaps = np.diff(wall[order])[np.diff(rows.entity[order]) == 0]
+    order = np.lexsort((wall, entity))
+    gaps = np.diff(wall[order])[np.diff(entity[order]) == 0]
     if not (gaps > 0).any():
         return np.zeros(len(wall), bool)
     usual = np.quantile(gaps[gaps > 0], _USUAL, method="higher")
-    latest = pd.DataFrame({"time": wall, "end": end}).groupby(rows.entity).transform("max")
+    latest = pd.DataFrame({"time": wall, "end": end}).groupby(entity).transform("max")
     last_end = latest["end"].to_numpy()
-    unfinished = (end == last_end) & (last_end - latest["time"].to_numpy() > usual)
-    if unfinished.any():
-        assert rows.times is not None
-        log.warning(
-            "left out the last bin, from %s, which seems unfinished", rows.times[unfinished].max()
-        )
-    return np.asarray(unfinished)
+    return np.asarray((end == last_end) & (last_end - latest["time"].to_numpy() > usual))
 
 
 def _gathered(rows: Rows, how: str) -> Rows:
@@ -116,4 +143,11 @@ def _gathered(rows: Rows, how: str) -> Rows:
     for way in set(ways):
         gathered = groups.sum(min_count=1) if way == "sum" else groups.agg(way)
         values = np.where(way_of_cell == way, gathered.to_numpy(), values)
+    if how == "sum":
+        counts = groups.count().to_numpy()
+        in_part = (
+            (way_of_cell == "sum") & (counts > 0) & (counts < groups.size().to_numpy()[:, None])
+        )
+        if in_part.any():
+            log.warning("%s sums lack some of their cells, which are empty", f"{in_part.sum():,}")
     return replace(binned, values=values)

@@ -50,6 +50,13 @@ class Rows:
         """Labels the rows that should each have a time of their own."""
         return self.entity if self.column is None else self.entity * self.width + self.column
 
+    @property
+    def has_value(self) -> Booleans:
+        """Which rows hold a value of some channel."""
+        if self.column is None:
+            return np.asarray(~np.isnan(self.values[:, : len(self.channels)]).all(1))
+        return np.asarray((self.column < len(self.channels)) & ~np.isnan(self.values[:, 0]))
+
     def take(self, which: Booleans | Integers) -> "Rows":
         return replace(
             self,

@@ -1,12 +1,14 @@
 """Which times a model has seen, so that a score on them is never taken for a test."""
 
+import logging
+
 import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.schema import Schema
-from duet_core.data.splits import Part
+from duet_core.data.splits import Part, Split
 from duet_core.errors import ConfigError
 from duet_core.tables.cells import Column
 from duet_core.tables.dates import to_timestamps
@@ -14,6 +16,8 @@ from duet_core.tables.numbers import looks_like_number, to_numbers
 from duet_core.tables.numeric_times import compact_format
 from duet_core.tables.options import TableOptions
 from duet_core.tables.table import Table
+
+log = logging.getLogger(__name__)
 
 
 def with_seen_times(schema: Schema, table: Table, earlier: Schema | None) -> Schema:
@@ -33,6 +37,16 @@ def with_seen_times(schema: Schema, table: Table, earlier: Schema | None) -> Sch
         training_end=end_of("train", earlier.training_end if earlier else None),
         validation_end=end_of("validation", earlier.validation_end if earlier else None),
     )
+
+
+def note_seen_validation(table: Table, split: Split, earlier: Schema, whose: str) -> None:
+    validation, end = table.ticks[table.rows_in(split, "validation")], earlier.training_end
+    if end and table.axis.frequency and at_or_before(table, validation, end).any():
+        log.warning(
+            "%s was trained on rows of the validation part, up to %s, which flatters its scores "
+            "and narrows the intervals there; --split moves that part",
+            *(whose, end),
+        )
 
 
 def at_or_before(table: Table, ticks: Integers, time: str) -> Booleans:

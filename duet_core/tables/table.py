@@ -37,6 +37,7 @@ class Table:
     declared: Declared
     stray: str | None = None  # about a first time that lies far before the others
     ahead: "Table | None" = None  # each entity's trailing rows that hold no channel's value
+    ignored_ends: pd.Series | None = None  # each entity's last time, which --ignore-time set aside
 
     @property
     def values(self) -> Floats:

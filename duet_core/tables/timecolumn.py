@@ -113,8 +113,14 @@ def _with_hours(
     given, remembered = declared.given.hour_ending, declared.remembered.hour_ending
     if "hour" not in columns.parts:
         if columns.clock is not None and (given or remembered):
-            has_hour_zero = columns.clock.text.str.match(r"0?0\D").any()
-            return times if has_hour_zero and not given else times - pd.Timedelta(hours=1)
+            hour_zero = columns.clock.text.str.match(r"0?0\D").to_numpy(bool)
+            if given and hour_zero.any():
+                raise DataError(
+                    f"column {columns.clock.name!r} has "
+                    f"{columns.clock.quote(int(hour_zero.argmax()))}, and --hour-ending is for "
+                    "01:00 to 24:00. Without it, the times stay as they are written"
+                )
+            return times if hour_zero.any() else times - pd.Timedelta(hours=1)
         if given:
             log.warning(
                 "--hour-ending is for a column of hours. There is none, so times stay as they are"

@@ -12,6 +12,7 @@ from duet_core.errors import DataError
 from duet_core.training.trainer import TASK_LOSSES
 
 _MOST_VALUES = 2**23  # of one model's forecasts
+_MOST_WINDOWS = 16_384  # so that judging a large panel takes seconds
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,8 @@ class Judge:
 
     @classmethod
     def of(cls, windows: Windows, std: Floats, channels: list[int]) -> "Judge":
-        return cls(
-            windows.drawn(max(_MOST_VALUES // (windows.horizon * len(std)), 1)), std, channels
-        )
+        fitting = max(_MOST_VALUES // (windows.horizon * len(std)), 1)
+        return cls(windows.drawn(min(fitting, _MOST_WINDOWS)), std, channels)
 
     @cached_property
     def _outcomes(self) -> Floats:

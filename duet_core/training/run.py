@@ -15,6 +15,7 @@ from duet_core.errors import ConfigError
 from duet_core.files import PathLike, check_writable
 from duet_core.model.devices import torch_device
 from duet_core.tables.options import TableOptions
+from duet_core.tables.seen import note_seen_validation
 from duet_core.tables.sources import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
@@ -67,6 +68,10 @@ def train(
         *(len(dataset.schema.channels), f"{len(start.training):,}", f"{len(start.validation):,}"),
     )
     note_counts(start)
+    if earlier and not resume:
+        note_seen_validation(dataset.table, dataset.schema.split, earlier.schema, "--init's model")
+    sizes = start.training.lookback, start.training.horizon
+    all_rows = refitting.all_windows(dataset, *sizes) if refit else None  # a gap there fails now
     if earlier and resume:
         carried = {
             "intervals": earlier.intervals,
@@ -80,13 +85,12 @@ def train(
             best = with_intervals(best, start.validation, where)
     if best.intervals is not None:
         note_missing_levels(best.intervals, best.schema.channels, best.config.horizon)
-    if not refit:
+    if all_rows is None:
         return best
     refitting.keep_before_refit(best, output)
     with training_on(where):
-        windows = refitting.all_windows(dataset, best.config.lookback, best.config.horizon)
         weights = refitting.refit(
-            replace(start, training=windows), best.kept_epoch, where, progress
+            replace(start, training=all_rows), best.kept_epoch, where, progress
         )
     best = refitting.as_refitted(best, weights, dataset)
     if output is not None:

@@ -1,9 +1,10 @@
 """Training several models by a deadline, each on a core of its own."""
 
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import median
@@ -13,7 +14,7 @@ import torch
 from loky import ProcessPoolExecutor
 from tqdm import tqdm
 
-from duet_core.errors import DataError
+from duet_core.errors import BackendError, DataError
 from duet_core.files import PathLike
 from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint
@@ -83,6 +84,7 @@ def _attempt(number: int, job: Job, deadline: float) -> Done:
 def _become_worker(threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends the workers
     torch.set_num_threads(threads)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which an ended worker would leak
 
 
 Submit = Callable[[int, Job, float], "Future[Done]"]
@@ -112,6 +114,11 @@ def _workers(count: int) -> Iterator[Submit]:
 
     try:
         yield elsewhere
+    except BrokenExecutor as error:
+        raise BackendError(
+            "a worker was killed, perhaps for lack of memory; --threads 1 needs the least. The "
+            "output holds the best model so far, if any"
+        ) from error
     finally:
         pool.shutdown(kill_workers=True)
 

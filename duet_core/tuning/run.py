@@ -17,6 +17,7 @@ from duet_core.errors import ConfigError
 from duet_core.files import PathLike
 from duet_core.model.devices import torch_device
 from duet_core.tables.options import TableOptions
+from duet_core.tables.seen import note_seen_validation
 from duet_core.tables.sources import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
@@ -82,6 +83,10 @@ def tune(
     ladder = plan.lookbacks(dataset, given["horizon"]) if is_free else [given["lookback"]]
     longest = prepare(dataset, given | {"lookback": ladder[-1]}, recipe)
     note_counts(longest)
+    if earlier:
+        note_seen_validation(dataset.table, dataset.schema.split, earlier.schema, "--init's model")
+    if refit:  # a gap in the newest rows fails now, before the time is spent
+        refitting.all_windows(dataset, ladder[-1], given["horizon"])
     end = began + _FOR_WORK * 60 * minutes
     deadline = began + _BEFORE_REFIT * (end - began) if refit else end
 
@@ -111,8 +116,9 @@ def tune(
     else:
         search.train_candidates(deadline)
         outcome = search.single(reason)
-    _write(search, outcome, end if refit else None)
-    return _report(search, outcome, refit, time.monotonic() - began)
+    best = _write(search, outcome)
+    refitted = refit and _refit(search, outcome, best, end)
+    return _report(search, outcome, refitted, time.monotonic() - began)
 
 
 def _why_no_blend(longest: Start, seconds: float, device: torch.device) -> str | None:
@@ -144,17 +150,31 @@ def _left_behind(output: PathLike, untrained: Checkpoint, given: dict[str, Any])
     return earlier
 
 
-def _write(search: Search, outcome: Outcome, refit_until: float | None) -> None:
+def _write(search: Search, outcome: Outcome) -> Checkpoint:
     if outcome.reason:
         log.warning("this is a single model: %s", outcome.reason)
     best = search.finished(outcome.model.checkpoint)
     assert best.intervals is not None
     note_missing_levels(best.intervals, best.schema.channels, best.config.horizon)
     best.save(search.output)
-    if refit_until is not None:
-        refitting.keep_before_refit(best, search.output)
-        weights = search.refitted_weights(outcome, refit_until)
-        refitting.as_refitted(best, weights, search.dataset).save(search.output)
+    return best
+
+
+def _refit(search: Search, outcome: Outcome, best: Checkpoint, deadline: float) -> bool:
+    """Whether the output is now the refit. One that the deadline cut short may be untrained."""
+    refitting.keep_before_refit(best, search.output)
+    weights = search.refitted_weights(outcome, deadline)
+    refitted = refitting.as_refitted(best, weights, search.dataset)
+    before, after = (search.loss_on_newest(one) for one in (best, refitted))
+    if not after <= before * (1 + search.field.slack):
+        log.warning(
+            "%s is not refitted: the refit's loss on the newest rows is %.4f, against %.4f before "
+            "it. More --minutes may help",
+            *(search.output, after, before),
+        )
+        return False
+    refitted.save(search.output)
+    return True
 
 
 def _report(search: Search, outcome: Outcome, refit: bool, seconds: float) -> dict[str, Any]:

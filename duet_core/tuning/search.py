@@ -6,18 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from msgspec.structs import replace as replace_fields
 
 from duet_core.config import as_settings
+from duet_core.data.intervals import LEVELS, windows_needed
 from duet_core.data.origin import Origin, Teacher
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import PathLike
 from duet_core.training import refitting
-from duet_core.training.blend import Blend
+from duet_core.training.blend import Blend, forecasts
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
 from duet_core.training.fitting import training_on, with_intervals
+from duet_core.training.judging import Judge
 from duet_core.training.setup import Dataset, prepare
 from duet_core.training.teaching import prepare_lessons, teach, untaught
 from duet_core.tuning import plan
@@ -63,12 +66,11 @@ class Search:
         return 1 if self.device.type == "cuda" else min(torch.get_num_threads(), jobs)
 
     def finished(self, checkpoint: Checkpoint) -> Checkpoint:
-        """With intervals, from as many windows as the judge takes."""
+        """With intervals, from as many windows as the judge takes, or as every level needs."""
+        count = max(len(self.field.judge.windows), 2 * windows_needed(LEVELS[-1]))
         _, validation = self.dataset.windows(checkpoint.config.lookback, checkpoint.config.horizon)
         with training_on(self.device):
-            calibrated = with_intervals(
-                checkpoint, validation.drawn(len(self.field.judge.windows)), self.device
-            )
+            calibrated = with_intervals(checkpoint, validation.drawn(count), self.device)
         return replace(calibrated, validation=keep_for_parity(validation))
 
     def train_candidates(self, deadline: float) -> None:
@@ -154,6 +156,17 @@ class Search:
         config = blend.longest.config
         windows = refitting.all_windows(self.dataset, config.lookback, config.horizon)
         return self._student(blend, windows, deadline).weights
+
+    def loss_on_newest(self, checkpoint: Checkpoint) -> float:
+        """On the windows that only a refit learns from."""
+        sizes, judge = (checkpoint.config.lookback, checkpoint.config.horizon), self.field.judge
+        every, (training, _) = (
+            refitting.all_windows(self.dataset, *sizes),
+            self.dataset.windows(*sizes),
+        )
+        newest = every[np.flatnonzero(~np.isin(every.starts, training.starts))]
+        own = Judge.of(newest.drawn(len(judge.windows)), judge.std, judge.channels)
+        return own.loss(forecasts(checkpoint, own.windows, self.device), self.field.loss_kind)
 
     def candidate_rows(self, outcome: Outcome) -> list[Row]:
         share = outcome.blend.model_share if outcome.blend else 1.0

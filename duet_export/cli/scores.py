@@ -22,7 +22,9 @@ def _pick(scores: Fields, headings: dict[str, str]) -> Fields:
 
 def _seen_line(seen: Fields | None) -> str:
     if seen is None:
-        return "Whether the model has seen these rows is not known: it or the table lacks dates."
+        return (
+            "Whether the model has seen these rows is not known: it or the table records no dates."
+        )
     if not seen["windows"]:
         return f"None is in rows that the model has seen, which end at {seen['validation_end']}."
     return (

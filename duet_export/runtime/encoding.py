@@ -8,7 +8,7 @@ import numpy as np
 
 from duet_core.data.arrays import Float32
 from duet_core.data.calendar import Wall, calendar_value, named_zone
-from duet_core.data.features import Feature
+from duet_core.data.features import BLANKS, NO_EVENT, Feature
 from duet_core.data.names import locate, loose
 from duet_core.data.schema import Schema
 from duet_core.errors import DataError, listing
@@ -42,6 +42,11 @@ def _column(feature: Feature, values: Any) -> Any:
             ) from error
     labels, codes = np.unique(np.asarray(values, str), return_inverse=True)
     index_of = {loose(name): index for index, name in enumerate(feature.categories)}
+    if NO_EVENT in feature.categories:
+        index_of = (
+            dict.fromkeys(map(loose, (*BLANKS, "None", "<NA>")), index_of[loose(NO_EVENT)])
+            | index_of
+        )
     if unseen := [label for label in labels if loose(label) not in index_of]:
         raise DataError(
             f"the known column {feature.name!r} has {listing(unseen)}, which the model never saw; "
@@ -52,6 +57,8 @@ def _column(feature: Feature, values: Any) -> Any:
 
 def _wall_clock(times: Any, zone: str | None) -> Wall:
     """A time with an offset is moved to the model's zone. Any other is on its clock already."""
+    if getattr(getattr(times, "dtype", None), "time_zone", None):  # NumPy would get Polars' in UTC
+        times = times.to_list()
     array = np.asarray(times)
     try:
         if array.dtype.kind != "M":

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from duet_core.config import ModelConfig
+from duet_core.data.calibration import note_missing_levels
 from duet_core.data.origin import Origin, Teacher
 from duet_core.data.splits import Shares
 from duet_core.errors import ConfigError, ParityError
@@ -99,13 +100,13 @@ def compress(
     check_writable(output, data, *given)
     sources, teachers = open_teachers(given)
     blend = Blend(teachers)
-    donor = blend.longest
+    longest = blend.longest
     dataset = read_dataset(
         data, DataOptions(split=split, rows=rows, target=target, table=table), blend
     )
-    training, validation = dataset.windows(donor.config.lookback, donor.config.horizon)
-    donor = replace(donor, schema=dataset.schema, validation=keep_for_parity(validation))
-    judge = Judge.of(validation, donor.scaler.std, watched_channels(donor))
+    _, judged = dataset.windows(longest.config.lookback, longest.config.horizon)
+    watched = watched_channels(replace(longest, schema=dataset.schema))
+    judge = Judge.of(judged, longest.scaler.std, watched)
 
     def mse(checkpoint: Checkpoint) -> float:
         return judge.loss(forecasts(checkpoint, judge.windows, where), "mse")
@@ -117,13 +118,17 @@ def compress(
     with training_on(where):
         errors = [mse(teacher) for teacher in teachers]
         best = teachers[errors.index(min(errors))]
+        if len(teachers) > 1:  # their mean is the better teacher, unless a poor one spoils it
+            of_the_mean = judge.loss(blend.forecasts(judge.windows, where), "mse")
+            if of_the_mean > min(errors):
+                log.info("their mean validates worse than the best teacher, which teaches alone")
+                blend = Blend([best])
+        # A student starts from a model that teaches it, and reads as far back.
+        training, validation = dataset.windows(blend.longest.config.lookback, best.config.horizon)
+        donor = replace(
+            blend.longest, schema=dataset.schema, validation=keep_for_parity(validation)
+        )
         students = list(_students(donor, best.config, seed))
-        # Their mean is the better teacher, unless a poor one spoils it.
-        if len(teachers) > 1 and judge.loss(blend.forecasts(judge.windows, where), "mse") > min(
-            errors
-        ):
-            log.info("their mean validates worse than the best teacher, which teaches alone")
-            blend = Blend([best])
         lessons = prepare_lessons(blend, training, donor.scaler, where)
         tried = []
         for name, student in students:
@@ -135,6 +140,8 @@ def compress(
         else:
             raise ParityError(_none_passed(tried, max_mse_increase))
         student = with_intervals(student, validation, where)
+    assert student.intervals is not None
+    note_missing_levels(student.intervals, student.schema.channels, student.config.horizon)
 
     shares = [blend.model_share * any(one is used for used in blend.models) for one in teachers]
     pairs = zip(sources, shares, strict=True)

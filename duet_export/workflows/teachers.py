@@ -1,7 +1,6 @@
 """The models that `compress` learns from, and the table as they read it."""
 
 import hashlib
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,15 +12,13 @@ from duet_core.data.origin import Teacher
 from duet_core.data.schema import Schema
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike
-from duet_core.tables.seen import at_or_before, with_seen_times
+from duet_core.tables.seen import note_seen_validation, with_seen_times
 from duet_core.tables.sources import Source
 from duet_core.training.blend import Blend
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.setup import DataOptions, Dataset
 from duet_export.formats.checkpoints import as_checkpoint
 from duet_export.formats.file import ModelFile
-
-log = logging.getLogger(__name__)
 
 Model = Checkpoint | PathLike
 
@@ -62,16 +59,9 @@ def read_dataset(data: Source, options: DataOptions, blend: Blend) -> Dataset:
     """At the first teacher's split. A student has seen whatever a teacher has."""
     dataset = Dataset.read(data, options, blend.longest, blend.models[0].schema.split)
     table, schema = dataset.table, dataset.schema
-    validation = table.ticks[table.rows_in(schema.split, "validation")]
     seen = with_seen_times(schema, table, None)
     for teacher in (model.schema for model in blend.models):
-        end = teacher.training_end
-        if end and table.axis.frequency and at_or_before(table, validation, end).any():
-            log.warning(
-                "a teacher was trained on rows of the validation part, up to %s, which flatters "
-                "it; --split moves that part",
-                end,
-            )
+        note_seen_validation(table, schema.split, teacher, "a teacher")
         seen = _later(seen, with_seen_times(schema, table, teacher))
     return replace(dataset, schema=seen)
 

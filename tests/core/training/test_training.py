@@ -218,3 +218,14 @@ def test_a_refit_learns_from_the_newest_rows_and_keeps_the_model_to_score(tmp_pa
     assert after["mse"] < earlier["mse"] / 2
     assert (after["seen"]["windows"], earlier["seen"]["windows"]) == (after["windows"], 0)
     assert "score the .before-refit model" in caplog.text
+
+
+def test_fine_tuning_keeps_the_layout_and_warns_of_validation_rows_that_were_learned(
+    tmp_path, caplog
+):
+    long = make_frame(300).melt("date")
+    layout = TableOptions(series_column="variable", value_column="value")
+    train(long, tmp_path / "m.pt", table=layout, refit=True, epochs=1, **TINY)
+    assert "narrows the intervals" not in caplog.text
+    assert train(long, init=tmp_path / "m.pt", epochs=1).schema.series_column == "variable"
+    assert "narrows the intervals" in caplog.text

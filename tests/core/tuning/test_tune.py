@@ -7,8 +7,8 @@ import torch
 
 from duet_core import Checkpoint, TableOptions, tune
 from duet_core.training import teaching
-from duet_core.tuning import field, plan
-from duet_export import ConfigError, Forecaster, evaluate, export_onnx
+from duet_core.tuning import field, plan, search
+from duet_export import ConfigError, DataError, Forecaster, evaluate, export_onnx
 from tests.support import SMALL, make_frame
 
 # Every run ends by its epochs, long before its time, so no result depends on the clock.
@@ -102,3 +102,20 @@ def test_an_interrupted_run_leaves_a_model_to_resume_from(tmp_path, monkeypatch)
 def test_bad_arguments_are_named_before_the_table_is_read(cli):
     cli("tune", "absent.csv", fails="--horizon")
     cli("tune", "absent.csv", "--horizon", 6, "--minutes", "nan", fails="--minutes")
+
+
+def test_a_refit_that_runs_out_of_time_is_not_shipped(tmp_path, monkeypatch, caplog):
+    refit = search.Search.refitted_weights
+    monkeypatch.setattr(search.Search, "refitted_weights", lambda *given: refit(*given[:2], 0.0))
+    report = tune(make_frame(100), tmp_path / "m.pt", refit=True, **QUICK | {"epochs": 20})
+    assert report["before_refit"] is None
+    assert "is not refitted" in caplog.text
+    assert same_weights(tmp_path / "m.pt", tmp_path / "m.before-refit.pt")
+
+
+def test_a_gap_that_only_the_refit_meets_is_found_before_any_training(tmp_path):
+    frame = make_frame(500)
+    frame.loc[480, "a"] = np.nan
+    with pytest.raises(DataError, match="--fill"):
+        tune(frame, tmp_path / "m.pt", refit=True, **QUICK)
+    assert not (tmp_path / "m.pt").exists()

@@ -103,3 +103,35 @@ def test_the_interval_holds_a_true_ratio_although_windows_overlap(origins):
         held.append(abs(new.sum() / old.sum() - 1) <= ratio_margin(new, old, horizon))
     assert 0.9 <= np.mean(held) <= 0.98
     assert ratio_margin(new[:60], old[:60], horizon) is None
+
+
+def remembering(trained, path, **table):
+    return edit_metadata(trained.onnx, path, lambda metadata: metadata["table"].update(table))
+
+
+def test_models_that_read_the_outcomes_differently_are_refused(trained, tmp_path):
+    new = remembering(trained, tmp_path / "m.onnx", reading={"missing": ["-9999"]})
+    frame = trained.frame.copy()
+    frame.loc[1400, "b"] = -9999
+    with pytest.raises(DataError, match="'b' differently at 2024-02-28 08:00"):
+        compare(trained.onnx, new, frame, table=TableOptions(fill=True))
+    alike = TableOptions(fill=True, missing=-9999)
+    assert compare(trained.onnx, new, frame, table=alike)["change"] == 0
+
+
+def test_a_zone_that_only_one_remembers_changes_no_origin(trained, tmp_path):
+    new = remembering(trained, tmp_path / "m.onnx", timezone="Asia/Tokyo")
+    report = compare(trained.onnx, new, trained.csv)
+    assert (report["windows"], report["change"]) == (295, 0)
+
+
+def test_an_undated_refit_is_not_scored_on_its_own_rows(trained, tmp_path):
+    new = remembering(trained, tmp_path / "m.onnx", refit=True, validation_end=None)
+    with pytest.raises(DataError, match="before-refit"):
+        compare(trained.onnx, new, trained.csv)
+
+
+def test_an_entity_that_is_too_short_for_the_new_model_is_named(trained, worse, caplog):
+    panel = pd.concat([trained.frame.assign(id="x"), trained.frame[-40:].assign(id="young")])
+    compare(trained.onnx, worse, panel, table=TableOptions(id_column="id"))
+    assert "left out 11 of OLD's origins in 'young'" in caplog.text

@@ -77,3 +77,13 @@ def test_teachers_that_cannot_teach_are_named(cli, trained, park, tmp_path):
     with pytest.raises(ConfigError, match="as small as the smallest student"):
         compress(trained.pt, tmp_path / "s.pt", data=trained.csv)
     assert not Path(tmp_path / "s.pt").exists()
+
+
+def test_a_teacher_that_is_dropped_leaves_no_trace_in_the_student(trained, teacher, tmp_path):
+    poor = train(trained.csv, lookback=96, horizon=6, epochs=1, learning_rate=1e-7, rows=400)
+    compress([teacher, poor], tmp_path / "s.pt", data=trained.csv, max_mse_increase=50)
+    student = Checkpoint.load(tmp_path / "s.pt")
+    assert (student.config.lookback, [one.weight for one in student.origin.teachers]) == (
+        36,
+        [1, 0],
+    )
