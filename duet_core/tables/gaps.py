@@ -41,6 +41,8 @@ def closed_times(table: Table) -> str | None:
     ticks, tick_of_row = np.unique(table.ticks, return_inverse=True)
     has_row = pd.Series(np.bincount(tick_of_row, ~absent) > 0)
     times = pd.DatetimeIndex(wall_clock(pd.DatetimeIndex(table.axis.times(ticks))))
+    # A long silence at either end repeats no pattern.
+    between = (has_row.cummax() & has_row[::-1].cummax()[::-1]).to_numpy()
     days, years = times.normalize(), times.year
     cycles = (
         ("hours of the day", times.hour, days, 2),
@@ -48,7 +50,7 @@ def closed_times(table: Table) -> str | None:
         ("months of the year", times.month, years, 3),
     )
     for name, position, turn, often in cycles:
-        turns = pd.Series(turn).groupby(position).nunique()
+        turns = pd.Series(turn).where(between).groupby(position).nunique()
         if ((turns >= often) & ~has_row.groupby(position).any()).any():
             closed = ~has_row.groupby(position).transform("any").to_numpy()[tick_of_row]
             are_empty = (faults[closed] == EMPTY).any()

@@ -1,6 +1,7 @@
 """A time column of bare numbers: steps, 20240131, Unix times, or a spreadsheet's days."""
 
 import logging
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,7 +52,7 @@ def _unix_unit(numbers: Floats) -> str | None:
     return next(fitting, None)
 
 
-def as_integers(times: pd.DatetimeIndex, column: Column) -> "pd.Index[int] | None":
+def as_integers(times: pd.DatetimeIndex, column: Column) -> "pd.Index[Any] | None":
     """`times` as the whole numbers of `column` spell them, if that loses nothing."""
     if form := compact_format(column, dates_expected=True):
         has_the_hour = "%H" in form or (times == times.normalize()).all()

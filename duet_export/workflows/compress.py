@@ -36,10 +36,12 @@ from duet_export.workflows.teachers import Model, open_teachers, read_dataset
 
 log = logging.getLogger(__name__)
 
+# Their steps are cheap, and a longer, hotter cycle leaves them closer to the teacher.
+_TINY = {"layers": 1, "epochs": 24, "learning_rate": 0.006} | NO_ROUTER
 # Fastest first. A student that has experts takes its teacher's router.
-_SIZES: tuple[dict[str, int], ...] = (
-    {"width": 32, "ff_width": 32, "layers": 1} | NO_ROUTER,
-    {"width": 64, "ff_width": 64, "layers": 1} | NO_ROUTER,
+_SIZES: tuple[dict[str, Any], ...] = (
+    {"width": 32, "ff_width": 32} | _TINY,
+    {"width": 64, "ff_width": 64} | _TINY,
     {"width": 64, "ff_width": 128, "layers": 1},
     {"width": 128, "ff_width": 256, "layers": 2},
     {"width": 256, "ff_width": 256, "layers": 2},

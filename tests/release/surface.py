@@ -131,6 +131,25 @@ def reports(frame, folder):
     yield f"columns {list(forecaster.predict_df(panel, id_column='id', level=[80, 95]))}"
 
 
+def cycle_reports(frame, folder):
+    """Of a model with known values. `frame` is as for `reports`."""
+    csv, pt, path = folder / "t.csv", folder / "m.pt", folder / "m.onnx"
+    pd.concat([frame.assign(id="x"), frame.assign(id="y")]).to_csv(csv, index=False)
+    given = ("--id-column", "id", "--known", "c", "--calendar", "--horizon", 6, "--epochs", 1)
+    found = {"tune": printed("tune", csv, *given, "--lookback", 24, "--minutes", 0.3, "-o", pt)}
+    small = ("-o", folder / "small.pt", "--max-mse-increase", 1e4)
+    found["compress"] = printed("compress", pt, "--data", csv, *small)
+    found["onnx"] = printed("onnx", folder / "small.pt", "-o", path, "--level", 80)
+    found["compare"] = printed("compare", pt, path, csv)
+    found["inspect"] = printed("inspect", path, "--data", csv)
+    for name, report in found.items():
+        yield from keys(f"cycle json {name}", report)
+    yield from (f"cycle {line}" for line in onnx_file("fp32", path))
+    yield from (f"cycle checkpoint {key}" for key in torch.load(pt, weights_only=True))
+    duet_export.evaluate(path, csv, level=[80], forecasts=folder / "scored.csv")
+    yield f"cycle columns {list(pd.read_csv(folder / 'scored.csv', nrows=0))}"
+
+
 def engine_reports(checkpoint, folder):
     """Needs a TensorRT builder."""
     engine, path = folder / "m.engine", folder / "m.onnx"

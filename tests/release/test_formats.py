@@ -32,7 +32,8 @@ def test_gives_the_forecasts_and_intervals_that_it_gave(folder, name):
 def test_a_checkpoint_still_exports_and_resumes(folder, tmp_path):
     assert export_onnx(folder / "model.pt", tmp_path / "m.onnx", precision="int8")["accuracy"]
     shutil.copy(folder / "model.pt", tmp_path)
-    train(make_frame(700), tmp_path / "model.pt", resume=True, epochs=3)
+    rows = make_frame(700) if folder.name == "format-1" else folder / "training.csv"
+    train(rows, tmp_path / "model.pt", resume=True, epochs=3)
     assert len(Checkpoint.load(tmp_path / "model.pt").epochs) == 3
 
 
@@ -56,6 +57,14 @@ def test_a_pickled_forecaster_still_forecasts(folder):
     result = forecaster.predict_df(folder / "table.csv", level=80)
     expected = np.load(folder / "forecasts.npz")["fp32.onnx"]
     np.testing.assert_allclose(result.iloc[:, 1:], expected, 0, 3.5e-4)
+
+
+def test_a_panel_that_is_named_by_two_columns_still_forecasts():
+    folder = FIXTURES / "format-2"
+    result = Forecaster.load(folder / "panel.onnx").predict_df(folder / "panel.csv")
+    assert list(result.columns[:3]) == ["region", "shop", "date"]
+    expected = np.load(folder / "forecasts.npz")["panel.onnx"]
+    np.testing.assert_allclose(result.iloc[:, 3:], expected, 0, 3.5e-4)
 
 
 def test_an_unfinished_run_resumes_with_its_optimiser(tmp_path):

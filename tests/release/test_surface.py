@@ -28,6 +28,11 @@ def test_every_report_key_metadata_key_and_tensor_is_kept(tmp_path):
 
 
 @pytest.mark.integration
+def test_every_key_of_tuning_comparing_and_known_values_is_kept(tmp_path):
+    assert lost(surface.cycle_reports(make_frame(1000), tmp_path), "cycle") == []
+
+
+@pytest.mark.integration
 def test_every_key_about_an_engine_is_kept(trained, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     assert lost(surface.engine_reports(trained.pt, tmp_path), "engine") == []
