@@ -17,7 +17,6 @@ import click
 import numpy as np
 import pandas as pd
 import polars
-import psutil
 
 from benchmarks import results
 from benchmarks.shapes import make_checkpoint
@@ -28,7 +27,7 @@ from duet_export.workflows.latency import measure, wait_until_idle, wall_clock
 
 FIRST_RELEASE = "7ed4a8a"
 _ENTITIES = 2000
-# Run by both releases, so they use public names alone. Each prints its seconds.
+# Run by both releases, so they use public names alone. Each prints one number.
 _EPOCH = """
 import logging, sys, time, numpy
 from duet_core import train
@@ -48,6 +47,16 @@ start = time.perf_counter()
 export_onnx(*sys.argv[1:])
 print(time.perf_counter() - start)
 """
+_THREADS = """
+import sys, numpy, psutil
+from duet_export import Forecaster
+Forecaster.load(sys.argv[1], threads=1)  # the libraries' own threads start with the first
+before = psutil.Process().num_threads()
+models = [Forecaster.load(sys.argv[1]) for _ in range(100)]
+for model in models:
+    model.predict(numpy.ones((512, 96, 7)))
+print(psutil.Process().num_threads() - before)
+"""
 
 
 def record(what: str, own: float, other: float, unit: str = "ms") -> None:
@@ -61,7 +70,7 @@ def race(what: str, *calls: Callable[[], Any], seconds: float = 1.5) -> None:
     record(what, *(1e3 * float(np.median(one)) for one in samples.values()))
 
 
-def seconds_in(checkout: Path, code: str, *arguments: Path) -> float:
+def printed_in(checkout: Path, code: str, *arguments: Path) -> float:
     return float(subprocess.check_output([sys.executable, "-c", code, *arguments], cwd=checkout))
 
 
@@ -103,15 +112,6 @@ def idle_service(path: Path, history: Any) -> None:
     )
 
 
-def threads_added(path: Path, windows: Any) -> None:
-    before = psutil.Process().num_threads()
-    models = [Forecaster.load(path) for _ in range(100)]
-    for model in models:
-        model.predict(windows[:128])
-    added = psutil.Process().num_threads() - before
-    record("threads added by 100 models, over the cores", added, available_threads(), "threads")
-
-
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, resolve_path=True, path_type=Path))
 def main(folder: Path) -> None:
@@ -127,9 +127,10 @@ def main(folder: Path) -> None:
         train(data, checkpoint, lookback=96, horizon=96, epochs=1, rows=4000)
         new, old = scratch / "default.onnx", scratch / "released.onnx"
         export_onnx(checkpoint, new)
-        seconds_in(released, _EXPORT, checkpoint, old)
+        printed_in(released, _EXPORT, checkpoint, old)
 
-        threads_added(new, windows)
+        added = printed_in(here, _THREADS, new)
+        record("threads added by 100 models, over the cores", added, available_threads(), "threads")
         model, earlier = Forecaster.load(new), Forecaster.load(old)
         frames(model, table)
         for name, history in (("batch 1", windows[:1]), ("bulk", windows)):
@@ -145,13 +146,13 @@ def main(folder: Path) -> None:
             idle_service(path, windows[:1])
 
         turns = [
-            [seconds_in(one, _EPOCH, data, scratch / "epochs.pt") for one in (released, here)]
+            [printed_in(one, _EPOCH, data, scratch / "epochs.pt") for one in (released, here)]
             for _ in range(2)
         ]
         record("an epoch on ETTh1, the first release over today", *np.mean(turns, 0).tolist(), "s")
         make_checkpoint("traffic").save(checkpoint)
         seconds = [
-            seconds_in(one, _EXPORT, checkpoint, scratch / "traffic.onnx")
+            printed_in(one, _EXPORT, checkpoint, scratch / "traffic.onnx")
             for one in (released, here)
         ]
         record("export of traffic, the first release over today", *seconds, "s")

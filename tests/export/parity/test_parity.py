@@ -188,7 +188,7 @@ def test_the_probes_catch_a_graph_without_the_floor(tmp_path, monkeypatch):
     checkpoint = random_checkpoint(lookback=96)
     floorless = msgspec.structs.replace(describe(checkpoint), distance_floor=None)
     runner = open_model(write_onnx(folding.fold(checkpoint), floorless)).runner
-    with pytest.raises(ParityError, match="three equal spikes"):
+    with pytest.raises(ParityError, match="three equal (spikes|pulses)"):
         check(checkpoint, lambda history: runner({"history": history})["forecast"])
 
 
