@@ -6,6 +6,7 @@ settings chosen on the validation part.
 
 import logging
 import pickle
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -110,7 +111,8 @@ def trained(path: Path, folder: Path) -> tuple[dict[str, Callable[[], Any]], dic
 
 def race(path: Path, folder: Path, seconds: float) -> list[dict[str, Any]]:
     calls, errors = trained(path, folder)
-    samples = measure({name: wall_clock(call) for name, call in calls.items()}, seconds, 10)
+    with warnings.catch_warnings(action="ignore"):  # or neuralforecast prints one at every call
+        samples = measure({name: wall_clock(call) for name, call in calls.items()}, seconds, 20)
     return [
         {"model": name, "ms": 1e3 * float(np.median(times)), "test mse": errors[name]}
         for name, times in samples.items()

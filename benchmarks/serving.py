@@ -66,7 +66,7 @@ def record(what: str, own: float, other: float, unit: str = "ms") -> None:
 
 
 def race(what: str, *calls: Callable[[], Any], seconds: float = 1.5) -> None:
-    samples = measure(dict(enumerate(map(wall_clock, calls))), seconds, 10)
+    samples = measure(dict(enumerate(map(wall_clock, calls))), seconds, 40)
     record(what, *(1e3 * float(np.median(one)) for one in samples.values()))
 
 
@@ -92,6 +92,16 @@ def frames(model: Forecaster, table: pd.DataFrame) -> None:
             partial(model.predict_df, many, id_column="id"),
             partial(model.predict, windows),
         )
+
+
+def known_values(scratch: Path) -> None:
+    calls = []
+    for shape in ("known", "plain"):
+        checkpoint, path = make_checkpoint(shape), scratch / f"{shape}.onnx"
+        export_onnx(checkpoint, path)
+        inputs = checkpoint.validation.spread_out(1).inputs()
+        calls.append(partial(Forecaster.load(path).predict, **inputs))
+    race("known values over plain DUET, batch 1", *calls)
 
 
 def idle_service(path: Path, history: Any) -> None:
@@ -141,6 +151,7 @@ def main(folder: Path) -> None:
             partial(zlib.crc32, new.read_bytes()),
             partial(Forecaster.load, new),
         )
+        known_values(scratch)
         export_onnx(make_checkpoint("etth1"), scratch / "etth1.onnx")
         for path in (new, scratch / "etth1.onnx"):
             idle_service(path, windows[:1])

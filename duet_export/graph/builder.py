@@ -82,8 +82,8 @@ class Value:
         return self.op("Slice", *bounds)
 
     def reduce(self, how: str, axis: int = -1, keep: bool = True) -> "Value":
-        """`how` is Mean, Min, Max or SumSquare."""
-        if self.graph.opset == OPSET:
+        """`how` is Mean, Min, Max, Sum or SumSquare."""
+        if self.graph.opset == OPSET and how != "Sum":  # which took its axes as an input sooner
             return self.op(f"Reduce{how}", axes=[axis], keepdims=int(keep))
         return self.op(f"Reduce{how}", self.graph.constant([axis], np.int64), keepdims=int(keep))
 

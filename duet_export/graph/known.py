@@ -34,7 +34,9 @@ class KnownWriter:
         config, scaler = self._config, metadata.scaling.known
         assert scaler is not None
         levels, steps = config.known_levels, config.lookback + config.horizon
-        centred = (self._layers.graph.input(KNOWN) - scaler.mean).reshape(-1, len(levels))
+        # A mean for every step, as ONNX Runtime is slow to repeat a short row.
+        means = np.tile(scaler.mean, (steps, 1))
+        centred = (self._layers.graph.input(KNOWN) - means).reshape(-1, len(levels))
         spread, positions = one_hot_layout(levels)
         hot = (centred @ spread).equals(positions).cast(np.float32)
         # The constants are multiplied when the graph is loaded.
@@ -44,12 +46,12 @@ class KnownWriter:
         )
         first = hot.op("Gemm", self._weight("categories.weight"), first)
         hidden = self._dense(first.relu(), "mix").relu()
-        both = (
-            self._dense(hidden, "effect").reshape(-1, steps, 2 * config.channels).transpose(0, 2, 1)
-        )
+        by_step = self._dense(hidden, "effect").reshape(-1, steps, 2 * config.channels)
+        # The idle reshape keeps the transpose here, as in the scaler.
+        both = by_step.transpose(0, 2, 1).reshape(-1, 2 * config.channels, steps)
         shift, lean = (both.slice(1, at, at + config.channels) for at in (0, config.channels))
         factor = ((lean * 0.5).op("Tanh") * 2).op("Exp")
-        true = hot.reshape(-1, 1, steps * len(positions)).reduce("SumSquare")
+        true = hot.reshape(-1, 1, steps * len(positions)).reduce("Sum")
         poison = (true - true_when_valid(config)).sqrt()
         return Effects(hidden.reshape(-1, steps, config.known_width), shift, lean, factor, poison)
 
@@ -71,7 +73,8 @@ class KnownWriter:
         shift, lean = self._ahead(effects.shift), self._ahead(effects.lean)
         base = forecast * self._ahead(effects.factor) + shift
 
-        past = self._past(effects.hidden, 1).reduce("Mean", 1) @ weight("of_past.weight")
+        average = np.full((1, config.lookback), 1 / config.lookback)  # faster than ReduceMean
+        past = average @ self._past(effects.hidden, 1) @ weight("of_past.weight")
         by_step = self._ahead(effects.hidden, 1) @ weight("of_now.weight") + past
         by_step = by_step + weight("step").transpose(1, 0)
         lasts = (one.slice(2, config.lookback - 1, config.lookback) for one in (series, plain))

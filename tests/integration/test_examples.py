@@ -78,7 +78,7 @@ def test_fastapi_with_known_values(park, monkeypatch):
 
 def test_node_with_known_values_and_bounds(environment, park, tmp_path):
     rows = pd.concat([park.frame[-24:], park.future[:6]])
-    rows = rows.assign(hour=rows.time.dt.hour, weekday=rows.time.dt.weekday)
+    rows = rows.assign(hour=rows.time.dt.hour, weekday=rows.time.dt.day_of_week)
     given = rows[list(park.forecaster.known)].to_dict("list")
     (tmp_path / "h.json").write_text(json.dumps(given | {"visitors": park.frame.visitors.tolist()}))
     command = ["node", environment("node") / "forecast.mjs", park.onnx, tmp_path / "h.json"]
