@@ -27,7 +27,8 @@ def test_the_examples_run_in_order(cli):
 
 def test_examples_that_need_a_gpu_or_your_files_at_least_parse():
     lines = [line for block in blocks("sh") for line in block.splitlines()]
-    calls = [shlex.split(line)[1:] for line in lines if line.startswith("duet-export ")]
+    typed = [line for line in lines if line.startswith("duet-export ")]
+    calls = [shlex.split(line, comments=True)[1:] for line in typed]
     assert len(calls) >= 4
     for name, *arguments in calls:
         command.commands[name].make_context(name, arguments)
