@@ -27,7 +27,7 @@ from duet_export.workflows.latency import measure, wait_until_idle, wall_clock
 
 FIRST_RELEASE = "7ed4a8a"
 _ENTITIES = 2000
-# Run by both releases, so they use public names alone. Each prints one number.
+# Each prints one number. They use public names alone, so that the first release can run them.
 _EPOCH = """
 import logging, sys, time, numpy
 from duet_core import train

@@ -77,6 +77,12 @@ class Value:
     def transpose(self, *order: int) -> "Value":
         return self.op("Transpose", perm=order)
 
+    def time_last(self, channels: int, steps: int) -> "Value":
+        """`[batch, steps, channels]` as `[batch, channels, steps]`."""
+        # Without the idle reshape, ONNX Runtime moves the transpose past later operators, which
+        # then work on strips only as long as there are channels.
+        return self.transpose(0, 2, 1).reshape(-1, channels, steps)
+
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Value":
         bounds = (self.graph.constant([n], np.int64) for n in (start, stop, axis, step))
         return self.op("Slice", *bounds)

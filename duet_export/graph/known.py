@@ -47,8 +47,7 @@ class KnownWriter:
         first = hot.op("Gemm", self._weight("categories.weight"), first)
         hidden = self._dense(first.relu(), "mix").relu()
         by_step = self._dense(hidden, "effect").reshape(-1, steps, 2 * config.channels)
-        # The idle reshape keeps the transpose here, as in the scaler.
-        both = by_step.transpose(0, 2, 1).reshape(-1, 2 * config.channels, steps)
+        both = by_step.time_last(2 * config.channels, steps)
         shift, lean = (both.slice(1, at, at + config.channels) for at in (0, config.channels))
         factor = ((lean * 0.5).op("Tanh") * 2).op("Exp")
         true = hot.reshape(-1, 1, steps * len(positions)).reduce("Sum")

@@ -38,9 +38,7 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
     mean, std = metadata.scaling.mean[:, None], metadata.scaling.std[:, None]
 
     with graph.scope("scaler"):
-        # Without the idle reshape, ONNX Runtime moves the transpose past RevIN, which then works
-        # on strips only as long as there are channels.
-        raw = graph.input(HISTORY).transpose(0, 2, 1).reshape(-1, config.channels, config.lookback)
+        raw = graph.input(HISTORY).time_last(config.channels, config.lookback)
         # Counted from the window's first value, which is exact for a stuck or quiet channel.
         # RevIN would magnify any rounding there 300 times.
         first = raw.slice(2, 0, 1)
