@@ -14,6 +14,7 @@ from duet_export.backends.registry import open_model
 from duet_export.graph import folding, mask
 from duet_export.graph.writer import write_onnx
 from duet_export.parity.exact import ExactGate
+from duet_export.reference import probes
 from duet_export.reference.describe import describe
 from duet_export.reference.oracle import Oracle
 from duet_export.workflows import sources
@@ -184,12 +185,21 @@ def test_at_most_two_percent_of_real_windows_are_excused_and_always_two(windows,
     assert check(released, flipping(released, real, flipped), real)["boundary_windows"]
 
 
-def test_the_probes_catch_a_graph_without_the_floor(tmp_path, monkeypatch):
-    checkpoint = random_checkpoint(lookback=96)
-    floorless = msgspec.structs.replace(describe(checkpoint), distance_floor=None)
-    runner = open_model(write_onnx(folding.fold(checkpoint), floorless)).runner
-    with pytest.raises(ParityError, match="three equal (spikes|pulses)"):
-        check(checkpoint, lambda history: runner({"history": history})["forecast"])
+@pytest.mark.parametrize("name", ["three equal spikes", "three equal pulses"])
+def test_the_probes_catch_a_graph_without_the_floor(name, monkeypatch):
+    every = probes._equal_spectra  # one at a time, since the gate names only one failure
+    monkeypatch.setattr(probes, "_equal_spectra", lambda *given: {name: every(*given)[name]})
+
+    def check_without_the_floor(seeds):
+        for seed in seeds:
+            checkpoint = random_checkpoint(seed, lookback=96)
+            floorless = msgspec.structs.replace(describe(checkpoint), distance_floor=None)
+            model = open_model(write_onnx(folding.fold(checkpoint), floorless))
+            check(checkpoint, lambda model=model, **inputs: model.runner(inputs)["forecast"])
+
+    # Rounding noise decides such a mask, so it can be right by luck on any one model.
+    with pytest.raises(ParityError, match=name):
+        check_without_the_floor(seeds=range(8))
 
 
 def test_training_and_a_refusal_both_name_an_outliers_channel_and_time(caplog):
