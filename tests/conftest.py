@@ -1,8 +1,9 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-# On a busy machine, PyTorch's spinning threads slow these small models many times over.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# These models are too small to gain from threads, and each core has a test process of its own.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from types import SimpleNamespace
 

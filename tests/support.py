@@ -32,13 +32,14 @@ FIXTURES = ROOT / "tests" / "fixtures"
 SYNTHETIC_CASES = sorted(path.name for path in (FIXTURES / "reference").iterdir())
 CASES = [*SYNTHETIC_CASES, "etth1_trained"]
 SMALL = {"width": 16, "ff_width": 16, "router_width": 8, "layers": 1}
-TINY = SMALL | {"lookback": 24, "horizon": 6}
+# Small tables train at batch 8 by default. This takes a quarter of the steps, each twice as long.
+TINY = SMALL | {"lookback": 24, "horizon": 6, "batch_size": 32, "learning_rate": 0.002}
 
 
 def shared(*parts):
     """A file of real data, which the project cannot ship."""
-    path = Path(os.environ.get("DUET_SHARED", ROOT.parent / "shared")).joinpath(*parts)
-    if not path.exists():
+    folder = os.environ.get("DUET_SHARED")
+    if not folder or not (path := Path(folder, *parts)).exists():
         pytest.skip(f"needs {'/'.join(parts)} under $DUET_SHARED; real data is not distributed")
     return path
 

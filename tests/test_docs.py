@@ -2,6 +2,13 @@
 
 import re
 import shlex
+import shutil
+from contextlib import chdir
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
 
 from duet_export.cli import command
 from tests.support import ROOT
@@ -10,18 +17,44 @@ PAGES = [ROOT / "docs/commands.md", ROOT / "README.md"]
 PAGES += sorted(set((ROOT / "docs").glob("*.md")) - set(PAGES))
 
 
-def blocks(language):
+def blocks(language, pages=PAGES):
     pattern = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
-    return [block for page in PAGES for block in pattern.findall(page.read_text())]
+    return [block for page in pages for block in pattern.findall(page.read_text())]
 
 
-def test_the_examples_run_in_order(cli):
-    lines = [line for block in blocks("console") for line in block.splitlines() if line[0] == "$"]
-    assert len(lines) > 15
-    for line in lines:
-        cli(*shlex.split(line)[2:])
-    assert len(blocks("python")) >= 5
-    for block in blocks("python"):
+def run_commands(page, cli):
+    """Each must succeed, say something, and leave every file that it names as an output."""
+    for line in "".join(blocks("console", [page])).splitlines():
+        if line.startswith("$"):
+            words = shlex.split(line)[2:]
+            assert cli(*words).output, line
+            for flag, path in pairwise(words):
+                if flag in ("-o", "--plot", "--forecasts") and not path.startswith("-"):
+                    assert Path(path).stat().st_size, line
+
+
+@pytest.fixture(scope="module")
+def first_files(tmp_path_factory):
+    """The table and the model of the first page, which the other pages take for granted."""
+    folder = tmp_path_factory.mktemp("manual")
+    first = [line for block in blocks("console") for line in block.splitlines() if line[0] == "$"]
+    with chdir(folder):
+        for name in ("sample", "train", "onnx"):
+            words = next(shlex.split(line)[2:] for line in first if line.split()[2] == name)
+            assert CliRunner().invoke(command, words).exit_code == 0
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks("(?:console|python)", [page])],
+    ids=lambda page: page.name,
+)
+def test_the_examples_of_a_page_run_in_order(page, cli, first_files):
+    shutil.copytree(first_files, ".", dirs_exist_ok=True)
+    run_commands(page, cli)
+    for block in blocks("python", [page]):
         exec(block, {})
 
 

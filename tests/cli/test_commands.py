@@ -11,10 +11,11 @@ from click.testing import CliRunner
 
 from duet_export import Forecaster
 from duet_export.cli import command
+from duet_export.workflows import latency
 from tests.export.backends.stand_ins import write_stand_in_engine
 from tests.support import SMALL, case_folder, make_frame, python, scaled_input, shared
 
-QUICK = ("--lookback", 24, "--horizon", 6, "--epochs", 1)
+QUICK = ("--lookback", 24, "--horizon", 6, "--epochs", 1, "--batch-size", 64)
 
 
 def test_from_a_table_to_a_forecast(cli):
@@ -98,7 +99,18 @@ def test_inspect_reads_every_kind_and_shows_the_models_own_decisions(cli, traine
     np.testing.assert_allclose(found["attention"], (output.keep_probability > 0.5).double().mean(0))
 
 
-def test_bench_compares_what_runs_and_lists_what_does_not(cli, trained):
+@pytest.fixture
+def scripted_times(monkeypatch):
+    """The models of each benchmark take 8, 4, 1 and 2 milliseconds, in their order."""
+
+    def measure(timers, *_):
+        assert all(timer() > 0 for timer in timers.values())
+        return {key: [ms / 1000] for key, ms in zip(timers, (8, 4, 1, 2), strict=False)}
+
+    monkeypatch.setattr(latency, "measure", measure)
+
+
+def test_bench_compares_what_runs_and_lists_what_does_not(cli, trained, scripted_times):
     cli("onnx", trained.pt, "-o", "i.onnx", "--precision", "int8")
     flags = ("--batch", 2, "--seconds", 0.02, "--device", "cpu", "--device", "cuda:99")
     text = cli(
@@ -113,7 +125,13 @@ def test_bench_compares_what_runs_and_lists_what_does_not(cli, trained):
         0,
     )
     assert fp32["max_error"] < 1e-4 < int8["max_error"]
-    assert fp32["speedup"] == pytest.approx(literal["p50_ms"] / fp32["p50_ms"])
+    assert [(row["p50_ms"], row["speedup"]) for row in report["rows"]] == [
+        (8, 1),
+        (4, 2),
+        (1, 8),
+        (2, 4),
+    ]
+    assert fp32["windows_per_second"] == 2000
     assert "onnxruntime" in report["machine"]["versions"]
     assert Path("b.png").exists()
 
@@ -169,16 +187,14 @@ def test_a_file_as_found_forecasts_once_the_advice_is_followed(cli, name, next_t
     assert forecast.iloc[0, 0] == next_time
 
 
-def test_bench_all_builds_the_cpus_forms_and_names_the_fastest(cli, trained):
+def test_bench_all_builds_the_cpus_forms_and_names_the_fastest(cli, trained, scripted_times):
     report = json.loads(cli("bench", trained.pt, "--all", "--seconds", 0, "--json").stdout)
     names = ["eager", "checkpoint", "ONNX fp32", "ONNX int8"]
     assert [row["model"] for row in report["rows"]] == names * 2
-    for batch, fastest in zip((1, 64), report["fastest"], strict=True):
-        best = min(
-            (row for row in report["rows"] if row["batch"] == batch), key=lambda r: r["p50_ms"]
-        )
-        assert (fastest["batch"], fastest["model"]) == (batch, best["model"])
-        assert str(trained.pt) in fastest["command"]
+    command = f"duet-export onnx {trained.pt} --precision fp32"
+    assert report["fastest"] == [
+        {"batch": batch, "model": "ONNX fp32", "p50_ms": 1, "command": command} for batch in (1, 64)
+    ]
     assert list(Path().iterdir()) == []
     cli("bench", trained.onnx, "--all", fails="one checkpoint")
     cli("bench", trained.pt, "--all", "--device", "cuda:99", fails="cannot use cuda:99")

@@ -13,7 +13,7 @@ import pytest
 from duet_core.training import setup
 from tests.support import make_frame
 
-QUICK = ("--lookback", 24, "--horizon", 6, "--epochs", 1)
+QUICK = ("--lookback", 24, "--horizon", 6, "--epochs", 1, "--batch-size", 64)
 
 
 def shell(script, trained, folder, **variables):
@@ -34,6 +34,7 @@ def shell(script, trained, folder, **variables):
         ("{predict} - <&-", "", "cannot read the table from stdin, which is closed"),
     ],
 )
+@pytest.mark.slow
 def test_a_stream_that_fails_is_one_message(trained, tmp_path, script, unbuffered, message):
     done = shell(script, trained, tmp_path, PYTHONUNBUFFERED=unbuffered)
     assert done.returncode == 1

@@ -1,5 +1,6 @@
 """Files of every released format keep opening, whole."""
 
+import json
 import pickle
 import shutil
 
@@ -41,7 +42,9 @@ def test_a_checkpoint_still_exports_and_resumes(folder, tmp_path):
 def test_an_fp32_file_can_still_be_rewritten_for_an_engine(folder):
     metadata = metadata_of(folder / "fp32.onnx")
     rewritten = write_onnx(read_weights((folder / "fp32.onnx").read_bytes()), metadata)
-    assert Forecaster.load(rewritten).self_test()["tolerance_used"] <= 1
+    result = Forecaster.load(rewritten).predict_df(folder / "table.csv", level=80)
+    expected = np.load(folder / "forecasts.npz")["fp32.onnx"]
+    np.testing.assert_allclose(result.iloc[:, 1:], expected, 0, 3.5e-4)
 
 
 @FOLDERS
@@ -65,6 +68,24 @@ def test_a_panel_that_is_named_by_two_columns_still_forecasts():
     assert list(result.columns[:3]) == ["region", "shop", "date"]
     expected = np.load(folder / "forecasts.npz")["panel.onnx"]
     np.testing.assert_allclose(result.iloc[:, 3:], expected, 0, 3.5e-4)
+
+
+@pytest.mark.parametrize("name", ["known.pt", "known.onnx", "tuned.pt", "tuned.onnx"])
+def test_known_values_bounds_and_a_tuned_model_of_release_0_2_still_forecast(name):
+    folder = FIXTURES / "release-0.2.0"
+    result = Forecaster.load(folder / name).predict_df(
+        folder / "table.csv", future=folder / "future.csv", level=80
+    )
+    # The fp32 tolerance of 1e-4, in units of the visitors' standard deviation of 40.
+    np.testing.assert_allclose(result.iloc[:, 1:], np.load(folder / "forecasts.npz")[name], 0, 4e-3)
+    verify(folder / name, against=(folder / name).with_suffix(".pt"))
+
+
+def test_a_tuned_model_of_release_0_2_still_names_its_teachers(cli):
+    for name in ("tuned.pt", "tuned.onnx"):
+        report = json.loads(cli("inspect", FIXTURES / "release-0.2.0" / name, "--json").stdout)
+        assert report["origin"]["command"] == "tune"
+        assert sum(one["weight"] for one in report["origin"]["teachers"]) == pytest.approx(1)
 
 
 def test_an_unfinished_run_resumes_with_its_optimiser(tmp_path):

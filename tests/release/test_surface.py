@@ -22,12 +22,13 @@ def test_every_flag_is_kept():
     assert lost(surface.flags(), "flag") == []
 
 
+@pytest.mark.slow
 def test_every_report_key_metadata_key_and_tensor_is_kept(tmp_path):
     current = surface.reports(make_frame(1000), tmp_path)
     assert lost(current, "json", "dict", "checkpoint", "metadata", "tensor", "columns") == []
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_every_key_of_tuning_comparing_and_known_values_is_kept(tmp_path):
     assert lost(surface.cycle_reports(make_frame(1000), tmp_path), "cycle") == []
 

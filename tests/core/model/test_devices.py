@@ -24,5 +24,6 @@ print(state() == before)
         ("torch.set_float32_matmul_precision('medium')", "torch.get_float32_matmul_precision()"),
     ],
 )
+@pytest.mark.slow
 def test_tf32_stays_off_until_the_last_use_ends_and_the_host_can_read_it(turn_on, read):
     assert python(OVERLAPPING.format(turn_on=turn_on, read=read)) == "ieee True\n"

@@ -1,7 +1,9 @@
 """Each file of the shared collection against its clean twin, as the collection's README lists."""
 
+import os
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,23 +22,29 @@ def options(flags):
     return TableOptions(**{name: given[name] for name in TableOptions.__dataclass_fields__})
 
 
-def test_every_file_reads_as_its_twin_or_is_refused_by_its_cause():
-    folder = shared("tables")
-    rows = re.findall(
-        r"^\| `([^`]+)` \|(.*)\|.*\|(.*)\|$", (folder / "README.md").read_text(), re.M
-    )
+def listed():
+    """The README's rows. Without the collection there is one, whose test skips with the reason."""
+    readme = Path(os.environ.get("DUET_SHARED", ""), "tables", "README.md")
+    if not readme.exists():
+        return [("README.md", "", "")]
+    rows = re.findall(r"^\| `([^`]+)` \|(.*)\|.*\|(.*)\|$", readme.read_text(), re.M)
     assert len(rows) >= 50
-    for name, about, right in rows:
-        both = "".join(re.findall(r"Both take `([^`]+)`", about))
-        if "a message" in right:
-            with pytest.raises(DataError, match=re.escape(re.findall("`([^`]+)`", right)[0])):
-                windows_in(read_table(folder / name), 12, 3, Split(), "all")
-            continue
-        own = "".join(re.findall(r"with `([^`]+)`", right))
-        table = read_table(folder / name, options(f"{both} {own}"))
-        twin = read_table(folder / f"{re.split('[./]', name)[0]}.clean.csv", options(both))
-        assert table.channels == twin.channels, name
-        np.testing.assert_allclose(table.values, twin.values, 1e-6, err_msg=name)
-        if "times are 30000 lower" not in about:
-            times = [one.axis.times(one.ticks) for one in (table, twin)]
-            assert (times[0] == times[1]).all(), name
+    return rows
+
+
+@pytest.mark.parametrize("row", listed(), ids=lambda row: row[0])
+def test_a_file_reads_as_its_twin_or_is_refused_by_its_cause(row):
+    (name, about, right), folder = row, shared("tables")
+    both = "".join(re.findall(r"Both take `([^`]+)`", about))
+    if "a message" in right:
+        with pytest.raises(DataError, match=re.escape(re.findall("`([^`]+)`", right)[0])):
+            windows_in(read_table(folder / name), 12, 3, Split(), "all")
+        return
+    own = "".join(re.findall(r"with `([^`]+)`", right))
+    table = read_table(folder / name, options(f"{both} {own}"))
+    twin = read_table(folder / f"{re.split('[./]', name)[0]}.clean.csv", options(both))
+    assert table.channels == twin.channels
+    np.testing.assert_allclose(table.values, twin.values, 1e-6)
+    if "times are 30000 lower" not in about:
+        times = [one.axis.times(one.ticks) for one in (table, twin)]
+        assert (times[0] == times[1]).all()

@@ -9,8 +9,10 @@ import torch
 
 from duet_core import Checkpoint, TableOptions, train
 from duet_core.config import AUTHORS_DEFAULTS, as_settings, read_settings, resolve
+from duet_core.data.windows import Windows
 from duet_core.errors import BackendError, ConfigError, DataError, ModelFileError, OutputError
 from duet_core.training.batches import Batches
+from duet_core.training.checkpoint import keep_for_parity
 from duet_core.training.trainer import Trainer, scheduled_rate
 from duet_export import evaluate
 from tests.support import TINY, make_frame, random_checkpoint
@@ -48,6 +50,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_best_epoch_and_resumes(trained, tmp_path, how):
     output = tmp_path / "m.pt"
     command = [sys.executable, "-m", "duet_export.cli", "train", trained.csv, "-o", output]
@@ -174,6 +177,13 @@ def test_a_checkpoint_is_plain_data_with_a_bounded_stretch_of_rows(tmp_path):
     assert content["validation_rows"].shape == (4096 + 29, 3)
 
 
+def test_the_windows_kept_for_the_gates_fit_their_budget_and_keep_their_values():
+    rows = np.arange(3000, dtype=np.float32)[:, None].repeat(2048, 1)
+    kept = keep_for_parity(Windows(rows, np.arange(2971), 24, 6))
+    assert kept.values.shape == (2048, 2048)
+    assert kept.future()[-1, :, 0].tolist() == list(range(2994, 3000))
+
+
 def test_damaged_and_newer_checkpoints_are_refused(trained, tmp_path):
     whole = trained.pt.read_bytes()
     middle = whole.index(trained.checkpoint.weights["head.bias"].numpy().tobytes())
@@ -206,6 +216,7 @@ def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch):
     assert trainer.step(inputs, outcomes).is_meta
 
 
+@pytest.mark.slow
 def test_a_refit_learns_from_the_newest_rows_and_keeps_the_model_to_score(tmp_path, caplog):
     frame = make_frame(600)
     frame.loc[430:, "a"] = 20 + 5 * (frame.index[430:] % 3 == 0)  # a pattern that only they have

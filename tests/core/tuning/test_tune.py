@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
-from duet_core import Checkpoint, TableOptions, tune
+from duet_core import Checkpoint, TableOptions, train, tune
 from duet_core.training import teaching
 from duet_core.tuning import field, plan, search
 from duet_export import ConfigError, DataError, Forecaster, evaluate, export_onnx
@@ -30,6 +31,7 @@ def same_weights(*paths):
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
+@pytest.mark.slow
 def test_the_result_is_an_ordinary_checkpoint_that_beats_the_baselines(cli):
     make_frame(500).to_csv("t.csv", index=False)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in QUICK.items()]
@@ -46,6 +48,7 @@ def test_the_result_is_an_ordinary_checkpoint_that_beats_the_baselines(cli):
     assert sum(teacher["weight"] for teacher in origin["teachers"]) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_no_choice_reads_the_test_part_and_a_refit_does(tmp_path):
     frame, other = make_frame(500), make_frame(500)
     other.loc[400:, ["a", "b", "c"]] *= -3
@@ -53,6 +56,15 @@ def test_no_choice_reads_the_test_part_and_a_refit_does(tmp_path):
     refitted = tune(other, tmp_path / "m.pt", refit=True, **QUICK)
     assert report["result"] == "student"
     assert report["blend"] == refitted["blend"]
+    assert list(report["blend"]) == [
+        "name",
+        "mse",
+        "mae",
+        "lookback",
+        "epochs",
+        "seconds",
+        "weight",
+    ]
     assert same_weights(tmp_path / "plain.pt", refitted["before_refit"])
     assert not same_weights(tmp_path / "plain.pt", tmp_path / "m.pt")
     assert Checkpoint.load(tmp_path / "m.pt").schema.training_end == other.date.max().isoformat()
@@ -66,13 +78,25 @@ def test_too_little_gives_a_single_model_and_says_so(tmp_path, caplog, rows, min
     assert len(Forecaster.load(tmp_path / "m.pt").predict_df(make_frame(rows))) == 6
 
 
+@pytest.mark.slow
 def test_a_random_walk_leans_on_the_last_value(tmp_path):
     frame = make_frame(1200, "D")
     frame[["a", "b", "c"]] = np.random.default_rng(0).normal(size=(1200, 3)).cumsum(0)
     report = tune(frame, tmp_path / "m.pt", **QUICK | {"epochs": 2, "batch_size": 32})
     assert report["baselines"][0]["weight"] == 0.5
+    # Half of the student's forecast is the last value, so it strays less than its teachers do.
+    path = tmp_path / "alone.pt"
+    settings = {name: value for name, value in QUICK.items() if name != "minutes"}
+    train(frame, path, **settings | {"epochs": 2, "lookback": report["model"]["lookback"]})
+    windows = sliding_window_view(frame[["a", "b", "c"]].to_numpy(), 256, axis=0).mT
+    student, alone = (
+        np.abs(Forecaster.load(one).predict(windows) - windows[:, -1:]).mean()
+        for one in (tmp_path / "m.pt", path)
+    )
+    assert student < 0.75 * alone
 
 
+@pytest.mark.slow
 def test_known_columns_of_a_panel_reach_the_student(tmp_path):
     frame = make_frame(400, names=("y",))
     frame["offer"] = np.random.default_rng(0).integers(0, 2, 400)
@@ -84,6 +108,7 @@ def test_known_columns_of_a_panel_reach_the_student(tmp_path):
     assert report["model"]["mae"] < 0.5 * report["baselines"][1]["mae"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_a_model_to_resume_from(tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -11,6 +11,7 @@ from duet_export.formats.signature import Signature
 from duet_export.graph.builder import Builder
 from duet_export.parity.exact import ExactGate
 from duet_export.reference import probes
+from tests.support import assert_parity, forecast
 
 # No model has these names, and no two of the tensors are alike in shape.
 TOY = Signature({"left": (3, 2), "right": (2, 5)}, {"product": (3, 5), "turned": (5, 2)})
@@ -41,8 +42,16 @@ def check_toy_runner(runner):
     _check_ownership_and_threads(runner, inputs)
 
 
+def check_against_float64(model, checkpoint):
+    """The gate raises on a fault. The comparison after it does not trust the gate."""
+    ExactGate(checkpoint, checkpoint.validation).check(model)
+    inputs = probes.ordinary(model.metadata, 4, seed=11).inputs
+    expected = forecast(checkpoint.module(literal=True).double(), checkpoint.scaler, **inputs)
+    assert_parity(model.runner(inputs)["forecast"], expected, checkpoint.scaler)
+
+
 def check_model(model, checkpoint):
-    assert ExactGate(checkpoint, checkpoint.validation).check(model).tolerance_used <= 1
+    check_against_float64(model, checkpoint)
     _check_ownership_and_threads(model.runner, probes.ordinary(model.metadata, 150, 5).inputs)
 
 

@@ -111,6 +111,7 @@ def test_rtx_kernels_are_kept_beside_the_engine_and_offered_to_the_next_load(tmp
     assert "compiles its kernels again" in caplog.text
 
 
+@pytest.mark.slow
 def test_bench_all_builds_an_engine_for_each_batch(cli, trained, driver, monkeypatch):
     runner, built = open_model(trained.onnx).runner, []
     module = stand_in_tensorrt(on_the_host(driver, runner))

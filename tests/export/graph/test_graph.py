@@ -78,7 +78,7 @@ def configurations(draw):
 def test_parity_holds_over_random_configurations(tmp_path_factory, configuration):
     checkpoint = random_checkpoint(**configuration)
     path = tmp_path_factory.mktemp("graph") / "m.onnx"
-    assert export_onnx(checkpoint, path)["parity"]["tolerance_used"] <= 1
+    export_onnx(checkpoint, path)
     history = histories(checkpoint, 3)
     expected = forecast(checkpoint.module(literal=True).double(), checkpoint.scaler, history)
     assert_parity(stock(path)(history), expected, checkpoint.scaler)

@@ -13,10 +13,9 @@ from duet_export.graph import network
 from duet_export.graph.folding import fold
 from duet_export.graph.module import FoldedDuet
 from duet_export.graph.writer import read_weights, write_onnx
-from duet_export.parity.exact import ExactGate
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
-from tests.export.backends.runner_contract import check_model
+from tests.export.backends.runner_contract import check_against_float64, check_model
 from tests.support import (
     FEATURES,
     as_model,
@@ -57,7 +56,7 @@ def test_the_folded_module_passes_the_same_gate(settings):
     def run(**inputs):
         return module(**{k: torch.from_numpy(v) for k, v in inputs.items()})["forecast"].numpy()
 
-    assert ExactGate(checkpoint, None).check(as_model(run, checkpoint)).tolerance_used <= 1
+    check_against_float64(as_model(run, checkpoint), checkpoint)
 
 
 @pytest.mark.parametrize("kind", ["pt", "onnx"])

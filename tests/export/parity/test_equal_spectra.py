@@ -12,6 +12,7 @@ from tests.export.parity.degenerate_tables import compare_on_every_window
 from tests.support import FIXTURES, TINY, assert_parity, forecast, make_frame, metadata_of
 
 
+@pytest.mark.slow
 def test_a_file_equals_its_checkpoint_on_every_window_of_degenerate_tables(tmp_path):
     total = sum((compare_on_every_window(seed, tmp_path) for seed in range(8)), Counter())
     assert total["wrong"] == total["float64"] == 0

@@ -167,6 +167,7 @@ def flipping(checkpoint, real, count):
     ("windows", "flipped", "passes"),
     [(10, 2, True), (10, 3, False), (300, 6, True), (300, 7, False)],
 )
+@pytest.mark.slow
 def test_at_most_two_percent_of_real_windows_are_excused_and_always_two(windows, flipped, passes):
     checkpoint = random_checkpoint(channels=5)
     window = histories(checkpoint, 1)

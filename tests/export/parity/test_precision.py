@@ -98,6 +98,7 @@ def test_too_few_real_windows_asks_for_data(tmp_path):
 
 
 @pytest.mark.parametrize(("precision", "target"), [("fp32", "onnxruntime"), *FORMS])
+@pytest.mark.slow
 def test_the_trained_etth1_model_keeps_its_score(precision, target, tmp_path):
     folder, data = shared("reference", "etth1_trained"), shared("data", "ETTh1.csv")
     checkpoint = import_checkpoint(

@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from duet_export import Forecaster, export_onnx
+from duet_export import ParityError, export_onnx
+from duet_export.backends.pytorch import eager_model
+from duet_export.backends.runner import LoadedModel
 from duet_export.formats.selftest import allowed_error
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
 from duet_export.reference.flips import explain
 from duet_export.reference.oracle import Oracle
 from duet_export.reference.shortlist import ShortlistMask
-from tests.support import forecast, histories, random_checkpoint
+from tests.support import forecast, histories, metadata_of, random_checkpoint
 
 
 @pytest.mark.parametrize(("margin", "excused"), [(5e-4, True), (2e-3, False)])
@@ -49,8 +51,15 @@ def test_not_one_byte_of_the_file_depends_on_the_users_rows(trained, precision, 
     assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()
 
 
-def test_a_checkpoint_passes_the_self_test_that_is_made_for_it(trained):
-    assert Forecaster.load(trained.pt).self_test()["tolerance_used"] < 1
+def test_a_self_test_passes_its_own_model_and_no_other(trained):
+    weights = trained.checkpoint.weights
+    other = replace(
+        trained.checkpoint, weights=weights | {"head.bias": weights["head.bias"] + 0.01}
+    )
+    metadata = metadata_of(trained.onnx)
+    assert LoadedModel(eager_model(trained.checkpoint).runner, metadata).self_test().windows == 4
+    with pytest.raises(ParityError, match="the self-test failed"):
+        LoadedModel(eager_model(other).runner, metadata).self_test()
 
 
 def test_the_shortlist_decides_every_pair_as_the_literal_mask_does():

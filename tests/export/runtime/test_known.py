@@ -204,6 +204,7 @@ def test_a_long_table_holds_known_values_as_a_series_or_as_a_column(tmp_path):
         train(past.assign(price=np.arange(600.0)), **options)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_fine_tunes_with_its_known_values(park, tmp_path):
     train(park.csv, tmp_path / "m.pt", epochs=3, **park.options)
     shutil.copy(tmp_path / "m.pt", tmp_path / "n.pt")

@@ -2,6 +2,7 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from duet_core import Checkpoint, import_checkpoint, train
@@ -44,6 +45,7 @@ def test_the_student_is_smaller_as_good_and_names_its_teachers(cli, trained, tea
     )
 
 
+@pytest.mark.slow
 def test_nothing_is_written_if_no_student_passes(trained, teacher, tmp_path, monkeypatch):
     monkeypatch.setattr(workflow, "_SIZES", workflow._SIZES[:1])
     (tmp_path / "s.pt").write_text("mine")
@@ -52,6 +54,7 @@ def test_nothing_is_written_if_no_student_passes(trained, teacher, tmp_path, mon
     assert (tmp_path / "s.pt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_test_part_is_never_read(trained, teacher, tmp_path):
     other = trained.frame.copy()
     other.loc[1200:, "a"] = 0.0
@@ -71,6 +74,15 @@ def test_an_import_of_the_authors_teaches_and_what_it_saw_stays_unknown(tmp_path
     assert evaluate(tmp_path / "s.pt", frame)["seen"] is None
 
 
+def test_a_short_table_is_varied_without_changing_its_own_windows(trained):
+    windows = trained.checkpoint.validation
+    varied = teaching._with_variations(windows, trained.checkpoint.scaler.mean)
+    assert len(varied) == 3 * len(windows)
+    own, copy = varied[: len(windows)].history(), varied[len(windows) :][: len(windows)].history()
+    np.testing.assert_array_equal(own, windows.history())
+    assert 0.05 < np.abs(copy - own).mean() < own.std()
+
+
 def test_teachers_that_cannot_teach_are_named(cli, trained, park, tmp_path):
     cli("compress", trained.onnx, "--data", trained.csv, fails="takes checkpoints")
     cli("compress", trained.pt, park.pt, "--data", trained.csv, fails="differ in their channels")
@@ -79,6 +91,7 @@ def test_teachers_that_cannot_teach_are_named(cli, trained, park, tmp_path):
     assert not Path(tmp_path / "s.pt").exists()
 
 
+@pytest.mark.slow
 def test_a_teacher_that_is_dropped_leaves_no_trace_in_the_student(trained, teacher, tmp_path):
     poor = train(trained.csv, lookback=96, horizon=6, epochs=1, learning_rate=1e-7, rows=400)
     compress([teacher, poor], tmp_path / "s.pt", data=trained.csv, max_mse_increase=50)
