@@ -7,7 +7,7 @@ from typing import Any
 from tabulate import tabulate
 
 from duet_core.files import write_whole
-from duet_export.workflows.machine import machine
+from duet_export.workflows.bench.machine import machine
 
 FOLDER = Path(__file__).parent / "results"
 

@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from duet_export.runtime.forecaster import Forecaster
     from duet_export.workflows.compare import compare
     from duet_export.workflows.compress import compress
-    from duet_export.workflows.engine import build_engine
     from duet_export.workflows.evaluate import evaluate
-    from duet_export.workflows.export import export_onnx
-    from duet_export.workflows.triton import write_triton_repository
-    from duet_export.workflows.verify import verify
+    from duet_export.workflows.export.engine import build_engine
+    from duet_export.workflows.export.onnx_file import export_onnx
+    from duet_export.workflows.export.verify import verify
+    from duet_export.workflows.triton.repository import write_triton_repository
 
 __all__ = [
     "BackendError",
@@ -51,12 +51,12 @@ if not TYPE_CHECKING:
         __name__,
         {
             "Forecaster": "duet_export.runtime.forecaster",
-            "build_engine": "duet_export.workflows.engine",
+            "build_engine": "duet_export.workflows.export.engine",
             "compare": "duet_export.workflows.compare",
             "compress": "duet_export.workflows.compress",
             "evaluate": "duet_export.workflows.evaluate",
-            "export_onnx": "duet_export.workflows.export",
-            "verify": "duet_export.workflows.verify",
-            "write_triton_repository": "duet_export.workflows.triton",
+            "export_onnx": "duet_export.workflows.export.onnx_file",
+            "verify": "duet_export.workflows.export.verify",
+            "write_triton_repository": "duet_export.workflows.triton.repository",
         },
     )

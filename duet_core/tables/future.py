@@ -11,14 +11,14 @@ from duet_core.data.arrays import Float32, Floats, Integers
 from duet_core.data.calendar import Wall, calendar_values, named_zone
 from duet_core.data.features import Feature
 from duet_core.errors import ConfigError, DataError
-from duet_core.tables.declared import Declared
-from duet_core.tables.gaps import in_entities
-from duet_core.tables.placing import count_rows
-from duet_core.tables.resampling import Rule, resample
-from duet_core.tables.rows import Rows, read_rows
-from duet_core.tables.sources import Source
-from duet_core.tables.table import Table
-from duet_core.tables.timeaxis import wall_clock
+from duet_core.tables.columns.rows import Rows, read_rows
+from duet_core.tables.context import Declared
+from duet_core.tables.files.sources import Source
+from duet_core.tables.grid.frequency import count_rows
+from duet_core.tables.grid.gaps import in_entities
+from duet_core.tables.grid.resampling import Rule, resample
+from duet_core.tables.grid.table import Table
+from duet_core.tables.grid.timeaxis import wall_clock
 
 
 def _features(table: Table) -> tuple[Feature, ...]:

@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.schema import Schema
-from duet_core.tables.declared import Declared
-from duet_core.tables.faults import ABSENT, DUPLICATE, EMPTY, SOUND
-from duet_core.tables.gaps import closed_times, in_entities
-from duet_core.tables.grid import place_on_grid
+from duet_core.tables.columns.rows import Rows, read_rows
+from duet_core.tables.context import Declared
+from duet_core.tables.files.sources import Source
+from duet_core.tables.grid.faults import ABSENT, DUPLICATE, EMPTY, SOUND
+from duet_core.tables.grid.frequency import check_frequency, find_axis
+from duet_core.tables.grid.gaps import closed_times, in_entities
+from duet_core.tables.grid.placement import place_on_grid
+from duet_core.tables.grid.resampling import Rule, resample
+from duet_core.tables.grid.table import Table
 from duet_core.tables.options import TableOptions, checked
-from duet_core.tables.placing import check_frequency, find_axis
-from duet_core.tables.resampling import Rule, resample
-from duet_core.tables.rows import Rows, read_rows
-from duet_core.tables.sources import Source
-from duet_core.tables.table import Table
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from duet_core.data.splits import Part, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.tables.future import known_values
-from duet_core.tables.gaps import gap_message, has_repeats, in_entities
-from duet_core.tables.table import RowPlaces, Table
+from duet_core.tables.grid.gaps import gap_message, has_repeats, in_entities
+from duet_core.tables.grid.table import RowPlaces, Table
 
 log = logging.getLogger(__name__)
 

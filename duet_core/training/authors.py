@@ -22,7 +22,6 @@ from duet_core.config import (
     resolve,
     spelled,
 )
-from duet_core.data.calibration import calibrate, note_missing_levels
 from duet_core.data.names import tidy
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
@@ -30,10 +29,10 @@ from duet_core.data.splits import Part, Shares, Split
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike
 from duet_core.model import eager
-from duet_core.tables.dataset import check_rows, describe, fit_scaler
+from duet_core.scoring.calibration import calibrate, note_missing_levels
+from duet_core.tables.files.sources import Source
 from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
-from duet_core.tables.sources import Source
 from duet_core.tables.windowing import windows_in
 from duet_core.training.checkpoint import (
     Checkpoint,
@@ -42,6 +41,7 @@ from duet_core.training.checkpoint import (
     keep_for_parity,
     load_tensors,
 )
+from duet_core.training.dataset import check_rows, describe, fit_scaler
 
 log = logging.getLogger(__name__)
 

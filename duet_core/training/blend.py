@@ -9,7 +9,7 @@ import torch
 from duet_core.data.arrays import Float32
 from duet_core.data.windows import Windows
 from duet_core.model import eager
-from duet_core.tables.baselines import naive
+from duet_core.scoring.baselines import naive
 from duet_core.training.checkpoint import Checkpoint
 
 

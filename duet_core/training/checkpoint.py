@@ -17,7 +17,7 @@ from torch import Tensor
 from duet_core.config import ModelConfig, TrainConfig, with_threshold
 from duet_core.data.features import levels_of
 from duet_core.data.intervals import Intervals
-from duet_core.data.origin import Origin
+from duet_core.data.provenance import Origin
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from duet_core.data.calibration import calibrate
 from duet_core.data.names import locate
 from duet_core.data.scaler import Scaler
 from duet_core.data.windows import Windows
@@ -20,6 +19,7 @@ from duet_core.errors import DataError
 from duet_core.files import PathLike
 from duet_core.model import eager
 from duet_core.model.devices import without_tf32
+from duet_core.scoring.calibration import calibrate
 from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint, Epoch
 from duet_core.training.setup import Start

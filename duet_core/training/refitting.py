@@ -11,7 +11,7 @@ from msgspec.structs import replace as replace_fields
 from duet_core.data.splits import Split
 from duet_core.data.windows import Windows
 from duet_core.files import PathLike
-from duet_core.tables.seen import with_seen_times
+from duet_core.scoring.leakage import with_seen_times
 from duet_core.tables.windowing import windows_in
 from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from duet_core.config import Settings, read_settings, resolve
-from duet_core.data.calibration import note_missing_levels
 from duet_core.data.splits import Shares, Split
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, check_writable
 from duet_core.model.devices import torch_device
+from duet_core.scoring.calibration import note_missing_levels
+from duet_core.scoring.leakage import note_seen_validation
+from duet_core.tables.files.sources import Source
 from duet_core.tables.options import TableOptions
-from duet_core.tables.seen import note_seen_validation
-from duet_core.tables.sources import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import fit, training_on, with_intervals

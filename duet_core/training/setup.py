@@ -17,14 +17,20 @@ from duet_core.data.splits import Shares, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, listing
 from duet_core.model.duet import Duet
-from duet_core.tables.dataset import check_rows, describe, fit_scaler, training_windows, with_known
+from duet_core.scoring.leakage import with_seen_times
+from duet_core.tables.files.sources import Source
+from duet_core.tables.grid.table import Table
 from duet_core.tables.options import TableOptions
-from duet_core.tables.outliers import note_far_values
 from duet_core.tables.reader import read_table
-from duet_core.tables.seen import with_seen_times
-from duet_core.tables.sources import Source
-from duet_core.tables.table import Table
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
+from duet_core.training.dataset import (
+    check_rows,
+    describe,
+    fit_scaler,
+    training_windows,
+    with_known,
+)
+from duet_core.training.outliers import note_far_values
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from duet_core.errors import DataError
+from duet_core.training.distillation import NO_ROUTER
 from duet_core.training.setup import Dataset
-from duet_core.training.teaching import NO_ROUTER
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ import msgspec
 import torch
 
 from duet_core.config import Settings, as_settings, read_settings, resolve, spelled
-from duet_core.data.calibration import note_missing_levels
 from duet_core.data.splits import Shares, Split
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike
 from duet_core.model.devices import torch_device
+from duet_core.scoring.calibration import note_missing_levels
+from duet_core.scoring.leakage import note_seen_validation
+from duet_core.tables.files.sources import Source
 from duet_core.tables.options import TableOptions
-from duet_core.tables.seen import note_seen_validation
-from duet_core.tables.sources import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import watched_channels
@@ -26,8 +26,8 @@ from duet_core.training.judging import Judge
 from duet_core.training.run import check_outputs, checked_settings
 from duet_core.training.setup import DataOptions, Dataset, Start, note_counts, prepare
 from duet_core.tuning import plan
-from duet_core.tuning.field import Field
 from duet_core.tuning.jobs import Done, step_seconds
+from duet_core.tuning.leaderboard import Field
 from duet_core.tuning.report import Tuning
 from duet_core.tuning.search import Outcome, Search
 

@@ -12,20 +12,20 @@ from msgspec.structs import replace as replace_fields
 
 from duet_core.config import as_settings
 from duet_core.data.intervals import LEVELS, windows_needed
-from duet_core.data.origin import Origin, Teacher
+from duet_core.data.provenance import Origin, Teacher
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import PathLike
 from duet_core.training import refitting
 from duet_core.training.blend import Blend, forecasts
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
+from duet_core.training.distillation import prepare_lessons, teach, untaught
 from duet_core.training.fitting import training_on, with_intervals
 from duet_core.training.judging import Judge
 from duet_core.training.setup import Dataset, prepare
-from duet_core.training.teaching import prepare_lessons, teach, untaught
 from duet_core.tuning import plan
-from duet_core.tuning.field import Entry, Field
 from duet_core.tuning.jobs import Job, run_jobs
+from duet_core.tuning.leaderboard import Entry, Field
 from duet_core.tuning.plan import Candidate
 from duet_core.tuning.report import Row
 

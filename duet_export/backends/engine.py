@@ -3,10 +3,9 @@
 from typing import Any
 
 from duet_core.errors import BackendError, ModelFileError
-from duet_export.backends.cuda import Gpu, Launch
-from duet_export.backends.cuda_runner import CudaRunner, Program, allocate_buffers, batch_sizes
-from duet_export.backends.runner import LoadedModel
-from duet_export.backends.trt import (
+from duet_export.backends.gpu.cuda import Gpu, Launch
+from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, allocate_buffers, batch_sizes
+from duet_export.backends.gpu.trt import (
     MODULES,
     RuntimeCache,
     import_tensorrt,
@@ -14,6 +13,7 @@ from duet_export.backends.trt import (
     logger_for,
     rtx_runtime_config,
 )
+from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import EngineInfo
 from duet_export.formats.signature import Signature

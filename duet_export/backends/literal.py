@@ -10,7 +10,7 @@ from duet_core.data.tensors import Tensors
 from duet_core.model.devices import torch_device, without_tf32
 from duet_core.model.duet import Duet
 from duet_core.training.checkpoint import Checkpoint
-from duet_export.backends.cuda import CAPTURING
+from duet_export.backends.gpu.cuda import CAPTURING
 from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import BASELINE, LoadedModel
 

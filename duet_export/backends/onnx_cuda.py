@@ -11,8 +11,8 @@ import numpy as np
 import onnxruntime
 
 from duet_core.errors import BackendError, DuetError
-from duet_export.backends.cuda import Gpu, Launch
-from duet_export.backends.cuda_runner import (
+from duet_export.backends.gpu.cuda import Gpu, Launch
+from duet_export.backends.gpu.cuda_runner import (
     CudaRunner,
     Program,
     Result,

@@ -9,8 +9,8 @@ from torch import nn
 
 from duet_core.model.devices import torch_device, without_tf32
 from duet_core.training.checkpoint import Checkpoint
-from duet_export.backends.cuda import Gpu, Launch
-from duet_export.backends.cuda_runner import CudaRunner, Program, batch_sizes
+from duet_export.backends.gpu.cuda import Gpu, Launch
+from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, batch_sizes
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.checkpoints import as_checkpoint
 from duet_export.formats.file import ModelFile

@@ -56,7 +56,7 @@ def onnx(
     from duet_core.files import check_writable
     from duet_core.training.authors import import_checkpoint
     from duet_core.training.checkpoint import Checkpoint, is_ours, load_tensors
-    from duet_export.workflows.export import export_onnx
+    from duet_export.workflows.export.onnx_file import export_onnx
 
     output = output or _beside(checkpoint, arguments["precision"], ".onnx")
     importing = {
@@ -97,7 +97,7 @@ def onnx(
 @options.stack(_GRAPH, options.device, options.as_json, options.table)
 def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) -> None:
     """Build a TensorRT engine from a checkpoint or an ONNX file."""
-    from duet_export.workflows.engine import build_engine
+    from duet_export.workflows.export.engine import build_engine
 
     output = output or _beside(model, arguments["precision"], ".engine")
     emit(build_engine(model, output, **arguments), as_json, printing.engine_lines)
@@ -109,7 +109,7 @@ def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) ->
 @options.stack(options.data, options.device, options.as_json, options.table)
 def verify(model: str, as_json: bool, **arguments: Any) -> None:
     """Check a file that is already written. Without --against this needs no PyTorch."""
-    from duet_export.workflows.verify import verify as run
+    from duet_export.workflows.export.verify import verify as run
 
     emit(run(model, **arguments), as_json, printing.verify_lines)
 
@@ -126,6 +126,6 @@ def verify(model: str, as_json: bool, **arguments: Any) -> None:
 @options.stack(options.device, options.as_json)
 def triton(model: str, output: str, as_json: bool, **arguments: Any) -> None:
     """Add a model to a Triton Inference Server repository, as its next version."""
-    from duet_export.workflows.triton import write_triton_repository
+    from duet_export.workflows.triton.repository import write_triton_repository
 
     emit(write_triton_repository(model, output, **arguments), as_json, printing.triton_lines)

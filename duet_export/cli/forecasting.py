@@ -38,7 +38,7 @@ def predict(
     **where: Any,
 ) -> None:
     """Forecast past the end of a table (a path, or - for stdin)."""
-    from duet_core.tables.writer import choose_format, encode
+    from duet_core.tables.files.writer import choose_format, encode
     from duet_export.backends.registry import open_model
     from duet_export.runtime.frames import Request, forecast_table
 
@@ -81,9 +81,9 @@ def evaluate(
     model: str, data: str, by: tuple[str, ...], plot: str | None, as_json: bool, **given: Any
 ) -> None:
     """Score a model on every window of a table's test part, beside naive baselines."""
+    from duet_core.scoring.selection import Scope, select
     from duet_export.backends.registry import open_model
     from duet_export.workflows.evaluate import score
-    from duet_export.workflows.selection import Scope, select
 
     if plot:
         from duet_export.cli import plots

@@ -15,8 +15,8 @@ from duet_core.files import PathLike, check_writable, write_whole
 from duet_export.cli.console import printable
 
 if TYPE_CHECKING:
+    from duet_core.scoring.selection import Selection
     from duet_export.runtime.results import TableForecast
-    from duet_export.workflows.selection import Selection
 
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 _MAX_PANELS = 8

@@ -11,7 +11,7 @@ from duet_core.config import ModelConfig
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.data.features import levels_of
 from duet_core.data.intervals import Intervals
-from duet_core.data.origin import Origin
+from duet_core.data.provenance import Origin
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, LOWER, UPPER

@@ -8,7 +8,7 @@ from duet_core.data.arrays import Float32, Floats
 from duet_core.data.scaler import Scaler
 from duet_core.data.tensors import HISTORY, KNOWN, join
 from duet_core.errors import ParityError
-from duet_export.formats.reports import Report
+from duet_core.reports import Report
 
 TOLERANCE = 1e-4
 _MAX_WINDOWS = _MAX_FACTORS = 16

@@ -13,9 +13,15 @@ from duet_core.model.constants import DISTANCE_EPSILON, MAX_PROBABILITY
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.distances import diagonal, far_from_itself
+from duet_export.graph.double_float import (
+    ROW_BITS,
+    Split,
+    power_of_two_above,
+    row_step,
+    to_multiple,
+)
 from duet_export.graph.folding import half_fourier, split_mean
 from duet_export.graph.precision import Float32Layers
-from duet_export.graph.split import ROW_BITS, Split, power_of_two_above, row_step, to_multiple
 
 
 def split_keep(layers: Float32Layers, metadata: Metadata, raw: Value) -> Value:

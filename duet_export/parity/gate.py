@@ -9,9 +9,9 @@ from msgspec import UNSET, UnsetType
 
 from duet_core.data.tensors import KNOWN, chunks
 from duet_core.errors import ParityError
+from duet_core.reports import Report
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
-from duet_export.formats.reports import Report
 from duet_export.formats.selftest import SelfTestResult
 from duet_export.reference import probes
 

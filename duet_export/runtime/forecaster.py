@@ -11,7 +11,7 @@ from duet_core.data.arrays import Float32
 from duet_core.data.tensors import HISTORY, KNOWN
 from duet_core.errors import BackendError
 from duet_core.imports import naming_extras
-from duet_export.backends.dlpack import gpu_of
+from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
@@ -126,7 +126,7 @@ class Forecaster:
         `future` has the known columns for those times, unless `frame` ends in such rows.
         """
         with naming_extras():
-            from duet_core.tables.sources import is_polars
+            from duet_core.tables.files.sources import is_polars
             from duet_export.runtime import frames
 
         options = frames.table_options(table, id_column, time_column)

@@ -12,12 +12,12 @@ from duet_core.data.names import locate
 from duet_core.data.schema import Schema
 from duet_core.data.tensors import HISTORY, KNOWN
 from duet_core.errors import listing
+from duet_core.tables.files.sources import Source
 from duet_core.tables.future import known_ahead
-from duet_core.tables.gaps import in_entities
+from duet_core.tables.grid.gaps import in_entities
+from duet_core.tables.grid.table import Table
 from duet_core.tables.options import TableOptions, checked
 from duet_core.tables.reader import read_table
-from duet_core.tables.sources import Source
-from duet_core.tables.table import Table
 from duet_core.tables.windowing import latest_windows
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import arrays, bounds

@@ -6,8 +6,8 @@ from duet_core.data.tensors import FORECAST, HISTORY
 from duet_core.devices import gpu_index
 from duet_core.errors import DataError
 from duet_core.imports import naming_extras
-from duet_export.backends.cuda_runner import CudaRunner
-from duet_export.backends.dlpack import gpu_of
+from duet_export.backends.gpu.cuda_runner import CudaRunner
+from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import arrays
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 from duet_core.data.arrays import Float32, Floats, Integers
 from duet_core.data.names import loose
 from duet_core.errors import DataError, listing
-from duet_core.tables.key_types import times_as_given
-from duet_core.tables.table import Table
+from duet_core.tables.grid.table import Table
+from duet_core.tables.output_times import times_as_given
 
 Columns = list[tuple[str, Any]]
 Bands = Mapping[float, tuple[Float32, Float32]]

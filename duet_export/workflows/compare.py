@@ -8,21 +8,21 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.uncertainty import ratio_margin
 from duet_core.errors import ConfigError, DataError
 from duet_core.files import PathLike
+from duet_core.reports import Report
+from duet_core.scoring.origins import Question, shared_origins
+from duet_core.scoring.scorer import Bands, Coverage, Figure
+from duet_core.scoring.selection import Seen, Selection, count_seen
+from duet_core.scoring.uncertainty import ratio_margin
+from duet_core.tables.files.sources import Source
 from duet_core.tables.options import TableOptions
-from duet_core.tables.sources import Source
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.reports import Report
 from duet_export.runtime import arrays
 from duet_export.runtime.forecaster import Forecaster, loaded_model
 from duet_export.workflows import latency
 from duet_export.workflows.evaluate import forecast_batch, scored_levels
-from duet_export.workflows.origins import Question, shared_origins
-from duet_export.workflows.scoring import Bands, Coverage, Figure
-from duet_export.workflows.selection import Seen, Selection, count_seen
 
 _TIMING_SECONDS = 0.25
 

@@ -10,29 +10,29 @@ from typing import Any
 import torch
 
 from duet_core.config import ModelConfig
-from duet_core.data.calibration import note_missing_levels
-from duet_core.data.origin import Origin, Teacher
+from duet_core.data.provenance import Origin, Teacher
 from duet_core.data.splits import Shares
 from duet_core.errors import ConfigError, ParityError
 from duet_core.files import PathLike, check_writable
 from duet_core.model.devices import torch_device
+from duet_core.reports import Report
+from duet_core.scoring.calibration import note_missing_levels
+from duet_core.tables.files.sources import Source
 from duet_core.tables.options import TableOptions
-from duet_core.tables.sources import Source
 from duet_core.training.blend import Blend, forecasts
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
+from duet_core.training.distillation import NO_ROUTER, prepare_lessons, teach, untaught
 from duet_core.training.fitting import training_on, watched_channels, with_intervals
 from duet_core.training.judging import Judge
 from duet_core.training.setup import DataOptions
-from duet_core.training.teaching import NO_ROUTER, prepare_lessons, teach, untaught
+from duet_core.tuning.teachers import Model, open_teachers, read_dataset
 from duet_export.backends.literal import literal_model
 from duet_export.backends.registry import open_model
-from duet_export.formats.reports import Report
 from duet_export.graph.folding import fold
 from duet_export.graph.work import multiplications
 from duet_export.graph.writer import for_target, write_onnx
 from duet_export.reference.describe import describe
 from duet_export.workflows import latency
-from duet_export.workflows.teachers import Model, open_teachers, read_dataset
 
 log = logging.getLogger(__name__)
 

@@ -9,22 +9,22 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 
 from duet_core.data.arrays import Float32
-from duet_core.data.metrics import Breakdown
 from duet_core.data.splits import Part, Shares
 from duet_core.data.tensors import HISTORY
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import PathLike, check_writable
-from duet_core.tables.baselines import naive, naive_errors, naive_periods
+from duet_core.scoring.baselines import naive, naive_errors, naive_periods
+from duet_core.scoring.metrics import Breakdown
+from duet_core.scoring.scorer import Bands, Coverage, Errors, Figure, Scores, at
+from duet_core.scoring.selection import Scope, Seen, Selection, count_seen, select
+from duet_core.tables.files.sources import Source
 from duet_core.tables.options import TableOptions
-from duet_core.tables.sources import Source
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import arrays, bounds
 from duet_export.runtime.forecaster import Forecaster, loaded_model
 from duet_export.workflows.forecasts_file import recording
-from duet_export.workflows.scoring import Bands, Coverage, Errors, Figure, Scores, at
-from duet_export.workflows.selection import Scope, Seen, Selection, count_seen, select
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ import numpy as np
 from duet_core.data.arrays import Float32
 from duet_core.data.windows import Windows
 from duet_core.files import PathLike, writing
-from duet_core.tables.key_types import times_as_given
-from duet_core.tables.writer import choose_format, frame_writer
+from duet_core.scoring.selection import Selection
+from duet_core.tables.files.writer import choose_format, frame_writer
+from duet_core.tables.output_times import times_as_given
 from duet_export.runtime import results
-from duet_export.workflows.selection import Selection
 
 Recorder = Callable[[Windows, Float32, results.Bands], None]
 

@@ -12,11 +12,11 @@ from duet_core.data.tensors import KNOWN
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
 from duet_core.imports import naming_extras
+from duet_core.reports import Report
 from duet_core.tables.options import TableOptions
 from duet_export.backends.registry import checked_metadata, open_model
 from duet_export.formats.file import Kind, ModelFile
 from duet_export.formats.metadata import Metadata
-from duet_export.formats.reports import Report
 
 _MAX_CELLS = 2**26  # of masks, over all the windows looked at
 _MAX_SHUFFLED = 4096  # windows times channels

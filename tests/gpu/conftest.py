@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from duet_export import BackendError
-from duet_export.backends.cuda import gpu_name
-from duet_export.backends.trt import MODULES, is_installed
+from duet_export.backends.gpu.cuda import gpu_name
+from duet_export.backends.gpu.trt import MODULES, is_installed
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ from duet_core import Checkpoint, train, tune
 from duet_core.training.batches import Batches
 from duet_core.training.trainer import Trainer
 from duet_export import Forecaster, build_engine, evaluate, export_onnx, verify
-from duet_export.backends import cuda, engine
-from duet_export.backends.cuda_runner import CudaRunner, batch_sizes
+from duet_export.backends import engine
+from duet_export.backends.gpu import cuda
+from duet_export.backends.gpu.cuda_runner import CudaRunner, batch_sizes
 from duet_export.backends.onnx_cuda import OnnxProgram
 from duet_export.backends.pytorch_cuda import TorchProgram, folded_model
 from duet_export.backends.registry import open_model

@@ -9,10 +9,10 @@ import onnx
 import pytest
 
 from duet_export import BackendError, build_engine, export_onnx
-from duet_export.backends import plan
-from duet_export.backends.cuda import gpu_name
+from duet_export.backends.gpu import plan
+from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.formats.signature import Signature
-from duet_export.workflows import engine
+from duet_export.workflows.export import engine
 from tests.export.backends.runner_contract import TOY, toy_onnx
 from tests.support import CASES, FIXTURES, ROOT, load_case, metadata_of, python, random_checkpoint
 
@@ -163,8 +163,10 @@ RUN_AGAINST_THE_BINDINGS = """
 import importlib, sys
 from cuda.bindings import driver
 from msgspec.structs import replace
-from duet_export.backends import cuda, engine, trt
-from duet_export.backends.cuda_runner import CudaRunner
+from duet_export.backends.gpu import cuda
+from duet_export.backends import engine
+from duet_export.backends.gpu import trt
+from duet_export.backends.gpu.cuda_runner import CudaRunner
 from duet_export.formats.file import ModelFile
 from tests.export.backends import runner_contract as contract, stand_ins
 

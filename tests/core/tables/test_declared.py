@@ -9,10 +9,10 @@ import pytest
 from duet_core import TableOptions
 from duet_core.data.splits import Split
 from duet_core.errors import ConfigError, DataError
-from duet_core.tables.dataset import describe
-from duet_core.tables.outliers import note_far_values
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
+from duet_core.training.dataset import describe
+from duet_core.training.outliers import note_far_values
 from tests.support import make_frame
 
 HOURLY = make_frame(72, start="2023-05-20", names=["in", "out"])

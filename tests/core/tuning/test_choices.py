@@ -5,7 +5,8 @@ import pytest
 from duet_core import TableOptions
 from duet_core.data.splits import Split
 from duet_core.training.setup import DataOptions, Dataset
-from duet_core.tuning import choice, plan
+from duet_core.tuning import members as choice
+from duet_core.tuning import plan
 from tests.support import make_frame
 
 

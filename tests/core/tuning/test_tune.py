@@ -7,8 +7,9 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from duet_core import Checkpoint, TableOptions, train, tune
-from duet_core.training import teaching
-from duet_core.tuning import field, plan, search
+from duet_core.training import distillation as teaching
+from duet_core.tuning import leaderboard as field
+from duet_core.tuning import plan, search
 from duet_export import ConfigError, DataError, Forecaster, evaluate, export_onnx
 from tests.support import SMALL, make_frame
 

@@ -2,7 +2,8 @@ import gc
 
 import pytest
 
-from duet_export.backends import cuda, engine
+from duet_export.backends import engine
+from duet_export.backends.gpu import cuda
 from duet_export.backends.registry import open_model
 from tests.export.backends.stand_ins import (
     HostDriver,

@@ -7,13 +7,14 @@ from types import SimpleNamespace
 import pytest
 
 from duet_export import BackendError, ConfigError, Forecaster, ModelFileError, ParityError
-from duet_export.backends import cuda, engine
-from duet_export.backends.cuda_runner import CudaRunner, batch_sizes
+from duet_export.backends import engine
+from duet_export.backends.gpu import cuda
+from duet_export.backends.gpu.cuda_runner import CudaRunner, batch_sizes
+from duet_export.backends.gpu.trt import RuntimeCache
 from duet_export.backends.registry import open_model
-from duet_export.backends.trt import RuntimeCache
 from duet_export.formats.file import ModelFile
-from duet_export.workflows import bench_all
-from duet_export.workflows import engine as building
+from duet_export.workflows.bench import forms as bench_all
+from duet_export.workflows.export import engine as building
 from tests.export.backends.runner_contract import TOY, check_model, check_toy_runner, toy
 from tests.export.backends.stand_ins import (
     INFO,

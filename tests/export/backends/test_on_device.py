@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from duet_export import DataError, Forecaster
-from duet_export.backends import dlpack
+from duet_export.backends.gpu import dlpack
 from tests.support import histories
 
 

@@ -17,7 +17,7 @@ from duet_export.parity.exact import ExactGate
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
 from duet_export.reference.oracle import Oracle
-from duet_export.workflows import sources
+from duet_export.workflows.export import sources
 from tests.support import (
     TINY,
     as_model,

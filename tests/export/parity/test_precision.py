@@ -13,7 +13,7 @@ from duet_export import (
     export_onnx,
     verify,
 )
-from duet_export.parity.reduced import divide
+from duet_export.parity.low_precision import divide
 from duet_export.workflows import latency
 from tests.support import (
     TINY,

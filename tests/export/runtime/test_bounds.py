@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from duet_core import TableOptions, train
-from duet_core.data import calibration
+from duet_core.scoring import calibration
 from duet_export import ConfigError, Forecaster, evaluate
 from tests.support import TINY, histories, make_frame
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from duet_core import Checkpoint, import_checkpoint, train
-from duet_core.training import teaching
+from duet_core.training import distillation as teaching
 from duet_export import ConfigError, ParityError, compress, evaluate, export_onnx
 from duet_export.workflows import compress as workflow
 from tests.support import case_folder, make_frame

@@ -1,0 +1,64 @@
+"""Naive forecasts, which any model should beat."""
+
+import logging
+
+import numpy as np
+import pandas as pd
+
+from duet_core.data.arrays import Floats
+from duet_core.data.windows import Windows
+from duet_core.errors import ConfigError
+from duet_core.tables.grid.table import Table
+
+log = logging.getLogger(__name__)
+
+
+def naive(batch: Windows, period: int) -> Floats:
+    """The last `period` rows, repeated. They may reach back past the model's lookback."""
+    steps = np.arange(batch.horizon) % period - period
+    repeated: Floats = batch.values[(batch.starts + batch.lookback)[:, None] + steps]
+    return repeated
+
+
+def naive_periods(table: Table, windows: Windows, season: int | None = None) -> dict[str, int]:
+    """Each baseline that every window has the rows for, and its period."""
+    if season is not None and season < 1:
+        raise ConfigError(f"--season must be at least 1, got {season}")
+    periods, own = {"last_value": 1}, table.axis.season
+    wanted = {"seasonal_naive": season or own}
+    if own and table.axis.unit == "time" and season != 7 * own:
+        wanted["weekly_naive"] = 7 * own
+    for name, period in wanted.items():
+        if period is None:
+            log.info(
+                "no seasonal baseline: the frequency has no obvious season; give one with --season"
+            )
+        elif _reaches_back(table, windows, period):
+            periods[name] = period
+        else:
+            kind = name.removesuffix("_naive")
+            log.info("no %s baseline: some windows lack %d complete rows before them", kind, period)
+    return periods
+
+
+def _reaches_back(table: Table, windows: Windows, period: int) -> bool:
+    starts = windows.starts + windows.lookback - period
+    inside = starts >= table.bounds[table.entity_of_row[windows.starts]]
+    return bool(inside.all() and not table.touch_gaps(starts, period).any())
+
+
+def naive_errors(table: Table, windows: Windows, period: int) -> Floats:
+    """MASE's scale, `[entities, channels]`: the naive MAE before each entity's first forecast.
+
+    NaN where that is zero or cannot be measured.
+    """
+    entity, entities = table.entity_of_row, len(table.first_ticks)
+    first_origin = np.full(entities, len(entity))
+    np.minimum.at(first_origin, entity[windows.starts], windows.starts + windows.lookback)
+    rows = np.arange(len(entity))
+    rows = rows[(rows < first_origin[entity]) & (rows - period >= table.bounds[entity])]
+    changes = np.abs(table.values[rows] - table.values[rows - period])
+    if table.observed is not None:
+        changes[~(table.observed[rows] & table.observed[rows - period])] = np.nan
+    means = pd.DataFrame(changes).groupby(entity[rows]).mean().reindex(range(entities)).to_numpy()
+    return np.where(means > 0, means, np.nan)

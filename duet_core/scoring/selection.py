@@ -1,0 +1,133 @@
+"""Which windows of a table to score."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from duet_core.data.schema import Schema
+from duet_core.data.splits import Part, Shares
+from duet_core.data.windows import Windows
+from duet_core.errors import ConfigError, DataError
+from duet_core.reports import Report
+from duet_core.scoring.leakage import at_or_before, rows_from
+from duet_core.tables.files.sources import Source
+from duet_core.tables.grid.table import Table
+from duet_core.tables.options import TableOptions
+from duet_core.tables.reader import read_table
+from duet_core.tables.windowing import windows_in, windows_over
+from duet_core.training.dataset import check_rows
+from duet_export.formats.metadata import Metadata
+from duet_export.runtime.frames import reported_channels
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    part: Part = "test"
+    split: Shares | None = None
+    rows: int | None = None
+    target: Sequence[str] | None = None
+    from_time: object = None
+
+    def __post_init__(self) -> None:
+        if self.part not in get_args(Part):
+            raise ConfigError(f"part must be one of {get_args(Part)}, got {self.part!r}")
+        if self.from_time is not None and (
+            self.part not in ("test", "all") or self.split or self.rows
+        ):
+            raise ConfigError(
+                "--from scores to the table's end, so it takes no --part, --split or --rows"
+            )
+        if self.part == "all" and (self.split is not None or self.rows is not None):
+            raise ConfigError("--part all scores the whole table, so it takes no --split or --rows")
+
+
+@dataclass(frozen=True)
+class Selection:
+    table: Table
+    windows: Windows
+    channels: list[int]
+    part: Part
+
+    @property
+    def names(self) -> list[str]:
+        return [self.table.channels[channel] for channel in self.channels]
+
+    @property
+    def period(self) -> list[str]:
+        """The first and the last time that is forecast."""
+        axis, windows = self.table.axis, self.windows
+        origins = self.table.ticks[windows.starts + windows.lookback]
+        last = int(origins.max()) + (windows.horizon - 1) * axis.step
+        return [axis.describe(int(origins.min())), axis.describe(last)]
+
+
+def select(
+    metadata: Metadata, data: Source, options: TableOptions | None, scope: Scope
+) -> Selection:
+    schema, part = metadata.table, scope.part
+    lookback, horizon = metadata.model.lookback, metadata.model.horizon
+    split = schema.split.changed(scope.split, scope.rows)
+    table = read_table(data, options, schema)
+    check_rows(table, scope.rows)
+    channels = reported_channels(table, schema, scope.target)
+    if scope.from_time is not None:
+        windows = windows_over(table, lookback, horizon, rows_from(table, scope.from_time), "all")
+        if not len(windows):
+            raise DataError(
+                f"no window of {horizon} steps after {lookback} earlier ones lies from "
+                f"{scope.from_time} on; the table ends at "
+                + table.axis.describe(table.last_ticks.max())
+            )
+        return Selection(table, windows, channels, "all")
+    if scope.rows is None and part != "all" and split.rows not in (None, table.steps):
+        used = min(split.rows or 0, table.steps)
+        log.info(
+            "the model recorded --rows %d; splitting %d of %d rows", split.rows, used, table.steps
+        )
+    windows = windows_in(table, lookback, horizon, split, part)
+    if not len(windows):
+        start, stop = split.bounds(table.steps, part)
+        raise DataError(
+            f"the {part} part has {stop - start:,} rows after {start:,} earlier ones, and a window "
+            f"needs {horizon} after {lookback}. Give more rows or another --split, or score the "
+            "whole table with --part all"
+        )
+    return Selection(table, windows, channels, part)
+
+
+class Seen(Report, frozen=True):
+    """How many scored windows begin in rows that the model has seen."""
+
+    training_end: str
+    validation_end: str
+    windows: int
+    training_windows: int  # those of them that begin by the end of training
+
+
+def count_seen(selection: Selection, schema: Schema) -> Seen | None:
+    table, windows = selection.table, selection.windows
+    if schema.refit and selection.part != "all":
+        log.warning(
+            "this model was refitted on all its rows; score the .before-refit model beside it"
+        )
+    if not (schema.training_end and schema.validation_end and table.axis.frequency):
+        return None
+    origins = table.ticks[windows.starts + windows.lookback]
+    trained, validated = (
+        at_or_before(table, origins, end) for end in (schema.training_end, schema.validation_end)
+    )
+    seen = Seen(
+        schema.training_end,
+        schema.validation_end,
+        int((trained | validated).sum()),
+        int(trained.sum()),
+    )
+    if seen.windows and selection.part in ("test", "all"):
+        log.warning(
+            "%s of %s scored windows lie in rows that the model has seen, so the scores flatter it",
+            *(f"{seen.windows:,}", f"{len(windows):,}"),
+        )
+    return seen

@@ -1,0 +1,1 @@
+"""The third stage of reading finds the time, the entities, the channels and the covariates."""

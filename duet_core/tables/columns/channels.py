@@ -1,0 +1,109 @@
+"""Which of a table's columns, or of a long table's series, are its channels."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from duet_core.config import MAX_CHANNELS
+from duet_core.data.arrays import Floats, Integers
+from duet_core.data.names import locate, loose
+from duet_core.errors import DataError, listing
+from duet_core.tables.context import Declared
+from duet_core.tables.values.cells import Column
+from duet_core.tables.values.numbers import holds_words
+
+log = logging.getLogger(__name__)
+
+_FEWEST_COUNTED = 10  # rows; a shorter run of whole numbers may be chance
+
+
+def choose_channels(
+    present: Sequence[str], declared: Declared
+) -> tuple[list[int], tuple[str, ...]]:
+    """Their places in `present`, and their names."""
+    options, schema = declared.options, declared.schema
+    excluded = {loose(name) for name in options.exclude or ()}
+    if schema and schema.named:
+        known = {loose(name) for name in declared.known}
+        asked = {loose(name) for name in options.columns or ()} - known
+        if asked and asked != {*map(loose, schema.channels)}:
+            raise DataError(
+                f"the model reads exactly {listing(schema.channels)}, so --columns cannot choose "
+                "others. To report only some of them, use --target"
+            )
+        if needed := [name for name in schema.channels if excluded and loose(name) in excluded]:
+            raise DataError(
+                f"the model reads {listing(needed)}, so --exclude cannot leave that out. To report "
+                "only some channels, use --target"
+            )
+        return locate(schema.channels, present, "channel"), schema.channels
+
+    picked = locate(options.columns, present, "channel") if options.columns else range(len(present))
+    others = excluded | {loose(name) for name in declared.known}
+    places = [index for index in picked if loose(present[index]) not in others]
+    names = tuple(present[index] for index in places)
+    _check_names(names)
+    if schema:
+        if len(names) != len(schema.channels):
+            raise DataError(
+                f"the model has {len(schema.channels)} unnamed channels and the table has "
+                f"{len(names)} ({listing(names)}). Choose them, in order, with --columns"
+            )
+        log.warning("the model has no channel names; took %s in that order", listing(names))
+    return places, names
+
+
+def _check_names(names: tuple[str, ...]) -> None:
+    if not names:
+        raise DataError("the table has no column of values to forecast, besides its time and id")
+    if len(names) > MAX_CHANNELS:
+        raise DataError(f"the table has {len(names):,} channels; the limit is {MAX_CHANNELS:,}")
+    if "" in names:
+        raise DataError("a column of values has no name. Name it, or choose others with --columns")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"more than one column is named {listing(repeated)}; rename them")
+
+
+def without_constant_text(
+    columns: list[Column], entity: Integers, declared: Declared
+) -> list[Column]:
+    """Leave out text that never changes within an entity, such as a currency."""
+    options = declared.options
+    named = {
+        loose(n) for n in (*(options.columns or ()), *(options.exclude or ()), *declared.known)
+    }
+
+    def is_constant(column: Column) -> bool:
+        if column.key in named or column.is_numeric or len(set(column.sample)) > entity.max() + 1:
+            return False
+        varies = column.text.where(column.text != "").groupby(entity).nunique().max() > 1
+        one_row_each = len(entity) == entity.max() + 1
+        return not varies and not one_row_each and holds_words(column, options)
+
+    constant = [is_constant(column) for column in columns]
+    if any(constant):
+        names = [column.name for column, gone in zip(columns, constant, strict=True) if gone]
+        log.warning("left out %s, whose text never changes", listing(names))
+    return [column for column, gone in zip(columns, constant, strict=True) if not gone]
+
+
+def row_counters(values: Floats, entity: Integers) -> list[int]:
+    """The columns that only count rows, in the whole table or in each entity."""
+    if len(values) < _FEWEST_COUNTED:
+        return []
+    sizes, found = np.bincount(entity), []
+    for index in np.flatnonzero((values[:_FEWEST_COUNTED] % 1 == 0).all(0)).tolist():
+        column = values[:, index]
+        if (column % 1 != 0).any():
+            continue
+        by_entity = pd.Series(column).groupby(entity).agg(["min", "max", "nunique"])
+        each_counts = (by_entity["nunique"] == sizes) & (
+            by_entity["max"] - by_entity["min"] + 1 == sizes
+        )
+        all_count = np.ptp(column) + 1 == len(column) == len(np.unique(column))
+        if all_count or (each_counts.all() and sizes.max() >= _FEWEST_COUNTED):
+            found.append(index)
+    return found

@@ -1,0 +1,186 @@
+"""Which columns hold the time, which the id, and which the values."""
+
+import csv
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+import numpy as np
+import pandas as pd
+
+from duet_core.data.names import locate, loose
+from duet_core.tables.context import Declared
+from duet_core.tables.options import TIME_WORDS
+from duet_core.tables.values.cells import Cells, Column
+from duet_core.tables.values.dates import TIME_NAMES, holds_clock, holds_dates, to_timestamps
+
+log = logging.getLogger(__name__)
+
+_CALENDAR = ("month", "day", "hour", "minute")
+_HOUR_NAMES = (
+    "hour",
+    "hr",
+    "he",
+    "hour ending",
+    "hourending",
+    "hour of day",
+    "heure",
+    "hora",
+    "stunde",
+)
+_LONG_FORMS: tuple[tuple[str, str], ...] = (("cols", "data"), ("unique id", "y"))  # TFB, Nixtla
+_UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?|index|index level 0")
+
+
+@dataclass(frozen=True)
+class TimeColumns:
+    main: Column
+    clock: Column | None = None  # a time of day as text, kept apart from its date
+    parts: dict[str, Column] = field(default_factory=dict)  # month, day, hour or minute, as numbers
+
+    @property
+    def all(self) -> list[Column]:
+        return [self.main, *filter(None, [self.clock]), *self.parts.values()]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A long table has `series` and `value`."""
+
+    time: TimeColumns | None
+    ids: list[Column]
+    series: Column | None
+    value: Column | None
+    rest: list[Column]
+
+    def among(self, new: list[Column], old: list[Column]) -> "Layout":
+        """The same layout over `new`, the `old` columns with fewer rows."""
+        twin = {id(before): after for before, after in zip(old, new, strict=True)}
+        time = self.time
+        if time is not None:
+            parts = {name: twin[id(column)] for name, column in time.parts.items()}
+            time = TimeColumns(twin[id(time.main)], twin.get(id(time.clock)), parts)
+        ids, rest = ([twin[id(column)] for column in group] for group in (self.ids, self.rest))
+        return Layout(time, ids, twin.get(id(self.series)), twin.get(id(self.value)), rest)
+
+
+def find_layout(cells: Cells, declared: Declared) -> Layout:
+    options, schema = declared.options, declared.schema
+    ids = id_columns(cells, declared)
+    series, value = _long_form(cells, declared, ids)
+    channels = schema.channels if schema and schema.named else options.columns or ()
+    kept = {loose(name) for name in (*channels, *declared.known)}
+    spoken_for = kept | {loose(name) for name in options.exclude or ()}
+
+    free = without(cells.columns, [*ids, series, value])
+    candidates = [column for column in free if column.key not in spoken_for]
+    main = _named(cells, options.time_column) or _find_time(candidates, declared)
+    time = None
+    if main is not None:
+        time = _time_columns(main, without(candidates, [main]), [*ids, *filter(None, [series])])
+        free = without(free, time.all)
+    rest = [column for column in free if column.key in kept or not is_filler(column)]
+    return Layout(time, ids, series, value, rest)
+
+
+def without(columns: Sequence[Column], taken: Sequence[Column | None]) -> list[Column]:
+    gone = {id(column) for column in taken}
+    return [column for column in columns if id(column) not in gone]
+
+
+def _named(cells: Cells, name: str | None) -> Column | None:
+    return None if name is None else cells.columns[locate([name], cells.names)[0]]
+
+
+def _present(cells: Cells, name: str | None) -> Column | None:
+    key = loose(name) if name else None
+    return next((column for column in cells.columns if column.key == key), None)
+
+
+def id_columns(cells: Cells, declared: Declared) -> list[Column]:
+    given = declared.options.id_column
+    if isinstance(given, str):  # a column whose own name has the comma wins
+        given = (
+            [given] if _present(cells, given) else next(csv.reader([given], skipinitialspace=True))
+        )
+    if given:
+        return [cells.columns[index] for index in locate(given, cells.names)]
+    remembered = declared.schema.ids if declared.schema else ()
+    return list(filter(None, (_present(cells, name) for name in remembered)))
+
+
+def _long_form(
+    cells: Cells, declared: Declared, ids: list[Column]
+) -> tuple[Column | None, Column | None]:
+    options, schema = declared.options, declared.schema
+    if options.series_column is not None:
+        return _named(cells, options.series_column), _named(cells, options.value_column)
+    remembered = [(schema.series_column, schema.value_column)] if schema else []
+    for series_name, value_name in [*remembered, *_LONG_FORMS]:
+        series, value = _present(cells, series_name), _present(cells, value_name)
+        if series and value:
+            return (series, value) if without([series], ids) else (None, None)
+    return None, None
+
+
+def _find_time(candidates: list[Column], declared: Declared) -> Column | None:
+    remembered = declared.schema.time_column if declared.schema else None
+    for column in candidates:
+        if remembered and column.key == loose(remembered):
+            return column
+    likely = sorted(candidates, key=lambda column: column.key not in TIME_NAMES)
+    form = declared.given.time_format
+    for column in likely:
+        if holds_dates(column) or (
+            form and form not in TIME_WORDS and _fits(column, declared, form)
+        ):
+            return column
+    return next((one for name in TIME_NAMES for one in candidates if one.key == name), None)
+
+
+def _fits(column: Column, declared: Declared, form: str) -> bool:
+    first = column.take(np.arange(min(len(column.lines), 1)), column.lines[:1])
+    return not to_timestamps(first, declared.options, form).hasnans
+
+
+def _time_columns(main: Column, others: list[Column], labels: list[Column]) -> TimeColumns:
+    by_key = {column.key: column for column in others}
+    if main.key == "year" and "month" in by_key:
+        return TimeColumns(
+            main, parts={p: by_key[p] for p in takewhile(by_key.__contains__, _CALENDAR)}
+        )
+    clock = next(filter(holds_clock, others), None)
+    hour = next((by_key[name] for name in _HOUR_NAMES if name in by_key), None)
+    if hour is None and "hours" in by_key and by_key["hours"].text.nunique() in (24, 25):
+        hour = by_key["hours"]  # with other values, it is more likely an amount
+    if clock is not None or hour is None or not _needs_hours(main, labels):
+        return TimeColumns(main, clock)
+    minute = {"minute": by_key["minute"]} if "minute" in by_key else {}
+    return TimeColumns(main, parts={"hour": hour} | minute)
+
+
+def _needs_hours(dates: Column, labels: list[Column]) -> bool:
+    """Whether these are bare dates, most of which a series has more than once."""
+    if dates.text.str.contains(r"[1-9]\d?:|:0?[1-9]").any():
+        return False
+    keys = pd.DataFrame({index: column.text for index, column in enumerate([dates, *labels])})
+    return bool(keys.duplicated().mean() >= 0.4)
+
+
+def is_filler(column: Column) -> bool:
+    """Whether the column is a saved index, or an empty one from a trailing delimiter."""
+    if not _UNNAMED.fullmatch(column.key):
+        return False
+    text = column.text
+    if (text == "").all():
+        return True
+    if not text.str.fullmatch(r"\d*").all():
+        return False
+    # "Index" can also be a price index, so that name must count rows as well.
+    steps = np.diff(text[text != ""].astype(float))
+    if column.key == "index" and not (np.abs(steps) == 1).all():
+        return False
+    log.info("left out the saved row index (column %r)", column.name)
+    return True

@@ -1,0 +1,248 @@
+"""A source's rows with their meaning: entity, time and values. They lie on no grid yet."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from duet_core.data.arrays import Booleans, Floats, Integers
+from duet_core.data.features import Feature, from_columns
+from duet_core.data.names import locate, loose
+from duet_core.errors import DataError, listing
+from duet_core.tables.columns.channels import choose_channels, row_counters, without_constant_text
+from duet_core.tables.columns.covariates import category_indices, discover
+from duet_core.tables.columns.entities import Entities, number_entities, number_series
+from duet_core.tables.columns.layout import Layout, find_layout
+from duet_core.tables.columns.melt import turn_if_across
+from duet_core.tables.columns.timecolumn import Times, read_times
+from duet_core.tables.context import Declared
+from duet_core.tables.files.sources import Source, read_cells
+from duet_core.tables.values.cells import Cells, Column
+from duet_core.tables.values.numbers import to_numbers
+from duet_core.tables.values.zones import in_zone
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The columns are the channels, then the known ones. A long table has one cell a row."""
+
+    values: Floats  # [rows, columns], or [rows, 1] beside `column`
+    column: Integers | None
+    entity: Integers
+    lines: "pd.Index[Any]"
+    channels: tuple[str, ...]
+    known: tuple[Feature, ...]
+    times: Times | None = None
+    entities: Entities | None = None
+    time_source: Column | None = None  # under the name to give back
+    typed: bool = False  # whether the source's cells have types of their own
+
+    @property
+    def width(self) -> int:
+        return len(self.channels) + len(self.known)
+
+    @property
+    def series(self) -> Integers:
+        """Labels the rows that should each have a time of their own."""
+        return self.entity if self.column is None else self.entity * self.width + self.column
+
+    @property
+    def has_value(self) -> Booleans:
+        """Which rows hold a value of some channel."""
+        if self.column is None:
+            return np.asarray(~np.isnan(self.values[:, : len(self.channels)]).all(1))
+        return np.asarray((self.column < len(self.channels)) & ~np.isnan(self.values[:, 0]))
+
+    def take(self, which: Booleans | Integers) -> "Rows":
+        return replace(
+            self,
+            values=self.values[which],
+            column=None if self.column is None else self.column[which],
+            entity=self.entity[which],
+            lines=self.lines[which],
+            times=None if self.times is None else self.times[which],
+        )
+
+
+def read_rows(source: Source, declared: Declared, with_channels: bool = True) -> Rows:
+    cells = read_cells(source, declared)
+    cells, declared = turn_if_across(_without_blank_rows(cells, at_the_ends=True), declared)
+    layout = find_layout(cells, declared)
+    # Without times, a blank row between others may be a missing step: keep it as a gap.
+    if layout.time or layout.ids or layout.series:
+        fewer = _without_blank_rows(cells, at_the_ends=False)
+        if fewer is not cells:
+            cells, layout = fewer, layout.among(fewer.columns, cells.columns)
+    if not len(cells.lines):
+        raise DataError("the table has no rows of data")
+
+    typed, schema = cells.delimiter is None, declared.schema
+    entity: Integers = np.zeros(len(cells.lines), np.int64)
+    entities = None
+    if layout.ids:
+        names = [_spelling(one.name, schema.ids if schema else (), "id") for one in layout.ids]
+        entity, entities = number_entities(layout.ids, names, typed)
+    if schema is None:
+        layout = _for_training(cells, layout, entity, declared)
+    if layout.series is None:
+        rows, source_row = _wide(cells, layout, entity, declared, with_channels), None
+    else:
+        rows, source_row = _long(cells, layout, entity, declared, with_channels)
+    rows = replace(rows, entities=entities, typed=typed)
+    return _with_times(rows, source_row, layout, declared, cells.delimiter)
+
+
+def _without_blank_rows(cells: Cells, at_the_ends: bool) -> Cells:
+    if cells.delimiter is None:
+        return cells
+    blank = np.ones(len(cells.lines), bool)
+    for column in cells.columns:
+        blank &= (column.text == "").to_numpy(bool)
+        if not blank.any():
+            return cells
+    if at_the_ends:
+        blank = np.logical_and.accumulate(blank) | np.logical_and.accumulate(blank[::-1])[::-1]
+    return cells.take(~blank) if blank.any() else cells
+
+
+def _spelling(name: str, remembered: tuple[str | None, ...], unnamed: str) -> str:
+    alike = (one for one in remembered if one and loose(name) in (loose(one), ""))
+    return next(alike, name or unnamed)
+
+
+def _for_training(cells: Cells, layout: Layout, entity: Integers, declared: Declared) -> Layout:
+    """A model finds its columns by name. A first reading has to account for every one."""
+    options = declared.options
+    if options.exclude:  # a mistyped name would leave its column in
+        labels = [] if layout.series is None else layout.series.text.unique().tolist()
+        locate(options.exclude, [*cells.names, *labels])
+    rest = layout.rest if options.columns else without_constant_text(layout.rest, entity, declared)
+    named = {loose(name) for name in (*(options.exclude or ()), *declared.known)}
+    if layout.series and (unread := [one.name for one in rest if one.key not in named]):
+        raise DataError(
+            f"this long table has a further column, {unread[0]!r}. Leave it out with --exclude, "
+            f"name it with --known, or read the table as a panel with --id-column "
+            f"{layout.series.name!r}"
+        )
+    return replace(layout, rest=rest)
+
+
+def _features(columns: list[Column], declared: Declared) -> tuple[Feature, ...]:
+    if declared.schema is None:
+        return tuple(discover(column, declared.options) for column in columns)
+    return tuple(from_columns(declared.schema.known))
+
+
+def _read_values(
+    columns: list[Column], features: tuple[Feature, ...], declared: Declared, delimiter: str | None
+) -> Floats:
+    """The last columns are those of the `features`."""
+    first_known, options = len(columns) - len(features), declared.options
+    categories = {at: one for at, one in enumerate(features, first_known) if one.kind == "category"}
+    if not categories:
+        return to_numbers(columns, options, delimiter)
+    values = np.empty((len(columns[0].lines), len(columns)))
+    if numbers := [index for index in range(len(columns)) if index not in categories]:
+        values[:, numbers] = to_numbers([columns[index] for index in numbers], options, delimiter)
+    for index, feature in categories.items():
+        values[:, index] = category_indices(columns[index], feature, options)
+    return values
+
+
+def _wide(
+    cells: Cells, layout: Layout, entity: Integers, declared: Declared, with_channels: bool
+) -> Rows:
+    present = [column.name for column in layout.rest]
+    known = [layout.rest[index] for index in locate(declared.known, present, "known column")]
+    places, channels = choose_channels(present, declared) if with_channels else ([], ())
+    features = _features(known, declared)
+    columns = [layout.rest[index] for index in places]
+    values = _read_values([*columns, *known], features, declared, cells.delimiter)
+    if declared.schema is None and not declared.options.columns:
+        counters = row_counters(values[:, : len(channels)], entity)
+        if counters and len(counters) < len(channels):
+            names = [channels[index] for index in counters]
+            log.warning("left out %s, which only counts rows; --columns keeps it", listing(names))
+            channels = tuple(name for name in channels if name not in names)
+            values = np.delete(values, counters, axis=1)
+    return Rows(values, None, entity, cells.lines, channels, features)
+
+
+def _long(
+    cells: Cells, layout: Layout, entity: Integers, declared: Declared, with_channels: bool
+) -> tuple[Rows, Integers]:
+    """Also each cell's row in the source. A known value is a series, or has a column of its own."""
+    assert layout.series is not None
+    assert layout.value is not None
+    series, labels = number_series(layout.series)
+    places, channels = choose_channels(labels, declared) if with_channels else ([], ())
+    known_at = locate(declared.known, [*labels, *(one.name for one in layout.rest)], "known column")
+    column_of = np.full(len(labels) + len(layout.rest), -1)
+    column_of[[*places, *known_at]] = np.arange(len(places) + len(known_at))
+
+    used = np.flatnonzero(column_of[series] >= 0)
+    value = layout.value.take(used, cells.lines[used])
+    parts = [(used, column_of[series[used]], _read_values([value], (), declared, cells.delimiter))]
+    sources = [
+        layout.rest[at - len(labels)] if at >= len(labels) else replace(value, name=labels[at])
+        for at in known_at
+    ]
+    features = _features(sources, declared)
+    every_row = np.arange(len(series))
+    for at, source, feature in zip(known_at, sources, features, strict=True):
+        if at >= len(labels):
+            cells_of = _read_values([source], (feature,), declared, cells.delimiter)
+            parts.append((every_row, np.full(len(series), column_of[at]), cells_of))
+    source_row, column, values = (np.concatenate(one) for one in zip(*parts, strict=True))
+    rows = Rows(values, column, entity[source_row], cells.lines[source_row], channels, features)
+    return rows, source_row
+
+
+def _with_times(
+    rows: Rows,
+    source_row: Integers | None,
+    layout: Layout,
+    declared: Declared,
+    delimiter: str | None,
+) -> Rows:
+    if layout.time is None:
+        return rows
+    options, schema = declared.options, declared.schema
+    name = _spelling(layout.time.main.name, (schema.time_column,) if schema else (), "time")
+    rows = replace(rows, time_source=replace(layout.time.main, name=name))
+    try:
+        times = read_times(layout.time, declared, delimiter)
+    except DataError:
+        if not options.ignore_time:
+            raise
+        log.warning("the times cannot be read, so the first row is taken to be the oldest")
+        return rows
+    if options.timezone and isinstance(times, pd.DatetimeIndex):
+        return _localised(rows, times, source_row, layout, options.timezone)
+    return replace(rows, times=times if source_row is None else times[source_row])
+
+
+def _localised(
+    rows: Rows, times: pd.DatetimeIndex, source_row: Integers | None, layout: Layout, zone: str
+) -> Rows:
+    labels = [*layout.ids, *filter(None, [layout.series])]
+    series = rows.entity
+    if source_row is not None:
+        series = number_entities(labels, [one.name for one in labels], typed=True)[0]
+    local = in_zone(times, zone, series)
+    if source_row is not None:
+        local, times = local[source_row], times[source_row]
+    rows, skipped = replace(rows, times=local), np.asarray(local.isna())
+    if not skipped.any():
+        return rows
+    if (held := skipped & ~np.isnan(rows.values).all(1)).any():
+        raise DataError(
+            f"{times[held][0]} does not exist in {zone}, whose clocks skip it. If these times "
+            "ignore daylight saving, leave out --timezone"
+        )
+    log.warning("left out the empty row at %s, which %s skips", times[skipped][0], zone)
+    return rows.take(~skipped)

@@ -1,0 +1,1 @@
+"""The first stage of reading turns a file or a frame into named columns of cells."""

@@ -1,0 +1,115 @@
+"""Delimited text to columns of text."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+
+import pandas as pd
+
+from duet_core.data.names import tidy
+from duet_core.errors import DataError
+from duet_core.tables.context import Declared
+from duet_core.tables.files.header import Row, check_width, find_header
+from duet_core.tables.values.cells import Cells, Column
+
+_DELIMITERS = "\t;|"  # before a comma, which also stands inside numbers
+_SAMPLE_ROWS = 100
+
+
+def decode(content: bytes, encoding: str | None) -> str:
+    try:
+        text = io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8").read()
+    except LookupError as error:
+        raise DataError(f"unknown encoding {encoding!r}") from error
+    except UnicodeError as error:
+        raise DataError(
+            f"the table is not {encoding or 'UTF-8'} text ({error}). Name its encoding with "
+            "--encoding, such as cp1252 or utf-16. Compressed input needs a path that ends in .gz"
+        ) from error
+    if "\0" in text:
+        raise DataError("the table holds NUL bytes. If it is UTF-16, pass --encoding utf-16-le")
+    return text.lstrip("\ufeff").rstrip("\x1a")
+
+
+def read_delimited(text: str, delimiter: str | None, declared: Declared) -> Cells:
+    delimiter = delimiter or _find_delimiter(text)
+    rows = _sample(text, delimiter, declared.options.header_row or 1)
+    if not rows:
+        raise DataError("the table is empty")
+    header = find_header(rows, declared.options)
+    check_width(header, rows, declared)
+    names, width = header.names, max(len(row.cells) for row in rows)
+
+    stream = io.StringIO(text)
+    for _ in range(header.last_line):
+        stream.readline()
+    first = header.last_line + 1
+    try:
+        frame = pd.read_csv(
+            io.BytesIO(stream.read().encode()),
+            sep=delimiter,
+            header=None,
+            names=range(width + 1),  # a spare column shows up rows that are too long
+            dtype="string[pyarrow]",
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except pd.errors.ParserError as error:
+        reason = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + first - 1), str(error))
+        raise DataError(f"the table is malformed: {reason.rpartition(': ')[2].strip()}") from error
+    lines = pd.RangeIndex(first, first + len(frame), name="line")
+
+    for spare in frame.columns[len(names) :]:
+        if (used := frame[spare].str.strip() != "").any():
+            raise DataError(
+                f"line {lines[int(used.argmax())]} has more cells than the {len(names)} names on "
+                f"line {header.line}. Cells are split at {delimiter!r}: quote any that contain "
+                "it, or set --delimiter or --header-row"
+            )
+    columns = [Column(tidy(name), frame[index], lines) for index, name in enumerate(names)]
+    return Cells(columns, lines, delimiter)
+
+
+def _sample(text: str, delimiter: str, first_line: int = 1) -> list[Row]:
+    """The first rows that are not blank."""
+    raw = list(itertools.islice(io.StringIO(text[: 2**24]), first_line - 1, first_line + 10_000))
+    reader = csv.reader(raw, delimiter=delimiter, skipinitialspace=True)
+    rows: list[Row] = []
+    line = first_line
+    try:
+        for cells in reader:
+            last_line = first_line + reader.line_num - 1
+            if any(cell.strip() for cell in cells):
+                quoted = raw[line - first_line].startswith('"')
+                rows.append(Row(line, last_line, [cell.strip() for cell in cells], quoted))
+            line = last_line + 1
+            if len(rows) == _SAMPLE_ROWS:
+                break
+    except csv.Error as error:
+        if not rows:
+            return []
+        raise DataError(f"line {line} is malformed, perhaps by an open quote: {error}") from error
+    return rows
+
+
+def _find_delimiter(text: str) -> str:
+    for delimiter in _DELIMITERS:
+        if delimiter not in text[: 2**16]:
+            continue
+        rows = _sample(text, delimiter)
+        split = [row for row in rows if len(row.cells) > 1]
+        if 2 * len(split) > len(rows) and not _only_inside_cells(text, split[0].line):
+            return delimiter
+    return ","
+
+
+def _only_inside_cells(text: str, first_line: int) -> bool:
+    """Whether commas split the first line that has another delimiter just like the line above."""
+    rows = _sample(text, ",")
+    usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    widths = {row.line: len(row.cells) for row in rows}
+    later = [width for line, width in widths.items() if line >= first_line - 1]
+    return usual > 1 and first_line - 1 in widths and set(later) == {usual}

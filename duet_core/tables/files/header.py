@@ -1,0 +1,180 @@
+"""Which of a text file's first lines holds the names, and where its data begins."""
+
+import logging
+import re
+from collections import Counter
+from itertools import pairwise
+from typing import NamedTuple
+
+from duet_core.config import MAX_CHANNELS
+from duet_core.data.names import loose
+from duet_core.errors import DataError
+from duet_core.tables.context import Declared
+from duet_core.tables.options import TableOptions
+from duet_core.tables.values.dates import TIME_NAMES, looks_like_date
+from duet_core.tables.values.numbers import is_missing, looks_like_number
+
+log = logging.getLogger(__name__)
+
+_NUMERIC = re.compile(r"[-+\u2212]?[.,]?\d[\d\s.,:/'+\-eETZ]*")  # a number or a numeric date
+_LONGEST_PREAMBLE = 30  # rows
+_MOST_UNDER_THE_NAMES = 4  # rows of units and the like
+
+
+class Row(NamedTuple):
+    line: int
+    last_line: int  # a quoted cell can hold a line break
+    cells: list[str]
+    quoted: bool  # whether it starts with a quote
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+    @property
+    def values(self) -> int:
+        return sum(map(_is_value, self.cells))
+
+
+class Header(NamedTuple):
+    names: list[str]
+    line: int
+    last_line: int  # the data starts below it
+
+
+def _is_value(cell: str) -> bool:
+    return bool(_NUMERIC.fullmatch(cell)) or looks_like_number(cell)
+
+
+def find_header(rows: list[Row], options: TableOptions) -> Header:
+    start = 0 if options.header_row else _first_names(rows)
+    block = [rows[start], *_descriptions(rows[start + 1 :], options)]
+    body = rows[start + len(block) :]
+    chosen = block[0] if options.header_row else _names_among(block)
+    names = list(chosen.cells)
+    if len(block) > 1:
+        log.info(
+            "took the names from line %d, and the data from line %d on; --header-row names another",
+            *(chosen.line, block[-1].last_line + 1),
+        )
+        if block[-1].filled == 1 and block[-1].cells[0]:  # the name of a saved index, on its own
+            names[0] = block[-1].cells[0]
+    if _has_row_names(names, body):
+        names.insert(0, "")
+    return Header(names, chosen.line, block[-1].last_line)
+
+
+def _first_names(rows: list[Row]) -> int:
+    """Where the names start. Titles are narrower than the table, or mostly empty."""
+    typical = Counter(row.filled for row in rows[len(rows) // 2 :]).most_common(1)[0][0]
+
+    def is_wide(index: int) -> bool:
+        # A saved index has no name: its cell in the header is empty, or not even there.
+        cells = rows[index].cells
+        unnamed = cells[0] == "" or _has_row_names(cells, rows[index + 1 :])
+        return rows[index].filled + unnamed >= typical
+
+    wide = [index for index in range(_after_preamble(rows), len(rows)) if is_wide(index)]
+    chosen = wide[0]
+    for below in wide[1:_LONGEST_PREAMBLE]:
+        # A caption ("Exported,2024-01-31"), or any title over a single column, is as wide as
+        # the table. Only words below it can be the names.
+        is_words = not rows[below].values and not is_missing(rows[below].cells[-1])
+        if not is_words or not (rows[chosen].values or typical == 1):
+            break
+        chosen = below
+
+    names = [name for name in rows[chosen].cells if name]
+    numbered = names == [str(number) for number in range(len(names))]
+    if rows[chosen].values == len(names) and not numbered and not _words_below(rows, chosen):
+        line = rows[chosen].line
+        raise DataError(
+            f"line {line} holds values, not column names. Add a line of names above it or, if "
+            f"these are the names, pass --header-row {line}"
+        )
+    return chosen
+
+
+def _words_below(rows: list[Row], index: int) -> bool:
+    """Whether an empty corner stands over labels, as where the times run across."""
+    below = [row.cells[0] for row in rows[index + 1 :]]
+    is_label = (cell and not _is_value(cell) and not looks_like_date(cell) for cell in below)
+    return rows[index].cells[0] == "" and bool(below) and all(is_label)
+
+
+def _after_preamble(rows: list[Row]) -> int:
+    """The first row past any # comments, and past any small table that a blank line ends."""
+    start = 0
+    for index, (above, row) in enumerate(pairwise(rows[:_LONGEST_PREAMBLE]), 1):
+        is_names = not row.values and not any(is_missing(cell) for cell in row.cells[1:])
+        is_comment = above.cells[0].startswith("#") and not _names_a_time(above)
+        after_comment = is_comment and index == start + 1
+        if after_comment and (is_names or row.cells[0].startswith("#")):
+            start = index
+        is_new_table = row.line > above.last_line + 1 and row.cells != rows[start].cells
+        spans_the_data = row.filled > 1 and len(row.cells) == len(rows[-1].cells)
+        if is_new_table and is_names and spans_the_data and 2 * index < len(rows):
+            if any(one.values for one in rows[start:index]):
+                log.info("left out the lines above line %d, which holds the names", row.line)
+            start = index
+    return start
+
+
+def _names_a_time(row: Row) -> bool:
+    return row.filled > 1 and any(loose(cell.lstrip("#")) in TIME_NAMES for cell in row.cells)
+
+
+def _descriptions(below: list[Row], options: TableOptions) -> list[Row]:
+    """The rows under the names that hold words where the data holds values: units and the like."""
+    last = below[-10:]
+    counts = Counter(
+        column
+        for row in last
+        for column, cell in enumerate(row.cells[:50])
+        if _is_value(cell) or looks_like_date(cell)
+    )
+    of_values = sorted(column for column, count in counts.items() if 2 * count > len(last))
+    found: list[Row] = []
+    for row in below[:_MOST_UNDER_THE_NAMES]:
+        cells = [row.cells[column] for column in of_values if column < len(row.cells)]
+        words = [
+            c for c in cells if not (is_missing(c) or c in options.missing_texts or _is_value(c))
+        ]
+        is_data = not words or _is_value(cells[0]) or looks_like_date(cells[0])
+        if is_data or any(_NUMERIC.fullmatch(cell) for cell in cells):
+            break
+        found.append(row)
+    return found
+
+
+def _names_among(block: list[Row]) -> Row:
+    """The first full row that names a time; a logger writes its station's line above that."""
+    full = (row for row in block if row.filled >= block[-1].filled and _names_a_time(row))
+    return next(full, block[0])
+
+
+def _has_row_names(names: list[str], body: list[Row]) -> bool:
+    """Whether each row starts with a name that the header has no cell for, as R writes them."""
+    if len(body) < 2 or any(len(row.cells) != len(names) + 1 or not row.cells[-1] for row in body):
+        return False
+    labels = [row.cells[0] for row in body]
+    first = int(labels[0] == "1")
+    counts_rows = labels == [str(first + number) for number in range(len(body))]
+    are_names = all(row.quoted for row in body) or all(map(looks_like_date, labels))
+    return counts_rows or (are_names and len(set(labels)) == len(labels))
+
+
+def check_width(header: Header, rows: list[Row], declared: Declared) -> None:
+    """Refuse too many channels now, since reading that many columns takes long."""
+    options = declared.options
+    picks_columns = declared.schema or options.columns or options.times_across
+    if len(header.names) <= MAX_CHANNELS or picks_columns:
+        return
+    named = [*(options.exclude or ()), *declared.known, options.time_column or ""]
+    others = {*TIME_NAMES, *map(loose, named)}
+    numbers = sum(
+        looks_like_number(cell) and loose(name) not in others
+        for name, cell in zip(header.names, rows[-1].cells, strict=False)
+    )
+    if numbers > MAX_CHANNELS and options.id_column is None:
+        raise DataError(f"the table has {numbers:,} channels; the limit is {MAX_CHANNELS:,}")

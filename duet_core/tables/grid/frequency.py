@@ -1,0 +1,126 @@
+"""From each row's time to its place on a regular axis, or the reason why it has none."""
+
+import logging
+
+import numpy as np
+import pandas as pd
+
+from duet_core.data.arrays import Integers
+from duet_core.errors import DataError
+from duet_core.tables.columns.rows import Rows
+from duet_core.tables.context import Declared
+from duet_core.tables.grid.resampling import Rule
+from duet_core.tables.grid.timeaxis import DAY, TimeAxis, date_axis, micros, number_axis
+
+log = logging.getLogger(__name__)
+
+_SECONDS = {"W": 604_800, "D": 86_400, "h": 3600, "min": 60, "s": 1}
+_MOST_STRAYS = 3
+_LONG_JUMP = 30  # steps
+
+
+def find_axis(rows: Rows, declared: Declared, rule: Rule | None) -> tuple[TimeAxis, Integers]:
+    """The axis, and each row's tick."""
+    if rows.times is None or declared.options.ignore_time:
+        axis, ticks = TimeAxis(), count_rows(rows)
+    elif isinstance(rows.times, pd.DatetimeIndex):
+        axis = date_axis(rows.times, rows.series, declared.frequency)
+        # Days without rows stay out of a working week, unless they are to add up to zero.
+        keeps_its_week = (
+            axis.unit == "business day" and rule and rule.span == DAY and rule.how != "sum"
+        )
+        if rule is not None and not keeps_its_week:
+            axis = rule.axis(rows.times)
+        ticks = axis.ticks(rows.times)
+    else:
+        axis, ticks = number_axis(rows.times, rows.series)
+    if not axis.step:
+        raise DataError(
+            "the time column needs two different times to show a frequency. To take the rows as "
+            "consecutive steps, pass --ignore-time"
+        )
+    return axis, ticks
+
+
+def count_rows(rows: Rows) -> Integers:
+    """Each row's number in its series, from 1, in order of time if there are times."""
+    if rows.times is None and rows.column is None and rows.entities is None:
+        return np.arange(1, len(rows.entity) + 1)
+    order = pd.Series(np.zeros(len(rows.entity)) if rows.times is None else rows.times)
+    if rows.column is None or rows.times is None:
+        return order.groupby(rows.series).rank(method="first").to_numpy(np.int64)
+    # The channels of a long table must stay side by side where one of them lacks a row.
+    return order.groupby(rows.entity).rank(method="dense").to_numpy(np.int64)
+
+
+def check_frequency(axis: TimeAxis, declared: Declared) -> None:
+    expected = declared.frequency
+    if expected is None or axis.frequency == expected:
+        return
+    if axis.frequency is None:
+        if not declared.options.ignore_time:
+            log.warning("the table has no dates, so its rows are taken to be %s apart", expected)
+        return
+    raise DataError(
+        f"the model was trained on data at frequency {expected}, and this table is at "
+        f"{axis.frequency}. If it is finer, gather its rows with --resample, such as "
+        f"{expected}:mean; otherwise train a model on it"
+    )
+
+
+def off_grid(rows: Rows, axis: TimeAxis, ticks: Integers) -> DataError:
+    phase, entity = pd.Series(ticks % axis.step), rows.entity
+    # Blame the rarest phase, which need not be the one that differs from the first row.
+    rarest = phase.groupby([entity, phase.to_numpy()]).transform("size")
+    mixed = phase.groupby(entity).transform("nunique") > 1
+    row = int(rarest.where(mixed, len(ticks)).argmin())
+    where = f"{axis.describe(ticks[row])} is off the regular grid of the other times"
+    where += f" ({rows.lines.name} {rows.lines[row]})"
+    as_steps = "--ignore-time takes the rows as consecutive steps"
+    if axis.frequency is None:
+        return DataError(f"{where}. Correct it; or {as_steps}")
+    assert isinstance(rows.times, pd.DatetimeIndex)
+    seconds = np.median(np.diff(np.unique(micros(rows.times) / 1e6)))
+    step = _round_step(float(seconds))
+    return DataError(
+        f"{where}. For readings that come a little early or late, --resample {step} moves each to "
+        f"the nearest step. For events, choose a bin and how to gather them, as in --resample "
+        f"1h:sum. Otherwise {as_steps}"
+    )
+
+
+def _round_step(seconds: float) -> str:
+    """In the largest unit of which it is nearly a whole number."""
+    if seconds > 27 * _SECONDS["D"]:
+        return "M"
+    for unit, size in _SECONDS.items():
+        count = round(seconds / size)
+        if abs(count * size - seconds) < 0.05 * seconds:
+            return unit if count == 1 and unit.isupper() else f"{count}{unit}"
+    return f"{max(round(1000 * seconds), 1)}ms"
+
+
+def stray_time(rows: Rows, axis: TimeAxis, ticks: Integers) -> tuple[str, bool] | None:
+    """A message on a time that lies far from all others, and whether it is the latest."""
+    distinct = np.unique(ticks)
+    jumps = np.diff(distinct)
+    at = int(jumps.argmax())
+    before, after = distinct[: at + 1], distinct[at + 1 :]
+    strays, others = (after, before) if len(after) <= len(before) else (before, after)
+    if (
+        len(strays) > _MOST_STRAYS
+        or len(others) < 3 * len(strays)
+        or jumps[at] < _LONG_JUMP * axis.step
+    ):
+        return None
+    edges = axis.times(distinct[at : at + 2])
+    most_of_a_year = axis.frequency is not None and (edges[1] - edges[0]).days > 200
+    if jumps[at] < np.ptp(others) and not most_of_a_year:
+        return None
+    row = int(np.argmax(ticks == strays[0]))
+    message = (
+        f"{axis.describe(strays[0])} on {rows.lines.name} {rows.lines[row]} lies far from the "
+        f"other times, which run from {axis.describe(others[0])} to {axis.describe(others[-1])}. "
+        "Correct it, or remove that row"
+    )
+    return message, strays is after

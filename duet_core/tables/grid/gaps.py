@@ -1,0 +1,124 @@
+"""What to tell the user about the gaps that windows touch. Only safe remedies are named."""
+
+import numpy as np
+import pandas as pd
+
+from duet_core.data.arrays import Booleans, Integers
+from duet_core.data.windows import Windows, touching
+from duet_core.errors import listing
+from duet_core.tables.grid.faults import ABSENT, DUPLICATE, EMPTY, PHRASES
+from duet_core.tables.grid.table import Table
+from duet_core.tables.grid.timeaxis import wall_clock
+
+_SKIP = "--skip-invalid leaves out the windows that touch a gap"
+_AS_STEPS = "--ignore-time takes the rows as consecutive steps"
+_MOSTLY = 0.5  # of the grid: with more absent, filling would make up the table
+
+
+def _gaps(table: Table, starts: Integers, length: int) -> Booleans:
+    """The unfilled cells that these windows touch."""
+    used = Windows(table.cells, starts, length, 0).rows_used()
+    return np.asarray(np.isnan(table.cells) & used[:, None])
+
+
+def has_repeats(table: Table, starts: Integers, length: int) -> bool:
+    assert table.faults is not None
+    return bool((table.faults[_gaps(table, starts, length)] == DUPLICATE).any())
+
+
+def in_entities(table: Table, entities: Integers) -> str:
+    return "" if table.ids is None else f" in {listing(table.ids[entities], 20)}"
+
+
+def closed_times(table: Table) -> str | None:
+    """Says which part of each day, week or year never has values, if there is one."""
+    if table.faults is None or table.axis.frequency is None:
+        return None
+    faults = table.faults[:, : len(table.channels)]
+    absent = ((faults == ABSENT) | (faults == EMPTY)).all(1)
+    if not absent.any():
+        return None
+    ticks, tick_of_row = np.unique(table.ticks, return_inverse=True)
+    has_row = pd.Series(np.bincount(tick_of_row, ~absent) > 0)
+    times = pd.DatetimeIndex(wall_clock(pd.DatetimeIndex(table.axis.times(ticks))))
+    # A long silence at either end repeats no pattern.
+    between = (has_row.cummax() & has_row[::-1].cummax()[::-1]).to_numpy()
+    days, years = times.normalize(), times.year
+    cycles = (
+        ("hours of the day", times.hour, days, 2),
+        ("days of the week", times.day_of_week, days, 3),
+        ("months of the year", times.month, years, 3),
+    )
+    for name, position, turn, often in cycles:
+        turns = pd.Series(turn).where(between).groupby(position).nunique()
+        if ((turns >= often) & ~has_row.groupby(position).any()).any():
+            closed = ~has_row.groupby(position).transform("any").to_numpy()[tick_of_row]
+            are_empty = (faults[closed] == EMPTY).any()
+            return f"Some {name} never have {'values' if are_empty else 'rows'}"
+    return None
+
+
+def gap_message(table: Table, starts: Integers, length: int, all_broken: bool | None) -> str:
+    """Name the first gap in these windows. `all_broken` is None for a forecast's own window."""
+    assert table.faults is not None
+    if table.stray and all_broken is not None:
+        return table.stray
+    gaps = _gaps(table, starts, length)
+    repeated = gaps & (table.faults == DUPLICATE)
+    shown = repeated if repeated.any() else gaps
+    row, column = divmod(int(shown.argmax()), len(table.columns))
+    what = "channel" if column < len(table.channels) else "known column"
+    message = (
+        f"{what} {table.columns[column]!r}{in_entities(table, table.entity_of_row[[row]])} "
+        f"{PHRASES[int(table.faults[row, column])]} at {table.axis.describe(table.ticks[row])}"
+    )
+    if shown.sum() > 1:
+        affected = np.array(table.columns)[shown.any(0)]
+        message += f" ({shown.sum():,} such cells, in {listing(affected)})"
+    if repeated.any():
+        return f"{message}. {_advice_on_repeats(table)}"
+    if all_broken:
+        message = f"every window touches a gap: {message}"
+    if closed := closed_times(table):
+        first = "" if closed.endswith("rows") else "write 0 there, or remove those rows; then "
+        return (
+            f"{message}. {closed}, so they seem to be closed times and not gaps: {first}{_AS_STEPS}"
+        )
+    advice = _advice_on_gaps(table, gaps, starts, length, all_broken)
+    return f"{message}. {'; '.join(advice) or 'No earlier value exists to fill it from'}"
+
+
+def _advice_on_repeats(table: Table) -> str:
+    panel = "name a panel's id with --id-column, " if table.ids is None else ""
+    return (
+        "Keep one with --duplicates first, last or mean. If the rows are not really repeats, "
+        f"{panel}name a long table's columns with --series-column and --value-column, gather "
+        "events with --resample STEP:sum, or pass --timezone where clocks went back"
+    )
+
+
+def _advice_on_gaps(
+    table: Table, gaps: Booleans, starts: Integers, length: int, all_broken: bool | None
+) -> list[str]:
+    assert table.faults is not None
+    absent = (table.faults == ABSENT).all(1)
+    if absent.mean() > _MOSTLY:
+        sparse = "Most of the grid has no rows: --resample gathers them, as in --resample D:sum"
+        return [sparse, _AS_STEPS, *[_SKIP] * (all_broken is False)]
+    # Filling needs an earlier value in the same entity.
+    last_value = np.maximum.accumulate(
+        np.where(np.isnan(table.cells), -1, np.arange(len(gaps))[:, None])
+    )
+    hopeless = gaps & (last_value < table.bounds[table.entity_of_row, None])
+    advice = []
+    if not touching(np.asarray(hopeless.any(1)), starts, length).all():
+        advice.append("--fill carries the last value forward")
+    if all_broken is False:
+        advice.append(_SKIP)
+    per_channel = gaps[:, : len(table.channels)].sum(0)
+    if all_broken is not None and per_channel.max() > per_channel.min():
+        worst = table.channels[int(per_channel.argmax())]
+        advice.append(f"when training, --exclude {worst!r} leaves out the emptiest channel")
+    if all_broken is not False and (absent & gaps.any(1)).any():
+        advice.append(f"if these times never have rows, {_AS_STEPS}")
+    return advice

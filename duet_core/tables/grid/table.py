@@ -1,0 +1,145 @@
+"""A table on its regular time grid, with its gaps known."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from duet_core.data.arrays import Booleans, Floats, Integers
+from duet_core.data.features import Feature
+from duet_core.data.splits import Part, Split
+from duet_core.data.windows import touching
+from duet_core.tables.columns.entities import Entities
+from duet_core.tables.context import Declared
+from duet_core.tables.grid.faults import SOUND
+from duet_core.tables.grid.timeaxis import TimeAxis
+from duet_core.tables.options import TableOptions
+from duet_core.tables.values.cells import Column
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """Entities lie one after another; a table without ids is one entity."""
+
+    cells: Floats  # [rows, channels + known columns], NaN at every gap that was not filled
+    faults: Integers | None  # why a cell is a gap, or was before filling; None if none is
+    bounds: Integers  # entity e has rows bounds[e]:bounds[e + 1]
+    first_ticks: Integers  # the time of each entity's first row
+    axis: TimeAxis
+    channels: tuple[str, ...]
+    known: tuple[Feature, ...]
+    entities: Entities | None
+    time_source: Column | None
+    typed: bool  # whether the source's cells have types of their own
+    declared: Declared
+    stray: str | None = None  # about a first time that lies far before the others
+    ahead: "Table | None" = None  # each entity's trailing rows that hold no channel's value
+    ignored_ends: pd.Series | None = None  # each entity's last time, which --ignore-time set aside
+
+    @property
+    def values(self) -> Floats:
+        return self.cells[:, : len(self.channels)]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.channels, *(feature.name for feature in self.known))
+
+    @property
+    def options(self) -> TableOptions:
+        return self.declared.options
+
+    @property
+    def ids(self) -> "pd.Index[Any] | None":
+        return None if self.entities is None else self.entities.names
+
+    @property
+    def time_column(self) -> str | None:
+        return None if self.time_source is None else self.time_source.name
+
+    @cached_property
+    def entity_of_row(self) -> Integers:
+        return np.repeat(np.arange(len(self.first_ticks)), np.diff(self.bounds))
+
+    @cached_property
+    def ticks(self) -> Integers:
+        within = np.arange(len(self.cells)) - self.bounds[self.entity_of_row]
+        return self.first_ticks[self.entity_of_row] + within * self.axis.step
+
+    @cached_property
+    def last_ticks(self) -> Integers:
+        return np.asarray(self.first_ticks + (np.diff(self.bounds) - 1) * self.axis.step)
+
+    @cached_property
+    def step_of_row(self) -> Integers:
+        """Each row's place on the time axis that all entities share."""
+        if self.axis.unit == "row":  # with no times to go by, histories end together
+            ends = self.bounds[1:][self.entity_of_row]
+            return np.asarray(np.arange(len(self.cells)) - ends + np.diff(self.bounds).max())
+        return np.asarray((self.ticks - self.first_ticks.min()) // self.axis.step)
+
+    @cached_property
+    def complete(self) -> Booleans:
+        return np.asarray(~np.isnan(self.cells).any(1))
+
+    @cached_property
+    def observed(self) -> Booleans | None:
+        """False at the channels' filled cells; None if there are none."""
+        if not self.options.fill or self.faults is None:
+            return None
+        return np.asarray(self.faults[:, : len(self.channels)] == SOUND)
+
+    @property
+    def steps(self) -> int:
+        return int(self.step_of_row.max()) + 1
+
+    def rows_in(self, split: Split, part: Part) -> Booleans:
+        start, stop = split.bounds(self.steps, part)
+        return (self.step_of_row >= start) & (self.step_of_row < stop)
+
+    def entity(self, entity: int) -> "Table":
+        """One entity alone, so that describing each of many takes linear time."""
+        start, stop = self.bounds[entity : entity + 2]
+        return replace(
+            self,
+            cells=self.cells[start:stop],
+            faults=None if self.faults is None else self.faults[start:stop],
+            bounds=np.array([0, stop - start]),
+            first_ticks=self.first_ticks[entity : entity + 1],
+            entities=None if self.entities is None else self.entities.take(np.array([entity])),
+        )
+
+    def stretch(self, starts: Integers, stops: Integers) -> "Table":
+        """Each entity's rows from its start to its stop, both counted within it."""
+        within = np.arange(len(self.cells)) - self.bounds[self.entity_of_row]
+        kept = (within >= starts[self.entity_of_row]) & (within < stops[self.entity_of_row])
+        return replace(
+            self,
+            cells=self.cells[kept],
+            faults=None if self.faults is None else self.faults[kept],
+            bounds=np.concatenate([[0], np.cumsum(stops - starts)]),
+            first_ticks=self.first_ticks + starts * self.axis.step,
+        )
+
+    def touch_gaps(self, starts: Integers, length: int) -> Booleans:
+        if self.faults is None:
+            return np.zeros(len(starts), bool)
+        return touching(~self.complete, starts, length)
+
+
+@dataclass(frozen=True)
+class RowPlaces:
+    """Each row's time and entity as text, made only for the rows that are asked for."""
+
+    table: Table
+
+    def __getitem__(self, rows: Integers) -> NDArray[Any]:
+        table = self.table
+        ticks, tick_of_row = np.unique(table.ticks[rows], return_inverse=True)
+        places = np.array(table.axis.texts(ticks), object)[tick_of_row]
+        if table.ids is None:
+            return places
+        owners = np.array([f" in {name!r}" for name in table.ids], object)
+        return np.asarray(places + owners[table.entity_of_row[rows]])

@@ -1,0 +1,144 @@
+"""What training takes from a table: its scaler, schema and windows."""
+
+import logging
+from collections.abc import Sequence
+from datetime import timezone
+
+import numpy as np
+from msgspec.structs import replace
+
+from duet_core.data.calendar import supported
+from duet_core.data.features import MAX_FEATURES
+from duet_core.data.names import locate, loose
+from duet_core.data.scaler import Scaler
+from duet_core.data.schema import Schema
+from duet_core.data.splits import Split
+from duet_core.data.windows import Windows
+from duet_core.errors import DataError, listing
+from duet_core.tables.future import local_clock
+from duet_core.tables.grid.table import Table
+from duet_core.tables.windowing import windows_in
+
+log = logging.getLogger(__name__)
+
+
+def check_rows(table: Table, rows: int | None) -> None:
+    if rows is not None and rows > table.steps:
+        raise DataError(f"--rows is {rows:,}, and the table has only {table.steps:,} time steps")
+
+
+def describe(table: Table, split: Split, targets: Sequence[str] | None) -> Schema:
+    """What to remember of a table. A model that is trained on keeps its known values."""
+    chosen = locate(targets, table.channels, "channel") if targets else None
+    options, earlier = table.options, table.declared.schema
+    ids = () if table.entities is None else tuple(table.entities.keys)
+    long_form = earlier if earlier and not options.series_column else options
+    return Schema(
+        channels=table.channels,
+        frequency=table.axis.frequency,
+        time_column=table.time_column,
+        id_column=ids[0] if len(ids) == 1 else None,
+        id_columns=ids if len(ids) > 1 else None,
+        series_column=long_form.series_column,
+        value_column=long_form.value_column,
+        ignore_time=options.ignore_time,
+        targets=None if chosen is None else tuple(table.channels[index] for index in chosen),
+        split=split,
+        known=earlier.known if earlier else (),
+        timezone=earlier.timezone if earlier else None,
+        reading=table.declared.to_remember(),
+    )
+
+
+def with_known(schema: Schema, table: Table, calendar: bool) -> Schema:
+    """`schema`, with the table's known columns standardised, and the calendar that it supports."""
+    training = table.rows_in(schema.split, "train")
+    if not training.any():
+        raise DataError(f"the table has only {table.steps} time steps, too few to train on")
+    features, zone = [], None
+    for feature, column in zip(
+        table.known, table.cells[training, len(table.channels) :].T, strict=True
+    ):
+        if feature.kind == "number":
+            if np.isnan(column).all():
+                raise DataError(f"the known column {feature.name!r} is empty in the training part")
+            scaler = Scaler.fit(column[~np.isnan(column), None])
+            # A float32 mean, so that the graph subtracts it exactly.
+            feature = replace(
+                feature, mean=float(np.float32(scaler.mean[0])), std=float(scaler.std[0])
+            )
+        features.append(feature)
+    if calendar:
+        zone = _calendar_zone(table)
+        taken = {loose(feature.name) for feature in features}
+        cycles = supported(local_clock(table, table.ticks[training], zone))
+        if not cycles:
+            raise DataError(
+                "--calendar needs a cycle that the training part repeats: 3 days for the hour, 3 "
+                "weeks for the weekday or 2 years for the month. Give more rows, or leave it out"
+            )
+        features += [cycle for cycle in cycles if cycle.name not in taken]
+        clock = f", on the clock of {zone}" if zone else ""
+        log.info("calendar: %s%s", ", ".join(cycle.name for cycle in cycles), clock)
+    if len(features) > MAX_FEATURES:
+        raise DataError(f"{len(features):,} known values are too many; the limit is {MAX_FEATURES}")
+    return replace(schema, known=tuple(features), timezone=zone)
+
+
+def _calendar_zone(table: Table) -> str | None:
+    zone = table.axis.zone
+    # A day keeps its date whatever its offset, so a bare offset would only move the summer's.
+    only_an_offset = isinstance(zone, timezone) and table.axis.unit != "time"
+    return table.options.timezone or (None if zone is None or only_an_offset else str(zone))
+
+
+def fit_scaler(table: Table, split: Split) -> Scaler:
+    """One scaler over the complete training rows of every entity."""
+    rows = table.values[table.rows_in(split, "train") & table.complete]
+    if not len(rows):
+        raise DataError("the training part of the table has no complete row to fit a scaler on")
+    scaler = Scaler.fit(rows)
+    varies = rows.min(0) < rows.max(0)
+    coarse = varies & (np.spacing(np.abs(scaler.mean).astype(np.float32)) > 0.01 * scaler.std)
+    if coarse.any():
+        log.warning(
+            "float32 is too coarse for the small changes of %s at their level; subtract the level",
+            listing(np.array(table.channels)[coarse]),
+        )
+    return scaler
+
+
+def training_windows(
+    table: Table, lookback: int, horizon: int, split: Split
+) -> tuple[Windows, Windows]:
+    """The training and validation windows, or how many rows they would need."""
+    train = windows_in(table, lookback, horizon, split, "train")
+    validation = windows_in(table, lookback, horizon, split, "validation")
+    if len(train) and len(validation):
+        return train, validation
+
+    whole = Split(split.shares)
+
+    def fits(steps: int, lookback: int, horizon: int) -> bool:
+        start, stop = whole.bounds(steps, "validation")
+        return start >= lookback + horizon and stop - start >= horizon
+
+    steps = min(table.steps, split.rows or table.steps)
+    if fits(steps, lookback, horizon):
+        raise DataError(
+            f"no entity has {lookback + horizon:,} consecutive rows (lookback + horizon) for the "
+            f"{'validation' if len(train) else 'training'} part. Shorten them, or change --split"
+        )
+    needed = max(int((lookback + horizon) / split.shares[0]), int(horizon / split.shares[1]) - 200)
+    while not fits(needed, lookback, horizon):
+        needed += 1
+    start, stop = whole.bounds(steps, "validation")
+    short_horizon = min(horizon, max((stop - start) // 2, 1))
+    short_lookback = min(lookback, start // 3)
+    advice = ""
+    if short_lookback and fits(steps, short_lookback, short_horizon):
+        advice = f". With these rows, try --lookback {short_lookback} --horizon {short_horizon}"
+    raise DataError(
+        f"lookback {lookback} and horizon {horizon} need at least {needed:,} rows at this split, "
+        f"and there are {steps:,}{advice}"
+    )

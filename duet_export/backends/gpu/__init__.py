@@ -1,0 +1,1 @@
+"""This package holds the CUDA and TensorRT plumbing that the GPU backends share."""

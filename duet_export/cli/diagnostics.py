@@ -1,0 +1,90 @@
+"""The inspect and bench commands."""
+
+import json
+from typing import Any
+
+import click
+
+from duet_core.errors import ConfigError
+from duet_core.tables.options import TableOptions
+from duet_export.cli import options
+from duet_export.cli.console import emit
+from duet_export.cli.printing import bench_lines, inspection_lines
+
+
+@click.command()
+@click.argument("model")
+@options.data
+@click.option(
+    "--plot",
+    is_flag=False,
+    flag_value="inspect.png",
+    metavar="[FILE]",
+    help="Draw what the model decides on --data.  [default file: inspect.png]",
+)
+@options.stack(options.as_json, options.table)
+def inspect(
+    model: str, data: str | None, plot: str | None, as_json: bool, table: TableOptions
+) -> None:
+    """Print what a file holds and, with --data, what the model decides and relies on."""
+    from duet_export.formats.file import ModelFile
+    from duet_export.workflows.inspect import inspect as run
+
+    if plot:
+        if data is None:
+            raise ConfigError(
+                "--plot shows what the model decides on real rows, so it needs --data"
+            )
+        from duet_export.cli import plots
+
+        plots.check_plot(plot, model, data)
+    report = run(ModelFile.read(model), data, table).as_dict()
+    if plot:
+        plots.plot_inspection(report, plot)
+    emit(report, as_json, inspection_lines)
+
+
+@click.command()
+@click.argument("models", nargs=-1, required=True)
+@click.option("--batch", type=click.IntRange(1, 65_536), multiple=True, default=(1, 64))
+@click.option("--device", multiple=True, metavar="cpu|cuda[:N]", help="Repeatable.")
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, help="For each row.")
+@click.option(
+    "--all", "every_form", is_flag=True, help="Build and time every form of a checkpoint."
+)
+@options.output("Also write the results as JSON.")
+@options.stack(options.threads, options.data, options.plot, options.as_json, options.table)
+def bench(
+    models: tuple[str, ...],
+    batch: tuple[int, ...],
+    device: tuple[str, ...],
+    every_form: bool,
+    output: str | None,
+    plot: str | None,
+    as_json: bool,
+    **arguments: Any,
+) -> None:
+    """Compare latency across files, devices and batch sizes (--batch repeats; default 1, 64).
+
+    Name the checkpoint too, to get speed-ups over eager PyTorch. With --all, name it alone: every
+    form that this machine can run is built through its gate, and the fastest is named.
+    """
+    from duet_core.files import check_writable, write_whole
+    from duet_export.workflows.bench.files import BenchOptions
+    from duet_export.workflows.bench.files import bench as run
+
+    if output:
+        check_writable(output, *models, arguments["data"])
+    if plot:
+        from duet_export.cli import plots
+
+        plots.check_plot(plot, *models, output)
+    wanted = BenchOptions(batches=sorted(set(batch)), devices=device, **arguments)
+    if every_form:
+        from duet_export.workflows.bench.forms import bench_all as run
+    report = run(models, wanted).as_dict()
+    if output:
+        write_whole(output, json.dumps(report, indent=1).encode())
+    if plot:
+        plots.plot_latency(report["rows"], plot)
+    emit(report, as_json, bench_lines)

@@ -1,0 +1,1 @@
+"""This package measures the latency of model files."""

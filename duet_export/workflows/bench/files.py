@@ -1,0 +1,193 @@
+"""Comparing model files, backends and batch sizes in one table."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from msgspec import UNSET, UnsetType
+
+from duet_core.data.tensors import Tensors, batch_size, select
+from duet_core.devices import available_threads, gpu_index
+from duet_core.errors import BackendError, ConfigError
+from duet_core.files import PathLike
+from duet_core.imports import naming_extras
+from duet_core.reports import Report
+from duet_core.tables.options import TableOptions
+from duet_export.backends.registry import open_model
+from duet_export.backends.runner import BASELINE, LoadedModel, TimedOnGpu
+from duet_export.formats.file import ModelFile
+from duet_export.formats.metadata import Metadata
+from duet_export.reference import probes
+from duet_export.runtime.arrays import predict
+from duet_export.workflows import latency
+from duet_export.workflows.bench.machine import Machine, machine
+
+
+class Row(Report, frozen=True, kw_only=True):
+    model: str
+    backend: str
+    device: str
+    precision: str
+    batch: int
+    runs: int
+    p50_ms: float
+    p95_ms: float
+    p99_ms: float
+    device_p50_ms: float | UnsetType = UNSET
+    device_p95_ms: float | UnsetType = UNSET
+    device_p99_ms: float | UnsetType = UNSET
+    windows_per_second: float
+    speedup: float | None
+    bytes: int
+    max_error: float
+
+
+class Unavailable(Report, frozen=True):
+    model: str
+    device: str
+    reason: str
+
+
+class Fastest(Report, frozen=True):
+    batch: int
+    model: str
+    p50_ms: float
+    command: str  # makes that form
+
+
+class Benchmark(Report, frozen=True):
+    machine: Machine
+    rows: list[Row]
+    unavailable: list[Unavailable]
+    fastest: list[Fastest] | UnsetType = UNSET
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions:
+    batches: Sequence[int]
+    devices: Sequence[str]
+    threads: int | None
+    seconds: float
+    data: Any = None
+    table: TableOptions | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    bytes: int
+    model: LoadedModel
+
+
+def bench(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
+    """Time every model on every device. A checkpoint brings the eager baseline with it."""
+    threads = options.threads or available_threads()
+    candidates: list[Candidate] = []
+    unavailable = []
+    with ExitStack() as stack:
+        for file in map(ModelFile.read, models):
+            for device in _devices_for(file, options.devices):
+                try:
+                    candidates += _candidates(file, device, threads, stack)
+                except BackendError as error:
+                    unavailable.append(Unavailable(file.name, device, str(error)))
+        if not candidates:
+            raise BackendError("nothing could run: " + "; ".join(one.reason for one in unavailable))
+        first = candidates[0]
+        for other in candidates:
+            if _sizes(other.model.metadata) != _sizes(first.model.metadata):
+                raise ConfigError(
+                    f"{other.name} and {first.name} differ in lookback, horizon, channels or known "
+                    "values, so they cannot be compared on one input. Bench them apart"
+                )
+        inputs = bench_inputs(first.model.metadata, options)
+        rows: list[Row] = []
+        for size in options.batches:
+            rows += timed_rows(candidates, select(inputs, slice(size)), options.seconds)
+    return Benchmark(machine_for(options, threads), rows, unavailable)
+
+
+def machine_for(options: BenchOptions, threads: int) -> Machine:
+    gpus = [index for index in map(gpu_index, options.devices) if index is not None]
+    return machine(threads, gpus[0] if gpus else 0)
+
+
+def _devices_for(file: ModelFile, devices: Sequence[str]) -> list[str]:
+    usable = [device for device in devices if file.kind != "engine" or device != "cpu"]
+    return usable or [file.default_device]
+
+
+def _sizes(metadata: Metadata) -> object:
+    return metadata.signature.inputs, metadata.model.horizon
+
+
+def _candidates(file: ModelFile, device: str, threads: int, stack: ExitStack) -> list[Candidate]:
+    models = [stack.enter_context(open_model(file, device, threads))]
+    if file.kind == "checkpoint":
+        models.insert(0, open_baseline(file, device, threads, stack))
+    return [Candidate(file.name, len(file.content), model) for model in models]
+
+
+def open_baseline(file: ModelFile, device: str, threads: int, stack: ExitStack) -> LoadedModel:
+    """Also sets PyTorch's threads, until `stack` closes."""
+    with naming_extras():
+        import torch
+
+        from duet_export.backends.literal import literal_model
+        from duet_export.formats.checkpoints import as_checkpoint
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(threads)
+    return literal_model(as_checkpoint(file), device)
+
+
+def bench_inputs(metadata: Metadata, options: BenchOptions) -> Tensors:
+    count = max(options.batches)
+    if options.data is None:
+        return probes.ordinary(metadata, count, seed=0).inputs
+    from duet_export.workflows.real_windows import read_windows
+
+    windows = read_windows(options.data, options.table, metadata).spread_out(count)
+    return windows[np.arange(count) % len(windows)].inputs()
+
+
+def timed_rows(candidates: list[Candidate], inputs: Tensors, seconds: float) -> Iterator[Row]:
+    batch, models = batch_size(inputs), [candidate.model for candidate in candidates]
+    timers: dict[tuple[int, str], latency.Timer] = {}
+    for index, model in enumerate(models):
+        timers[index, "wall"] = latency.wall_clock(predict, model, inputs)
+        if isinstance(model.runner, TimedOnGpu):
+            timers[index, "device"] = partial(model.runner.device_seconds, batch)
+    samples = latency.measure(timers, seconds)
+    times = {key: latency.percentiles(values) for key, values in samples.items()}
+    reference, std = predict(models[0], inputs), models[0].metadata.scaling.std
+    eager_ms: dict[str, float] = {}  # by device
+    for index, model in enumerate(models):
+        if model.runner.backend == BASELINE:
+            eager_ms.setdefault(model.device, times[index, "wall"][0])
+
+    for index, (candidate, model) in enumerate(zip(candidates, models, strict=True)):
+        median, p95, p99 = times[index, "wall"]
+        on_device: Sequence[float | UnsetType] = times.get((index, "device")) or [UNSET] * 3
+        # Against eager PyTorch on the same device, where that was timed.
+        baseline = eager_ms.get(model.device) or next(iter(eager_ms.values()), None)
+        yield Row(
+            model=candidate.name,
+            backend=model.runner.backend,
+            device=model.device,
+            precision=model.metadata.precision,
+            batch=batch,
+            runs=len(samples[index, "wall"]),
+            p50_ms=median,
+            p95_ms=p95,
+            p99_ms=p99,
+            device_p50_ms=on_device[0],
+            device_p95_ms=on_device[1],
+            device_p99_ms=on_device[2],
+            windows_per_second=1000 * batch / median,
+            speedup=None if baseline is None else baseline / median,
+            bytes=candidate.bytes,
+            max_error=float((np.abs(predict(model, inputs) - reference) / std).max()),
+        )

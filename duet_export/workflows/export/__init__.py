@@ -1,0 +1,1 @@
+"""This package turns a checkpoint into a verified file. Start at `pipeline.py`."""

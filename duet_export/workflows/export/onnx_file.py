@@ -1,0 +1,71 @@
+"""A checkpoint to a verified ONNX file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import asdict
+
+from duet_core.files import PathLike, check_writable, staged
+from duet_core.tables.files.sources import Source
+from duet_core.tables.options import TableOptions
+from duet_core.training.checkpoint import Checkpoint
+from duet_export.backends.registry import open_model
+from duet_export.formats.metadata import Distances, Precision, Target
+from duet_export.parity.gate import GateReport
+from duet_export.workflows.export.pipeline import gated_graph
+from duet_export.workflows.export.sources import GraphOptions, checkpoint_source
+
+
+class ExportReport(GateReport, frozen=True):
+    output: str
+    bytes: int
+    precision: Precision
+    target: Target
+    distances: Distances
+
+
+def export_onnx(
+    checkpoint: Checkpoint | PathLike,
+    output: PathLike,
+    *,
+    precision: Precision = "fp32",
+    target: Target = "onnxruntime",
+    threshold: float | None = None,
+    level: float | Sequence[float] | None = None,
+    data: Source | None = None,
+    table: TableOptions | None = None,
+    max_mse_increase: float | None = None,
+    max_rms: float | None = None,
+) -> dict[str, Any]:
+    """Write `output` if it passes its gate, and return the gate's figures.
+
+    Otherwise ParityError is raised and whatever was at `output` is untouched.
+    """
+    options = GraphOptions(
+        target=target,
+        precision=precision,
+        threshold=threshold,
+        level=level,
+        data=data,
+        table=table,
+        max_mse_increase=max_mse_increase,
+        max_rms=max_rms,
+    )
+    return export(checkpoint, output, options).as_dict()
+
+
+def export(
+    checkpoint: Checkpoint | PathLike, output: PathLike, options: GraphOptions
+) -> ExportReport:
+    check_writable(output, checkpoint, options.data)
+    graph = gated_graph(checkpoint_source(checkpoint, options), options)
+    with staged(output, graph.content) as written, open_model(written) as model:
+        model.self_test()  # the bytes on disk, before they replace anything
+    return ExportReport(
+        output=str(output),
+        bytes=len(graph.content),
+        precision=graph.metadata.precision,
+        target=graph.metadata.target,
+        distances=graph.metadata.distances,
+        **asdict(graph.report),
+    )

@@ -1,0 +1,88 @@
+"""Checking a file that is already written."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import asdict
+
+from duet_core.config import as_settings
+from duet_core.errors import ConfigError, ParityError, listing
+from duet_core.files import PathLike
+from duet_core.imports import naming_extras
+from duet_core.tables.options import TableOptions
+from duet_export.backends.registry import open_model
+from duet_export.formats.file import ModelFile
+from duet_export.formats.metadata import Metadata, Precision
+from duet_export.parity.gate import Gate, GateReport, note_if_floorless, pass_gates
+from duet_export.parity.low_precision import ReducedGate, divide
+
+if TYPE_CHECKING:
+    from duet_core.training.checkpoint import Checkpoint
+
+
+class VerifyReport(GateReport, frozen=True):
+    model: str
+    precision: Precision
+
+
+def verify(
+    model: PathLike,
+    *,
+    against: "Checkpoint | PathLike | None" = None,
+    data: Any = None,
+    table: TableOptions | None = None,
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Run the model's self-test and, `against` its checkpoint, the whole export gate.
+
+    Returns the figures of a pass, or raises ParityError.
+    """
+    return verify_file(model, against, data, table, device).as_dict()
+
+
+def verify_file(
+    path: PathLike,
+    against: "Checkpoint | PathLike | None",
+    data: Any,
+    table: TableOptions | None,
+    device: str | None,
+) -> VerifyReport:
+    file = ModelFile.read(path)
+    if against is None and file.kind == "checkpoint":
+        against = path
+    if against is None and data is not None:
+        raise ConfigError("--data needs --against: forecasts of real rows are compared with it")
+    with open_model(file, device) as model:
+        note_if_floorless(file.name, model.metadata)
+        gates = [] if against is None else [_gate(model.metadata, against, data, table)]
+        figures = pass_gates(model, gates)
+    return VerifyReport(str(path), model.metadata.precision, **asdict(figures))
+
+
+def _gate(
+    metadata: Metadata, against: "Checkpoint | PathLike", data: Any, table: TableOptions | None
+) -> Gate:
+    with naming_extras():
+        from duet_export.backends.pytorch import eager_model
+        from duet_export.formats.checkpoints import as_checkpoint
+        from duet_export.parity.exact import ExactGate
+        from duet_export.workflows.real_windows import read_windows
+
+    checkpoint = as_checkpoint(against).at_threshold(metadata.model.threshold)
+    checkpoint = replace(checkpoint, distance_floor=metadata.distance_floor or 0.0)
+    ours, theirs = as_settings(metadata.model), as_settings(checkpoint.config)
+    different = [name for name in ours if ours[name] != theirs[name]]
+    if metadata.table.channels != checkpoint.schema.channels:
+        different.append("channel names")
+    if metadata.table.known != checkpoint.schema.known:
+        different.append("known values")
+    if different:
+        raise ParityError(f"the model is not from this checkpoint: {listing(different)} differ")
+    exact = metadata.precision == "fp32"
+    real = checkpoint.validation
+    if data is not None:
+        real = read_windows(data, table, metadata, with_future=not exact)
+    if exact:
+        return ExactGate(checkpoint, real)
+    _, scored = divide(real, metadata)
+    return ReducedGate(eager_model(checkpoint), scored)

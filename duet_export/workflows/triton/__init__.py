@@ -1,0 +1,1 @@
+"""This package writes model repositories for Triton Inference Server."""

@@ -1,0 +1,167 @@
+"""Writing a Triton Inference Server model repository."""
+
+import logging
+import shutil
+import tempfile
+from dataclasses import replace
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from duet_core.devices import gpu_index
+from duet_core.errors import ConfigError
+from duet_core.files import PathLike, reporting_output, staged
+from duet_core.reports import Report
+from duet_export.backends.registry import checked_metadata
+from duet_export.formats.file import ModelFile
+from duet_export.formats.metadata import Metadata
+from duet_export.graph.sizes import default_max_batch
+from duet_export.workflows.triton.config import Backend, Labels, Serving, fits, model_config
+
+log = logging.getLogger(__name__)
+
+
+class TritonReport(Report, frozen=True):
+    name: str
+    version: int
+    backend: Backend
+    folder: str
+
+
+def write_triton_repository(
+    model: PathLike,
+    repository: PathLike,
+    *,
+    name: str | None = None,
+    backend: Backend | None = None,
+    device: str | None = None,
+    max_batch: int | None = None,
+    instances: int = 1,
+    threads: int = 1,
+    queue_delay_us: int = 100,
+) -> dict[str, Any]:
+    """Add `model` to the repository as the next version of `name`, keeping earlier ones."""
+    file = ModelFile.read(model)
+    if file.kind == "checkpoint":
+        raise ConfigError(f"Triton serves exported models. First run: duet-export onnx {file.name}")
+    backend = backend or ("tensorrt" if file.kind == "engine" else "onnxruntime")
+    gpu = gpu_index(device or file.default_device)
+    serving = Serving(
+        name=name or Path(file.name).stem,
+        backend=backend,
+        gpu=gpu,
+        max_batch=_batch_limit(file, backend, gpu, max_batch),
+        instances=instances,
+        threads=threads,
+        queue_delay_us=queue_delay_us,
+    )
+    return _add_version(file, Path(repository) / serving.name, serving, max_batch).as_dict()
+
+
+def _add_version(
+    file: ModelFile, folder: Path, serving: Serving, asked_batch: int | None
+) -> TritonReport:
+    signature, labels = file.metadata.signature, _labels(file.metadata)
+    backend = serving.backend
+    with reporting_output(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    # One lock over the check, the numbering and the write, between threads and processes alike.
+    with reporting_output(folder), FileLock(folder.with_name(f".{folder.name}.lock")):
+        present = folder / "config.pbtxt"
+        if present.exists() and not fits(present.read_text("utf-8"), signature, labels, backend):
+            raise ConfigError(
+                f"the versions in {folder} have another backend, other tensors or other channels, "
+                "and would stop working. Choose another --name"
+            )
+        if backend == "tensorrt":
+            serving = _within_earlier_engines(serving, folder, asked_batch)
+        config = model_config(signature, labels, serving)
+        folder.mkdir(exist_ok=True)
+        versions = [int(entry.name) for entry in folder.iterdir() if entry.name.isdigit()]
+        version = max(versions, default=0) + 1
+        # A polling server must never see half a version, so it appears by one rename.
+        scratch = Path(tempfile.mkdtemp(prefix=".incoming-", dir=folder))
+        try:
+            (scratch / "version").mkdir()
+            for filename, content in _files(file, backend).items():
+                (scratch / "version" / filename).write_bytes(content)
+            with staged(folder / "config.pbtxt", config.encode()):
+                (scratch / "version").rename(folder / str(version))
+        finally:
+            shutil.rmtree(scratch)
+    return TritonReport(serving.name, version, backend, str(folder))
+
+
+def _labels(metadata: Metadata) -> Labels:
+    """What a client needs to fill and read the tensors."""
+    labels: dict[str, object] = {"channels": metadata.table.channels}
+    if metadata.table.known:
+        labels["known"] = [
+            {"name": feature.name, "kind": feature.kind, "categories": feature.categories}
+            for feature in metadata.table.known
+        ]
+    if metadata.table.timezone:
+        labels["timezone"] = metadata.table.timezone
+    if metadata.levels:
+        labels["levels"] = metadata.levels
+    return labels
+
+
+def _within_earlier_engines(serving: Serving, folder: Path, asked: int | None) -> Serving:
+    """All versions share one max_batch_size, and an engine with a smaller profile fails to load."""
+    for path in sorted(folder.glob("[0-9]*/model.plan.json")):
+        engine = Metadata.from_json(path.read_bytes(), str(path)).engine
+        if engine is None or engine.max_batch >= serving.max_batch:
+            continue
+        reason = f"version {path.parent.name} takes batches of at most {engine.max_batch}"
+        if asked is not None:
+            raise ConfigError(f"{reason}, and would stop loading. Remove it, or lower --max-batch")
+        log.warning("%s, so that stays the model's limit", reason)
+        serving = replace(serving, max_batch=engine.max_batch)
+    return serving
+
+
+def _batch_limit(file: ModelFile, backend: str, gpu: int | None, max_batch: int | None) -> int:
+    """Refuse what Triton could not serve, and return the batch limit."""
+    metadata = checked_metadata(file)
+    engine = metadata.engine
+    allowed = ("tensorrt" if engine else "onnxruntime", "python")
+    if backend not in allowed:
+        raise ConfigError(f"{file.name} needs the {' or '.join(allowed)} backend, not {backend}")
+    if max_batch is not None and max_batch < 1:
+        raise ConfigError(f"--max-batch must be at least 1, got {max_batch}")
+    if engine is None:
+        if gpu is not None and metadata.precision == "int8":
+            raise ConfigError("an int8 ONNX file is for CPUs; on a GPU use fp16, or an int8 engine")
+        # The Python backend cuts a batch into chunks; ONNX Runtime's runs it whole.
+        return max_batch or (64 if backend == "python" else default_max_batch(metadata))
+    if gpu is None:
+        raise ConfigError("an engine runs only on a GPU")
+    if backend == "tensorrt":
+        if engine.builder == "rtx":
+            raise ConfigError(
+                f"{file.name} is a TensorRT-RTX engine, which Triton's tensorrt backend cannot "
+                "load. Rebuild it with --builder tensorrt, or use --backend python"
+            )
+        if engine.min_batch > 1 or (max_batch or 0) > engine.max_batch:
+            raise ConfigError(
+                f"Triton sends batches of 1 to {max_batch or engine.max_batch}, and this engine "
+                f"takes {engine.min_batch} to {engine.max_batch}. Rebuild it, or lower --max-batch"
+            )
+        if engine.version_compatible:
+            log.warning(
+                "Triton loads a version-compatible engine only if it is started with "
+                "--backend-config=tensorrt,version-compatible=true"
+            )
+    return max_batch or engine.max_batch
+
+
+def _files(file: ModelFile, backend: str) -> dict[str, bytes]:
+    files = {"model.onnx": file.content}
+    if file.sidecar is not None:
+        files = {"model.plan": file.content, "model.plan.json": file.sidecar}
+    if backend == "python":
+        files["model.py"] = resources.files(__package__).joinpath("model.py").read_bytes()
+    return files
