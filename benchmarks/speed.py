@@ -73,7 +73,7 @@ def compiled_runner(checkpoint: Checkpoint, device: str) -> Any:
 
 def as_call(contender: Any, inputs: dict[str, Any]) -> Callable[[], Any]:
     if isinstance(contender, LoadedModel):
-        return partial(contender.forecast, inputs)
+        return partial(contender.run, inputs)
     return partial(getattr(contender, "predict", contender), **inputs)
 
 

@@ -102,7 +102,7 @@ def histories(checkpoint, count, seed=5):
 
 
 def forecast(module, scaler, history, **more):
-    return eager.forecast(module, scaler, {"history": history} | more)
+    return eager.forecast(module, scaler, {"history": history} | more).point
 
 
 def scaled_input(module, scaler, history):
@@ -116,7 +116,7 @@ def as_model(function, checkpoint):
 
 def eager_function(checkpoint):
     model = eager_model(checkpoint)
-    return lambda history: model.forecast({"history": history})
+    return lambda history: model.run({"history": history}).point
 
 
 def metadata_of(path):

@@ -1,8 +1,11 @@
 """What a model remembers of the table that it was trained on."""
 
+from dataclasses import dataclass
+
 from msgspec import Struct
 
 from duet_core.data.features import Feature
+from duet_core.data.names import locate
 from duet_core.data.splits import Split
 
 
@@ -42,6 +45,11 @@ class Schema(Struct, frozen=True, kw_only=True):
         return self.id_columns or ((self.id_column,) if self.id_column else ())
 
     @property
+    def target_channels(self) -> list[int]:
+        """The places of the channels that are scored and reported by default."""
+        return locate(self.targets or self.channels, self.channels)
+
+    @property
     def needs_format_2(self) -> bool:
         """Whether a release that reads only format 1 would misread this model's tables."""
         return bool(self.known or self.id_columns or self.reading)
@@ -49,3 +57,12 @@ class Schema(Struct, frozen=True, kw_only=True):
     @classmethod
     def unnamed(cls, channels: int) -> "Schema":
         return cls(channels=tuple(f"channel_{index}" for index in range(channels)), named=False)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a model forecasts: the table that it reads, and the sizes of its windows."""
+
+    schema: Schema
+    lookback: int
+    horizon: int

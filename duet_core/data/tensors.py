@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from duet_core.data.arrays import Float32, Integers
+from duet_core.data.arrays import Float32, Floats, Integers
 
 HISTORY = "history"
 KNOWN = "known"
@@ -12,6 +12,12 @@ FORECAST = "forecast"
 LOWER, UPPER = "lower", "upper"
 
 Tensors = Mapping[str, Float32]
+
+
+def as_tensors(history: Floats, known: Floats | None) -> dict[str, Float32]:
+    """Return a model's inputs by name, as contiguous float32."""
+    given = {HISTORY: history} if known is None else {HISTORY: history, KNOWN: known}
+    return {name: np.ascontiguousarray(array, np.float32) for name, array in given.items()}
 
 
 def batch_size(tensors: Tensors) -> int:

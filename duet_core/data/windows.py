@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers
-from duet_core.data.tensors import HISTORY, KNOWN
+from duet_core.data.tensors import as_tensors
 
 _BATCH_VALUES = 2**20
 
@@ -41,15 +41,22 @@ class Windows:
         views = sliding_window_view(rows, length, axis=0).transpose(0, 2, 1)
         return views[self.starts + offset]
 
+    def past(self) -> Floats:
+        """Return each window's history, in the table's own precision."""
+        return self._take(self.values, 0, self.lookback)
+
+    def covariates(self) -> Floats | None:
+        """Return the values that are known ahead, for the history's rows and then the future's."""
+        if self.known is None:
+            return None
+        return self._take(self.known, 0, self.lookback + self.horizon)
+
     def history(self) -> Float32:
-        return np.ascontiguousarray(self._take(self.values, 0, self.lookback), dtype=np.float32)
+        return np.ascontiguousarray(self.past(), np.float32)
 
     def inputs(self) -> dict[str, Float32]:
         """What a model takes to forecast these windows."""
-        if self.known is None:
-            return {HISTORY: self.history()}
-        known = self._take(self.known, 0, self.lookback + self.horizon)
-        return {HISTORY: self.history(), KNOWN: np.ascontiguousarray(known, np.float32)}
+        return as_tensors(self.past(), self.covariates())
 
     def history_observed(self) -> Booleans | None:
         if self.observed is None:
@@ -67,7 +74,7 @@ class Windows:
         return np.where(self.observed[rows], self.future(), np.nan)
 
     def with_lookback(self, lookback: int) -> "Windows":
-        """The same futures, after a history that is no longer."""
+        """Return the same futures after another length of history, which must be in the table."""
         return replace(self, starts=self.starts + self.lookback - lookback, lookback=lookback)
 
     def drawn(self, count: int) -> "Windows":
@@ -93,9 +100,16 @@ class Windows:
         per_window = channels * (self.lookback + self.horizon + channels)
         return int(min(max(_BATCH_VALUES // per_window, 1), 512))
 
+    def spans(self) -> Iterator[slice]:
+        """Yield the slices that cut these windows into batches."""
+        return (slice(at, at + self.batch_size) for at in range(0, len(self), self.batch_size))
+
     def batches(self) -> Iterator["Windows"]:
-        size = self.batch_size
-        return (self[start : start + size] for start in range(0, len(self), size))
+        return (self[span] for span in self.spans())
+
+    def entities(self) -> Integers:
+        """Return the number of each window's entity, which is 0 outside a panel."""
+        return np.zeros(len(self), np.int64) if self.entity is None else self.entity[self.starts]
 
     def rows_used(self) -> Booleans:
         edges = np.zeros(len(self.values) + 1, np.int64)

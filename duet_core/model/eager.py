@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from duet_core.data.arrays import Floats
+from duet_core.data.forecast import Forecast
 from duet_core.data.scaler import Scaler
 from duet_core.data.tensors import Tensors
 from duet_core.model.duet import Duet
@@ -20,11 +21,11 @@ def scaled_inputs(model: Duet, scaler: Scaler, inputs: Tensors) -> dict[str, tor
 
 
 @torch.inference_mode()
-def forecast(model: Duet, scaler: Scaler, inputs: Tensors) -> Floats:
+def forecast(model: Duet, scaler: Scaler, inputs: Tensors) -> Forecast:
     """The raw `[batch, horizon, channels]` forecast, in float64."""
     with torch.autocast(model.head.weight.device.type, enabled=False):  # the host's, if any
         scaled = model(**scaled_inputs(model, scaler, inputs)).forecast
-    return to_raw(model, scaler, scaled)
+    return Forecast(to_raw(model, scaler, scaled))
 
 
 def to_raw(model: Duet, scaler: Scaler, scaled: torch.Tensor) -> Floats:

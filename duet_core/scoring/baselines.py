@@ -1,11 +1,13 @@
 """Naive forecasts, which any model should beat."""
 
 import logging
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Floats
+from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
 from duet_core.tables.grid.table import Table
@@ -13,11 +15,15 @@ from duet_core.tables.grid.table import Table
 log = logging.getLogger(__name__)
 
 
-def naive(batch: Windows, period: int) -> Floats:
-    """The last `period` rows, repeated. They may reach back past the model's lookback."""
-    steps = np.arange(batch.horizon) % period - period
-    repeated: Floats = batch.values[(batch.starts + batch.lookback)[:, None] + steps]
-    return repeated
+@dataclass(frozen=True)
+class Naive:
+    """The seasonal naive forecast. With a season of one row, it repeats the last value."""
+
+    lookback: int  # the length of the season
+
+    def forecast(self, history: Floats, horizon: int, **_: object) -> Forecast:
+        """Repeat the last season until the horizon is full."""
+        return Forecast(history[:, np.arange(horizon) % self.lookback - self.lookback])
 
 
 def naive_periods(table: Table, windows: Windows, season: int | None = None) -> dict[str, int]:

@@ -2,17 +2,17 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from duet_core.data.arrays import Floats, Integers
 from duet_core.data.intervals import LEVELS, Intervals, own_spread, windows_needed
 from duet_core.data.scaler import Scaler
-from duet_core.data.tensors import HISTORY, Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import listing
 from duet_core.scoring.metrics import interval_score
+from duet_core.scoring.predictor import Predictor, forecast_batch
 
 log = logging.getLogger(__name__)
 
@@ -28,24 +28,22 @@ def _stored_levels(cells: int) -> tuple[int, ...]:
     return LEVELS if cells <= _MANY_CELLS else _FEW_LEVELS
 
 
-def calibrate(forecast: Callable[[Tensors], Floats], windows: Windows, scaler: Scaler) -> Intervals:
+def calibrate(predictor: Predictor, windows: Windows, scaler: Scaler) -> Intervals:
     horizon, channels = windows.horizon, len(scaler.std)
     most = max(_MAX_SCORES // (horizon * channels), 2 * windows_needed(LEVELS[-1]))
     windows = windows.spread_out(most)
     # Both in scaled units, with the windows last.
     residuals = np.empty((horizon, channels, len(windows)), np.float32)
     spreads = np.empty((channels, len(windows)), np.float32)
-    done = 0
-    for batch in windows.batches():
-        inputs, span = batch.inputs(), slice(done, done + len(batch))
-        spread = own_spread(inputs[HISTORY], batch.history_observed(), horizon)
+    for span in windows.spans():
+        batch = windows[span]
+        spread = own_spread(batch.history(), batch.history_observed(), horizon)
         spreads[:, span] = (spread[:, 0] / scaler.std).T
-        residual = np.abs(forecast(inputs) - batch.outcomes()) / scaler.std
+        residual = np.abs(forecast_batch(predictor, batch).point - batch.outcomes()) / scaler.std
         residuals[..., span] = residual.transpose(1, 2, 0)
-        done += len(batch)
     floor = _FLOORS[0]
     if windows.entity is not None:
-        floor = _fairest_floor(residuals, spreads, windows.entity[windows.starts])
+        floor = _fairest_floor(residuals, spreads, windows.entities())
     residuals /= spreads + floor
     return _from_scores(residuals, floor)
 

@@ -1,45 +1,74 @@
-"""Running sums of errors, in memory that a longer table does not grow."""
+"""The metrics of single cells, and their running sums in memory that a table does not grow."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 
-from duet_core.data.arrays import Floats, Integers
+from duet_core.data.arrays import Booleans, Floats, Integers
 
 Breakdown = Literal["channel", "step", "entity"]
 
-
-class Tally:
-    """Sums of named `[batch, horizon, channels]` quantities, by step and by entity."""
-
-    def __init__(self, horizon: int, entities: int, channels: int) -> None:
-        self._by_step: dict[str, Floats] = defaultdict(lambda: np.zeros((horizon, channels)))
-        self._by_entity: dict[str, Floats] = defaultdict(lambda: np.zeros((entities, channels)))
-
-    def add(self, entity: Integers, **quantities: Floats) -> None:
-        """NaN marks a cell that does not count."""
-        for name, values in quantities.items():
-            counted = ~np.isnan(values)
-            for key, cells in ((name, np.where(counted, values, 0)), (f"{name} count", counted)):
-                self._by_step[key] += cells.sum(0)
-                np.add.at(self._by_entity[key], entity, cells.sum(1))
-
-    def total(self, name: str, by: Breakdown | None, unit: Floats | float = 1.0) -> Floats:
-        """In each channel's `unit`."""
-        sums = (self._by_entity if by == "entity" else self._by_step)[name] / unit
-        axis = {None: None, "channel": 0, "step": 1, "entity": 1}[by]
-        return np.asarray(sums.sum(axis))
-
-    def mean(self, name: str, by: Breakdown | None, unit: Floats | float = 1.0) -> Floats:
-        """NaN where nothing was counted."""
-        return ratio(self.total(name, by, unit), self.total(f"{name} count", by))
+HUBER_DELTA = 0.5
 
 
-def ratio(total: Floats, count: Floats) -> Floats:
-    return np.asarray(total / np.where(count == 0, np.nan, count))
+def huber(error: Floats) -> Floats:
+    """Return Huber's loss, which is quadratic near zero and linear beyond."""
+    inner = np.minimum(np.abs(error), HUBER_DELTA)
+    return np.asarray(inner * (np.abs(error) - inner / 2))
+
+
+# Each takes the errors and the outcomes, both in units of the channels' standard deviations.
+METRICS: dict[str, Callable[[Floats, Floats], Floats]] = {
+    "mse": lambda error, _: np.square(error),
+    "mae": lambda error, _: np.abs(error),
+    "huber": lambda error, _: huber(error),
+    "error": lambda error, _: error,
+    "size": lambda _, outcomes: np.abs(outcomes),
+}
 
 
 def interval_score(width: Floats, outside: Floats, level: float) -> Floats:
-    """Winkler's score: the width, plus a penalty for how far the outcome lies outside."""
+    """Return Winkler's score: the width, plus a penalty for how far the outcome lies outside."""
     return np.asarray(width + outside * 200 / (100 - level))
+
+
+class Tally:
+    """Sums of named `[batch, horizon, channels]` quantities, by step, channel and entity."""
+
+    def __init__(self, horizon: int, entities: int, channels: int, by_window: bool = False) -> None:
+        self._by_step: dict[str, Floats] = defaultdict(lambda: np.zeros((horizon, channels)))
+        self._by_entity: dict[str, Floats] = defaultdict(lambda: np.zeros((entities, channels)))
+        self._by_window: dict[str, list[Floats]] = defaultdict(list)
+        self._keeps_windows = by_window
+
+    def add(self, entity: Integers, counted: Booleans, **quantities: Floats) -> None:
+        """Add the `counted` cells of each quantity. Their number is tallied as "count"."""
+        everything = counted.all()
+        for name, values in {**quantities, "count": counted}.items():
+            cells = values if everything else np.where(counted, values, 0)
+            of_windows = cells.sum(1, np.float64)
+            self._by_step[name] += cells.sum(0, np.float64)
+            np.add.at(self._by_entity[name], entity, of_windows)
+            if self._keeps_windows:
+                self._by_window[name].append(of_windows)
+
+    def total(self, name: str, by: Breakdown | None = None, unit: Floats | float = 1.0) -> Floats:
+        """Return the sum for each group, after multiplying each channel by its `unit`."""
+        sums = (self._by_entity if by == "entity" else self._by_step)[name] * unit
+        axis = {None: None, "channel": 0, "step": 1, "entity": 1}[by]
+        return np.asarray(sums.sum(axis))
+
+    def mean(self, name: str, by: Breakdown | None = None, unit: Floats | float = 1.0) -> Floats:
+        """Return the mean for each group, or NaN where nothing was counted."""
+        return ratio(self.total(name, by, unit), self.total("count", by))
+
+    def by_window(self, name: str) -> Floats:
+        """Return the sums over the steps, `[windows, channels]`, if the tally keeps them."""
+        return np.concatenate(self._by_window[name])
+
+
+def ratio(total: Floats, count: Floats) -> Floats:
+    """Divide, giving NaN where the divisor is zero."""
+    return np.asarray(total / np.where(count == 0, np.nan, count))

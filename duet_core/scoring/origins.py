@@ -1,6 +1,7 @@
 """The forecast origins that two models share in one table."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 
 from duet_core.data.arrays import Booleans
 from duet_core.data.names import locate
-from duet_core.data.schema import Schema
+from duet_core.data.schema import Schema, Task
 from duet_core.errors import DataError
 from duet_core.scoring.leakage import at_or_before, rows_from
 from duet_core.scoring.selection import Selection
@@ -18,53 +19,49 @@ from duet_core.tables.grid.table import RowPlaces, Table
 from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_over
-from duet_export.formats.metadata import Metadata
-from duet_export.runtime.frames import Names, reported_channels
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Question:
+class CompareRequest:
     data: Source
     table: TableOptions | None
     from_time: object
-    target: Names
+    target: Sequence[str] | None
 
 
-def shared_origins(old: Metadata, new: Metadata, question: Question) -> tuple[Selection, Selection]:
+def shared_origins(old: Task, new: Task, request: CompareRequest) -> tuple[Selection, Selection]:
     """Windows that start at the same times in the same entities, with OLD's channels."""
-    source = rereadable(question.data)
-    first, second = (read_table(source(), question.table, one.table) for one in (old, new))
+    source = rereadable(request.data)
+    first, second = (read_table(source(), request.table, one.schema) for one in (old, new))
     if (first.axis.frequency, first.ids is None) != (second.axis.frequency, second.ids is None):
         raise DataError("the two models read this table at different steps, or only one as a panel")
-    channels = reported_channels(first, old.table, question.target)
+    channels = first.reported(request.target)
     names = [first.channels[index] for index in channels]
     their_channels = locate(names, second.channels, "channel of the new model")
 
-    horizon = min(old.model.horizon, new.model.horizon)
-    if old.model.horizon != new.model.horizon:
+    horizon = min(old.horizon, new.horizon)
+    if old.horizon != new.horizon:
         log.warning("the horizons differ, so the first %d steps are compared", horizon)
-    if question.from_time is None:
-        inside = _unseen(first, old.table, new.table)
+    if request.from_time is None:
+        inside = _unseen(first, old.schema, new.schema)
     else:
-        inside = rows_from(first, question.from_time)
-    ours = windows_over(first, old.model.lookback, horizon, inside, "all")
+        inside = rows_from(first, request.from_time)
+    ours = windows_over(first, old.lookback, horizon, inside, "all")
     places, their_places = _places(first, second)
-    theirs = windows_over(
-        second, new.model.lookback, horizon, their_places.isin(places[inside]), "all"
-    )
+    theirs = windows_over(second, new.lookback, horizon, their_places.isin(places[inside]), "all")
     theirs = theirs[np.flatnonzero(~their_places[theirs.starts + theirs.lookback].duplicated())]
     origins = places[ours.starts + ours.lookback]
     match = their_places[theirs.starts + theirs.lookback].get_indexer(origins)
     if not (match >= 0).any():
-        raise DataError(_none_left(first, horizon, question))
+        raise DataError(_none_left(first, horizon, request))
     if (lost := match < 0).any():
         log.warning(
             "left out %s of OLD's origins%s, where NEW lacks its %d rows of history",
             f"{lost.sum():,}",
             in_entities(first, np.unique(first.entity_of_row[ours.starts[lost]])),
-            new.model.lookback,
+            new.lookback,
         )
     selections = (
         Selection(first, ours[np.flatnonzero(~lost)], channels, "all"),
@@ -122,10 +119,10 @@ def _places(*tables: Table) -> list[pd.MultiIndex]:
     return places
 
 
-def _none_left(table: Table, horizon: int, question: Question) -> str:
+def _none_left(table: Table, horizon: int, request: CompareRequest) -> str:
     end = table.axis.describe(table.last_ticks.max())
-    if question.from_time is not None:
-        return f"no {horizon} steps lie between {question.from_time} and the table's end, {end}"
+    if request.from_time is not None:
+        return f"no {horizon} steps lie between {request.from_time} and the table's end, {end}"
     return (
         f"the table ends at {end}, and has no {horizon} steps that are surely new to both "
         "models. Wait for newer rows, compare the .before-refit model of a refit, or name "

@@ -1,18 +1,30 @@
-"""From forecasts and outcomes to the figures of an evaluation."""
+"""The one scorer. It serves evaluation, comparison, training, tuning and the export gates."""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from duet_core.data.arrays import Floats, Integers
+from duet_core.data.forecast import Forecast, interval_quantiles
+from duet_core.data.windows import Windows
+from duet_core.errors import DataError
 from duet_core.reports import Report
-from duet_core.scoring.metrics import Breakdown, Tally, interval_score, ratio
+from duet_core.scoring.metrics import METRICS, Breakdown, Tally, interval_score, ratio
+from duet_core.scoring.predictor import Predictor, forecast_batch
 
 Figure = float | None  # None where nothing was counted
-Figures = TypeVar("Figures")  # one Figure, or one for each step
+Figures = TypeVar("Figures")  # one Figure, or a list with one for each group
+
+_MOST_VALUES = 2**23  # of one model's validation forecasts
+_MOST_WINDOWS = 16_384  # so that validating on a large panel takes seconds
 
 
 class Scores(Report, Generic[Figures], frozen=True):
+    """The errors of a point forecast. `mse` and `mae` are in scaled units."""
+
     mse: Figures
     mae: Figures
     raw_mse: Figures
@@ -23,74 +35,134 @@ class Scores(Report, Generic[Figures], frozen=True):
 
 
 class Coverage(Report, Generic[Figures], frozen=True):
+    """How often an interval held the outcome, and how wide it was."""
+
     coverage: Figures
     width: Figures
     raw_width: Figures
     score: Figures  # Winkler's, in scaled units
 
 
-def plain(values: Floats) -> Any:
-    """Python numbers, with None for NaN."""
-    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
+@dataclass(frozen=True)
+class Scorer:
+    """Scores forecasts of `windows` on `channels`, in units of `std`. Filled cells never count."""
+
+    windows: Windows
+    std: Floats  # of every channel
+    channels: list[int]
+    metrics: Sequence[str] = ("mse", "mae", "error", "size")
+    naive_errors: Floats | None = None  # MASE's scale, [entities, every channel]
+    by_window: bool = False  # whether each window's sums are kept too
+
+    @classmethod
+    def for_validation(
+        cls, windows: Windows, std: Floats, channels: list[int], loss: str
+    ) -> "Scorer":
+        """Return a scorer of so few of the windows that many models' forecasts fit in memory."""
+        fitting = max(_MOST_VALUES // (windows.horizon * len(std)), 1)
+        metrics = sorted({"mse", "mae", loss})
+        return cls(windows.drawn(min(fitting, _MOST_WINDOWS)), std, channels, metrics)
+
+    def score(
+        self,
+        predictors: Mapping[str, Predictor | Forecast],
+        levels: Mapping[str, Sequence[float]] | None = None,
+        each_batch: Callable[[Windows, Mapping[str, Forecast]], None] | None = None,
+    ) -> dict[str, "Errors"]:
+        """Score each predictor, and its intervals at the `levels` under its name.
+
+        A forecast of all the windows may stand in for the predictor that made it.
+        """
+        wanted = {name: (levels or {}).get(name, ()) for name in predictors}
+        errors = {name: Errors(self, wanted[name]) for name in predictors}
+        for span in self.windows.spans():
+            batch = self.windows[span]
+            forecasts = {
+                name: one.apply(itemgetter(span))
+                if isinstance(one, Forecast)
+                else forecast_batch(one, batch, interval_quantiles(wanted[name]))
+                for name, one in predictors.items()
+            }
+            entity, outcomes = batch.entities(), batch.outcomes()
+            for name, forecast in forecasts.items():
+                errors[name].add(entity, forecast, outcomes)
+            if each_batch is not None:
+                each_batch(batch, forecasts)
+        return errors
+
+    def errors(self, predictor: Predictor | Forecast, levels: Sequence[float] = ()) -> "Errors":
+        """Score one predictor."""
+        return self.score({"": predictor}, {"": levels})[""]
 
 
 class Errors:
-    """One forecaster's errors. Scaled figures are in units of `std`."""
+    """The running sums of one predictor's errors, and the figures that follow from them."""
 
-    def __init__(self, horizon: int, std: Floats, naive_errors: Floats) -> None:
-        """`naive_errors` is MASE's scale, `[entities, channels]`; NaN where there is none."""
-        self._tally, self._std = Tally(horizon, *naive_errors.shape), std
-        self._naive_errors = naive_errors
+    def __init__(self, scorer: Scorer, levels: Sequence[float]) -> None:
+        self._scorer, self._std = scorer, scorer.std[scorer.channels]
+        windows = scorer.windows
+        entities = 1 if windows.entity is None else int(windows.entity[-1]) + 1
+        sizes = windows.horizon, entities, len(self._std)
+        self.tally = Tally(*sizes, scorer.by_window)
+        self._over_naive = Tally(*sizes)
+        self._intervals = {level: Tally(*sizes) for level in levels}
 
-    def add(self, entity: Integers, forecast: Floats, outcomes: Floats) -> None:
-        error = forecast - outcomes
-        absolute = np.abs(error)
-        relative = absolute / self._naive_errors[entity, None]
-        self._tally.add(
-            entity,
-            error=error,
-            squared=error**2,
-            absolute=absolute,
-            relative=relative,
-            size=np.abs(outcomes),
-        )
+    def add(self, entity: Integers, forecast: Forecast, outcomes: Floats) -> None:
+        """Add a batch. NaN marks an outcome that is not known."""
+        scorer = self._scorer
+        forecast = forecast.apply(lambda one: one[..., scorer.channels])
+        outcomes = outcomes[..., scorer.channels]
+        known, error = ~np.isnan(outcomes), (forecast.point - outcomes) / self._std
+        scaled = outcomes / self._std
+        self.tally.add(entity, known, **{m: METRICS[m](error, scaled) for m in scorer.metrics})
+        if scorer.naive_errors is not None:
+            scale = scorer.naive_errors[entity][:, None, scorer.channels] / self._std
+            self._over_naive.add(entity, known & ~np.isnan(scale), mase=np.abs(error) / scale)
+        for level, tally in self._intervals.items():
+            lower, upper = forecast.interval(level)
+            width = (upper - lower) / self._std
+            outside = np.maximum(np.maximum(lower - outcomes, outcomes - upper), 0) / self._std
+            score = interval_score(width, outside, level)
+            tally.add(entity, known & ~np.isnan(width), held=outside == 0, width=width, score=score)
+
+    @property
+    def count(self) -> int:
+        """The number of outcomes that were scored."""
+        return int(self.tally.total("count"))
+
+    def loss(self, metric: str) -> float:
+        """Return the mean of one metric. It is NaN if a forecast was."""
+        if not self.count:
+            raise DataError("every value to be forecast is a filled gap")
+        return float(self.tally.mean(metric))
 
     def scores(self, by: Breakdown | None = None) -> Scores[Any]:
-        mean, total = self._tally.mean, self._tally.total
+        """Return the point forecast's figures, overall or as a list for each group."""
+        mean, total, std = self.tally.mean, self.tally.total, self._std
+        size = total("size", by, std)
         return Scores(
-            mse=plain(mean("squared", by, self._std**2)),
-            mae=plain(mean("absolute", by, self._std)),
-            raw_mse=plain(mean("squared", by)),
-            raw_mae=plain(mean("absolute", by)),
-            mase=plain(mean("relative", by)),
-            wape=plain(100 * ratio(total("absolute", by), total("size", by))),
-            bias=plain(100 * ratio(total("error", by), total("size", by))),
+            mse=_plain(mean("mse", by)),
+            mae=_plain(mean("mae", by)),
+            raw_mse=_plain(mean("mse", by, std**2)),
+            raw_mae=_plain(mean("mae", by, std)),
+            mase=_plain(self._over_naive.mean("mase", by)),
+            wape=_plain(100 * ratio(total("mae", by, std), size)),
+            bias=_plain(100 * ratio(total("error", by, std), size)),
         )
 
-
-class Bands:
-    """How often an interval held the outcome, and how wide it was."""
-
-    def __init__(self, horizon: int, entities: int, std: Floats, level: float) -> None:
-        self._tally, self._std, self._level = Tally(horizon, entities, len(std)), std, level
-
-    def add(self, entity: Integers, lower: Floats, upper: Floats, outcomes: Floats) -> None:
-        width = np.where(np.isnan(outcomes), np.nan, upper - lower)
-        held = np.where(np.isnan(width), np.nan, (lower <= outcomes) & (outcomes <= upper))
-        outside = np.maximum(np.maximum(lower - outcomes, outcomes - upper), 0)
-        score = interval_score(width, outside, self._level)
-        self._tally.add(entity, held=held, width=width, score=score)
-
-    def scores(self, by: Breakdown | None = None) -> Coverage[Any]:
-        mean = self._tally.mean
-        return Coverage(
-            coverage=plain(100 * mean("held", by)),
-            width=plain(mean("width", by, self._std)),
-            raw_width=plain(mean("width", by)),
-            score=plain(mean("score", by, self._std)),
-        )
+    def coverages(self, by: Breakdown | None = None) -> dict[str, Coverage[Any]]:
+        """Return the figures of each interval, under its level as text."""
+        return {
+            f"{level:g}": Coverage(
+                coverage=_plain(100 * tally.mean("held", by)),
+                width=_plain(tally.mean("width", by)),
+                raw_width=_plain(tally.mean("width", by, self._std)),
+                score=_plain(tally.mean("score", by)),
+            )
+            for level, tally in self._intervals.items()
+        }
 
 
-def at(columns: Report, index: int) -> dict[str, Any]:
-    """One group's figures, out of a report that holds a list for each."""
-    return {name: getattr(columns, name)[index] for name in columns.__struct_fields__}
+def _plain(values: Floats) -> Any:
+    """Return Python numbers, with None for NaN."""
+    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from duet_core.data.schema import Schema
+from duet_core.data.schema import Schema, Task
 from duet_core.data.splits import Part, Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
@@ -16,9 +16,6 @@ from duet_core.tables.grid.table import Table
 from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in, windows_over
-from duet_core.training.dataset import check_rows
-from duet_export.formats.metadata import Metadata
-from duet_export.runtime.frames import reported_channels
 
 log = logging.getLogger(__name__)
 
@@ -64,15 +61,12 @@ class Selection:
         return [axis.describe(int(origins.min())), axis.describe(last)]
 
 
-def select(
-    metadata: Metadata, data: Source, options: TableOptions | None, scope: Scope
-) -> Selection:
-    schema, part = metadata.table, scope.part
-    lookback, horizon = metadata.model.lookback, metadata.model.horizon
+def select(task: Task, data: Source, options: TableOptions | None, scope: Scope) -> Selection:
+    schema, lookback, horizon, part = task.schema, task.lookback, task.horizon, scope.part
     split = schema.split.changed(scope.split, scope.rows)
     table = read_table(data, options, schema)
-    check_rows(table, scope.rows)
-    channels = reported_channels(table, schema, scope.target)
+    table.check_rows(scope.rows)
+    channels = table.reported(scope.target)
     if scope.from_time is not None:
         windows = windows_over(table, lookback, horizon, rows_from(table, scope.from_time), "all")
         if not len(windows):

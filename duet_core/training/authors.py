@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -28,7 +27,6 @@ from duet_core.data.schema import Schema
 from duet_core.data.splits import Part, Shares, Split
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike
-from duet_core.model import eager
 from duet_core.scoring.calibration import calibrate, note_missing_levels
 from duet_core.tables.files.sources import Source
 from duet_core.tables.options import TableOptions
@@ -41,7 +39,7 @@ from duet_core.training.checkpoint import (
     keep_for_parity,
     load_tensors,
 )
-from duet_core.training.dataset import check_rows, describe, fit_scaler
+from duet_core.training.dataset import describe, fit_scaler
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +108,7 @@ def import_checkpoint(
         return checkpoint
 
     loaded = read_table(data, table, schema)
-    check_rows(loaded, rows)
+    loaded.check_rows(rows)
     parts = checkpoint.schema.split
     checkpoint = replace(checkpoint, schema=describe(loaded, parts, None))
     if train_config.scale and scaler is None:
@@ -123,8 +121,7 @@ def import_checkpoint(
     checkpoint = replace(checkpoint, validation=keep_for_parity(windows))
     if split is None:
         return checkpoint
-    forecast = partial(eager.forecast, checkpoint.module(), checkpoint.scaler)
-    intervals = calibrate(forecast, windows, checkpoint.scaler)
+    intervals = calibrate(checkpoint.predictor(), windows, checkpoint.scaler)
     note_missing_levels(intervals, checkpoint.schema.channels, model_config.horizon)
     return replace(checkpoint, intervals=intervals)
 

@@ -5,7 +5,9 @@ import pickle
 import re
 import warnings
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +25,10 @@ from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
 from duet_core.errors import ModelFileError, listing
 from duet_core.files import PathLike, write_whole
+from duet_core.model import eager
 from duet_core.model.constants import DISTANCE_FLOOR
 from duet_core.model.duet import Duet
+from duet_core.scoring.predictor import Predictor, TensorPredictor
 from duet_core.version import __version__
 
 FORMAT = "duet-export checkpoint"
@@ -69,6 +73,11 @@ class Checkpoint:
         model.load_state_dict({k: v.clone() for k, v in self.weights.items()}, assign=True)
         model.mask.floor = self.distance_floor
         return model.eval()
+
+    def predictor(self, device: torch.device | str = "cpu") -> Predictor:
+        """Return a fresh copy of the model on `device`, as a predictor of raw arrays."""
+        run = partial(eager.forecast, self.module().to(device), self.scaler)
+        return TensorPredictor(self.config.lookback, run)
 
     @property
     def kept_epoch(self) -> int:
@@ -155,6 +164,11 @@ class Checkpoint:
             origin=header.origin,
             resume=content["resume"],
         )
+
+
+def longest_lookback(models: Sequence[Checkpoint]) -> Checkpoint:
+    """Return the first of the models that read the most history."""
+    return max(models, key=lambda model: model.config.lookback)
 
 
 def _pack(windows: Windows) -> dict[str, Any]:

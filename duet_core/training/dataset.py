@@ -22,11 +22,6 @@ from duet_core.tables.windowing import windows_in
 log = logging.getLogger(__name__)
 
 
-def check_rows(table: Table, rows: int | None) -> None:
-    if rows is not None and rows > table.steps:
-        raise DataError(f"--rows is {rows:,}, and the table has only {table.steps:,} time steps")
-
-
 def describe(table: Table, split: Split, targets: Sequence[str] | None) -> Schema:
     """What to remember of a table. A model that is trained on keeps its known values."""
     chosen = locate(targets, table.channels, "channel") if targets else None

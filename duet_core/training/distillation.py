@@ -1,7 +1,9 @@
-"""Teaching one DUET to forecast as a blend does."""
+"""Distillation: training a DUET student to forecast as any other predictor does."""
 
+import logging
 import math
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,12 +17,15 @@ from duet_core.data.arrays import Floats
 from duet_core.data.scaler import Scaler
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
+from duet_core.scoring.predictor import Predictor, forecast_windows
 from duet_core.training.batches import Batches
-from duet_core.training.blend import Blend
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import progress_bar, scaled
-from duet_core.training.trainer import Trainer, on_cpu
+from duet_core.training.fitting import scaled, training_on
+from duet_core.training.trainer import Trainer
 
+log = logging.getLogger(__name__)
+
+_FOR_TARGETS = 0.35  # of the time; the rest trains the student
 _ENOUGH_WINDOWS = 18_000  # with fewer, a student matches its teachers on those windows alone
 _MOST_WINDOWS, _MOST_VALUES = 50_000, 2**26
 # On hold-outs, a student with one expert matched its teachers as well as one with four.
@@ -32,28 +37,50 @@ _DECISIONS = ("router.", "mask.")  # step functions, through which no error woul
 _COPIED = (*_DECISIONS, "known.")
 
 
+def distill(
+    teacher: Predictor,
+    students: Sequence[Checkpoint],
+    windows: Windows,
+    device: torch.device,
+    progress: bool = False,
+    deadline: float = math.inf,
+) -> Iterator[Checkpoint]:
+    """Have the teacher forecast `windows` once, and yield each student trained on the result.
+
+    The students share one scaler, and the windows are as long as anyone reads. Every student
+    ends by the `deadline`, which is on `time.monotonic`.
+    """
+    seconds = _FOR_TARGETS * max(deadline - time.monotonic(), 0)
+    with training_on(device):
+        targets = _teacher_targets(teacher, windows, students[0].scaler, seconds)
+    for student in students:
+        with training_on(device):
+            weights = _train_student(student, targets, device, progress, deadline)
+        yield replace(student, weights=weights)
+
+
 @dataclass(frozen=True)
-class Lessons:
-    """Scaled windows, and the blend's scaled forecast of each."""
+class _Targets:
+    """Scaled windows, and the teacher's scaled forecast of each."""
 
     windows: Windows
-    answers: Tensor
+    forecast: Tensor
 
 
-def prepare_lessons(
-    blend: Blend, windows: Windows, scaler: Scaler, device: torch.device, seconds: float = math.inf
-) -> Lessons:
-    """From as many windows as memory and about `seconds` allow."""
+def _teacher_targets(
+    teacher: Predictor, windows: Windows, scaler: Scaler, seconds: float
+) -> _Targets:
+    """Label as many windows as memory and about `seconds` allow."""
     own = replace(windows, observed=None, places=None, entity=None).compact()
     own = _with_variations(own, scaler.mean)
     most = min(_MOST_WINDOWS, _MOST_VALUES // (own.horizon * len(scaler.std)))
     if seconds < math.inf:
         trial, start = own.drawn(max(own.batch_size // 2, 1)), time.monotonic()
-        blend.forecasts(trial, device)
+        forecast_windows(teacher, trial)
         most = min(most, int(len(trial) * seconds / (time.monotonic() - start)))
     own = own.drawn(max(most, 1))
-    answers = scaler.scale(blend.forecasts(own, device)).astype(np.float32)
-    return Lessons(scaled(own, scaler), torch.from_numpy(answers))
+    forecast = scaler.scale(forecast_windows(teacher, own).point).astype(np.float32)
+    return _Targets(scaled(own, scaler), torch.from_numpy(forecast))
 
 
 def _with_variations(windows: Windows, mean: Floats) -> Windows:
@@ -73,7 +100,7 @@ def _with_variations(windows: Windows, mean: Floats) -> Windows:
     )
 
 
-def untaught(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
+def init_student(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
     """A student with these settings. It starts with what it can use of the teacher's weights."""
     kept = {"loss": teacher.training.loss, "scale": teacher.training.scale}
     config, training = resolve(
@@ -100,20 +127,22 @@ def untaught(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
     )
 
 
-class _LessonBatches(Batches):
-    def __init__(self, lessons: Lessons, device: torch.device) -> None:
-        super().__init__(lessons.windows, device)
-        self._answers = lessons.answers
+class _TargetBatches(Batches):
+    """Batches whose outcomes are the teacher's forecasts."""
+
+    def __init__(self, targets: _Targets, lookback: int, device: torch.device) -> None:
+        super().__init__(targets.windows.with_lookback(lookback), device)
+        self._forecast = targets.forecast
 
     def gather(self, which: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         inputs, outcomes = super().gather(which)
-        return inputs, self._answers[which.cpu()].to(outcomes.device)
+        return inputs, self._forecast[which.cpu()].to(outcomes.device)
 
 
-class _Pupil(Trainer):
+class _StudentTrainer(Trainer):
     """Learns the very function that it will be run as, over one cycle of the learning rate."""
 
-    draws = False
+    stochastic = False
     began = 0.0
 
     def rate(self, finished: int, step: int) -> float:
@@ -127,21 +156,17 @@ class _Pupil(Trainer):
         return self.config.learning_rate * (1 + math.cos(math.pi * cooled)) / 2
 
 
-def teach(
-    student: Checkpoint,
-    lessons: Lessons,
-    device: torch.device,
-    progress: bool,
-    deadline: float = math.inf,
-) -> Checkpoint:
+def _train_student(
+    student: Checkpoint, targets: _Targets, device: torch.device, progress: bool, deadline: float
+) -> dict[str, Tensor]:
     model = student.module().to(device)
     for name, weight in model.named_parameters():
         weight.requires_grad_(not name.startswith(_DECISIONS))
-    config = replace_fields(student.training, loss="mse")
-    pupil = _Pupil(model, config, _LessonBatches(lessons, device), deadline)
-    pupil.began = time.monotonic()
-    for finished in progress_bar("teaching", progress)(range(config.epochs)):
-        pupil.epoch(finished)
-        if pupil.out_of_time():
-            break
-    return replace(student, weights=on_cpu(pupil.averaged.state_dict()))
+    batches = _TargetBatches(targets, student.config.lookback, device)
+    trainer = _StudentTrainer(
+        model, replace_fields(student.training, loss="mse"), batches, deadline
+    )
+    trainer.began = time.monotonic()
+    for loss in trainer.epochs(title="distillation epoch" if progress else None):
+        log.debug("distillation loss %.4f", loss)
+    return trainer.weights()

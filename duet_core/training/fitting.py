@@ -3,27 +3,23 @@
 import logging
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
-from duet_core.data.names import locate
 from duet_core.data.scaler import Scaler
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import PathLike
-from duet_core.model import eager
 from duet_core.model.devices import without_tf32
 from duet_core.scoring.calibration import calibrate
 from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint, Epoch
 from duet_core.training.setup import Start
-from duet_core.training.trainer import Trainer, on_cpu
+from duet_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +29,6 @@ def training_on(device: torch.device) -> Iterator[None]:
     """Spares the caller's random generators."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []), without_tf32():
         yield
-
-
-def progress_bar(title: str, shown: bool) -> Callable[[range], Iterable[int]]:
-    return partial(tqdm, desc=title, leave=False, disable=None if shown else True)
 
 
 def scaled(windows: Windows, scaler: Scaler) -> Windows:
@@ -49,14 +41,10 @@ def scaled(windows: Windows, scaler: Scaler) -> Windows:
     return replace(own, values=values, known=scaler.known.scale(own.known).astype(np.float32))
 
 
-def watched_channels(checkpoint: Checkpoint) -> list[int]:
-    schema = checkpoint.schema
-    return locate(schema.targets or schema.channels, schema.channels)
-
-
 def with_intervals(checkpoint: Checkpoint, validation: Windows, device: torch.device) -> Checkpoint:
-    forecast = partial(eager.forecast, checkpoint.module().to(device), checkpoint.scaler)
-    return replace(checkpoint, intervals=calibrate(forecast, validation, checkpoint.scaler))
+    with without_tf32():
+        intervals = calibrate(checkpoint.predictor(device), validation, checkpoint.scaler)
+    return replace(checkpoint, intervals=intervals)
 
 
 def fit(
@@ -69,8 +57,8 @@ def fit(
     """The best epoch. It has intervals only if it was saved, as they take time to measure."""
     best, config = start.checkpoint, start.checkpoint.training
     parts = [scaled(windows, best.scaler) for windows in (start.training, start.validation)]
-    training, validation = (Batches(windows, device) for windows in parts)
-    trainer = Trainer(best.module().to(device), config, training, deadline)
+    training, validation = parts
+    trainer = Trainer(best.module().to(device), config, Batches(training, device), deadline)
     fingerprint = _fingerprint(parts)
     if best.resume is not None:
         if best.resume["data"] != fingerprint:
@@ -81,13 +69,12 @@ def fit(
         trainer.restore(best.resume)
         log.info("resuming after epoch %d of %d", len(best.epochs), config.epochs)
 
-    for finished in range(len(best.epochs), config.epochs):
-        train_loss = trainer.epoch(finished, progress_bar(f"epoch {finished + 1}", progress))
-        epoch = Epoch(train_loss, trainer.validate(validation, watched_channels(best)))
+    for train_loss in trainer.epochs(len(best.epochs), "epoch" if progress else None):
+        epoch = Epoch(train_loss, trainer.validate(validation, best.schema.target_channels))
         best = replace(best, epochs=[*best.epochs, epoch])
-        kept = best.kept_epoch == finished + 1
+        kept = best.kept_epoch == len(best.epochs)
         if kept:
-            best = replace(best, weights=on_cpu(trainer.averaged.state_dict()))
+            best = replace(best, weights=trainer.weights())
         if kept and output is not None:
             best = with_intervals(best, start.validation, device)
         done = epochs_since_best(best.epochs) >= config.patience or trainer.out_of_time()
@@ -96,7 +83,7 @@ def fit(
             best.save(output)
         log.info(
             "epoch %d: training loss %.4f, validation loss %.4f%s",
-            *(finished + 1, train_loss, epoch.validation_loss, " (kept)" if kept else ""),
+            *(len(best.epochs), train_loss, epoch.validation_loss, " (kept)" if kept else ""),
         )
         if done:
             break

@@ -8,16 +8,13 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace as replace_fields
 
-from duet_core.data.splits import Split
-from duet_core.data.windows import Windows
 from duet_core.files import PathLike
 from duet_core.scoring.leakage import with_seen_times
-from duet_core.tables.windowing import windows_in
 from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import progress_bar, scaled
+from duet_core.training.fitting import scaled
 from duet_core.training.setup import Dataset, Start
-from duet_core.training.trainer import Trainer, on_cpu
+from duet_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +30,11 @@ def keep_before_refit(chosen: Checkpoint, output: PathLike | None) -> None:
         log.info("kept %s, which is the model to score and compare", before_refit(output))
 
 
-def _everything(dataset: Dataset) -> Split:
-    return Split((1.0, 0.0, 0.0), dataset.schema.split.rows)
-
-
-def all_windows(dataset: Dataset, lookback: int, horizon: int) -> Windows:
-    return windows_in(dataset.table, lookback, horizon, _everything(dataset), "train")
-
-
 def as_refitted(
     chosen: Checkpoint, weights: dict[str, torch.Tensor], dataset: Dataset
 ) -> Checkpoint:
     """`chosen` with these weights, which have seen every row. Its intervals and losses stay."""
-    whole = replace_fields(dataset.schema, split=_everything(dataset))
+    whole = replace_fields(dataset.schema, split=dataset.all_rows)
     seen = with_seen_times(whole, dataset.table, chosen.schema)
     ends = {"training_end": seen.training_end, "validation_end": seen.validation_end}
     schema = replace_fields(chosen.schema, refit=True, **ends)
@@ -58,11 +47,8 @@ def refit(
     """The weights after so many epochs from `start`, with nothing held out to stop them."""
     untrained = start.checkpoint
     batches = Batches(scaled(start.training, untrained.scaler), device)
-    trainer = Trainer(untrained.module().to(device), untrained.training, batches, deadline)
-    for finished in range(epochs):
-        loss = trainer.epoch(finished, progress_bar(f"refit {finished + 1}", progress))
-        log.info("refit epoch %d of %d: training loss %.4f", finished + 1, epochs, loss)
-        if trainer.out_of_time():
-            break
-    weights: dict[str, torch.Tensor] = on_cpu(trainer.averaged.state_dict())
-    return weights
+    config = replace_fields(untrained.training, epochs=epochs)
+    trainer = Trainer(untrained.module().to(device), config, batches, deadline)
+    for number, loss in enumerate(trainer.epochs(title="refit" if progress else None), 1):
+        log.info("refit epoch %d of %d: training loss %.4f", number, epochs, loss)
+    return trainer.weights()

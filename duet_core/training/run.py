@@ -71,7 +71,7 @@ def train(
     if earlier and not resume:
         note_seen_validation(dataset.table, dataset.schema.split, earlier.schema, "--init's model")
     sizes = start.training.lookback, start.training.horizon
-    all_rows = refitting.all_windows(dataset, *sizes) if refit else None  # a gap there fails now
+    all_rows = dataset.all_windows(*sizes) if refit else None  # a gap there fails now
     if earlier and resume:
         carried = {
             "intervals": earlier.intervals,

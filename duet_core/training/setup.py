@@ -22,9 +22,9 @@ from duet_core.tables.files.sources import Source
 from duet_core.tables.grid.table import Table
 from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
+from duet_core.tables.windowing import windows_in
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
 from duet_core.training.dataset import (
-    check_rows,
     describe,
     fit_scaler,
     training_windows,
@@ -71,7 +71,7 @@ class Dataset:
         if before is not None:
             _check_same_known(before, options)
         table = read_table(data, options.table, before, options.known_names)
-        check_rows(table, options.rows)
+        table.check_rows(options.rows)
         split = split.changed(options.split, options.rows)
         if not all(split.shares[:2]):
             raise ConfigError("training needs a training and a validation share above 0 in --split")
@@ -88,6 +88,15 @@ class Dataset:
             split = self.schema.split
             self._cut[lookback, horizon] = training_windows(self.table, lookback, horizon, split)
         return self._cut[lookback, horizon]
+
+    @property
+    def all_rows(self) -> Split:
+        """The split of a refit, which trains on every row."""
+        return Split((1.0, 0.0, 0.0), self.schema.split.rows)
+
+    def all_windows(self, lookback: int, horizon: int) -> Windows:
+        """Return the windows that a refit trains on."""
+        return windows_in(self.table, lookback, horizon, self.all_rows, "train")
 
     def settings(self, given: dict[str, Any]) -> dict[str, Any]:
         """`given`, with the sizes that the table fixes."""

@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,17 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from tqdm import tqdm
 
 from duet_core.config import TrainConfig
+from duet_core.data.forecast import Forecast
+from duet_core.data.tensors import Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.model.duet import Duet
+from duet_core.scoring.metrics import HUBER_DELTA
+from duet_core.scoring.predictor import TensorPredictor
+from duet_core.scoring.scorer import Scorer
 from duet_core.training.batches import Batches
 
 _STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device
 
 TASK_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "huber": partial(functional.huber_loss, delta=0.5),
+    "huber": partial(functional.huber_loss, delta=HUBER_DELTA),
     "mae": functional.l1_loss,
     "mse": functional.mse_loss,
 }
@@ -51,13 +57,13 @@ def _learned(model: Duet) -> list[Tensor]:
 class Trainer:
     """Trains `model` on scaled windows. `averaged` is the model to validate and keep."""
 
-    draws = True  # dropout, router noise and a sampled mask
+    stochastic = True  # dropout, router noise and a sampled mask
 
     def __init__(
         self, model: Duet, config: TrainConfig, batches: Batches, deadline: float = math.inf
     ) -> None:
         """An epoch stops short at the `deadline`, which is on `time.monotonic`."""
-        self.model, self.config, self.batches = model.train(self.draws), config, batches
+        self.model, self.config, self.batches = model.train(self.stochastic), config, batches
         self.deadline = deadline
         self.device = model.head.weight.device
         self.averaged = copy.deepcopy(model) if config.average_epochs else model
@@ -84,7 +90,7 @@ class Trainer:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=config.mixed_precision):
             output = self.model(**inputs)
         loss = task = self._task_loss(output.forecast.float(), outcomes)
-        if self.draws:
+        if self.stochastic:
             loss = task.add(output.routing.balance_loss, alpha=config.balance_weight)
         for weight in self._weights:
             weight.grad = None
@@ -103,7 +109,22 @@ class Trainer:
         masked = loss(forecast * known, outcomes.nan_to_num(0, torch.inf, -torch.inf))
         return masked * known.numel() / known.sum().clamp(min=1)
 
-    def epoch(self, finished: int, track: Callable[[range], Iterable[int]] = iter) -> float:
+    def epochs(self, finished: int = 0, title: str | None = None) -> Iterator[float]:
+        """Run the epochs after `finished` ones, up to the deadline, and yield each one's loss.
+
+        This is the one epoch loop. With a `title`, each epoch shows a progress bar.
+        """
+        for number in range(finished, self.config.epochs):
+            yield self.epoch(number, title)
+            if self.out_of_time():
+                return
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return a copy of the weights to keep, on the CPU."""
+        weights: dict[str, Tensor] = on_cpu(self.averaged.state_dict())
+        return weights
+
+    def epoch(self, finished: int, title: str | None = None) -> float:
         """Run the epoch after `finished` ones. Returns its mean task loss."""
         config = self.config
         # Seeded by epoch, so that a resumed run draws what an unbroken one would.
@@ -112,9 +133,14 @@ class Trainer:
         order = self.batches.split(
             generator.permutation(len(self.batches.windows)), config.batch_size
         )
-        self.model.train(self.draws)
+        self.model.train(self.stochastic)
         losses = torch.zeros(len(order), device=self.device)
-        for index in track(range(len(order))):
+        bar = {
+            "desc": f"{title} {finished + 1}",
+            "leave": False,
+            "disable": None if title else True,
+        }
+        for index in tqdm(range(len(order)), **bar):  # type: ignore[call-overload]
             step = finished * self.steps_per_epoch + index + 1
             self.optimizer.param_groups[0]["lr"] = self.rate(finished, step)
             losses[index] = self.step(*self.batches.gather(order[index]))
@@ -146,17 +172,23 @@ class Trainer:
         memory = max(min(self.config.average_epochs * self.steps_per_epoch, step / 4), 1)
         torch._foreach_lerp_(self._averaged_weights, self._weights, 1 / memory)
 
-    @torch.inference_mode()
-    def validate(self, batches: Batches, channels: list[int]) -> float:
-        self.averaged.eval()
-        windows, total = batches.windows, torch.zeros((), dtype=torch.float64, device=self.device)
-        for which in batches.split(np.arange(len(windows)), windows.batch_size):
-            inputs, outcomes = batches.gather(which)
-            forecast = self.averaged(**inputs).forecast
-            total += self._task_loss(forecast[..., channels], outcomes[..., channels]) * len(which)
-        if not total.isfinite():
+    def validate(self, windows: Windows, channels: list[int]) -> float:
+        """Return the averaged model's task loss on these channels of scaled windows."""
+        model, loss = self.averaged.eval(), self.config.loss
+
+        @torch.inference_mode()
+        def run(inputs: Tensors) -> Forecast:
+            tensors = {name: torch.from_numpy(one).to(self.device) for name, one in inputs.items()}
+            return Forecast(model(**tensors).forecast.cpu().numpy())
+
+        scorer = Scorer(windows, np.ones(model.config.channels, np.float32), channels, [loss])
+        with np.errstate(all="ignore"):  # reported below, with its likely cause
+            errors = scorer.errors(TensorPredictor(windows.lookback, run))
+        if not errors.count:
+            return 0.0
+        if not math.isfinite(errors.loss(loss)):
             raise self._not_finite("on the validation rows", windows)
-        return float(total) / len(windows)
+        return errors.loss(loss)
 
     def _not_finite(self, where: str, windows: Windows) -> DataError:
         largest = np.abs(windows.values[windows.rows_used()]).max()

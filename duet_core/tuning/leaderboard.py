@@ -1,4 +1,4 @@
-"""The candidates that have been trained, and how they and their blend validate."""
+"""The candidates that have been trained, and how they and their ensemble validate."""
 
 import logging
 from dataclasses import dataclass, field
@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from duet_core.data.arrays import Float32, Floats
+from duet_core.data.arrays import Floats
+from duet_core.data.forecast import Forecast
 from duet_core.errors import DataError
-from duet_core.scoring.baselines import naive, naive_periods
+from duet_core.scoring.baselines import Naive, naive_periods
+from duet_core.scoring.predictor import Predictor, forecast_windows
+from duet_core.scoring.scorer import Scorer
 from duet_core.tables.grid.table import Table
-from duet_core.training.blend import Blend, forecasts
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.judging import Judge
-from duet_core.tuning import members as choice
+from duet_core.tuning import members
 from duet_core.tuning.jobs import Done
 from duet_core.tuning.report import Row
 
@@ -22,77 +23,97 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Entry:
+class Trial:
+    """A trained model, with its forecast of the validation windows and its scores there."""
+
     number: int
     checkpoint: Checkpoint
-    forecast: Float32
+    forecast: Forecast
     loss: float
     row: Row
 
 
+@dataclass(frozen=True)
+class Choice:
+    """The members of the ensemble, and its forecast of the validation windows."""
+
+    members: list[Trial]
+    naive_weight: float
+    forecast: Forecast
+
+
 @dataclass
-class Field:
-    judge: Judge
-    loss_kind: str
+class Leaderboard:
+    """The trials so far. `metric` names the loss that ranks them."""
+
+    scorer: Scorer
+    metric: str
     device: torch.device
-    entries: list[Entry] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
     failures: list[tuple[Row, DataError]] = field(default_factory=list)
 
-    def loss(self, forecast: Floats) -> float:
-        return self.judge.loss(forecast, self.loss_kind)
+    def loss(self, forecast: Predictor | Forecast) -> float:
+        """Return the validation loss."""
+        return self.scorer.errors(forecast).loss(self.metric)
 
-    def row(self, name: str, forecast: Floats) -> Row:
-        mse, mae = (self.judge.loss(forecast, kind) for kind in ("mse", "mae"))
-        return Row(name=name, mse=mse, mae=mae)
+    def row(self, name: str, forecast: Predictor | Forecast) -> Row:
+        """Return the validation scores as a line of the report."""
+        errors = self.scorer.errors(forecast)
+        return Row(name=name, mse=errors.loss("mse"), mae=errors.loss("mae"))
 
-    def judged(self, name: str, checkpoint: Checkpoint, seconds: float, number: int = 0) -> Entry:
-        forecast = forecasts(checkpoint, self.judge.windows, self.device)
+    def trial(self, name: str, checkpoint: Checkpoint, seconds: float, number: int = 0) -> Trial:
+        """Validate a model, without adding it to the board."""
+        forecast = forecast_windows(checkpoint.predictor(self.device), self.scorer.windows)
         row = replace(
             self.row(name, forecast),
             lookback=checkpoint.config.lookback,
             epochs=len(checkpoint.epochs) or None,
             seconds=round(seconds, 1),
         )
-        return Entry(number, checkpoint, forecast, self.loss(forecast), row)
+        return Trial(number, checkpoint, forecast, self.loss(forecast), row)
 
     def add(self, name: str, done: Done) -> None:
+        """Record a finished job, as a trial or as a failure."""
         if isinstance(done.result, DataError):
             log.warning("%s failed: %s", name, done.result)
             self.failures.append((Row(name=name, seconds=round(done.seconds, 1)), done.result))
             return
-        entry = self.judged(name, done.result, done.seconds, done.number)
-        log.info("%s: validation loss %.4f, in %.0f s", name, entry.loss, done.seconds)
+        trial = self.trial(name, done.result, done.seconds, done.number)
+        log.info("%s: validation loss %.4f, in %.0f s", name, trial.loss, done.seconds)
         # In the plan's order, so that the result does not depend on which finished first.
-        self.entries = sorted([*self.entries, entry], key=lambda one: one.number)
+        self.trials = sorted([*self.trials, trial], key=lambda one: one.number)
 
     @property
-    def best(self) -> Entry:
-        if not self.entries:
+    def best(self) -> Trial:
+        """The trial with the lowest loss. If every job failed, the first failure is raised."""
+        if not self.trials:
             raise self.failures[0][1]
-        return min(self.entries, key=lambda entry: entry.loss)
+        return min(self.trials, key=lambda trial: trial.loss)
 
     @property
     def slack(self) -> float:
-        return choice.tolerance(self.judge.windows)
+        """The share of a validation loss that may be luck."""
+        return members.tolerance(self.scorer.windows)
 
-    def blend(self) -> tuple[Blend, list[Entry], Floats]:
-        """Also its members, and its validation forecast."""
-        chosen = choice.sound([one.forecast for one in self.entries], self.loss, self.slack)
-        members, share = [self.entries[index] for index in chosen], 0.0
-        last_value = naive(self.judge.windows, 1)
-        if self.loss(last_value) <= self.best.loss * (1 + choice.NAIVE_IS_AS_GOOD):
+    def choose(self) -> Choice:
+        """Choose the ensemble's members, and the weight of the last value in it."""
+
+        def loss(point: Floats) -> float:
+            return self.loss(Forecast(point))
+
+        points = [one.forecast.point for one in self.trials]
+        chosen = [self.trials[at] for at in members.select_members(points, loss, self.slack)]
+        last_value, weight = forecast_windows(Naive(1), self.scorer.windows).point, 0.0
+        if loss(last_value) <= self.best.loss * (1 + members.NAIVE_IS_AS_GOOD):
             # Nearly a random walk: most of what was learned is noise, and more from more history.
-            shortest = min(one.checkpoint.config.lookback for one in members)
-            members = [one for one in members if one.checkpoint.config.lookback == shortest]
-            share = choice.NAIVE_SHARE
-        mean = sum((one.forecast for one in members), np.zeros(())) / len(members)
-        blend = Blend([one.checkpoint for one in members], share)
-        return blend, members, mean + share * (last_value - mean)
+            shortest = min(one.checkpoint.config.lookback for one in chosen)
+            chosen = [one for one in chosen if one.checkpoint.config.lookback == shortest]
+            weight = members.NAIVE_WEIGHT
+        mean = sum((one.forecast.point for one in chosen), np.zeros(())) / len(chosen)
+        return Choice(chosen, weight, Forecast(mean + weight * (last_value - mean)))
 
-    def baselines(self, table: Table, naive_share: float) -> list[Row]:
-        windows = self.judge.windows
-        rows = [
-            self.row(name, naive(windows, period))
-            for name, period in naive_periods(table, windows).items()
-        ]
-        return [replace(rows[0], weight=naive_share), *rows[1:]]
+    def baselines(self, table: Table, naive_weight: float) -> list[Row]:
+        """Return the naive baselines' lines of the report. The first is the last value's."""
+        periods = naive_periods(table, self.scorer.windows)
+        first, *others = (self.row(name, Naive(period)) for name, period in periods.items())
+        return [replace(first, weight=naive_weight), *others]

@@ -7,7 +7,7 @@ import numpy as np
 from duet_core.data.arrays import Floats
 from duet_core.data.windows import Windows
 
-NAIVE_SHARE = 0.5  # of the blend, where the last value is as good as the models
+NAIVE_WEIGHT = 0.5  # of the blend, where the last value is as good as the models
 NAIVE_IS_AS_GOOD = 0.03
 _FAILED = 0.25  # past the tolerance: such a candidate is left out, whatever it adds
 
@@ -18,7 +18,9 @@ def tolerance(validation: Windows) -> float:
     return float(np.clip(0.5 / horizons, 0.02, 0.15))
 
 
-def sound(forecasts: Sequence[Floats], loss: Callable[[Floats], float], slack: float) -> list[int]:
+def select_members(
+    forecasts: Sequence[Floats], loss: Callable[[Floats], float], slack: float
+) -> list[int]:
     """The most candidates, best first, whose mean is within `slack` of the best such mean."""
     own = np.array([loss(one) for one in forecasts])
     limit = own.min() * (1 + slack + _FAILED)

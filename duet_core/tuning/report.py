@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from duet_core.reports import Report
 
 
-class Row(Struct, frozen=True, kw_only=True):
+class Row(Report, frozen=True, kw_only=True):
     name: str
     mse: float | None = None  # None if it failed
     mae: float | None = None
@@ -15,7 +15,7 @@ class Row(Struct, frozen=True, kw_only=True):
     weight: float = 0.0  # its share of the blend
 
 
-class Tuning(Struct, frozen=True, kw_only=True):
+class Tuning(Report, frozen=True, kw_only=True):
     output: str
     before_refit: str | None
     result: Literal["student", "single"]

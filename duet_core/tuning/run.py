@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 
 from duet_core.config import Settings, as_settings, read_settings, resolve, spelled
@@ -17,17 +16,16 @@ from duet_core.files import PathLike
 from duet_core.model.devices import torch_device
 from duet_core.scoring.calibration import note_missing_levels
 from duet_core.scoring.leakage import note_seen_validation
+from duet_core.scoring.scorer import Scorer
 from duet_core.tables.files.sources import Source
 from duet_core.tables.options import TableOptions
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import watched_channels
-from duet_core.training.judging import Judge
 from duet_core.training.run import check_outputs, checked_settings
 from duet_core.training.setup import DataOptions, Dataset, Start, note_counts, prepare
 from duet_core.tuning import plan
 from duet_core.tuning.jobs import Done, step_seconds
-from duet_core.tuning.leaderboard import Field
+from duet_core.tuning.leaderboard import Leaderboard
 from duet_core.tuning.report import Tuning
 from duet_core.tuning.search import Outcome, Search
 
@@ -86,7 +84,7 @@ def tune(
     if earlier:
         note_seen_validation(dataset.table, dataset.schema.split, earlier.schema, "--init's model")
     if refit:  # a gap in the newest rows fails now, before the time is spent
-        refitting.all_windows(dataset, ladder[-1], given["horizon"])
+        dataset.all_windows(ladder[-1], given["horizon"])
     end = began + _FOR_WORK * 60 * minutes
     deadline = began + _BEFORE_REFIT * (end - began) if refit else end
 
@@ -97,16 +95,17 @@ def tune(
         middle = {"lookback": ladder[(len(ladder) - 1) // 2], "seed": asked["seed"]}
         candidates = [plan.Candidate("default", given | middle)]
     untrained = longest.checkpoint
-    judge = Judge.of(longest.validation, untrained.scaler.std, watched_channels(untrained))
-    field = Field(judge, untrained.training.loss, where)
+    loss, channels = untrained.training.loss, untrained.schema.target_channels
+    scorer = Scorer.for_validation(longest.validation, untrained.scaler.std, channels, loss)
+    board = Leaderboard(scorer, loss, where)
     if resume:
-        field.add("resumed", Done(-1, _left_behind(output, untrained, given), 0.0))
+        board.add("resumed", Done(-1, _left_behind(output, untrained, given), 0.0))
     search = Search(
         dataset=dataset,
         given=given,
         recipe=recipe,
         candidates=candidates,
-        field=field,
+        board=board,
         output=output,
         progress=progress,
     )
@@ -166,7 +165,7 @@ def _refit(search: Search, outcome: Outcome, best: Checkpoint, deadline: float) 
     weights = search.refitted_weights(outcome, deadline)
     refitted = refitting.as_refitted(best, weights, search.dataset)
     before, after = (search.loss_on_newest(one) for one in (best, refitted))
-    if not after <= before * (1 + search.field.slack):
+    if not after <= before * (1 + search.board.slack):
         log.warning(
             "%s is not refitted: the refit's loss on the newest rows is %.4f, against %.4f before "
             "it. More --minutes may help",
@@ -178,18 +177,16 @@ def _refit(search: Search, outcome: Outcome, best: Checkpoint, deadline: float) 
 
 
 def _report(search: Search, outcome: Outcome, refit: bool, seconds: float) -> dict[str, Any]:
-    field, blend = search.field, outcome.blend
-    report = Tuning(
+    board, ensemble = search.board, outcome.ensemble
+    return Tuning(
         output=str(search.output),
         before_refit=str(refitting.before_refit(search.output)) if refit else None,
-        result="student" if blend else "single",
+        result="student" if ensemble else "single",
         reason=outcome.reason,
         model=outcome.model.row,
-        blend=field.row("blend", field.blend()[2]) if blend else None,
+        blend=board.row("blend", ensemble.forecast) if ensemble else None,
         candidates=search.candidate_rows(outcome),
-        baselines=field.baselines(search.dataset.table, blend.naive_share if blend else 0.0),
-        validation_windows=len(field.judge.windows),
+        baselines=board.baselines(search.dataset.table, outcome.naive_weight),
+        validation_windows=len(board.scorer.windows),
         seconds=round(seconds, 1),
-    )
-    fields: dict[str, Any] = msgspec.to_builtins(report)
-    return fields
+    ).as_dict()

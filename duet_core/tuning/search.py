@@ -13,34 +13,46 @@ from msgspec.structs import replace as replace_fields
 from duet_core.config import as_settings
 from duet_core.data.intervals import LEVELS, windows_needed
 from duet_core.data.provenance import Origin, Teacher
-from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import PathLike
-from duet_core.training import refitting
-from duet_core.training.blend import Blend, forecasts
-from duet_core.training.checkpoint import Checkpoint, keep_for_parity
-from duet_core.training.distillation import prepare_lessons, teach, untaught
-from duet_core.training.fitting import training_on, with_intervals
-from duet_core.training.judging import Judge
+from duet_core.scoring.ensemble import Ensemble
+from duet_core.training.checkpoint import Checkpoint, keep_for_parity, longest_lookback
+from duet_core.training.distillation import distill, init_student
+from duet_core.training.fitting import with_intervals
 from duet_core.training.setup import Dataset, prepare
 from duet_core.tuning import plan
 from duet_core.tuning.jobs import Job, run_jobs
-from duet_core.tuning.leaderboard import Entry, Field
+from duet_core.tuning.leaderboard import Choice, Leaderboard, Trial
 from duet_core.tuning.plan import Candidate
 from duet_core.tuning.report import Row
 
 log = logging.getLogger(__name__)
 
 _FOR_CANDIDATES = 0.72  # of the time; the rest is the student's
-_FOR_LESSONS = 0.35  # of the student's time
 
 
 @dataclass(frozen=True)
 class Outcome:
-    model: Entry
-    members: list[Entry]  # of the blend, or the model alone
-    blend: Blend | None = None  # that taught it
-    reason: str | None = None  # why there is none
+    """The model that tuning ends with, and the ensemble that it was distilled from, if any."""
+
+    model: Trial
+    ensemble: Choice | None = None
+    reason: str | None = None  # why there is no ensemble
+
+    @property
+    def members(self) -> list[Trial]:
+        """The ensemble's members, or the model alone."""
+        return self.ensemble.members if self.ensemble else [self.model]
+
+    @property
+    def naive_weight(self) -> float:
+        """The last value's share of the ensemble."""
+        return self.ensemble.naive_weight if self.ensemble else 0.0
+
+    @property
+    def member_weight(self) -> float:
+        """Each member's share of the ensemble."""
+        return (1 - self.naive_weight) / len(self.members)
 
 
 def _after(share: float, deadline: float) -> float:
@@ -54,30 +66,29 @@ class Search:
     given: dict[str, Any]
     recipe: str
     candidates: list[Candidate]
-    field: Field
+    board: Leaderboard
     output: PathLike
     progress: bool
 
     @property
     def device(self) -> torch.device:
-        return self.field.device
+        return self.board.device
 
     def _workers(self, jobs: int) -> int:
         return 1 if self.device.type == "cuda" else min(torch.get_num_threads(), jobs)
 
     def finished(self, checkpoint: Checkpoint) -> Checkpoint:
         """With intervals, from as many windows as the judge takes, or as every level needs."""
-        count = max(len(self.field.judge.windows), 2 * windows_needed(LEVELS[-1]))
+        count = max(len(self.board.scorer.windows), 2 * windows_needed(LEVELS[-1]))
         _, validation = self.dataset.windows(checkpoint.config.lookback, checkpoint.config.horizon)
-        with training_on(self.device):
-            calibrated = with_intervals(checkpoint, validation.drawn(count), self.device)
+        calibrated = with_intervals(checkpoint, validation.drawn(count), self.device)
         return replace(calibrated, validation=keep_for_parity(validation))
 
     def train_candidates(self, deadline: float) -> None:
         """The output always holds a model: the first one's best epoch, and then the best one."""
-        field, alone = self.field, len(self.candidates) == 1
-        first_writes = writing = not field.entries
-        saved = None if first_writes else field.best
+        board, alone = self.board, len(self.candidates) == 1
+        first_writes = writing = not board.trials
+        saved = None if first_writes else board.best
 
         def jobs() -> Iterator[Job]:
             for number, candidate in enumerate(self.candidates):
@@ -89,90 +100,85 @@ class Search:
         lookbacks = {one.settings["lookback"] for one in self.candidates}
         needed = min(max(len(lookbacks), 2, workers), len(self.candidates))
         for done in run_jobs(jobs(), workers, needed, deadline, self.progress and not alone):
-            field.add(self.candidates[done.number].name, done)
+            board.add(self.candidates[done.number].name, done)
             writing = writing and done.number != 0
-            if field.entries and not (writing or alone) and field.best is not saved:
-                saved = field.best
+            if board.trials and not (writing or alone) and board.best is not saved:
+                saved = board.best
                 self.finished(saved.checkpoint).save(self.output)
 
     def single(self, reason: str) -> Outcome:
-        return Outcome(self.field.best, [self.field.best], reason=reason)
+        return Outcome(self.board.best, reason=reason)
 
     def run(self, deadline: float) -> Outcome:
-        field = self.field
+        """Train the candidates, choose an ensemble of them, and distil it into one student."""
+        board = self.board
         self.train_candidates(_after(_FOR_CANDIDATES, deadline))
-        best = field.best
-        blend, members, forecast = field.blend()
-        if len(members) == 1 and not blend.naive_share:
+        best, choice = board.best, board.choose()
+        if len(choice.members) == 1 and not choice.naive_weight:
             return self.single("no other candidate came close to the best one")
-        log.info("teaching one model the blend of %d candidates", len(members))
-        began, config = time.monotonic(), blend.longest.config
-        training, _ = self.dataset.windows(config.lookback, config.horizon)
-        taught = self._student(blend, training, deadline)
-        teachers = [Teacher(one.row.name, blend.model_share) for one in members]
-        teachers += [Teacher("last_value", blend.naive_share)] if blend.naive_share else []
-        taught = replace(taught, origin=Origin("tune", tuple(teachers)))
-        student = field.judged("student", taught, time.monotonic() - began)
-        if not student.loss <= max(best.loss, field.loss(forecast)) * (1 + field.slack):
+        log.info("teaching one model the blend of %d candidates", len(choice.members))
+        began, outcome = time.monotonic(), Outcome(best, choice)
+        models = [one.checkpoint for one in choice.members]
+        student = self._student(models, choice.naive_weight, deadline, all_rows=False)
+        teachers = [Teacher(one.row.name, outcome.member_weight) for one in choice.members]
+        teachers += [Teacher("last_value", choice.naive_weight)] if choice.naive_weight else []
+        student = replace(student, origin=Origin("tune", tuple(teachers)))
+        trial = board.trial("student", student, time.monotonic() - began)
+        if not trial.loss <= max(best.loss, board.loss(choice.forecast)) * (1 + board.slack):
             return self.single(
-                f"the student's validation loss, {student.loss:.4f}, is clearly worse than its "
+                f"the student's validation loss, {trial.loss:.4f}, is clearly worse than its "
                 "teachers'. More --minutes may help"
             )
-        return Outcome(student, members, blend)
+        return replace(outcome, model=trial)
 
-    def _student(self, blend: Blend, windows: Windows, deadline: float) -> Checkpoint:
-        settings = self.given
+    def _student(
+        self, models: list[Checkpoint], naive_weight: float, deadline: float, all_rows: bool
+    ) -> Checkpoint:
+        longest = longest_lookback(models)
+        sizes, settings = (longest.config.lookback, longest.config.horizon), self.given
         if self.recipe == "default":
-            settings = plan.student_sizes(windows.horizon, self.given)
-        with training_on(self.device):
-            seconds = _after(_FOR_LESSONS, deadline) - time.monotonic()
-            lessons = prepare_lessons(blend, windows, blend.longest.scaler, self.device, seconds)
-            student = untaught(blend.longest, settings)
-            return teach(student, lessons, self.device, self.progress, deadline)
+            settings = plan.student_sizes(longest.config.horizon, self.given)
+        windows = self.dataset.all_windows(*sizes) if all_rows else self.dataset.windows(*sizes)[0]
+        teacher = Ensemble([one.predictor(self.device) for one in models], naive_weight)
+        students = [init_student(longest, settings)]
+        return next(distill(teacher, students, windows, self.device, self.progress, deadline))
 
     def refitted_weights(self, outcome: Outcome, deadline: float) -> dict[str, torch.Tensor]:
         """The same members afresh on all rows, for the epochs that they kept; then the student."""
         members = outcome.members
         log.info("refitting %d candidates on all rows", len(members))
 
-        def on_all_rows(entry: Entry) -> Job:
-            config = entry.checkpoint.config
-            settings = as_settings(config, entry.checkpoint.training)
+        def on_all_rows(trial: Trial) -> Job:
+            config = trial.checkpoint.config
+            settings = as_settings(config, trial.checkpoint.training)
             start = prepare(self.dataset, settings, self.recipe)
-            windows = refitting.all_windows(self.dataset, config.lookback, config.horizon)
-            epochs = entry.checkpoint.kept_epoch or entry.checkpoint.training.epochs
+            windows = self.dataset.all_windows(config.lookback, config.horizon)
+            epochs = trial.checkpoint.kept_epoch or trial.checkpoint.training.epochs
             return Job(replace(start, training=windows), self.device, refit_epochs=epochs)
 
-        until = _after(_FOR_CANDIDATES, deadline) if outcome.blend else deadline
+        until = _after(_FOR_CANDIDATES, deadline) if outcome.ensemble else deadline
         jobs, workers = map(on_all_rows, members), self._workers(len(members))
         models = {one.number: one.checkpoint for one in outcome.members}
         for done in run_jobs(jobs, workers, len(members), until, self.progress):
             if isinstance(done.result, DataError):
                 raise done.result
             models[members[done.number].number] = done.result
-        if outcome.blend is None:
+        if outcome.ensemble is None:
             return models[outcome.model.number].weights
-        blend = replace(outcome.blend, models=list(models.values()))
-        config = blend.longest.config
-        windows = refitting.all_windows(self.dataset, config.lookback, config.horizon)
-        return self._student(blend, windows, deadline).weights
+        return self._student([*models.values()], outcome.naive_weight, deadline, True).weights
 
     def loss_on_newest(self, checkpoint: Checkpoint) -> float:
         """On the windows that only a refit learns from."""
-        sizes, judge = (checkpoint.config.lookback, checkpoint.config.horizon), self.field.judge
-        every, (training, _) = (
-            refitting.all_windows(self.dataset, *sizes),
-            self.dataset.windows(*sizes),
-        )
+        sizes, scorer = (checkpoint.config.lookback, checkpoint.config.horizon), self.board.scorer
+        every, (training, _) = self.dataset.all_windows(*sizes), self.dataset.windows(*sizes)
         newest = every[np.flatnonzero(~np.isin(every.starts, training.starts))]
-        own = Judge.of(newest.drawn(len(judge.windows)), judge.std, judge.channels)
-        return own.loss(forecasts(checkpoint, own.windows, self.device), self.field.loss_kind)
+        scorer = replace(scorer, windows=newest.drawn(len(scorer.windows)))
+        return scorer.errors(checkpoint.predictor(self.device)).loss(self.board.metric)
 
     def candidate_rows(self, outcome: Outcome) -> list[Row]:
-        share = outcome.blend.model_share if outcome.blend else 1.0
         inside = {one.number for one in outcome.members}
         rows = [
-            replace_fields(one.row, weight=share * (one.number in inside))
-            for one in self.field.entries
+            replace_fields(one.row, weight=outcome.member_weight * (one.number in inside))
+            for one in self.board.trials
         ]
-        return rows + [row for row, _ in self.field.failures]
+        return rows + [row for row, _ in self.board.failures]

@@ -27,7 +27,7 @@ def eager_model(checkpoint: Checkpoint, module: Duet | None = None) -> LoadedMod
     metadata, model = describe(checkpoint), module or checkpoint.module()
 
     def run(inputs: Tensors) -> dict[str, Floats]:
-        return {FORECAST: eager.forecast(model, checkpoint.scaler, inputs)}
+        return {FORECAST: eager.forecast(model, checkpoint.scaler, inputs).point}
 
     chunk = max(_CHUNK_ROWS // checkpoint.config.channels, 1)
     return LoadedModel(EagerRunner(run, metadata.signature, chunk), metadata)

@@ -6,6 +6,7 @@ from typing import Protocol, Self, runtime_checkable
 import numpy as np
 
 from duet_core.data.arrays import Float32
+from duet_core.data.forecast import Forecast
 from duet_core.data.tensors import FORECAST, HISTORY, LOWER, UPPER, Tensors
 from duet_core.errors import ParityError
 from duet_export.formats.metadata import Metadata
@@ -37,10 +38,10 @@ class LoadedModel:
     metadata: Metadata
     device: str = "cpu"
 
-    def forecast(self, inputs: Tensors) -> Float32:
-        return self.runner(inputs)[FORECAST]
+    def run(self, inputs: Tensors) -> Forecast:
+        return Forecast(self.runner(inputs)[FORECAST])
 
-    def checked_forecast(self, inputs: Tensors) -> Float32:
+    def checked_run(self, inputs: Tensors) -> Forecast:
         """For gates: any bounds in the graph must be those of its own forecast, or ParityError."""
         metadata, outputs = self.metadata, self.runner(inputs)
         scaler = metadata.scaling
@@ -56,12 +57,12 @@ class LoadedModel:
                     raise ParityError(
                         f"the graph's {name} bound at {level:g}% is not its forecast's"
                     )
-        return outputs[FORECAST]
+        return Forecast(outputs[FORECAST])
 
     def self_test(self) -> SelfTestResult:
         test, limits = self.metadata.self_test, self.metadata.limits
         max_rms = limits.max_rms if limits else None
-        return test.judge(self.checked_forecast(test.inputs()), self.metadata.scaling, max_rms)
+        return test.judge(self.checked_run(test.inputs()).point, self.metadata.scaling, max_rms)
 
     def __enter__(self) -> Self:
         return self

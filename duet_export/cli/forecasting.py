@@ -83,6 +83,7 @@ def evaluate(
     """Score a model on every window of a table's test part, beside naive baselines."""
     from duet_core.scoring.selection import Scope, select
     from duet_export.backends.registry import open_model
+    from duet_export.runtime.predictor import ModelPredictor
     from duet_export.workflows.evaluate import score
 
     if plot:
@@ -93,13 +94,13 @@ def evaluate(
         check_writable(given["forecasts"], model, data, plot)
     scope = Scope(**{key: given[key] for key in ("part", "split", "rows", "target", "from_time")})
     with open_model(model, given["device"], given["threads"]) as loaded:
-        selection = select(loaded.metadata, data, given["table"], scope)
+        selection = select(loaded.metadata.task, data, given["table"], scope)
         if "entity" in by and selection.table.ids is None:
             raise ConfigError("--by entity needs a panel: name its column with --id-column")
         level, season = given["level"] or None, given["season"]
         report = score(loaded, selection, level, season, given["forecasts"]).as_dict()
         if plot:
-            plots.plot_evaluation(report, selection, loaded.forecast, plot)
+            plots.plot_evaluation(report, selection, ModelPredictor(loaded), plot)
     emit(report, as_json, partial(evaluation_lines, by=by))
 
 

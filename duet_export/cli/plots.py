@@ -1,7 +1,7 @@
 """Pictures of forecasts, errors, decisions and timings."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, check_writable, write_whole
+from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_export.cli.console import printable
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def plot_forecast(result: "TableForecast", path: PathLike) -> None:
     entities, lookback, _ = result.history.shape
     series = [(e, c) for e in range(entities) for c in result.channels]
     shown = series[:_MAX_PANELS]
-    steps = np.arange(1 - lookback, result.forecast.shape[1] + 1)
+    steps = np.arange(1 - lookback, result.steps + 1)
     times, ids = _on_the_wall(result.times(steps)), result.ids
     with _figure(path, 9, 0.6 + 1.5 * len(shown)) as figure:
         panels = figure.subplots(len(shown), squeeze=False, sharex=ids is None)[:, 0]
@@ -67,10 +68,10 @@ def plot_forecast(result: "TableForecast", path: PathLike) -> None:
             past, future = own[:lookback], own[lookback:]
             panel.plot(past, result.history[entity, :, channel], color=_PAST, label="history")
             panel.plot(
-                future, result.forecast[entity, :, channel], color=_FORECAST, label="forecast"
+                future, result.forecast.point[entity, :, channel], color=_FORECAST, label="forecast"
             )
-            for rank, (level, bounds) in enumerate(result.bounds.items()):
-                low, high = (bound[entity, :, channel] for bound in bounds)
+            for rank, level in enumerate(result.levels):
+                low, high = (bound[entity, :, channel] for bound in result.forecast.interval(level))
                 style = {"color": _FORECAST, "alpha": 0.2 / (1 + rank), "linewidth": 0}
                 panel.fill_between(future, low, high, label=f"{level:g}% interval", **style)
             name = result.table.channels[channel]
@@ -81,14 +82,14 @@ def plot_forecast(result: "TableForecast", path: PathLike) -> None:
 
 
 def plot_evaluation(
-    report: dict[str, Any], selection: "Selection", predict: Callable[[Any], Any], path: PathLike
+    report: dict[str, Any], selection: "Selection", predictor: Predictor, path: PathLike
 ) -> None:
     """Back-to-back forecasts against what happened, and the error at each step."""
     table, windows, channels = selection.table, selection.windows, selection.channels[:4]
     entity = table.entity_of_row[windows.starts]
     latest = windows[np.flatnonzero(entity == entity[0])[:: windows.horizon][-6:]]
     rows = (latest.starts + windows.lookback)[:, None] + np.arange(windows.horizon)
-    forecast, span = predict(latest.inputs()), np.arange(rows.min(), rows.max() + 1)
+    forecast, span = forecast_batch(predictor, latest).point, np.arange(rows.min(), rows.max() + 1)
     with _figure(path, 9, 2.6 + 1.5 * len(channels)) as figure:
         *panels, bottom = figure.subplots(len(channels) + 1)
         for panel, channel in zip(panels, channels, strict=True):

@@ -13,7 +13,7 @@ from duet_core.data.features import levels_of
 from duet_core.data.intervals import Intervals
 from duet_core.data.provenance import Origin
 from duet_core.data.scaler import Scaler
-from duet_core.data.schema import Schema
+from duet_core.data.schema import Schema, Task
 from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, LOWER, UPPER
 from duet_core.errors import ModelFileError
 from duet_export.formats.checksum import Checksum, sealed
@@ -99,6 +99,10 @@ class Metadata(Struct, frozen=True, kw_only=True):
         return Scaler(np.array(self.scaler.mean), np.array(self.scaler.std)).with_known(
             self.table.known
         )
+
+    @property
+    def task(self) -> Task:
+        return Task(self.table, self.model.lookback, self.model.horizon)
 
     @property
     def signature(self) -> Signature:

@@ -122,7 +122,7 @@ class _Comparison:
 
         for size in sorted({1, min(3, len(names)), len(names)}):
             actual = np.concatenate(
-                [self._model.checked_forecast(one) for one in chunks(inputs, size)]
+                [self._model.checked_run(one).point for one in chunks(inputs, size)]
             )
             if actual.shape != expected.shape or not np.isfinite(actual).all():
                 name = names[int(np.isfinite(actual).all((1, 2)).argmin())]

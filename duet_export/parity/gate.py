@@ -85,14 +85,14 @@ def _check_invalid_known(model: LoadedModel) -> None:
     inputs = probes.ordinary(model.metadata, 3, seed=4).inputs
     inputs[KNOWN][0, 0, 0] = np.nan
     inputs[KNOWN][1, -1, -1] = -1 if model.metadata.table.known[-1].categories else np.inf
-    if np.isnan(model.forecast(inputs)).mean((1, 2)).tolist() != [1, 1, 0]:
+    if np.isnan(model.run(inputs).point).mean((1, 2)).tolist() != [1, 1, 0]:
         raise ParityError("an invalid known value must give NaN in its own window, and only there")
 
 
 def check_finite(model: LoadedModel) -> None:
     odd, precision = probes.degenerate(model.metadata), model.metadata.precision
     for name, window in zip(odd.names, chunks(odd.inputs, 1), strict=True):
-        if not np.isfinite(model.checked_forecast(window)).all():
+        if not np.isfinite(model.checked_run(window).point).all():
             raise ParityError(f"{precision} gives a value that is not finite on {name}")
 
 

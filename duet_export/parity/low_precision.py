@@ -1,12 +1,16 @@
 """The gate for fp16 and int8: accuracy on real windows that calibration did not see."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows, touching
 from duet_core.errors import DataError, ParityError
+from duet_core.scoring.predictor import TensorPredictor
+from duet_core.scoring.scorer import Scorer
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
 from duet_export.parity.gate import Accuracy, check_finite
@@ -84,20 +88,22 @@ class ReducedGate:
 
     def _errors(self, model: LoadedModel) -> tuple[float, float, Floats]:
         """Both models' MSE, and each channel's mean squared distance between them. All scaled."""
-        std = model.metadata.scaling.std
-        own = baseline = 0.0
-        scored, distances = 0, np.zeros(len(std))
-        for batch in self.windows.batches():
-            inputs, outcomes = batch.inputs(), batch.outcomes()
-            actual = model.checked_forecast(inputs).astype(np.float64)
-            reference = self.fp32.forecast(inputs).astype(np.float64)
+        std, lookback = model.metadata.scaling.std, self.windows.lookback
+        distances = np.zeros(len(std))
+
+        def add_distances(_: Windows, made: Mapping[str, Forecast]) -> None:
+            actual = made["own"].point.astype(np.float64)
             if not np.isfinite(actual).all():
                 raise ParityError(
                     f"{model.metadata.precision} gives a value that is not finite on real windows"
                 )
-            own += float(np.nansum(np.square((actual - outcomes) / std)))
-            baseline += float(np.nansum(np.square((reference - outcomes) / std)))
-            scored += int(np.count_nonzero(~np.isnan(outcomes)))
-            distances += np.square((actual - reference) / std).sum((0, 1))
+            distances[:] += np.square((actual - made["fp32"].point) / std).sum((0, 1))
+
+        predictors = {
+            "own": TensorPredictor(lookback, model.checked_run),
+            "fp32": TensorPredictor(lookback, self.fp32.run),
+        }
+        scorer = Scorer(self.windows, std, [*range(len(std))], ["mse"])
+        own, fp32 = scorer.score(predictors, each_batch=add_distances).values()
         steps = len(self.windows) * self.windows.horizon
-        return own / scored, baseline / scored, distances / steps
+        return own.loss("mse"), fp32.loss("mse"), distances / steps

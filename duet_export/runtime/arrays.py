@@ -93,7 +93,7 @@ def count_steps(metadata: Metadata, horizon: int | None) -> int:
 def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> Float32:
     """`[batch, steps, channels]`. A `horizon` past the model's own rolls forward."""
     config, batch = model.metadata.model, batch_size(inputs)
-    if horizon is None and 0 < batch <= _BLOCK:  # the usual call, kept short
+    if horizon in (None, config.horizon) and 0 < batch <= _BLOCK:  # the usual call, kept short
         return _run(model, inputs, 0)
     steps = count_steps(model.metadata, horizon)
     note_rolling(model.metadata, steps)

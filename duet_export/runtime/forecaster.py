@@ -1,6 +1,7 @@
 """The class that applications embed."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -174,3 +175,12 @@ def loaded_model(forecaster: Forecaster) -> LoadedModel:
     if (model := forecaster._model) is None:
         raise BackendError("this Forecaster has been closed")
     return model
+
+
+def opened(
+    model: Forecaster | ModelSource, device: str | None = None, threads: int | None = None
+) -> AbstractContextManager[LoadedModel]:
+    """Open a file for the length of a `with` block. A caller's own Forecaster stays open."""
+    if isinstance(model, Forecaster):
+        return nullcontext(loaded_model(model))
+    return open_model(model, device, threads)

@@ -7,32 +7,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from duet_core.data.arrays import Booleans
+from duet_core.data.forecast import interval_quantiles
 from duet_core.data.intervals import own_spread
-from duet_core.data.names import locate
-from duet_core.data.schema import Schema
-from duet_core.data.tensors import HISTORY, KNOWN
 from duet_core.errors import listing
 from duet_core.tables.files.sources import Source
 from duet_core.tables.future import known_ahead
 from duet_core.tables.grid.gaps import in_entities
-from duet_core.tables.grid.table import Table
 from duet_core.tables.options import TableOptions, checked
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import latest_windows
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import arrays, bounds
+from duet_export.runtime.predictor import ModelPredictor
 from duet_export.runtime.results import TableForecast
 
 log = logging.getLogger(__name__)
 
 _MOST_NAMED = 20
-
-Names = str | Sequence[str] | None
-
-
-def reported_channels(table: Table, schema: Schema, target: Names) -> list[int]:
-    wanted = target or schema.targets
-    return locate(wanted, table.channels, "channel") if wanted else list(range(len(table.channels)))
 
 
 @dataclass(frozen=True)
@@ -41,7 +32,7 @@ class Request:
 
     horizon: int | None
     levels: list[float]
-    target: Names
+    target: str | Sequence[str] | None
     future: Source | None = None
 
 
@@ -50,24 +41,23 @@ def forecast_table(
 ) -> TableForecast:
     metadata = model.metadata
     table = read_table(source, options, metadata.table)
-    channels = reported_channels(table, metadata.table, request.target)
+    channels = table.reported(request.target)
     if request.levels:
         bounds.check_levels(metadata, request.levels, request.horizon, channels)
     windows = latest_windows(table, metadata.model.lookback)
     entities = np.searchsorted(table.bounds, windows.starts, "right") - 1
-    inputs, steps = windows.inputs(), arrays.count_steps(metadata, request.horizon)
-    known = known_ahead(table, entities, windows.lookback, steps, request.future)
-    if known is not None:
-        inputs[KNOWN] = known
-    forecast = arrays.predict(model, inputs, request.horizon)
-    history, observed = inputs[HISTORY], windows.history_observed()
-    bands = {
-        level: bounds.around(metadata, forecast.copy(), history, level, observed)
-        for level in sorted(request.levels)
-    }
-    result = TableForecast(table, entities, channels, history, forecast, bands)
+    steps, levels = arrays.count_steps(metadata, request.horizon), sorted(set(request.levels))
+    history, observed = windows.history(), windows.history_observed()
+    forecast = ModelPredictor(model).forecast(
+        history,
+        steps,
+        known=known_ahead(table, entities, windows.lookback, steps, request.future),
+        observed=observed,
+        quantiles=interval_quantiles(levels),
+    )
+    result = TableForecast(table, entities, channels, history, forecast, levels)
     _note_ended_entities(result)
-    if bands and observed is not None:
+    if levels and observed is not None:
         _note_filled_bands(result, observed, metadata.model.horizon)
     return result
 
@@ -77,7 +67,7 @@ def _note_ended_entities(result: TableForecast) -> None:
     if table.entities is None or table.axis.unit == "row":
         return
     last_ticks, latest = table.last_ticks[result.entities], table.last_ticks.max()
-    ended = np.flatnonzero(last_ticks + result.forecast.shape[1] * table.axis.step <= latest)
+    ended = np.flatnonzero(last_ticks + result.steps * table.axis.step <= latest)
     if len(ended):
         shown = ended[:_MOST_NAMED]
         names = table.entities.names[result.entities[shown]]

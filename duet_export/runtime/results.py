@@ -1,7 +1,7 @@
 """A table's forecast, as a frame of the library and the types that the table came in."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,13 @@ import pandas as pd
 import pyarrow as pa
 
 from duet_core.data.arrays import Float32, Floats, Integers
+from duet_core.data.forecast import Forecast
 from duet_core.data.names import loose
 from duet_core.errors import DataError, listing
 from duet_core.tables.grid.table import Table
 from duet_core.tables.output_times import times_as_given
 
 Columns = list[tuple[str, Any]]
-Bands = Mapping[float, tuple[Float32, Float32]]
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,13 @@ class TableForecast:
     entities: Integers
     channels: list[int]  # those to report
     history: Float32
-    forecast: Float32
-    bounds: Bands
+    forecast: Forecast
+    levels: list[float]  # of the intervals to report
+
+    @property
+    def steps(self) -> int:
+        """The number of steps that were forecast."""
+        return int(self.forecast.point.shape[1])
 
     def times(self, steps: Integers) -> "pd.Index[Any]":
         """The times that lie `steps` after each entity's last row, entity by entity."""
@@ -42,14 +47,14 @@ class TableForecast:
         return None if self.table.ids is None else self.table.ids[self.entities]
 
     def _columns(self) -> dict[str, Any]:
-        table, horizon = self.table, self.forecast.shape[1]
+        table, horizon = self.table, self.steps
         times = times_as_given(table, self.times(np.arange(1, horizon + 1)))
         return named_once(
             [
                 *id_columns(table, self.entities.repeat(horizon)),
                 (time_name(table), times),
-                *value_columns(table, self.channels, self.forecast),
-                *bound_columns(table, self.channels, self.bounds),
+                *value_columns(table, self.channels, self.forecast.point),
+                *bound_columns(table, self.channels, self.forecast, self.levels),
             ]
         )
 
@@ -103,9 +108,12 @@ def value_columns(table: Table, channels: list[int], values: Floats, suffix: str
     return [(table.channels[index] + suffix, values[..., index].ravel()) for index in channels]
 
 
-def bound_columns(table: Table, channels: list[int], bounds: Bands) -> Iterator[tuple[str, Any]]:
+def bound_columns(
+    table: Table, channels: list[int], forecast: Forecast, levels: Sequence[float]
+) -> Iterator[tuple[str, Any]]:
     for channel in channels:
-        for level, (lower, upper) in bounds.items():
+        for level in levels:
+            lower, upper = forecast.interval(level)
             yield from value_columns(table, [channel], lower, f"-lo-{level:g}")
             yield from value_columns(table, [channel], upper, f"-hi-{level:g}")
 

@@ -8,22 +8,21 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 
-from duet_core.data.arrays import Float32
 from duet_core.data.splits import Part, Shares
-from duet_core.data.tensors import HISTORY
-from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import PathLike, check_writable
-from duet_core.scoring.baselines import naive, naive_errors, naive_periods
+from duet_core.reports import Report
+from duet_core.scoring.baselines import Naive, naive_errors, naive_periods
 from duet_core.scoring.metrics import Breakdown
-from duet_core.scoring.scorer import Bands, Coverage, Errors, Figure, Scores, at
+from duet_core.scoring.predictor import Predictor
+from duet_core.scoring.scorer import Coverage, Errors, Figure, Scorer, Scores
 from duet_core.scoring.selection import Scope, Seen, Selection, count_seen, select
 from duet_core.tables.files.sources import Source
 from duet_core.tables.options import TableOptions
-from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
-from duet_export.runtime import arrays, bounds
-from duet_export.runtime.forecaster import Forecaster, loaded_model
+from duet_export.runtime import bounds
+from duet_export.runtime.forecaster import Forecaster, opened
+from duet_export.runtime.predictor import ModelPredictor
 from duet_export.workflows.forecasts_file import recording
 
 log = logging.getLogger(__name__)
@@ -81,10 +80,10 @@ def evaluate(
     """
     if forecasts is not None:
         check_writable(forecasts, model, data)
-    loaded = loaded_model(model) if isinstance(model, Forecaster) else open_model(model)
     scope = Scope(part=part, split=split, rows=rows, target=target, from_time=from_time)
-    selection = select(loaded.metadata, data, table, scope)
-    return score(loaded, selection, level, season, forecasts).as_dict()
+    with opened(model) as loaded:
+        selection = select(loaded.metadata.task, data, table, scope)
+        return score(loaded, selection, level, season, forecasts).as_dict()
 
 
 def score(
@@ -95,39 +94,22 @@ def score(
     forecasts: PathLike | None = None,
 ) -> Evaluation:
     table, windows, channels = selection.table, selection.windows, selection.channels
-    metadata, horizon, std = model.metadata, windows.horizon, model.metadata.scaling.std[channels]
     periods = naive_periods(table, windows, season)
-    scales = naive_errors(table, windows, periods.get("seasonal_naive", 1))[:, channels]
-    errors = {name: Errors(horizon, std, scales) for name in ("model", *periods)}
+    scales = naive_errors(table, windows, periods.get("seasonal_naive", 1))
+    scorer = Scorer(windows, model.metadata.scaling.std, channels, naive_errors=scales)
+    predictors: dict[str, Predictor] = {"model": ModelPredictor(model)}
+    predictors |= {name: Naive(period) for name, period in periods.items()}
     levels = scored_levels(model, level, channels)
-    bands = {one: Bands(horizon, len(scales), std, one) for one in levels}
 
-    with recording(forecasts, selection) as record:
-        for batch in windows.batches():
-            entity, outcomes = table.entity_of_row[batch.starts], batch.outcomes()[..., channels]
-            forecast, intervals = forecast_batch(model, batch, levels)
-            errors["model"].add(entity, forecast[..., channels], outcomes)
-            for name, period in periods.items():
-                errors[name].add(entity, naive(batch, period)[..., channels], outcomes)
-            for one, (lower, upper) in intervals.items():
-                bands[one].add(entity, lower[..., channels], upper[..., channels], outcomes)
-            record(batch, forecast, intervals)
-        if errors["model"].scores().mse is None:
+    with recording(forecasts, selection, levels) as record:
+        errors = scorer.score(
+            predictors, {"model": levels}, lambda batch, made: record(batch, made["model"])
+        )
+        if not errors["model"].count:
             raise DataError(
                 f"every value to be forecast in the {selection.part} part is a filled gap"
             )
-    return _report(selection, errors, bands, periods, count_seen(selection, metadata.table))
-
-
-def forecast_batch(
-    model: LoadedModel, batch: Windows, levels: Sequence[float], steps: int | None = None
-) -> tuple[Float32, dict[float, tuple[Float32, Float32]]]:
-    inputs, observed = batch.inputs(), batch.history_observed()
-    forecast = arrays.predict(model, inputs, steps)
-    return forecast, {
-        level: bounds.around(model.metadata, forecast.copy(), inputs[HISTORY], level, observed)
-        for level in levels
-    }
+    return _report(selection, errors, periods, count_seen(selection, model.metadata.table))
 
 
 def scored_levels(
@@ -147,7 +129,6 @@ def scored_levels(
 def _report(
     selection: Selection,
     errors: dict[str, Errors],
-    bands: dict[float, Bands],
     periods: dict[str, int],
     seen: Seen | None,
 ) -> Evaluation:
@@ -157,30 +138,30 @@ def _report(
         columns = {name: one.scores(by) for name, one in errors.items()}
         return {
             name: GroupScores(
-                **at(columns["model"], index),
-                baselines={one: Scores(**at(columns[one], index)) for one in periods},
+                **_at(columns["model"], index),
+                baselines={one: Scores(**_at(columns[one], index)) for one in periods},
             )
             for index, name in enumerate(names)
         }
 
-    def coverages(band: Bands, by: Breakdown, names: Sequence[str]) -> dict[str, Coverage[Figure]]:
-        columns = band.scores(by)
-        return {name: Coverage(**at(columns, index)) for index, name in enumerate(names)}
+    def coverages(by: Breakdown, level: str, names: Sequence[str]) -> dict[str, Coverage[Figure]]:
+        columns = own.coverages(by)[level]
+        return {name: Coverage(**_at(columns, index)) for index, name in enumerate(names)}
 
     ids = [] if table.ids is None else table.ids.tolist()
-    counts = np.bincount(table.entity_of_row[selection.windows.starts], minlength=len(ids))
+    counts = np.bincount(selection.windows.entities(), minlength=len(ids))
     entities = {
         name: EntityScores(**asdict(scores), windows=int(count))
         for (name, scores), count in zip(groups("entity", ids).items(), counts, strict=False)
     }
     intervals = {
-        f"{level:g}": IntervalScores(
-            **asdict(band.scores()),
-            channels=coverages(band, "channel", selection.names),
-            steps=band.scores("step"),
-            entities=coverages(band, "entity", ids) or UNSET,
+        level: IntervalScores(
+            **asdict(overall),
+            channels=coverages("channel", level, selection.names),
+            steps=own.coverages("step")[level],
+            entities=coverages("entity", level, ids) or UNSET,
         )
-        for level, band in bands.items()
+        for level, overall in own.coverages().items()
     }
     return Evaluation(
         **asdict(own.scores()),
@@ -197,3 +178,8 @@ def _report(
         intervals=intervals,
         entities=entities or UNSET,
     )
+
+
+def _at(columns: Report, index: int) -> dict[str, Any]:
+    """Return one group's figures, out of a report that holds a list for each."""
+    return {name: getattr(columns, name)[index] for name in columns.__struct_fields__}

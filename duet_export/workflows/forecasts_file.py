@@ -1,11 +1,11 @@
 """Writing every window's forecast beside its outcome, a batch at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
-from duet_core.data.arrays import Float32
+from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
 from duet_core.files import PathLike, writing
 from duet_core.scoring.selection import Selection
@@ -13,11 +13,13 @@ from duet_core.tables.files.writer import choose_format, frame_writer
 from duet_core.tables.output_times import times_as_given
 from duet_export.runtime import results
 
-Recorder = Callable[[Windows, Float32, results.Bands], None]
+Recorder = Callable[[Windows, Forecast], None]
 
 
 @contextmanager
-def recording(path: PathLike | None, selection: Selection) -> Iterator[Recorder]:
+def recording(
+    path: PathLike | None, selection: Selection, levels: Sequence[float]
+) -> Iterator[Recorder]:
     """One row for each window and step. `cutoff` is the last time of the window's history."""
     if path is None:
         yield lambda *_: None
@@ -27,7 +29,7 @@ def recording(path: PathLike | None, selection: Selection) -> Iterator[Recorder]
     time_name = "row" if table.axis.unit == "row" else results.time_name(table)
     step_name = "step" if "step" not in (time_name, *table.channels) else "steps ahead"
 
-    def record(batch: Windows, forecast: Float32, bands: results.Bands) -> None:
+    def record(batch: Windows, forecast: Forecast) -> None:
         steps = np.tile(np.arange(1, batch.horizon + 1), len(batch))
         cutoffs = (batch.starts + batch.lookback - 1).repeat(batch.horizon)
         cutoff, time = (
@@ -37,9 +39,9 @@ def recording(path: PathLike | None, selection: Selection) -> Iterator[Recorder]
         columns = [
             *results.id_columns(table, table.entity_of_row[cutoffs]),
             *[("cutoff", cutoff), (time_name, time), (step_name, steps)],
-            *results.value_columns(table, channels, forecast),
+            *results.value_columns(table, channels, forecast.point),
             *results.value_columns(table, channels, batch.outcomes(), "-actual"),
-            *results.bound_columns(table, channels, bands),
+            *results.bound_columns(table, channels, forecast, levels),
         ]
         write(results.as_frame(results.named_once(columns)))
 

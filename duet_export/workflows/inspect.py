@@ -7,14 +7,17 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from duet_core.config import as_settings
-from duet_core.data.names import locate
-from duet_core.data.tensors import KNOWN
+from duet_core.data.forecast import Forecast
+from duet_core.data.tensors import KNOWN, Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
 from duet_core.imports import naming_extras
 from duet_core.reports import Report
+from duet_core.scoring.predictor import TensorPredictor
+from duet_core.scoring.scorer import Scorer
 from duet_core.tables.options import TableOptions
 from duet_export.backends.registry import checked_metadata, open_model
+from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import Kind, ModelFile
 from duet_export.formats.metadata import Metadata
 
@@ -153,20 +156,24 @@ def _decisions(graph: ModelFile, windows: Windows) -> Decisions:
 
 def _importance(graph: ModelFile, windows: Windows) -> Importance:
     schema, std = graph.metadata.table, graph.metadata.scaling.std
-    channels = locate(schema.targets or schema.channels, schema.channels)
     generator = np.random.default_rng(0)  # even spacing could lock on to one hour of the day
     order = generator.permutation(len(windows))[: max(_MAX_SHUFFLED // len(std), 64)]
-    windows, donors = windows[order], windows[np.roll(order, 1)]
-    totals, cells = np.zeros(len(schema.known) + 1), 0
+    scorer = Scorer(windows[order], std, schema.target_channels, ["mae"])
+    others = windows[np.roll(order, 1)]
+
+    def mae_with_swapped(model: LoadedModel, feature: int | None) -> float:
+        batches, is_swapped = others.batches(), np.arange(len(schema.known)) == feature
+
+        def run(inputs: Tensors) -> Forecast:
+            known = np.where(is_swapped, next(batches).inputs()[KNOWN], inputs[KNOWN])
+            return model.run({**inputs, KNOWN: known})
+
+        return scorer.errors(TensorPredictor(windows.lookback, run)).loss("mae")
+
     with open_model(graph) as model:
-        for batch, donor in zip(windows.batches(), donors.batches(), strict=True):
-            inputs, theirs, outcomes = batch.inputs(), donor.inputs()[KNOWN], batch.outcomes()
-            cells += int(np.count_nonzero(~np.isnan(outcomes[..., channels])))
-            for feature in range(len(totals)):  # the last swaps none
-                swapped = np.where(np.arange(len(schema.known)) == feature, theirs, inputs[KNOWN])
-                errors = np.abs(model.forecast(inputs | {KNOWN: swapped}) - outcomes) / std
-                totals[feature] += np.nansum(errors[..., channels])
-    increases = 100 * (totals[:-1] - totals[-1]) / max(totals[-1], 1e-30)
+        mae, *swapped = (mae_with_swapped(model, at) for at in (None, *range(len(schema.known))))
+    increases = 100 * (np.array(swapped) - mae) / max(mae, 1e-30)
     ranked = np.argsort(-increases, kind="stable")
-    by_name = {schema.known[index].name: float(increases[index]) for index in ranked}
-    return Importance(len(windows), float(totals[-1] / max(cells, 1)), by_name)
+    return Importance(
+        len(order), mae, {schema.known[at].name: float(increases[at]) for at in ranked}
+    )

@@ -56,3 +56,11 @@ def _repeat(timer: Timer, seconds: float) -> list[float]:
 def percentiles(samples: Sequence[float]) -> list[float]:
     """The 50th, 95th and 99th, in milliseconds."""
     return [1000 * float(np.percentile(samples, rank)) for rank in (50, 95, 99)]
+
+
+def median_ms(
+    calls: Sequence[Callable[[], object]], seconds: float, rounds: int = 5
+) -> list[float]:
+    """Return the median milliseconds of each call, from about `seconds` of samples of each."""
+    samples = measure(dict(enumerate(map(wall_clock, calls))), seconds, rounds)
+    return [percentiles(one)[0] for one in samples.values()]

@@ -1,5 +1,6 @@
 """A table on its regular time grid, with its gaps known."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.features import Feature
+from duet_core.data.names import locate
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import touching
+from duet_core.errors import DataError
 from duet_core.tables.columns.entities import Entities
 from duet_core.tables.context import Declared
 from duet_core.tables.grid.faults import SOUND
@@ -94,6 +97,17 @@ class Table:
     @property
     def steps(self) -> int:
         return int(self.step_of_row.max()) + 1
+
+    def reported(self, target: str | Sequence[str] | None) -> list[int]:
+        """Return the places of the channels to report: `target`, the model's targets, or all."""
+        schema = self.declared.schema
+        wanted = target or (schema.targets if schema else None)
+        return locate(wanted, self.channels, "channel") if wanted else [*range(len(self.channels))]
+
+    def check_rows(self, rows: int | None) -> None:
+        """Refuse a `--rows` that asks for more time steps than there are."""
+        if rows is not None and rows > self.steps:
+            raise DataError(f"--rows is {rows:,}, and the table has only {self.steps:,} time steps")
 
     def rows_in(self, split: Split, part: Part) -> Booleans:
         start, stop = split.bounds(self.steps, part)

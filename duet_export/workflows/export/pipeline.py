@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
 from msgspec.structs import replace
 
 from duet_core.data.tensors import Tensors
@@ -74,9 +74,8 @@ def _note_if_slower(int8: bytes, fp32: bytes, windows: Windows) -> None:
         slower = []
         for batch in (1, 64) if full.metadata.model.channels < 100 else (1,):
             inputs = windows.exactly(batch).inputs()
-            models = enumerate((reduced, full))
-            timers = {index: latency.wall_clock(one.forecast, inputs) for index, one in models}
-            own, other = map(np.median, latency.measure(timers, _TIMING_SECONDS, 2).values())
+            calls = [partial(one.run, inputs) for one in (reduced, full)]
+            own, other = latency.median_ms(calls, _TIMING_SECONDS, 2)
             if own > other:
                 slower.append(f"{own / other:.2f} times as long at batch {batch}")
     if slower:

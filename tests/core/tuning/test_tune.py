@@ -7,9 +7,8 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from duet_core import Checkpoint, TableOptions, train, tune
-from duet_core.training import distillation as teaching
-from duet_core.tuning import leaderboard as field
-from duet_core.tuning import plan, search
+from duet_core.training import distillation
+from duet_core.tuning import leaderboard, plan, search
 from duet_export import ConfigError, DataError, Forecaster, evaluate, export_onnx
 from tests.support import SMALL, make_frame
 
@@ -20,7 +19,7 @@ QUICK = SMALL | {"horizon": 6, "epochs": 4, "learning_rate": 0.005, "minutes": 6
 @pytest.fixture(autouse=True)
 def few_candidates_in_this_process(monkeypatch):
     monkeypatch.setattr(plan, "MOST_CANDIDATES", 4)
-    monkeypatch.setattr(teaching, "_ENOUGH_WINDOWS", 2000)
+    monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 2000)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -116,7 +115,7 @@ def test_an_interrupted_run_leaves_a_model_to_resume_from(tmp_path, monkeypatch)
 
     frame, path = make_frame(500), tmp_path / "m.pt"
     with monkeypatch.context() as patched:
-        patched.setattr(field.Field, "add", interrupt)
+        patched.setattr(leaderboard.Leaderboard, "add", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tune(frame, path, **QUICK)
     assert Forecaster.load(path).predict_df(frame, level=50).notna().all().all()

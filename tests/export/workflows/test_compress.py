@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from duet_core import Checkpoint, import_checkpoint, train
-from duet_core.training import distillation as teaching
+from duet_core.training import distillation
+from duet_core.tuning import compression
 from duet_export import ConfigError, ParityError, compress, evaluate, export_onnx
 from duet_export.workflows import compress as workflow
 from tests.support import case_folder, make_frame
@@ -14,7 +15,7 @@ from tests.support import case_folder, make_frame
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(teaching, "_ENOUGH_WINDOWS", 1000)
+    monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 1000)
     monkeypatch.setattr(workflow, "_TIMING_SECONDS", 0.01)
 
 
@@ -47,7 +48,7 @@ def test_the_student_is_smaller_as_good_and_names_its_teachers(cli, trained, tea
 
 @pytest.mark.slow
 def test_nothing_is_written_if_no_student_passes(trained, teacher, tmp_path, monkeypatch):
-    monkeypatch.setattr(workflow, "_SIZES", workflow._SIZES[:1])
+    monkeypatch.setattr(compression, "_SIZES", compression._SIZES[:1])
     (tmp_path / "s.pt").write_text("mine")
     with pytest.raises(ParityError, match="nothing was written"):
         compress(teacher, tmp_path / "s.pt", data=trained.csv, max_mse_increase=-60)
@@ -68,7 +69,9 @@ def test_the_test_part_is_never_read(trained, teacher, tmp_path):
 def test_an_import_of_the_authors_teaches_and_what_it_saw_stays_unknown(tmp_path, monkeypatch):
     folder = case_folder("toy")
     imported = import_checkpoint(folder / "ckpt.pt", config=folder / "config.json")
-    monkeypatch.setattr(workflow, "_SIZES", ({"width": 4, "ff_width": 4} | teaching.NO_ROUTER,))
+    monkeypatch.setattr(
+        compression, "_SIZES", ({"width": 4, "ff_width": 4} | distillation.NO_ROUTER,)
+    )
     frame = make_frame(600, names=list("abcdefg"))
     compress(imported, tmp_path / "s.pt", data=frame, max_mse_increase=1e3)
     assert evaluate(tmp_path / "s.pt", frame)["seen"] is None
@@ -76,7 +79,7 @@ def test_an_import_of_the_authors_teaches_and_what_it_saw_stays_unknown(tmp_path
 
 def test_a_short_table_is_varied_without_changing_its_own_windows(trained):
     windows = trained.checkpoint.validation
-    varied = teaching._with_variations(windows, trained.checkpoint.scaler.mean)
+    varied = distillation._with_variations(windows, trained.checkpoint.scaler.mean)
     assert len(varied) == 3 * len(windows)
     own, copy = varied[: len(windows)].history(), varied[len(windows) :][: len(windows)].history()
     np.testing.assert_array_equal(own, windows.history())

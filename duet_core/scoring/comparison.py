@@ -1,0 +1,43 @@
+"""The change in error from one predictor to another on the same windows, and how sure it is."""
+
+import numpy as np
+
+from duet_core.data.arrays import Floats, Integers
+from duet_core.reports import Report
+from duet_core.scoring.scorer import Errors, Figure
+from duet_core.scoring.uncertainty import ratio_margin
+
+
+class Change(Report, frozen=True):
+    """The change in percent of the old MSE. It is above zero where the new model is worse."""
+
+    old_mse: Figure
+    new_mse: Figure
+    change: Figure
+    interval: list[float] | None  # 95%; None with too few origins
+
+
+class PairedErrors:
+    """Two predictors' errors, kept by window. `origins` holds each window's place in time."""
+
+    def __init__(self, old: Errors, new: Errors, origins: Integers, horizon: int) -> None:
+        self._old, self._new = old.tally.by_window("mse"), new.tally.by_window("mse")
+        self._cells, self._origins, self._horizon = old.tally.by_window("count"), origins, horizon
+
+    def change(self, windows: slice = slice(None), channels: slice = slice(None)) -> Change:
+        """Return the change over these windows and channels."""
+        # Entities at one origin share the same luck, so their errors are added up first.
+        _, origin = np.unique(self._origins[windows], return_inverse=True)
+
+        def by_origin(sums: Floats) -> Floats:
+            return np.bincount(origin, sums[windows, channels].sum(1)).astype(np.float64)
+
+        old, new, cells = by_origin(self._old), by_origin(self._new), by_origin(self._cells).sum()
+        if not cells:
+            return Change(None, None, None, None)
+        old_mse, new_mse = float(old.sum() / cells), float(new.sum() / cells)
+        if not old_mse:
+            return Change(old_mse, new_mse, None if new_mse else 0.0, None)
+        change, margin = 100 * (new_mse / old_mse - 1), ratio_margin(new, old, self._horizon)
+        interval = None if margin is None else [change - 100 * margin, change + 100 * margin]
+        return Change(old_mse, new_mse, change, interval)

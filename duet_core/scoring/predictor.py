@@ -1,0 +1,72 @@
+"""The one idea of a thing that forecasts, which all scoring and distillation work with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.forecast import Forecast
+from duet_core.data.tensors import Tensors, as_tensors
+from duet_core.data.windows import Windows
+
+
+class Predictor(Protocol):
+    """Anything that forecasts NumPy arrays: a checkpoint, a file, a baseline or an ensemble."""
+
+    @property
+    def lookback(self) -> int:
+        """The number of rows of history that it reads."""
+
+    def forecast(
+        self,
+        history: Floats,
+        horizon: int,
+        *,
+        known: Floats | None = None,
+        observed: Booleans | None = None,
+        quantiles: Sequence[float] = (),
+    ) -> Forecast:
+        """Forecast `horizon` steps from `history`, `[batch, lookback, channels]`, in raw units.
+
+        `known` holds any covariates, `[batch, lookback + horizon, features]`. `observed` is False
+        where a gap in the history was filled in. `quantiles` lists the probabilities to give.
+        """
+
+
+@dataclass(frozen=True)
+class TensorPredictor:
+    """A predictor made from a function of a model's named input tensors."""
+
+    lookback: int
+    run: Callable[[Tensors], Forecast]
+
+    def forecast(
+        self, history: Floats, horizon: int, *, known: Floats | None = None, **_: object
+    ) -> Forecast:
+        """Return the function's forecast, whose horizon and quantiles are its own."""
+        return self.run(as_tensors(history, known))
+
+
+def forecast_batch(
+    predictor: Predictor, batch: Windows, quantiles: Sequence[float] = ()
+) -> Forecast:
+    """Forecast the windows' futures in one call, from as much history as the predictor reads."""
+    own = batch.with_lookback(predictor.lookback)
+    return predictor.forecast(
+        own.past(),
+        own.horizon,
+        known=own.covariates(),
+        observed=own.history_observed(),
+        quantiles=quantiles,
+    )
+
+
+def forecast_windows(
+    predictor: Predictor, windows: Windows, quantiles: Sequence[float] = ()
+) -> Forecast:
+    """Forecast any number of windows a batch at a time, and keep the results in float32."""
+    batches = windows.with_lookback(predictor.lookback).batches()
+    parts = (forecast_batch(predictor, batch, quantiles) for batch in batches)
+    return Forecast.join([part.apply(lambda one: one.astype(np.float32)) for part in parts])

@@ -1,0 +1,107 @@
+"""The search for the smallest student that forecasts nearly as well as its teachers."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from duet_core.config import ModelConfig
+from duet_core.errors import ConfigError, ParityError
+from duet_core.reports import Report
+from duet_core.scoring.ensemble import Ensemble
+from duet_core.scoring.scorer import Scorer
+from duet_core.training.checkpoint import Checkpoint, keep_for_parity, longest_lookback
+from duet_core.training.distillation import NO_ROUTER, distill, init_student
+from duet_core.training.fitting import training_on, with_intervals
+from duet_core.training.setup import Dataset
+
+log = logging.getLogger(__name__)
+
+# Their steps are cheap, and a longer, hotter cycle leaves them closer to the teacher.
+_TINY = {"layers": 1, "epochs": 24, "learning_rate": 0.006} | NO_ROUTER
+# Fastest first. A student that has experts takes its teacher's router.
+_SIZES: tuple[dict[str, Any], ...] = (
+    {"width": 32, "ff_width": 32} | _TINY,
+    {"width": 64, "ff_width": 64} | _TINY,
+    {"width": 64, "ff_width": 128, "layers": 1},
+    {"width": 128, "ff_width": 256, "layers": 2},
+    {"width": 256, "ff_width": 256, "layers": 2},
+)
+
+
+class Scored(Report, frozen=True):
+    name: str
+    mse: float  # on the validation part, in scaled units
+    mse_increase: float  # percent, over the best teacher's
+    parameters: int
+
+
+class Compressor:
+    """Validates the teachers on `dataset`, and then distils students of growing size."""
+
+    def __init__(
+        self, teachers: Sequence[Checkpoint], dataset: Dataset, device: torch.device
+    ) -> None:
+        self._dataset, self._device = dataset, device
+        longest = longest_lookback(teachers)
+        _, validation = dataset.windows(longest.config.lookback, longest.config.horizon)
+        channels = dataset.schema.target_channels
+        self.scorer = Scorer.for_validation(validation, longest.scaler.std, channels, "mse")
+        self.errors = [self._mse([teacher]) for teacher in teachers]
+        self.best = teachers[self.errors.index(min(self.errors))]
+        self.used = list(teachers)
+        # Their mean is the better teacher, unless a poor one spoils it.
+        if len(teachers) > 1 and self._mse(teachers) > min(self.errors):
+            log.info("their mean validates worse than the best teacher, which teaches alone")
+            self.used = [self.best]
+
+    def _ensemble(self, models: Sequence[Checkpoint]) -> Ensemble:
+        return Ensemble([model.predictor(self._device) for model in models])
+
+    def _mse(self, models: Sequence[Checkpoint]) -> float:
+        with training_on(self._device):
+            return self.scorer.errors(self._ensemble(models)).loss("mse")
+
+    def scored(self, name: str, model: Checkpoint, mse: float) -> Scored:
+        """Return a model's line of the report."""
+        increase = 100 * (mse / max(min(self.errors), 1e-30) - 1)
+        return Scored(name, mse, increase, model.config.parameters)
+
+    def smallest_student(
+        self, work: Callable[[ModelConfig], int], limit: float, seed: int, progress: bool
+    ) -> tuple[Checkpoint, list[Scored]]:
+        """Return the first student within `limit` percent of the best teacher, and all attempts.
+
+        Only sizes that do clearly less `work` than that teacher are tried.
+        """
+        # A student starts from a model that teaches it, and reads as far back.
+        first, dataset = longest_lookback(self.used), self._dataset
+        training, validation = dataset.windows(first.config.lookback, first.config.horizon)
+        first = replace(first, schema=dataset.schema, validation=keep_for_parity(validation))
+        students = [init_student(first, {"heads": 1, "seed": seed} | sizes) for sizes in _SIZES]
+        students = [one for one in students if work(one.config) < 0.9 * work(self.best.config)]
+        if not students:
+            raise ConfigError(
+                "the best teacher is as small as the smallest student; export it as it is"
+            )
+        tried = []
+        teacher = self._ensemble(self.used)
+        for student in distill(teacher, students, training, self._device, progress):
+            config = student.config
+            name = f"width {config.width}, layers {config.layers}, experts {config.experts}"
+            tried.append(self.scored(name, student, self._mse([student])))
+            log.info("%s: validation MSE %+.2f%%", name, tried[-1].mse_increase)
+            if tried[-1].mse_increase <= limit:
+                return with_intervals(student, validation, self._device), tried
+        raise ParityError(_none_passed(tried, limit))
+
+
+def _none_passed(tried: list[Scored], limit: float) -> str:
+    closest = min(tried, key=lambda one: one.mse)
+    return (
+        f"no student is within {limit:g}% of the best teacher's validation MSE, so nothing was "
+        f"written. The closest ({closest.name}) is at {closest.mse_increase:+.2f}%; "
+        "--max-mse-increase accepts more"
+    )

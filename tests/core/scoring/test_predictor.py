@@ -1,0 +1,82 @@
+"""A predictor that is not DUET is scored, compared, averaged and distilled."""
+
+from statistics import NormalDist
+
+import numpy as np
+import pytest
+import torch
+
+from duet_core.data.forecast import Forecast
+from duet_core.data.splits import Split
+from duet_core.scoring.baselines import Naive
+from duet_core.scoring.comparison import PairedErrors
+from duet_core.scoring.ensemble import Ensemble
+from duet_core.scoring.predictor import forecast_windows
+from duet_core.scoring.scorer import Scorer
+from duet_core.training import distillation
+from duet_core.training.setup import DataOptions, Dataset, prepare
+from tests.support import TINY, make_frame
+
+NOISE = 0.5  # of the table
+
+
+class MeanOfSeasons:
+    """Each step is the mean of that step in the last four seasons, with normal quantiles."""
+
+    season, seasons = 12, 4
+    lookback = season * seasons
+
+    def forecast(self, history, horizon, *, known=None, observed=None, quantiles=()):
+        assert history.shape[1] == self.lookback
+        by_season = history.reshape(len(history), self.seasons, self.season, -1)
+        point = by_season.mean(1)[:, np.arange(horizon) % self.season]
+        variance = by_season.var(1, ddof=1).mean(1, keepdims=True)
+        spread = np.sqrt(variance * (1 + 1 / self.seasons))
+        return Forecast(point, {q: point + NormalDist().inv_cdf(q) * spread for q in quantiles})
+
+
+@pytest.fixture(scope="module")
+def dataset():
+    return Dataset.read(make_frame(2000), DataOptions(), None, Split((0.6, 0.4, 0.0)))
+
+
+@pytest.fixture(scope="module")
+def scorer(dataset):
+    return Scorer(dataset.windows(48, 6)[1], np.ones(3), [0, 1, 2], by_window=True)
+
+
+def test_it_is_scored_as_theory_says(scorer):
+    errors = scorer.errors(MeanOfSeasons(), levels=[80])
+    assert errors.scores().mse == pytest.approx(NOISE**2 * (1 + 1 / 4), rel=0.06)
+    assert errors.coverages()["80"].coverage == pytest.approx(80, abs=3)
+
+
+def test_it_is_compared_with_a_baseline_of_another_lookback(scorer):
+    errors = scorer.score({"old": Naive(12), "new": MeanOfSeasons()})
+    change = PairedErrors(errors["old"], errors["new"], scorer.windows.starts, 6).change()
+    assert change.interval[0] < 100 * (1.25 / 2 - 1) < change.interval[1] < 0
+
+
+def test_an_ensemble_gives_each_member_its_own_history(scorer):
+    members = [MeanOfSeasons(), Naive(12)]
+    first, second, last, mean = (
+        forecast_windows(one, scorer.windows).point
+        for one in (*members, Naive(1), Ensemble(members, naive_weight=0.2))
+    )
+    np.testing.assert_allclose(mean, 0.4 * first + 0.4 * second + 0.2 * last, rtol=1e-6)
+
+
+def test_a_forecast_that_is_not_a_number_is_never_left_out_of_the_score(scorer):
+    forecast = forecast_windows(Naive(12), scorer.windows)
+    forecast.point[7, 0, 0] = np.nan
+    assert np.isnan(scorer.errors(forecast).loss("mse"))
+
+
+def test_it_is_distilled_into_a_duet_with_a_shorter_lookback(dataset, scorer, monkeypatch):
+    monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 1000)
+    blank = prepare(dataset, TINY, "default").checkpoint
+    blank = distillation.init_student(blank, {"learning_rate": 0.01} | distillation.NO_ROUTER)
+    training, _ = dataset.windows(48, 6)
+    (student,) = distillation.distill(MeanOfSeasons(), [blank], training, torch.device("cpu"))
+    errors = scorer.score({"teacher": MeanOfSeasons(), "student": student.predictor()})
+    assert errors["student"].loss("mse") < 1.15 * errors["teacher"].loss("mse")
