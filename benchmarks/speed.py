@@ -23,13 +23,17 @@ from duet_core.devices import available_threads
 from duet_core.model.devices import torch_device, without_tf32
 from duet_core.training.checkpoint import Checkpoint
 from duet_export import BackendError, Forecaster, build_engine, export_onnx
+from duet_export.backends.gpu.cuda_runner import CudaRunner
 from duet_export.backends.literal import cuda_seconds, literal_model
 from duet_export.backends.pytorch import eager_model
-from duet_export.backends.pytorch_cuda import folded_model
+from duet_export.backends.pytorch_cuda import TorchProgram, folded_model
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
 from duet_export.backends.sessions import cpu_session
 from duet_export.formats.signature import Signature
 from duet_export.graph.builder import Builder
+from duet_export.graph.folding import fold
+from duet_export.graph.module import FoldedDuet
+from duet_export.reference.describe import describe
 from duet_export.runtime.forecaster import loaded_model
 from duet_export.workflows.latency import Timer, measure, wall_clock
 
@@ -68,7 +72,18 @@ def openvino_runner(path: Path, threads: int) -> Callable[[Any], Any]:
 
 def compiled_runner(checkpoint: Checkpoint, device: str) -> Any:
     torch.compiler.reset()
-    return literal_model(checkpoint, device, compiled=True)
+    module = checkpoint.module(literal=True)
+    module.compile()
+    return literal_model(checkpoint, device, module)
+
+
+def compiled_cuda_graph(checkpoint: Checkpoint, device: str, batches: list[int]) -> LoadedModel:
+    """The folded module through torch.compile, captured at these batch sizes."""
+    metadata = describe(checkpoint)
+    module = FoldedDuet(fold(checkpoint), metadata)
+    module.compile(dynamic=False)
+    runner = CudaRunner(TorchProgram(module), device, metadata.signature, batches)
+    return LoadedModel(runner, metadata, device)
 
 
 def as_call(contender: Any, inputs: dict[str, Any]) -> Callable[[], Any]:
@@ -99,7 +114,7 @@ def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) 
         return makers | {precision: partial(onnx, precision) for precision in ("fp32", "int8")}
     makers["cuda graph"] = partial(folded_model, checkpoint, device)
     makers["cuda graph, compiled"] = partial(
-        folded_model, checkpoint, device, batches_for(checkpoint)
+        compiled_cuda_graph, checkpoint, device, batches_for(checkpoint)
     )
     makers |= {f"onnxruntime {p}": partial(onnx, p) for p in ("fp32", "fp16")}
     for precision, batch in product(("fp32", "fp16", "int8"), batches_for(checkpoint)):

@@ -2,20 +2,12 @@
 
 import logging
 
-import numpy as np
-import pandas as pd
 from msgspec.structs import replace
 
-from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.schema import Schema
 from duet_core.data.splits import Part, Split
-from duet_core.errors import ConfigError
 from duet_core.tables.grid.table import Table
-from duet_core.tables.options import TableOptions
-from duet_core.tables.values.cells import Column
-from duet_core.tables.values.dates import to_timestamps
-from duet_core.tables.values.numbers import looks_like_number, to_numbers
-from duet_core.tables.values.numeric_times import compact_format
+from duet_core.tables.time_filters import at_or_before
 
 log = logging.getLogger(__name__)
 
@@ -47,34 +39,3 @@ def note_seen_validation(table: Table, split: Split, earlier: Schema, whose: str
             "and narrows the intervals there; --split moves that part",
             *(whose, end),
         )
-
-
-def at_or_before(table: Table, ticks: Integers, time: str) -> Booleans:
-    times, limit = comparable(table, ticks, time)
-    return np.asarray(times <= limit)
-
-
-def comparable(table: Table, ticks: Integers, time: str) -> tuple[pd.DatetimeIndex, pd.Timestamp]:
-    """Both as instants or, where one has no zone, both on the wall clock."""
-    times, other = pd.DatetimeIndex(table.axis.times(ticks)), pd.Timestamp(time)
-    if times.tz is None or other.tz is None:
-        return times.tz_localize(None), other.tz_localize(None)
-    return times, other
-
-
-def rows_from(table: Table, time: object) -> Booleans:
-    """The rows at or after `time`, which is spelled as a cell of the table may be."""
-    cell = Column("--from", np.array([str(time)], object), pd.RangeIndex(1, 2, name="value"))
-    if table.axis.frequency is None:
-        if not looks_like_number(str(time)):
-            raise ConfigError(f"this table has no dates, so --from takes a step; got {time!r}")
-        first = to_numbers([cell], TableOptions(), None)[0, 0]
-        return np.asarray(table.axis.times(table.ticks) >= first)
-    form = compact_format(cell, dates_expected=True)
-    moments = to_timestamps(cell, table.options, form)
-    if moments.hasnans:
-        raise ConfigError(
-            f"--from takes a time such as 2024-01-31 or '2024-01-31 13:00'; got {time!r}"
-        )
-    times, limit = comparable(table, table.ticks, moments[0].isoformat())
-    return np.asarray(times >= limit)

@@ -18,7 +18,7 @@ from duet_core.tables.grid.frequency import count_rows
 from duet_core.tables.grid.gaps import in_entities
 from duet_core.tables.grid.resampling import Rule, resample
 from duet_core.tables.grid.table import Table
-from duet_core.tables.grid.timeaxis import wall_clock
+from duet_core.tables.values.zones import local_times
 
 
 def _features(table: Table) -> tuple[Feature, ...]:
@@ -33,7 +33,7 @@ def local_clock(table: Table, ticks: Integers, zone: str | None) -> Wall:
     times = pd.DatetimeIndex(table.axis.times(ticks.ravel()))
     if zone is not None and times.tz is not None:
         times = times.tz_convert(named_zone(zone))
-    return wall_clock(times).reshape(ticks.shape)
+    return local_times(times).reshape(ticks.shape)
 
 
 def _with_calendar(table: Table, columns: Floats, ticks: Integers) -> Float32:
@@ -173,7 +173,9 @@ def _comparable_times(table: Table, ticks: Integers, rows: Rows) -> tuple[Intege
     wanted = pd.DatetimeIndex(axis.times(ticks.ravel()))
     if wanted.tz is not None and times.tz is not None and axis.unit == "time":
         wanted, times = wanted.tz_convert("UTC"), times.tz_convert("UTC")
-    return wall_clock(wanted).view(np.int64).reshape(ticks.shape), wall_clock(times).view(np.int64)
+    return local_times(wanted).view(np.int64).reshape(ticks.shape), local_times(times).view(
+        np.int64
+    )
 
 
 def _owners(table: Table, rows: Rows) -> Integers:

@@ -11,12 +11,11 @@ from duet_core.data.schema import Schema
 from duet_core.tables.columns.rows import Rows, read_rows
 from duet_core.tables.context import Declared
 from duet_core.tables.files.sources import Source
-from duet_core.tables.grid.faults import ABSENT, DUPLICATE, EMPTY, SOUND
 from duet_core.tables.grid.frequency import check_frequency, find_axis
 from duet_core.tables.grid.gaps import closed_times, in_entities
 from duet_core.tables.grid.placement import place_on_grid
 from duet_core.tables.grid.resampling import Rule, resample
-from duet_core.tables.grid.table import Table
+from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, OK, Table
 from duet_core.tables.options import TableOptions, checked
 
 log = logging.getLogger(__name__)
@@ -96,7 +95,7 @@ def _zero_empty_bins(table: Table) -> None:
     faults = table.faults[:, : len(table.channels)]
     if (empty := faults == ABSENT).any():
         log.warning("%s bins have no row, so their sum is 0", f"{empty.any(1).sum():,}")
-        table.values[empty], faults[empty] = 0, SOUND
+        table.values[empty], faults[empty] = 0, OK
 
 
 def _filled(table: Table) -> Table:

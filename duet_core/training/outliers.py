@@ -6,7 +6,6 @@ import numpy as np
 
 from duet_core.data.arrays import Floats
 from duet_core.data.splits import Split
-from duet_core.tables.grid.faults import SOUND
 from duet_core.tables.grid.table import RowPlaces, Table
 
 log = logging.getLogger(__name__)
@@ -20,14 +19,12 @@ _MOST_NOTES = 5
 def note_far_values(table: Table, split: Split) -> None:
     """Looks at the rows that training uses."""
     rows = np.flatnonzero(table.rows_in(split, "train") | table.rows_in(split, "validation"))
-    found = []
+    found, cells = [], table.measured[rows]
     categories = {feature.name for feature in table.known if feature.kind == "category"}
     for index, name in enumerate(table.columns):
         if name in categories:
             continue
-        column = table.cells[rows, index]
-        if table.faults is not None:
-            column[table.faults[rows, index] != SOUND] = np.nan
+        column = cells[:, index]
         if (value := _far_value(column)) is not None:
             found.append((name, value, rows[column == value]))
     for name, value, where in found[:_MOST_NOTES]:

@@ -15,10 +15,8 @@ from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import BASELINE, LoadedModel
 
 
-def literal_model(checkpoint: Checkpoint, device: str, compiled: bool = False) -> LoadedModel:
-    module = checkpoint.module(literal=True).to(torch_device(device))
-    if compiled:
-        module.compile()
+def literal_model(checkpoint: Checkpoint, device: str, module: Duet | None = None) -> LoadedModel:
+    module = (module or checkpoint.module(literal=True)).to(torch_device(device))
     plain = eager_model(checkpoint, module)
     plain.runner.backend = BASELINE
     if device == "cpu":

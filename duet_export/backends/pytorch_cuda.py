@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from msgspec.structs import replace
 from torch import nn
 
 from duet_core.model.devices import torch_device, without_tf32
@@ -16,6 +15,7 @@ from duet_export.formats.checkpoints import as_checkpoint
 from duet_export.formats.file import ModelFile
 from duet_export.formats.signature import Signature
 from duet_export.graph.folding import fold
+from duet_export.graph.mask_form import for_target
 from duet_export.graph.module import FoldedDuet
 from duet_export.graph.sizes import default_max_batch
 from duet_export.reference.describe import describe
@@ -25,17 +25,13 @@ def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
     return folded_model(as_checkpoint(file), device)
 
 
-def folded_model(
-    checkpoint: Checkpoint, device: str, compiled_for: list[int] | None = None
-) -> LoadedModel:
-    """`compiled_for` also passes the module through torch.compile, for those batch sizes."""
+def folded_model(checkpoint: Checkpoint, device: str) -> LoadedModel:
+    """Fold a checkpoint, and capture the result on a GPU."""
     torch_device(device)  # names a CPU-only build, which the driver would not
     metadata = describe(checkpoint)
     with torch.inference_mode(False):  # or a host's mode would lock the buffers
         module = FoldedDuet(fold(checkpoint), metadata)
-    if compiled_for:
-        module.compile(dynamic=False)
-    sizes = compiled_for or batch_sizes(1, default_max_batch(replace(metadata, distances="gram")))
+    sizes = batch_sizes(1, default_max_batch(for_target(metadata, "onnxruntime")))
     runner = CudaRunner(TorchProgram(module), device, metadata.signature, sizes)
     return LoadedModel(runner, metadata, device)
 

@@ -6,8 +6,6 @@ from duet_core.config import ModelConfig
 from duet_export.graph.builder import Value
 from duet_export.graph.sizes import DIFFERENCES_AT_ONCE
 
-DIRECT_CHANNELS = 12  # up to here, differences cost less than a product
-
 
 def direct(projected: Value, config: ModelConfig) -> Value:
     """From differences: sound in float32, at N^2 F values a window."""

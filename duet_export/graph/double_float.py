@@ -17,7 +17,7 @@ _CONSTANT_BITS = 12  # the two, and two spare bits for sums, fit float32's 24
 _POWERS = 2.0 ** np.arange(-40, 64)
 
 
-class Split(NamedTuple):
+class DoubleFloat(NamedTuple):
     high: Value
     low: Value
 
@@ -25,27 +25,27 @@ class Split(NamedTuple):
     def rounded(self) -> Value:
         return self.high + self.low
 
-    def shortened(self, step: Value | None = None) -> "Split":
+    def shortened(self, step: Value | None = None) -> "DoubleFloat":
         """The same number, with `high` a multiple of `step`: by default, each row's own."""
         whole = self.rounded
         high = to_multiple(whole, row_step(whole) if step is None else step)
-        return Split(high, self.high - high + self.low)
+        return DoubleFloat(high, self.high - high + self.low)
 
-    def times(self, factor: Floats) -> "Split":
+    def times(self, factor: Floats) -> "DoubleFloat":
         """Of a shortened number, as is `through`."""
         short = _shorten(factor, np.abs(factor))
-        return Split(self.high * short, self.high * (factor - short) + self.low * factor)
+        return DoubleFloat(self.high * short, self.high * (factor - short) + self.low * factor)
 
-    def through(self, matrix: Floats, written: Value | None = None) -> "Split":
+    def through(self, matrix: Floats, written: Value | None = None) -> "DoubleFloat":
         """`self @ matrix`. `written` is the matrix, if the graph has it already."""
         short = _shorten(matrix, np.linalg.norm(matrix, axis=0))
         low = self.high @ (matrix - short) + self.low @ (matrix if written is None else written)
-        return Split(self.high @ short, low)
+        return DoubleFloat(self.high @ short, low)
 
-    def plus(self, term: Value) -> "Split":
+    def plus(self, term: Value) -> "DoubleFloat":
         """Keeps what the addition rounds away, as in Dekker's two-sum."""
         total = self.high + term
-        return Split(total, self.low + (term - (total - self.high)))
+        return DoubleFloat(total, self.low + (term - (total - self.high)))
 
 
 def to_multiple(value: Value, step: Value) -> Value:

@@ -8,11 +8,11 @@ import numpy as np
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Float32, Floats
 from duet_core.model.constants import GAIN_EPSILON, MASKED_SCORE
+from duet_export.graph.weights import Folded
 
 if TYPE_CHECKING:
     from duet_core.training.checkpoint import Checkpoint
 
-Folded = dict[str, Float32]  # matrices are [inputs, outputs]
 _Exact = dict[str, Floats]
 
 
@@ -39,7 +39,8 @@ def fold(checkpoint: "Checkpoint") -> Folded:
         bias = bias + trained["transformer.norm.bias"] @ head
         head = trained["transformer.norm.weight"][:, None] * head
     folded |= {"head.weight": head, "head.bias": bias}
-    return {key: np.ascontiguousarray(value, np.float32) for key, value in folded.items()}
+    arrays = {key: np.ascontiguousarray(value, np.float32) for key, value in folded.items()}
+    return Folded.from_arrays(arrays, config)
 
 
 def _through_average(weight: Floats, window: int) -> Floats:
@@ -102,17 +103,17 @@ def score_lift(config: ModelConfig) -> float:
     return -MASKED_SCORE / math.sqrt(config.width // config.heads)
 
 
-def with_hidden_width(weights: Folded, width: int) -> Folded:
+def with_hidden_width(weights: Folded, config: ModelConfig, width: int) -> Folded:
     """The same function, with idle feed-forward units added or taken off again."""
     axes = {"expand.weight": 1, "expand.bias": 0, "contract.weight": 0}
-    resized = dict(weights)
-    for name, value in weights.items():
+    resized = weights.arrays()
+    for name, value in resized.items():
         if (axis := axes.get(name.partition(".")[2])) is not None:
             kept = value.take(range(min(width, value.shape[axis])), axis)
             padding = [(0, 0)] * kept.ndim
             padding[axis] = (0, width - kept.shape[axis])
             resized[name] = np.pad(kept, padding)
-    return resized
+    return Folded.from_arrays(resized, config)
 
 
 def rank_matrix(experts: int) -> Float32:

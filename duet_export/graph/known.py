@@ -9,6 +9,7 @@ from duet_core.model.one_hot import one_hot_layout, true_when_valid
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.precision import Float32Layers
+from duet_export.graph.weights import Affine
 
 
 class Effects(NamedTuple):
@@ -21,14 +22,12 @@ class Effects(NamedTuple):
 
 class KnownWriter:
     def __init__(self, layers: Float32Layers, metadata: Metadata) -> None:
-        self._layers, self._config = layers, metadata.model
+        assert layers.weights.known is not None
+        self._layers, self._weights, self._config = layers, layers.weights.known, metadata.model
         self._effects = self._write_effects(metadata)
 
-    def _weight(self, name: str) -> Value:
-        return self._layers.exact(f"known.{name}")
-
-    def _dense(self, rows: Value, name: str) -> Value:
-        return rows.op("Gemm", self._weight(f"{name}.weight"), self._weight(f"{name}.bias"))
+    def _dense(self, rows: Value, layer: Affine) -> Value:
+        return rows.op("Gemm", *map(self._layers.exact, filter(None, (layer.weight, layer.bias))))
 
     def _write_effects(self, metadata: Metadata) -> Effects:
         config, scaler = self._config, metadata.scaling.known
@@ -41,12 +40,14 @@ class KnownWriter:
         hot = (centred @ spread).equals(positions).cast(np.float32)
         # The constants are multiplied when the graph is loaded.
         scales = (np.equal(levels, 0) / scaler.std)[:, None]
+        weights, exact = self._weights, self._layers.exact
+        assert weights.numbers.bias is not None
         first = centred.op(
-            "Gemm", self._weight("numbers.weight") * scales, self._weight("numbers.bias")
+            "Gemm", exact(weights.numbers.weight) * scales, exact(weights.numbers.bias)
         )
-        first = hot.op("Gemm", self._weight("categories.weight"), first)
-        hidden = self._dense(first.relu(), "mix").relu()
-        by_step = self._dense(hidden, "effect").reshape(-1, steps, 2 * config.channels)
+        first = hot.op("Gemm", exact(weights.categories.weight), first)
+        hidden = self._dense(first.relu(), weights.mix).relu()
+        by_step = self._dense(hidden, weights.effect).reshape(-1, steps, 2 * config.channels)
         both = by_step.time_last(2 * config.channels, steps)
         shift, lean = (both.slice(1, at, at + config.channels) for at in (0, config.channels))
         factor = ((lean * 0.5).op("Tanh") * 2).op("Exp")
@@ -67,24 +68,27 @@ class KnownWriter:
     def restore(
         self, forecast: Value, mean: Value, spread: Value, series: Value, plain: Value
     ) -> Value:
-        config, effects, weight = self._config, self._effects, self._weight
+        config, effects = self._config, self._effects
+        weights, exact = self._weights, self._layers.exact
         channels, horizon, width = config.channels, config.horizon, config.known_width
         shift, lean = self._ahead(effects.shift), self._ahead(effects.lean)
         base = forecast * self._ahead(effects.factor) + shift
 
         average = np.full((1, config.lookback), 1 / config.lookback)  # faster than ReduceMean
-        past = average @ self._past(effects.hidden, 1) @ weight("of_past.weight")
-        by_step = self._ahead(effects.hidden, 1) @ weight("of_now.weight") + past
-        by_step = by_step + weight("step").transpose(1, 0)
+        past = average @ self._past(effects.hidden, 1) @ exact(weights.of_past.weight)
+        by_step = self._ahead(effects.hidden, 1) @ exact(weights.of_now.weight) + past
+        by_step = by_step + exact(weights.step).transpose(1, 0)
         lasts = (one.slice(2, config.lookback - 1, config.lookback) for one in (series, plain))
         summary = mean.op("Concat", spread.op("Log"), *lasts, axis=-1)
-        by_channel = summary @ weight("of_window.weight") + weight("channel").transpose(1, 0)
+        by_channel = summary @ exact(weights.of_window.weight) + exact(weights.channel).transpose(
+            1, 0
+        )
 
         first, *others = (one.reshape(-1, 1) for one in (base, shift, lean))
-        hidden = first.op("Concat", *others, axis=1) @ weight("of_step.weight")
+        hidden = first.op("Concat", *others, axis=1) @ exact(weights.of_step.weight)
         hidden = hidden.reshape(-1, channels, horizon, width) + by_step.reshape(
             -1, 1, horizon, width
         )
         hidden = (hidden + by_channel.reshape(-1, channels, 1, width)).relu().reshape(-1, width)
-        correction = self._dense(self._dense(hidden, "deepen").relu(), "correction")
+        correction = self._dense(self._dense(hidden, weights.deepen).relu(), weights.correction)
         return base + correction.reshape(-1, channels, horizon) + effects.poison

@@ -6,9 +6,9 @@ from duet_core.data.arrays import Floats
 from duet_core.model.constants import DISTANCE_EPSILON, MAX_PROBABILITY
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Operand, Value
-from duet_export.graph.distances import DIRECT_CHANNELS, direct, far_from_itself, half_gram
+from duet_export.graph.distances import direct, far_from_itself, half_gram
+from duet_export.graph.mask_form import MaskForm, mask_form
 from duet_export.graph.precision import Float32Layers
-from duet_export.graph.sizes import FLOAT32_CHANNELS
 from duet_export.graph.spectrum import magnitudes
 from duet_export.graph.split_mask import split_keep
 
@@ -17,10 +17,10 @@ MASK = "mask"  # the tensor's name, for looking inside a file
 
 def channel_mask(layers: Float32Layers, metadata: Metadata, raw: Value, series: Value) -> Value:
     """`[batch, channels, channels]` of ones and zeros. `series` is `raw`, scaled."""
-    very_wide = metadata.distances == "gram" and metadata.model.channels > FLOAT32_CHANNELS
-    if metadata.split_distances:
+    form = mask_form(metadata)
+    if form is MaskForm.SPLIT:
         keep = split_keep(layers, metadata, raw)
-    elif metadata.distances == "float64" or very_wide:
+    elif form.in_float64:
         mean, std = metadata.scaling.mean[:, None], metadata.scaling.std[:, None]
         keep = _keep(layers, metadata, (raw.cast(np.float64) - mean) / std)
     else:
@@ -29,13 +29,14 @@ def channel_mask(layers: Float32Layers, metadata: Metadata, raw: Value, series: 
 
 
 def _keep(layers: Float32Layers, metadata: Metadata, series: Value) -> Value:
-    config = metadata.model
+    config, form = metadata.model, mask_form(metadata)
+    assert layers.weights.metric is not None
     spectra = magnitudes(series.reshape(-1, config.lookback), config.lookback)
-    metric = layers.exact("mask.metric", series.dtype)
+    metric = layers.exact(layers.weights.metric, series.dtype)
     projected = (spectra @ metric).reshape(-1, config.channels, config.bins)
-    if _by_pairs(metadata, series):
+    if form is MaskForm.PAIRS:
         return _keep_by_pairs(metadata, projected)
-    if metadata.distances == "direct" or config.channels <= DIRECT_CHANNELS:
+    if form.by_differences:
         distances, unit = direct(projected, config), 1.0
     else:
         distances, unit = half_gram(projected, config).cast(series.dtype), 0.5
@@ -50,12 +51,6 @@ def _keep(layers: Float32Layers, metadata: Metadata, series: Value) -> Value:
         lengths = projected.reduce("SumSquare")
         slack = (lengths + DISTANCE_EPSILON / floor) * ((reach - 1) * floor * unit)
     return distances - nearest * reach < slack
-
-
-def _by_pairs(metadata: Metadata, series: Value) -> bool:
-    """TensorRT fuses plain differences into one kernel. ONNX Runtime is fast only at products."""
-    few = metadata.model.channels <= DIRECT_CHANNELS
-    return few and metadata.target == "onnxruntime" and series.dtype is np.float32
 
 
 def _keep_by_pairs(metadata: Metadata, projected: Value) -> Value:

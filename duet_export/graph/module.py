@@ -18,10 +18,9 @@ from duet_core.model.known import Known
 from duet_core.model.mask import gram_distances
 from duet_core.model.revin import Moments, centre
 from duet_export.formats.metadata import Metadata
-from duet_export.graph.folding import Folded, half_fourier, rank_matrix, score_lift, split_mean
-from duet_export.graph.sizes import FLOAT32_CHANNELS
-
-_DIRECT_VALUES = 2**20
+from duet_export.graph.folding import half_fourier, rank_matrix, score_lift, split_mean
+from duet_export.graph.mask_form import for_target, mask_form
+from duet_export.graph.weights import Folded
 
 
 class FoldedDuet(nn.Module):
@@ -45,17 +44,19 @@ class FoldedDuet(nn.Module):
             "order": np.arange(config.experts),
             "far": np.eye(config.channels) * 1e38,
         }
-        self.known = None
+        self.known, arrays = None, weights.arrays()
         if scaler.known is not None:
             constants |= {"known_mean": scaler.known.mean, "known_std": scaler.known.std}
             with torch.random.fork_rng([]):
                 self.known = Known(config).requires_grad_(False)
             own = self.known.state_dict()
-            self.known.load_state_dict({k: torch.tensor(weights[f"known.{k}"].T) for k in own})
-        self.very_wide = config.channels > FLOAT32_CHANNELS
+            self.known.load_state_dict({k: torch.tensor(arrays[f"known.{k}"].T) for k in own})
+        self.form = mask_form(for_target(metadata, "onnxruntime"))
         constants |= {"exact.mean": scaler.mean, "exact.std": scaler.std}
-        in_float64 = ("fourier", "mask.metric", "exact.mean", "exact.std") if self.very_wide else ()
-        for name, value in (weights | constants).items():
+        in_float64 = (
+            ("fourier", "mask.metric", "exact.mean", "exact.std") if self.form.in_float64 else ()
+        )
+        for name, value in (arrays | constants).items():
             dtype = torch.float64 if name in in_float64 else torch.float32
             self.register_buffer(name.replace(".", "_"), torch.tensor(value, dtype=dtype))
 
@@ -73,7 +74,7 @@ class FoldedDuet(nn.Module):
         gates = self._route(series if config.channel_independent else series.mean(1, keepdim=True))
         mask = None
         if config.channels > 1:
-            mask = self._mask(self._scaled_exactly(history) if self.very_wide else series)
+            mask = self._mask(self._scaled_exactly(history) if self.form.in_float64 else series)
         first = history[:, :1]  # counting from it keeps a quiet channel exact
         changes = ((history - first) / get("std")).mT
         if self.known is None or known is None:
@@ -117,7 +118,7 @@ class FoldedDuet(nn.Module):
         config = self.config
         real, imaginary = (series @ self._get("fourier")).chunk(2, -1)
         projected = torch.hypot(real, imaginary) @ self._get("mask.metric")
-        if config.channels**2 * config.bins <= _DIRECT_VALUES:
+        if self.form.by_differences:
             distances = (projected[:, :, None] - projected[:, None]).square().sum(-1)
         else:
             distances = gram_distances(projected)

@@ -83,9 +83,9 @@ def _duet(
         with graph.scope("transformer"):
             tokens = transform(layers, config, tokens, mask)
     with graph.scope("head"):
-        normalised = layers.dense(tokens, "head").cast(np.float32)
-        slope = window.spread * layers.exact("revin.inverse_gain")
-        offset = window.mean - slope * layers.exact("revin.shift")
+        normalised = layers.dense(tokens, layers.weights.head).cast(np.float32)
+        slope = window.spread * layers.exact(layers.weights.inverse_gain)
+        offset = window.mean - slope * layers.exact(layers.weights.shift)
         return normalised.reshape(-1, config.channels, config.horizon), slope, offset
 
 
@@ -109,18 +109,20 @@ def _experts(
     layers: Float32Layers, config: ModelConfig, centred: Value, spread: Value, gates: Value
 ) -> Value:
     """Every expert on every row in one product, then mixed by the gates."""
-    experts, gain = config.experts, layers.exact("revin.gain")
+    experts, gain = config.experts, layers.exact(layers.weights.gain)
     if layers.scales_rows:
         peak = centred.op("Abs").reduce("Max").op("Max", spread)
         centred, gain = centred / peak, gain * peak
     gain = gain / spread  # on the few gates, not on the long rows
-    outputs = layers.dense(centred.reshape(-1, config.lookback).cast(layers.dtype), "experts")
+    outputs = layers.dense(
+        centred.reshape(-1, config.lookback).cast(layers.dtype), layers.weights.experts
+    )
 
     gates = gates.reshape(-1, config.channels if config.channel_independent else 1, experts)
     mixing = (gates * gain).reshape(-1, 1, experts).cast(layers.dtype)
     tokens = mixing @ outputs.reshape(-1, experts, config.width)
-    shifted = gates * layers.exact("revin.shift")
+    shifted = gates * layers.exact(layers.weights.shift)
     if not config.channel_independent:
         gates = gates + np.zeros((config.channels, 1))
     both = gates.op("Concat", shifted, axis=-1).reshape(-1, 2 * experts).cast(layers.dtype)
-    return tokens.reshape(-1, config.width) + both @ layers.weight("experts.offsets")
+    return tokens.reshape(-1, config.width) + both @ layers.narrowed(layers.weights.expert_offsets)

@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike
 from duet_core.data.tensors import HISTORY
 from duet_core.model.constants import NORM_EPSILON
 from duet_export.graph.builder import FP16_SCALES_OPSET, OPSET, Builder, Operand, Value
-from duet_export.graph.folding import Folded
 from duet_export.graph.quantization import QuantizedLayer
+from duet_export.graph.weights import Affine, Folded, Weight
 
 
 class Float32Layers:
@@ -23,30 +23,31 @@ class Float32Layers:
         self.graph, self.weights, self.for_tensorrt = Builder(self.opset), weights, for_tensorrt
         self.inputs: dict[str, Value] = {}  # what feeds each dense layer
 
-    def exact(self, name: str, dtype: DTypeLike = np.float32) -> Value:
-        """A weight that is never narrowed."""
-        return self.graph.constant(self.weights[name], dtype, name)
+    def exact(self, weight: Weight, dtype: DTypeLike = np.float32) -> Value:
+        """Write a weight that is never narrowed."""
+        return self.graph.constant(weight.values, dtype, weight.name)
 
-    def weight(self, name: str) -> Value:
-        return self.exact(name, self.dtype)
+    def narrowed(self, weight: Weight) -> Value:
+        """Write a weight in the type that this precision computes in."""
+        return self.exact(weight, self.dtype)
 
-    def dense(self, rows: Value, name: str) -> Value:
-        self.inputs[name] = rows
-        return self._biased(rows @ self.weight(f"{name}.weight"), name)
+    def dense(self, rows: Value, layer: Affine) -> Value:
+        self.inputs[layer.name] = rows
+        return self._biased(rows @ self.narrowed(layer.weight), layer)
 
-    def norm(self, rows: Value, name: str | None) -> Value:
-        """LayerNorm, with no affine step if it has no `name`."""
+    def norm(self, rows: Value, layer: Affine | None) -> Value:
+        """Write a LayerNorm, which has no gain or shift if there is no `layer`."""
         # TensorRT ignores `stash_type`, and normalises in the type that it is given.
         dtype = np.float32 if self.for_tensorrt else self.dtype
-        width = len(self.weights["head.weight"])
+        width = len(self.weights.head.weight.values)
         affine: list[Operand] = [np.ones(width), np.zeros(width)]  # its parser needs both in full
-        if name is not None:
-            affine = [self.exact(f"{name}.{part}", dtype) for part in ("weight", "bias")]
+        if layer is not None and layer.bias is not None:
+            affine = [self.exact(layer.weight, dtype), self.exact(layer.bias, dtype)]
         normalised = rows.cast(dtype).op("LayerNormalization", *affine, epsilon=NORM_EPSILON)
         return normalised.cast(self.dtype)
 
-    def _biased(self, product: Value, name: str) -> Value:
-        return product + self.weight(f"{name}.bias") if f"{name}.bias" in self.weights else product
+    def _biased(self, product: Value, layer: Affine) -> Value:
+        return product if layer.bias is None else product + self.narrowed(layer.bias)
 
 
 class Float16Layers(Float32Layers):
@@ -73,16 +74,16 @@ class Int8Layers(CalibrationLayers):
         self._quantized: dict[str, Value] = {}  # query, key and value share one input
         self._one: Value | None = None
 
-    def dense(self, rows: Value, name: str) -> Value:
-        if name not in self._layers:
-            return super().dense(rows, name)
-        graph, layer = self.graph, self._layers[name]
-        step = graph.constant(layer.input_step, self.dtype, f"{rows.name}/step")
-        zero = graph.constant(layer.input_zero, self.levels_type, f"{rows.name}/zero")
+    def dense(self, rows: Value, layer: Affine) -> Value:
+        if layer.name not in self._layers:
+            return super().dense(rows, layer)
+        graph, int8 = self.graph, self._layers[layer.name]
+        step = graph.constant(int8.input_step, self.dtype, f"{rows.name}/step")
+        zero = graph.constant(int8.input_zero, self.levels_type, f"{rows.name}/zero")
         if rows.name not in self._quantized:
             self._quantized[rows.name] = self._quantize(rows, step, zero)
-        weight = graph.constant(layer.weight, np.int8, f"{name}.weight")
-        return self._biased(self._product(self._quantized[rows.name], zero, weight, layer), name)
+        weight = graph.constant(int8.weight, np.int8, layer.weight.name)
+        return self._biased(self._product(self._quantized[rows.name], zero, weight, int8), layer)
 
     def _quantize(self, rows: Value, step: Value, zero: Value) -> Value:
         return rows.op("QuantizeLinear", step, zero).typed(self.levels_type)

@@ -18,8 +18,8 @@ def route(layers: Float32Layers, config: ModelConfig, series: Value) -> Value:
         rows = series.reshape(-1, config.lookback)
     else:
         rows = series.reduce("Mean", 1, keep=False)
-    hidden = rows.op("Gemm", layers.exact("router.hidden")).relu()
-    logits = hidden.op("Gemm", layers.exact("router.logits"))
+    hidden = rows.op("Gemm", layers.exact(layers.weights.router_hidden)).relu()
+    logits = hidden.op("Gemm", layers.exact(layers.weights.router_logits))
     kept = logits.softmax()
     if config.top_k < experts:
         # An expert's rank is how many beat it. A later one must be strictly better, so ties go

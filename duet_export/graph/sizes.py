@@ -1,9 +1,8 @@
 """The sizes at which a graph changes form, and the largest batch that it takes at once."""
 
 from duet_export.formats.metadata import Metadata
+from duet_export.graph.mask_form import mask_form
 
-# With more channels, over 2% of windows hold a pair within float32's rounding of the threshold.
-FLOAT32_CHANNELS = 400
 DIFFERENCES_AT_ONCE = 2**25  # of one window; the direct form writes more of them in blocks
 _LARGEST_TENSOR = 2**28  # float32 values: 1 GiB
 
@@ -19,7 +18,7 @@ def default_max_batch(metadata: Metadata) -> int:
         )
         per_row = max(per_row, config.horizon * config.known_width, one_hot // config.channels)
     tensors = [config.channels * per_row, pairs * max(config.heads, 2)]
-    if metadata.distances != "gram" and not metadata.split_distances:
+    if mask_form(metadata).by_differences:
         tensors.append(min(pairs * config.bins, DIFFERENCES_AT_ONCE))
     fitting = min(max(_LARGEST_TENSOR // max(tensors), 1), 64)
     return 1 << (fitting.bit_length() - 1)

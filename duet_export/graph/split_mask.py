@@ -15,7 +15,7 @@ from duet_export.graph.builder import Value
 from duet_export.graph.distances import diagonal, far_from_itself
 from duet_export.graph.double_float import (
     ROW_BITS,
-    Split,
+    DoubleFloat,
     power_of_two_above,
     row_step,
     to_multiple,
@@ -29,8 +29,9 @@ def split_keep(layers: Float32Layers, metadata: Metadata, raw: Value) -> Value:
     config, floor = metadata.model, metadata.distance_floor
     assert floor is not None  # without it, the low parts' rounding would rank exact copies
     spectra = _magnitudes(_scaled(raw, metadata.scaling), config.lookback)
-    metric = layers.weights["mask.metric"].astype(np.float64)
-    projected = spectra.through(metric, layers.exact("mask.metric"))
+    metric = layers.weights.metric
+    assert metric is not None
+    projected = spectra.through(metric.values.astype(np.float64), layers.exact(metric))
     halves = _half_distances(projected, config.channels, config.bins)
 
     far = far_from_itself(raw, config.channels)
@@ -38,7 +39,7 @@ def split_keep(layers: Float32Layers, metadata: Metadata, raw: Value) -> Value:
     # The root, since `row_step` squares.
     step = row_step(roughly_nearest.relu().sqrt())
     base = to_multiple(roughly_nearest, step * step * 2.0**ROW_BITS)
-    nearest = Split(base, (halves.high - base + halves.low + far).reduce("Min"))
+    nearest = DoubleFloat(base, (halves.high - base + halves.low + far).reduce("Min"))
     reach = MAX_PROBABILITY / config.threshold
     limit = nearest.times(np.array(reach))
     lengths = projected.rounded.reduce("SumSquare")
@@ -46,23 +47,23 @@ def split_keep(layers: Float32Layers, metadata: Metadata, raw: Value) -> Value:
     return halves.high - limit.high + halves.low < limit.low + slack
 
 
-def _scaled(raw: Value, scaler: Scaler) -> Split:
+def _scaled(raw: Value, scaler: Scaler) -> DoubleFloat:
     unit = power_of_two_above(scaler.std)[:, None]  # dividing by it is exact
     mean, mean_rest = (raw.graph.constant(part) for part in split_mean(scaler.mean[:, None] / unit))
     values = raw * (1 / unit)
     step = row_step(values - mean)
     high, mean_high = to_multiple(values, step), to_multiple(mean, step)
-    centred = Split(high - mean_high, (values - high) - (mean - mean_high + mean_rest))
+    centred = DoubleFloat(high - mean_high, (values - high) - (mean - mean_high + mean_rest))
     return centred.times(unit / scaler.std[:, None]).shortened()
 
 
-def _magnitudes(series: Split, steps: int) -> Split:
+def _magnitudes(series: DoubleFloat, steps: int) -> DoubleFloat:
     cosine, sine = half_fourier(steps)
     half = len(cosine)
-    early = Split(*(part.slice(2, 0, half) for part in series))
-    late = Split(*(part.slice(2, -1, -half - 1, -1) for part in series))
-    real = Split(early.high + late.high, early.low + late.low).through(cosine)
-    imaginary = Split(early.high - late.high, early.low - late.low).through(sine)
+    early = DoubleFloat(*(part.slice(2, 0, half) for part in series))
+    late = DoubleFloat(*(part.slice(2, -1, -half - 1, -1) for part in series))
+    real = DoubleFloat(early.high + late.high, early.low + late.low).through(cosine)
+    imaginary = DoubleFloat(early.high - late.high, early.low - late.low).through(sine)
 
     rough = (real.rounded * real.rounded + imaginary.rounded * imaginary.rounded).sqrt()
     step = row_step(rough)
@@ -70,10 +71,10 @@ def _magnitudes(series: Split, steps: int) -> Split:
     # magnitude - high = (magnitude^2 - high^2) / (magnitude + high), whose large terms are exact.
     exact = a.high * a.high + b.high * b.high - high * high
     small = a.low * (a.high + a.rounded) + b.low * (b.high + b.rounded)
-    return Split(high, (exact + small) / (rough + high).op("Max", 1e-30))
+    return DoubleFloat(high, (exact + small) / (rough + high).op("Max", 1e-30))
 
 
-def _half_distances(projected: Split, channels: int, bins: int) -> Split:
+def _half_distances(projected: DoubleFloat, channels: int, bins: int) -> DoubleFloat:
     """Half of each squared distance. Near copies cancel so far that a row is cut in four."""
     step = row_step(projected.rounded)
     first, rest = projected.shortened(step)
@@ -90,5 +91,5 @@ def _half_distances(projected: Split, channels: int, bins: int) -> Split:
         return one_way + one_way.transpose(0, 2, 1)
 
     rounded = paired(tail - third, first) + paired(tail, second + tail * 0.5)
-    halves = Split(paired(first, first * 0.5), rounded).plus(paired(first, second))
+    halves = DoubleFloat(paired(first, first * 0.5), rounded).plus(paired(first, second))
     return halves.plus(paired(second, second * 0.5) + paired(first, third))

@@ -6,36 +6,38 @@ from duet_core.config import ModelConfig
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import score_lift
 from duet_export.graph.precision import Float32Layers
+from duet_export.graph.weights import Layer
 
 
 def transform(layers: Float32Layers, config: ModelConfig, tokens: Value, mask: Value) -> Value:
     mask = mask.cast(layers.dtype)
     if config.heads > 1:
         mask = mask.reshape(-1, 1, config.channels, config.channels)
-    for index in range(config.layers):
+    for index, layer in enumerate(layers.weights.layers):
         with layers.graph.scope(f"layer{index}"):
-            tokens = _layer(layers, config, f"layer{index}", tokens, mask)
+            tokens = _layer(layers, config, layer, tokens, mask)
     # The last norm's affine step is in the head's weights.
     return layers.norm(tokens, None)
 
 
 def _layer(
-    layers: Float32Layers, config: ModelConfig, name: str, tokens: Value, mask: Value
+    layers: Float32Layers, config: ModelConfig, layer: Layer, tokens: Value, mask: Value
 ) -> Value:
     attend = _one_head if config.heads == 1 else _many_heads
-    mixed = attend(layers, config, name, tokens, mask).reshape(-1, config.width)
-    tokens = layers.norm(tokens + layers.dense(mixed, f"{name}.out"), f"{name}.attention_norm")
-    hidden = layers.dense(tokens, f"{name}.expand")
+    mixed = attend(layers, config, layer, tokens, mask).reshape(-1, config.width)
+    tokens = layers.norm(tokens + layers.dense(mixed, layer.out), layer.attention_norm)
+    hidden = layers.dense(tokens, layer.expand)
     hidden = hidden.relu() if config.activation == "relu" else gelu(hidden)
-    return layers.norm(tokens + layers.dense(hidden, f"{name}.contract"), f"{name}.output_norm")
+    return layers.norm(tokens + layers.dense(hidden, layer.contract), layer.output_norm)
 
 
 def _one_head(
-    layers: Float32Layers, config: ModelConfig, name: str, tokens: Value, mask: Value
+    layers: Float32Layers, config: ModelConfig, layer: Layer, tokens: Value, mask: Value
 ) -> Value:
+    assert layer.row is not None
     shape = (-1, config.channels, config.width)
-    query = layers.dense(tokens, f"{name}.query").reshape(*shape)
-    lift = layers.dense(tokens, f"{name}.row").reshape(-1, config.channels, 1)
+    query = layers.dense(tokens, layer.query).reshape(*shape)
+    lift = layers.dense(tokens, layer.row).reshape(-1, config.channels, 1)
     windows = tokens.reshape(*shape)
     scores = query @ windows.transpose(0, 2, 1)
     # A softmax ignores a shift of its row, and after this one a masked score is zero.
@@ -43,12 +45,13 @@ def _one_head(
 
 
 def _many_heads(
-    layers: Float32Layers, config: ModelConfig, name: str, tokens: Value, mask: Value
+    layers: Float32Layers, config: ModelConfig, layer: Layer, tokens: Value, mask: Value
 ) -> Value:
     shape = (-1, config.channels, config.heads, config.width // config.heads)
-    query, key, value = (
-        layers.dense(tokens, f"{name}.{part}").reshape(*shape) for part in ("query", "key", "value")
-    )
+    assert layer.key is not None
+    assert layer.value is not None
+    parts = (layer.query, layer.key, layer.value)
+    query, key, value = (layers.dense(tokens, part).reshape(*shape) for part in parts)
     scores = query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1)
     attention = ((scores + score_lift(config)) * mask).softmax()
     return (attention @ value.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)

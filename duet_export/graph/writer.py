@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx
-from msgspec.structs import replace
 from onnx import numpy_helper
 
 from duet_core.errors import ConfigError
 from duet_core.version import __version__
-from duet_export.formats.metadata import METADATA_KEY, Distances, Metadata, Target
-from duet_export.graph.distances import DIRECT_CHANNELS
-from duet_export.graph.folding import Folded, with_hidden_width
+from duet_export.formats.file import ModelFile
+from duet_export.formats.metadata import METADATA_KEY, Metadata
+from duet_export.graph.folding import with_hidden_width
+from duet_export.graph.mask_form import for_target
 from duet_export.graph.network import write_network
 from duet_export.graph.precision import (
     CalibrationLayers,
@@ -21,28 +21,17 @@ from duet_export.graph.precision import (
     Int8PairLayers,
 )
 from duet_export.graph.quantization import InputStatistics, quantize
+from duet_export.graph.weights import Folded
 
-_SPLIT_CHANNELS = 64
 # Tiny, or straight before the output, where an error is not averaged away.
 _KEPT_IN_FLOAT = ("row", "head")
-
-
-def for_target(metadata: Metadata, target: Target) -> Metadata:
-    """With the form of distances that suits the target and the model's width."""
-    channels = metadata.model.channels
-    if target == "tensorrt":  # which computes float64 in float32 without a word
-        needs_finer = metadata.distances == "float64" or metadata.split_distances
-        split = (needs_finer or channels > _SPLIT_CHANNELS) and metadata.distance_floor is not None
-        return replace(metadata, target=target, distances="direct", split_distances=split)
-    distances: Distances = "direct" if channels <= DIRECT_CHANNELS else "gram"
-    return replace(metadata, target=target, distances=distances, split_distances=False)
 
 
 def write_onnx(
     weights: Folded, metadata: Metadata, statistics: Mapping[str, InputStatistics] | None = None
 ) -> bytes:
     """The file that `metadata` describes. int8 needs the `statistics` of each layer's input."""
-    weights = with_hidden_width(weights, _hidden_width(metadata))
+    weights = with_hidden_width(weights, metadata.model, _hidden_width(metadata))
     model = write_network(_layers(weights, metadata, statistics or {}), metadata)
     model.producer_version = __version__
     graph: bytes = model.SerializeToString()
@@ -61,17 +50,17 @@ def write_onnx(
 def _layers(
     weights: Folded, metadata: Metadata, statistics: Mapping[str, InputStatistics]
 ) -> Float32Layers:
-    for_tensorrt = metadata.target == "tensorrt"
+    for_tensorrt, arrays = metadata.target == "tensorrt", weights.arrays()
     if metadata.precision == "fp32":
         return Float32Layers(weights)
     if metadata.precision == "fp16" or for_tensorrt:
-        largest = max(np.abs(value).max() for value in weights.values())
+        largest = max(np.abs(value).max() for value in arrays.values())
         if largest > np.finfo(np.float16).max:
             raise ConfigError("some weights exceed the range of fp16; export in fp32")
     if metadata.precision == "fp16":
         return Float16Layers(weights, for_tensorrt)
     quantized = {
-        layer: quantize(weights[f"{layer}.weight"], inputs, for_tensorrt)
+        layer: quantize(arrays[f"{layer}.weight"], inputs, for_tensorrt)
         for layer, inputs in statistics.items()
     }
     return (Int8PairLayers if for_tensorrt else Int8Layers)(weights, quantized, for_tensorrt)
@@ -86,7 +75,7 @@ def _hidden_width(metadata: Metadata) -> int:
 
 def write_calibration_graph(weights: Folded, metadata: Metadata) -> tuple[bytes, dict[str, str]]:
     """A float32 graph that also gives the input of each int8 layer, and those tensors' names."""
-    layers = CalibrationLayers(with_hidden_width(weights, metadata.model.ff_width))
+    layers = CalibrationLayers(with_hidden_width(weights, metadata.model, metadata.model.ff_width))
     model = write_network(layers, for_target(metadata, "onnxruntime"))
     tensors = {
         layer: rows.name
@@ -98,12 +87,9 @@ def write_calibration_graph(weights: Folded, metadata: Metadata) -> tuple[bytes,
 
 def read_weights(content: bytes) -> Folded:
     """The folded weights in an fp32 file, from which any other graph can be written."""
-    weights = {}
-    for tensor in onnx.load_from_string(content).graph.initializer:
-        is_plain_constant = "/" in tensor.name  # named after its scope by the builder
-        if not is_plain_constant:
-            weights[tensor.name] = numpy_helper.to_array(tensor).astype(np.float32)
-    return weights
+    tensors = onnx.load_from_string(content).graph.initializer
+    arrays = {one.name: numpy_helper.to_array(one).astype(np.float32) for one in tensors}
+    return Folded.from_arrays(arrays, ModelFile("onnx", content).metadata.model)
 
 
 def with_outputs(content: bytes, tensors: Iterable[str]) -> bytes:

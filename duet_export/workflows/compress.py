@@ -29,8 +29,9 @@ from duet_export.backends.registry import open_model
 from duet_export.formats.checkpoints import as_checkpoint
 from duet_export.formats.file import ModelFile
 from duet_export.graph.folding import fold
+from duet_export.graph.mask_form import for_target
 from duet_export.graph.work import multiplications
-from duet_export.graph.writer import for_target, write_onnx
+from duet_export.graph.writer import write_onnx
 from duet_export.reference.describe import describe
 from duet_export.workflows import latency
 

@@ -120,7 +120,8 @@ def _graph(file: ModelFile, metadata: Metadata) -> ModelFile:
         return file
     from duet_export.formats.checkpoints import as_checkpoint
     from duet_export.graph.folding import fold
-    from duet_export.graph.writer import for_target, write_onnx
+    from duet_export.graph.mask_form import for_target
+    from duet_export.graph.writer import write_onnx
 
     content = write_onnx(fold(as_checkpoint(file)), for_target(metadata, "onnxruntime"))
     return ModelFile("onnx", content, file.path)

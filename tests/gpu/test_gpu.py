@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.speed import compiled_cuda_graph
 from duet_core import Checkpoint, train, tune
 from duet_core.training.batches import Batches
 from duet_core.training.trainer import Trainer
@@ -12,7 +13,7 @@ from duet_export.backends import engine
 from duet_export.backends.gpu import cuda
 from duet_export.backends.gpu.cuda_runner import CudaRunner, batch_sizes
 from duet_export.backends.onnx_cuda import OnnxProgram
-from duet_export.backends.pytorch_cuda import TorchProgram, folded_model
+from duet_export.backends.pytorch_cuda import TorchProgram
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.formats.signature import Signature
@@ -43,7 +44,7 @@ def test_pytorch_under_a_cuda_graph_matches_eager(torch_cuda, checkpoint, tmp_pa
 
 
 def test_the_compiled_module_matches_eager(torch_cuda, trained):
-    model = folded_model(trained.checkpoint, "cuda", compiled_for=[1])
+    model = compiled_cuda_graph(trained.checkpoint, "cuda", [1])
     history = histories(trained.checkpoint, 1)
     actual = model.forecast({"history": history})
     np.testing.assert_allclose(actual, trained.forecaster.predict(history), rtol=1e-5)

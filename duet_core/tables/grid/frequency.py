@@ -10,7 +10,8 @@ from duet_core.errors import DataError
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.context import Declared
 from duet_core.tables.grid.resampling import Rule
-from duet_core.tables.grid.timeaxis import DAY, TimeAxis, date_axis, micros, number_axis
+from duet_core.tables.grid.timeaxis import DAY, TimeAxis, date_axis, number_axis
+from duet_core.tables.values.zones import micros
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,15 @@ import pandas as pd
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.windows import Windows, touching
 from duet_core.errors import listing
-from duet_core.tables.grid.faults import ABSENT, DUPLICATE, EMPTY, PHRASES
-from duet_core.tables.grid.table import Table
-from duet_core.tables.grid.timeaxis import wall_clock
+from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, INFINITE, Table
+from duet_core.tables.values.zones import local_times
 
+_PHRASES = {
+    EMPTY: "is empty",
+    INFINITE: "is infinite or beyond float32",
+    ABSENT: "has no row",
+    DUPLICATE: "is given more than once",
+}
 _SKIP = "--skip-invalid leaves out the windows that touch a gap"
 _AS_STEPS = "--ignore-time takes the rows as consecutive steps"
 _MOSTLY = 0.5  # of the grid: with more absent, filling would make up the table
@@ -40,7 +45,7 @@ def closed_times(table: Table) -> str | None:
         return None
     ticks, tick_of_row = np.unique(table.ticks, return_inverse=True)
     has_row = pd.Series(np.bincount(tick_of_row, ~absent) > 0)
-    times = pd.DatetimeIndex(wall_clock(pd.DatetimeIndex(table.axis.times(ticks))))
+    times = pd.DatetimeIndex(local_times(pd.DatetimeIndex(table.axis.times(ticks))))
     # A long silence at either end repeats no pattern.
     between = (has_row.cummax() & has_row[::-1].cummax()[::-1]).to_numpy()
     days, years = times.normalize(), times.year
@@ -70,7 +75,7 @@ def gap_message(table: Table, starts: Integers, length: int, all_broken: bool | 
     what = "channel" if column < len(table.channels) else "known column"
     message = (
         f"{what} {table.columns[column]!r}{in_entities(table, table.entity_of_row[[row]])} "
-        f"{PHRASES[int(table.faults[row, column])]} at {table.axis.describe(table.ticks[row])}"
+        f"{_PHRASES[int(table.faults[row, column])]} at {table.axis.describe(table.ticks[row])}"
     )
     if shown.sum() > 1:
         affected = np.array(table.columns)[shown.any(0)]

@@ -9,8 +9,8 @@ import pandas as pd
 from duet_core.data.arrays import Floats, Integers
 from duet_core.errors import DataError
 from duet_core.tables.columns.rows import Rows
-from duet_core.tables.grid.faults import ABSENT, DUPLICATE, EMPTY, INFINITE, SOUND
 from duet_core.tables.grid.frequency import off_grid, stray_time
+from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, INFINITE, OK
 from duet_core.tables.grid.timeaxis import TimeAxis
 from duet_core.tables.options import TableOptions
 
@@ -34,9 +34,9 @@ def place_on_grid(rows: Rows, axis: TimeAxis, ticks: Integers, options: TableOpt
         return grid._replace(faults=None)
     cells = grid.cells
     faults = np.zeros(cells.shape, np.uint8) if grid.faults is None else grid.faults
-    faults[np.isnan(cells) & (faults == SOUND)] = EMPTY
+    faults[np.isnan(cells) & (faults == OK)] = EMPTY
     faults[np.abs(cells) > _LARGEST] = INFINITE
-    cells[faults != SOUND] = np.nan
+    cells[faults != OK] = np.nan
     return grid._replace(faults=faults)
 
 

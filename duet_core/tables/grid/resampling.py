@@ -11,7 +11,8 @@ import pandas as pd
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.errors import ConfigError, DataError
 from duet_core.tables.columns.rows import Rows
-from duet_core.tables.grid.timeaxis import DAY, TimeAxis, micros, wall_clock
+from duet_core.tables.grid.timeaxis import DAY, TimeAxis
+from duet_core.tables.values.zones import local_times, micros
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Rule:
     def clock(self, times: pd.DatetimeIndex) -> Integers:
         """What bins are cut on. Those under a day keep to standard time, and so to one length."""
         if self.in_days or times.tz is None:
-            return wall_clock(times).view(np.int64)
+            return local_times(times).view(np.int64)
         standard = (times[0].utcoffset() or timedelta()) - (times[0].dst() or timedelta())
         return micros(times) + standard // timedelta(microseconds=1)
 
@@ -55,7 +56,7 @@ class Rule:
         """Whether the rows lie on a grid of their own, with a longer step."""
         if not (self.span and isinstance(rows.times, pd.DatetimeIndex)):
             return False
-        clock = np.unique(wall_clock(rows.times).view(np.int64))
+        clock = np.unique(local_times(rows.times).view(np.int64))
         on_edges = (self.bins(clock)[0] == clock).all()
         return bool(len(clock) > 2 and on_edges and np.diff(clock).min() > self.span)
 

@@ -17,10 +17,12 @@ from duet_core.data.windows import touching
 from duet_core.errors import DataError
 from duet_core.tables.columns.entities import Entities
 from duet_core.tables.context import Declared
-from duet_core.tables.grid.faults import SOUND
 from duet_core.tables.grid.timeaxis import TimeAxis
 from duet_core.tables.options import TableOptions
 from duet_core.tables.values.cells import Column
+
+# Why a cell is a gap.
+OK, EMPTY, INFINITE, ABSENT, DUPLICATE = range(5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +94,14 @@ class Table:
         """False at the channels' filled cells; None if there are none."""
         if not self.options.fill or self.faults is None:
             return None
-        return np.asarray(self.faults[:, : len(self.channels)] == SOUND)
+        return np.asarray(self.faults[:, : len(self.channels)] == OK)
+
+    @property
+    def measured(self) -> Floats:
+        """The cells as they were read, with NaN at every gap, filled or not."""
+        return (
+            self.cells if self.faults is None else np.where(self.faults == OK, self.cells, np.nan)
+        )
 
     @property
     def steps(self) -> int:

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from duet_core.data.arrays import Integers
+from duet_core.tables.values.zones import local_times, micros
 
 Unit = Literal["row", "number", "time", "day", "business day", "month"]
 DAY = 86_400_000_000  # ticks of the "time" unit are microseconds
@@ -73,7 +73,7 @@ class TimeAxis:
         """Of times that lie on this axis."""
         if self.unit == "time":
             return micros(times)
-        days = wall_clock(times).astype("datetime64[D]")
+        days = local_times(times).astype("datetime64[D]")
         if self.unit == "business day":
             return np.busday_count(_EPOCH, days, self.week)
         return days.astype("datetime64[M]" if self.unit == "month" else days.dtype).view(np.int64)
@@ -100,21 +100,6 @@ class TimeAxis:
         return self.texts(np.array([tick]))[0]
 
 
-def wall_clock(times: pd.DatetimeIndex) -> NDArray[np.datetime64]:
-    return (times.tz_localize(None) if times.tz else times).values.astype(
-        "datetime64[us]", copy=False
-    )
-
-
-def micros(times: pd.DatetimeIndex) -> Integers:
-    """Since 1970 began in UTC."""
-    return (
-        (times.tz_convert(None) if times.tz else times)
-        .values.astype("datetime64[us]", copy=False)
-        .view(np.int64)
-    )
-
-
 def _usual_step(ticks: Integers, entity: Integers) -> int:
     """The commonest distance between an entity's consecutive times; 0 if none has two."""
     steps, same_entity = np.diff(ticks), entity[1:] == entity[:-1]
@@ -138,7 +123,7 @@ def number_axis(numbers: Any, entity: Integers) -> tuple[TimeAxis, Integers]:
 
 def date_axis(times: pd.DatetimeIndex, entity: Integers, expected: str | None) -> TimeAxis:
     """The axis that `times` lie on. `expected` settles short stretches."""
-    wall = wall_clock(times).view(np.int64)
+    wall = local_times(times).view(np.int64)
     clock = int(wall[0] % DAY)
     if (wall[:2] % DAY != clock).any() or (wall % DAY != clock).any():
         return TimeAxis("time", _usual_step(micros(times), entity), times.tz)

@@ -8,8 +8,8 @@ import pandas as pd
 
 from duet_core.data.arrays import Floats
 from duet_core.errors import DataError
-from duet_core.tables.grid.timeaxis import micros
 from duet_core.tables.values.cells import Column
+from duet_core.tables.values.zones import micros
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta, timezone
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from duet_core.data.arrays import Integers
 from duet_core.data.calendar import named_zone
@@ -64,3 +65,18 @@ def in_zone(times: pd.DatetimeIndex, name: str, series: Integers) -> pd.Datetime
     newest_first = np.sign(np.diff(times.to_numpy()).astype(np.int64)).sum() < 0
     summer = ~keys.duplicated(keep="last" if newest_first else "first").to_numpy()
     return times.tz_localize(zone, ambiguous=summer, nonexistent="NaT")
+
+
+def local_times(times: pd.DatetimeIndex) -> NDArray[np.datetime64]:
+    return (times.tz_localize(None) if times.tz else times).values.astype(
+        "datetime64[us]", copy=False
+    )
+
+
+def micros(times: pd.DatetimeIndex) -> Integers:
+    """Since 1970 began in UTC."""
+    return (
+        (times.tz_convert(None) if times.tz else times)
+        .values.astype("datetime64[us]", copy=False)
+        .view(np.int64)
+    )

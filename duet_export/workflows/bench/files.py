@@ -1,6 +1,6 @@
 """Comparing model files, backends and batch sizes in one table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from duet_core.data.tensors import Tensors, batch_size, select
 from duet_core.devices import available_threads, gpu_index
@@ -26,7 +27,7 @@ from duet_export.workflows import latency
 from duet_export.workflows.bench.machine import Machine, machine
 
 
-class Row(Report, frozen=True, kw_only=True):
+class Timing(Report, frozen=True, kw_only=True):
     model: str
     backend: str
     device: str
@@ -60,7 +61,7 @@ class Fastest(Report, frozen=True):
 
 class Benchmark(Report, frozen=True):
     machine: Machine
-    rows: list[Row]
+    rows: list[Timing]
     unavailable: list[Unavailable]
     fastest: list[Fastest] | UnsetType = UNSET
 
@@ -74,6 +75,11 @@ class BenchOptions:
     data: Any = None
     table: TableOptions | None = None
 
+    @property
+    def cores(self) -> int:
+        """The number of threads that every model gets."""
+        return self.threads or available_threads()
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -82,37 +88,56 @@ class Candidate:
     model: LoadedModel
 
 
+@dataclass(frozen=True)
+class Form:
+    """One way to run a model. Opening it may build a file, and may fail on this machine."""
+
+    name: str
+    device: str
+    open: Callable[[], list[Candidate]]
+    command: str = ""  # that makes it
+    batch: int | None = None  # the only size that it is timed at
+
+
 def bench(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
     """Time every model on every device. A checkpoint brings the eager baseline with it."""
-    threads = options.threads or available_threads()
-    candidates: list[Candidate] = []
-    unavailable = []
     with ExitStack() as stack:
-        for file in map(ModelFile.read, models):
-            for device in _devices_for(file, options.devices):
-                try:
-                    candidates += _candidates(file, device, threads, stack)
-                except BackendError as error:
-                    unavailable.append(Unavailable(file.name, device, str(error)))
-        if not candidates:
-            raise BackendError("nothing could run: " + "; ".join(one.reason for one in unavailable))
-        first = candidates[0]
-        for other in candidates:
-            if _sizes(other.model.metadata) != _sizes(first.model.metadata):
-                raise ConfigError(
-                    f"{other.name} and {first.name} differ in lookback, horizon, channels or known "
-                    "values, so they cannot be compared on one input. Bench them apart"
-                )
-        inputs = bench_inputs(first.model.metadata, options)
-        rows: list[Row] = []
-        for size in options.batches:
-            rows += timed_rows(candidates, select(inputs, slice(size)), options.seconds)
-    return Benchmark(machine_for(options, threads), rows, unavailable)
+        forms = [
+            Form(file.name, device, partial(_candidates, file, device, options.cores, stack))
+            for file in map(ModelFile.read, models)
+            for device in _devices_for(file, options.devices)
+        ]
+        return replace(time_forms(forms, options, BackendError), fastest=UNSET)
 
 
-def machine_for(options: BenchOptions, threads: int) -> Machine:
-    gpus = [index for index in map(gpu_index, options.devices) if index is not None]
-    return machine(threads, gpus[0] if gpus else 0)
+def time_forms(forms: Iterable[Form], options: BenchOptions, excused: type[Exception]) -> Benchmark:
+    """Time the forms side by side. One that fails with an `excused` error is listed instead."""
+    ready: list[tuple[Form, Candidate]] = []
+    unavailable = []
+    for form in forms:
+        try:
+            ready += [(form, candidate) for candidate in form.open()]
+        except excused as error:
+            unavailable.append(Unavailable(form.name, form.device, str(error)))
+    if not ready:
+        reasons = dict.fromkeys(one.reason for one in unavailable)
+        raise BackendError("nothing could run: " + "; ".join(reasons))
+    first = ready[0][1]
+    for _, other in ready:
+        if _sizes(other.model.metadata) != _sizes(first.model.metadata):
+            raise ConfigError(
+                f"{other.name} and {first.name} differ in lookback, horizon, channels or known "
+                "values, so they cannot be compared on one input. Bench them apart"
+            )
+    inputs, rows, fastest = _inputs(first.model.metadata, options), [], []
+    for batch in options.batches:
+        own, candidates = zip(*(one for one in ready if one[0].batch in (None, batch)), strict=True)
+        timed = list(_timed_rows(candidates, select(inputs, slice(batch)), options.seconds))
+        form, best = min(zip(own, timed, strict=True), key=lambda pair: pair[1].p50_ms)
+        fastest.append(Fastest(batch, form.name, best.p50_ms, form.command))
+        rows += timed
+    gpu = next((index for index in map(gpu_index, options.devices) if index is not None), 0)
+    return Benchmark(machine(options.cores, gpu), rows, unavailable, fastest)
 
 
 def _devices_for(file: ModelFile, devices: Sequence[str]) -> list[str]:
@@ -143,17 +168,18 @@ def open_baseline(file: ModelFile, device: str, threads: int, stack: ExitStack) 
     return literal_model(as_checkpoint(file), device)
 
 
-def bench_inputs(metadata: Metadata, options: BenchOptions) -> Tensors:
+def _inputs(metadata: Metadata, options: BenchOptions) -> Tensors:
     count = max(options.batches)
     if options.data is None:
         return probes.ordinary(metadata, count, seed=0).inputs
     from duet_export.workflows.real_windows import read_windows
 
-    windows = read_windows(options.data, options.table, metadata).spread_out(count)
-    return windows[np.arange(count) % len(windows)].inputs()
+    return read_windows(options.data, options.table, metadata).exactly(count).inputs()
 
 
-def timed_rows(candidates: list[Candidate], inputs: Tensors, seconds: float) -> Iterator[Row]:
+def _timed_rows(
+    candidates: Sequence[Candidate], inputs: Tensors, seconds: float
+) -> Iterator[Timing]:
     batch, models = batch_size(inputs), [candidate.model for candidate in candidates]
     timers: dict[tuple[int, str], latency.Timer] = {}
     for index, model in enumerate(models):
@@ -173,7 +199,7 @@ def timed_rows(candidates: list[Candidate], inputs: Tensors, seconds: float) -> 
         on_device: Sequence[float | UnsetType] = times.get((index, "device")) or [UNSET] * 3
         # Against eager PyTorch on the same device, where that was timed.
         baseline = eager_ms.get(model.device) or next(iter(eager_ms.values()), None)
-        yield Row(
+        yield Timing(
             model=candidate.name,
             backend=model.runner.backend,
             device=model.device,

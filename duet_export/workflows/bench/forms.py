@@ -3,15 +3,14 @@
 import logging
 import shlex
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from duet_core.data.tensors import select
-from duet_core.devices import available_threads, gpu_index
-from duet_core.errors import BackendError, ConfigError, DuetError
+from duet_core.devices import gpu_index
+from duet_core.errors import ConfigError, DuetError
 from duet_core.files import PathLike
 from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.backends.gpu.plan import BuildOptions, choose_builder
@@ -22,13 +21,9 @@ from duet_export.workflows.bench.files import (
     Benchmark,
     BenchOptions,
     Candidate,
-    Fastest,
-    Row,
-    Unavailable,
-    bench_inputs,
-    machine_for,
+    Form,
     open_baseline,
-    timed_rows,
+    time_forms,
 )
 from duet_export.workflows.export.engine import EngineOptions, write_engine
 from duet_export.workflows.export.onnx_file import export
@@ -37,69 +32,40 @@ from duet_export.workflows.export.sources import GraphOptions
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Form:
-    name: str
-    device: str
-    command: str
-    open: Callable[[], Candidate]
-    batch: int | None = None  # the only one that it is timed at
-
-
 def bench_all(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
     file = ModelFile.read(models[0])
     if len(models) > 1 or file.kind != "checkpoint":
         raise ConfigError("--all builds every form of one checkpoint, so name just that")
-    threads = options.threads or available_threads()
-    ready: list[tuple[_Form, Candidate]] = []
-    unavailable = []
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        maker = _Maker(file, options, threads, Path(folder), stack)
-        for device in options.devices or ["cpu"]:
-            for form in maker.forms(device):
-                log.info("preparing %s on %s", form.name, device)
-                try:
-                    ready.append((form, form.open()))
-                except DuetError as error:
-                    unavailable.append(Unavailable(form.name, device, str(error)))
-        if not ready:
-            reasons = dict.fromkeys(one.reason for one in unavailable)
-            raise BackendError("nothing could run: " + "; ".join(reasons))
-
-        inputs = bench_inputs(ready[0][1].model.metadata, options)
-        rows: list[Row] = []
-        fastest = []
-        for batch in options.batches:
-            forms, candidates = zip(*(p for p in ready if p[0].batch in (None, batch)), strict=True)
-            timed = list(
-                timed_rows(list(candidates), select(inputs, slice(batch)), options.seconds)
-            )
-            form, best = min(zip(forms, timed, strict=True), key=lambda pair: pair[1].p50_ms)
-            fastest.append(Fastest(batch, form.name, best.p50_ms, form.command))
-            rows += timed
-    return Benchmark(machine_for(options, threads), rows, unavailable, fastest)
+        maker = _Maker(file, options, Path(folder), stack)
+        return time_forms(maker.announced(options.devices or ["cpu"]), options, DuetError)
 
 
 @dataclass(frozen=True)
 class _Maker:
     file: ModelFile
     options: BenchOptions
-    threads: int
     folder: Path
     stack: ExitStack
 
-    def forms(self, device: str) -> list[_Form]:
+    def announced(self, devices: Sequence[str]) -> Iterator[Form]:
+        for device in devices:
+            for form in self._forms(device):
+                log.info("preparing %s on %s", form.name, device)
+                yield form
+
+    def _forms(self, device: str) -> list[Form]:
         on_gpu = gpu_index(device) is not None
         as_it_is = f"Forecaster.load({self.file.name!r}, device={device!r})"
         own = "CUDA graph" if on_gpu else "checkpoint"
         forms = [
-            _Form("eager", device, as_it_is, partial(self._eager, device)),
-            _Form(own, device, as_it_is, partial(self._loaded, own, self.file, device)),
+            Form("eager", device, partial(self._eager, device), as_it_is),
+            Form(own, device, partial(self._loaded, own, self.file, device), as_it_is),
         ]
         precisions: tuple[Precision, ...] = ("fp32", "fp16" if on_gpu else "int8")
         for precision in precisions:
             name, command = f"ONNX {precision}", self._command("onnx", precision)
-            forms.append(_Form(name, device, command, partial(self._onnx, name, precision, device)))
+            forms.append(Form(name, device, partial(self._onnx, name, precision, device), command))
         precisions = ("fp32", "fp16", "int8") if on_gpu else ()
         for precision in precisions:
             for batch in self.options.batches:
@@ -107,7 +73,7 @@ class _Maker:
                 sizes = ("--opt-batch", str(batch), "--max-batch", str(batch), "--device", device)
                 build = partial(self._engine, name, precision, batch, device)
                 forms.append(
-                    _Form(name, device, self._command("tensorrt", precision, *sizes), build, batch)
+                    Form(name, device, build, self._command("tensorrt", precision, *sizes), batch)
                 )
         return forms
 
@@ -123,20 +89,20 @@ class _Maker:
         data, table = self.options.data, self.options.table
         return GraphOptions(target=target, precision=precision, data=data, table=table)
 
-    def _eager(self, device: str) -> Candidate:
-        model = open_baseline(self.file, device, self.threads, self.stack)
-        return Candidate("eager", len(self.file.content), model)
+    def _eager(self, device: str) -> list[Candidate]:
+        model = open_baseline(self.file, device, self.options.cores, self.stack)
+        return [Candidate("eager", len(self.file.content), model)]
 
-    def _loaded(self, name: str, file: ModelFile, device: str) -> Candidate:
-        model = self.stack.enter_context(open_model(file, device, self.threads))
-        return Candidate(name, len(file.content), model)
+    def _loaded(self, name: str, file: ModelFile, device: str) -> list[Candidate]:
+        model = self.stack.enter_context(open_model(file, device, self.options.cores))
+        return [Candidate(name, len(file.content), model)]
 
-    def _onnx(self, name: str, precision: Precision, device: str) -> Candidate:
+    def _onnx(self, name: str, precision: Precision, device: str) -> list[Candidate]:
         path = self.folder / f"{precision}.onnx"
         export(self.file.name, path, self._graph_options("onnxruntime", precision, device))
         return self._loaded(name, ModelFile.read(path), device)
 
-    def _engine(self, name: str, precision: Precision, batch: int, device: str) -> Candidate:
+    def _engine(self, name: str, precision: Precision, batch: int, device: str) -> list[Candidate]:
         path = self.folder / f"{precision}-{batch}.engine"
         options = EngineOptions(BuildOptions(choose_builder(None)), device, 1, batch, batch)
         write_engine(

@@ -14,9 +14,10 @@ from duet_core.errors import ParityError
 from duet_export.backends.registry import open_model
 from duet_export.backends.sessions import cpu_session
 from duet_export.formats.metadata import Metadata
-from duet_export.graph.folding import Folded
+from duet_export.graph.mask_form import for_target
 from duet_export.graph.quantization import InputStatistics
-from duet_export.graph.writer import for_target, write_calibration_graph, write_onnx
+from duet_export.graph.weights import Folded
+from duet_export.graph.writer import write_calibration_graph, write_onnx
 from duet_export.parity.gate import Gate, GateReport, pass_gates
 from duet_export.parity.low_precision import ReducedGate, divide
 from duet_export.parity.near_duplicates import indistinguishable
@@ -92,7 +93,7 @@ def _fp32(weights: Folded, metadata: Metadata, source: ExportSource) -> Graph:
     try:
         return _gated(write_onnx(weights, metadata), metadata, source.gate)
     except ParityError:
-        finer, fallback = _with_finer_mask(metadata), None
+        finer, fallback = for_target(metadata, metadata.target, finer=True), None
         if finer != metadata and metadata.model.channels > 1:
             with suppress(ParityError):  # the first failure is the one to report
                 fallback = _gated(write_onnx(weights, finer), finer, source.gate)
@@ -106,12 +107,6 @@ def _fp32(weights: Folded, metadata: Metadata, source: ExportSource) -> Graph:
         "split float32" if finer.split_distances else "float64",
     )
     return fallback
-
-
-def _with_finer_mask(metadata: Metadata) -> Metadata:
-    if metadata.target == "tensorrt":  # which has no float64
-        return replace(metadata, split_distances=metadata.distance_floor is not None)
-    return replace(metadata, distances="float64")
 
 
 def _calibrate(

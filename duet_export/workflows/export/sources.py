@@ -17,7 +17,8 @@ from duet_core.tables.options import TableOptions
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Limits, Metadata, Precision, Target
-from duet_export.graph.folding import Folded, fold
+from duet_export.graph.folding import fold
+from duet_export.graph.weights import Folded
 from duet_export.graph.writer import read_weights
 from duet_export.parity.agreement import AgreementGate
 from duet_export.parity.gate import Gate, note_if_floorless

@@ -14,9 +14,10 @@ from duet_export.formats.signature import Signature
 from duet_export.graph import distances, spectrum
 from duet_export.graph.builder import Builder
 from duet_export.graph.folding import _through_average, fold
+from duet_export.graph.mask_form import for_target
 from duet_export.graph.module import FoldedDuet
 from duet_export.graph.sizes import default_max_batch
-from duet_export.graph.writer import for_target, read_weights, with_outputs, write_onnx
+from duet_export.graph.writer import read_weights, with_outputs, write_onnx
 from duet_export.parity.exact import ExactGate
 from duet_export.reference.describe import describe
 from tests.support import (
@@ -121,9 +122,10 @@ def test_padding_for_cpus_changes_no_forecast_and_never_reaches_tensorrt(tmp_pat
     checkpoint = random_checkpoint(ff_width=1024)
     export_onnx(checkpoint, tmp_path / "m.onnx")
     padded = read_weights((tmp_path / "m.onnx").read_bytes())
-    assert len(padded["layer0.contract.weight"]) == 1040
+    assert len(padded.layers[0].contract.weight.values) == 1040
     metadata = replace(metadata_of(tmp_path / "m.onnx"), target="tensorrt")
-    np.testing.assert_equal(read_weights(write_onnx(padded, metadata)), fold(checkpoint))
+    unpadded = read_weights(write_onnx(padded, metadata))
+    np.testing.assert_equal(unpadded.arrays(), fold(checkpoint).arrays())
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])

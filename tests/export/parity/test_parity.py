@@ -12,6 +12,7 @@ from duet_export import ParityError, export_onnx, verify
 from duet_export.backends.onnx_cpu import OnnxCpuRunner
 from duet_export.backends.registry import open_model
 from duet_export.graph import folding, mask
+from duet_export.graph.weights import Folded
 from duet_export.graph.writer import write_onnx
 from duet_export.parity.exact import ExactGate
 from duet_export.reference import probes
@@ -35,7 +36,11 @@ def check(checkpoint, function, real=None):
 
 
 def scaled_by(name, factor):
-    return lambda checkpoint: (folded := folding.fold(checkpoint)) | {name: folded[name] * factor}
+    def wrong_fold(checkpoint):
+        arrays = folding.fold(checkpoint).arrays()
+        return Folded.from_arrays(arrays | {name: arrays[name] * factor}, checkpoint.config)
+
+    return wrong_fold
 
 
 @pytest.mark.parametrize(
