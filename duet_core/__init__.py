@@ -7,7 +7,7 @@ from duet_core.imports import lazy_attributes
 from duet_core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from duet_core.tables.options import TableOptions
+    from duet_core.table_options import TableOptions
     from duet_core.training.authors import import_checkpoint
     from duet_core.training.checkpoint import Checkpoint
     from duet_core.training.run import train
@@ -22,7 +22,7 @@ if not TYPE_CHECKING:
         __name__,
         {
             "Checkpoint": "duet_core.training.checkpoint",
-            "TableOptions": "duet_core.tables.options",
+            "TableOptions": "duet_core.table_options",
             "import_checkpoint": "duet_core.training.authors",
             "train": "duet_core.training.run",
             "tune": "duet_core.tuning.run",

@@ -12,10 +12,10 @@ from duet_core.data.names import locate
 from duet_core.data.schema import Schema, Task
 from duet_core.errors import DataError
 from duet_core.scoring.selection import Selection
+from duet_core.table_options import TableOptions
 from duet_core.tables.files.sources import Source, rereadable
 from duet_core.tables.grid.gaps import in_entities
 from duet_core.tables.grid.table import RowPlaces, Table
-from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
 from duet_core.tables.time_filters import at_or_before, rows_from
 from duet_core.tables.windowing import windows_over

@@ -10,9 +10,9 @@ from duet_core.data.splits import Part, Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.reports import Report
+from duet_core.table_options import TableOptions
 from duet_core.tables.files.sources import Source
 from duet_core.tables.grid.table import Table
-from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
 from duet_core.tables.time_filters import at_or_before, rows_from
 from duet_core.tables.windowing import windows_in, windows_over

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from duet_core.data.schema import Reading, Schema
-from duet_core.tables.options import TableOptions
+from duet_core.table_options import TableOptions
 
 
 @dataclass(frozen=True)

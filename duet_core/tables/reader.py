@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.schema import Schema
+from duet_core.table_options import TableOptions, checked
 from duet_core.tables.columns.rows import Rows, read_rows
 from duet_core.tables.context import Declared
 from duet_core.tables.files.sources import Source
@@ -16,7 +17,6 @@ from duet_core.tables.grid.gaps import closed_times, in_entities
 from duet_core.tables.grid.placement import place_on_grid
 from duet_core.tables.grid.resampling import Rule, resample
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, OK, Table
-from duet_core.tables.options import TableOptions, checked
 
 log = logging.getLogger(__name__)
 

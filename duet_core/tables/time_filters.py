@@ -5,8 +5,8 @@ import pandas as pd
 
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.errors import ConfigError
+from duet_core.table_options import TableOptions
 from duet_core.tables.grid.table import Table
-from duet_core.tables.options import TableOptions
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.dates import to_timestamps
 from duet_core.tables.values.numbers import looks_like_number, to_numbers

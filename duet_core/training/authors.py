@@ -28,8 +28,8 @@ from duet_core.data.splits import Part, Shares, Split
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike
 from duet_core.scoring.calibration import calibrate, note_missing_levels
+from duet_core.table_options import TableOptions
 from duet_core.tables.files.sources import Source
-from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
 from duet_core.training.checkpoint import (

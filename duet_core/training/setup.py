@@ -18,9 +18,9 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, listing
 from duet_core.model.duet import Duet
 from duet_core.scoring.leakage import with_seen_times
+from duet_core.table_options import TableOptions
 from duet_core.tables.files.sources import Source
 from duet_core.tables.grid.table import Table
-from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from duet_core.errors import ConfigError
-from duet_core.tables.options import TableOptions
+from duet_core.table_options import TableOptions
 from duet_export.cli import options
 from duet_export.cli.console import emit
 from duet_export.cli.printing import bench_lines, inspection_lines

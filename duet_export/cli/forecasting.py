@@ -7,7 +7,7 @@ import click
 
 from duet_core.errors import ConfigError
 from duet_core.files import check_writable, write_whole
-from duet_core.tables.options import TableOptions
+from duet_core.table_options import TableOptions
 from duet_export.cli import options
 from duet_export.cli.console import emit, note, write_stdout
 from duet_export.cli.scores import comparison_lines, evaluation_lines

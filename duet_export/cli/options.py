@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from duet_core.tables.options import CHOICES, TableOptions
+from duet_core.table_options import CHOICES, TableOptions
 
 Command = Callable[..., None]
 Decorator = Callable[[Any], Any]

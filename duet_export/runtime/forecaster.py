@@ -20,7 +20,7 @@ from duet_export.runtime import arrays, bounds
 from duet_export.runtime.encoding import encode_known
 
 if TYPE_CHECKING:
-    from duet_core.tables.options import TableOptions
+    from duet_core.table_options import TableOptions
 
 
 class Forecaster:

@@ -10,10 +10,10 @@ from duet_core.data.arrays import Booleans
 from duet_core.data.forecast import interval_quantiles
 from duet_core.data.intervals import own_spread
 from duet_core.errors import listing
+from duet_core.table_options import TableOptions, checked
 from duet_core.tables.files.sources import Source
 from duet_core.tables.future import known_ahead
 from duet_core.tables.grid.gaps import in_entities
-from duet_core.tables.options import TableOptions, checked
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import latest_windows
 from duet_export.backends.runner import LoadedModel

@@ -18,8 +18,8 @@ from duet_core.files import PathLike, check_writable
 from duet_core.model.devices import torch_device
 from duet_core.reports import Report
 from duet_core.scoring.calibration import note_missing_levels
+from duet_core.table_options import TableOptions
 from duet_core.tables.files.sources import Source
-from duet_core.tables.options import TableOptions
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.setup import DataOptions
 from duet_core.tuning.compression import Compressor, Scored

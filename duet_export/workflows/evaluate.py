@@ -17,8 +17,8 @@ from duet_core.scoring.metrics import Breakdown
 from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.scorer import Coverage, Errors, Figure, Scorer, Scores
 from duet_core.scoring.selection import Scope, Seen, Selection, count_seen, select
+from duet_core.table_options import TableOptions
 from duet_core.tables.files.sources import Source
-from duet_core.tables.options import TableOptions
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import bounds
 from duet_export.runtime.forecaster import Forecaster, opened

@@ -15,7 +15,7 @@ from duet_core.imports import naming_extras
 from duet_core.reports import Report
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
-from duet_core.tables.options import TableOptions
+from duet_core.table_options import TableOptions
 from duet_export.backends.registry import checked_metadata, open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import Kind, ModelFile

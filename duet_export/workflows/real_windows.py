@@ -2,8 +2,8 @@
 
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
+from duet_core.table_options import TableOptions
 from duet_core.tables.files.sources import Source
-from duet_core.tables.options import TableOptions
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
 from duet_export.formats.metadata import Metadata

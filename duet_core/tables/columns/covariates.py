@@ -9,7 +9,7 @@ from duet_core.data.arrays import Floats, Integers
 from duet_core.data.features import BLANKS, MAX_CATEGORIES, NO_EVENT, OTHER, Feature
 from duet_core.data.names import loose, tidy
 from duet_core.errors import DataError, listing
-from duet_core.tables.options import TableOptions
+from duet_core.table_options import TableOptions
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.numbers import holds_words
 

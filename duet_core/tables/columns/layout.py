@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.names import locate, loose
+from duet_core.table_options import TIME_WORDS
 from duet_core.tables.context import Declared
-from duet_core.tables.options import TIME_WORDS
 from duet_core.tables.values.cells import Cells, Column
 from duet_core.tables.values.dates import TIME_NAMES, holds_clock, holds_dates, to_timestamps
 

@@ -9,9 +9,9 @@ import pandas as pd
 
 from duet_core.data.names import loose
 from duet_core.errors import DataError, listing
+from duet_core.table_options import TIME_WORDS
 from duet_core.tables.columns.layout import id_columns, is_filler, without
 from duet_core.tables.context import Declared
-from duet_core.tables.options import TIME_WORDS
 from duet_core.tables.values.cells import Cells, Column
 from duet_core.tables.values.dates import TIME_NAMES, holds_dates, looks_like_date, to_timestamps
 from duet_core.tables.values.numbers import holds_words

@@ -7,9 +7,9 @@ import pandas as pd
 
 from duet_core.data.arrays import Floats
 from duet_core.errors import DataError
+from duet_core.table_options import TIME_WORDS, TableOptions
 from duet_core.tables.columns.layout import TimeColumns
 from duet_core.tables.context import Declared
-from duet_core.tables.options import TIME_WORDS, TableOptions
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.dates import holds_dates, is_typed_time, start_of_clock, to_timestamps
 from duet_core.tables.values.numbers import holds_words, to_numbers

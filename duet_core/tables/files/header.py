@@ -9,8 +9,8 @@ from typing import NamedTuple
 from duet_core.config import MAX_CHANNELS
 from duet_core.data.names import loose
 from duet_core.errors import DataError
+from duet_core.table_options import TableOptions
 from duet_core.tables.context import Declared
-from duet_core.tables.options import TableOptions
 from duet_core.tables.values.dates import TIME_NAMES, looks_like_date
 from duet_core.tables.values.numbers import is_missing, looks_like_number
 

@@ -8,11 +8,11 @@ import pandas as pd
 
 from duet_core.data.arrays import Floats, Integers
 from duet_core.errors import DataError
+from duet_core.table_options import TableOptions
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.grid.frequency import off_grid, stray_time
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, INFINITE, OK
 from duet_core.tables.grid.timeaxis import TimeAxis
-from duet_core.tables.options import TableOptions
 
 log = logging.getLogger(__name__)
 

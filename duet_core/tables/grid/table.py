@@ -15,10 +15,10 @@ from duet_core.data.names import locate
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import touching
 from duet_core.errors import DataError
+from duet_core.table_options import TableOptions
 from duet_core.tables.columns.entities import Entities
 from duet_core.tables.context import Declared
 from duet_core.tables.grid.timeaxis import TimeAxis
-from duet_core.tables.options import TableOptions
 from duet_core.tables.values.cells import Column
 
 # Why a cell is a gap.

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
 from duet_core.errors import ConfigError, DataError
-from duet_core.tables.options import TableOptions
+from duet_core.table_options import TableOptions
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.short_dates import full_dates
 from duet_core.tables.values.zones import split_offsets, with_offsets

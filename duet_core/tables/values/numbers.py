@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.errors import DataError
-from duet_core.tables.options import TableOptions
+from duet_core.table_options import TableOptions
 from duet_core.tables.values.cells import Column
 
 MISSING = frozenset(

@@ -16,7 +16,7 @@ from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike
 from duet_core.imports import naming_extras
 from duet_core.reports import Report
-from duet_core.tables.options import TableOptions
+from duet_core.table_options import TableOptions
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import BASELINE, LoadedModel, TimedOnGpu
 from duet_export.formats.file import ModelFile

@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from duet_core.devices import gpu_index
 from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike, check_writable, staged
-from duet_core.tables.options import TableOptions
+from duet_core.table_options import TableOptions
 from duet_export.backends.gpu.cuda import Gpu
 from duet_export.backends.gpu.plan import Batches, BuildOptions, build_plan, choose_builder
 from duet_export.backends.registry import open_model

@@ -12,8 +12,8 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike
 from duet_core.imports import naming_extras
+from duet_core.table_options import TableOptions
 from duet_core.tables.files.sources import Source
-from duet_core.tables.options import TableOptions
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Limits, Metadata, Precision, Target

@@ -9,7 +9,7 @@ from duet_core.config import as_settings
 from duet_core.errors import ConfigError, ParityError, listing
 from duet_core.files import PathLike
 from duet_core.imports import naming_extras
-from duet_core.tables.options import TableOptions
+from duet_core.table_options import TableOptions
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Metadata, Precision
