@@ -22,8 +22,7 @@ from duet_core.config import AUTHORS_DEFAULTS, read_settings
 from duet_core.model.duet import Overrides
 from duet_core.model.eager import scaled_inputs
 from duet_core.model.mask import sample_mask
-from duet_core.tables.reader import read_table
-from duet_core.tables.windowing import windows_in
+from duet_core.tables import read_table, windows_in
 from duet_export import Forecaster, evaluate, export_onnx
 
 PUBLISHED = json.loads(Path(__file__).with_name("recipes.json").read_text())

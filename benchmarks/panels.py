@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import results
 from duet_core import TableOptions, train
-from duet_core.tables.reader import read_table
+from duet_core.tables import read_table
 from duet_export import evaluate, export_onnx
 
 _ZONES = {"id_column": "unique_id", "timezone": "America/New_York"}

@@ -92,7 +92,7 @@ def training_step(shape: str, batch: int, literal: bool) -> dict[str, float]:
 
 
 def table_growth(model: str, path: str) -> dict[str, float]:
-    from duet_core.tables.reader import read_table
+    from duet_core.tables import read_table
     from duet_export import evaluate
 
     start = time.perf_counter()

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from duet_core.config import ModelConfig, resolve
-from duet_core.data.features import Feature, levels_of
+from duet_core.data.features import Feature, cardinalities
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
@@ -47,7 +47,7 @@ def make_checkpoint(shape: str, **changes: Any) -> Checkpoint:
     """Speed does not depend on the weights' values, so they are random."""
     settings = dict(zip(_NAMES, SHAPES[shape], strict=True)) | {"horizon": 96, "top_k": 2}
     features = _KNOWN if shape == "known" else ()
-    settings |= _OTHER_SETTINGS.get(shape, {}) | {"known_levels": levels_of(features)}
+    settings |= _OTHER_SETTINGS.get(shape, {}) | {"known_levels": cardinalities(features)}
     config, training = resolve(settings | changes, "authors")
     torch.manual_seed(0)
     model = Duet(config)

@@ -24,7 +24,7 @@ _FOR_TABLES = ("pandas", "pyarrow", "click", "filelock", "tabulate")
 
 
 @contextmanager
-def naming_extras() -> Iterator[None]:
+def require_extras() -> Iterator[None]:
     """Turn a missing optional package into a message that names its extra."""
     try:
         yield
@@ -50,7 +50,7 @@ def lazy_attributes(package: str, homes: Mapping[str, str]) -> Callable[[str], o
     def attribute(name: str) -> object:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        with naming_extras():
+        with require_extras():
             return getattr(importlib.import_module(homes[name]), name)
 
     return attribute

@@ -14,7 +14,7 @@ import torch
 
 from duet_core import Checkpoint, import_checkpoint
 from duet_core.config import resolve
-from duet_core.data.features import Feature, levels_of
+from duet_core.data.features import Feature, cardinalities
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
@@ -32,7 +32,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 SYNTHETIC_CASES = sorted(path.name for path in (FIXTURES / "reference").iterdir())
 CASES = [*SYNTHETIC_CASES, "etth1_trained"]
 SMALL = {"width": 16, "ff_width": 16, "router_width": 8, "layers": 1}
-# Small tables train at batch 8 by default. This takes a quarter of the steps, each twice as long.
+# A small table trains at batch 8 by default. This takes a quarter of the steps, at twice the rate.
 TINY = SMALL | {"lookback": 24, "horizon": 6, "batch_size": 32, "learning_rate": 0.002}
 
 
@@ -68,7 +68,9 @@ FEATURES = (
 
 def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, known=(), **settings):
     """An untrained model with every weight off its initial value, so that no term can hide."""
-    config, training = resolve(TINY | {"channels": 4, "known_levels": levels_of(known)} | settings)
+    config, training = resolve(
+        TINY | {"channels": 4, "known_levels": cardinalities(known)} | settings
+    )
     torch.manual_seed(seed)
     weights = Duet(config).state_dict()
     weights = {key: value + 0.05 * torch.randn_like(value) for key, value in weights.items()}

@@ -33,13 +33,13 @@ def from_columns(features: Sequence[Feature]) -> list[Feature]:
     return [feature for feature in features if feature.kind != "calendar"]
 
 
-def levels_of(features: Sequence[Feature]) -> tuple[int, ...]:
+def cardinalities(features: Sequence[Feature]) -> tuple[int, ...]:
     return tuple(len(feature.categories) for feature in features)
 
 
 def invalid(known: Floats, features: Sequence[Feature]) -> Booleans:
     """Which raw cells, `[..., features]`, are not finite or name no category."""
-    levels = np.array(levels_of(features))
+    levels = np.array(cardinalities(features))
     index = known - np.array([feature.mean for feature in features])
     is_category = (index == np.round(index)) & (index >= 0) & (index < levels)
     return np.asarray(~np.where(levels > 0, is_category, np.isfinite(known)))

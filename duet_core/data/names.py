@@ -10,16 +10,18 @@ from duet_core.errors import DataError, listing
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def tidy(name: object) -> str:
+def clean_name(name: object) -> str:
     """A name without padding, or the apostrophe that keeps it from being a formula."""
     text = unicodedata.normalize("NFC", str(name)).strip(" \t\r\n\xa0\ufeff\u200b")
     return text[1:] if text[:1] == "'" and text[1:].startswith(FORMULA_STARTS) else text
 
 
 @lru_cache(maxsize=2**15)
-def loose(name: Hashable) -> str:
+def match_key(name: Hashable) -> str:
     """The form under which two spellings of a name are the same."""
-    return " ".join(unicodedata.normalize("NFKC", tidy(name)).casefold().replace("_", " ").split())
+    return " ".join(
+        unicodedata.normalize("NFKC", clean_name(name)).casefold().replace("_", " ").split()
+    )
 
 
 def locate(wanted: Sequence[str], present: Sequence[str], what: str = "column") -> list[int]:
@@ -29,12 +31,12 @@ def locate(wanted: Sequence[str], present: Sequence[str], what: str = "column") 
         return []
     places = defaultdict(list)
     for index, name in enumerate(present):
-        places[loose(name)].append(index)
-    exactly_wanted = {tidy(name) for name in wanted}
+        places[match_key(name)].append(index)
+    exactly_wanted = {clean_name(name) for name in wanted}
     found, missing = [], []
     for name in wanted:
-        similar = places[loose(name)]
-        matches = [index for index in similar if present[index] == tidy(name)] or [
+        similar = places[match_key(name)]
+        matches = [index for index in similar if present[index] == clean_name(name)] or [
             index for index in similar if present[index] not in exactly_wanted
         ]
         if len(matches) > 1:

@@ -11,6 +11,6 @@ class Teacher(Struct, frozen=True):
     sha256: str | None = None  # of the file
 
 
-class Origin(Struct, frozen=True):
+class Provenance(Struct, frozen=True):
     command: Literal["tune", "compress"]
     teachers: tuple[Teacher, ...]

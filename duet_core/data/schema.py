@@ -9,7 +9,7 @@ from duet_core.data.names import locate
 from duet_core.data.splits import Split
 
 
-class Reading(Struct, frozen=True, kw_only=True):
+class SavedReadOptions(Struct, frozen=True, kw_only=True):
     """What was declared about the table at training. Each is the flag of the same name."""
 
     missing: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ class Schema(Struct, frozen=True, kw_only=True):
     refit: bool = False  # it then learned from all rows, after its intervals were measured
     known: tuple[Feature, ...] = ()
     timezone: str | None = None  # of the calendar's clock
-    reading: Reading | None = None
+    reading: SavedReadOptions | None = None
 
     @property
     def ids(self) -> tuple[str, ...]:

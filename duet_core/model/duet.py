@@ -79,15 +79,15 @@ class Duet(nn.Module):
         else:
             assert known is not None
             centred, exact = centre(as_given)
-            own = (centred / exact.spread).to(series.dtype)
+            in_window_units = (centred / exact.std).to(series.dtype)
             window = Moments(*(moment.to(series.dtype) for moment in exact))
             # In float32, since one-hot encoding compares for equality.
             with torch.autocast(series.device.type, enabled=False):
                 effects = self.known.effects(known.to(series.dtype))
-            plain = self.known.remove(own, effects)
-            forecast = self._forecast(plain, routing.gates, mask)
-            forecast = self.known.restore(forecast, effects, window, own, plain)
-            forecast = torch.addcmul(window.mean, forecast, window.spread)
+            adjusted = self.known.remove(in_window_units, effects)
+            forecast = self._forecast(adjusted, routing.gates, mask)
+            forecast = self.known.restore(forecast, effects, window, in_window_units, adjusted)
+            forecast = torch.addcmul(window.mean, forecast, window.std)
         return Output(forecast.mT, routing, probability)
 
     def _forecast(self, series: Tensor, gates: Tensor, mask: Tensor | None) -> Tensor:

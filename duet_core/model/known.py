@@ -19,23 +19,23 @@ from duet_core.model.revin import Moments
 class Effects(NamedTuple):
     hidden: Tensor  # [batch, steps, width]
     shift: Tensor  # [batch, channels, steps], as are the next two
-    lean: Tensor  # the factor before it is bounded
+    raw_log_scale: Tensor  # the factor before it is bounded
     factor: Tensor
-    poison: Tensor  # [batch, 1, 1]: zero, or NaN if a known value is invalid
+    nan_if_invalid: Tensor  # [batch, 1, 1]: zero, or NaN if a known value is invalid
 
 
 class Known(nn.Module):
     """Starts as no change at all: its last layers are zero."""
 
-    spread: Tensor
+    selector: Tensor
     positions: Tensor
     is_number: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, width, levels = config, config.known_width, config.known_levels
-        spread, positions = one_hot_layout(levels)
-        fixed = {"spread": spread, "positions": positions, "is_number": np.equal(levels, 0)}
+        selector, positions = one_hot_layout(levels)
+        fixed = {"selector": selector, "positions": positions, "is_number": np.equal(levels, 0)}
         for name, value in fixed.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32), persistent=False)
 
@@ -59,32 +59,34 @@ class Known(nn.Module):
 
     def effects(self, known: Tensor) -> Effects:
         """`known` is scaled: numbers are standardised, and categories are positions."""
-        hot = (known @ self.spread == self.positions).to(known.dtype)
+        hot = (known @ self.selector == self.positions).to(known.dtype)
         first = self.numbers(known * self.is_number) + self.categories(hot)
         hidden = self.mix(first.relu()).relu()
-        shift, lean = self.effect(hidden).mT.chunk(2, 1)
-        poison = (hot.sum((1, 2), keepdim=True) - true_when_valid(self.config)).sqrt()
-        return Effects(hidden, shift, lean, (2 * (lean / 2).tanh()).exp(), poison)
+        shift, raw_log_scale = self.effect(hidden).mT.chunk(2, 1)
+        nan_if_invalid = (hot.sum((1, 2), keepdim=True) - true_when_valid(self.config)).sqrt()
+        return Effects(
+            hidden, shift, raw_log_scale, (2 * (raw_log_scale / 2).tanh()).exp(), nan_if_invalid
+        )
 
     def remove(self, series: Tensor, effects: Effects) -> Tensor:
         past = slice(self.config.lookback)
         return (series - effects.shift[..., past]) / effects.factor[..., past]
 
     def restore(
-        self, forecast: Tensor, effects: Effects, window: Moments, series: Tensor, plain: Tensor
+        self, forecast: Tensor, effects: Effects, window: Moments, series: Tensor, adjusted: Tensor
     ) -> Tensor:
-        """`series` is the history, and `plain` what `remove` made of it."""
+        """`series` is the history, and `adjusted` what `remove` made of it."""
         lookback = self.config.lookback
-        shift, lean, factor = (one[..., lookback:] for one in effects[1:4])
+        shift, raw_log_scale, factor = (one[..., lookback:] for one in effects[1:4])
         base = torch.addcmul(shift, forecast, factor)
         past, now = effects.hidden.split([lookback, self.config.horizon], 1)
         by_step = self.of_now(now) + self.of_past(past.mean(1, keepdim=True)) + self.step
-        summary = [window.mean, window.spread.log(), series[..., -1:], plain[..., -1:]]
+        summary = [window.mean, window.std.log(), series[..., -1:], adjusted[..., -1:]]
         by_channel = self.of_window(torch.cat(summary, -1)) + self.channel
-        hidden = self.of_step(torch.stack([base, shift, lean], -1))
+        hidden = self.of_step(torch.stack([base, shift, raw_log_scale], -1))
         hidden = hidden + by_step[:, None] + by_channel[:, :, None]
         correction: Tensor = self.correction(self.deepen(hidden.relu()).relu())[..., 0]
-        return base + correction + effects.poison
+        return base + correction + effects.nan_if_invalid
 
 
 def _zero(layer: nn.Linear) -> nn.Linear:

@@ -9,16 +9,16 @@ from duet_core.data.arrays import Float32
 
 
 def one_hot_layout(levels: Sequence[int]) -> tuple[Float32, Float32]:
-    """`known @ spread == positions` one-hot encodes every category at once.
+    """`known @ selector == positions` one-hot encodes every category at once.
 
     A last column of zeros is true unless a value is not finite. So each valid step has one true
     entry for each category column, and one more.
     """
     features = np.repeat(np.arange(len(levels)), levels)
-    spread = np.zeros((len(levels), len(features) + 1), np.float32)
-    spread[features, np.arange(len(features))] = 1
+    selector = np.zeros((len(levels), len(features) + 1), np.float32)
+    selector[features, np.arange(len(features))] = 1
     positions = np.concatenate([*map(np.arange, levels), [0]]).astype(np.float32)
-    return spread, positions
+    return selector, positions
 
 
 def true_when_valid(config: ModelConfig) -> int:

@@ -10,7 +10,7 @@ from duet_core.model.constants import GAIN_EPSILON, VARIANCE_EPSILON
 
 class Moments(NamedTuple):
     mean: Tensor
-    spread: Tensor
+    std: Tensor
 
 
 def centre(series: Tensor) -> tuple[Tensor, Moments]:
@@ -21,8 +21,8 @@ def centre(series: Tensor) -> tuple[Tensor, Moments]:
     changes = series - first
     mean_change = changes.detach().mean(-1, keepdim=True)
     centred = changes - mean_change
-    spread = (centred.detach().square().mean(-1, keepdim=True) + VARIANCE_EPSILON).sqrt()
-    return centred, Moments(first + mean_change, spread)
+    std = (centred.detach().square().mean(-1, keepdim=True) + VARIANCE_EPSILON).sqrt()
+    return centred, Moments(first + mean_change, std)
 
 
 class RevIN(nn.Module):
@@ -33,9 +33,9 @@ class RevIN(nn.Module):
 
     def forward(self, series: Tensor) -> tuple[Tensor, Moments]:
         centred, moments = centre(series)
-        slope = self.gain[:, None] / moments.spread
+        slope = self.gain[:, None] / moments.std
         return torch.addcmul(self.shift[:, None], centred, slope), moments
 
     def restore(self, series: Tensor, moments: Moments) -> Tensor:
-        slope = moments.spread / (self.gain[:, None] + GAIN_EPSILON)
+        slope = moments.std / (self.gain[:, None] + GAIN_EPSILON)
         return torch.addcmul(moments.mean, series - self.shift[:, None], slope)

@@ -10,7 +10,7 @@ from duet_core.data.arrays import Floats
 from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
-from duet_core.tables.grid.table import Table
+from duet_core.tables import Table
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def naive_periods(table: Table, windows: Windows, season: int | None = None) -> 
 
 def _reaches_back(table: Table, windows: Windows, period: int) -> bool:
     starts = windows.starts + windows.lookback - period
-    inside = starts >= table.bounds[table.entity_of_row[windows.starts]]
+    inside = starts >= table.offsets[table.entity_of_row[windows.starts]]
     return bool(inside.all() and not table.touch_gaps(starts, period).any())
 
 
@@ -62,7 +62,7 @@ def naive_errors(table: Table, windows: Windows, period: int) -> Floats:
     first_origin = np.full(entities, len(entity))
     np.minimum.at(first_origin, entity[windows.starts], windows.starts + windows.lookback)
     rows = np.arange(len(entity))
-    rows = rows[(rows < first_origin[entity]) & (rows - period >= table.bounds[entity])]
+    rows = rows[(rows < first_origin[entity]) & (rows - period >= table.offsets[entity])]
     changes = np.abs(table.values[rows] - table.values[rows - period])
     if table.observed is not None:
         changes[~(table.observed[rows] & table.observed[rows - period])] = np.nan

@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from duet_core.data.schema import Schema
 from duet_core.data.splits import Part, Split
-from duet_core.tables.grid.table import Table
-from duet_core.tables.time_filters import at_or_before
+from duet_core.tables import Table, at_or_before
 
 log = logging.getLogger(__name__)
 

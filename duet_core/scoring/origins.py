@@ -13,12 +13,15 @@ from duet_core.data.schema import Schema, Task
 from duet_core.errors import DataError
 from duet_core.scoring.selection import Selection
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source, rereadable
-from duet_core.tables.grid.gaps import in_entities
-from duet_core.tables.grid.table import RowPlaces, Table
-from duet_core.tables.reader import read_table
-from duet_core.tables.time_filters import at_or_before, rows_from
-from duet_core.tables.windowing import windows_over
+from duet_core.tables import (
+    Source,
+    Table,
+    at_or_before,
+    read_table,
+    rereadable,
+    rows_from,
+    windows_over,
+)
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,7 @@ def shared_origins(old: Task, new: Task, request: CompareRequest) -> tuple[Selec
         log.warning(
             "left out %s of OLD's origins%s, where NEW lacks its %d rows of history",
             f"{lost.sum():,}",
-            in_entities(first, np.unique(first.entity_of_row[ours.starts[lost]])),
+            first.in_entities(np.unique(first.entity_of_row[ours.starts[lost]])),
             new.lookback,
         )
     selections = (
@@ -82,7 +85,7 @@ def _check_same_outcomes(old: Selection, new: Selection) -> None:
             row = old.windows.starts[start + window] + old.windows.lookback + step
             raise DataError(
                 f"the two models read {old.names[channel]!r} differently at "
-                f"{RowPlaces(old.table)[np.array([row])][0]}, as each remembers its own flags. "
+                f"{old.table.place(row)}, as each remembers its own flags. "
                 "Pass those, such as --missing or --resample, so that both read it alike"
             )
 

@@ -11,11 +11,15 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.reports import Report
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
-from duet_core.tables.grid.table import Table
-from duet_core.tables.reader import read_table
-from duet_core.tables.time_filters import at_or_before, rows_from
-from duet_core.tables.windowing import windows_in, windows_over
+from duet_core.tables import (
+    Source,
+    Table,
+    at_or_before,
+    read_table,
+    rows_from,
+    windows_in,
+    windows_over,
+)
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +65,9 @@ class Selection:
         return [axis.describe(int(origins.min())), axis.describe(last)]
 
 
-def select(task: Task, data: Source, options: TableOptions | None, scope: Scope) -> Selection:
+def select_windows(
+    task: Task, data: Source, options: TableOptions | None, scope: Scope
+) -> Selection:
     schema, lookback, horizon, part = task.schema, task.lookback, task.horizon, scope.part
     split = schema.split.changed(scope.split, scope.rows)
     table = read_table(data, options, schema)

@@ -1,1 +1,37 @@
-"""Users' files and frames, to and from a Table on a regular time grid. No torch."""
+"""This package reads users' files and frames into a `Table`, and writes forecasts back.
+
+Other packages import only the names below. Reading starts at `reader.py`, and has four stages:
+`files` gives columns of cells, `values` gives numbers and times, `columns` says what each column
+means, and `grid` lays the rows on a regular time grid.
+"""
+
+from duet_core.tables.files.sources import Source, is_polars, rereadable
+from duet_core.tables.files.writer import choose_format, encode, frame_writer
+from duet_core.tables.future import known_ahead, local_clock
+from duet_core.tables.grid.table import Table
+from duet_core.tables.output_times import times_as_given
+from duet_core.tables.reader import read_table
+from duet_core.tables.sample import known_sample, sample_table
+from duet_core.tables.time_filters import at_or_before, rows_from
+from duet_core.tables.windowing import latest_windows, windows_in, windows_over
+
+__all__ = [
+    "Source",
+    "Table",
+    "at_or_before",
+    "choose_format",
+    "encode",
+    "frame_writer",
+    "is_polars",
+    "known_ahead",
+    "known_sample",
+    "latest_windows",
+    "local_clock",
+    "read_table",
+    "rereadable",
+    "rows_from",
+    "sample_table",
+    "times_as_given",
+    "windows_in",
+    "windows_over",
+]

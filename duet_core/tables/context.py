@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from duet_core.data.schema import Reading, Schema
+from duet_core.data.schema import SavedReadOptions, Schema
 from duet_core.table_options import TableOptions
 
 
 @dataclass(frozen=True)
-class Declared:
+class ReadContext:
     """A flag that is given must apply. A remembered one applies only to a file of that kind."""
 
     given: TableOptions
@@ -16,8 +16,8 @@ class Declared:
     new_known: tuple[str, ...] = ()  # the columns that a first training names
 
     @cached_property
-    def remembered(self) -> Reading:
-        return (self.schema and self.schema.reading) or Reading()
+    def remembered(self) -> SavedReadOptions:
+        return (self.schema and self.schema.reading) or SavedReadOptions()
 
     @cached_property
     def options(self) -> TableOptions:
@@ -43,9 +43,9 @@ class Declared:
     def frequency(self) -> str | None:
         return self.schema.frequency if self.schema else None
 
-    def to_remember(self) -> Reading | None:
+    def to_remember(self) -> SavedReadOptions | None:
         given, earlier = self.given, self.remembered
-        reading = Reading(
+        reading = SavedReadOptions(
             missing=self.options.missing_texts,
             time_format=given.time_format or earlier.time_format,
             hour_ending=given.hour_ending or earlier.hour_ending,
@@ -53,4 +53,4 @@ class Declared:
             sheet=given.sheet or earlier.sheet,
             resample=self.options.resample,
         )
-        return None if reading == Reading() else reading
+        return None if reading == SavedReadOptions() else reading

@@ -12,17 +12,16 @@ from duet_core.data.calendar import Wall, calendar_values, named_zone
 from duet_core.data.features import Feature
 from duet_core.errors import ConfigError, DataError
 from duet_core.tables.columns.rows import Rows, read_rows
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source
 from duet_core.tables.grid.frequency import count_rows
-from duet_core.tables.grid.gaps import in_entities
 from duet_core.tables.grid.resampling import Rule, resample
 from duet_core.tables.grid.table import Table
 from duet_core.tables.values.zones import local_times
 
 
 def _features(table: Table) -> tuple[Feature, ...]:
-    return table.declared.schema.known if table.declared.schema else ()
+    return table.context.schema.known if table.context.schema else ()
 
 
 def local_clock(table: Table, ticks: Integers, zone: str | None) -> Wall:
@@ -37,7 +36,7 @@ def local_clock(table: Table, ticks: Integers, zone: str | None) -> Wall:
 
 
 def _with_calendar(table: Table, columns: Floats, ticks: Integers) -> Float32:
-    parts, schema = [columns], table.declared.schema
+    parts, schema = [columns], table.context.schema
     if schema and len(schema.known) > len(table.known):
         parts.append(calendar_values(schema.known, local_clock(table, ticks, schema.timezone)))
     return np.concatenate(parts, -1, dtype=np.float32)
@@ -62,7 +61,7 @@ def known_ahead(
     ticks = table.last_ticks[entities, None] + offsets * table.axis.step
     columns = np.empty((*ticks.shape, len(table.known)))
     if table.known:
-        past = table.bounds[entities + 1, None] - 1 + offsets[:lookback]
+        past = table.offsets[entities + 1, None] - 1 + offsets[:lookback]
         columns[:, :lookback] = table.cells[past, len(table.channels) :]
         if future is None:
             coming = _trailing(table, entities, steps)
@@ -76,15 +75,15 @@ def known_ahead(
 def _trailing(table: Table, entities: Integers, steps: int) -> Floats:
     coming = np.full((len(entities), steps, len(table.known)), np.nan)
     if (ahead := table.ahead) is not None:
-        rows = ahead.bounds[entities, None] + np.arange(steps)
-        present = rows < ahead.bounds[entities + 1, None]
+        rows = ahead.offsets[entities, None] + np.arange(steps)
+        present = rows < ahead.offsets[entities + 1, None]
         coming[present] = ahead.cells[rows[present], len(table.channels) :]
     return coming
 
 
 def _read_future(table: Table, source: Source) -> Rows:
     """As the history was read. Its ids and the name of its time need not be there."""
-    given, schema = table.declared.given, table.declared.schema
+    given, schema = table.context.given, table.context.schema
     assert schema is not None
     ids = () if table.entities is None else tuple(table.entities.keys)
     schema = replace_fields(schema, id_column=None, id_columns=ids, time_column=table.time_column)
@@ -95,17 +94,17 @@ def _read_future(table: Table, source: Source) -> Rows:
     of_the_history_alone: dict[str, Any] = dict.fromkeys(
         ("id_column", "time_column", "series_column", "value_column", "header_row", "sheet")
     )
-    reading = table.declared.to_remember()
+    reading = table.context.to_remember()
     options = replace(
         given, **of_the_history_alone, time_format=None, times_across=False, hour_ending=False
     )
-    declared = Declared(options, replace_fields(schema, reading=reading))
+    context = ReadContext(options, replace_fields(schema, reading=reading))
     try:
-        rows = read_rows(source, declared, with_channels=False)
+        rows = read_rows(source, context, with_channels=False)
     except DataError as error:
         raise DataError(f"in the future rows: {error}") from error
-    if declared.options.resample and rows.times is not None:
-        rows = resample(rows, Rule.parse(declared.options.resample), whole_bins=False)
+    if context.options.resample and rows.times is not None:
+        rows = resample(rows, Rule.parse(context.options.resample), whole_bins=False)
     return rows
 
 
@@ -154,7 +153,7 @@ def _check_after_history(table: Table, entities: Integers, owners: Integers, row
         at = int(early.argmax())
         raise DataError(
             f"the future rows start at {firsts.iloc[at]}, and the history runs to {ends.iloc[at]}"
-            f"{in_entities(table, entities[[at]])}. With --ignore-time they are taken in order, "
+            f"{table.in_entities(entities[[at]])}. With --ignore-time they are taken in order, "
             "so give only the later ones"
         )
 
@@ -203,5 +202,5 @@ def _check_whole(
     raise DataError(
         f"the forecast needs {table.known[column].name!r} for each of its {ticks.shape[1]} steps, "
         f"and it is absent at {table.axis.describe(ticks[entity, step])}"
-        f"{in_entities(table, entities[[entity]])}. {how}"
+        f"{table.in_entities(entities[[entity]])}. {how}"
     )

@@ -22,7 +22,7 @@ def times_as_given(table: Table, times: "pd.Index[Any]") -> Any:
         return _if_lossless(times, given.dtype) if source.is_numeric else times
     if source.kind in "iu" and (numbers := as_integers(times, source)) is not None:
         return _if_lossless(numbers, given.dtype)
-    if table.declared.given.timezone is None and times.tz is not None and source.kind == "M":
+    if table.context.given.timezone is None and times.tz is not None and source.kind == "M":
         zone = getattr(given.dtype, "tz", None)  # the model's own zone is for its calendar alone
         if isinstance(given.dtype, pd.DatetimeTZDtype | np.dtype):
             times = times.tz_convert(zone) if zone else times.tz_localize(None)
@@ -37,7 +37,7 @@ def times_as_given(table: Table, times: "pd.Index[Any]") -> Any:
     if source.kind != "M":
         return times
     if isinstance(given.dtype, pd.ArrowDtype):
-        return times if table.declared.given.timezone else times.astype(given.dtype)
+        return times if table.context.given.timezone else times.astype(given.dtype)
     unit = getattr(given.dtype, "unit", None) or np.datetime_data(given.dtype)[0]
     return times if unit == times.unit else _in_unit(times, unit)
 

@@ -10,10 +10,10 @@ import pandas as pd
 from duet_core.data.schema import Schema
 from duet_core.table_options import TableOptions, checked
 from duet_core.tables.columns.rows import Rows, read_rows
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source
 from duet_core.tables.grid.frequency import check_frequency, find_axis
-from duet_core.tables.grid.gaps import closed_times, in_entities
+from duet_core.tables.grid.gaps import closed_times
 from duet_core.tables.grid.placement import place_on_grid
 from duet_core.tables.grid.resampling import Rule, resample
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, OK, Table
@@ -28,17 +28,17 @@ def read_table(
     known: Sequence[str] = (),
 ) -> Table:
     """With a model's `schema`, its columns are picked out by name. Without, `known` names some."""
-    declared = Declared(checked(options), schema, tuple(known))
-    options = declared.options
+    context = ReadContext(checked(options), schema, tuple(known))
+    options = context.options
     rule = Rule.parse(options.resample) if options.resample else None
-    rows = read_rows(source, declared)
-    if rule is not None and not declared.given.resample and rule.is_finer_than(rows):
+    rows = read_rows(source, context)
+    if rule is not None and not context.given.resample and rule.is_finer_than(rows):
         rule = None  # so that its frequency is refused, and no bins are made up
-    if rule is not None and (rows.times is not None or declared.given.resample):
+    if rule is not None and (rows.times is not None or context.given.resample):
         rows = resample(rows, rule)
-    axis, ticks = find_axis(rows, declared, rule)
+    axis, ticks = find_axis(rows, context, rule)
     grid = place_on_grid(rows, axis, ticks, options)
-    check_frequency(axis, declared)
+    check_frequency(axis, context)
     table = Table(
         **grid._asdict(),
         axis=axis,
@@ -47,7 +47,7 @@ def read_table(
         entities=rows.entities,
         time_source=rows.time_source,
         typed=rows.typed,
-        declared=declared,
+        context=context,
         ignored_ends=_last_times(rows) if options.ignore_time and rows.known else None,
     )
     if table.faults is None:
@@ -71,9 +71,9 @@ def _without_trailing_rows(table: Table, as_future: bool) -> Table:
     assert table.faults is not None
     faults = table.faults[:, : len(table.channels)]
     has_value = ((faults != EMPTY) & (faults != ABSENT)).any(1)
-    lengths = np.diff(table.bounds)
-    count_to_here = np.arange(1, len(faults) + 1) - table.bounds[table.entity_of_row]
-    ends = np.maximum.reduceat(count_to_here * has_value, table.bounds[:-1])
+    lengths = np.diff(table.offsets)
+    count_to_here = np.arange(1, len(faults) + 1) - table.offsets[table.entity_of_row]
+    ends = np.maximum.reduceat(count_to_here * has_value, table.offsets[:-1])
     ends = np.where(ends == 0, lengths, ends)  # an entity with no value at all is one long gap
     if (ends == lengths).all():
         return table
@@ -83,7 +83,7 @@ def _without_trailing_rows(table: Table, as_future: bool) -> Table:
         "%s the last %s rows%s, from %s on, which hold no channel's value",
         "took as the future" if as_future else "left out",
         f"{len(ahead.cells):,}",
-        in_entities(table, np.flatnonzero(ends < lengths)),
+        table.in_entities(np.flatnonzero(ends < lengths)),
         table.axis.describe(ahead.ticks.min()),
     )
     return replace(history, ahead=ahead)

@@ -10,7 +10,7 @@ from duet_core.data.splits import Part, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.tables.future import known_values
-from duet_core.tables.grid.gaps import gap_message, has_repeats, in_entities
+from duet_core.tables.grid.gaps import gap_message, has_repeats
 from duet_core.tables.grid.table import RowPlaces, Table
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def windows_over(
         log.warning(
             "left out %s of %s windows%s, which touch a gap%s",
             *(f"{broken.sum():,}", f"{len(starts):,}", "" if part == "all" else f" ({part})"),
-            in_entities(table, np.unique(table.entity_of_row[starts[broken]])),
+            table.in_entities(np.unique(table.entity_of_row[starts[broken]])),
         )
     windows = _windows(table, starts[~broken], lookback, horizon)
     entity = None if table.entities is None else table.entity_of_row
@@ -54,8 +54,8 @@ def _windows(table: Table, starts: Integers, lookback: int, horizon: int) -> Win
 
 def latest_windows(table: Table, lookback: int) -> Windows:
     """Each entity's last `lookback` rows."""
-    lengths = np.diff(table.bounds)
-    starts = table.bounds[1:] - lookback
+    lengths = np.diff(table.offsets)
+    starts = table.offsets[1:] - lookback
     short = lengths < lookback
     invalid = short.copy()
     invalid[~short] = table.touch_gaps(starts[~short], lookback)
@@ -87,5 +87,5 @@ def _note_filled_histories(table: Table, windows: Windows) -> None:
         log.warning(
             "%d of the last %d rows of %r%s are filled in; its forecast rests on little data",
             *(invented.max(), windows.lookback, table.channels[channel]),
-            in_entities(table, table.entity_of_row[windows.starts[[window]]]),
+            table.in_entities(table.entity_of_row[windows.starts[[window]]]),
         )

@@ -21,7 +21,7 @@ from duet_core.config import (
     resolve,
     spelled,
 )
-from duet_core.data.names import tidy
+from duet_core.data.names import clean_name
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.splits import Part, Shares, Split
@@ -29,9 +29,7 @@ from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike
 from duet_core.scoring.calibration import calibrate, note_missing_levels
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
-from duet_core.tables.reader import read_table
-from duet_core.tables.windowing import windows_in
+from duet_core.tables import Source, read_table, windows_in
 from duet_core.training.checkpoint import (
     Checkpoint,
     check_weights,
@@ -39,7 +37,7 @@ from duet_core.training.checkpoint import (
     keep_for_parity,
     load_tensors,
 )
-from duet_core.training.dataset import describe, fit_scaler
+from duet_core.training.dataset import fit_scaler, schema_of
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +91,7 @@ def import_checkpoint(
         )
     schema = Schema.unnamed(count)
     if channels is not None:
-        names = tuple(tidy(name) for name in channels)
+        names = tuple(clean_name(name) for name in channels)
         if len(names) != count or len(set(names) - {""}) != count:
             raise ConfigError(f"--channels needs {count} different names, got {list(names)}")
         schema = Schema(channels=names)
@@ -110,7 +108,7 @@ def import_checkpoint(
     loaded = read_table(data, table, schema)
     loaded.check_rows(rows)
     parts = checkpoint.schema.split
-    checkpoint = replace(checkpoint, schema=describe(loaded, parts, None))
+    checkpoint = replace(checkpoint, schema=schema_of(loaded, parts, None))
     if train_config.scale and scaler is None:
         checkpoint = replace(checkpoint, scaler=fit_scaler(loaded, parts))
     # Without the split, no row is known to be held out: fit for parity, not for intervals.

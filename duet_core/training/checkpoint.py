@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from duet_core.config import ModelConfig, TrainConfig, with_threshold
-from duet_core.data.features import levels_of
+from duet_core.data.features import cardinalities
 from duet_core.data.intervals import Intervals
-from duet_core.data.provenance import Origin
+from duet_core.data.provenance import Provenance
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
@@ -48,7 +48,7 @@ class _Header(msgspec.Struct, kw_only=True):
     schema: Schema
     intervals: Intervals | None
     epochs: list[Epoch]
-    origin: Origin | None = None
+    origin: Provenance | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class Checkpoint:
     intervals: Intervals | None = field(default=None, repr=False)
     epochs: list[Epoch] = field(default_factory=list, repr=False)
     resume: dict[str, Any] | None = field(default=None, repr=False)
-    origin: Origin | None = field(default=None, repr=False)
+    origin: Provenance | None = field(default=None, repr=False)
     distance_floor: float = DISTANCE_FLOOR  # not saved; 0 is the rule of files that record none
 
     def module(self, literal: bool = False) -> Duet:
@@ -150,7 +150,7 @@ class Checkpoint:
         mean, std = content["scaler"].numpy()
         if not len(mean) == len(header.schema.channels) == config.channels:
             raise ValueError("its scaler, names and sizes disagree on the number of channels")
-        if levels_of(header.schema.known) != config.known_levels:
+        if cardinalities(header.schema.known) != config.known_levels:
             raise ValueError("its known values and its sizes disagree")
         return cls(
             config=config,

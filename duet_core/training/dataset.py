@@ -9,23 +9,21 @@ from msgspec.structs import replace
 
 from duet_core.data.calendar import supported
 from duet_core.data.features import MAX_FEATURES
-from duet_core.data.names import locate, loose
+from duet_core.data.names import locate, match_key
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.splits import Split
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError, listing
-from duet_core.tables.future import local_clock
-from duet_core.tables.grid.table import Table
-from duet_core.tables.windowing import windows_in
+from duet_core.tables import Table, local_clock, windows_in
 
 log = logging.getLogger(__name__)
 
 
-def describe(table: Table, split: Split, targets: Sequence[str] | None) -> Schema:
+def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Schema:
     """What to remember of a table. A model that is trained on keeps its known values."""
     chosen = locate(targets, table.channels, "channel") if targets else None
-    options, earlier = table.options, table.declared.schema
+    options, earlier = table.options, table.context.schema
     ids = () if table.entities is None else tuple(table.entities.keys)
     long_form = earlier if earlier and not options.series_column else options
     return Schema(
@@ -41,7 +39,7 @@ def describe(table: Table, split: Split, targets: Sequence[str] | None) -> Schem
         split=split,
         known=earlier.known if earlier else (),
         timezone=earlier.timezone if earlier else None,
-        reading=table.declared.to_remember(),
+        reading=table.context.to_remember(),
     )
 
 
@@ -65,7 +63,7 @@ def with_known(schema: Schema, table: Table, calendar: bool) -> Schema:
         features.append(feature)
     if calendar:
         zone = _calendar_zone(table)
-        taken = {loose(feature.name) for feature in features}
+        taken = {match_key(feature.name) for feature in features}
         cycles = supported(local_clock(table, table.ticks[training], zone))
         if not cycles:
             raise DataError(

@@ -18,7 +18,7 @@ from duet_core.model.devices import without_tf32
 from duet_core.scoring.calibration import calibrate
 from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint, Epoch
-from duet_core.training.setup import Start
+from duet_core.training.setup import RunSetup
 from duet_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def with_intervals(checkpoint: Checkpoint, validation: Windows, device: torch.de
 
 
 def fit(
-    start: Start,
+    start: RunSetup,
     device: torch.device,
     output: PathLike | None,
     progress: bool,

@@ -6,7 +6,7 @@ import numpy as np
 
 from duet_core.data.arrays import Floats
 from duet_core.data.splits import Split
-from duet_core.tables.grid.table import RowPlaces, Table
+from duet_core.tables import Table
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def note_far_values(table: Table, split: Split) -> None:
             "%s %r has %.10g at %s%s, far from its other values. If that stands for a missing "
             "value, pass --missing %.10g",
             "channel" if name in table.channels else "known column",
-            *(name, value, RowPlaces(table)[where[:1]][0]),
+            *(name, value, table.place(where[0])),
             f" and {len(where) - 1:,} more times" if len(where) > 1 else "",
             value,
         )

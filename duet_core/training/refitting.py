@@ -13,7 +13,7 @@ from duet_core.scoring.leakage import with_seen_times
 from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import scaled
-from duet_core.training.setup import Dataset, Start
+from duet_core.training.setup import Dataset, RunSetup
 from duet_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def as_refitted(
 
 
 def refit(
-    start: Start, epochs: int, device: torch.device, progress: bool, deadline: float = math.inf
+    start: RunSetup, epochs: int, device: torch.device, progress: bool, deadline: float = math.inf
 ) -> dict[str, torch.Tensor]:
     """The weights after so many epochs from `start`, with nothing held out to stop them."""
     untrained = start.checkpoint

@@ -16,7 +16,7 @@ from duet_core.model.devices import torch_device
 from duet_core.scoring.calibration import note_missing_levels
 from duet_core.scoring.leakage import note_seen_validation
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
+from duet_core.tables import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import fit, training_on, with_intervals

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from duet_core.config import as_settings, resolve, spelled, suited_to_size
-from duet_core.data.features import from_columns, levels_of
-from duet_core.data.names import loose
+from duet_core.data.features import cardinalities, from_columns
+from duet_core.data.names import match_key
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.splits import Shares, Split
@@ -19,14 +19,11 @@ from duet_core.errors import ConfigError, listing
 from duet_core.model.duet import Duet
 from duet_core.scoring.leakage import with_seen_times
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
-from duet_core.tables.grid.table import Table
-from duet_core.tables.reader import read_table
-from duet_core.tables.windowing import windows_in
+from duet_core.tables import Source, Table, read_table, windows_in
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
 from duet_core.training.dataset import (
-    describe,
     fit_scaler,
+    schema_of,
     training_windows,
     with_known,
 )
@@ -75,10 +72,10 @@ class Dataset:
         split = split.changed(options.split, options.rows)
         if not all(split.shares[:2]):
             raise ConfigError("training needs a training and a validation share above 0 in --split")
-        schema = describe(table, split, options.target or (before.targets if before else None))
+        schema = schema_of(table, split, options.target or (before.targets if before else None))
         if before is None and (table.known or options.calendar):
             schema = with_known(schema, table, options.calendar)
-        table = replace(table, declared=replace(table.declared, schema=schema))
+        table = replace(table, context=replace(table.context, schema=schema))
         note_far_values(table, split)
         return cls(table, schema, earlier)
 
@@ -105,12 +102,12 @@ class Dataset:
             raise ConfigError(
                 f"{spelled('channels')} is {given['channels']}, and the table has {channels}"
             )
-        return given | {"channels": channels, "known_levels": levels_of(self.schema.known)}
+        return given | {"channels": channels, "known_levels": cardinalities(self.schema.known)}
 
 
 def _check_same_known(schema: Schema, options: DataOptions) -> None:
     own = [feature.name for feature in from_columns(schema.known)]
-    differs = options.known and {*map(loose, options.known_names)} != {*map(loose, own)}
+    differs = options.known and {*map(match_key, options.known_names)} != {*map(match_key, own)}
     if differs or (options.calendar and len(own) == len(schema.known)):
         held = listing(feature.name for feature in schema.known) or "none"
         raise ConfigError(
@@ -133,7 +130,7 @@ def inherit(earlier: Checkpoint, given: dict[str, Any], resume: bool) -> dict[st
 
 
 @dataclass(frozen=True)
-class Start:
+class RunSetup:
     """An untrained checkpoint, and its raw windows."""
 
     checkpoint: Checkpoint
@@ -141,7 +138,7 @@ class Start:
     validation: Windows
 
 
-def prepare(dataset: Dataset, given: dict[str, Any], recipe: str) -> Start:
+def prepare(dataset: Dataset, given: dict[str, Any], recipe: str) -> RunSetup:
     table, earlier, settings = dataset.table, dataset.earlier, dataset.settings(given)
     config, training_config = resolve(settings, recipe)
     training, validation = dataset.windows(config.lookback, config.horizon)
@@ -165,10 +162,10 @@ def prepare(dataset: Dataset, given: dict[str, Any], recipe: str) -> Start:
         schema=with_seen_times(dataset.schema, table, earlier.schema if earlier else None),
         validation=keep_for_parity(validation),
     )
-    return Start(checkpoint, training, validation)
+    return RunSetup(checkpoint, training, validation)
 
 
-def note_counts(start: Start) -> None:
+def note_counts(start: RunSetup) -> None:
     """Say what will go wrong with counts, before the time is spent."""
     checkpoint, names = start.checkpoint, np.array(start.checkpoint.schema.channels)
     values = start.training.values[start.training.rows_used()]

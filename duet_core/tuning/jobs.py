@@ -20,13 +20,13 @@ from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import fit, scaled, training_on
 from duet_core.training.refitting import refit
-from duet_core.training.setup import Start
+from duet_core.training.setup import RunSetup
 from duet_core.training.trainer import Trainer
 
 _FEWEST_EPOCHS = 6  # that a job should have the time for, if need be on fewer windows
 
 
-def step_seconds(start: Start, device: torch.device) -> float:
+def step_seconds(start: RunSetup, device: torch.device) -> float:
     """How long a training step takes here."""
     checkpoint, size = start.checkpoint, start.checkpoint.training.batch_size
     batches = Batches(scaled(start.training[:size], checkpoint.scaler), device)
@@ -43,7 +43,7 @@ def step_seconds(start: Start, device: torch.device) -> float:
 
 @dataclass(frozen=True)
 class Job:
-    start: Start
+    start: RunSetup
     device: torch.device
     output: PathLike | None = None  # to keep each better epoch in
     refit_epochs: int = 0  # if any, it runs so many with no validation
@@ -58,7 +58,7 @@ class Job:
             best = fit(start, self.device, self.output, self.progress, deadline)
         return replace(best, resume=None)
 
-    def _sized_for(self, seconds: float) -> Start:
+    def _sized_for(self, seconds: float) -> RunSetup:
         start, size = self.start, self.start.checkpoint.training.batch_size
         steps = max(seconds / _FEWEST_EPOCHS / step_seconds(start, self.device), 1)
         most = int(steps * size)
@@ -67,18 +67,18 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Done:
+class JobResult:
     number: int
     result: Checkpoint | DataError  # a loss that is not finite fails one job alone
     seconds: float
 
 
-def _attempt(number: int, job: Job, deadline: float) -> Done:
+def _attempt(number: int, job: Job, deadline: float) -> JobResult:
     began = time.monotonic()
     try:
-        return Done(number, job.run(deadline), time.monotonic() - began)
+        return JobResult(number, job.run(deadline), time.monotonic() - began)
     except DataError as error:
-        return Done(number, error, time.monotonic() - began)
+        return JobResult(number, error, time.monotonic() - began)
 
 
 def _become_worker(threads: int) -> None:
@@ -87,15 +87,15 @@ def _become_worker(threads: int) -> None:
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which an ended worker would leak
 
 
-Submit = Callable[[int, Job, float], "Future[Done]"]
+Submit = Callable[[int, Job, float], "Future[JobResult]"]
 
 
 @contextmanager
 def _workers(count: int) -> Iterator[Submit]:
     """Small models hardly speed up with threads, so each worker is a process."""
 
-    def here(number: int, job: Job, deadline: float) -> "Future[Done]":
-        future: Future[Done] = Future()
+    def here(number: int, job: Job, deadline: float) -> "Future[JobResult]":
+        future: Future[JobResult] = Future()
         future.set_result(_attempt(number, job, deadline))
         return future
 
@@ -105,11 +105,11 @@ def _workers(count: int) -> Iterator[Submit]:
     threads = max(torch.get_num_threads() // count, 1)
     pool = ProcessPoolExecutor(count, timeout=10, initializer=_become_worker, initargs=(threads,))
 
-    def elsewhere(number: int, job: Job, deadline: float) -> "Future[Done]":
+    def elsewhere(number: int, job: Job, deadline: float) -> "Future[JobResult]":
         # The places would bring the whole table along.
         parts = (replace(one, places=None) for one in (job.start.training, job.start.validation))
-        light = replace(job, start=Start(job.start.checkpoint, *parts))
-        future: Future[Done] = pool.submit(_attempt, number, light, deadline)
+        light = replace(job, start=RunSetup(job.start.checkpoint, *parts))
+        future: Future[JobResult] = pool.submit(_attempt, number, light, deadline)
         return future
 
     try:
@@ -125,10 +125,10 @@ def _workers(count: int) -> Iterator[Submit]:
 
 def run_jobs(
     jobs: Iterable[Job], workers: int, needed: int, deadline: float, progress: bool
-) -> Iterator[Done]:
+) -> Iterator[JobResult]:
     """The first `needed` share the time. Later ones start only if they are likely to finish."""
     waiting = enumerate(jobs)
-    running: set[Future[Done]] = set()
+    running: set[Future[JobResult]] = set()
     took: list[float] = []
     began, started = time.monotonic(), 0
 

@@ -13,11 +13,11 @@ from duet_core.errors import DataError
 from duet_core.scoring.baselines import Naive, naive_periods
 from duet_core.scoring.predictor import Predictor, forecast_windows
 from duet_core.scoring.scorer import Scorer
-from duet_core.tables.grid.table import Table
+from duet_core.tables import Table
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.tuning import members
-from duet_core.tuning.jobs import Done
-from duet_core.tuning.report import Row
+from duet_core.tuning.jobs import JobResult
+from duet_core.tuning.report import ModelRow
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Trial:
     checkpoint: Checkpoint
     forecast: Forecast
     loss: float
-    row: Row
+    row: ModelRow
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,16 @@ class Leaderboard:
     metric: str
     device: torch.device
     trials: list[Trial] = field(default_factory=list)
-    failures: list[tuple[Row, DataError]] = field(default_factory=list)
+    failures: list[tuple[ModelRow, DataError]] = field(default_factory=list)
 
     def loss(self, forecast: Predictor | Forecast) -> float:
         """Return the validation loss."""
         return self.scorer.errors(forecast).loss(self.metric)
 
-    def row(self, name: str, forecast: Predictor | Forecast) -> Row:
+    def row(self, name: str, forecast: Predictor | Forecast) -> ModelRow:
         """Return the validation scores as a line of the report."""
         errors = self.scorer.errors(forecast)
-        return Row(name=name, mse=errors.loss("mse"), mae=errors.loss("mae"))
+        return ModelRow(name=name, mse=errors.loss("mse"), mae=errors.loss("mae"))
 
     def trial(self, name: str, checkpoint: Checkpoint, seconds: float, number: int = 0) -> Trial:
         """Validate a model, without adding it to the board."""
@@ -72,11 +72,11 @@ class Leaderboard:
         )
         return Trial(number, checkpoint, forecast, self.loss(forecast), row)
 
-    def add(self, name: str, done: Done) -> None:
+    def add(self, name: str, done: JobResult) -> None:
         """Record a finished job, as a trial or as a failure."""
         if isinstance(done.result, DataError):
             log.warning("%s failed: %s", name, done.result)
-            self.failures.append((Row(name=name, seconds=round(done.seconds, 1)), done.result))
+            self.failures.append((ModelRow(name=name, seconds=round(done.seconds, 1)), done.result))
             return
         trial = self.trial(name, done.result, done.seconds, done.number)
         log.info("%s: validation loss %.4f, in %.0f s", name, trial.loss, done.seconds)
@@ -112,7 +112,7 @@ class Leaderboard:
         mean = sum((one.forecast.point for one in chosen), np.zeros(())) / len(chosen)
         return Choice(chosen, weight, Forecast(mean + weight * (last_value - mean)))
 
-    def baselines(self, table: Table, naive_weight: float) -> list[Row]:
+    def baselines(self, table: Table, naive_weight: float) -> list[ModelRow]:
         """Return the naive baselines' lines of the report. The first is the last value's."""
         periods = naive_periods(table, self.scorer.windows)
         first, *others = (self.row(name, Naive(period)) for name, period in periods.items())

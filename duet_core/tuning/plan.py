@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 MOST_CANDIDATES = 18  # a mean of more is hardly better
 _LONGEST, _LONGEST_WEEK = 512, 1024
-_RUNGS = (0.19, 0.37, 0.67, 1.0)  # of the longest lookback
+_LOOKBACK_SHARES = (0.19, 0.37, 0.67, 1.0)  # of the longest lookback
 _MANY_WINDOWS = 2048
 
 # Each kind is a change to the default recipe. Their errors differ, which is what a mean needs.
@@ -49,8 +49,8 @@ def lookbacks(dataset: Dataset, horizon: int) -> list[int]:
     wanted = max(_LONGEST, week if week <= _LONGEST_WEEK else 0, min(horizon, _LONGEST_WEEK))
     longest = min(wanted, rows // 4)
     # A lookback past an entity's length would leave it with no forecast.
-    lengths = np.diff(table.bounds)
-    limit = min(rows - horizon, lengths[lengths >= _RUNGS[0] * longest].min(initial=rows))
+    lengths = np.diff(table.offsets)
+    limit = min(rows - horizon, lengths[lengths >= _LOOKBACK_SHARES[0] * longest].min(initial=rows))
     longest = min(longest, limit)
 
     def in_seasons(steps: float) -> int:
@@ -58,8 +58,8 @@ def lookbacks(dataset: Dataset, horizon: int) -> list[int]:
         whole = max(round(steps / unit), 1) * unit
         return int(max(whole if whole <= limit else steps, 2))
 
-    ladder = sorted({in_seasons(share * longest) for share in _RUNGS})
-    return [ladder[0], *(one for one in ladder[1:] if _has_windows(dataset, one, horizon))]
+    shortest, *longer = sorted({in_seasons(share * longest) for share in _LOOKBACK_SHARES})
+    return [shortest, *(one for one in longer if _has_windows(dataset, one, horizon))]
 
 
 def _has_windows(dataset: Dataset, lookback: int, horizon: int) -> bool:
@@ -74,7 +74,7 @@ def _has_windows(dataset: Dataset, lookback: int, horizon: int) -> bool:
 
 
 def candidates(
-    dataset: Dataset, ladder: list[int], given: dict[str, Any], recipe: str, windows: int
+    dataset: Dataset, lookbacks: list[int], given: dict[str, Any], recipe: str, windows: int
 ) -> Iterator[Candidate]:
     """Every lookback of one kind, then of the next. What is `given` is never changed."""
     if recipe != "default":
@@ -86,13 +86,13 @@ def candidates(
     else:
         kinds = ["wide", "broad"]
     first_seed = int(given.get("seed", 0)) * MOST_CANDIDATES
-    rounds = min(MOST_CANDIDATES // len(ladder), 8)
-    for number in range(rounds * len(ladder)):
-        turn, rung = divmod(number, len(ladder))
+    rounds = min(MOST_CANDIDATES // len(lookbacks), 8)
+    for number in range(rounds * len(lookbacks)):
+        turn, which = divmod(number, len(lookbacks))
         kind, seed = kinds[turn % len(kinds)], (first_seed + number) % 2**32
-        settings = _KINDS[kind] | given | {"lookback": ladder[rung], "seed": seed}
+        settings = _KINDS[kind] | given | {"lookback": lookbacks[which], "seed": seed}
         if settings.get("width", 64) % int(given.get("heads", 1)):
-            kind, settings = "default", given | {"lookback": ladder[rung], "seed": seed}
+            kind, settings = "default", given | {"lookback": lookbacks[which], "seed": seed}
         yield Candidate(kind, settings)
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 from duet_core.reports import Report
 
 
-class Row(Report, frozen=True, kw_only=True):
+class ModelRow(Report, frozen=True, kw_only=True):
     name: str
     mse: float | None = None  # None if it failed
     mae: float | None = None
@@ -20,9 +20,9 @@ class Tuning(Report, frozen=True, kw_only=True):
     before_refit: str | None
     result: Literal["student", "single"]
     reason: str | None  # why it is a single model
-    model: Row
-    blend: Row | None
-    candidates: list[Row]
-    baselines: list[Row]
+    model: ModelRow
+    blend: ModelRow | None
+    candidates: list[ModelRow]
+    baselines: list[ModelRow]
     validation_windows: int
     seconds: float

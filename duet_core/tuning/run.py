@@ -18,13 +18,13 @@ from duet_core.scoring.calibration import note_missing_levels
 from duet_core.scoring.leakage import note_seen_validation
 from duet_core.scoring.scorer import Scorer
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
+from duet_core.tables import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.run import check_outputs, checked_settings
-from duet_core.training.setup import DataOptions, Dataset, Start, note_counts, prepare
+from duet_core.training.setup import DataOptions, Dataset, RunSetup, note_counts, prepare
 from duet_core.tuning import plan
-from duet_core.tuning.jobs import Done, step_seconds
+from duet_core.tuning.jobs import JobResult, step_seconds
 from duet_core.tuning.leaderboard import Leaderboard
 from duet_core.tuning.report import Tuning
 from duet_core.tuning.search import Outcome, Search
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _FOR_WORK = 0.95  # of the time; the rest measures intervals and writes the file
 _BEFORE_REFIT = 0.5
-_SECONDS_FOR_BLEND, _STEPS_FOR_BLEND, _WINDOWS_FOR_BLEND = 25, 2000, 64
+_SECONDS_FOR_ENSEMBLE, _STEPS_FOR_ENSEMBLE, _WINDOWS_FOR_ENSEMBLE = 25, 2000, 64
 
 
 def tune(
@@ -78,28 +78,28 @@ def tune(
         split=split, rows=rows, target=target, known=known, calendar=calendar, table=table
     )
     dataset = Dataset.read(data, options, earlier, Split())
-    ladder = plan.lookbacks(dataset, given["horizon"]) if is_free else [given["lookback"]]
-    longest = prepare(dataset, given | {"lookback": ladder[-1]}, recipe)
+    lookbacks = plan.lookbacks(dataset, given["horizon"]) if is_free else [given["lookback"]]
+    longest = prepare(dataset, given | {"lookback": lookbacks[-1]}, recipe)
     note_counts(longest)
     if earlier:
         note_seen_validation(dataset.table, dataset.schema.split, earlier.schema, "--init's model")
     if refit:  # a gap in the newest rows fails now, before the time is spent
-        dataset.all_windows(ladder[-1], given["horizon"])
+        dataset.all_windows(lookbacks[-1], given["horizon"])
     end = began + _FOR_WORK * 60 * minutes
     deadline = began + _BEFORE_REFIT * (end - began) if refit else end
 
-    reason = _why_no_blend(longest, deadline - time.monotonic(), where)
+    reason = _why_no_ensemble(longest, deadline - time.monotonic(), where)
     if reason is None:
-        candidates = list(plan.candidates(dataset, ladder, given, recipe, len(longest.training)))
+        candidates = list(plan.candidates(dataset, lookbacks, given, recipe, len(longest.training)))
     else:
-        middle = {"lookback": ladder[(len(ladder) - 1) // 2], "seed": asked["seed"]}
+        middle = {"lookback": lookbacks[(len(lookbacks) - 1) // 2], "seed": asked["seed"]}
         candidates = [plan.Candidate("default", given | middle)]
     untrained = longest.checkpoint
     loss, channels = untrained.training.loss, untrained.schema.target_channels
     scorer = Scorer.for_validation(longest.validation, untrained.scaler.std, channels, loss)
     board = Leaderboard(scorer, loss, where)
     if resume:
-        board.add("resumed", Done(-1, _left_behind(output, untrained, given), 0.0))
+        board.add("resumed", JobResult(-1, _left_behind(output, untrained, given), 0.0))
     search = Search(
         dataset=dataset,
         given=given,
@@ -110,7 +110,7 @@ def tune(
         progress=progress,
     )
     if reason is None:
-        log.info("up to %d candidates, at lookbacks %s", len(candidates), ladder)
+        log.info("up to %d candidates, at lookbacks %s", len(candidates), lookbacks)
         outcome = search.run(deadline)
     else:
         search.train_candidates(deadline)
@@ -120,10 +120,12 @@ def tune(
     return _report(search, outcome, refitted, time.monotonic() - began)
 
 
-def _why_no_blend(longest: Start, seconds: float, device: torch.device) -> str | None:
-    if len(longest.training) < _WINDOWS_FOR_BLEND:
+def _why_no_ensemble(longest: RunSetup, seconds: float, device: torch.device) -> str | None:
+    if len(longest.training) < _WINDOWS_FOR_ENSEMBLE:
         return f"{len(longest.training)} training windows are too little data for a blend"
-    if seconds < _SECONDS_FOR_BLEND or seconds < _STEPS_FOR_BLEND * step_seconds(longest, device):
+    if seconds < _SECONDS_FOR_ENSEMBLE or seconds < _STEPS_FOR_ENSEMBLE * step_seconds(
+        longest, device
+    ):
         return "there is too little time for a blend on this table; give more --minutes"
     return None
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace as replace_fields
 
 from duet_core.config import as_settings
 from duet_core.data.intervals import LEVELS, windows_needed
-from duet_core.data.provenance import Origin, Teacher
+from duet_core.data.provenance import Provenance, Teacher
 from duet_core.errors import DataError
 from duet_core.files import PathLike
 from duet_core.scoring.ensemble import Ensemble
@@ -24,7 +24,7 @@ from duet_core.tuning import plan
 from duet_core.tuning.jobs import Job, run_jobs
 from duet_core.tuning.leaderboard import Choice, Leaderboard, Trial
 from duet_core.tuning.plan import Candidate
-from duet_core.tuning.report import Row
+from duet_core.tuning.report import ModelRow
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ class Search:
         student = self._student(models, choice.naive_weight, deadline, all_rows=False)
         teachers = [Teacher(one.row.name, outcome.member_weight) for one in choice.members]
         teachers += [Teacher("last_value", choice.naive_weight)] if choice.naive_weight else []
-        student = replace(student, origin=Origin("tune", tuple(teachers)))
+        student = replace(student, origin=Provenance("tune", tuple(teachers)))
         trial = board.trial("student", student, time.monotonic() - began)
         if not trial.loss <= max(best.loss, board.loss(choice.forecast)) * (1 + board.slack):
             return self.single(
@@ -175,7 +175,7 @@ class Search:
         scorer = replace(scorer, windows=newest.drawn(len(scorer.windows)))
         return scorer.errors(checkpoint.predictor(self.device)).loss(self.board.metric)
 
-    def candidate_rows(self, outcome: Outcome) -> list[Row]:
+    def candidate_rows(self, outcome: Outcome) -> list[ModelRow]:
         inside = {one.number for one in outcome.members}
         rows = [
             replace_fields(one.row, weight=outcome.member_weight * (one.number in inside))

@@ -9,7 +9,7 @@ from msgspec.structs import replace as replace_fields
 from duet_core.data.schema import Schema
 from duet_core.errors import ConfigError
 from duet_core.scoring.leakage import note_seen_validation, with_seen_times
-from duet_core.tables.files.sources import Source
+from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint, longest_lookback
 from duet_core.training.setup import DataOptions, Dataset
 

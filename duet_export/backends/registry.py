@@ -5,7 +5,7 @@ import logging
 
 from duet_core.devices import available_threads, gpu_index
 from duet_core.errors import ConfigError, ModelFileError, ParityError
-from duet_core.imports import naming_extras
+from duet_core.imports import require_extras
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata
@@ -37,7 +37,7 @@ def open_model(
         raise ConfigError(f"threads must be a whole number from 1 to 4096, got {threads!r}")
     if (file.kind, hardware) not in _BACKENDS:
         raise ConfigError(f"{file.name} is a TensorRT engine, and runs only on a GPU")
-    with naming_extras():
+    with require_extras():
         backend = importlib.import_module(_BACKENDS[file.kind, hardware])
     model: LoadedModel = backend.load(file, device, threads or available_threads())
     edited = file.kind != "checkpoint" and file.edited

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from duet_core.errors import DuetError
-from duet_core.imports import naming_extras
+from duet_core.imports import require_extras
 from duet_core.version import __version__
 from duet_export.cli import diagnostics as looking
 from duet_export.cli import exporting, forecasting, training
@@ -45,7 +45,7 @@ def _notes_on_stderr() -> Iterator[None]:
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _notes_on_stderr(), naming_extras():
+            with _notes_on_stderr(), require_extras():
                 return super().invoke(ctx)
         except DuetError as error:
             raise click.ClickException(printable_lines(str(error))) from error

@@ -38,7 +38,7 @@ def predict(
     **where: Any,
 ) -> None:
     """Forecast past the end of a table (a path, or - for stdin)."""
-    from duet_core.tables.files.writer import choose_format, encode
+    from duet_core.tables import choose_format, encode
     from duet_export.backends.registry import open_model
     from duet_export.runtime.frames import Request, forecast_table
 
@@ -81,7 +81,7 @@ def evaluate(
     model: str, data: str, by: tuple[str, ...], plot: str | None, as_json: bool, **given: Any
 ) -> None:
     """Score a model on every window of a table's test part, beside naive baselines."""
-    from duet_core.scoring.selection import Scope, select
+    from duet_core.scoring.selection import Scope, select_windows
     from duet_export.backends.registry import open_model
     from duet_export.runtime.predictor import ModelPredictor
     from duet_export.workflows.evaluate import score
@@ -94,7 +94,7 @@ def evaluate(
         check_writable(given["forecasts"], model, data, plot)
     scope = Scope(**{key: given[key] for key in ("part", "split", "rows", "target", "from_time")})
     with open_model(model, given["device"], given["threads"]) as loaded:
-        selection = select(loaded.metadata.task, data, given["table"], scope)
+        selection = select_windows(loaded.metadata.task, data, given["table"], scope)
         if "entity" in by and selection.table.ids is None:
             raise ConfigError("--by entity needs a panel: name its column with --id-column")
         level, season = given["level"] or None, given["season"]

@@ -22,8 +22,7 @@ from duet_export.cli.printing import compression_lines, training_lines, tuning_l
 def sample(output: str, rows: int, known: bool, future: str | None) -> None:
     """Write a made-up hourly table to try things on."""
     from duet_core.files import check_writable, write_whole
-    from duet_core.tables.files.writer import choose_format, encode
-    from duet_core.tables.sample import known_sample, sample_table
+    from duet_core.tables import choose_format, encode, known_sample, sample_table
 
     if future and not known:
         raise ConfigError("--future writes known columns, so it needs --known")

@@ -9,9 +9,9 @@ from msgspec import Meta, Struct
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Booleans, Floats
-from duet_core.data.features import levels_of
+from duet_core.data.features import cardinalities
 from duet_core.data.intervals import Intervals
-from duet_core.data.provenance import Origin
+from duet_core.data.provenance import Provenance
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema, Task
 from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, LOWER, UPPER
@@ -68,7 +68,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     limits: Limits | None = None
     intervals: Intervals | None = None
     levels: tuple[float, ...] = ()  # of the bounds that the graph gives
-    origin: Origin | None = None
+    origin: Provenance | None = None
     self_test: SelfTest
     engine: EngineInfo | None = None
     checksum: Checksum | None = None  # last, so that its digits end the file
@@ -86,7 +86,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
             cells = len(self.intervals.levels) * config.horizon * config.channels
             if len(self.intervals.quantiles) != 4 * cells:
                 raise ValueError("the intervals do not fit the model's sizes")
-        if levels_of(self.table.known) != config.known_levels:
+        if cardinalities(self.table.known) != config.known_levels:
             raise ValueError("the known values and the sizes disagree")
         if self.levels and self.intervals is None:
             raise ValueError("it has bounds, and no intervals")

@@ -15,9 +15,9 @@ from duet_export.graph.weights import Affine
 class Effects(NamedTuple):
     hidden: Value  # [batch, steps, width]
     shift: Value  # [batch, channels, steps], as are the next two
-    lean: Value
+    raw_log_scale: Value
     factor: Value
-    poison: Value  # [batch, 1, 1]: zero, or NaN if a known value is invalid
+    nan_if_invalid: Value  # [batch, 1, 1]: zero, or NaN if a known value is invalid
 
 
 class KnownWriter:
@@ -36,8 +36,8 @@ class KnownWriter:
         # A mean for every step, as ONNX Runtime is slow to repeat a short row.
         means = np.tile(scaler.mean, (steps, 1))
         centred = (self._layers.graph.input(KNOWN) - means).reshape(-1, len(levels))
-        spread, positions = one_hot_layout(levels)
-        hot = (centred @ spread).equals(positions).cast(np.float32)
+        selector, positions = one_hot_layout(levels)
+        hot = (centred @ selector).equals(positions).cast(np.float32)
         # The constants are multiplied when the graph is loaded.
         scales = (np.equal(levels, 0) / scaler.std)[:, None]
         weights, exact = self._weights, self._layers.exact
@@ -49,11 +49,19 @@ class KnownWriter:
         hidden = self._dense(first.relu(), weights.mix).relu()
         by_step = self._dense(hidden, weights.effect).reshape(-1, steps, 2 * config.channels)
         both = by_step.time_last(2 * config.channels, steps)
-        shift, lean = (both.slice(1, at, at + config.channels) for at in (0, config.channels))
-        factor = ((lean * 0.5).op("Tanh") * 2).op("Exp")
+        shift, raw_log_scale = (
+            both.slice(1, at, at + config.channels) for at in (0, config.channels)
+        )
+        factor = ((raw_log_scale * 0.5).op("Tanh") * 2).op("Exp")
         true = hot.reshape(-1, 1, steps * len(positions)).reduce("Sum")
-        poison = (true - true_when_valid(config)).sqrt()
-        return Effects(hidden.reshape(-1, steps, config.known_width), shift, lean, factor, poison)
+        nan_if_invalid = (true - true_when_valid(config)).sqrt()
+        return Effects(
+            hidden.reshape(-1, steps, config.known_width),
+            shift,
+            raw_log_scale,
+            factor,
+            nan_if_invalid,
+        )
 
     def _past(self, value: Value, axis: int = 2) -> Value:
         return value.slice(axis, 0, self._config.lookback)
@@ -66,29 +74,29 @@ class KnownWriter:
         return (series - self._past(self._effects.shift)) / self._past(self._effects.factor)
 
     def restore(
-        self, forecast: Value, mean: Value, spread: Value, series: Value, plain: Value
+        self, forecast: Value, mean: Value, std: Value, series: Value, adjusted: Value
     ) -> Value:
         config, effects = self._config, self._effects
         weights, exact = self._weights, self._layers.exact
         channels, horizon, width = config.channels, config.horizon, config.known_width
-        shift, lean = self._ahead(effects.shift), self._ahead(effects.lean)
+        shift, raw_log_scale = self._ahead(effects.shift), self._ahead(effects.raw_log_scale)
         base = forecast * self._ahead(effects.factor) + shift
 
         average = np.full((1, config.lookback), 1 / config.lookback)  # faster than ReduceMean
         past = average @ self._past(effects.hidden, 1) @ exact(weights.of_past.weight)
         by_step = self._ahead(effects.hidden, 1) @ exact(weights.of_now.weight) + past
         by_step = by_step + exact(weights.step).transpose(1, 0)
-        lasts = (one.slice(2, config.lookback - 1, config.lookback) for one in (series, plain))
-        summary = mean.op("Concat", spread.op("Log"), *lasts, axis=-1)
+        lasts = (one.slice(2, config.lookback - 1, config.lookback) for one in (series, adjusted))
+        summary = mean.op("Concat", std.op("Log"), *lasts, axis=-1)
         by_channel = summary @ exact(weights.of_window.weight) + exact(weights.channel).transpose(
             1, 0
         )
 
-        first, *others = (one.reshape(-1, 1) for one in (base, shift, lean))
+        first, *others = (one.reshape(-1, 1) for one in (base, shift, raw_log_scale))
         hidden = first.op("Concat", *others, axis=1) @ exact(weights.of_step.weight)
         hidden = hidden.reshape(-1, channels, horizon, width) + by_step.reshape(
             -1, 1, horizon, width
         )
         hidden = (hidden + by_channel.reshape(-1, channels, 1, width)).relu().reshape(-1, width)
         correction = self._dense(self._dense(hidden, weights.deepen).relu(), weights.correction)
-        return base + correction.reshape(-1, channels, horizon) + effects.poison
+        return base + correction.reshape(-1, channels, horizon) + effects.nan_if_invalid

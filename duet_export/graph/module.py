@@ -82,11 +82,13 @@ class FoldedDuet(nn.Module):
         else:
             centred, moments = centre(changes)
             effects = self.known.effects((known - get("known_mean")) / get("known_std"))
-            own = centred / moments.spread
-            plain = self.known.remove(own, effects)
-            window = Moments(moments.mean + series[..., :1], moments.spread)
-            change = self.known.restore(self._duet(plain, gates, mask), effects, window, own, plain)
-            change = change * moments.spread + moments.mean
+            in_window_units = centred / moments.std
+            adjusted = self.known.remove(in_window_units, effects)
+            window = Moments(moments.mean + series[..., :1], moments.std)
+            change = self.known.restore(
+                self._duet(adjusted, gates, mask), effects, window, in_window_units, adjusted
+            )
+            change = change * moments.std + moments.mean
         forecast = change.mT * get("std") + first
         return {FORECAST: forecast.clamp(min=0) if config.non_negative else forecast}
 
@@ -101,8 +103,8 @@ class FoldedDuet(nn.Module):
             for index in range(config.layers):
                 tokens = self._layer(f"layer{index}", tokens, mask)
             tokens = functional.layer_norm(tokens, [config.width], eps=NORM_EPSILON)
-        plain = (self._dense(tokens, "head") - get("revin.shift")) * get("revin.inverse_gain")
-        return plain * spread + mean
+        steps = (self._dense(tokens, "head") - get("revin.shift")) * get("revin.inverse_gain")
+        return steps * spread + mean
 
     def _scaled_exactly(self, history: Tensor) -> Tensor:
         return ((history.double() - self._get("exact.mean")) / self._get("exact.std")).mT

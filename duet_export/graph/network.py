@@ -22,7 +22,7 @@ class _Moments(NamedTuple):
     centred: Value
     mean: Value
     variance: Value
-    spread: Value
+    std: Value
 
 
 def _moments(series: Value) -> _Moments:
@@ -56,12 +56,12 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
         normalised, slope, offset = _duet(layers, config, window, gates, mask)
     else:
         with graph.scope("known"):
-            known, own = KnownWriter(layers, metadata), window.centred / window.spread
-            plain = known.remove(own)
-            normalised, slope, offset = _duet(layers, config, _moments(plain), gates, mask)
-            summary = window.mean + level, window.spread, own, plain
+            known, in_window_units = KnownWriter(layers, metadata), window.centred / window.std
+            adjusted = known.remove(in_window_units)
+            normalised, slope, offset = _duet(layers, config, _moments(adjusted), gates, mask)
+            summary = window.mean + level, window.std, in_window_units, adjusted
             normalised = known.restore(normalised * slope + offset, *summary)
-        slope, offset = window.spread, window.mean
+        slope, offset = window.std, window.mean
 
     with graph.scope("output"):
         # RevIN and the scaler are undone together, as one slope and one offset a channel.
@@ -78,13 +78,13 @@ def _duet(
     """The head's output, and the slope and offset that undo RevIN."""
     graph = layers.graph
     with graph.scope("experts"):
-        tokens = _experts(layers, config, window.centred, window.spread, gates)
+        tokens = _experts(layers, config, window.centred, window.std, gates)
     if mask is not None:
         with graph.scope("transformer"):
             tokens = transform(layers, config, tokens, mask)
     with graph.scope("head"):
         normalised = layers.dense(tokens, layers.weights.head).cast(np.float32)
-        slope = window.spread * layers.exact(layers.weights.inverse_gain)
+        slope = window.std * layers.exact(layers.weights.inverse_gain)
         offset = window.mean - slope * layers.exact(layers.weights.shift)
         return normalised.reshape(-1, config.channels, config.horizon), slope, offset
 

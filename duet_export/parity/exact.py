@@ -135,13 +135,13 @@ class _Comparison:
             for index in np.flatnonzero(~passed).tolist():
                 one = slice(index, index + 1)
                 case = _Case(names[index], select(inputs, one), compared[index], real and real[one])
-                self._excuse(case, size, actual[index])
+                self._explain_by_flips(case, size, actual[index])
 
     def _used(self, actual: Floats, compared: Floats, expected: Floats) -> Floats:
         errors = np.abs(actual - expected) / self._scaler.std * compared
         return np.asarray(errors / allowed_error(expected, self._scaler))
 
-    def _excuse(self, case: _Case, size: int, actual: Floats) -> None:
+    def _explain_by_flips(self, case: _Case, size: int, actual: Floats) -> None:
         """Record the flipped decisions that explain a window's error, or raise ParityError."""
         name, compared, truth = case.name, case.compared, self._oracle.truth(case.inputs)
         tolerance_used = partial(self._used, actual, compared)

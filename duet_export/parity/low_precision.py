@@ -21,7 +21,7 @@ _MIN_OUTCOMES = 128  # distinct observed cells
 _WORK = 2e12  # multiply-adds to spend beyond the minimum
 
 
-def divide(windows: Windows | None, metadata: Metadata) -> tuple[Windows, Windows]:
+def split_for_calibration(windows: Windows | None, metadata: Metadata) -> tuple[Windows, Windows]:
     """Earlier windows to calibrate on, and later ones to score."""
     calibrates = metadata.precision == "int8"
     needed = MIN_SCORED + _MIN_CALIBRATION * calibrates
@@ -56,7 +56,7 @@ def _with_an_outcome(windows: Windows, observed: Booleans) -> Booleans:
 
 
 @dataclass(frozen=True)
-class ReducedGate:
+class LowPrecisionGate:
     fp32: LoadedModel
     windows: Windows
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from duet_core.data.arrays import Float32
 from duet_core.data.tensors import HISTORY, KNOWN
 from duet_core.errors import BackendError
-from duet_core.imports import naming_extras
+from duet_core.imports import require_extras
 from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
@@ -126,8 +126,8 @@ class Forecaster:
         Returns a wide frame of the same library (pandas for a path) with future timestamps.
         `future` has the known columns for those times, unless `frame` ends in such rows.
         """
-        with naming_extras():
-            from duet_core.tables.files.sources import is_polars
+        with require_extras():
+            from duet_core.tables import is_polars
             from duet_export.runtime import frames
 
         options = frames.table_options(table, id_column, time_column)

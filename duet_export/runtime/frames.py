@@ -11,11 +11,7 @@ from duet_core.data.forecast import interval_quantiles
 from duet_core.data.intervals import own_spread
 from duet_core.errors import listing
 from duet_core.table_options import TableOptions, checked
-from duet_core.tables.files.sources import Source
-from duet_core.tables.future import known_ahead
-from duet_core.tables.grid.gaps import in_entities
-from duet_core.tables.reader import read_table
-from duet_core.tables.windowing import latest_windows
+from duet_core.tables import Source, known_ahead, latest_windows, read_table
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import arrays, bounds
 from duet_export.runtime.predictor import ModelPredictor
@@ -45,7 +41,7 @@ def forecast_table(
     if request.levels:
         bounds.check_levels(metadata, request.levels, request.horizon, channels)
     windows = latest_windows(table, metadata.model.lookback)
-    entities = np.searchsorted(table.bounds, windows.starts, "right") - 1
+    entities = np.searchsorted(table.offsets, windows.starts, "right") - 1
     steps, levels = arrays.count_steps(metadata, request.horizon), sorted(set(request.levels))
     history, observed = windows.history(), windows.history_observed()
     forecast = ModelPredictor(model).forecast(
@@ -90,7 +86,7 @@ def _note_filled_bands(result: TableForecast, observed: Booleans, horizon: int) 
             entities = result.entities[cells.any(1)]
             log.warning(
                 "the intervals of %s%s are %s, as recent rows are filled in",
-                *(listing(names[cells.any(0)]), in_entities(table, entities), outcome),
+                *(listing(names[cells.any(0)]), table.in_entities(entities), outcome),
             )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from duet_core.data.tensors import FORECAST, HISTORY
 from duet_core.devices import gpu_index
 from duet_core.errors import DataError
-from duet_core.imports import naming_extras
+from duet_core.imports import require_extras
 from duet_export.backends.gpu.cuda_runner import CudaRunner
 from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.runner import LoadedModel
@@ -51,7 +51,7 @@ def _predict_bare(runner: CudaRunner, given: dict[str, Any], steps: int, horizon
 
 
 def _library(array: Any) -> Any:
-    with naming_extras():
+    with require_extras():
         from array_api_compat import array_namespace, is_array_api_obj
     return array_namespace(array) if is_array_api_obj(array) else None
 

@@ -11,10 +11,9 @@ import pyarrow as pa
 
 from duet_core.data.arrays import Float32, Floats, Integers
 from duet_core.data.forecast import Forecast
-from duet_core.data.names import loose
+from duet_core.data.names import match_key
 from duet_core.errors import DataError, listing
-from duet_core.tables.grid.table import Table
-from duet_core.tables.output_times import times_as_given
+from duet_core.tables import Table, times_as_given
 
 Columns = list[tuple[str, Any]]
 
@@ -51,7 +50,7 @@ class TableForecast:
         times = times_as_given(table, self.times(np.arange(1, horizon + 1)))
         return named_once(
             [
-                *id_columns(table, self.entities.repeat(horizon)),
+                *entity_columns(table, self.entities.repeat(horizon)),
                 (time_name(table), times),
                 *value_columns(table, self.channels, self.forecast.point),
                 *bound_columns(table, self.channels, self.forecast, self.levels),
@@ -67,10 +66,14 @@ class TableForecast:
         frame = polars.DataFrame({name: _for_polars(one) for name, one in self._columns().items()})
         # Categories and enumerations come through Arrow as text.
         ids = (
-            {loose(name): name for name in self.table.entities.keys} if self.table.entities else {}
+            {match_key(name): name for name in self.table.entities.keys}
+            if self.table.entities
+            else {}
         )
         types: Any = {
-            ids[loose(n)]: kind for n, kind in source.collect_schema().items() if loose(n) in ids
+            ids[match_key(n)]: kind
+            for n, kind in source.collect_schema().items()
+            if match_key(n) in ids
         }
         return frame.cast(types) if types else frame
 
@@ -99,7 +102,7 @@ def time_name(table: Table) -> str:
     return "step" if "step" not in table.channels else "forecast step"
 
 
-def id_columns(table: Table, entities: Integers) -> Columns:
+def entity_columns(table: Table, entities: Integers) -> Columns:
     keys = {} if table.entities is None else table.entities.keys
     return [(name, values.take(entities)) for name, values in keys.items()]
 

@@ -16,7 +16,7 @@ from duet_core.scoring.origins import CompareRequest, shared_origins
 from duet_core.scoring.scorer import Coverage, Errors, Figure, Scorer
 from duet_core.scoring.selection import Seen, Selection, count_seen
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
+from duet_core.tables import Source
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import arrays
 from duet_export.runtime.forecaster import Forecaster, opened

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from duet_core.data.provenance import Origin, Teacher
+from duet_core.data.provenance import Provenance, Teacher
 from duet_core.data.splits import Shares
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, check_writable
@@ -19,7 +19,7 @@ from duet_core.model.devices import torch_device
 from duet_core.reports import Report
 from duet_core.scoring.calibration import note_missing_levels
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
+from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.setup import DataOptions
 from duet_core.tuning.compression import Compressor, Scored
@@ -94,7 +94,9 @@ def compress(
     best, used = compressor.best, compressor.used
     shares = [any(one is other for other in used) / len(used) for one in teachers]
     pairs = zip(sources, shares, strict=True)
-    origin = Origin("compress", tuple(Teacher(one.name, share, one.sha256) for one, share in pairs))
+    origin = Provenance(
+        "compress", tuple(Teacher(one.name, share, one.sha256) for one, share in pairs)
+    )
     student = replace(student, origin=origin)
     student.save(output)
     files = [_ungated_file(one) for one in (student, best)]

@@ -16,9 +16,9 @@ from duet_core.scoring.baselines import Naive, naive_errors, naive_periods
 from duet_core.scoring.metrics import Breakdown
 from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.scorer import Coverage, Errors, Figure, Scorer, Scores
-from duet_core.scoring.selection import Scope, Seen, Selection, count_seen, select
+from duet_core.scoring.selection import Scope, Seen, Selection, count_seen, select_windows
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
+from duet_core.tables import Source
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import bounds
 from duet_export.runtime.forecaster import Forecaster, opened
@@ -82,7 +82,7 @@ def evaluate(
         check_writable(forecasts, model, data)
     scope = Scope(part=part, split=split, rows=rows, target=target, from_time=from_time)
     with opened(model) as loaded:
-        selection = select(loaded.metadata.task, data, table, scope)
+        selection = select_windows(loaded.metadata.task, data, table, scope)
         return score(loaded, selection, level, season, forecasts).as_dict()
 
 

@@ -9,8 +9,7 @@ from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
 from duet_core.files import PathLike, writing
 from duet_core.scoring.selection import Selection
-from duet_core.tables.files.writer import choose_format, frame_writer
-from duet_core.tables.output_times import times_as_given
+from duet_core.tables import choose_format, frame_writer, times_as_given
 from duet_export.runtime import results
 
 Recorder = Callable[[Windows, Forecast], None]
@@ -37,7 +36,7 @@ def recording(
             for rows in (cutoffs, cutoffs + steps)
         )
         columns = [
-            *results.id_columns(table, table.entity_of_row[cutoffs]),
+            *results.entity_columns(table, table.entity_of_row[cutoffs]),
             *[("cutoff", cutoff), (time_name, time), (step_name, steps)],
             *results.value_columns(table, channels, forecast.point),
             *results.value_columns(table, channels, batch.outcomes(), "-actual"),

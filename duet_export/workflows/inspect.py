@@ -11,7 +11,7 @@ from duet_core.data.forecast import Forecast
 from duet_core.data.tensors import KNOWN, Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
-from duet_core.imports import naming_extras
+from duet_core.imports import require_extras
 from duet_core.reports import Report
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
@@ -86,7 +86,7 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> Inspect
         found = Inspection(file.name, file.kind, len(file.content), checked_metadata(file))
     if data is None:
         return found
-    with naming_extras():
+    with require_extras():
         from duet_export.workflows.real_windows import read_windows
     graph, windows = _graph(file, found.metadata), read_windows(data, options, found.metadata)
     found = replace(found, decisions=_decisions(graph, windows))
@@ -98,7 +98,7 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> Inspect
 
 
 def _inspect_checkpoint(file: ModelFile) -> Inspection:
-    with naming_extras():
+    with require_extras():
         from duet_export.formats.checkpoints import as_checkpoint
         from duet_export.reference.describe import describe
     checkpoint = as_checkpoint(file)
@@ -129,7 +129,7 @@ def _graph(file: ModelFile, metadata: Metadata) -> ModelFile:
 
 def _decisions(graph: ModelFile, windows: Windows) -> Decisions:
     """The share of rows that each expert takes, and of windows in which i attends to j."""
-    with naming_extras():
+    with require_extras():
         from duet_export.backends.sessions import cpu_session
         from duet_export.graph.mask import MASK
         from duet_export.graph.router import GATES

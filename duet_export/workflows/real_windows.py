@@ -3,9 +3,7 @@
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
-from duet_core.tables.reader import read_table
-from duet_core.tables.windowing import windows_in
+from duet_core.tables import Source, read_table, windows_in
 from duet_export.formats.metadata import Metadata
 
 

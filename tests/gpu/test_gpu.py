@@ -46,7 +46,7 @@ def test_pytorch_under_a_cuda_graph_matches_eager(torch_cuda, checkpoint, tmp_pa
 def test_the_compiled_module_matches_eager(torch_cuda, trained):
     model = compiled_cuda_graph(trained.checkpoint, "cuda", [1])
     history = histories(trained.checkpoint, 1)
-    actual = model.forecast({"history": history})
+    actual = model.run({"history": history})
     np.testing.assert_allclose(actual, trained.forecaster.predict(history), rtol=1e-5)
     assert model.runner.device_seconds(1) > 0
 

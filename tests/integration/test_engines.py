@@ -126,12 +126,15 @@ def test_parser_and_builder_errors_are_passed_on(trained):
     wrong = Signature({"history": (5, 3)}, {})
     with pytest.raises(BackendError, match=r"could not build the engine:\n.+"):
         plan.build_plan(
-            model.SerializeToString(), wrong, plan.Batches(1, 1, 1), plan.BuildOptions("rtx")
+            model.SerializeToString(), wrong, plan.BatchProfile(1, 1, 1), plan.BuildOptions("rtx")
         )
     model.graph.node[3].op_type = "NoSuchOperator"
     with pytest.raises(BackendError, match="(?s)could not parse.*NoSuchOperator"):
         plan.build_plan(
-            model.SerializeToString(), signature, plan.Batches(1, 1, 1), plan.BuildOptions("rtx")
+            model.SerializeToString(),
+            signature,
+            plan.BatchProfile(1, 1, 1),
+            plan.BuildOptions("rtx"),
         )
 
 
@@ -153,7 +156,7 @@ def test_a_timing_cache_is_written_and_read_again(trained, tmp_path, monkeypatch
         plan.build_plan(
             trained.onnx.read_bytes(),
             metadata_of(trained.onnx).signature,
-            plan.Batches(1, 1, 1),
+            plan.BatchProfile(1, 1, 1),
             options,
         )
         assert (tmp_path / "t.cache").stat().st_size > 0
@@ -202,7 +205,7 @@ def test_the_runner_makes_only_calls_that_the_real_bindings_take(environment, mo
 
 
 def test_a_profile_covers_every_input():
-    batches, options = plan.Batches(1, 2, 4), plan.BuildOptions("rtx")
+    batches, options = plan.BatchProfile(1, 2, 4), plan.BuildOptions("rtx")
     assert len(plan.build_plan(toy_onnx().content, TOY, batches, options)[0]) > 1000
     with pytest.raises(BackendError, match="right"):
         plan.build_plan(toy_onnx().content, Signature({"left": (3, 2)}, {}), batches, options)

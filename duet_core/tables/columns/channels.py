@@ -9,9 +9,9 @@ import pandas as pd
 
 from duet_core.config import MAX_CHANNELS
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.names import locate, loose
+from duet_core.data.names import locate, match_key
 from duet_core.errors import DataError, listing
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.numbers import holds_words
 
@@ -21,20 +21,20 @@ _FEWEST_COUNTED = 10  # rows; a shorter run of whole numbers may be chance
 
 
 def choose_channels(
-    present: Sequence[str], declared: Declared
+    present: Sequence[str], context: ReadContext
 ) -> tuple[list[int], tuple[str, ...]]:
     """Their places in `present`, and their names."""
-    options, schema = declared.options, declared.schema
-    excluded = {loose(name) for name in options.exclude or ()}
+    options, schema = context.options, context.schema
+    excluded = {match_key(name) for name in options.exclude or ()}
     if schema and schema.named:
-        known = {loose(name) for name in declared.known}
-        asked = {loose(name) for name in options.columns or ()} - known
-        if asked and asked != {*map(loose, schema.channels)}:
+        known = {match_key(name) for name in context.known}
+        asked = {match_key(name) for name in options.columns or ()} - known
+        if asked and asked != {*map(match_key, schema.channels)}:
             raise DataError(
                 f"the model reads exactly {listing(schema.channels)}, so --columns cannot choose "
                 "others. To report only some of them, use --target"
             )
-        if needed := [name for name in schema.channels if excluded and loose(name) in excluded]:
+        if needed := [name for name in schema.channels if excluded and match_key(name) in excluded]:
             raise DataError(
                 f"the model reads {listing(needed)}, so --exclude cannot leave that out. To report "
                 "only some channels, use --target"
@@ -42,8 +42,8 @@ def choose_channels(
         return locate(schema.channels, present, "channel"), schema.channels
 
     picked = locate(options.columns, present, "channel") if options.columns else range(len(present))
-    others = excluded | {loose(name) for name in declared.known}
-    places = [index for index in picked if loose(present[index]) not in others]
+    others = excluded | {match_key(name) for name in context.known}
+    places = [index for index in picked if match_key(present[index]) not in others]
     names = tuple(present[index] for index in places)
     _check_names(names)
     if schema:
@@ -68,12 +68,12 @@ def _check_names(names: tuple[str, ...]) -> None:
 
 
 def without_constant_text(
-    columns: list[Column], entity: Integers, declared: Declared
+    columns: list[Column], entity: Integers, context: ReadContext
 ) -> list[Column]:
     """Leave out text that never changes within an entity, such as a currency."""
-    options = declared.options
+    options = context.options
     named = {
-        loose(n) for n in (*(options.columns or ()), *(options.exclude or ()), *declared.known)
+        match_key(n) for n in (*(options.columns or ()), *(options.exclude or ()), *context.known)
     }
 
     def is_constant(column: Column) -> bool:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from duet_core.data.arrays import Floats, Integers
 from duet_core.data.features import BLANKS, MAX_CATEGORIES, NO_EVENT, OTHER, Feature
-from duet_core.data.names import loose, tidy
+from duet_core.data.names import clean_name, match_key
 from duet_core.errors import DataError, listing
 from duet_core.table_options import TableOptions
 from duet_core.tables.values.cells import Column
@@ -25,7 +25,7 @@ def discover(column: Column, options: TableOptions) -> Feature:
     else:
         blank = ""
     _, labels = _labels(column, options, blank)
-    spellings = {loose(label): label for label in sorted(filter(None, labels), reverse=True)}
+    spellings = {match_key(label): label for label in sorted(filter(None, labels), reverse=True)}
     if len(spellings) > MAX_CATEGORIES:
         raise DataError(
             f"the known column {column.name!r} has {len(spellings):,} different texts, and the "
@@ -38,8 +38,8 @@ def discover(column: Column, options: TableOptions) -> Feature:
 def category_indices(column: Column, feature: Feature, options: TableOptions) -> Floats:
     """NaN where a cell is empty."""
     codes, labels = _labels(column, options, NO_EVENT if NO_EVENT in feature.categories else "")
-    index_of = {loose(name): index for index, name in enumerate(feature.categories)}
-    unseen = [label for label in labels if label and loose(label) not in index_of]
+    index_of = {match_key(name): index for index, name in enumerate(feature.categories)}
+    unseen = [label for label in labels if label and match_key(label) not in index_of]
     if unseen and not options.other_category:
         row = int(np.argmax(codes == labels.index(unseen[0])))
         raise DataError(
@@ -49,7 +49,7 @@ def category_indices(column: Column, feature: Feature, options: TableOptions) ->
         )
     if unseen:
         log.warning("took %s in column %r as %r", listing(unseen), column.name, OTHER)
-    indices = [index_of.get(loose(one), index_of[OTHER]) if one else np.nan for one in labels]
+    indices = [index_of.get(match_key(one), index_of[OTHER]) if one else np.nan for one in labels]
     return np.asarray(np.array(indices, np.float64)[codes])
 
 
@@ -57,4 +57,4 @@ def _labels(column: Column, options: TableOptions, blank: str) -> tuple[Integers
     """An empty label is a gap."""
     codes, spellings = pd.factorize(column.text)
     special = dict.fromkeys(BLANKS, blank) | dict.fromkeys(options.missing_texts, "")
-    return codes, [special.get(one, tidy(one)) for one in spellings]
+    return codes, [special.get(one, clean_name(one)) for one in spellings]

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from duet_core.data.arrays import Integers
-from duet_core.data.names import tidy
+from duet_core.data.names import clean_name
 from duet_core.errors import DataError
 from duet_core.tables.values.cells import Column
 
@@ -109,7 +109,9 @@ def _tidied(text: Any) -> Any:
     if not pc.any(pc.match_substring_regex(text, _MAY_NEED_TIDYING)).as_py():
         return text
     spellings = text.dictionary_encode()
-    return pa.array([tidy(one) for one in spellings.dictionary.to_pylist()]).take(spellings.indices)
+    return pa.array([clean_name(one) for one in spellings.dictionary.to_pylist()]).take(
+        spellings.indices
+    )
 
 
 def _from_text(text: Any) -> Any:

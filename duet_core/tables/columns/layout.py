@@ -10,9 +10,9 @@ from itertools import takewhile
 import numpy as np
 import pandas as pd
 
-from duet_core.data.names import locate, loose
+from duet_core.data.names import locate, match_key
 from duet_core.table_options import TIME_WORDS
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Cells, Column
 from duet_core.tables.values.dates import TIME_NAMES, holds_clock, holds_dates, to_timestamps
 
@@ -66,17 +66,17 @@ class Layout:
         return Layout(time, ids, twin.get(id(self.series)), twin.get(id(self.value)), rest)
 
 
-def find_layout(cells: Cells, declared: Declared) -> Layout:
-    options, schema = declared.options, declared.schema
-    ids = id_columns(cells, declared)
-    series, value = _long_form(cells, declared, ids)
+def find_layout(cells: Cells, context: ReadContext) -> Layout:
+    options, schema = context.options, context.schema
+    ids = id_columns(cells, context)
+    series, value = _long_form(cells, context, ids)
     channels = schema.channels if schema and schema.named else options.columns or ()
-    kept = {loose(name) for name in (*channels, *declared.known)}
-    spoken_for = kept | {loose(name) for name in options.exclude or ()}
+    kept = {match_key(name) for name in (*channels, *context.known)}
+    spoken_for = kept | {match_key(name) for name in options.exclude or ()}
 
     free = without(cells.columns, [*ids, series, value])
     candidates = [column for column in free if column.key not in spoken_for]
-    main = _named(cells, options.time_column) or _find_time(candidates, declared)
+    main = _named(cells, options.time_column) or _find_time(candidates, context)
     time = None
     if main is not None:
         time = _time_columns(main, without(candidates, [main]), [*ids, *filter(None, [series])])
@@ -95,26 +95,26 @@ def _named(cells: Cells, name: str | None) -> Column | None:
 
 
 def _present(cells: Cells, name: str | None) -> Column | None:
-    key = loose(name) if name else None
+    key = match_key(name) if name else None
     return next((column for column in cells.columns if column.key == key), None)
 
 
-def id_columns(cells: Cells, declared: Declared) -> list[Column]:
-    given = declared.options.id_column
+def id_columns(cells: Cells, context: ReadContext) -> list[Column]:
+    given = context.options.id_column
     if isinstance(given, str):  # a column whose own name has the comma wins
         given = (
             [given] if _present(cells, given) else next(csv.reader([given], skipinitialspace=True))
         )
     if given:
         return [cells.columns[index] for index in locate(given, cells.names)]
-    remembered = declared.schema.ids if declared.schema else ()
+    remembered = context.schema.ids if context.schema else ()
     return list(filter(None, (_present(cells, name) for name in remembered)))
 
 
 def _long_form(
-    cells: Cells, declared: Declared, ids: list[Column]
+    cells: Cells, context: ReadContext, ids: list[Column]
 ) -> tuple[Column | None, Column | None]:
-    options, schema = declared.options, declared.schema
+    options, schema = context.options, context.schema
     if options.series_column is not None:
         return _named(cells, options.series_column), _named(cells, options.value_column)
     remembered = [(schema.series_column, schema.value_column)] if schema else []
@@ -125,24 +125,24 @@ def _long_form(
     return None, None
 
 
-def _find_time(candidates: list[Column], declared: Declared) -> Column | None:
-    remembered = declared.schema.time_column if declared.schema else None
+def _find_time(candidates: list[Column], context: ReadContext) -> Column | None:
+    remembered = context.schema.time_column if context.schema else None
     for column in candidates:
-        if remembered and column.key == loose(remembered):
+        if remembered and column.key == match_key(remembered):
             return column
     likely = sorted(candidates, key=lambda column: column.key not in TIME_NAMES)
-    form = declared.given.time_format
+    form = context.given.time_format
     for column in likely:
         if holds_dates(column) or (
-            form and form not in TIME_WORDS and _fits(column, declared, form)
+            form and form not in TIME_WORDS and _fits(column, context, form)
         ):
             return column
     return next((one for name in TIME_NAMES for one in candidates if one.key == name), None)
 
 
-def _fits(column: Column, declared: Declared, form: str) -> bool:
+def _fits(column: Column, context: ReadContext, form: str) -> bool:
     first = column.take(np.arange(min(len(column.lines), 1)), column.lines[:1])
-    return not to_timestamps(first, declared.options, form).hasnans
+    return not to_timestamps(first, context.options, form).hasnans
 
 
 def _time_columns(main: Column, others: list[Column], labels: list[Column]) -> TimeColumns:

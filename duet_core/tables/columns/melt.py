@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from duet_core.data.names import loose
+from duet_core.data.names import match_key
 from duet_core.errors import DataError, listing
 from duet_core.table_options import TIME_WORDS
 from duet_core.tables.columns.layout import id_columns, is_filler, without
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Cells, Column
 from duet_core.tables.values.dates import TIME_NAMES, holds_dates, looks_like_date, to_timestamps
 from duet_core.tables.values.numbers import holds_words
@@ -23,14 +23,16 @@ _OF_TIME = {"", "d", "day", "t", "w", "wk", "week", "m", "month", "step", "perio
 _FEWEST = 4  # columns that show a pattern
 
 
-def turn_if_across(cells: Cells, declared: Declared) -> tuple[Cells, Declared]:
+def melt_if_across(cells: Cells, context: ReadContext) -> tuple[Cells, ReadContext]:
     """The table as it is, or as a long one if its times run across. Doubt is an error."""
-    given, schema = declared.given.times_across, declared.schema
+    given, schema = context.given.times_across, context.schema
     if not given and schema and schema.named:
-        has_channels = {loose(name) for name in schema.channels} <= {c.key for c in cells.columns}
+        has_channels = {match_key(name) for name in schema.channels} <= {
+            c.key for c in cells.columns
+        }
         if has_channels or schema.series_column:
-            return cells, declared
-    timed, times = _timed_columns(cells, declared)
+            return cells, context
+    timed, times = _timed_columns(cells, context)
     labels = without(cells.columns, timed)
     if given and not (len(timed) > 1 and labels):
         raise DataError(
@@ -39,28 +41,28 @@ def turn_if_across(cells: Cells, declared: Declared) -> tuple[Cells, Declared]:
         )
     if not given:
         if len(timed) < _FEWEST or not labels or any(map(_is_time, labels)):
-            return cells, declared
-        if not declared.remembered.times_across:
-            _refuse_if_likely(timed, labels, declared)
-            return cells, declared
-    return _melted(cells, timed, times, declared)
+            return cells, context
+        if not context.remembered.times_across:
+            _refuse_if_likely(timed, labels, context)
+            return cells, context
+    return _melted(cells, timed, times, context)
 
 
 def _is_time(column: Column) -> bool:
     return column.key in TIME_NAMES or holds_dates(column)
 
 
-def _timed_columns(cells: Cells, declared: Declared) -> tuple[list[Column], Column]:
+def _timed_columns(cells: Cells, context: ReadContext) -> tuple[list[Column], Column]:
     """The columns whose names are times, and those times."""
     names = pd.Series(cells.names, dtype="string[pyarrow]")
-    form = declared.given.time_format or declared.remembered.time_format
+    form = context.given.time_format or context.remembered.time_format
     is_time = np.array([looks_like_date(name) for name in cells.names])
     if (
         form
         and form not in TIME_WORDS
-        and (declared.given.times_across or declared.remembered.times_across)
+        and (context.given.times_across or context.remembered.times_across)
     ):
-        is_time |= to_timestamps(Column("", names, names.index), declared.options, form).notna()
+        is_time |= to_timestamps(Column("", names, names.index), context.options, form).notna()
     title = "date"
     if is_time.sum() < 2:
         parts = names.str.extract(f"^{_NUMBERED.pattern}$")
@@ -73,15 +75,15 @@ def _timed_columns(cells: Cells, declared: Declared) -> tuple[list[Column], Colu
     return timed, Column(title, names[is_time], names.index[is_time])
 
 
-def _refuse_if_likely(timed: list[Column], labels: list[Column], declared: Declared) -> None:
-    options = declared.options
+def _refuse_if_likely(timed: list[Column], labels: list[Column], context: ReadContext) -> None:
+    options = context.options
     if options.columns or options.time_column:
         return
     if not looks_like_date(timed[0].name):
         # Numbered sensors look the same, but no column then gives each row a name of its own.
         names_rows = [one for one in labels if holds_words(one, options) and one.text.is_unique]
         prefix = _NUMBERED.sub(r"\1", timed[0].name).lower()
-        excluded = {loose(name) for name in options.exclude or ()}
+        excluded = {match_key(name) for name in options.exclude or ()}
         is_read = any(column.key not in excluded for column in names_rows)
         if not (is_read or (names_rows and prefix in _OF_TIME and len(timed) >= 12)):
             return
@@ -92,11 +94,11 @@ def _refuse_if_likely(timed: list[Column], labels: list[Column], declared: Decla
 
 
 def _melted(
-    cells: Cells, timed: list[Column], times: Column, declared: Declared
-) -> tuple[Cells, Declared]:
-    options = declared.options
-    ids = id_columns(cells, declared)
-    excluded = {loose(name) for name in options.exclude or ()}
+    cells: Cells, timed: list[Column], times: Column, context: ReadContext
+) -> tuple[Cells, ReadContext]:
+    options = context.options
+    ids = id_columns(cells, context)
+    excluded = {match_key(name) for name in options.exclude or ()}
     labels = [one for one in without(cells.columns, [*timed, *ids]) if one.key not in excluded]
     if len(labels) > 1:
         labels = [one for one in labels if not is_filler(one)]
@@ -117,16 +119,18 @@ def _melted(
     time = times.take(np.repeat(np.arange(len(timed)), len(cells.lines)), lines)
     cells_in_turn = pd.concat([pd.Series(one.values) for one in timed], ignore_index=True)
     given = replace(
-        declared.given,
+        context.given,
         time_column=time.name,
         series_column=series.name if series else None,
         value_column="value" if series else None,
         exclude=[
-            name for name in options.exclude or () if loose(name) not in map(loose, cells.names)
+            name
+            for name in options.exclude or ()
+            if match_key(name) not in map(match_key, cells.names)
         ],
     )
     long = Cells([*columns, time, Column("value", cells_in_turn, lines)], lines, cells.delimiter)
-    return long, replace(declared, given=given)
+    return long, replace(context, given=given)
 
 
 def _tell_rows_apart(columns: list[Column]) -> bool:

@@ -9,15 +9,15 @@ import pandas as pd
 
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.features import Feature, from_columns
-from duet_core.data.names import locate, loose
+from duet_core.data.names import locate, match_key
 from duet_core.errors import DataError, listing
 from duet_core.tables.columns.channels import choose_channels, row_counters, without_constant_text
 from duet_core.tables.columns.covariates import category_indices, discover
 from duet_core.tables.columns.entities import Entities, number_entities, number_series
 from duet_core.tables.columns.layout import Layout, find_layout
-from duet_core.tables.columns.melt import turn_if_across
+from duet_core.tables.columns.melt import melt_if_across
 from duet_core.tables.columns.timecolumn import Times, read_times
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source, read_cells
 from duet_core.tables.values.cells import Cells, Column
 from duet_core.tables.values.numbers import to_numbers
@@ -68,10 +68,10 @@ class Rows:
         )
 
 
-def read_rows(source: Source, declared: Declared, with_channels: bool = True) -> Rows:
-    cells = read_cells(source, declared)
-    cells, declared = turn_if_across(_without_blank_rows(cells, at_the_ends=True), declared)
-    layout = find_layout(cells, declared)
+def read_rows(source: Source, context: ReadContext, with_channels: bool = True) -> Rows:
+    cells = read_cells(source, context)
+    cells, context = melt_if_across(_without_blank_rows(cells, at_the_ends=True), context)
+    layout = find_layout(cells, context)
     # Without times, a blank row between others may be a missing step: keep it as a gap.
     if layout.time or layout.ids or layout.series:
         fewer = _without_blank_rows(cells, at_the_ends=False)
@@ -80,20 +80,20 @@ def read_rows(source: Source, declared: Declared, with_channels: bool = True) ->
     if not len(cells.lines):
         raise DataError("the table has no rows of data")
 
-    typed, schema = cells.delimiter is None, declared.schema
+    typed, schema = cells.delimiter is None, context.schema
     entity: Integers = np.zeros(len(cells.lines), np.int64)
     entities = None
     if layout.ids:
         names = [_spelling(one.name, schema.ids if schema else (), "id") for one in layout.ids]
         entity, entities = number_entities(layout.ids, names, typed)
     if schema is None:
-        layout = _for_training(cells, layout, entity, declared)
+        layout = _for_training(cells, layout, entity, context)
     if layout.series is None:
-        rows, source_row = _wide(cells, layout, entity, declared, with_channels), None
+        rows, source_row = _wide(cells, layout, entity, context, with_channels), None
     else:
-        rows, source_row = _long(cells, layout, entity, declared, with_channels)
+        rows, source_row = _long(cells, layout, entity, context, with_channels)
     rows = replace(rows, entities=entities, typed=typed)
-    return _with_times(rows, source_row, layout, declared, cells.delimiter)
+    return _with_times(rows, source_row, layout, context, cells.delimiter)
 
 
 def _without_blank_rows(cells: Cells, at_the_ends: bool) -> Cells:
@@ -110,18 +110,18 @@ def _without_blank_rows(cells: Cells, at_the_ends: bool) -> Cells:
 
 
 def _spelling(name: str, remembered: tuple[str | None, ...], unnamed: str) -> str:
-    alike = (one for one in remembered if one and loose(name) in (loose(one), ""))
+    alike = (one for one in remembered if one and match_key(name) in (match_key(one), ""))
     return next(alike, name or unnamed)
 
 
-def _for_training(cells: Cells, layout: Layout, entity: Integers, declared: Declared) -> Layout:
+def _for_training(cells: Cells, layout: Layout, entity: Integers, context: ReadContext) -> Layout:
     """A model finds its columns by name. A first reading has to account for every one."""
-    options = declared.options
+    options = context.options
     if options.exclude:  # a mistyped name would leave its column in
         labels = [] if layout.series is None else layout.series.text.unique().tolist()
         locate(options.exclude, [*cells.names, *labels])
-    rest = layout.rest if options.columns else without_constant_text(layout.rest, entity, declared)
-    named = {loose(name) for name in (*(options.exclude or ()), *declared.known)}
+    rest = layout.rest if options.columns else without_constant_text(layout.rest, entity, context)
+    named = {match_key(name) for name in (*(options.exclude or ()), *context.known)}
     if layout.series and (unread := [one.name for one in rest if one.key not in named]):
         raise DataError(
             f"this long table has a further column, {unread[0]!r}. Leave it out with --exclude, "
@@ -131,17 +131,20 @@ def _for_training(cells: Cells, layout: Layout, entity: Integers, declared: Decl
     return replace(layout, rest=rest)
 
 
-def _features(columns: list[Column], declared: Declared) -> tuple[Feature, ...]:
-    if declared.schema is None:
-        return tuple(discover(column, declared.options) for column in columns)
-    return tuple(from_columns(declared.schema.known))
+def _features(columns: list[Column], context: ReadContext) -> tuple[Feature, ...]:
+    if context.schema is None:
+        return tuple(discover(column, context.options) for column in columns)
+    return tuple(from_columns(context.schema.known))
 
 
 def _read_values(
-    columns: list[Column], features: tuple[Feature, ...], declared: Declared, delimiter: str | None
+    columns: list[Column],
+    features: tuple[Feature, ...],
+    context: ReadContext,
+    delimiter: str | None,
 ) -> Floats:
     """The last columns are those of the `features`."""
-    first_known, options = len(columns) - len(features), declared.options
+    first_known, options = len(columns) - len(features), context.options
     categories = {at: one for at, one in enumerate(features, first_known) if one.kind == "category"}
     if not categories:
         return to_numbers(columns, options, delimiter)
@@ -154,15 +157,15 @@ def _read_values(
 
 
 def _wide(
-    cells: Cells, layout: Layout, entity: Integers, declared: Declared, with_channels: bool
+    cells: Cells, layout: Layout, entity: Integers, context: ReadContext, with_channels: bool
 ) -> Rows:
     present = [column.name for column in layout.rest]
-    known = [layout.rest[index] for index in locate(declared.known, present, "known column")]
-    places, channels = choose_channels(present, declared) if with_channels else ([], ())
-    features = _features(known, declared)
+    known = [layout.rest[index] for index in locate(context.known, present, "known column")]
+    places, channels = choose_channels(present, context) if with_channels else ([], ())
+    features = _features(known, context)
     columns = [layout.rest[index] for index in places]
-    values = _read_values([*columns, *known], features, declared, cells.delimiter)
-    if declared.schema is None and not declared.options.columns:
+    values = _read_values([*columns, *known], features, context, cells.delimiter)
+    if context.schema is None and not context.options.columns:
         counters = row_counters(values[:, : len(channels)], entity)
         if counters and len(counters) < len(channels):
             names = [channels[index] for index in counters]
@@ -173,29 +176,29 @@ def _wide(
 
 
 def _long(
-    cells: Cells, layout: Layout, entity: Integers, declared: Declared, with_channels: bool
+    cells: Cells, layout: Layout, entity: Integers, context: ReadContext, with_channels: bool
 ) -> tuple[Rows, Integers]:
     """Also each cell's row in the source. A known value is a series, or has a column of its own."""
     assert layout.series is not None
     assert layout.value is not None
     series, labels = number_series(layout.series)
-    places, channels = choose_channels(labels, declared) if with_channels else ([], ())
-    known_at = locate(declared.known, [*labels, *(one.name for one in layout.rest)], "known column")
+    places, channels = choose_channels(labels, context) if with_channels else ([], ())
+    known_at = locate(context.known, [*labels, *(one.name for one in layout.rest)], "known column")
     column_of = np.full(len(labels) + len(layout.rest), -1)
     column_of[[*places, *known_at]] = np.arange(len(places) + len(known_at))
 
     used = np.flatnonzero(column_of[series] >= 0)
     value = layout.value.take(used, cells.lines[used])
-    parts = [(used, column_of[series[used]], _read_values([value], (), declared, cells.delimiter))]
+    parts = [(used, column_of[series[used]], _read_values([value], (), context, cells.delimiter))]
     sources = [
         layout.rest[at - len(labels)] if at >= len(labels) else replace(value, name=labels[at])
         for at in known_at
     ]
-    features = _features(sources, declared)
+    features = _features(sources, context)
     every_row = np.arange(len(series))
     for at, source, feature in zip(known_at, sources, features, strict=True):
         if at >= len(labels):
-            cells_of = _read_values([source], (feature,), declared, cells.delimiter)
+            cells_of = _read_values([source], (feature,), context, cells.delimiter)
             parts.append((every_row, np.full(len(series), column_of[at]), cells_of))
     source_row, column, values = (np.concatenate(one) for one in zip(*parts, strict=True))
     rows = Rows(values, column, entity[source_row], cells.lines[source_row], channels, features)
@@ -206,16 +209,16 @@ def _with_times(
     rows: Rows,
     source_row: Integers | None,
     layout: Layout,
-    declared: Declared,
+    context: ReadContext,
     delimiter: str | None,
 ) -> Rows:
     if layout.time is None:
         return rows
-    options, schema = declared.options, declared.schema
+    options, schema = context.options, context.schema
     name = _spelling(layout.time.main.name, (schema.time_column,) if schema else (), "time")
     rows = replace(rows, time_source=replace(layout.time.main, name=name))
     try:
-        times = read_times(layout.time, declared, delimiter)
+        times = read_times(layout.time, context, delimiter)
     except DataError:
         if not options.ignore_time:
             raise

@@ -9,7 +9,7 @@ from duet_core.data.arrays import Floats
 from duet_core.errors import DataError
 from duet_core.table_options import TIME_WORDS, TableOptions
 from duet_core.tables.columns.layout import TimeColumns
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.dates import holds_dates, is_typed_time, start_of_clock, to_timestamps
 from duet_core.tables.values.numbers import holds_words, to_numbers
@@ -24,10 +24,10 @@ log = logging.getLogger(__name__)
 Times = pd.DatetimeIndex | Floats
 
 
-def read_times(columns: TimeColumns, declared: Declared, delimiter: str | None) -> Times:
+def read_times(columns: TimeColumns, context: ReadContext, delimiter: str | None) -> Times:
     column = _joined(columns)
-    form = _format_for(column, declared)
-    times = _read(column, form, declared, delimiter)
+    form = _format_for(column, context)
+    times = _read(column, form, context, delimiter)
     if not isinstance(times, pd.DatetimeIndex):
         return times
     if times.hasnans:
@@ -37,9 +37,9 @@ def read_times(columns: TimeColumns, declared: Declared, delimiter: str | None) 
             f"column {column.name!r} has {column.quote(at)}, which {how}. Correct it, remove that "
             "row, or give the dates' format with --time-format"
         )
-    if form is None and not declared.options.ignore_time:
+    if form is None and not context.options.ignore_time:
         _check_not_quarters(column, times)
-    return _with_hours(times, columns, declared, delimiter)
+    return _with_hours(times, columns, context, delimiter)
 
 
 def _joined(columns: TimeColumns) -> Column:
@@ -54,21 +54,21 @@ def _joined(columns: TimeColumns) -> Column:
     return main
 
 
-def _format_for(column: Column, declared: Declared) -> str | None:
+def _format_for(column: Column, context: ReadContext) -> str | None:
     """The format that was given, or else the remembered one if this column is of that kind."""
-    form = declared.remembered.time_format
+    form = context.remembered.time_format
     if is_typed_time(column):
         return None
-    if declared.given.time_format or form is None:
-        return declared.given.time_format
+    if context.given.time_format or form is None:
+        return context.given.time_format
     if form in TIME_WORDS:
         return None if holds_dates(column) else form
     head = column.take(np.arange(min(len(column.lines), 30)), column.lines[:30])
-    return form if np.mean(to_timestamps(head, declared.options, form).notna()) > 0.5 else None
+    return form if np.mean(to_timestamps(head, context.options, form).notna()) > 0.5 else None
 
 
-def _read(column: Column, form: str | None, declared: Declared, delimiter: str | None) -> Times:
-    options, dates_expected = declared.options, declared.frequency is not None
+def _read(column: Column, form: str | None, context: ReadContext, delimiter: str | None) -> Times:
+    options, dates_expected = context.options, context.frequency is not None
     if form not in TIME_WORDS:
         if form or holds_dates(column):
             return to_timestamps(column, options, form)
@@ -111,10 +111,10 @@ def _check_not_quarters(column: Column, times: pd.DatetimeIndex) -> None:
 
 
 def _with_hours(
-    times: pd.DatetimeIndex, columns: TimeColumns, declared: Declared, delimiter: str | None
+    times: pd.DatetimeIndex, columns: TimeColumns, context: ReadContext, delimiter: str | None
 ) -> pd.DatetimeIndex:
     """Add a column of hours, which may number each by its end."""
-    given, remembered = declared.given.hour_ending, declared.remembered.hour_ending
+    given, remembered = context.given.hour_ending, context.remembered.hour_ending
     if "hour" not in columns.parts:
         if columns.clock is not None and (given or remembered):
             hour_zero = columns.clock.text.str.match(r"0?0\D").to_numpy(bool)
@@ -131,7 +131,7 @@ def _with_hours(
             )
         return times
     column = columns.parts["hour"]
-    hours = _numbers(column, declared.options, delimiter)
+    hours = _numbers(column, context.options, delimiter)
     ending = given or (remembered and hours.min() > 0)
     if not ending and hours.max() == 24 and hours.min() > 0:
         raise DataError(
@@ -145,5 +145,5 @@ def _with_hours(
             f"hour from {'1 to 24' if ending else '0 to 23'}"
         )
     if "minute" in columns.parts:
-        minutes = minutes + _numbers(columns.parts["minute"], declared.options, delimiter)
+        minutes = minutes + _numbers(columns.parts["minute"], context.options, delimiter)
     return pd.DatetimeIndex(times + (minutes * 60).round().astype("timedelta64[s]"))

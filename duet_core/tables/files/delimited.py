@@ -8,10 +8,10 @@ from collections import Counter
 
 import pandas as pd
 
-from duet_core.data.names import tidy
+from duet_core.data.names import clean_name
 from duet_core.errors import DataError
-from duet_core.tables.context import Declared
-from duet_core.tables.files.header import Row, check_width, find_header
+from duet_core.tables.context import ReadContext
+from duet_core.tables.files.header import TextRow, check_width, find_header
 from duet_core.tables.values.cells import Cells, Column
 
 _DELIMITERS = "\t;|"  # before a comma, which also stands inside numbers
@@ -33,13 +33,13 @@ def decode(content: bytes, encoding: str | None) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a")
 
 
-def read_delimited(text: str, delimiter: str | None, declared: Declared) -> Cells:
+def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Cells:
     delimiter = delimiter or _find_delimiter(text)
-    rows = _sample(text, delimiter, declared.options.header_row or 1)
+    rows = _sample(text, delimiter, context.options.header_row or 1)
     if not rows:
         raise DataError("the table is empty")
-    header = find_header(rows, declared.options)
-    check_width(header, rows, declared)
+    header = find_header(rows, context.options)
+    check_width(header, rows, context)
     names, width = header.names, max(len(row.cells) for row in rows)
 
     stream = io.StringIO(text)
@@ -69,22 +69,22 @@ def read_delimited(text: str, delimiter: str | None, declared: Declared) -> Cell
                 f"line {header.line}. Cells are split at {delimiter!r}: quote any that contain "
                 "it, or set --delimiter or --header-row"
             )
-    columns = [Column(tidy(name), frame[index], lines) for index, name in enumerate(names)]
+    columns = [Column(clean_name(name), frame[index], lines) for index, name in enumerate(names)]
     return Cells(columns, lines, delimiter)
 
 
-def _sample(text: str, delimiter: str, first_line: int = 1) -> list[Row]:
+def _sample(text: str, delimiter: str, first_line: int = 1) -> list[TextRow]:
     """The first rows that are not blank."""
     raw = list(itertools.islice(io.StringIO(text[: 2**24]), first_line - 1, first_line + 10_000))
     reader = csv.reader(raw, delimiter=delimiter, skipinitialspace=True)
-    rows: list[Row] = []
+    rows: list[TextRow] = []
     line = first_line
     try:
         for cells in reader:
             last_line = first_line + reader.line_num - 1
             if any(cell.strip() for cell in cells):
                 quoted = raw[line - first_line].startswith('"')
-                rows.append(Row(line, last_line, [cell.strip() for cell in cells], quoted))
+                rows.append(TextRow(line, last_line, [cell.strip() for cell in cells], quoted))
             line = last_line + 1
             if len(rows) == _SAMPLE_ROWS:
                 break

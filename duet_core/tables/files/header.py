@@ -7,10 +7,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from duet_core.config import MAX_CHANNELS
-from duet_core.data.names import loose
+from duet_core.data.names import match_key
 from duet_core.errors import DataError
 from duet_core.table_options import TableOptions
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.values.dates import TIME_NAMES, looks_like_date
 from duet_core.tables.values.numbers import is_missing, looks_like_number
 
@@ -21,7 +21,7 @@ _LONGEST_PREAMBLE = 30  # rows
 _MOST_UNDER_THE_NAMES = 4  # rows of units and the like
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     line: int
     last_line: int  # a quoted cell can hold a line break
     cells: list[str]
@@ -46,7 +46,7 @@ def _is_value(cell: str) -> bool:
     return bool(_NUMERIC.fullmatch(cell)) or looks_like_number(cell)
 
 
-def find_header(rows: list[Row], options: TableOptions) -> Header:
+def find_header(rows: list[TextRow], options: TableOptions) -> Header:
     start = 0 if options.header_row else _first_names(rows)
     block = [rows[start], *_descriptions(rows[start + 1 :], options)]
     body = rows[start + len(block) :]
@@ -64,7 +64,7 @@ def find_header(rows: list[Row], options: TableOptions) -> Header:
     return Header(names, chosen.line, block[-1].last_line)
 
 
-def _first_names(rows: list[Row]) -> int:
+def _first_names(rows: list[TextRow]) -> int:
     """Where the names start. Titles are narrower than the table, or mostly empty."""
     typical = Counter(row.filled for row in rows[len(rows) // 2 :]).most_common(1)[0][0]
 
@@ -95,14 +95,14 @@ def _first_names(rows: list[Row]) -> int:
     return chosen
 
 
-def _words_below(rows: list[Row], index: int) -> bool:
+def _words_below(rows: list[TextRow], index: int) -> bool:
     """Whether an empty corner stands over labels, as where the times run across."""
     below = [row.cells[0] for row in rows[index + 1 :]]
     is_label = (cell and not _is_value(cell) and not looks_like_date(cell) for cell in below)
     return rows[index].cells[0] == "" and bool(below) and all(is_label)
 
 
-def _after_preamble(rows: list[Row]) -> int:
+def _after_preamble(rows: list[TextRow]) -> int:
     """The first row past any # comments, and past any small table that a blank line ends."""
     start = 0
     for index, (above, row) in enumerate(pairwise(rows[:_LONGEST_PREAMBLE]), 1):
@@ -120,11 +120,11 @@ def _after_preamble(rows: list[Row]) -> int:
     return start
 
 
-def _names_a_time(row: Row) -> bool:
-    return row.filled > 1 and any(loose(cell.lstrip("#")) in TIME_NAMES for cell in row.cells)
+def _names_a_time(row: TextRow) -> bool:
+    return row.filled > 1 and any(match_key(cell.lstrip("#")) in TIME_NAMES for cell in row.cells)
 
 
-def _descriptions(below: list[Row], options: TableOptions) -> list[Row]:
+def _descriptions(below: list[TextRow], options: TableOptions) -> list[TextRow]:
     """The rows under the names that hold words where the data holds values: units and the like."""
     last = below[-10:]
     counts = Counter(
@@ -134,7 +134,7 @@ def _descriptions(below: list[Row], options: TableOptions) -> list[Row]:
         if _is_value(cell) or looks_like_date(cell)
     )
     of_values = sorted(column for column, count in counts.items() if 2 * count > len(last))
-    found: list[Row] = []
+    found: list[TextRow] = []
     for row in below[:_MOST_UNDER_THE_NAMES]:
         cells = [row.cells[column] for column in of_values if column < len(row.cells)]
         words = [
@@ -147,13 +147,13 @@ def _descriptions(below: list[Row], options: TableOptions) -> list[Row]:
     return found
 
 
-def _names_among(block: list[Row]) -> Row:
+def _names_among(block: list[TextRow]) -> TextRow:
     """The first full row that names a time; a logger writes its station's line above that."""
     full = (row for row in block if row.filled >= block[-1].filled and _names_a_time(row))
     return next(full, block[0])
 
 
-def _has_row_names(names: list[str], body: list[Row]) -> bool:
+def _has_row_names(names: list[str], body: list[TextRow]) -> bool:
     """Whether each row starts with a name that the header has no cell for, as R writes them."""
     if len(body) < 2 or any(len(row.cells) != len(names) + 1 or not row.cells[-1] for row in body):
         return False
@@ -164,16 +164,16 @@ def _has_row_names(names: list[str], body: list[Row]) -> bool:
     return counts_rows or (are_names and len(set(labels)) == len(labels))
 
 
-def check_width(header: Header, rows: list[Row], declared: Declared) -> None:
+def check_width(header: Header, rows: list[TextRow], context: ReadContext) -> None:
     """Refuse too many channels now, since reading that many columns takes long."""
-    options = declared.options
-    picks_columns = declared.schema or options.columns or options.times_across
+    options = context.options
+    picks_columns = context.schema or options.columns or options.times_across
     if len(header.names) <= MAX_CHANNELS or picks_columns:
         return
-    named = [*(options.exclude or ()), *declared.known, options.time_column or ""]
-    others = {*TIME_NAMES, *map(loose, named)}
+    named = [*(options.exclude or ()), *context.known, options.time_column or ""]
+    others = {*TIME_NAMES, *map(match_key, named)}
     numbers = sum(
-        looks_like_number(cell) and loose(name) not in others
+        looks_like_number(cell) and match_key(name) not in others
         for name, cell in zip(header.names, rows[-1].cells, strict=False)
     )
     if numbers > MAX_CHANNELS and options.id_column is None:

@@ -13,9 +13,9 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from duet_core.data.names import tidy
+from duet_core.data.names import clean_name
 from duet_core.errors import ConfigError, DataError
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.files.delimited import decode, read_delimited
 from duet_core.tables.files.workbook import is_workbook, sheet_as_csv
 from duet_core.tables.values.cells import Cells, Column
@@ -27,8 +27,8 @@ def is_polars(source: Source) -> bool:
     return type(source).__module__.startswith("polars.")
 
 
-def read_cells(source: Source, declared: Declared) -> Cells:
-    options = declared.options
+def read_cells(source: Source, context: ReadContext) -> Cells:
+    options = context.options
     if is_polars(source):
         frame = source.collect() if hasattr(source, "collect") else source
         return _cells(frame.columns, frame.get_columns(), frame.height)
@@ -38,12 +38,12 @@ def read_cells(source: Source, declared: Declared) -> Cells:
         return _from_parquet(source, f"{source} is a folder, and not one of Parquet files")
     content = _content(source)
     if is_workbook(content):
-        return read_delimited(sheet_as_csv(content, declared), ",", declared)
+        return read_delimited(sheet_as_csv(content, context), ",", context)
     if options.sheet is not None:
         raise ConfigError("--sheet names a sheet of a workbook, and this table is not one")
     if content.startswith(b"PAR1"):
         return _from_parquet(io.BytesIO(content), "the Parquet file is damaged")
-    return read_delimited(decode(content, options.encoding), options.delimiter, declared)
+    return read_delimited(decode(content, options.encoding), options.delimiter, context)
 
 
 def rereadable(source: Source) -> Callable[[], Source]:
@@ -98,4 +98,4 @@ def _index_as_columns(frame: pd.DataFrame) -> list[tuple[Any, Any]]:
 def _cells(names: list[Any], columns: list[Any], rows: int) -> Cells:
     lines = pd.RangeIndex(1, rows + 1, name="row")
     named = zip(names, columns, strict=True)
-    return Cells([Column(tidy(name), values, lines) for name, values in named], lines)
+    return Cells([Column(clean_name(name), values, lines) for name, values in named], lines)

@@ -4,22 +4,22 @@ import csv
 import io
 from typing import Any
 
-from duet_core.data.names import locate, loose
+from duet_core.data.names import locate, match_key
 from duet_core.errors import DataError, listing
-from duet_core.imports import naming_extras
-from duet_core.tables.context import Declared
+from duet_core.imports import require_extras
+from duet_core.tables.context import ReadContext
 
 
 def is_workbook(content: bytes) -> bool:
     return content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))  # xlsx and ods; xls
 
 
-def sheet_as_csv(content: bytes, declared: Declared) -> str:
-    with naming_extras():
+def sheet_as_csv(content: bytes, context: ReadContext) -> str:
+    with require_extras():
         import python_calamine as calamine
     try:
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
-        name = _choose_sheet(book, declared)
+        name = _choose_sheet(book, context)
         rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
     except calamine.CalamineError as error:
         raise DataError(
@@ -30,12 +30,12 @@ def sheet_as_csv(content: bytes, declared: Declared) -> str:
     return text.getvalue()
 
 
-def _choose_sheet(book: Any, declared: Declared) -> str:
+def _choose_sheet(book: Any, context: ReadContext) -> str:
     names: list[str] = book.sheet_names
-    if declared.given.sheet is not None:
-        return names[locate([declared.given.sheet], names, "sheet")[0]]
+    if context.given.sheet is not None:
+        return names[locate([context.given.sheet], names, "sheet")[0]]
     for name in names:
-        if declared.remembered.sheet and loose(name) == loose(declared.remembered.sheet):
+        if context.remembered.sheet and match_key(name) == match_key(context.remembered.sheet):
             return name
     filled = [name for name in names if book.get_sheet_by_name(name).height]
     if len(filled) > 1:

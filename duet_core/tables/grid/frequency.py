@@ -8,7 +8,7 @@ import pandas as pd
 from duet_core.data.arrays import Integers
 from duet_core.errors import DataError
 from duet_core.tables.columns.rows import Rows
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.grid.resampling import Rule
 from duet_core.tables.grid.timeaxis import DAY, TimeAxis, date_axis, number_axis
 from duet_core.tables.values.zones import micros
@@ -20,12 +20,12 @@ _MOST_STRAYS = 3
 _LONG_JUMP = 30  # steps
 
 
-def find_axis(rows: Rows, declared: Declared, rule: Rule | None) -> tuple[TimeAxis, Integers]:
+def find_axis(rows: Rows, context: ReadContext, rule: Rule | None) -> tuple[TimeAxis, Integers]:
     """The axis, and each row's tick."""
-    if rows.times is None or declared.options.ignore_time:
+    if rows.times is None or context.options.ignore_time:
         axis, ticks = TimeAxis(), count_rows(rows)
     elif isinstance(rows.times, pd.DatetimeIndex):
-        axis = date_axis(rows.times, rows.series, declared.frequency)
+        axis = date_axis(rows.times, rows.series, context.frequency)
         # Days without rows stay out of a working week, unless they are to add up to zero.
         keeps_its_week = (
             axis.unit == "business day" and rule and rule.span == DAY and rule.how != "sum"
@@ -54,12 +54,12 @@ def count_rows(rows: Rows) -> Integers:
     return order.groupby(rows.entity).rank(method="dense").to_numpy(np.int64)
 
 
-def check_frequency(axis: TimeAxis, declared: Declared) -> None:
-    expected = declared.frequency
+def check_frequency(axis: TimeAxis, context: ReadContext) -> None:
+    expected = context.frequency
     if expected is None or axis.frequency == expected:
         return
     if axis.frequency is None:
-        if not declared.options.ignore_time:
+        if not context.options.ignore_time:
             log.warning("the table has no dates, so its rows are taken to be %s apart", expected)
         return
     raise DataError(

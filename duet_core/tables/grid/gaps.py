@@ -31,10 +31,6 @@ def has_repeats(table: Table, starts: Integers, length: int) -> bool:
     return bool((table.faults[_gaps(table, starts, length)] == DUPLICATE).any())
 
 
-def in_entities(table: Table, entities: Integers) -> str:
-    return "" if table.ids is None else f" in {listing(table.ids[entities], 20)}"
-
-
 def closed_times(table: Table) -> str | None:
     """Says which part of each day, week or year never has values, if there is one."""
     if table.faults is None or table.axis.frequency is None:
@@ -74,7 +70,7 @@ def gap_message(table: Table, starts: Integers, length: int, all_broken: bool | 
     row, column = divmod(int(shown.argmax()), len(table.columns))
     what = "channel" if column < len(table.channels) else "known column"
     message = (
-        f"{what} {table.columns[column]!r}{in_entities(table, table.entity_of_row[[row]])} "
+        f"{what} {table.columns[column]!r}{table.in_entities(table.entity_of_row[[row]])} "
         f"{_PHRASES[int(table.faults[row, column])]} at {table.axis.describe(table.ticks[row])}"
     )
     if shown.sum() > 1:
@@ -114,7 +110,7 @@ def _advice_on_gaps(
     last_value = np.maximum.accumulate(
         np.where(np.isnan(table.cells), -1, np.arange(len(gaps))[:, None])
     )
-    hopeless = gaps & (last_value < table.bounds[table.entity_of_row, None])
+    hopeless = gaps & (last_value < table.offsets[table.entity_of_row, None])
     advice = []
     if not touching(np.asarray(hopeless.any(1)), starts, length).all():
         advice.append("--fill carries the last value forward")

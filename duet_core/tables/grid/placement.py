@@ -23,7 +23,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 class Grid(NamedTuple):
     cells: Floats
     faults: Integers | None  # None if no cell is a gap
-    bounds: Integers
+    offsets: Integers
     first_ticks: Integers
     stray: str | None = None  # about a first time that lies far before the others
 
@@ -53,10 +53,10 @@ def _as_it_lies(rows: Rows, axis: TimeAxis, ticks: Integers) -> Grid | None:
     if (steps != axis.step).any():
         return None
     lengths = np.diff(starts, append=len(ticks))[order]
-    bounds, cells = np.concatenate([[0], np.cumsum(lengths)]), rows.values
-    if (moves := starts[order] - bounds[:-1]).any():
+    offsets, cells = np.concatenate([[0], np.cumsum(lengths)]), rows.values
+    if (moves := starts[order] - offsets[:-1]).any():
         cells = cells.T.take(np.arange(len(ticks)) + moves.repeat(lengths), axis=1).T
-    return Grid(cells, None, bounds, ticks[starts[order]])
+    return Grid(cells, None, offsets, ticks[starts[order]])
 
 
 def _scattered(rows: Rows, axis: TimeAxis, ticks: Integers, options: TableOptions) -> Grid:
@@ -67,14 +67,14 @@ def _scattered(rows: Rows, axis: TimeAxis, ticks: Integers, options: TableOption
     step_of_row, beside = np.divmod(ticks - first[entity], axis.step)
     if beside.any():
         raise off_grid(rows, axis, ticks)
-    bounds = np.concatenate([[0], np.cumsum((last - first) // axis.step + 1).clip(min=0)])
-    stray = _check_span(rows, axis, ticks, int(bounds[-1]), options)
+    offsets = np.concatenate([[0], np.cumsum((last - first) // axis.step + 1).clip(min=0)])
+    stray = _check_span(rows, axis, ticks, int(offsets[-1]), options)
 
     # A slot is a whole row of a wide table, or one cell of a long one.
-    slot, values = bounds[entity] + step_of_row, rows.values
+    slot, values = offsets[entity] + step_of_row, rows.values
     if rows.column is not None:
         slot, values = _once_for_each_time(rows, slot * width + rows.column)
-    slots = int(bounds[-1]) * width // values.shape[1]
+    slots = int(offsets[-1]) * width // values.shape[1]
     counts = np.bincount(slot, minlength=slots)
     if options.duplicates and counts.max() > 1:
         log.info("kept the %s of %d repeated times", options.duplicates, (counts > 1).sum())
@@ -87,7 +87,7 @@ def _scattered(rows: Rows, axis: TimeAxis, ticks: Integers, options: TableOption
     faults = np.zeros(cells.shape, np.uint8)
     faults[counts == 0] = ABSENT
     faults[counts > 1] = DUPLICATE
-    return Grid(cells.reshape(-1, width), faults.reshape(-1, width), bounds, first, stray)
+    return Grid(cells.reshape(-1, width), faults.reshape(-1, width), offsets, first, stray)
 
 
 def _check_span(

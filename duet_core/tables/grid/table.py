@@ -14,10 +14,10 @@ from duet_core.data.features import Feature
 from duet_core.data.names import locate
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import touching
-from duet_core.errors import DataError
+from duet_core.errors import DataError, listing
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.entities import Entities
-from duet_core.tables.context import Declared
+from duet_core.tables.context import ReadContext
 from duet_core.tables.grid.timeaxis import TimeAxis
 from duet_core.tables.values.cells import Column
 
@@ -31,7 +31,7 @@ class Table:
 
     cells: Floats  # [rows, channels + known columns], NaN at every gap that was not filled
     faults: Integers | None  # why a cell is a gap, or was before filling; None if none is
-    bounds: Integers  # entity e has rows bounds[e]:bounds[e + 1]
+    offsets: Integers  # entity e has rows offsets[e]:offsets[e + 1]
     first_ticks: Integers  # the time of each entity's first row
     axis: TimeAxis
     channels: tuple[str, ...]
@@ -39,7 +39,7 @@ class Table:
     entities: Entities | None
     time_source: Column | None
     typed: bool  # whether the source's cells have types of their own
-    declared: Declared
+    context: ReadContext
     stray: str | None = None  # about a first time that lies far before the others
     ahead: "Table | None" = None  # each entity's trailing rows that hold no channel's value
     ignored_ends: pd.Series | None = None  # each entity's last time, which --ignore-time set aside
@@ -54,7 +54,7 @@ class Table:
 
     @property
     def options(self) -> TableOptions:
-        return self.declared.options
+        return self.context.options
 
     @property
     def ids(self) -> "pd.Index[Any] | None":
@@ -66,23 +66,23 @@ class Table:
 
     @cached_property
     def entity_of_row(self) -> Integers:
-        return np.repeat(np.arange(len(self.first_ticks)), np.diff(self.bounds))
+        return np.repeat(np.arange(len(self.first_ticks)), np.diff(self.offsets))
 
     @cached_property
     def ticks(self) -> Integers:
-        within = np.arange(len(self.cells)) - self.bounds[self.entity_of_row]
+        within = np.arange(len(self.cells)) - self.offsets[self.entity_of_row]
         return self.first_ticks[self.entity_of_row] + within * self.axis.step
 
     @cached_property
     def last_ticks(self) -> Integers:
-        return np.asarray(self.first_ticks + (np.diff(self.bounds) - 1) * self.axis.step)
+        return np.asarray(self.first_ticks + (np.diff(self.offsets) - 1) * self.axis.step)
 
     @cached_property
     def step_of_row(self) -> Integers:
         """Each row's place on the time axis that all entities share."""
         if self.axis.unit == "row":  # with no times to go by, histories end together
-            ends = self.bounds[1:][self.entity_of_row]
-            return np.asarray(np.arange(len(self.cells)) - ends + np.diff(self.bounds).max())
+            ends = self.offsets[1:][self.entity_of_row]
+            return np.asarray(np.arange(len(self.cells)) - ends + np.diff(self.offsets).max())
         return np.asarray((self.ticks - self.first_ticks.min()) // self.axis.step)
 
     @cached_property
@@ -109,7 +109,7 @@ class Table:
 
     def reported(self, target: str | Sequence[str] | None) -> list[int]:
         """Return the places of the channels to report: `target`, the model's targets, or all."""
-        schema = self.declared.schema
+        schema = self.context.schema
         wanted = target or (schema.targets if schema else None)
         return locate(wanted, self.channels, "channel") if wanted else [*range(len(self.channels))]
 
@@ -118,31 +118,39 @@ class Table:
         if rows is not None and rows > self.steps:
             raise DataError(f"--rows is {rows:,}, and the table has only {self.steps:,} time steps")
 
+    def in_entities(self, entities: Integers) -> str:
+        """Return " in 'a', 'b'" for a message about these entities, or nothing outside a panel."""
+        return "" if self.ids is None else f" in {listing(self.ids[entities], 20)}"
+
+    def place(self, row: int) -> str:
+        """Return a row's time and entity, for a message."""
+        return str(RowPlaces(self)[np.array([row])][0])
+
     def rows_in(self, split: Split, part: Part) -> Booleans:
         start, stop = split.bounds(self.steps, part)
         return (self.step_of_row >= start) & (self.step_of_row < stop)
 
     def entity(self, entity: int) -> "Table":
         """One entity alone, so that describing each of many takes linear time."""
-        start, stop = self.bounds[entity : entity + 2]
+        start, stop = self.offsets[entity : entity + 2]
         return replace(
             self,
             cells=self.cells[start:stop],
             faults=None if self.faults is None else self.faults[start:stop],
-            bounds=np.array([0, stop - start]),
+            offsets=np.array([0, stop - start]),
             first_ticks=self.first_ticks[entity : entity + 1],
             entities=None if self.entities is None else self.entities.take(np.array([entity])),
         )
 
     def stretch(self, starts: Integers, stops: Integers) -> "Table":
         """Each entity's rows from its start to its stop, both counted within it."""
-        within = np.arange(len(self.cells)) - self.bounds[self.entity_of_row]
+        within = np.arange(len(self.cells)) - self.offsets[self.entity_of_row]
         kept = (within >= starts[self.entity_of_row]) & (within < stops[self.entity_of_row])
         return replace(
             self,
             cells=self.cells[kept],
             faults=None if self.faults is None else self.faults[kept],
-            bounds=np.concatenate([[0], np.cumsum(stops - starts)]),
+            offsets=np.concatenate([[0], np.cumsum(stops - starts)]),
             first_ticks=self.first_ticks + starts * self.axis.step,
         )
 

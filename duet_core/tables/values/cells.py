@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from duet_core.data.arrays import Booleans, Integers
-from duet_core.data.names import loose
+from duet_core.data.names import match_key
 
 _SAMPLE = 30
 
@@ -25,7 +25,7 @@ class Column:
 
     @cached_property
     def key(self) -> str:
-        return loose(self.name)
+        return match_key(self.name)
 
     @cached_property
     def values(self) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from duet_core.data.arrays import Float32
 from duet_core.devices import gpu_index
 from duet_core.errors import BackendError
-from duet_core.imports import naming_extras
+from duet_core.imports import require_extras
 from duet_export.backends.gpu.dlpack import DeviceArray
 
 Launch = Callable[[], None]  # puts one run on the stream
@@ -23,7 +23,7 @@ CAPTURING = threading.RLock()
 
 
 def _driver() -> Any:
-    with naming_extras():
+    with require_extras():
         from cuda.bindings import driver
     return driver
 

@@ -25,7 +25,7 @@ def choose_builder(asked: BuilderName | None) -> BuilderName:
     )
 
 
-class Batches(NamedTuple):
+class BatchProfile(NamedTuple):
     """An engine's profile."""
 
     smallest: int
@@ -51,7 +51,7 @@ class BuildOptions:
 
 
 def build_plan(
-    onnx: bytes, signature: Signature, batches: Batches, options: BuildOptions
+    onnx: bytes, signature: Signature, batches: BatchProfile, options: BuildOptions
 ) -> tuple[bytes, str]:
     """The serialised engine, and the version that built it."""
     if not 1 <= batches.smallest <= batches.tuned <= batches.largest <= MAX_BATCH:

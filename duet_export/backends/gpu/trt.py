@@ -9,7 +9,7 @@ from typing import Any
 
 from duet_core.errors import OutputError
 from duet_core.files import write_whole
-from duet_core.imports import naming_extras
+from duet_core.imports import require_extras
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def is_installed(module: str) -> bool:
 
 
 def import_tensorrt(module: str) -> Any:
-    with naming_extras():
+    with require_extras():
         return importlib.import_module(module)
 
 

@@ -14,7 +14,7 @@ from duet_core.data.tensors import Tensors, batch_size, select
 from duet_core.devices import available_threads, gpu_index
 from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike
-from duet_core.imports import naming_extras
+from duet_core.imports import require_extras
 from duet_core.reports import Report
 from duet_core.table_options import TableOptions
 from duet_export.backends.registry import open_model
@@ -82,7 +82,7 @@ class BenchOptions:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Contender:
     name: str
     bytes: int
     model: LoadedModel
@@ -94,7 +94,7 @@ class Form:
 
     name: str
     device: str
-    open: Callable[[], list[Candidate]]
+    open: Callable[[], list[Contender]]
     command: str = ""  # that makes it
     batch: int | None = None  # the only size that it is timed at
 
@@ -103,7 +103,7 @@ def bench(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
     """Time every model on every device. A checkpoint brings the eager baseline with it."""
     with ExitStack() as stack:
         forms = [
-            Form(file.name, device, partial(_candidates, file, device, options.cores, stack))
+            Form(file.name, device, partial(_contenders, file, device, options.cores, stack))
             for file in map(ModelFile.read, models)
             for device in _devices_for(file, options.devices)
         ]
@@ -112,11 +112,11 @@ def bench(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
 
 def time_forms(forms: Iterable[Form], options: BenchOptions, excused: type[Exception]) -> Benchmark:
     """Time the forms side by side. One that fails with an `excused` error is listed instead."""
-    ready: list[tuple[Form, Candidate]] = []
+    ready: list[tuple[Form, Contender]] = []
     unavailable = []
     for form in forms:
         try:
-            ready += [(form, candidate) for candidate in form.open()]
+            ready += [(form, contender) for contender in form.open()]
         except excused as error:
             unavailable.append(Unavailable(form.name, form.device, str(error)))
     if not ready:
@@ -131,8 +131,8 @@ def time_forms(forms: Iterable[Form], options: BenchOptions, excused: type[Excep
             )
     inputs, rows, fastest = _inputs(first.model.metadata, options), [], []
     for batch in options.batches:
-        own, candidates = zip(*(one for one in ready if one[0].batch in (None, batch)), strict=True)
-        timed = list(_timed_rows(candidates, select(inputs, slice(batch)), options.seconds))
+        own, contenders = zip(*(one for one in ready if one[0].batch in (None, batch)), strict=True)
+        timed = list(_timed_rows(contenders, select(inputs, slice(batch)), options.seconds))
         form, best = min(zip(own, timed, strict=True), key=lambda pair: pair[1].p50_ms)
         fastest.append(Fastest(batch, form.name, best.p50_ms, form.command))
         rows += timed
@@ -149,16 +149,16 @@ def _sizes(metadata: Metadata) -> object:
     return metadata.signature.inputs, metadata.model.horizon
 
 
-def _candidates(file: ModelFile, device: str, threads: int, stack: ExitStack) -> list[Candidate]:
+def _contenders(file: ModelFile, device: str, threads: int, stack: ExitStack) -> list[Contender]:
     models = [stack.enter_context(open_model(file, device, threads))]
     if file.kind == "checkpoint":
         models.insert(0, open_baseline(file, device, threads, stack))
-    return [Candidate(file.name, len(file.content), model) for model in models]
+    return [Contender(file.name, len(file.content), model) for model in models]
 
 
 def open_baseline(file: ModelFile, device: str, threads: int, stack: ExitStack) -> LoadedModel:
     """Also sets PyTorch's threads, until `stack` closes."""
-    with naming_extras():
+    with require_extras():
         import torch
 
         from duet_export.backends.literal import literal_model
@@ -178,9 +178,9 @@ def _inputs(metadata: Metadata, options: BenchOptions) -> Tensors:
 
 
 def _timed_rows(
-    candidates: Sequence[Candidate], inputs: Tensors, seconds: float
+    contenders: Sequence[Contender], inputs: Tensors, seconds: float
 ) -> Iterator[Timing]:
-    batch, models = batch_size(inputs), [candidate.model for candidate in candidates]
+    batch, models = batch_size(inputs), [contender.model for contender in contenders]
     timers: dict[tuple[int, str], latency.Timer] = {}
     for index, model in enumerate(models):
         timers[index, "wall"] = latency.wall_clock(predict, model, inputs)
@@ -194,13 +194,13 @@ def _timed_rows(
         if model.runner.backend == BASELINE:
             eager_ms.setdefault(model.device, times[index, "wall"][0])
 
-    for index, (candidate, model) in enumerate(zip(candidates, models, strict=True)):
+    for index, (contender, model) in enumerate(zip(contenders, models, strict=True)):
         median, p95, p99 = times[index, "wall"]
         on_device: Sequence[float | UnsetType] = times.get((index, "device")) or [UNSET] * 3
         # Against eager PyTorch on the same device, where that was timed.
         baseline = eager_ms.get(model.device) or next(iter(eager_ms.values()), None)
         yield Timing(
-            model=candidate.name,
+            model=contender.name,
             backend=model.runner.backend,
             device=model.device,
             precision=model.metadata.precision,
@@ -214,6 +214,6 @@ def _timed_rows(
             device_p99_ms=on_device[2],
             windows_per_second=1000 * batch / median,
             speedup=None if baseline is None else baseline / median,
-            bytes=candidate.bytes,
+            bytes=contender.bytes,
             max_error=float((np.abs(predict(model, inputs) - reference) / std).max()),
         )

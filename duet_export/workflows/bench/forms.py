@@ -20,7 +20,7 @@ from duet_export.formats.metadata import Precision, Target
 from duet_export.workflows.bench.files import (
     Benchmark,
     BenchOptions,
-    Candidate,
+    Contender,
     Form,
     open_baseline,
     time_forms,
@@ -89,20 +89,20 @@ class _Maker:
         data, table = self.options.data, self.options.table
         return GraphOptions(target=target, precision=precision, data=data, table=table)
 
-    def _eager(self, device: str) -> list[Candidate]:
+    def _eager(self, device: str) -> list[Contender]:
         model = open_baseline(self.file, device, self.options.cores, self.stack)
-        return [Candidate("eager", len(self.file.content), model)]
+        return [Contender("eager", len(self.file.content), model)]
 
-    def _loaded(self, name: str, file: ModelFile, device: str) -> list[Candidate]:
+    def _loaded(self, name: str, file: ModelFile, device: str) -> list[Contender]:
         model = self.stack.enter_context(open_model(file, device, self.options.cores))
-        return [Candidate(name, len(file.content), model)]
+        return [Contender(name, len(file.content), model)]
 
-    def _onnx(self, name: str, precision: Precision, device: str) -> list[Candidate]:
+    def _onnx(self, name: str, precision: Precision, device: str) -> list[Contender]:
         path = self.folder / f"{precision}.onnx"
         export(self.file.name, path, self._graph_options("onnxruntime", precision, device))
         return self._loaded(name, ModelFile.read(path), device)
 
-    def _engine(self, name: str, precision: Precision, batch: int, device: str) -> list[Candidate]:
+    def _engine(self, name: str, precision: Precision, batch: int, device: str) -> list[Contender]:
         path = self.folder / f"{precision}-{batch}.engine"
         options = EngineOptions(BuildOptions(choose_builder(None)), device, 1, batch, batch)
         write_engine(

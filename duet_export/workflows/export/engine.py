@@ -15,7 +15,7 @@ from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike, check_writable, staged
 from duet_core.table_options import TableOptions
 from duet_export.backends.gpu.cuda import Gpu
-from duet_export.backends.gpu.plan import Batches, BuildOptions, build_plan, choose_builder
+from duet_export.backends.gpu.plan import BatchProfile, BuildOptions, build_plan, choose_builder
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, sidecar_path
 from duet_export.formats.metadata import EngineInfo, Metadata, Precision
@@ -52,12 +52,12 @@ class EngineOptions:
     opt_batch: int | None = None
     max_batch: int | None = None
 
-    def batches(self, metadata: Metadata) -> Batches:
+    def batches(self, metadata: Metadata) -> BatchProfile:
         tuned = self.min_batch if self.opt_batch is None else self.opt_batch
         largest = self.max_batch
         if largest is None:
             largest = max(default_max_batch(metadata), tuned)
-        return Batches(self.min_batch, tuned, largest)
+        return BatchProfile(self.min_batch, tuned, largest)
 
 
 def build_engine(

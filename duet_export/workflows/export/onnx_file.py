@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from duet_core.files import PathLike, check_writable, staged
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
+from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.registry import open_model
 from duet_export.formats.metadata import Distances, Precision, Target

@@ -19,7 +19,7 @@ from duet_export.graph.quantization import InputStatistics
 from duet_export.graph.weights import Folded
 from duet_export.graph.writer import write_calibration_graph, write_onnx
 from duet_export.parity.gate import Gate, GateReport, pass_gates
-from duet_export.parity.low_precision import ReducedGate, divide
+from duet_export.parity.low_precision import LowPrecisionGate, split_for_calibration
 from duet_export.parity.near_duplicates import indistinguishable
 from duet_export.reference import probes
 from duet_export.workflows import latency
@@ -50,7 +50,7 @@ def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
         return _fp32(source.weights, plain, source)
 
     wanted = replace(plain, precision=options.precision, limits=limits)
-    calibration, scored = divide(source.real, wanted)  # fails before the slow part
+    calibration, scored = split_for_calibration(source.real, wanted)  # fails before the slow part
     fp32 = _fp32(source.weights, plain, source)
     wanted = replace(fp32.metadata, precision=wanted.precision, limits=limits)
     statistics = None
@@ -62,7 +62,7 @@ def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
         ]
         statistics = _calibrate(source.weights, wanted, batches)
     content = write_onnx(source.weights, wanted, statistics)
-    reduced = _gated(content, wanted, ReducedGate(open_model(fp32.content), scored))
+    reduced = _gated(content, wanted, LowPrecisionGate(open_model(fp32.content), scored))
     if wanted.precision == "int8" and wanted.target == "onnxruntime":
         _note_if_slower(content, fp32.content, scored)
     report = replace(reduced.report, parity=fp32.report.parity)
@@ -99,11 +99,11 @@ def _fp32(weights: Folded, metadata: Metadata, source: ExportSource) -> Graph:
                 fallback = _gated(write_onnx(weights, finer), finer, source.gate)
         if fallback is None:
             raise
-    twins = indistinguishable(source.real, metadata) if source.real else None
+    alike = indistinguishable(source.real, metadata) if source.real else None
     log.warning(
         "%s too alike for float32 to rank, so the mask is computed in %s, which is slower. "
         "Leaving out the redundant ones avoids that",
-        f"channels {twins} are" if twins else "some channels are",
+        f"channels {alike} are" if alike else "some channels are",
         "split float32" if finer.split_distances else "float64",
     )
     return fallback

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike
-from duet_core.imports import naming_extras
+from duet_core.imports import require_extras
 from duet_core.table_options import TableOptions
-from duet_core.tables.files.sources import Source
+from duet_core.tables import Source
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Limits, Metadata, Precision, Target
@@ -96,7 +96,7 @@ def open_source(model: "Checkpoint | PathLike", options: GraphOptions) -> Export
 def checkpoint_source(
     model: "Checkpoint | ModelFile | PathLike", options: GraphOptions
 ) -> ExportSource:
-    with naming_extras():
+    with require_extras():
         from duet_export.formats.checkpoints import as_checkpoint
         from duet_export.parity.exact import ExactGate
         from duet_export.reference.describe import describe

@@ -8,13 +8,13 @@ from msgspec.structs import asdict
 from duet_core.config import as_settings
 from duet_core.errors import ConfigError, ParityError, listing
 from duet_core.files import PathLike
-from duet_core.imports import naming_extras
+from duet_core.imports import require_extras
 from duet_core.table_options import TableOptions
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Metadata, Precision
 from duet_export.parity.gate import Gate, GateReport, note_if_floorless, pass_gates
-from duet_export.parity.low_precision import ReducedGate, divide
+from duet_export.parity.low_precision import LowPrecisionGate, split_for_calibration
 
 if TYPE_CHECKING:
     from duet_core.training.checkpoint import Checkpoint
@@ -62,7 +62,7 @@ def verify_file(
 def _gate(
     metadata: Metadata, against: "Checkpoint | PathLike", data: Any, table: TableOptions | None
 ) -> Gate:
-    with naming_extras():
+    with require_extras():
         from duet_export.backends.pytorch import eager_model
         from duet_export.formats.checkpoints import as_checkpoint
         from duet_export.parity.exact import ExactGate
@@ -84,5 +84,5 @@ def _gate(
         real = read_windows(data, table, metadata, with_future=not exact)
     if exact:
         return ExactGate(checkpoint, real)
-    _, scored = divide(real, metadata)
-    return ReducedGate(eager_model(checkpoint), scored)
+    _, scored = split_for_calibration(real, metadata)
+    return LowPrecisionGate(eager_model(checkpoint), scored)

@@ -11,7 +11,7 @@ from duet_core.data.splits import Split
 from duet_core.errors import ConfigError, DataError
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
-from duet_core.training.dataset import describe
+from duet_core.training.dataset import schema_of
 from duet_core.training.outliers import note_far_values
 from tests.support import make_frame
 
@@ -101,7 +101,7 @@ def test_a_table_with_one_sensible_reading_gets_it_at_training_and_after(name):
     source, clean = PLAINLY[name]
     table = read(source)
     assert_same(table, clean)
-    assert_same(read(source, describe(table, Split(), None)), clean)
+    assert_same(read(source, schema_of(table, Split(), None)), clean)
 
 
 JITTER = pd.to_timedelta(np.random.default_rng(0).integers(-90, 90, 72), "s")
@@ -148,7 +148,7 @@ def test_a_doubt_names_its_flag_and_the_model_remembers_it_and_still_reads_a_cle
         read(source)
     assert "--fill" not in str(refusal.value)
     table = read(source, **options)
-    schema = describe(table, Split(), None)
+    schema = schema_of(table, Split(), None)
     assert schema.needs_format_2
     for one in (table, read(source, schema), read(csv(clean), schema), read(clean, schema)):
         assert_same(one, clean)
@@ -223,12 +223,12 @@ def test_a_working_week_of_any_days_goes_on_as_pandas_would(days):
     frame = make_frame(60).assign(date=times)
     table = read(csv(frame[:40]))
     assert (table.axis.frequency, table.axis.season) == (f"C({days})", len(days.split()))
-    short = read(frame[37:40], describe(table, Split(), None))
+    short = read(frame[37:40], schema_of(table, Split(), None))
     assert list(short.axis.times(short.ticks[-1] + np.arange(1, 21))) == list(times[40:])
 
 
 def test_a_daily_model_still_takes_absent_sundays_for_gaps():
-    schema = describe(read(DAILY), Split(), None)
+    schema = schema_of(read(DAILY), Split(), None)
     assert read(DAILY[DAILY.date.dt.day_of_week < 6], schema, fill=True).axis.frequency == "D"
 
 
@@ -255,7 +255,7 @@ def test_bins_start_at_their_label_and_only_an_unfinished_last_one_goes(minutes,
     times = pd.Timestamp("2023-01-01") + pd.to_timedelta(range(0, minutes, 15), "min")
     table = read(pd.DataFrame({"time": times, "x": range(len(times))})[::-1], resample=f"1h:{how}")
     assert (len(table.values), table.values[0, 0]) == (bins, first)
-    assert table.axis.describe(table.ticks[1]) == "2023-01-01 01:00:00"
+    assert table.axis.schema_of(table.ticks[1]) == "2023-01-01 01:00:00"
 
 
 def test_a_bin_with_no_event_sums_to_zero_and_has_no_mean(caplog):
@@ -286,7 +286,7 @@ def test_trailing_rows_are_filled_on_request_and_a_counter_is_kept_by_name():
     assert table.values[-1].tolist() == table.values[-2].tolist() == HOURLY.iloc[-1, 1:].tolist()
     counted = HOURLY.assign(n=range(72))
     kept = read(counted, columns=["n", "in"])
-    assert read(counted, describe(kept, Split(), None)).channels == ("n", "in")
+    assert read(counted, schema_of(kept, Split(), None)).channels == ("n", "in")
 
 
 def test_one_column_of_prices_keeps_every_row():

@@ -10,7 +10,7 @@ from duet_core.data.splits import Split
 from duet_core.errors import ConfigError, DataError
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
-from duet_core.training.dataset import describe, with_known
+from duet_core.training.dataset import with_known
 from duet_core.training.outliers import note_far_values
 from duet_export import Forecaster
 from tests.core.tables.test_declared import HOURLY, csv, read, spelled
@@ -32,7 +32,7 @@ def test_a_negative_offset_is_no_span_and_a_dash_before_the_clock_no_period():
 def test_days_with_offsets_keep_their_dates_for_a_model_with_a_calendar():
     days = make_frame(400, "D", start="2023-01-01", tz="America/New_York")
     table = read(csv(days))
-    schema = with_known(describe(table, Split(), None), table, calendar=True)
+    schema = with_known(schema_of(table, Split(), None), table, calendar=True)
     summer = read(csv(days[150:200]), schema)
     assert [time.date() for time in times(summer)] == list(days.date[150:200].dt.date)
 
@@ -60,7 +60,7 @@ def test_bins_of_several_hours_keep_their_length_when_the_clocks_change():
 
 
 def test_a_remembered_sum_makes_up_no_bins_for_a_coarser_table():
-    schema = describe(read(HOURLY, resample="1h:sum"), Split(), None)
+    schema = schema_of(read(HOURLY, resample="1h:sum"), Split(), None)
     with pytest.raises(DataError, match="this table is at D"):
         read(make_frame(30, "D", names=["in", "out"]), schema)
 

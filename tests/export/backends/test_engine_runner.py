@@ -43,7 +43,7 @@ def test_every_graph_is_captured_at_load_and_a_batch_takes_the_smallest(load, tr
     model = load(lambda inputs: sizes.append(len(inputs["history"])) or plain(inputs))
     assert sizes == [8, 6, 4, 3, 2, 1, 4]  # a run before each capture, then the self-test
     driver.failing = "cuStreamBeginCapture"
-    model.forecast({"history": histories(trained.checkpoint, 21)})
+    model.run({"history": histories(trained.checkpoint, 21)})
     assert sizes[7:] == [8, 8, 6]
     assert model.runner.device_seconds(20) == pytest.approx(3 * 0.002)
     assert len(batch_sizes(1, 65_536)) == 32

@@ -13,7 +13,7 @@ from duet_export import (
     export_onnx,
     verify,
 )
-from duet_export.parity.low_precision import divide
+from duet_export.parity.low_precision import split_for_calibration
 from duet_export.workflows import latency
 from tests.support import (
     TINY,
@@ -79,7 +79,7 @@ def test_the_gate_enforces_both_limits_and_the_file_records_them(trained, tmp_pa
 def test_scoring_never_uses_a_calibration_window(trained, tmp_path):
     export_onnx(trained.pt, tmp_path / "m.onnx", precision="int8")
     metadata = metadata_of(tmp_path / "m.onnx")
-    calibration, scored = divide(trained.checkpoint.validation, metadata)
+    calibration, scored = split_for_calibration(trained.checkpoint.validation, metadata)
     assert len(scored) >= 256
     assert calibration.starts.max() < scored.starts.min()
 
