@@ -20,7 +20,6 @@ from benchmarks import results
 from duet_core import Checkpoint, train
 from duet_core.config import AUTHORS_DEFAULTS, read_settings
 from duet_core.model.duet import Overrides
-from duet_core.model.eager import scaled_inputs
 from duet_core.model.mask import sample_mask
 from duet_core.tables import read_table, windows_in
 from duet_export import Forecaster, evaluate, export_onnx
@@ -39,7 +38,7 @@ def sampled_mse(checkpoint: Checkpoint, path: Path) -> float:
     torch.manual_seed(0)
     total = 0.0
     for batch in windows.batches():
-        history = scaled_inputs(model, scaler, batch.inputs())["history"]
+        history = torch.from_numpy(scaler.scale(batch.history()))
         forecast = model(
             history, given=Overrides(mask=sample_mask(model.mask(history.mT)))
         ).forecast

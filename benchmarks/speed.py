@@ -21,18 +21,17 @@ from benchmarks import results
 from benchmarks.shapes import SHAPES, flops, make_checkpoint
 from duet_core.devices import available_threads
 from duet_core.model.devices import torch_device, without_tf32
+from duet_core.model.eager import RawDuet
 from duet_core.training.checkpoint import Checkpoint
 from duet_export import BackendError, Forecaster, build_engine, export_onnx
 from duet_export.backends.gpu.cuda_runner import CudaRunner
 from duet_export.backends.literal import cuda_seconds, literal_model
 from duet_export.backends.pytorch import eager_model
-from duet_export.backends.pytorch_cuda import TorchProgram, folded_model
+from duet_export.backends.pytorch_cuda import TorchProgram, captured_model
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
 from duet_export.backends.sessions import cpu_session
 from duet_export.formats.signature import Signature
 from duet_export.graph.builder import Builder
-from duet_export.graph.folding import fold
-from duet_export.graph.module import FoldedDuet
 from duet_export.reference.describe import describe
 from duet_export.runtime.forecaster import loaded_model
 from duet_export.workflows.latency import Timer, measure, wall_clock
@@ -78,9 +77,9 @@ def compiled_runner(checkpoint: Checkpoint, device: str) -> Any:
 
 
 def compiled_cuda_graph(checkpoint: Checkpoint, device: str, batches: list[int]) -> LoadedModel:
-    """The folded module through torch.compile, captured at these batch sizes."""
+    """The eager model through torch.compile, captured at these batch sizes."""
     metadata = describe(checkpoint)
-    module = FoldedDuet(fold(checkpoint), metadata)
+    module = RawDuet(checkpoint.module().requires_grad_(False), checkpoint.scaler)
     module.compile(dynamic=False)
     runner = CudaRunner(TorchProgram(module), device, metadata.signature, batches)
     return LoadedModel(runner, metadata, device)
@@ -112,7 +111,7 @@ def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) 
     if device == "cpu":
         makers["our eager"] = partial(eager_model, checkpoint)
         return makers | {precision: partial(onnx, precision) for precision in ("fp32", "int8")}
-    makers["cuda graph"] = partial(folded_model, checkpoint, device)
+    makers["cuda graph"] = partial(captured_model, checkpoint, device)
     makers["cuda graph, compiled"] = partial(
         compiled_cuda_graph, checkpoint, device, batches_for(checkpoint)
     )

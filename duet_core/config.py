@@ -73,6 +73,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def bins(self) -> int:
+        """The number of frequencies in a window's spectrum."""
         return self.lookback // 2 + 1
 
     @property
@@ -84,6 +85,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
 
 class TrainConfig(Struct, frozen=True, kw_only=True):
+    """The settings of training, which leave the model's function alone."""
+
     loss: Literal["huber", "mae", "mse"]
     learning_rate: Annotated[float, Meta(gt=0, le=1e6)]
     schedule: Literal["type1", "type3", "constant"]
@@ -185,12 +188,13 @@ Settings = Mapping[str, Any] | PathLike
 
 
 def spelled(name: str) -> str:
-    """Our name for a setting, with the authors' beside it."""
+    """Return our name for a setting, with the authors' name beside it."""
     theirs = [alias for alias, ours in _ALIASES.items() if ours == name]
     return f"{name} ({theirs[0]})" if theirs else name
 
 
 def read_json_object(path: PathLike) -> dict[str, Any]:
+    """Read a file that holds one JSON object."""
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         return msgspec.json.decode(text, type=dict[str, Any])
@@ -199,7 +203,7 @@ def read_json_object(path: PathLike) -> dict[str, Any]:
 
 
 def read_settings(source: Settings | None) -> dict[str, Any]:
-    """Settings from a mapping or a JSON file, under our names."""
+    """Read settings from a mapping or a JSON file, and give them our names."""
     if source is None:
         return {}
     given = dict(source) if isinstance(source, Mapping) else read_json_object(source)
@@ -251,7 +255,7 @@ def resolve(
 def suited_to_size(
     training: int, validation: int, horizon: int, known_columns: bool
 ) -> dict[str, Any]:
-    """The default recipe's settings that depend on how many windows there are."""
+    """Return the default recipe's settings that depend on how many windows there are."""
     suited = {
         # A short table would otherwise get too few steps before the rate decays.
         "batch_size": 32 if training >= 4096 else 16 if training >= 1024 else 8,
@@ -264,10 +268,12 @@ def suited_to_size(
 
 
 def as_settings(*configs: ModelConfig | TrainConfig) -> dict[str, Any]:
+    """Flatten configs into one mapping of settings."""
     return {k: v for config in configs for k, v in msgspec.structs.asdict(config).items()}
 
 
 def with_threshold(config: ModelConfig, threshold: float) -> ModelConfig:
+    """Return the config with another threshold for the channel mask."""
     if not 0 < threshold < 0.99:
         raise ConfigError(f"the threshold must lie strictly between 0 and 0.99, got {threshold}")
     return msgspec.structs.replace(config, threshold=float(threshold))

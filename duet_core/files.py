@@ -70,7 +70,7 @@ def _new_file(temporary: Path, path: PathLike) -> Iterator[BinaryIO]:
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[BinaryIO]:
-    """For content that is too large to hold at once."""
+    """Yield a file to stream into. It replaces `path` only if the block succeeds."""
     with _replacing(path) as temporary, _new_file(temporary, path) as file:
         yield file
 
@@ -85,5 +85,6 @@ def staged(path: PathLike, content: bytes | memoryview) -> Iterator[Path]:
 
 
 def write_whole(path: PathLike, content: bytes | memoryview) -> None:
+    """Write a file whole, or leave the old one untouched."""
     with writing(path) as file:
         file.write(content)

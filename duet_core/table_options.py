@@ -1,4 +1,4 @@
-"""How to read a table."""
+"""The options for reading a table, which are the command line's table flags."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,11 +63,13 @@ class TableOptions:
 
     @property
     def missing_texts(self) -> tuple[str, ...]:
+        """The values of `missing`, each as text."""
         given = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
         return tuple(str(value).strip() for value in (() if given is None else given))
 
 
 def checked(options: object) -> TableOptions:
+    """Return the options, or the defaults for None, and refuse anything else."""
     if options is None or isinstance(options, TableOptions):
         return options or TableOptions()
     raise ConfigError(f"table must be a duet_core.TableOptions, got {type(options).__name__}")

@@ -18,8 +18,8 @@ from duet_core.data.features import Feature, cardinalities
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
-from duet_core.model import eager
 from duet_core.model.duet import Duet
+from duet_core.model.eager import RawDuet
 from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats import checksum
@@ -104,11 +104,12 @@ def histories(checkpoint, count, seed=5):
 
 
 def forecast(module, scaler, history, **more):
-    return eager.forecast(module, scaler, {"history": history} | more).point
+    return RawDuet(module, scaler).forecast({"history": history} | more).point
 
 
 def scaled_input(module, scaler, history):
-    return eager.scaled_inputs(module, scaler, {"history": history})["history"]
+    dtype = module.head.weight.dtype if module.literal else torch.float64
+    return torch.from_numpy(scaler.scale(history)).to(dtype)
 
 
 def as_model(function, checkpoint):

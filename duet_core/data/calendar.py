@@ -24,7 +24,7 @@ _RANGES = {
 
 
 def named_zone(name: str) -> tzinfo:
-    """A name such as Europe/Berlin, or a fixed offset such as UTC+01:00."""
+    """Return the time zone with a name such as Europe/Berlin, or an offset such as UTC+01:00."""
     try:
         if name.startswith(("UTC+", "UTC-")):
             return datetime.strptime(name, "UTC%z").tzinfo or UTC
@@ -34,6 +34,8 @@ def named_zone(name: str) -> tzinfo:
 
 
 def calendar_value(name: str, times: Wall) -> Integers:
+    """Return the minute, hour, weekday, day or month of each time."""
+
     def count(unit: str) -> Integers:
         return times.astype(f"datetime64[{unit}]").astype(np.int64)
 
@@ -50,13 +52,13 @@ def calendar_value(name: str, times: Wall) -> Integers:
 
 
 def calendar_values(features: Sequence[Feature], times: Wall) -> Floats:
-    """`[*times.shape, calendar features]`"""
+    """Return the calendar's covariates at these times, `[*times.shape, calendar features]`."""
     names = [feature.name for feature in features if feature.kind == "calendar"]
     return np.stack([calendar_value(name, times) for name in names], -1).astype(np.float32)
 
 
 def supported(times: Wall) -> list[Feature]:
-    """Each cycle that these training times step through, and repeat often enough to learn."""
+    """Return each cycle that these training times step through and repeat often enough to learn."""
     distinct = np.unique(times)
     if len(distinct) < 2:
         return []

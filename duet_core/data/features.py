@@ -1,4 +1,4 @@
-"""Values that are known ahead: a table's own columns, and the calendar."""
+"""Covariates, which the manual calls values known ahead: a table's own columns and the calendar."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -29,16 +29,17 @@ class Feature(Struct, frozen=True):
 
 
 def from_columns(features: Sequence[Feature]) -> list[Feature]:
-    """Those that a table must bring. They come before the calendar's."""
+    """Return the covariates that a table must bring. They come before the calendar's."""
     return [feature for feature in features if feature.kind != "calendar"]
 
 
 def cardinalities(features: Sequence[Feature]) -> tuple[int, ...]:
+    """Return how many categories each covariate has, which is 0 for a number."""
     return tuple(len(feature.categories) for feature in features)
 
 
 def invalid(known: Floats, features: Sequence[Feature]) -> Booleans:
-    """Which raw cells, `[..., features]`, are not finite or name no category."""
+    """Mark the raw cells, `[..., features]`, that are not finite or name no category."""
     levels = np.array(cardinalities(features))
     index = known - np.array([feature.mean for feature in features])
     is_category = (index == np.round(index)) & (index >= 0) & (index < levels)

@@ -43,6 +43,7 @@ class Intervals(Struct, frozen=True, kw_only=True):
     quantiles: bytes  # little-endian float32 [levels, horizon, channels]; NaN where there is none
 
     def check(self, level: float) -> None:
+        """Refuse a level that is out of range, or that validation was too short to calibrate."""
         if not 1 <= level <= LEVELS[-1]:
             raise ConfigError(f"a level is a percentage from 1 to {LEVELS[-1]}, got {level:g}")
         if level > max(self.levels, default=0):
@@ -53,7 +54,7 @@ class Intervals(Struct, frozen=True, kw_only=True):
             )
 
     def quantile(self, level: float, channels: int) -> Floats:
-        """`[horizon, channels]`, interpolated between the stored levels."""
+        """Return the residuals' quantile, `[horizon, channels]`, between the stored levels."""
         self.check(level)
         table = np.frombuffer(self.quantiles, "<f4").reshape(len(self.levels), -1, channels)
         above = int(np.searchsorted(self.levels, level))

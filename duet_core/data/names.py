@@ -11,21 +11,21 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def clean_name(name: object) -> str:
-    """A name without padding, or the apostrophe that keeps it from being a formula."""
+    """Strip a name's padding, and any apostrophe that keeps it from being a formula."""
     text = unicodedata.normalize("NFC", str(name)).strip(" \t\r\n\xa0\ufeff\u200b")
     return text[1:] if text[:1] == "'" and text[1:].startswith(FORMULA_STARTS) else text
 
 
 @lru_cache(maxsize=2**15)
 def match_key(name: Hashable) -> str:
-    """The form under which two spellings of a name are the same."""
+    """Return the form under which two spellings of a name are equal."""
     return " ".join(
         unicodedata.normalize("NFKC", clean_name(name)).casefold().replace("_", " ").split()
     )
 
 
 def locate(wanted: Sequence[str], present: Sequence[str], what: str = "column") -> list[int]:
-    """Where each wanted name stands in `present`. An exact spelling wins over a loose one."""
+    """Find each wanted name in `present`. An exact spelling wins over one that only matches."""
     wanted = [wanted] if isinstance(wanted, str) else wanted
     if not wanted:
         return []

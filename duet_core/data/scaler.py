@@ -7,11 +7,12 @@ import numpy as np
 
 from duet_core.data.arrays import Floats
 from duet_core.data.features import Feature
-from duet_core.data.tensors import HISTORY, KNOWN, Tensors
 
 
 @dataclass(frozen=True)
 class Scaler:
+    """Each channel's mean and standard deviation in the training part."""
+
     mean: Floats
     std: Floats
     known: "Scaler | None" = None  # of the values that are known ahead
@@ -26,22 +27,20 @@ class Scaler:
 
     @classmethod
     def identity(cls, channels: int) -> "Scaler":
+        """Return the scaler that changes nothing."""
         return cls(np.zeros(channels), np.ones(channels))
 
     def with_known(self, features: Sequence[Feature]) -> "Scaler":
+        """Return this scaler together with that of the covariates."""
         if not features:
             return self
         mean, std = np.array([(feature.mean, feature.std) for feature in features], np.float64).T
         return Scaler(self.mean, self.std, Scaler(mean, std))
 
-    def scale_inputs(self, inputs: Tensors) -> dict[str, Floats]:
-        scaled = {HISTORY: self.scale(inputs[HISTORY])}
-        if self.known is not None:
-            scaled[KNOWN] = self.known.scale(inputs[KNOWN])
-        return scaled
-
     def scale(self, raw: Floats) -> Floats:
+        """Convert raw values to scaled units."""
         return (raw - self.mean) / self.std
 
     def unscale(self, scaled: Floats) -> Floats:
+        """Convert scaled values to raw units."""
         return scaled * self.std + self.mean

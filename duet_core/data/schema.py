@@ -10,7 +10,7 @@ from duet_core.data.splits import Split
 
 
 class SavedReadOptions(Struct, frozen=True, kw_only=True):
-    """What was declared about the table at training. Each is the flag of the same name."""
+    """How the table was read in training. Each field is the flag of the same name."""
 
     missing: tuple[str, ...] = ()
     time_format: str | None = None
@@ -21,6 +21,8 @@ class SavedReadOptions(Struct, frozen=True, kw_only=True):
 
 
 class Schema(Struct, frozen=True, kw_only=True):
+    """The layout of a model's table, and which of its rows the model has seen."""
+
     channels: tuple[str, ...]
     named: bool = True  # False: the names are made up, and columns are taken in order
     frequency: str | None = None
@@ -42,6 +44,7 @@ class Schema(Struct, frozen=True, kw_only=True):
 
     @property
     def ids(self) -> tuple[str, ...]:
+        """The names of the columns that tell a panel's entities apart."""
         return self.id_columns or ((self.id_column,) if self.id_column else ())
 
     @property
@@ -56,6 +59,7 @@ class Schema(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def unnamed(cls, channels: int) -> "Schema":
+        """Return the schema of a model whose channels have no names."""
         return cls(channels=tuple(f"channel_{index}" for index in range(channels)), named=False)
 
 

@@ -22,6 +22,8 @@ class Places(Protocol):
 
 @dataclass(frozen=True)
 class Windows:
+    """A set of windows, each a history of `lookback` rows and a future of `horizon` rows."""
+
     values: Floats  # [rows, channels]
     starts: Integers  # the row at which each window's history begins
     lookback: int
@@ -52,18 +54,21 @@ class Windows:
         return self._take(self.known, 0, self.lookback + self.horizon)
 
     def history(self) -> Float32:
+        """Return each window's history, as a model takes it."""
         return np.ascontiguousarray(self.past(), np.float32)
 
     def inputs(self) -> dict[str, Float32]:
-        """What a model takes to forecast these windows."""
+        """Return the named tensors that a model takes to forecast these windows."""
         return as_tensors(self.past(), self.covariates())
 
     def history_observed(self) -> Booleans | None:
+        """Mark the history's cells that were not filled in, if any cell was."""
         if self.observed is None:
             return None
         return np.asarray(self.observed[self.starts[:, None] + np.arange(self.lookback)])
 
     def future(self) -> Floats:
+        """Return the rows that follow each history."""
         return self._take(self.values, self.lookback, self.horizon)
 
     def outcomes(self) -> Floats:
@@ -84,7 +89,7 @@ class Windows:
         return self[np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))]
 
     def exactly(self, count: int) -> "Windows":
-        """A batch to time: so many of the windows, with repeats if there are too few."""
+        """Return exactly `count` windows for timing, with repeats if there are too few."""
         return replace(self, starts=np.resize(self.spread_out(count).starts, count))
 
     def spread_out(self, count: int) -> "Windows":
@@ -95,7 +100,7 @@ class Windows:
 
     @property
     def batch_size(self) -> int:
-        """Sized so that memory does not grow with the table."""
+        """The number of windows in a batch, chosen so that memory stays bounded."""
         channels = self.values.shape[1]
         per_window = channels * (self.lookback + self.horizon + channels)
         return int(min(max(_BATCH_VALUES // per_window, 1), 512))
@@ -105,6 +110,7 @@ class Windows:
         return (slice(at, at + self.batch_size) for at in range(0, len(self), self.batch_size))
 
     def batches(self) -> Iterator["Windows"]:
+        """Yield the windows in batches that are small enough to copy."""
         return (self[span] for span in self.spans())
 
     def entities(self) -> Integers:
@@ -112,6 +118,7 @@ class Windows:
         return np.zeros(len(self), np.int64) if self.entity is None else self.entity[self.starts]
 
     def rows_used(self) -> Booleans:
+        """Mark the rows that lie in at least one window."""
         edges = np.zeros(len(self.values) + 1, np.int64)
         np.add.at(edges, self.starts, 1)
         np.add.at(edges, self.starts + self.lookback + self.horizon, -1)
@@ -133,6 +140,6 @@ class Windows:
 
 
 def touching(rows: Booleans, starts: Integers, length: int) -> Booleans:
-    """Which windows hold one of these rows."""
+    """Mark the windows that hold at least one of these rows."""
     before = np.concatenate([[0], np.cumsum(rows)])
     return np.asarray(before[starts + length] > before[starts])

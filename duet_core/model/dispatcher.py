@@ -6,6 +6,8 @@ from torch import Tensor
 
 
 class SparseDispatcher:
+    """Sends rows to the experts that their gates chose, and gathers the results."""
+
     def __init__(self, gates: Tensor) -> None:
         self._gates = gates
         routed = (column.nonzero()[:, 0] for column in gates.T)
@@ -13,6 +15,7 @@ class SparseDispatcher:
         self._rows = {expert: rows for expert, rows in enumerate(routed) if len(rows)}
 
     def dispatch(self, inputs: Tensor) -> dict[int, Tensor]:
+        """Return each busy expert's rows."""
         return {expert: inputs.index_select(0, rows) for expert, rows in self._rows.items()}
 
     def combine(self, outputs: Mapping[int, Tensor]) -> Tensor:

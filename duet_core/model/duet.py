@@ -25,12 +25,14 @@ class Overrides(NamedTuple):
 
 
 class Output(NamedTuple):
+    """The model's forecast, and the decisions that led to it."""
+
     forecast: Tensor  # [batch, horizon, channels]
     routing: Routing
     keep_probability: Tensor | None  # None with one channel, or when the mask was given
 
 
-_NONE = Overrides()
+NO_OVERRIDES = Overrides()
 
 
 class Duet(nn.Module):
@@ -55,8 +57,9 @@ class Duet(nn.Module):
         self.known = Known(config) if config.known_levels else None
 
     def forward(
-        self, history: Tensor, known: Tensor | None = None, *, given: Overrides = _NONE
+        self, history: Tensor, known: Tensor | None = None, *, given: Overrides = NO_OVERRIDES
     ) -> Output:
+        """Forecast a scaled history, with the scaled covariates if the model has any."""
         config = self.config
         as_given = history.mT.contiguous()  # [batch, channels, lookback]
         series = as_given.to(self.head.weight.dtype)

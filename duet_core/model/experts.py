@@ -1,7 +1,7 @@
 """Linear experts over a trend and seasonal decomposition."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ def moving_average(series: Tensor, window: int) -> Tensor:
     return nn.functional.avg_pool1d(padded, window, stride=1)
 
 
-@lru_cache(maxsize=8)
+@cache  # never evicted, as a CUDA graph may hold its address
 @torch.inference_mode(False)  # it outlives the call, and training may use it next
 def _averaging_matrix(steps: int, window: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     identity = torch.eye(steps, dtype=torch.float64)[None]
@@ -32,6 +32,8 @@ def _averaging_matrix(steps: int, window: int, dtype: torch.dtype, device: torch
 
 
 class Expert(nn.Module):
+    """One linear map of the trend and one of the rest, which add up to a token."""
+
     def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
         self.seasonal = Linear(config.lookback, config.width, literal)
@@ -40,6 +42,7 @@ class Expert(nn.Module):
         nn.init.constant_(self.trend.weight, 1 / config.lookback)
 
     def forward(self, series: Tensor, trend: Tensor) -> Tensor:
+        """Return the token of a series whose moving average is `trend`."""
         token: Tensor = self.seasonal(series - trend) + self.trend(trend)
         return token
 
@@ -54,6 +57,7 @@ class Experts(nn.ModuleList):
         self.small = config.lookback * config.experts * config.width <= _SMALL
 
     def forward(self, series: Tensor, gates: Tensor) -> Tensor:
+        """Return the experts' tokens, mixed by the gates."""
         steps = series.shape[-1]
         if self.literal or steps > _LONGEST_MATRIX:
             trend = moving_average(series, self.window)

@@ -8,6 +8,7 @@ _LARGE_PRODUCT = 2**25  # multiply-adds
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Apply a dense layer with whichever kernel is faster at this size."""
     if (
         not rows.is_cpu
         or rows.dtype != torch.float32
@@ -21,22 +22,28 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class Linear(nn.Linear):
+    """A dense layer that trains faster on large batches."""
+
     def __init__(self, inputs: int, outputs: int, literal: bool) -> None:
         super().__init__(inputs, outputs)
         self.literal = literal
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer."""
         if self.literal or not self.training:
             return super().forward(input)
         return linear(input, self.weight, self.bias)
 
 
 class Dropout(nn.Dropout):
+    """Dropout with a faster random generator on the CPU."""
+
     def __init__(self, rate: float, literal: bool) -> None:
         super().__init__(rate)
         self.literal = literal
 
     def forward(self, input: Tensor) -> Tensor:
+        """Drop values at random while training."""
         if self.literal or not (self.training and self.p and input.is_cpu):
             return super().forward(input)
         # PyTorch's CPU generator is slow, so it only seeds NumPy's. Each 64-bit draw then decides

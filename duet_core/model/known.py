@@ -1,8 +1,8 @@
-"""Values that are known ahead, around an unchanged DUET.
+"""Covariates, which are values known ahead, around an unchanged DUET.
 
-Each step's known values give every channel a shift and a factor. They are taken out of the history,
+Each step's covariates give every channel a shift and a factor. They are taken out of the history,
 and put back on the forecast, which a small network then corrects step by step. A step's forecast
-reads no later step's known values. Series here are in units of their window's own spread.
+reads no later step's covariates. Series here are in units of their window's own spread.
 """
 
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from duet_core.model.revin import Moments
 
 
 class Effects(NamedTuple):
+    """What the covariates do to each channel at each step."""
+
     hidden: Tensor  # [batch, steps, width]
     shift: Tensor  # [batch, channels, steps], as are the next two
     raw_log_scale: Tensor  # the factor before it is bounded
@@ -25,7 +27,7 @@ class Effects(NamedTuple):
 
 
 class Known(nn.Module):
-    """Starts as no change at all: its last layers are zero."""
+    """The covariates' networks. Their last layers start at zero, and so change nothing."""
 
     selector: Tensor
     positions: Tensor
@@ -58,7 +60,7 @@ class Known(nn.Module):
         self.correction = _zero(nn.Linear(width, 1))
 
     def effects(self, known: Tensor) -> Effects:
-        """`known` is scaled: numbers are standardised, and categories are positions."""
+        """Compute the effects of scaled covariates, in which a category is its position."""
         hot = (known @ self.selector == self.positions).to(known.dtype)
         first = self.numbers(known * self.is_number) + self.categories(hot)
         hidden = self.mix(first.relu()).relu()
@@ -69,13 +71,14 @@ class Known(nn.Module):
         )
 
     def remove(self, series: Tensor, effects: Effects) -> Tensor:
+        """Take the covariates' effects out of a history."""
         past = slice(self.config.lookback)
         return (series - effects.shift[..., past]) / effects.factor[..., past]
 
     def restore(
         self, forecast: Tensor, effects: Effects, window: Moments, series: Tensor, adjusted: Tensor
     ) -> Tensor:
-        """`series` is the history, and `adjusted` what `remove` made of it."""
+        """Put the effects on a forecast, and correct it. `adjusted` is `remove`'s result."""
         lookback = self.config.lookback
         shift, raw_log_scale, factor = (one[..., lookback:] for one in effects[1:4])
         base = torch.addcmul(shift, forecast, factor)

@@ -27,6 +27,8 @@ def gram_distances(projected: Tensor) -> Tensor:
 
 
 class ChannelMask(nn.Module):
+    """Decides which channels attend to which, by how alike their spectra are."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.metric = nn.Parameter(torch.randn(config.bins, config.bins))
@@ -41,6 +43,7 @@ class ChannelMask(nn.Module):
         return self.probability(distances, projected)
 
     def probability(self, distances: Tensor, projected: Tensor) -> Tensor:
+        """Turn squared distances into probabilities, relative to the nearest channel."""
         distances = distances + DISTANCE_EPSILON
         if not self.training:
             # Flags and one-hot columns share a spectrum. Without this, rounding would rank them.

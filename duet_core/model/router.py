@@ -10,6 +10,8 @@ from duet_core.model.constants import GATE_EPSILON
 
 
 class Routing(NamedTuple):
+    """The router's decision for each row."""
+
     gates: Tensor  # [rows, experts], zero outside the top k
     shares: Tensor  # the softmax that was ranked
     chosen: Tensor  # bool
@@ -31,6 +33,8 @@ def _squared_variation(values: Tensor) -> Tensor:
 
 
 class Router(nn.Module):
+    """Chooses the top k experts for each row, and their weights."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.top_k = config.top_k

@@ -12,6 +12,8 @@ from duet_core.model.kernels import Dropout, Linear
 
 
 class Attention(nn.Module):
+    """Attention across the channels, with scores that the mask may replace."""
+
     def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
         self.heads = config.heads
@@ -41,6 +43,8 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
+    """Attention and then a feed-forward block, each with a residual and a LayerNorm."""
+
     def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
         self.attention = Attention(config, literal)
@@ -52,6 +56,7 @@ class Layer(nn.Module):
         self.dropout = Dropout(config.dropout, literal)
 
     def forward(self, tokens: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        """Update the tokens. `scale` and `offset` apply the mask to the scores."""
         tokens = self.attention_norm(tokens + self.dropout(self.attention(tokens, scale, offset)))
         hidden = self.dropout(self.activation(self.expand(tokens)))
         mixed: Tensor = self.output_norm(tokens + self.dropout(self.contract(hidden)))
@@ -59,6 +64,8 @@ class Layer(nn.Module):
 
 
 class ChannelTransformer(nn.Module):
+    """Mixes the tokens of each window's channels."""
+
     def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
         self.heads = config.heads

@@ -27,7 +27,7 @@ class Naive:
 
 
 def naive_periods(table: Table, windows: Windows, season: int | None = None) -> dict[str, int]:
-    """Each baseline that every window has the rows for, and its period."""
+    """Return the name and season of each baseline that every window has the rows for."""
     if season is not None and season < 1:
         raise ConfigError(f"--season must be at least 1, got {season}")
     periods, own = {"last_value": 1}, table.axis.season

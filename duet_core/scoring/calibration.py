@@ -29,6 +29,7 @@ def _stored_levels(cells: int) -> tuple[int, ...]:
 
 
 def calibrate(predictor: Predictor, windows: Windows, scaler: Scaler) -> Intervals:
+    """Measure the quantiles of a predictor's residuals, from which its intervals follow."""
     horizon, channels = windows.horizon, len(scaler.std)
     most = max(_MAX_SCORES // (horizon * channels), 2 * windows_needed(LEVELS[-1]))
     windows = windows.spread_out(most)

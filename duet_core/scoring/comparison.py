@@ -5,7 +5,11 @@ import numpy as np
 from duet_core.data.arrays import Floats, Integers
 from duet_core.reports import Report
 from duet_core.scoring.scorer import Errors, Figure
-from duet_core.scoring.uncertainty import ratio_margin
+
+# The 97.5% point under a Bartlett kernel, as a polynomial in its share of the sample (Kiefer and
+# Vogelsang, 2005). The normal 1.96 would be too sure of itself on a few horizons of data.
+_CRITICAL = np.polynomial.Polynomial([1.96, 2.9694, 0.4160, -0.5324])
+_FEWEST_HORIZONS = 3
 
 
 class Change(Report, frozen=True):
@@ -41,3 +45,20 @@ class PairedErrors:
         change, margin = 100 * (new_mse / old_mse - 1), ratio_margin(new, old, self._horizon)
         interval = None if margin is None else [change - 100 * margin, change + 100 * margin]
         return Change(old_mse, new_mse, change, interval)
+
+
+def ratio_margin(new: Floats, old: Floats, horizon: int) -> float | None:
+    """Return half the 95% interval of `new.sum() / old.sum()`, or None with too few origins.
+
+    Each array holds one sum of errors for each forecast origin, in order of time. The variance is
+    Newey and West's, as in the Diebold-Mariano test.
+    """
+    origins = len(old)
+    if origins < _FEWEST_HORIZONS * max(horizon, 3) or not old.sum():
+        return None
+    bandwidth = min(max(3 * horizon, round(1.3 * np.sqrt(origins))), origins)
+    deviations = new - old * (new.sum() / old.sum())
+    # The Bartlett estimate is the mean square of all moving sums of that length.
+    running = np.cumsum(np.pad(deviations, bandwidth))
+    variance = np.square(running[bandwidth:] - running[:-bandwidth]).sum() / bandwidth
+    return float(_CRITICAL(bandwidth / origins) * np.sqrt(variance) / old.sum())

@@ -1,4 +1,4 @@
-"""Which times a model has seen, so that a score on them is never taken for a test."""
+"""Guards against leakage, so that no score on rows that a model has seen passes as a test."""
 
 import logging
 
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def with_seen_times(schema: Schema, table: Table, earlier: Schema | None) -> Schema:
-    """`schema`, with the ends of its parts. `earlier` is that of a model that is trained on."""
+    """Record where the parts end. `earlier` is the schema of a model that is fine-tuned."""
     if table.axis.frequency is None or (earlier and earlier.validation_end is None):
         return schema
 
@@ -31,6 +31,7 @@ def with_seen_times(schema: Schema, table: Table, earlier: Schema | None) -> Sch
 
 
 def note_seen_validation(table: Table, split: Split, earlier: Schema, whose: str) -> None:
+    """Warn if an earlier model was trained on rows that now serve for validation."""
     validation, end = table.ticks[table.rows_in(split, "validation")], earlier.training_end
     if end and table.axis.frequency and at_or_before(table, validation, end).any():
         log.warning(

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CompareRequest:
+    """The table, rows and channels on which the user wants two models compared."""
+
     data: Source
     table: TableOptions | None
     from_time: object
@@ -35,7 +37,7 @@ class CompareRequest:
 
 
 def shared_origins(old: Task, new: Task, request: CompareRequest) -> tuple[Selection, Selection]:
-    """Windows that start at the same times in the same entities, with OLD's channels."""
+    """Return each model's windows, at the same times and entities and on OLD's channels."""
     source = rereadable(request.data)
     first, second = (read_table(source(), request.table, one.schema) for one in (old, new))
     if (first.axis.frequency, first.ids is None) != (second.axis.frequency, second.ids is None):

@@ -1,4 +1,4 @@
-"""Which windows of a table to score."""
+"""Choosing the windows of a table that a backtest scores."""
 
 import logging
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Scope:
+    """The rows and channels that the user wants scored."""
+
     part: Part = "test"
     split: Shares | None = None
     rows: int | None = None
@@ -47,6 +49,8 @@ class Scope:
 
 @dataclass(frozen=True)
 class Selection:
+    """A table, and the windows and channels of it that are scored."""
+
     table: Table
     windows: Windows
     channels: list[int]
@@ -54,6 +58,7 @@ class Selection:
 
     @property
     def names(self) -> list[str]:
+        """The names of the scored channels."""
         return [self.table.channels[channel] for channel in self.channels]
 
     @property
@@ -68,6 +73,7 @@ class Selection:
 def select_windows(
     task: Task, data: Source, options: TableOptions | None, scope: Scope
 ) -> Selection:
+    """Read a table as the model reads it, and cut the windows that `scope` asks for."""
     schema, lookback, horizon, part = task.schema, task.lookback, task.horizon, scope.part
     split = schema.split.changed(scope.split, scope.rows)
     table = read_table(data, options, schema)
@@ -108,6 +114,7 @@ class Seen(Report, frozen=True):
 
 
 def count_seen(selection: Selection, schema: Schema) -> Seen | None:
+    """Count the scored windows that the model has seen, and warn of any. None if unknown."""
     table, windows = selection.table, selection.windows
     if schema.refit and selection.part != "all":
         log.warning(

@@ -9,7 +9,10 @@ from duet_core.table_options import TableOptions
 
 @dataclass(frozen=True)
 class ReadContext:
-    """A flag that is given must apply. A remembered one applies only to a file of that kind."""
+    """All that a reading knows: the flags that were given, and what the model remembers.
+
+    A flag that is given must apply. A remembered one applies only to a file of the same kind.
+    """
 
     given: TableOptions
     schema: Schema | None = None
@@ -17,11 +20,12 @@ class ReadContext:
 
     @cached_property
     def remembered(self) -> SavedReadOptions:
+        """How the model's table was read in training."""
         return (self.schema and self.schema.reading) or SavedReadOptions()
 
     @cached_property
     def options(self) -> TableOptions:
-        """With all that is remembered and does no harm to a clean file."""
+        """The given options, with every remembered one that cannot harm a clean file."""
         given, schema = self.given, self.schema
         if schema is None or not (schema.ignore_time or schema.timezone or schema.reading):
             return given
@@ -35,15 +39,18 @@ class ReadContext:
 
     @property
     def known(self) -> tuple[str, ...]:
+        """The names of the covariate columns."""
         if self.schema is None:
             return self.new_known
         return tuple(one.name for one in self.schema.known if one.kind != "calendar")
 
     @property
     def frequency(self) -> str | None:
+        """The frequency that the model was trained at, if there is a model with dates."""
         return self.schema.frequency if self.schema else None
 
     def to_remember(self) -> SavedReadOptions | None:
+        """Return what a model should remember of this reading, if anything."""
         given, earlier = self.given, self.remembered
         reading = SavedReadOptions(
             missing=self.options.missing_texts,

@@ -25,6 +25,7 @@ def _features(table: Table) -> tuple[Feature, ...]:
 
 
 def local_clock(table: Table, ticks: Integers, zone: str | None) -> Wall:
+    """Return these ticks as times on the local clock of `zone`."""
     if table.axis.frequency is None:
         raise DataError(
             "the calendar needs dates, and this table has none, or --ignore-time sets them aside"
@@ -43,7 +44,7 @@ def _with_calendar(table: Table, columns: Floats, ticks: Integers) -> Float32:
 
 
 def known_values(table: Table) -> Float32 | None:
-    """`[rows, features]`, if the model that it was read for has any."""
+    """Return the covariates of every row, `[rows, features]`, if the model has any."""
     if not _features(table):
         return None
     return _with_calendar(table, table.cells[:, len(table.channels) :], table.ticks)
@@ -52,7 +53,7 @@ def known_values(table: Table) -> Float32 | None:
 def known_ahead(
     table: Table, entities: Integers, lookback: int, steps: int, future: Source | None
 ) -> Float32 | None:
-    """`[entities, lookback + steps, features]` around the end of these entities' histories."""
+    """Return the covariates around each history's end, `[entities, lookback + steps, features]`."""
     if future is not None and not table.known:
         raise ConfigError("this model has no known columns, so it takes no --future")
     if not _features(table):

@@ -11,7 +11,7 @@ from duet_core.tables.values.numeric_times import as_integers
 
 
 def times_as_given(table: Table, times: "pd.Index[Any]") -> Any:
-    """Text has no type to keep, so times that were text come back as timestamps or numbers."""
+    """Convert times to the type of the table's time column. Text gives timestamps."""
     source = table.time_source
     if source is None or not table.typed or table.axis.unit == "row":
         return times

@@ -27,7 +27,11 @@ def read_table(
     schema: Schema | None = None,
     known: Sequence[str] = (),
 ) -> Table:
-    """With a model's `schema`, its columns are picked out by name. Without, `known` names some."""
+    """Read a source into a table.
+
+    With a model's `schema`, its columns are picked out by name. Without one, `known` names the
+    covariate columns.
+    """
     context = ReadContext(checked(options), schema, tuple(known))
     options = context.options
     rule = Rule.parse(options.resample) if options.resample else None

@@ -14,6 +14,7 @@ from duet_core.tables.values.numeric_times import compact_format
 
 
 def at_or_before(table: Table, ticks: Integers, time: str) -> Booleans:
+    """Mark the ticks that are no later than an ISO 8601 time."""
     times, limit = _comparable(table, ticks, time)
     return np.asarray(times <= limit)
 

@@ -150,6 +150,7 @@ def _unwrap(content: Any, path: PathLike) -> tuple[dict[str, Tensor], Mapping[st
 
 
 def our_key(key: str) -> str:
+    """Translate the name of one of the authors' weights into ours."""
     for pattern, replacement in _RENAMES:
         key = re.sub(pattern, replacement, key)
     return key

@@ -7,7 +7,6 @@ import warnings
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +24,9 @@ from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
 from duet_core.errors import ModelFileError, listing
 from duet_core.files import PathLike, write_whole
-from duet_core.model import eager
 from duet_core.model.constants import DISTANCE_FLOOR
 from duet_core.model.duet import Duet
+from duet_core.model.eager import RawDuet
 from duet_core.scoring.predictor import Predictor, TensorPredictor
 from duet_core.version import __version__
 
@@ -38,11 +37,15 @@ _KEPT_VALUES = 2**22
 
 
 class Epoch(msgspec.Struct, frozen=True):
+    """The losses of one finished epoch."""
+
     train_loss: float
     validation_loss: float
 
 
 class _Header(msgspec.Struct, kw_only=True):
+    """The part of a checkpoint that is stored as JSON."""
+
     model: ModelConfig
     training: TrainConfig
     schema: Schema
@@ -76,8 +79,8 @@ class Checkpoint:
 
     def predictor(self, device: torch.device | str = "cpu") -> Predictor:
         """Return a fresh copy of the model on `device`, as a predictor of raw arrays."""
-        run = partial(eager.forecast, self.module().to(device), self.scaler)
-        return TensorPredictor(self.config.lookback, run)
+        model = RawDuet(self.module().to(device), self.scaler)
+        return TensorPredictor(self.config.lookback, model.forecast)
 
     @property
     def kept_epoch(self) -> int:
@@ -91,14 +94,17 @@ class Checkpoint:
 
     @property
     def validation_loss(self) -> float | None:
+        """The validation loss of the kept epoch, if any epoch ran."""
         return self.epochs[self.kept_epoch - 1].validation_loss if self.epochs else None
 
     def at_threshold(self, threshold: float | None) -> "Checkpoint":
+        """Return the model with another threshold for its mask, if one is given."""
         if threshold is None:
             return self
         return replace(self, config=with_threshold(self.config, threshold))
 
     def save(self, path: PathLike) -> None:
+        """Write the checkpoint, whole or not at all."""
         header = _Header(
             model=self.config,
             training=self.training,
@@ -205,6 +211,7 @@ def _skeleton(config: ModelConfig, literal: bool = False) -> Duet:
 
 
 def check_weights(weights: dict[str, Tensor], config: ModelConfig) -> None:
+    """Refuse weights that do not fit the config, or are not finite."""
     # Before building anything, so that absurd sizes in a small file allocate nothing.
     if (count := sum(tensor.numel() for tensor in weights.values())) < config.parameters:
         raise ModelFileError(
@@ -219,6 +226,7 @@ def check_weights(weights: dict[str, Tensor], config: ModelConfig) -> None:
 
 
 def is_ours(content: object) -> bool:
+    """Tell whether a PyTorch file's content is one of our checkpoints."""
     return isinstance(content, dict) and content.get("format") == FORMAT
 
 

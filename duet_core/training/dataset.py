@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Schema:
-    """What to remember of a table. A model that is trained on keeps its known values."""
+    """Return what a model remembers of a table. A fine-tuned model keeps its covariates."""
     chosen = locate(targets, table.channels, "channel") if targets else None
     options, earlier = table.options, table.context.schema
     ids = () if table.entities is None else tuple(table.entities.keys)
@@ -44,7 +44,7 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
 
 
 def with_known(schema: Schema, table: Table, calendar: bool) -> Schema:
-    """`schema`, with the table's known columns standardised, and the calendar that it supports."""
+    """Add the covariates to `schema`: the table's columns, and the calendar that it supports."""
     training = table.rows_in(schema.split, "train")
     if not training.any():
         raise DataError(f"the table has only {table.steps} time steps, too few to train on")
@@ -104,7 +104,7 @@ def fit_scaler(table: Table, split: Split) -> Scaler:
 def training_windows(
     table: Table, lookback: int, horizon: int, split: Split
 ) -> tuple[Windows, Windows]:
-    """The training and validation windows, or how many rows they would need."""
+    """Return the training and validation windows, or say how many rows they would need."""
     train = windows_in(table, lookback, horizon, split, "train")
     validation = windows_in(table, lookback, horizon, split, "validation")
     if len(train) and len(validation):

@@ -101,7 +101,7 @@ def _with_variations(windows: Windows, mean: Floats) -> Windows:
 
 
 def init_student(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
-    """A student with these settings. It starts with what it can use of the teacher's weights."""
+    """Return an untrained student with these settings and whatever weights of the teacher fit."""
     kept = {"loss": teacher.training.loss, "scale": teacher.training.scale}
     config, training = resolve(
         RECIPES["default"] | as_settings(teacher.config) | kept | _SETTINGS | settings

@@ -26,13 +26,13 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def training_on(device: torch.device) -> Iterator[None]:
-    """Spares the caller's random generators."""
+    """Turn TF32 off, and give the caller's random generators back afterwards."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []), without_tf32():
         yield
 
 
 def scaled(windows: Windows, scaler: Scaler) -> Windows:
-    """Through float32 first, as every forecast's input will come."""
+    """Return the windows in scaled units, rounded to float32 first as a forecast's input is."""
     own = replace(windows, places=None).compact()
     with np.errstate(over="ignore"):
         values = scaler.scale(own.values.astype(np.float32)).astype(np.float32, order="C")
@@ -42,6 +42,7 @@ def scaled(windows: Windows, scaler: Scaler) -> Windows:
 
 
 def with_intervals(checkpoint: Checkpoint, validation: Windows, device: torch.device) -> Checkpoint:
+    """Return the checkpoint with intervals that are calibrated on these windows."""
     with without_tf32():
         intervals = calibrate(checkpoint.predictor(device), validation, checkpoint.scaler)
     return replace(checkpoint, intervals=intervals)
@@ -54,7 +55,7 @@ def fit(
     progress: bool,
     deadline: float = math.inf,
 ) -> Checkpoint:
-    """The best epoch. It has intervals only if it was saved, as they take time to measure."""
+    """Train, and return the best epoch. Intervals take time, so only a saved one has them."""
     best, config = start.checkpoint, start.checkpoint.training
     parts = [scaled(windows, best.scaler) for windows in (start.training, start.validation)]
     training, validation = parts
@@ -100,5 +101,6 @@ def _fingerprint(parts: list[Windows]) -> int:
 
 
 def epochs_since_best(epochs: list[Epoch]) -> int:
+    """Count the epochs after the one with the lowest validation loss."""
     losses = [epoch.validation_loss for epoch in epochs]
     return len(losses) - 1 - losses.index(min(losses))

@@ -17,7 +17,7 @@ _MOST_NOTES = 5
 
 
 def note_far_values(table: Table, split: Split) -> None:
-    """Looks at the rows that training uses."""
+    """Warn of any value in the training or validation part that may be a sentinel."""
     rows = np.flatnonzero(table.rows_in(split, "train") | table.rows_in(split, "validation"))
     found, cells = [], table.measured[rows]
     categories = {feature.name for feature in table.known if feature.kind == "category"}

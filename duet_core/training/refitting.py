@@ -20,11 +20,13 @@ log = logging.getLogger(__name__)
 
 
 def before_refit(output: PathLike) -> Path:
+    """Return the path at which the model from before a refit is kept."""
     path = Path(output)
     return path.with_name(f"{path.stem}.before-refit{path.suffix}")
 
 
 def keep_before_refit(chosen: Checkpoint, output: PathLike | None) -> None:
+    """Save the model from before a refit beside the output."""
     if output is not None:
         chosen.save(before_refit(output))
         log.info("kept %s, which is the model to score and compare", before_refit(output))
@@ -44,7 +46,7 @@ def as_refitted(
 def refit(
     start: RunSetup, epochs: int, device: torch.device, progress: bool, deadline: float = math.inf
 ) -> dict[str, torch.Tensor]:
-    """The weights after so many epochs from `start`, with nothing held out to stop them."""
+    """Train for so many epochs with nothing held out to stop them, and return the weights."""
     untrained = start.checkpoint
     batches = Batches(scaled(start.training, untrained.scaler), device)
     config = replace_fields(untrained.training, epochs=epochs)

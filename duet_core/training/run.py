@@ -99,6 +99,7 @@ def train(
 
 
 def check_outputs(output: PathLike | None, refit: bool, *inputs: object) -> None:
+    """Fail now if the output, or its copy from before a refit, cannot be written."""
     if output is not None:
         for path in (output, before_refit(output)) if refit else (output,):
             check_writable(path, *inputs)
@@ -111,7 +112,7 @@ def checked_settings(
     earlier: Checkpoint | None,
     resume: bool = False,
 ) -> dict[str, Any]:
-    """With those of an earlier run. Bad ones are refused here, before the table is read."""
+    """Add an earlier run's settings, and refuse bad ones before the table is read."""
     given = (inherit(earlier, given, resume) if earlier else {}) | given
     _, training = resolve({"channels": 1} | given, recipe)
     if training.mixed_precision and device.type != "cuda":

@@ -38,6 +38,8 @@ _FREE_TO_RESUME = {"epochs", "patience"}
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
+    """The arguments of `train` and `tune` that choose the data."""
+
     split: Shares | None = None
     rows: int | None = None
     target: Sequence[str] | None = None
@@ -47,6 +49,7 @@ class DataOptions:
 
     @property
     def known_names(self) -> tuple[str, ...]:
+        """The names of the covariate columns."""
         return (self.known,) if isinstance(self.known, str) else tuple(self.known or ())
 
 
@@ -63,7 +66,7 @@ class Dataset:
     def read(
         cls, data: Source, options: DataOptions, earlier: Checkpoint | None, split: Split
     ) -> "Dataset":
-        """`split` is the one to use where the options name none."""
+        """Read a table for training. `split` applies where the options name none."""
         before = earlier.schema if earlier else None
         if before is not None:
             _check_same_known(before, options)
@@ -139,6 +142,7 @@ class RunSetup:
 
 
 def prepare(dataset: Dataset, given: dict[str, Any], recipe: str) -> RunSetup:
+    """Resolve the settings, cut the windows, and make the untrained checkpoint."""
     table, earlier, settings = dataset.table, dataset.earlier, dataset.settings(given)
     config, training_config = resolve(settings, recipe)
     training, validation = dataset.windows(config.lookback, config.horizon)

@@ -34,6 +34,7 @@ TASK_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def scheduled_rate(config: TrainConfig, finished_epochs: int) -> float:
+    """Return the learning rate after so many epochs, apart from any warm-up."""
     if config.schedule == "type1":
         return config.learning_rate * 0.5 ** max(finished_epochs - 1, 0)
     if config.schedule == "type3":
@@ -73,6 +74,7 @@ class Trainer:
         self.steps_per_epoch = math.ceil(len(batches.windows) / config.batch_size)
 
     def state(self) -> dict[str, Any]:
+        """Return a copy of all that a resumed run needs."""
         return {
             "model": on_cpu(self.model.state_dict()),
             "averaged": on_cpu(self.averaged.state_dict()),
@@ -80,6 +82,7 @@ class Trainer:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Continue from a saved `state`."""
         self.averaged.load_state_dict(state["averaged"])
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
@@ -155,10 +158,12 @@ class Trainer:
         return float(np.average(losses.cpu().numpy(), weights=[len(which) for which in order]))
 
     def rate(self, finished: int, step: int) -> float:
+        """Return the learning rate of one step."""
         warmth = min(step / max(self.config.warmup_epochs * self.steps_per_epoch, 1), 1)
         return warmth * scheduled_rate(self.config, finished)
 
     def out_of_time(self) -> bool:
+        """Tell whether the deadline has passed."""
         return time.monotonic() >= self.deadline
 
     def _check_steps(self, losses: Tensor, finished: int) -> None:

@@ -1,1 +1,1 @@
-"""Finding a model without settings: candidates, their blend, and one student of it."""
+"""This package finds a model without settings, by distilling an ensemble of candidates."""

@@ -32,6 +32,8 @@ _SIZES: tuple[dict[str, Any], ...] = (
 
 
 class Scored(Report, frozen=True):
+    """A teacher's or a student's line in the report."""
+
     name: str
     mse: float  # on the validation part, in scaled units
     mse_increase: float  # percent, over the best teacher's

@@ -43,6 +43,8 @@ def step_seconds(start: RunSetup, device: torch.device) -> float:
 
 @dataclass(frozen=True)
 class Job:
+    """One model to train, in this process or in a worker."""
+
     start: RunSetup
     device: torch.device
     output: PathLike | None = None  # to keep each better epoch in
@@ -50,6 +52,7 @@ class Job:
     progress: bool = False
 
     def run(self, deadline: float) -> Checkpoint:
+        """Train by the deadline, on fewer windows if there is too little time for all."""
         start = self._sized_for(deadline - time.monotonic())
         with training_on(self.device):
             if self.refit_epochs:
@@ -68,6 +71,8 @@ class Job:
 
 @dataclass(frozen=True)
 class JobResult:
+    """What a job gave, and how long it took."""
+
     number: int
     result: Checkpoint | DataError  # a loss that is not finite fails one job alone
     seconds: float
@@ -126,7 +131,7 @@ def _workers(count: int) -> Iterator[Submit]:
 def run_jobs(
     jobs: Iterable[Job], workers: int, needed: int, deadline: float, progress: bool
 ) -> Iterator[JobResult]:
-    """The first `needed` share the time. Later ones start only if they are likely to finish."""
+    """Yield results as jobs end. The first `needed` share the time, and others run if they fit."""
     waiting = enumerate(jobs)
     running: set[Future[JobResult]] = set()
     took: list[float] = []

@@ -1,6 +1,7 @@
 """The candidates that have been trained, and how they and their ensemble validate."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,17 +10,21 @@ from msgspec.structs import replace
 
 from duet_core.data.arrays import Floats
 from duet_core.data.forecast import Forecast
+from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.scoring.baselines import Naive, naive_periods
 from duet_core.scoring.predictor import Predictor, forecast_windows
 from duet_core.scoring.scorer import Scorer
 from duet_core.tables import Table
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.tuning import members
 from duet_core.tuning.jobs import JobResult
 from duet_core.tuning.report import ModelRow
 
 log = logging.getLogger(__name__)
+
+NAIVE_WEIGHT = 0.5  # of the blend, where the last value is as good as the models
+NAIVE_IS_AS_GOOD = 0.03
+_FAILED = 0.25  # past the tolerance: such a candidate is left out, whatever it adds
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ class Leaderboard:
     @property
     def slack(self) -> float:
         """The share of a validation loss that may be luck."""
-        return members.tolerance(self.scorer.windows)
+        return tolerance(self.scorer.windows)
 
     def choose(self) -> Choice:
         """Choose the ensemble's members, and the weight of the last value in it."""
@@ -102,13 +107,13 @@ class Leaderboard:
             return self.loss(Forecast(point))
 
         points = [one.forecast.point for one in self.trials]
-        chosen = [self.trials[at] for at in members.select_members(points, loss, self.slack)]
+        chosen = [self.trials[at] for at in select_members(points, loss, self.slack)]
         last_value, weight = forecast_windows(Naive(1), self.scorer.windows).point, 0.0
-        if loss(last_value) <= self.best.loss * (1 + members.NAIVE_IS_AS_GOOD):
+        if loss(last_value) <= self.best.loss * (1 + NAIVE_IS_AS_GOOD):
             # Nearly a random walk: most of what was learned is noise, and more from more history.
             shortest = min(one.checkpoint.config.lookback for one in chosen)
             chosen = [one for one in chosen if one.checkpoint.config.lookback == shortest]
-            weight = members.NAIVE_WEIGHT
+            weight = NAIVE_WEIGHT
         mean = sum((one.forecast.point for one in chosen), np.zeros(())) / len(chosen)
         return Choice(chosen, weight, Forecast(mean + weight * (last_value - mean)))
 
@@ -117,3 +122,23 @@ class Leaderboard:
         periods = naive_periods(table, self.scorer.windows)
         first, *others = (self.row(name, Naive(period)) for name, period in periods.items())
         return [replace(first, weight=naive_weight), *others]
+
+
+def tolerance(validation: Windows) -> float:
+    """The share of a loss that may be luck. It is large where validation has few horizons."""
+    horizons = (len(validation) + validation.horizon - 1) / validation.horizon
+    return float(np.clip(0.5 / horizons, 0.02, 0.15))
+
+
+def select_members(
+    forecasts: Sequence[Floats], loss: Callable[[Floats], float], slack: float
+) -> list[int]:
+    """The most candidates, best first, whose mean is within `slack` of the best such mean."""
+    own = np.array([loss(one) for one in forecasts])
+    limit = own.min() * (1 + slack + _FAILED)
+    order = [int(index) for index in own.argsort(kind="stable") if own[index] <= limit]
+    total, means = np.zeros(forecasts[0].shape), []
+    for count, index in enumerate(order, 1):
+        total += forecasts[index]
+        means.append(loss(total / count))
+    return order[: np.flatnonzero(np.array(means) <= min(means) * (1 + slack))[-1] + 1]

@@ -31,16 +31,19 @@ _KINDS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Candidate:
+    """The settings of one model to try."""
+
     kind: str
     settings: dict[str, Any]
 
     @property
     def name(self) -> str:
+        """The candidate's name in notes and in the report."""
         return f"{self.kind}, lookback {self.settings['lookback']}, seed {self.settings['seed']}"
 
 
 def lookbacks(dataset: Dataset, horizon: int) -> list[int]:
-    """Up to four, in whole seasons, that leave most of the training rows as windows."""
+    """Return up to four lookbacks, in whole seasons, that leave most training rows as windows."""
     table = dataset.table
     in_training = np.bincount(table.entity_of_row, table.rows_in(dataset.schema.split, "train"))
     rows = int(np.median(in_training[in_training > 0])) if in_training.any() else 0
@@ -76,7 +79,7 @@ def _has_windows(dataset: Dataset, lookback: int, horizon: int) -> bool:
 def candidates(
     dataset: Dataset, lookbacks: list[int], given: dict[str, Any], recipe: str, windows: int
 ) -> Iterator[Candidate]:
-    """Every lookback of one kind, then of the next. What is `given` is never changed."""
+    """Yield every lookback of one kind, then of the next. What is `given` never changes."""
     if recipe != "default":
         kinds = ["default"]
     elif dataset.table.known:  # their effects take many epochs to learn
@@ -97,7 +100,7 @@ def candidates(
 
 
 def student_sizes(horizon: int, given: dict[str, Any]) -> dict[str, Any]:
-    """A token much narrower than the horizon could not carry every forecast."""
+    """Return the student's settings. A token far narrower than the horizon would lose detail."""
     heads = given.get("heads", 1)
     width = math.ceil((128 if horizon <= 192 else 256) / heads) * heads
     routing = {} if given.keys() & NO_ROUTER.keys() else NO_ROUTER

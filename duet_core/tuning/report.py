@@ -6,6 +6,8 @@ from duet_core.reports import Report
 
 
 class ModelRow(Report, frozen=True, kw_only=True):
+    """One model's line in the report."""
+
     name: str
     mse: float | None = None  # None if it failed
     mae: float | None = None
@@ -16,6 +18,8 @@ class ModelRow(Report, frozen=True, kw_only=True):
 
 
 class Tuning(Report, frozen=True, kw_only=True):
+    """The report of `tune`."""
+
     output: str
     before_refit: str | None
     result: Literal["student", "single"]

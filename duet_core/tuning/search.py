@@ -1,4 +1,4 @@
-"""One run of tuning: train candidates, blend the sound ones, and teach a student."""
+"""One run of tuning: train candidates, choose an ensemble, and distil it into a student."""
 
 import logging
 import time
@@ -62,6 +62,8 @@ def _after(share: float, deadline: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
+    """The state of one run of tuning."""
+
     dataset: Dataset
     given: dict[str, Any]
     recipe: str
@@ -72,20 +74,21 @@ class Search:
 
     @property
     def device(self) -> torch.device:
+        """The device that trains the models."""
         return self.board.device
 
     def _workers(self, jobs: int) -> int:
         return 1 if self.device.type == "cuda" else min(torch.get_num_threads(), jobs)
 
     def finished(self, checkpoint: Checkpoint) -> Checkpoint:
-        """With intervals, from as many windows as the judge takes, or as every level needs."""
+        """Calibrate a model's intervals, and give it the windows that the export gates use."""
         count = max(len(self.board.scorer.windows), 2 * windows_needed(LEVELS[-1]))
         _, validation = self.dataset.windows(checkpoint.config.lookback, checkpoint.config.horizon)
         calibrated = with_intervals(checkpoint, validation.drawn(count), self.device)
         return replace(calibrated, validation=keep_for_parity(validation))
 
     def train_candidates(self, deadline: float) -> None:
-        """The output always holds a model: the first one's best epoch, and then the best one."""
+        """Train the candidates, keeping the best one so far in the output."""
         board, alone = self.board, len(self.candidates) == 1
         first_writes = writing = not board.trials
         saved = None if first_writes else board.best
@@ -107,6 +110,7 @@ class Search:
                 self.finished(saved.checkpoint).save(self.output)
 
     def single(self, reason: str) -> Outcome:
+        """End with the best candidate alone, for this reason."""
         return Outcome(self.board.best, reason=reason)
 
     def run(self, deadline: float) -> Outcome:
@@ -144,7 +148,7 @@ class Search:
         return next(distill(teacher, students, windows, self.device, self.progress, deadline))
 
     def refitted_weights(self, outcome: Outcome, deadline: float) -> dict[str, torch.Tensor]:
-        """The same members afresh on all rows, for the epochs that they kept; then the student."""
+        """Train the same members afresh on all rows, distil them, and return the weights."""
         members = outcome.members
         log.info("refitting %d candidates on all rows", len(members))
 
@@ -168,7 +172,7 @@ class Search:
         return self._student([*models.values()], outcome.naive_weight, deadline, True).weights
 
     def loss_on_newest(self, checkpoint: Checkpoint) -> float:
-        """On the windows that only a refit learns from."""
+        """Return a model's loss on the windows that only a refit learns from."""
         sizes, scorer = (checkpoint.config.lookback, checkpoint.config.horizon), self.board.scorer
         every, (training, _) = self.dataset.all_windows(*sizes), self.dataset.windows(*sizes)
         newest = every[np.flatnonzero(~np.isin(every.starts, training.starts))]
@@ -176,6 +180,7 @@ class Search:
         return scorer.errors(checkpoint.predictor(self.device)).loss(self.board.metric)
 
     def candidate_rows(self, outcome: Outcome) -> list[ModelRow]:
+        """Return each candidate's line of the report, with its weight in the ensemble."""
         inside = {one.number for one in outcome.members}
         rows = [
             replace_fields(one.row, weight=outcome.member_weight * (one.number in inside))

@@ -34,7 +34,7 @@ def _task(checkpoint: Checkpoint) -> dict[str, object]:
 
 
 def read_dataset(data: Source, options: DataOptions, teachers: Sequence[Checkpoint]) -> Dataset:
-    """At the first teacher's split. A student has seen whatever a teacher has."""
+    """Read the table at the first teacher's split. A student has seen what any teacher has."""
     dataset = Dataset.read(data, options, longest_lookback(teachers), teachers[0].schema.split)
     table, schema = dataset.table, dataset.schema
     seen = with_seen_times(schema, table, None)

@@ -20,6 +20,7 @@ from duet_export.formats.signature import Signature
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
+    """Load an engine onto a GPU."""
     metadata = file.metadata
     info = metadata.engine
     assert info is not None
@@ -42,6 +43,7 @@ class EngineProgram(Program):
         self._cache: RuntimeCache | None = None
 
     def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
+        """Deserialise the engine, and allocate its buffers."""
         self._gpu, self._signature = gpu, signature
         info, name = self._info, self._file.name
         trt = import_tensorrt(_runtime_module(info))
@@ -67,6 +69,7 @@ class EngineProgram(Program):
         gpu.on_close(self._release)
 
     def capture(self, size: int) -> Launch:
+        """Capture one batch size, in an execution context of its own."""
         context = self._engine.create_execution_context(self._context_options)
         self._check(context is not None, "create_execution_context")
         self._contexts.append(context)
@@ -81,6 +84,7 @@ class EngineProgram(Program):
         )
 
     def finish(self) -> None:
+        """Save the kernels that TensorRT-RTX has compiled."""
         if self._cache is not None:
             self._cache.save()
 

@@ -16,6 +16,7 @@ from duet_export.backends.runner import BASELINE, LoadedModel
 
 
 def literal_model(checkpoint: Checkpoint, device: str, module: Duet | None = None) -> LoadedModel:
+    """Load the literal model. `module` stands in for it, as a compiled copy may."""
     module = (module or checkpoint.module(literal=True)).to(torch_device(device))
     plain = eager_model(checkpoint, module)
     plain.runner.backend = BASELINE

@@ -30,6 +30,7 @@ _WORTH_A_THREAD = 8_000_000
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
+    """Load an ONNX file for the CPU."""
     metadata = file.metadata
     rows = int(np.clip(_CHUNK_VALUES // metadata.model.lookback, *_CHUNK_ROWS))
     chunk = max(rows // metadata.model.channels, 1)
@@ -82,6 +83,7 @@ class OnnxCpuRunner:
             raise BackendError(f"ONNX Runtime failed: {error}") from error
 
     def __call__(self, inputs: Tensors) -> dict[str, Float32]:
+        """Run a batch, on several cores if it is large enough to repay that."""
         batch = batch_size(inputs)
         if batch <= self._whole:
             return self._run(self._session(self._own_threads), inputs)
@@ -111,6 +113,7 @@ class OnnxCpuRunner:
         return outputs
 
     def close(self) -> None:
+        """Drop the sessions."""
         with self._lock:
             self._sessions = {}
 

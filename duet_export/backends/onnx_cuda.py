@@ -31,6 +31,7 @@ _PROVIDER = "CUDAExecutionProvider"
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
+    """Load an ONNX file onto a GPU."""
     metadata = file.metadata
     if _PROVIDER not in onnxruntime.get_available_providers():
         raise BackendError(
@@ -48,6 +49,7 @@ def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
 
 
 def cuda_session(content: bytes, index: int, stream: int, graphs: bool) -> Any:
+    """Open a session on this GPU and stream, and refuse one that fell back to the CPU."""
     if hasattr(onnxruntime, "preload_dlls"):
         with redirect_stdout(io.StringIO()) as printed:
             onnxruntime.preload_dlls()  # finds CUDA libraries that pip installed
@@ -85,6 +87,7 @@ class OnnxProgram(Program):
         self._thread = ThreadPoolExecutor(1, "duet-export-cuda")
 
     def dispatch(self, work: Callable[[], Result]) -> Result:
+        """Do `work` on the one thread that owns the session's CUDA graphs."""
         try:
             return self._thread.submit(work).result()
         except DuetError:
@@ -93,6 +96,7 @@ class OnnxProgram(Program):
             raise BackendError(f"ONNX Runtime failed on the GPU: {error}") from error
 
     def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
+        """Open the session, and allocate its buffers."""
         self._index, self._signature = gpu.index, signature
         self.addresses = allocate_buffers(gpu, signature, largest)
         gpu.on_close(self._release)
@@ -107,6 +111,7 @@ class OnnxProgram(Program):
         check_signature(self._session, signature, self._file.name)
 
     def capture(self, size: int) -> Launch:
+        """Bind the buffers at one batch size, and run it once."""
         binding = self._session.io_binding()
         for name, shape in self._signature.tensors.items():
             bind = binding.bind_input if name in self._signature.inputs else binding.bind_output

@@ -6,8 +6,8 @@ import numpy as np
 
 from duet_core.data.arrays import Float32, Floats
 from duet_core.data.tensors import FORECAST, Tensors, batch_size, select
-from duet_core.model import eager
 from duet_core.model.duet import Duet
+from duet_core.model.eager import RawDuet
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.checkpoints import as_checkpoint
@@ -19,21 +19,27 @@ _CHUNK_ROWS = 4096
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
+    """Load a checkpoint for the CPU."""
     return eager_model(as_checkpoint(file))
 
 
 def eager_model(checkpoint: Checkpoint, module: Duet | None = None) -> LoadedModel:
-    """`module` is the checkpoint's own in another form or place."""
-    metadata, model = describe(checkpoint), module or checkpoint.module()
+    """Wrap a checkpoint as a loaded model. `module` is its model in another form or place."""
+    metadata, model = (
+        describe(checkpoint),
+        RawDuet(module or checkpoint.module(), checkpoint.scaler),
+    )
 
     def run(inputs: Tensors) -> dict[str, Floats]:
-        return {FORECAST: eager.forecast(model, checkpoint.scaler, inputs).point}
+        return {FORECAST: model.forecast(inputs).point}
 
     chunk = max(_CHUNK_ROWS // checkpoint.config.channels, 1)
     return LoadedModel(EagerRunner(run, metadata.signature, chunk), metadata)
 
 
 class EagerRunner:
+    """Runs a function of named arrays a chunk at a time."""
+
     backend = "pytorch"
 
     def __init__(
@@ -42,6 +48,7 @@ class EagerRunner:
         self._run, self._signature, self._chunk = run, signature, chunk
 
     def __call__(self, inputs: Tensors) -> dict[str, Float32]:
+        """Run a batch, and return its outputs in float32."""
         outputs = self._signature.empty_outputs(batch_size(inputs))
         with np.errstate(all="ignore"):  # the caller reports values that are not finite
             for start in range(0, batch_size(inputs), self._chunk):

@@ -1,4 +1,4 @@
-"""A checkpoint on a GPU: the folded module under CUDA graphs."""
+"""A checkpoint on a GPU: its eager model under CUDA graphs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from duet_core.model.devices import torch_device, without_tf32
+from duet_core.model.eager import RawDuet
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.gpu.cuda import Gpu, Launch
 from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, batch_sizes
@@ -14,23 +15,22 @@ from duet_export.backends.runner import LoadedModel
 from duet_export.formats.checkpoints import as_checkpoint
 from duet_export.formats.file import ModelFile
 from duet_export.formats.signature import Signature
-from duet_export.graph.folding import fold
 from duet_export.graph.mask_form import for_target
-from duet_export.graph.module import FoldedDuet
 from duet_export.graph.sizes import default_max_batch
 from duet_export.reference.describe import describe
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
-    return folded_model(as_checkpoint(file), device)
+    """Load a checkpoint onto a GPU."""
+    return captured_model(as_checkpoint(file), device)
 
 
-def folded_model(checkpoint: Checkpoint, device: str) -> LoadedModel:
-    """Fold a checkpoint, and capture the result on a GPU."""
+def captured_model(checkpoint: Checkpoint, device: str) -> LoadedModel:
+    """Capture a checkpoint's model on a GPU."""
     torch_device(device)  # names a CPU-only build, which the driver would not
     metadata = describe(checkpoint)
     with torch.inference_mode(False):  # or a host's mode would lock the buffers
-        module = FoldedDuet(fold(checkpoint), metadata)
+        module = RawDuet(checkpoint.module().requires_grad_(False), checkpoint.scaler)
     sizes = batch_sizes(1, default_max_batch(for_target(metadata, "onnxruntime")))
     runner = CudaRunner(TorchProgram(module), device, metadata.signature, sizes)
     return LoadedModel(runner, metadata, device)
@@ -52,6 +52,7 @@ class TorchProgram(Program):
 
     @torch.inference_mode(False)
     def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
+        """Move the module to the GPU, and allocate its buffers."""
         self._device, self._inputs = torch.device("cuda", gpu.index), list(signature.inputs)
         self._stream = torch.cuda.ExternalStream(int(gpu.stream), self._device)
         with self._on_our_stream():
@@ -67,6 +68,8 @@ class TorchProgram(Program):
 
     @torch.inference_mode(False)
     def capture(self, size: int) -> Launch:
+        """Capture one batch size as a CUDA graph."""
+
         def run() -> None:
             inputs = {name: self._buffers[name][:size] for name in self._inputs}
             for name, result in self._module(**inputs).items():

@@ -16,29 +16,35 @@ BASELINE = "pytorch-literal"  # the backend that speed-ups are measured against
 
 
 class Runner(Protocol):
-    """Safe to call from several threads."""
+    """Runs a model on named arrays. It is safe to call from several threads."""
 
     backend: str
 
     def __call__(self, inputs: Tensors) -> dict[str, Float32]:
         """Contiguous inputs of at least one window in; arrays that the caller owns out."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release what the runner holds."""
 
 
 @runtime_checkable
 class TimedOnGpu(Protocol):
+    """A runner that can time its work on the GPU apart from the transfers."""
+
     def device_seconds(self, batch: int) -> float:
         """Time one more run on inputs that are on the GPU already."""
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A runner, and the metadata of the model that it runs."""
+
     runner: Runner
     metadata: Metadata
     device: str = "cpu"
 
     def run(self, inputs: Tensors) -> Forecast:
+        """Forecast inputs that are already checked and contiguous."""
         return Forecast(self.runner(inputs)[FORECAST])
 
     def checked_run(self, inputs: Tensors) -> Forecast:
@@ -60,6 +66,7 @@ class LoadedModel:
         return Forecast(outputs[FORECAST])
 
     def self_test(self) -> SelfTestResult:
+        """Run the file's self-test, and raise ParityError if it fails."""
         test, limits = self.metadata.self_test, self.metadata.limits
         max_rms = limits.max_rms if limits else None
         return test.judge(self.checked_run(test.inputs()).point, self.metadata.scaling, max_rms)

@@ -12,6 +12,7 @@ _SPIN_MICROSECONDS = "500"
 
 
 def session_options(threads: int | None) -> Any:
+    """Return our options for an ONNX Runtime session with so many threads."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or available_threads()
     options.log_severity_level = 4  # its errors reach us as exceptions
@@ -29,6 +30,7 @@ def _has_spin_duration() -> bool:
 
 
 def cpu_session(content: bytes, threads: int | None = None, name: str = "the model") -> Any:
+    """Open an ONNX file on the CPU, or say why it does not load."""
     options = session_options(threads)
     try:
         return onnxruntime.InferenceSession(
@@ -43,6 +45,7 @@ def cpu_session(content: bytes, threads: int | None = None, name: str = "the mod
 
 
 def check_signature(session: Any, signature: Signature, name: str) -> None:
+    """Refuse a graph whose tensors are not those that its metadata lists."""
     tensors = [*session.get_inputs(), *session.get_outputs()]
     found = {tensor.name: tuple(tensor.shape[1:]) for tensor in tensors}
     if found != signature.tensors:

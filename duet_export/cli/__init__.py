@@ -23,6 +23,8 @@ _NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 
 
 class _Printable(logging.Formatter):
+    """Escapes control characters in notes."""
+
     def format(self, record: logging.LogRecord) -> str:
         return printable_lines(super().format(record))
 
@@ -43,6 +45,8 @@ def _notes_on_stderr() -> Iterator[None]:
 
 
 class _Commands(click.Group):
+    """Turns our errors into one message and an exit code."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with _notes_on_stderr(), require_extras():
@@ -83,6 +87,7 @@ for _one in (
 
 
 def main() -> None:
+    """Run the command line."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if sys.stderr is None:  # closed by the caller, who wants no notes
         sys.stderr = io.StringIO()

@@ -1,3 +1,5 @@
+"""This lets `python -m duet_export.cli` run the command line."""
+
 from duet_export.cli import main
 
 main()

@@ -28,14 +28,17 @@ def printable(value: Any) -> Any:
 
 
 def printable_lines(message: str) -> str:
+    """Escape a message's control characters, apart from its line breaks."""
     return "\n".join(printable(message.split("\n")))
 
 
 def note(message: str) -> None:
+    """Print a note on stderr."""
     click.echo(printable_lines(message), err=True)
 
 
 def write_stdout(content: bytes) -> None:
+    """Write all of `content` to stdout, or raise OutputError."""
     if sys.stdout is None:
         raise OutputError("cannot write to stdout, which is closed")
     # Past Python's buffer, which would keep what failed and fail again at exit.
@@ -52,6 +55,7 @@ def write_stdout(content: bytes) -> None:
 
 
 def emit(report: Fields, as_json: bool, lines: Callable[[Fields], Iterable[str]]) -> None:
+    """Print a report as JSON, or as the text that `lines` makes of it."""
     text = (
         json.dumps(report, ensure_ascii=False) if as_json else "\n".join(lines(printable(report)))
     )

@@ -15,6 +15,7 @@ Decorator = Callable[[Any], Any]
 
 
 def stack(*decorators: Decorator) -> Decorator:
+    """Combine decorators into one, in the order in which they would be written."""
     return lambda command: functools.reduce(lambda c, d: d(c), reversed(decorators), command)
 
 
@@ -24,6 +25,7 @@ def _split_names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) 
 
 
 def names(flag: str, help: str) -> Decorator:
+    """Return an option that takes names, separated by commas."""
     return click.option(flag, multiple=True, metavar="A,B", callback=_split_names, help=help)
 
 
@@ -98,4 +100,5 @@ level = click.option(
 
 
 def output(help: str, **more: Any) -> Decorator:
+    """Return the -o option."""
     return click.option("-o", "--output", metavar="PATH", help=help, **more)

@@ -36,6 +36,7 @@ _PAST, _FORECAST = "#444444", "#1f6fb5"
 
 
 def check_plot(path: PathLike, *inputs: object) -> None:
+    """Fail now if a picture cannot be written to `path`."""
     if Path(path).suffix[1:].lower() not in _FORMATS:
         raise ConfigError(f"a plot's name must end in one of {', '.join(_FORMATS)}; got {path}")
     check_writable(path, *inputs)
@@ -56,6 +57,7 @@ def _on_the_wall(times: Any) -> Any:
 
 
 def plot_forecast(result: "TableForecast", path: PathLike) -> None:
+    """Draw each series' history, forecast and intervals."""
     entities, lookback, _ = result.history.shape
     series = [(e, c) for e in range(entities) for c in result.channels]
     shown = series[:_MAX_PANELS]
@@ -111,6 +113,7 @@ def plot_evaluation(
 
 
 def plot_inspection(report: dict[str, Any], path: PathLike) -> None:
+    """Draw the experts' shares, the attention and the covariates' importance."""
     found, importance = report["decisions"], report.get("importance")
     names, shares = printable(found["channels"]), found["expert_share"]
     with _figure(path, 15 if importance else 11, 6) as figure:
@@ -134,6 +137,7 @@ def plot_inspection(report: dict[str, Any], path: PathLike) -> None:
 
 
 def plot_latency(rows: list[dict[str, Any]], path: PathLike) -> None:
+    """Draw a benchmark's latencies, with a panel for each batch size."""
     batches = sorted({row["batch"] for row in rows})
     with _figure(path, 9, 0.9 * len(batches) + 0.35 * len(rows)) as figure:
         for panel, batch in zip(

@@ -7,10 +7,12 @@ from duet_export.cli.console import Fields
 
 
 def megabytes(size: int) -> str:
+    """Spell a number of bytes."""
     return f"{size / 1e6:.2f} MB"
 
 
 def table(rows: Sequence[Fields], labels: int = 1) -> str:
+    """Lay out rows as a text table. The first `labels` columns hold names."""
     from tabulate import tabulate
 
     # The first columns hold names, which stay as they are even when they look like numbers.
@@ -51,11 +53,13 @@ def _gate_lines(report: Fields) -> Iterator[str]:
 
 
 def export_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `onnx`."""
     yield from _gate_lines(report)
     yield f"wrote {report['output']} ({report['precision']}, {megabytes(report['bytes'])})"
 
 
 def engine_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `tensorrt`."""
     yield from _gate_lines(report)
     output, (smallest, _, largest) = report["output"], report["batch"]
     yield (
@@ -74,15 +78,18 @@ def engine_lines(report: Fields) -> Iterator[str]:
 
 
 def verify_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `verify`."""
     yield from _gate_lines(report)
     yield f"{report['model']} passes"
 
 
 def triton_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `triton`."""
     yield f"wrote version {report['version']} of {report['folder']} ({report['backend']} backend)"
 
 
 def training_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `train`."""
     yield (
         f"wrote {report['output']}: epoch {report['kept_epoch']} of {report['epochs']}, "
         f"validation loss {report['validation_loss']:.4f}"
@@ -90,6 +97,7 @@ def training_lines(report: Fields) -> Iterator[str]:
 
 
 def tuning_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `tune`."""
     yield f"on {report['validation_windows']:,} validation windows, in scaled units:"
     rows = [*report["candidates"], *report["baselines"]]
     if report["blend"]:
@@ -114,6 +122,7 @@ def tuning_lines(report: Fields) -> Iterator[str]:
 
 
 def compression_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `compress`."""
     yield f"on {report['windows']:,} validation windows, in scaled units:"
     yield table(
         [
@@ -138,6 +147,8 @@ def compression_lines(report: Fields) -> Iterator[str]:
 
 
 def inspection_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `inspect`."""
+
     def shown(value: Any) -> str:
         if isinstance(value, dict):
             return ", ".join(
@@ -174,6 +185,7 @@ def inspection_lines(report: Fields) -> Iterator[str]:
 
 
 def bench_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `bench`."""
     machine, rows = report["machine"], report["rows"]
     yield f"{machine['cpu']}, {machine['threads']} threads; GPU: {machine['gpu'] or 'none'}"
     on_gpu = any("device_p50_ms" in row for row in rows)

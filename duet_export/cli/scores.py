@@ -35,6 +35,7 @@ def _seen_line(seen: Fields | None) -> str:
 
 
 def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
+    """Spell the report of `evaluate`, with the breakdowns in `by`."""
     start, end = report["period"]
     part = "" if report["part"] == "all" else f"{report['part']} "
     yield f"{report['windows']:,} {part}windows, {start} to {end} (mse, mae: scaled)"
@@ -92,6 +93,7 @@ def _percent(change: Fields) -> Fields:
 
 
 def comparison_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `compare`."""
     start, end = report["period"]
     windows = f"{report['windows']:,} windows of {report['horizon']} steps"
     yield f"{windows}, {start} to {end}, in OLD's scaled units"

@@ -6,6 +6,7 @@ from duet_export.formats.file import ModelFile
 
 
 def as_checkpoint(source: Checkpoint | ModelFile | PathLike) -> Checkpoint:
+    """Return the checkpoint at a path or in a file's bytes."""
     if isinstance(source, Checkpoint):
         return source
     file = source if isinstance(source, ModelFile) else ModelFile.read(source)

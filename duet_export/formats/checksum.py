@@ -10,6 +10,8 @@ _CLOSING = b'"}}'  # of the digits, the checksum and the metadata
 
 
 class Checksum(Struct, frozen=True):
+    """The length and the CRC-32 of a file."""
+
     length: int = 0  # of the whole file, in bytes
     crc32: str = "0" * _DIGITS
 
@@ -26,7 +28,7 @@ def sealed(content: bytes) -> bytes:
 
 
 def judge(content: bytes, checksum: Checksum) -> Literal["whole", "edited", "damaged"]:
-    """Damage in storage keeps a file's length, and tools that rewrite one all but never do."""
+    """Tell damage, which keeps a file's length, from an edit, which all but never does."""
     if len(content) != checksum.length:
         return "edited"
     return "whole" if _digest(content) == checksum.crc32 else "damaged"

@@ -18,11 +18,14 @@ ModelSource = PathLike | bytes
 
 
 def sidecar_path(engine: PathLike) -> Path:
+    """Return the path of the JSON file beside an engine."""
     return Path(f"{os.fspath(engine)}.json")
 
 
 @dataclass(frozen=True)
 class ModelFile:
+    """The bytes of a checkpoint, an ONNX file or an engine."""
+
     kind: Kind
     content: bytes = field(repr=False)
     path: str | None = None  # None if it was given as bytes
@@ -30,6 +33,7 @@ class ModelFile:
 
     @classmethod
     def read(cls, source: ModelSource, sidecar: ModelSource | None = None) -> "ModelFile":
+        """Read a path or take bytes, and tell which kind of file they are."""
         content = _read(source)
         path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         if content.startswith((b"PK", b"\x80")):  # a zip archive, or a bare pickle
@@ -53,11 +57,12 @@ class ModelFile:
 
     @property
     def default_device(self) -> str:
+        """The device that the file runs on unless another is named."""
         return "cuda" if self.kind == "engine" else "cpu"
 
     @property
     def metadata(self) -> Metadata:
-        """Of an ONNX file or an engine. A checkpoint's comes from `reference.describe`."""
+        """An exported file's metadata. A checkpoint's comes from `reference.describe`."""
         return self._checked[0]
 
     @property

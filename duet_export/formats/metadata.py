@@ -31,6 +31,8 @@ Batch = Annotated[int, Meta(ge=1, le=MAX_BATCH)]
 
 
 class ScalerValues(Struct, frozen=True):
+    """Each channel's mean and standard deviation."""
+
     mean: list[float]
     std: list[Annotated[float, Meta(gt=0)]]
 
@@ -43,6 +45,8 @@ class Limits(Struct, frozen=True):
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
+    """How and where an engine was built."""
+
     builder: Literal["tensorrt", "rtx"]
     version: str
     gpu: str | None
@@ -55,6 +59,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
 
 class Metadata(Struct, frozen=True, kw_only=True):
+    """All that a host needs to know of a model. The manual's page on formats lists the keys."""
+
     format_version: int = 1
     written_by: str
     model: ModelConfig
@@ -96,16 +102,19 @@ class Metadata(Struct, frozen=True, kw_only=True):
 
     @property
     def scaling(self) -> Scaler:
+        """The scaler of the channels and the covariates."""
         return Scaler(np.array(self.scaler.mean), np.array(self.scaler.std)).with_known(
             self.table.known
         )
 
     @property
     def task(self) -> Task:
+        """What the model forecasts."""
         return Task(self.table, self.model.lookback, self.model.horizon)
 
     @property
     def signature(self) -> Signature:
+        """The names and shapes of the model's tensors."""
         config = self.model
         inputs: Shapes = {HISTORY: (config.lookback, config.channels)}
         outputs: Shapes = {FORECAST: (config.horizon, config.channels)}
@@ -137,6 +146,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_json(cls, text: str | bytes, name: str) -> "Metadata":
+        """Parse metadata, and refuse any that is damaged or of a newer format."""
         try:
             version = msgspec.json.decode(text, type=_Version).format_version
             if version not in FORMAT_VERSIONS:
@@ -150,4 +160,6 @@ class Metadata(Struct, frozen=True, kw_only=True):
 
 
 class _Version(Struct):
+    """The one key that every format has."""
+
     format_version: int

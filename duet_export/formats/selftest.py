@@ -21,6 +21,8 @@ def allowed_error(expected: Floats, scaler: Scaler) -> Floats:
 
 
 class SelfTestResult(Report, frozen=True):
+    """The figures of a self-test that passed."""
+
     windows: int
     max_error: float
     tolerance_used: float
@@ -34,6 +36,7 @@ class Factors(Struct, frozen=True, omit_defaults=True):
     known: list[list[float]] | None = None  # [lookback + horizon, features], as it is
 
     def inputs(self) -> dict[str, Float32]:
+        """Return the window as a batch of one."""
         products = (np.outer(t, c) for t, c in zip(self.time, self.channel, strict=True))
         inputs = {HISTORY: np.asarray(sum(products), np.float32)[None]}
         if self.known is not None:
@@ -42,11 +45,14 @@ class Factors(Struct, frozen=True, omit_defaults=True):
 
 
 class SelfTest(Struct, frozen=True, kw_only=True):
+    """Synthetic windows, and what the eager model forecasts for them."""
+
     windows: list[Factors]
     steps: list[int]  # the horizon steps that are checked
     forecast: bytes  # little-endian float32 [windows, steps, channels]
 
     def check_sizes(self, config: ModelConfig) -> None:
+        """Raise ValueError unless the test fits a model of these sizes."""
         rows, features = config.lookback + config.horizon, len(config.known_levels)
         row_lengths = [features] * rows if features else []
         sound = (
@@ -63,6 +69,7 @@ class SelfTest(Struct, frozen=True, kw_only=True):
             raise ValueError("the self-test does not fit the model's sizes")
 
     def inputs(self) -> dict[str, Float32]:
+        """Return all the windows as one batch."""
         return join([factors.inputs() for factors in self.windows])
 
     def judge(self, forecast: Floats, scaler: Scaler, max_rms: float | None) -> SelfTestResult:

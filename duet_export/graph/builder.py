@@ -60,6 +60,7 @@ class Value:
         return self.op("Greater", other).typed(np.bool_)
 
     def equals(self, other: "Operand") -> "Value":
+        """Compare for equality."""
         return self.op("Equal", other).typed(np.bool_)
 
     def typed(self, dtype: DTypeLike) -> "Value":
@@ -67,14 +68,17 @@ class Value:
         return replace(self, dtype=dtype)
 
     def cast(self, dtype: DTypeLike) -> "Value":
+        """Convert to another type, with no node if the type is the same."""
         if np.dtype(dtype) == np.dtype(self.dtype):
             return self
         return self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).typed(dtype)
 
     def reshape(self, *shape: int) -> "Value":
+        """Give another shape, in which -1 stands for the batch."""
         return self.op("Reshape", self.graph.constant(shape, np.int64))
 
     def transpose(self, *order: int) -> "Value":
+        """Reorder the axes."""
         return self.op("Transpose", perm=order)
 
     def time_last(self, channels: int, steps: int) -> "Value":
@@ -84,22 +88,26 @@ class Value:
         return self.transpose(0, 2, 1).reshape(-1, channels, steps)
 
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Value":
+        """Take part of one axis."""
         bounds = (self.graph.constant([n], np.int64) for n in (start, stop, axis, step))
         return self.op("Slice", *bounds)
 
     def reduce(self, how: str, axis: int = -1, keep: bool = True) -> "Value":
-        """`how` is Mean, Min, Max, Sum or SumSquare."""
+        """Reduce one axis by its Mean, Min, Max, Sum or SumSquare."""
         if self.graph.opset == OPSET and how != "Sum":  # which took its axes as an input sooner
             return self.op(f"Reduce{how}", axes=[axis], keepdims=int(keep))
         return self.op(f"Reduce{how}", self.graph.constant([axis], np.int64), keepdims=int(keep))
 
     def sqrt(self) -> "Value":
+        """Take the square root."""
         return self.op("Sqrt")
 
     def relu(self) -> "Value":
+        """Clip at zero."""
         return self.op("Relu")
 
     def softmax(self) -> "Value":
+        """Take the softmax over the last axis."""
         return self.op("Softmax", axis=-1)
 
 
@@ -107,6 +115,8 @@ Operand = Value | ArrayLike
 
 
 class Builder:
+    """Collects the nodes and constants of one ONNX graph."""
+
     def __init__(self, opset: int = OPSET) -> None:
         self.opset = opset
         self._nodes: list[onnx.NodeProto] = []
@@ -121,11 +131,13 @@ class Builder:
         self._scope = outer
 
     def input(self, name: str) -> Value:
+        """Return one of the graph's inputs."""
         return Value(self, name, np.float32)
 
     def constant(
         self, value: ArrayLike, dtype: DTypeLike = np.float32, name: str | None = None
     ) -> Value:
+        """Add a constant, which is named after its scope unless it is given a name."""
         name = name or f"{self._scope}/constant_{len(self._constants)}"
         self._constants[name] = numpy_helper.from_array(np.asarray(value).astype(dtype), name)
         return Value(self, name, dtype)
@@ -133,6 +145,7 @@ class Builder:
     def node(
         self, operator: str, inputs: list[Value], dtype: DTypeLike, attributes: Mapping[str, Any]
     ) -> Value:
+        """Add a node, and return its result."""
         name = f"{self._scope}/{operator}_{len(self._nodes)}"
         taken = [value.name for value in inputs]
         self._nodes.append(helper.make_node(operator, taken, [name], name, **attributes))
@@ -146,6 +159,7 @@ class Builder:
         return replace(value, name=name)
 
     def model(self, signature: Signature, outputs: Mapping[str, Value]) -> onnx.ModelProto:
+        """Finish the graph, with these values as the signature's outputs."""
         for name in signature.outputs:
             self.named(outputs[name], name)
         inputs, results = _declared(signature.inputs), _declared(signature.outputs)

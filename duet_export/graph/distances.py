@@ -8,7 +8,7 @@ from duet_export.graph.sizes import DIFFERENCES_AT_ONCE
 
 
 def direct(projected: Value, config: ModelConfig) -> Value:
-    """From differences: sound in float32, at N^2 F values a window."""
+    """Compute them from differences, which is sound in float32 and takes N^2 F values a window."""
     channels = config.channels
     left = projected.reshape(-1, channels, 1, config.bins)
     right = projected.reshape(-1, 1, channels, config.bins)
@@ -21,7 +21,7 @@ def direct(projected: Value, config: ModelConfig) -> Value:
 
 
 def half_gram(projected: Value, config: ModelConfig) -> Value:
-    """Half of each, from a float64 Gram matrix; in float32 they would be noise."""
+    """Compute half of each from a float64 Gram matrix. In float32 they would be noise."""
     channels = config.channels
     # The reshape keeps ONNX Runtime 1.17 from fusing a float64 kernel that it does not have.
     turned = projected.transpose(0, 2, 1).reshape(-1, config.bins, channels)
@@ -32,6 +32,7 @@ def half_gram(projected: Value, config: ModelConfig) -> Value:
 
 
 def diagonal(square: Value, size: int) -> Value:
+    """Return the diagonal of each `[size, size]` matrix in a batch."""
     return square.reshape(-1, size**2).slice(1, 0, size**2, size + 1)
 
 

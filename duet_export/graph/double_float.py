@@ -18,11 +18,14 @@ _POWERS = 2.0 ** np.arange(-40, 64)
 
 
 class DoubleFloat(NamedTuple):
+    """A number that is kept as the sum of two float32 tensors."""
+
     high: Value
     low: Value
 
     @property
     def rounded(self) -> Value:
+        """The number as one float32."""
         return self.high + self.low
 
     def shortened(self, step: Value | None = None) -> "DoubleFloat":
@@ -32,12 +35,12 @@ class DoubleFloat(NamedTuple):
         return DoubleFloat(high, self.high - high + self.low)
 
     def times(self, factor: Floats) -> "DoubleFloat":
-        """Of a shortened number, as is `through`."""
+        """Multiply by a constant. The number must have been `shortened`."""
         short = _shorten(factor, np.abs(factor))
         return DoubleFloat(self.high * short, self.high * (factor - short) + self.low * factor)
 
     def through(self, matrix: Floats, written: Value | None = None) -> "DoubleFloat":
-        """`self @ matrix`. `written` is the matrix, if the graph has it already."""
+        """Multiply a `shortened` number by a matrix, which may be `written` already."""
         short = _shorten(matrix, np.linalg.norm(matrix, axis=0))
         low = self.high @ (matrix - short) + self.low @ (matrix if written is None else written)
         return DoubleFloat(self.high @ short, low)
@@ -49,6 +52,7 @@ class DoubleFloat(NamedTuple):
 
 
 def to_multiple(value: Value, step: Value) -> Value:
+    """Round to the nearest multiple of `step`."""
     return (value / step).op("Round") * step
 
 
@@ -60,6 +64,7 @@ def row_step(rows: Value) -> Value:
 
 
 def power_of_two_above(values: Floats) -> Floats:
+    """Return the smallest power of two above each value."""
     return np.asarray(np.ldexp(1.0, np.frexp(values)[1]))
 
 

@@ -17,6 +17,7 @@ _Exact = dict[str, Floats]
 
 
 def fold(checkpoint: "Checkpoint") -> Folded:
+    """Merge the trained weights into the fewest matrices that give the same function."""
     config = checkpoint.config
     # Transposed, so that every product below reads left to right.
     trained = {key: value.double().numpy().T for key, value in checkpoint.weights.items()}

@@ -1,4 +1,4 @@
-"""The values that are known ahead, as in `duet_core.model.known`. Always float32."""
+"""The covariates' networks of `duet_core.model.known` as ONNX nodes, always in float32."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from duet_export.graph.weights import Affine
 
 
 class Effects(NamedTuple):
+    """What the covariates do to each channel at each step."""
+
     hidden: Value  # [batch, steps, width]
     shift: Value  # [batch, channels, steps], as are the next two
     raw_log_scale: Value
@@ -21,6 +23,8 @@ class Effects(NamedTuple):
 
 
 class KnownWriter:
+    """Writes the covariates' effects, and the nodes that take them out and put them back."""
+
     def __init__(self, layers: Float32Layers, metadata: Metadata) -> None:
         assert layers.weights.known is not None
         self._layers, self._weights, self._config = layers, layers.weights.known, metadata.model
@@ -71,11 +75,13 @@ class KnownWriter:
         return value.slice(axis, config.lookback, config.lookback + config.horizon)
 
     def remove(self, series: Value) -> Value:
+        """Take the covariates' effects out of a history."""
         return (series - self._past(self._effects.shift)) / self._past(self._effects.factor)
 
     def restore(
         self, forecast: Value, mean: Value, std: Value, series: Value, adjusted: Value
     ) -> Value:
+        """Put the effects on a forecast, and correct it. `adjusted` is `remove`'s result."""
         config, effects = self._config, self._effects
         weights, exact = self._weights, self._layers.exact
         channels, horizon, width = config.channels, config.horizon, config.known_width

@@ -19,6 +19,8 @@ from duet_export.graph.transformer import transform
 
 
 class _Moments(NamedTuple):
+    """A series less its mean, and its moments."""
+
     centred: Value
     mean: Value
     variance: Value

@@ -32,6 +32,7 @@ class Float32Layers:
         return self.exact(weight, self.dtype)
 
     def dense(self, rows: Value, layer: Affine) -> Value:
+        """Write a dense layer."""
         self.inputs[layer.name] = rows
         return self._biased(rows @ self.narrowed(layer.weight), layer)
 
@@ -51,6 +52,8 @@ class Float32Layers:
 
 
 class Float16Layers(Float32Layers):
+    """Writes the heavy layers in fp16."""
+
     dtype = np.float16
     scales_rows = True
 
@@ -62,7 +65,7 @@ class CalibrationLayers(Float32Layers):
 
 
 class Int8Layers(CalibrationLayers):
-    """For CPUs. Static scales, so that a window's forecast does not depend on its batch."""
+    """Writes int8 for CPUs. Its scales are static, so no forecast depends on its batch."""
 
     levels_type: DTypeLike = np.uint8
 
@@ -75,6 +78,7 @@ class Int8Layers(CalibrationLayers):
         self._one: Value | None = None
 
     def dense(self, rows: Value, layer: Affine) -> Value:
+        """Write a dense layer, in int8 if it was calibrated."""
         if layer.name not in self._layers:
             return super().dense(rows, layer)
         graph, int8 = self.graph, self._layers[layer.name]

@@ -14,6 +14,8 @@ _BLOCK = 64
 
 @dataclass(frozen=True)
 class QuantizedLayer:
+    """A dense layer's int8 weights, and the scales of its input and its outputs."""
+
     input_step: float
     input_zero: int
     weight: Integers
@@ -28,11 +30,13 @@ class InputStatistics:
         self.moments: Floats = np.zeros(())
 
     def add(self, rows: Float32) -> None:
+        """Take in a batch of the layer's input."""
         self.low, self.high = min(self.low, float(rows.min())), max(self.high, float(rows.max()))
         self.moments = self.moments + (rows.T @ rows).astype(np.float64)
 
 
 def quantize(weight: Floats, inputs: InputStatistics, for_tensorrt: bool) -> QuantizedLayer:
+    """Choose a layer's scales, and round its weights."""
     largest = np.abs(weight).max(0)
     if for_tensorrt:  # which takes no zero point
         limit, zero = _GPU_WEIGHT_LEVELS, 0

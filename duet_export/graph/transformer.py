@@ -10,6 +10,7 @@ from duet_export.graph.weights import Layer
 
 
 def transform(layers: Float32Layers, config: ModelConfig, tokens: Value, mask: Value) -> Value:
+    """Write every layer of the transformer."""
     mask = mask.cast(layers.dtype)
     if config.heads > 1:
         mask = mask.reshape(-1, 1, config.channels, config.channels)

@@ -25,6 +25,7 @@ class AgreementGate:
     real: Windows | None
 
     def check(self, model: LoadedModel) -> Agreement:
+        """Compare an engine with its ONNX file, and raise ParityError if they differ."""
         metadata = model.metadata
         check_finite(model)
         inputs: Tensors

@@ -30,10 +30,13 @@ _WIDE_SPREAD = 30  # in scaled units
 
 @dataclass(frozen=True)
 class ExactGate:
+    """Holds an fp32 model to its checkpoint, on the `real` windows and on synthetic ones."""
+
     checkpoint: Checkpoint
     real: Windows | None
 
     def check(self, model: LoadedModel) -> Parity:
+        """Return the figures of a pass, or raise ParityError."""
         metadata, oracle = model.metadata, Oracle(self.checkpoint)
         comparison = _Comparison(model, oracle)
         count = int(np.clip(_WORK / oracle.work, 4, _MAX_WINDOWS))

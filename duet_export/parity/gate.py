@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class BoundaryWindow(Report, frozen=True):
+    """A window that passes only with a near-tie decided the other way."""
+
     window: str
     error: float
     routing_flips: int
@@ -27,6 +29,8 @@ class BoundaryWindow(Report, frozen=True):
 
 
 class Parity(Report, frozen=True):
+    """The figures of the fp32 gate."""
+
     real_windows: int
     synthetic_windows: int
     batch_sizes: list[int]
@@ -39,6 +43,8 @@ class Parity(Report, frozen=True):
 
 
 class Accuracy(Report, frozen=True):
+    """The figures of the gate for fp16 and int8."""
+
     windows: int
     mse: float
     fp32_mse: float
@@ -50,12 +56,16 @@ class Accuracy(Report, frozen=True):
 
 
 class Agreement(Report, frozen=True):
+    """The figures of an engine beside its ONNX file."""
+
     windows: int
     rms: float
     max_rms: float
 
 
 class GateReport(Report, frozen=True, kw_only=True):
+    """The figures of every gate that a model passed."""
+
     parity: Parity | UnsetType = UNSET
     accuracy: Accuracy | UnsetType = UNSET
     agreement: Agreement | UnsetType = UNSET
@@ -63,6 +73,8 @@ class GateReport(Report, frozen=True, kw_only=True):
 
 
 class Gate(Protocol):
+    """A test that a model must pass before it is written."""
+
     def check(self, model: LoadedModel) -> Parity | Accuracy | Agreement:
         """The figures of a pass, or ParityError."""
 
@@ -90,6 +102,7 @@ def _check_invalid_known(model: LoadedModel) -> None:
 
 
 def check_finite(model: LoadedModel) -> None:
+    """Raise ParityError if a degenerate window has no finite forecast."""
     odd, precision = probes.degenerate(model.metadata), model.metadata.precision
     for name, window in zip(odd.names, chunks(odd.inputs, 1), strict=True):
         if not np.isfinite(model.checked_run(window).point).all():
@@ -97,6 +110,7 @@ def check_finite(model: LoadedModel) -> None:
 
 
 def note_if_floorless(name: str, metadata: Metadata) -> None:
+    """Warn of a file from before distances had a floor."""
     if metadata.distance_floor is None:
         log.warning(
             "%s records no distance floor, so it is held to its own, older rule, under which "

@@ -22,7 +22,7 @@ _WORK = 2e12  # multiply-adds to spend beyond the minimum
 
 
 def split_for_calibration(windows: Windows | None, metadata: Metadata) -> tuple[Windows, Windows]:
-    """Earlier windows to calibrate on, and later ones to score."""
+    """Return earlier windows to calibrate int8 on, and later ones to score."""
     calibrates = metadata.precision == "int8"
     needed = MIN_SCORED + _MIN_CALIBRATION * calibrates
     filled = ""
@@ -57,10 +57,13 @@ def _with_an_outcome(windows: Windows, observed: Booleans) -> Booleans:
 
 @dataclass(frozen=True)
 class LowPrecisionGate:
+    """Holds an fp16 or int8 model to the accuracy of its fp32 form."""
+
     fp32: LoadedModel
     windows: Windows
 
     def check(self, model: LoadedModel) -> Accuracy:
+        """Return the figures of a pass, or raise ParityError."""
         metadata, limits = model.metadata, model.metadata.limits
         assert limits is not None
         check_finite(model)

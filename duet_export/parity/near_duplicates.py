@@ -11,6 +11,7 @@ _WINDOWS = 256
 
 
 def indistinguishable(real: Windows, metadata: Metadata) -> str | None:
+    """Name three or more channels whose spectra are nearly equal, if there are any."""
     for batch in real.spread_out(_WINDOWS).batches():
         for history in metadata.scaling.scale(batch.history()):
             spectra = np.abs(np.fft.rfft(history.T))  # shifted or negated copies are alike too

@@ -17,6 +17,7 @@ _ATTEMPTS = 12
 
 
 def describe(checkpoint: Checkpoint) -> Metadata:
+    """Return the metadata that a checkpoint's fp32 file would have."""
     return Metadata(
         written_by=__version__,
         model=checkpoint.config,

@@ -9,7 +9,7 @@ from torch import Tensor
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.data.tensors import Tensors, chunks
 from duet_core.model.duet import Output, Overrides
-from duet_core.model.eager import scaled_inputs, to_raw
+from duet_core.model.eager import RawDuet
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.reference.probes import Probes, raw_inputs
 from duet_export.reference.shortlist import ShortlistMask
@@ -32,6 +32,8 @@ class Truth:
 
 
 class Oracle:
+    """A checkpoint's literal model in float64."""
+
     def __init__(self, checkpoint: Checkpoint, literal: bool = True) -> None:
         config = checkpoint.config
         self.config, self.scaler = config, checkpoint.scaler
@@ -40,6 +42,7 @@ class Oracle:
         # What sets the number of windows that a gate takes.
         self.work = config.channels * config.parameters + pairwise_work * self.literal
         self._model = checkpoint.module(self.literal).double()
+        self._raw = RawDuet(self._model, self.scaler)
         self._pair_values = config.bins if self.literal else 1
         if literal and checkpoint.distance_floor and pairwise_work > _SHORTLIST_WORK:
             self._model.set_submodule("mask", ShortlistMask(self._model.mask, config.threshold))
@@ -47,8 +50,8 @@ class Oracle:
 
     @torch.inference_mode()
     def _run(self, inputs: Tensors, given: Overrides) -> tuple[Floats, Output]:
-        output = self._model(**scaled_inputs(self._model, self.scaler, inputs), given=given)
-        return to_raw(self._model, self.scaler, output.forecast), output
+        output = self._raw.run(**self._raw.tensors(inputs), given=given)
+        return output.forecast.numpy(), output
 
     def forecasts(self, inputs: Tensors) -> tuple[Floats, Booleans]:
         """The raw forecasts of a batch, and which experts it reached."""
@@ -69,6 +72,7 @@ class Oracle:
         return np.concatenate(parts), reached
 
     def truth(self, window: Tensors) -> Truth:
+        """Return the forecast of one window, with the decisions behind it."""
         forecast, output = self._run(window, Overrides())
         keep = None if output.keep_probability is None else output.keep_probability[0]
         return Truth(window, forecast[0], output.routing.shares, output.routing.chosen, keep)

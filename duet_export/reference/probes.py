@@ -16,6 +16,8 @@ _FLAG_LEVEL = 10  # in standard deviations
 
 @dataclass(frozen=True)
 class Probes:
+    """Synthetic windows, each with a name for messages."""
+
     names: list[str]
     inputs: Tensors
 
@@ -41,6 +43,7 @@ def ordinary_known(config: ModelConfig, count: int, generator: np.random.Generat
 
 
 def ordinary(metadata: Metadata, count: int, seed: int) -> Probes:
+    """Return windows that look like real data."""
     history = ordinary_history(metadata.model, count, np.random.default_rng(seed))
     names = [f"synthetic window {index}" for index in range(count)]
     return Probes(names, raw_inputs(metadata.model, metadata.scaling, history))

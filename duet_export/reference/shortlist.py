@@ -22,6 +22,7 @@ class ShortlistMask(nn.Module):
         self.mask, self.threshold = mask, threshold
 
     def forward(self, series: Tensor, literal: bool) -> Tensor:
+        """Return the probability that channel i attends to channel j."""
         metric, spectra = self.mask.metric, torch.fft.rfft(series).abs()
         projected = spectra @ metric.T
         distances = gram_distances(projected)

@@ -23,7 +23,7 @@ _BLOCK = 64  # but at least this many windows, to keep every core or a GPU busy
 
 
 def as_inputs(metadata: Metadata, given: dict[str, Any], steps: int) -> tuple[dict[str, Any], bool]:
-    """`latest_rows` of anything that NumPy takes for an array of numbers."""
+    """Convert anything that NumPy takes for an array of numbers, and pass it to `latest_rows`."""
     return latest_rows(metadata, {name: _numeric(one, name) for name, one in given.items()}, steps)
 
 
@@ -83,6 +83,7 @@ def _as_array(given: Any, name: str) -> Any:
 
 
 def count_steps(metadata: Metadata, horizon: int | None) -> int:
+    """Return the number of steps to forecast, and refuse a horizon that is not one."""
     if horizon is None:
         return metadata.model.horizon
     if not (isinstance(horizon, int | np.integer) and 1 <= horizon <= MAX_STEPS):
@@ -106,6 +107,7 @@ def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> 
 
 
 def note_rolling(metadata: Metadata, steps: int) -> None:
+    """Warn if some steps will be forecast from earlier forecasts."""
     if steps > metadata.model.horizon:
         log.warning(
             "steps past %d are forecast from earlier forecasts, and are less reliable",

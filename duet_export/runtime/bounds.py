@@ -70,4 +70,5 @@ def around(
 
 
 def as_levels(level: float | Sequence[float] | None) -> list[float]:
+    """Return one level, or several or none, as a list."""
     return [] if level is None else np.ravel(level).tolist()

@@ -15,6 +15,7 @@ from duet_core.errors import DataError, listing
 
 
 def encode_known(schema: Schema, columns: Mapping[str, Any], times: Any) -> Float32:
+    """Build the covariates' array from named columns and, for a calendar, the times."""
     if not schema.known:
         raise DataError("this model has no known values")
     names, parts, wall = list(columns), [], None

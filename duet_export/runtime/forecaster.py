@@ -55,14 +55,17 @@ class Forecaster:
 
     @property
     def lookback(self) -> int:
+        """The number of rows of history that a forecast reads."""
         return self._metadata.model.lookback
 
     @property
     def horizon(self) -> int:
+        """The number of steps that the model was trained to forecast."""
         return self._metadata.model.horizon
 
     @property
     def frequency(self) -> str | None:
+        """The step between rows, such as "h", or None if the table had no dates."""
         return self._metadata.table.frequency
 
     @property

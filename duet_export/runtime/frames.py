@@ -35,6 +35,7 @@ class Request:
 def forecast_table(
     model: LoadedModel, source: Source, options: TableOptions, request: Request
 ) -> TableForecast:
+    """Read a table, and forecast past the end of each of its entities."""
     metadata = model.metadata
     table = read_table(source, options, metadata.table)
     channels = table.reported(request.target)
@@ -93,6 +94,7 @@ def _note_filled_bands(result: TableForecast, observed: Booleans, horizon: int) 
 def table_options(
     given: TableOptions | None, id_column: str | None, time_column: str | None
 ) -> TableOptions:
+    """Return the options with `predict_df`'s two shortcuts applied."""
     options = checked(given)
     if id_column is None and time_column is None:
         return options

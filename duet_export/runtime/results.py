@@ -43,6 +43,7 @@ class TableForecast:
 
     @property
     def ids(self) -> "pd.Index[Any] | None":
+        """The names of the entities that were forecast, or None outside a panel."""
         return None if self.table.ids is None else self.table.ids[self.entities]
 
     def _columns(self) -> dict[str, Any]:
@@ -58,9 +59,11 @@ class TableForecast:
         )
 
     def frame(self) -> pd.DataFrame:
+        """Return the forecast as a pandas frame."""
         return as_frame(self._columns())
 
     def polars(self, source: Any) -> Any:
+        """Return the forecast as a Polars frame, with the id types of `source`."""
         import polars
 
         frame = polars.DataFrame({name: _for_polars(one) for name, one in self._columns().items()})
@@ -88,6 +91,7 @@ def _for_polars(values: Any) -> Any:
 
 
 def as_frame(columns: dict[str, Any]) -> pd.DataFrame:
+    """Build a pandas frame that keeps each column's type."""
     for name, values in columns.items():
         if values.dtype == np.dtype("datetime64[D]"):  # which pandas would make into seconds
             columns[name] = values.astype(object)
@@ -97,23 +101,27 @@ def as_frame(columns: dict[str, Any]) -> pd.DataFrame:
 
 
 def time_name(table: Table) -> str:
+    """Return the name of the forecast's time column."""
     if table.axis.unit != "row" and table.time_column is not None:
         return table.time_column
     return "step" if "step" not in table.channels else "forecast step"
 
 
 def entity_columns(table: Table, entities: Integers) -> Columns:
+    """Return the id columns, with a row for each of these entities."""
     keys = {} if table.entities is None else table.entities.keys
     return [(name, values.take(entities)) for name, values in keys.items()]
 
 
 def value_columns(table: Table, channels: list[int], values: Floats, suffix: str = "") -> Columns:
+    """Return a column for each reported channel."""
     return [(table.channels[index] + suffix, values[..., index].ravel()) for index in channels]
 
 
 def bound_columns(
     table: Table, channels: list[int], forecast: Forecast, levels: Sequence[float]
 ) -> Iterator[tuple[str, Any]]:
+    """Yield the columns of each channel's lower and upper bounds."""
     for channel in channels:
         for level in levels:
             lower, upper = forecast.interval(level)
@@ -122,6 +130,7 @@ def bound_columns(
 
 
 def named_once(columns: Columns) -> dict[str, Any]:
+    """Return the columns by name, and refuse two of one name."""
     if len(named := dict(columns)) < len(columns):
         counts = Counter(name for name, _ in columns)
         clash = listing(name for name, count in counts.items() if count > 1)

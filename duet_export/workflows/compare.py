@@ -1,4 +1,4 @@
-"""May I ship this? Two models on the same forecast origins, in the old one's units."""
+"""Comparing two models on the same forecast origins, in the old one's scaled units."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -28,6 +28,8 @@ _TIMING_SECONDS = 0.25
 
 
 class ModelScore(Report, frozen=True):
+    """One of the two models' figures."""
+
     model: str
     mse: float
     mae: float
@@ -37,6 +39,8 @@ class ModelScore(Report, frozen=True):
 
 
 class Comparison(Report, frozen=True):
+    """The report of `compare`."""
+
     windows: int
     horizon: int
     period: list[str]
@@ -63,7 +67,10 @@ def compare(
     threads: int | None = None,
     table: TableOptions | None = None,
 ) -> dict[str, Any]:
-    """By default on the rows that neither has seen. `passed` is False past `max_increase`."""
+    """Score two models on the same rows, by default those that neither has seen.
+
+    The report's `passed` is False if the new model is worse by over `max_increase` percent.
+    """
     if max_increase is not None and not np.isfinite(max_increase):
         raise ConfigError(f"--max-increase is a percentage, got {max_increase}")
     with opened(old, device, threads) as first, opened(new, device, threads) as second:

@@ -50,6 +50,8 @@ class Speed(Report, frozen=True):
 
 
 class Compression(Report, frozen=True):
+    """The report of `compress`."""
+
     output: str
     windows: int
     max_mse_increase: float

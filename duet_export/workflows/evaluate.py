@@ -1,4 +1,4 @@
-"""Rolling-origin scores of a model on a table, beside naive baselines."""
+"""The backtest: rolling-origin scores of a model on a table, beside naive baselines."""
 
 import logging
 from collections.abc import Sequence
@@ -31,24 +31,34 @@ _DEFAULT_LEVELS = (80, 95)
 
 
 class Baseline(Scores[Figure], frozen=True):
+    """A naive baseline's scores, and the season that it repeats."""
+
     season: int
 
 
 class GroupScores(Scores[Figure], frozen=True):
+    """The scores of one channel, beside the baselines' there."""
+
     baselines: dict[str, Scores[Figure]]
 
 
 class EntityScores(GroupScores, frozen=True):
+    """The scores of one entity of a panel."""
+
     windows: int
 
 
 class IntervalScores(Coverage[Figure], frozen=True):
+    """One interval's figures, overall and by group."""
+
     channels: dict[str, Coverage[Figure]]
     steps: Coverage[list[Figure]]
     entities: dict[str, Coverage[Figure]] | UnsetType = UNSET
 
 
 class Evaluation(Scores[Figure], frozen=True):
+    """The report of `evaluate`."""
+
     windows: int
     part: Part
     period: list[str]
@@ -93,6 +103,7 @@ def score(
     season: int | None,
     forecasts: PathLike | None = None,
 ) -> Evaluation:
+    """Score a loaded model and the baselines on the selected windows."""
     table, windows, channels = selection.table, selection.windows, selection.channels
     periods = naive_periods(table, windows, season)
     scales = naive_errors(table, windows, periods.get("seasonal_naive", 1))
@@ -115,6 +126,7 @@ def score(
 def scored_levels(
     model: LoadedModel, asked: Sequence[float] | None, channels: list[int]
 ) -> list[float]:
+    """Return the levels that were asked for, or else the usual ones that the model has."""
     intervals = model.metadata.intervals
     if asked is None:
         highest = max(intervals.levels, default=0) if intervals else 0

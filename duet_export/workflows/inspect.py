@@ -35,6 +35,8 @@ _OF_GRAPHS_ALONE = (
 
 
 class Run(Report, frozen=True):
+    """How a checkpoint's training went."""
+
     epochs_run: int
     kept_epoch: int
     validation_loss: float | None
@@ -43,6 +45,8 @@ class Run(Report, frozen=True):
 
 
 class Decisions(Report, frozen=True):
+    """How often each expert was chosen, and each channel attended to each other one."""
+
     windows: int
     expert_share: list[float]
     expert_weight: list[float]
@@ -59,6 +63,8 @@ class Importance(Report, frozen=True):
 
 
 class Inspection(Report, frozen=True):
+    """The report of `inspect`."""
+
     file: str
     kind: Kind
     bytes: int
@@ -80,6 +86,7 @@ class Inspection(Report, frozen=True):
 
 
 def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> Inspection:
+    """Describe a model file and, with `data`, what the model decides on it."""
     if file.kind == "checkpoint":
         found = _inspect_checkpoint(file)
     else:

@@ -10,6 +10,7 @@ from duet_export.formats.metadata import Metadata
 def read_windows(
     data: Source, options: TableOptions | None, metadata: Metadata, with_future: bool = False
 ) -> Windows:
+    """Read a table as the model does, and return all of its windows."""
     config, schema = metadata.model, metadata.table
     table = read_table(data, options, schema)
     horizon = config.horizon if with_future or schema.known else 0

@@ -23,7 +23,7 @@ _FEWEST_COUNTED = 10  # rows; a shorter run of whole numbers may be chance
 def choose_channels(
     present: Sequence[str], context: ReadContext
 ) -> tuple[list[int], tuple[str, ...]]:
-    """Their places in `present`, and their names."""
+    """Return the places of the channels among the `present` names, and their names."""
     options, schema = context.options, context.schema
     excluded = {match_key(name) for name in options.exclude or ()}
     if schema and schema.named:
@@ -91,7 +91,7 @@ def without_constant_text(
 
 
 def row_counters(values: Floats, entity: Integers) -> list[int]:
-    """The columns that only count rows, in the whole table or in each entity."""
+    """Return the columns that only count rows, in the whole table or in each entity."""
     if len(values) < _FEWEST_COUNTED:
         return []
     sizes, found = np.bincount(entity), []

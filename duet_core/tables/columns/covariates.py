@@ -1,4 +1,4 @@
-"""Reading the columns that are known ahead: numbers as they are, and text as categories."""
+"""Reading covariates, the columns that are known ahead: numbers as they are, text as categories."""
 
 import logging
 
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def discover(column: Column, options: TableOptions) -> Feature:
+    """Decide whether a column holds numbers or categories, and list any categories."""
     if not holds_words(column, options, beside_one_number=True):
         return Feature(column.name, "number")
     if column.text.isin(BLANKS).mean() > 0.5:
@@ -36,7 +37,7 @@ def discover(column: Column, options: TableOptions) -> Feature:
 
 
 def category_indices(column: Column, feature: Feature, options: TableOptions) -> Floats:
-    """NaN where a cell is empty."""
+    """Return each cell's position among the categories, or NaN where it is empty."""
     codes, labels = _labels(column, options, NO_EVENT if NO_EVENT in feature.categories else "")
     index_of = {match_key(name): index for index, name in enumerate(feature.categories)}
     unseen = [label for label in labels if label and match_key(label) not in index_of]

@@ -28,6 +28,7 @@ class Entities:
 
     @cached_property
     def names(self) -> "pd.Index[Any]":
+        """Each entity's name, with the parts of several id columns joined."""
         parts = zip(*(text.to_pylist() for text in self.texts), strict=True)
         return pd.Index([" / ".join(one) for one in parts], dtype=object)
 
@@ -35,6 +36,7 @@ class Entities:
         return len(self.texts[0])
 
     def take(self, which: Integers) -> "Entities":
+        """Return some of the entities."""
         keys = {name: values[which] for name, values in self.keys.items()}
         return Entities(keys, [text.take(which) for text in self.texts])
 
@@ -42,7 +44,7 @@ class Entities:
 def number_entities(
     columns: Sequence[Column], names: Sequence[str], typed: bool
 ) -> tuple[Integers, Entities]:
-    """Each row's entity. `typed` says whether the cells have types of their own to keep."""
+    """Return each row's entity, and the entities. `typed` ids keep their own types."""
     numbered = [_Labels(column, typed).in_sorted_order() for column in columns]
     entity, of_entity = numbered[0].codes, [np.arange(len(numbered[0].text))]
     for labels in numbered[1:]:
@@ -55,7 +57,7 @@ def number_entities(
 
 
 def number_series(column: Column) -> tuple[Integers, list[str]]:
-    """Each row's series, and their names."""
+    """Return the number of each row's series in a long table, and the series' names."""
     labels = _Labels(column, typed=True)
     codes = labels.codes
     # Series that come in blocks or in strict rotation have an order of their own, as in TFB.

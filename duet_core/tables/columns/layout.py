@@ -36,18 +36,21 @@ _UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?|index|index level 0")
 
 @dataclass(frozen=True)
 class TimeColumns:
+    """The columns that together give each row's time."""
+
     main: Column
     clock: Column | None = None  # a time of day as text, kept apart from its date
     parts: dict[str, Column] = field(default_factory=dict)  # month, day, hour or minute, as numbers
 
     @property
     def all(self) -> list[Column]:
+        """Every one of these columns."""
         return [self.main, *filter(None, [self.clock]), *self.parts.values()]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A long table has `series` and `value`."""
+    """The role of each column. Only a long table has `series` and `value`."""
 
     time: TimeColumns | None
     ids: list[Column]
@@ -67,6 +70,7 @@ class Layout:
 
 
 def find_layout(cells: Cells, context: ReadContext) -> Layout:
+    """Work out each column's role, from the flags, the model's memory and the cells."""
     options, schema = context.options, context.schema
     ids = id_columns(cells, context)
     series, value = _long_form(cells, context, ids)
@@ -86,6 +90,7 @@ def find_layout(cells: Cells, context: ReadContext) -> Layout:
 
 
 def without(columns: Sequence[Column], taken: Sequence[Column | None]) -> list[Column]:
+    """Return the columns that are not among those `taken`."""
     gone = {id(column) for column in taken}
     return [column for column in columns if id(column) not in gone]
 
@@ -100,6 +105,7 @@ def _present(cells: Cells, name: str | None) -> Column | None:
 
 
 def id_columns(cells: Cells, context: ReadContext) -> list[Column]:
+    """Return the id columns that were named, or else those that the model remembers."""
     given = context.options.id_column
     if isinstance(given, str):  # a column whose own name has the comma wins
         given = (

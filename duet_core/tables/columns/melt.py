@@ -24,7 +24,7 @@ _FEWEST = 4  # columns that show a pattern
 
 
 def melt_if_across(cells: Cells, context: ReadContext) -> tuple[Cells, ReadContext]:
-    """The table as it is, or as a long one if its times run across. Doubt is an error."""
+    """Turn a table whose times run across into a long one. A doubtful case is an error."""
     given, schema = context.given.times_across, context.schema
     if not given and schema and schema.named:
         has_channels = {match_key(name) for name in schema.channels} <= {

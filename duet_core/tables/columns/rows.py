@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Rows:
-    """The columns are the channels, then the known ones. A long table has one cell a row."""
+    """A table's rows as numbers: channels, then covariates. A long table has one cell a row."""
 
     values: Floats  # [rows, columns], or [rows, 1] beside `column`
     column: Integers | None
@@ -43,11 +43,12 @@ class Rows:
 
     @property
     def width(self) -> int:
+        """The number of channels and covariates."""
         return len(self.channels) + len(self.known)
 
     @property
     def series(self) -> Integers:
-        """Labels the rows that should each have a time of their own."""
+        """A label for each row's series, within which no time should repeat."""
         return self.entity if self.column is None else self.entity * self.width + self.column
 
     @property
@@ -58,6 +59,7 @@ class Rows:
         return np.asarray((self.column < len(self.channels)) & ~np.isnan(self.values[:, 0]))
 
     def take(self, which: Booleans | Integers) -> "Rows":
+        """Return some of the rows."""
         return replace(
             self,
             values=self.values[which],
@@ -69,6 +71,7 @@ class Rows:
 
 
 def read_rows(source: Source, context: ReadContext, with_channels: bool = True) -> Rows:
+    """Read a source as far as its rows. The future's rows have no channels."""
     cells = read_cells(source, context)
     cells, context = melt_if_across(_without_blank_rows(cells, at_the_ends=True), context)
     layout = find_layout(cells, context)

@@ -25,6 +25,7 @@ Times = pd.DatetimeIndex | Floats
 
 
 def read_times(columns: TimeColumns, context: ReadContext, delimiter: str | None) -> Times:
+    """Return each row's time, as timestamps or as plain numbers."""
     column = _joined(columns)
     form = _format_for(column, context)
     times = _read(column, form, context, delimiter)

@@ -19,6 +19,7 @@ _SAMPLE_ROWS = 100
 
 
 def decode(content: bytes, encoding: str | None) -> str:
+    """Turn a file's bytes into text, in UTF-8 unless an encoding is named."""
     try:
         text = io.TextIOWrapper(io.BytesIO(content), encoding or "utf-8").read()
     except LookupError as error:
@@ -34,6 +35,7 @@ def decode(content: bytes, encoding: str | None) -> str:
 
 
 def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Cells:
+    """Find the delimiter and the header, and read the rest as columns of text."""
     delimiter = delimiter or _find_delimiter(text)
     rows = _sample(text, delimiter, context.options.header_row or 1)
     if not rows:

@@ -22,6 +22,8 @@ _MOST_UNDER_THE_NAMES = 4  # rows of units and the like
 
 
 class TextRow(NamedTuple):
+    """One of a text file's first rows, split into cells."""
+
     line: int
     last_line: int  # a quoted cell can hold a line break
     cells: list[str]
@@ -29,14 +31,18 @@ class TextRow(NamedTuple):
 
     @property
     def filled(self) -> int:
+        """The number of cells that are not empty."""
         return sum(map(bool, self.cells))
 
     @property
     def values(self) -> int:
+        """The number of cells that hold a number or a numeric date."""
         return sum(map(_is_value, self.cells))
 
 
 class Header(NamedTuple):
+    """The column names, and where in the file they stand."""
+
     names: list[str]
     line: int
     last_line: int  # the data starts below it
@@ -47,6 +53,7 @@ def _is_value(cell: str) -> bool:
 
 
 def find_header(rows: list[TextRow], options: TableOptions) -> Header:
+    """Find the names among a file's first rows, past any titles and above any units."""
     start = 0 if options.header_row else _first_names(rows)
     block = [rows[start], *_descriptions(rows[start + 1 :], options)]
     body = rows[start + len(block) :]

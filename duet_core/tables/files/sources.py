@@ -24,10 +24,12 @@ Source = Any  # a path, "-" for stdin, a binary stream, or a pandas or Polars fr
 
 
 def is_polars(source: Source) -> bool:
+    """Tell whether this is a Polars frame, without importing Polars."""
     return type(source).__module__.startswith("polars.")
 
 
 def read_cells(source: Source, context: ReadContext) -> Cells:
+    """Read any source into named columns of cells."""
     options = context.options
     if is_polars(source):
         frame = source.collect() if hasattr(source, "collect") else source
@@ -47,7 +49,7 @@ def read_cells(source: Source, context: ReadContext) -> Cells:
 
 
 def rereadable(source: Source) -> Callable[[], Source]:
-    """For reading one table twice, which a stream does not allow."""
+    """Return a function that gives the source afresh, even if it is a stream."""
     if isinstance(source, io.BufferedIOBase) or (isinstance(source, str) and source == "-"):
         return partial(io.BytesIO, _content(source))
     return lambda: source

@@ -11,10 +11,12 @@ from duet_core.tables.context import ReadContext
 
 
 def is_workbook(content: bytes) -> bool:
+    """Tell whether these bytes begin as a spreadsheet's file does."""
     return content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))  # xlsx and ods; xls
 
 
 def sheet_as_csv(content: bytes, context: ReadContext) -> str:
+    """Return the chosen sheet of a workbook as CSV text."""
     with require_extras():
         import python_calamine as calamine
     try:

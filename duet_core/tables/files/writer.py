@@ -22,6 +22,7 @@ _ROW_END = "\r\n\ud800"
 
 
 def choose_format(path: PathLike | None, asked: str | None) -> str:
+    """Return the format that was asked for, or else the one that the path ends in."""
     form = asked or ("csv" if path is None else Path(path).suffix[1:].lower())
     if form not in FORMATS:
         raise ConfigError(
@@ -37,6 +38,7 @@ def _as_text(cell: object) -> object:
 
 
 def encode(frame: pd.DataFrame, form: str) -> bytes:
+    """Return a frame as the bytes of a file."""
     buffer = io.BytesIO()
     with frame_writer(buffer, form) as write:
         write(frame)

@@ -1,4 +1,4 @@
-"""From each row's time to its place on a regular axis, or the reason why it has none."""
+"""Finding a table's frequency, or the reason why its times have none."""
 
 import logging
 
@@ -21,7 +21,7 @@ _LONG_JUMP = 30  # steps
 
 
 def find_axis(rows: Rows, context: ReadContext, rule: Rule | None) -> tuple[TimeAxis, Integers]:
-    """The axis, and each row's tick."""
+    """Return the time axis that the rows lie on, and each row's tick on it."""
     if rows.times is None or context.options.ignore_time:
         axis, ticks = TimeAxis(), count_rows(rows)
     elif isinstance(rows.times, pd.DatetimeIndex):
@@ -55,6 +55,7 @@ def count_rows(rows: Rows) -> Integers:
 
 
 def check_frequency(axis: TimeAxis, context: ReadContext) -> None:
+    """Refuse a table whose frequency is not the model's."""
     expected = context.frequency
     if expected is None or axis.frequency == expected:
         return
@@ -70,6 +71,7 @@ def check_frequency(axis: TimeAxis, context: ReadContext) -> None:
 
 
 def off_grid(rows: Rows, axis: TimeAxis, ticks: Integers) -> DataError:
+    """Return the error that names a time which lies between the grid's steps."""
     phase, entity = pd.Series(ticks % axis.step), rows.entity
     # Blame the rarest phase, which need not be the one that differs from the first row.
     rarest = phase.groupby([entity, phase.to_numpy()]).transform("size")
@@ -102,7 +104,7 @@ def _round_step(seconds: float) -> str:
 
 
 def stray_time(rows: Rows, axis: TimeAxis, ticks: Integers) -> tuple[str, bool] | None:
-    """A message on a time that lies far from all others, and whether it is the latest."""
+    """Describe a time that lies far from all others, and say whether it is the latest."""
     distinct = np.unique(ticks)
     jumps = np.diff(distinct)
     at = int(jumps.argmax())

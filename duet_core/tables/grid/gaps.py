@@ -27,12 +27,13 @@ def _gaps(table: Table, starts: Integers, length: int) -> Booleans:
 
 
 def has_repeats(table: Table, starts: Integers, length: int) -> bool:
+    """Tell whether these windows touch a time that is given more than once."""
     assert table.faults is not None
     return bool((table.faults[_gaps(table, starts, length)] == DUPLICATE).any())
 
 
 def closed_times(table: Table) -> str | None:
-    """Says which part of each day, week or year never has values, if there is one."""
+    """Say which part of each day, week or year never has values, if there is one."""
     if table.faults is None or table.axis.frequency is None:
         return None
     faults = table.faults[:, : len(table.channels)]

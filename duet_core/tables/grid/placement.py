@@ -21,6 +21,8 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class Grid(NamedTuple):
+    """The cells on their grid. `Table` explains the fields."""
+
     cells: Floats
     faults: Integers | None  # None if no cell is a gap
     offsets: Integers
@@ -29,6 +31,7 @@ class Grid(NamedTuple):
 
 
 def place_on_grid(rows: Rows, axis: TimeAxis, ticks: Integers, options: TableOptions) -> Grid:
+    """Put each row at its entity and time, and mark every cell that is a gap."""
     grid = _as_it_lies(rows, axis, ticks) or _scattered(rows, axis, ticks, options)
     if grid.cells.min() >= -_LARGEST and grid.cells.max() <= _LARGEST:  # a NaN fails both
         return grid._replace(faults=None)

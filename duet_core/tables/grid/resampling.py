@@ -24,12 +24,15 @@ _USUAL = 0.95  # the share of gaps that count as usual
 
 @dataclass(frozen=True)
 class Rule:
+    """The step of --resample, and how the rows in a bin are gathered."""
+
     span: int  # in microseconds, or 0 for a rule in months
     months: int
     how: str | None
 
     @classmethod
     def parse(cls, text: str) -> "Rule":
+        """Read a rule such as `15min` or `D:sum`."""
         found = re.fullmatch(r"([1-9]\d{0,5})? ?([A-Za-z]+)(?::(mean|sum|last))?", text.strip())
         if found is None or not (found[2] in _MONTHS or found[2].lower() in _SPANS):
             raise ConfigError(
@@ -43,10 +46,11 @@ class Rule:
 
     @property
     def in_days(self) -> bool:
+        """Whether a step is a whole number of days."""
         return self.span % DAY == 0
 
     def clock(self, times: pd.DatetimeIndex) -> Integers:
-        """What bins are cut on. Those under a day keep to standard time, and so to one length."""
+        """Return the times that bins are cut on. Bins under a day keep to standard time."""
         if self.in_days or times.tz is None:
             return local_times(times).view(np.int64)
         standard = (times[0].utcoffset() or timedelta()) - (times[0].dst() or timedelta())
@@ -72,6 +76,7 @@ class Rule:
         return start, end
 
     def axis(self, times: pd.DatetimeIndex) -> TimeAxis:
+        """Return the time axis of the resampled table."""
         if self.months:
             return TimeAxis("month", self.months, times.tz)
         if self.in_days:

@@ -27,7 +27,7 @@ OK, EMPTY, INFINITE, ABSENT, DUPLICATE = range(5)
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
-    """Entities lie one after another; a table without ids is one entity."""
+    """A table on its grid. Entities lie one after another; one without ids is one entity."""
 
     cells: Floats  # [rows, channels + known columns], NaN at every gap that was not filled
     faults: Integers | None  # why a cell is a gap, or was before filling; None if none is
@@ -46,35 +46,43 @@ class Table:
 
     @property
     def values(self) -> Floats:
+        """The channels' cells, `[rows, channels]`."""
         return self.cells[:, : len(self.channels)]
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The names of the channels, and then of the covariate columns."""
         return (*self.channels, *(feature.name for feature in self.known))
 
     @property
     def options(self) -> TableOptions:
+        """The options that the table was read with."""
         return self.context.options
 
     @property
     def ids(self) -> "pd.Index[Any] | None":
+        """The entities' names, or None outside a panel."""
         return None if self.entities is None else self.entities.names
 
     @property
     def time_column(self) -> str | None:
+        """The name of the time column, if there is one."""
         return None if self.time_source is None else self.time_source.name
 
     @cached_property
     def entity_of_row(self) -> Integers:
+        """The number of each row's entity."""
         return np.repeat(np.arange(len(self.first_ticks)), np.diff(self.offsets))
 
     @cached_property
     def ticks(self) -> Integers:
+        """Each row's time, in ticks of the axis."""
         within = np.arange(len(self.cells)) - self.offsets[self.entity_of_row]
         return self.first_ticks[self.entity_of_row] + within * self.axis.step
 
     @cached_property
     def last_ticks(self) -> Integers:
+        """The time of each entity's last row."""
         return np.asarray(self.first_ticks + (np.diff(self.offsets) - 1) * self.axis.step)
 
     @cached_property
@@ -87,6 +95,7 @@ class Table:
 
     @cached_property
     def complete(self) -> Booleans:
+        """Marks the rows that have no unfilled gap."""
         return np.asarray(~np.isnan(self.cells).any(1))
 
     @cached_property
@@ -105,6 +114,7 @@ class Table:
 
     @property
     def steps(self) -> int:
+        """The number of time steps from the earliest row to the latest."""
         return int(self.step_of_row.max()) + 1
 
     def reported(self, target: str | Sequence[str] | None) -> list[int]:
@@ -127,6 +137,7 @@ class Table:
         return str(RowPlaces(self)[np.array([row])][0])
 
     def rows_in(self, split: Split, part: Part) -> Booleans:
+        """Mark the rows that lie in one part of a split."""
         start, stop = split.bounds(self.steps, part)
         return (self.step_of_row >= start) & (self.step_of_row < stop)
 
@@ -155,6 +166,7 @@ class Table:
         )
 
     def touch_gaps(self, starts: Integers, length: int) -> Booleans:
+        """Mark the windows that hold an unfilled gap."""
         if self.faults is None:
             return np.zeros(len(starts), bool)
         return touching(~self.complete, starts, length)

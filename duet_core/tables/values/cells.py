@@ -17,7 +17,7 @@ _SAMPLE = 30
 
 @dataclass(frozen=True)
 class Column:
-    """Converted only as far as it is read, since a pandas call costs more than a forecast."""
+    """One named column. It is converted only when read, as a pandas call outlasts a forecast."""
 
     name: str
     given: Any  # a pandas or Polars Series, or an array
@@ -25,6 +25,7 @@ class Column:
 
     @cached_property
     def key(self) -> str:
+        """The name in the form under which spellings are compared."""
         return match_key(self.name)
 
     @cached_property
@@ -50,17 +51,19 @@ class Column:
 
     @property
     def is_numeric(self) -> bool:
+        """Whether the cells came as numbers or booleans."""
         return self.kind in "biuf"
 
     @cached_property
     def arrow_text(self) -> Any:
-        """Stripped, and empty where a cell is."""
+        """The cells as stripped Arrow text, in which a missing cell is empty."""
         is_text = pd.api.types.is_string_dtype(self.values.dtype) and self.values.dtype != object
         text = pa.array(self.values if is_text else pd.Series(self.values).astype("string"))
         return pc.utf8_trim_whitespace(text.fill_null(""))
 
     @cached_property
     def text(self) -> pd.Series:
+        """The cells as stripped text, indexed by their lines."""
         text = self.arrow_text.cast(pa.large_string())
         return pd.Series(pd.arrays.ArrowStringArray(text), self.lines, name=self.name)
 
@@ -71,29 +74,36 @@ class Column:
         return [cell for cell in head.arrow_text.to_pylist() if cell]
 
     def take(self, rows: Booleans | Integers, lines: "pd.Index[Any]") -> "Column":
+        """Return some of the cells, which stand on these lines."""
         return Column(self.name, self.values[rows], lines)
 
     def with_values(self, values: Any) -> "Column":
+        """Return a column of this name with other cells."""
         return replace(self, given=values)
 
     def place(self, row: int) -> str:
+        """Say where a cell stands, as in "line 12"."""
         return f"{self.lines.name} {self.lines[row]}"
 
     def quote(self, row: int) -> str:
-        """Such as `'n/k' on line 12`."""
+        """Quote a cell with its place, as in "'n/k' on line 12"."""
         return f"{str(self.values[row])[:60]!r} on {self.place(row)}"
 
 
 @dataclass(frozen=True)
 class Cells:
+    """All the columns of a source."""
+
     columns: list[Column]
     lines: "pd.Index[Any]"
     delimiter: str | None = None  # None where the cells have types of their own
 
     @property
     def names(self) -> list[str]:
+        """The columns' names."""
         return [column.name for column in self.columns]
 
     def take(self, rows: Booleans) -> "Cells":
+        """Return some of the rows."""
         lines = self.lines[rows]
         return Cells([column.take(rows, lines) for column in self.columns], lines, self.delimiter)

@@ -61,14 +61,17 @@ _REWRITES = (
 
 
 def looks_like_date(cell: str) -> bool:
+    """Tell whether a cell is spelled like a date."""
     return bool(_DATE_LIKE.match(cell)) and not _THOUSANDS.fullmatch(cell)
 
 
 def is_typed_time(column: Column) -> bool:
+    """Tell whether a column came with a type for times."""
     return column.kind == "M" or isinstance(column.values.dtype, pd.PeriodDtype)
 
 
 def holds_dates(column: Column) -> bool:
+    """Tell whether most of a column's first cells are dates."""
     if column.is_numeric or column.kind == "m":
         return False
     return is_typed_time(column) or 2 * sum(map(looks_like_date, column.sample)) > len(
@@ -83,11 +86,12 @@ def holds_clock(column: Column) -> bool:
 
 
 def start_of_clock(column: Column) -> pd.Series:
+    """Return each time of day, or the start of each span such as 13:00-14:00."""
     return column.text.str.replace(rf"^({_CLOCK}){_UNTIL}.*$", r"\1", regex=True)
 
 
 def to_timestamps(column: Column, options: TableOptions, form: str | None) -> pd.DatetimeIndex:
-    """By the strftime format `form` or, without one, by how the cells look. NaT where neither."""
+    """Parse a column by a strftime format, or by its looks. A cell that fails gives NaT."""
     if isinstance(column.values.dtype, pd.PeriodDtype):
         return pd.PeriodIndex(column.values).to_timestamp()
     if column.kind == "M":

@@ -31,10 +31,12 @@ _FEW = 0.1  # of a column's cells: too few to say how another column is written
 
 
 def is_missing(cell: str) -> bool:
+    """Tell whether a cell is one of the usual spellings of no value."""
     return cell.strip().lower() in MISSING
 
 
 def looks_like_number(cell: str) -> bool:
+    """Tell whether a cell is a number, with any marks, currency or percent sign."""
     return bool(_NUMBER.fullmatch(cell))
 
 

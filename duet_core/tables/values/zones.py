@@ -45,7 +45,7 @@ def _minutes(spelled: str, letters: dict[str, float]) -> float | None:
 
 
 def with_offsets(wall: pd.DatetimeIndex, minutes: pd.Series, zone_named: bool) -> pd.DatetimeIndex:
-    """Offsets alone name no zone, so the times keep the latest one."""
+    """Apply UTC offsets to local times. Offsets name no zone, so the latest one is kept."""
     instants = (wall - pd.to_timedelta(minutes.to_numpy(), "min")).tz_localize("UTC")
     if zone_named or wall.hasnans:
         return instants
@@ -56,7 +56,7 @@ def with_offsets(wall: pd.DatetimeIndex, minutes: pd.Series, zone_named: bool) -
 
 
 def in_zone(times: pd.DatetimeIndex, name: str, series: Integers) -> pd.DatetimeIndex:
-    """NaT where the zone's clocks skip a time. `series` labels rows, to settle a repeated hour."""
+    """Place times in a zone. One that its clocks skip gives NaT; `series` settles a repeat."""
     zone = named_zone(name)
     if times.tz is not None:
         return times.tz_convert(zone)
@@ -68,13 +68,14 @@ def in_zone(times: pd.DatetimeIndex, name: str, series: Integers) -> pd.Datetime
 
 
 def local_times(times: pd.DatetimeIndex) -> NDArray[np.datetime64]:
+    """Return the times as their own zone's clock shows them."""
     return (times.tz_localize(None) if times.tz else times).values.astype(
         "datetime64[us]", copy=False
     )
 
 
 def micros(times: pd.DatetimeIndex) -> Integers:
-    """Since 1970 began in UTC."""
+    """Return the microseconds since 1970 began in UTC."""
     return (
         (times.tz_convert(None) if times.tz else times)
         .values.astype("datetime64[us]", copy=False)

@@ -111,7 +111,7 @@ class Gpu:
 
     @property
     def compute_capability(self) -> int:
-        """Such as 89 for 8.9."""
+        """The compute capability as one number, such as 89 for 8.9."""
         names = _driver().CUdevice_attribute
         major = names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
         minor = names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
@@ -123,12 +123,15 @@ class Gpu:
         return handle
 
     def on_close(self, release: Callable[[], object]) -> None:
+        """Have `release` called when this object closes."""
         self._owned.callback(release)
 
     def allocate(self, size: int) -> int:
+        """Allocate so many bytes on the GPU, and return their address."""
         return int(self._own(call("cuMemAlloc", max(size, 1)), "cuMemFree"))
 
     def pinned(self, shape: tuple[int, ...]) -> Float32:
+        """Return an array of zeros in page-locked host memory."""
         count = math.prod(shape)
         address = self._own(call("cuMemHostAlloc", 4 * count, 0), "cuMemFreeHost")
         array = np.ctypeslib.as_array((ctypes.c_float * count).from_address(int(address)))
@@ -136,12 +139,15 @@ class Gpu:
         return array.reshape(shape)
 
     def upload(self, address: int, array: Float32) -> None:
+        """Queue a copy from the host to the GPU."""
         call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
 
     def download(self, array: Float32, address: int) -> None:
+        """Queue a copy from the GPU to the host."""
         call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
 
     def copy(self, target: int, source: int, size: int) -> None:
+        """Queue a copy within the GPU."""
         call("cuMemcpyDtoDAsync", target, source, size, self.stream)
 
     def hand_out(self, shape: tuple[int, ...]) -> DeviceArray:
@@ -157,6 +163,7 @@ class Gpu:
         )
 
     def synchronize(self) -> None:
+        """Wait for all that is queued on the stream."""
         call("cuStreamSynchronize", self.stream)
 
     def capture(self, enqueue: Callable[[], None]) -> Launch:
@@ -172,6 +179,7 @@ class Gpu:
         return partial(call, "cuGraphLaunch", executable, self.stream)
 
     def time(self, launch: Launch) -> float:
+        """Return the seconds for which one launch occupies the stream."""
         start, end = self._start, self._end
         call("cuEventRecord", start, self.stream)
         launch()
@@ -180,6 +188,7 @@ class Gpu:
         return float(call("cuEventElapsedTime", start, end)) / 1000
 
     def close(self) -> None:
+        """Free all that was allocated, and release the GPU."""
         try:
             with CAPTURING, self.current():
                 self._owned.close()

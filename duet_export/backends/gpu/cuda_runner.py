@@ -38,7 +38,8 @@ class Program(ABC):
         """Set up for batches up to `largest`, leaving every release to `gpu.on_close`."""
 
     @abstractmethod
-    def capture(self, size: int) -> Launch: ...
+    def capture(self, size: int) -> Launch:
+        """Prepare one batch size, and return the function that launches it."""
 
     def finish(self) -> None:  # noqa: B027
         """Called once every size is captured."""
@@ -49,6 +50,7 @@ class Program(ABC):
 
 
 def allocate_buffers(gpu: Gpu, signature: Signature, batch: int) -> dict[str, int]:
+    """Allocate a buffer for each tensor, and return their addresses."""
     shapes = signature.tensors
     return {name: gpu.allocate(4 * batch * math.prod(shape)) for name, shape in shapes.items()}
 
@@ -119,6 +121,7 @@ class CudaRunner:
             return self._program.dispatch(on_the_gpu)
 
     def __call__(self, inputs: Tensors) -> dict[str, Float32]:
+        """Run a batch from the host's memory, and return its outputs there."""
         outputs = self._signature.empty_outputs(batch_size(inputs))
 
         def run() -> None:
@@ -165,8 +168,10 @@ class CudaRunner:
         return self._in_turn(run)
 
     def device_seconds(self, batch: int) -> float:
+        """Time a batch on the GPU alone, without the transfers."""
         return self._in_turn(lambda: sum(self._gpu.time(one) for _, one in self._pieces(batch)))
 
     def close(self) -> None:
+        """Free the GPU's memory, once any running call has ended."""
         with self._lock:
             self._release()

@@ -67,6 +67,7 @@ class DeviceArray:
     def owning(
         cls, address: int, shape: tuple[int, ...], index: int, free: Callable[[], None]
     ) -> "DeviceArray":
+        """Wrap an allocation, which is freed when the last view of it goes."""
         memory = _Memory()
         weakref.finalize(memory, free).atexit = False  # by then the driver may be gone
         return cls(address, shape, index, memory)
@@ -89,6 +90,7 @@ class DeviceArray:
 
     @property
     def window_bytes(self) -> int:
+        """The size of one window."""
         return 4 * math.prod(self.shape[1:])
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -14,6 +14,7 @@ BuilderName = Literal["tensorrt", "rtx"]
 
 
 def choose_builder(asked: BuilderName | None) -> BuilderName:
+    """Return the builder that was asked for, or else the first that is installed."""
     if asked not in (None, *MODULES):
         raise ConfigError(f"the builder must be tensorrt or rtx, got {asked!r}")
     for name in (asked,) if asked else ("tensorrt", "rtx"):
@@ -35,6 +36,8 @@ class BatchProfile(NamedTuple):
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """The flags of `tensorrt` that go to the builder."""
+
     builder: BuilderName
     workspace_mib: int = 4096
     timing_cache: PathLike | None = None
@@ -94,6 +97,7 @@ def build_plan(
 
 
 def configure(trt: Any, settings: Any, options: BuildOptions) -> None:
+    """Set the builder's flags and its memory limit."""
     settings.clear_flag(trt.BuilderFlag.TF32)  # it can flip routing and mask decisions
     settings.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
     if options.builder == "rtx":  # or its engines allocate while running, which capture forbids

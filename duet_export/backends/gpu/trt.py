@@ -17,16 +17,20 @@ MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 
 
 def is_installed(module: str) -> bool:
+    """Tell whether a module could be imported, without importing it."""
     return importlib.util.find_spec(module) is not None
 
 
 def import_tensorrt(module: str) -> Any:
+    """Import one of TensorRT's packages, or name the extra that has it."""
     with require_extras():
         return importlib.import_module(module)
 
 
 @cache  # TensorRT keeps the first logger that it is given for the life of the process
 def logger_for(trt: Any) -> Any:
+    """Return the logger that keeps this package's errors."""
+
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
@@ -68,6 +72,7 @@ class RuntimeCache:
         rtx_config.set_runtime_cache(self._cache)
 
     def save(self) -> None:
+        """Write the cache if it has changed and the folder allows it."""
         content = bytes(self._cache.serialize())
         if self._path is None or content == self._stored:
             return

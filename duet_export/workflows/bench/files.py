@@ -28,6 +28,8 @@ from duet_export.workflows.bench.machine import Machine, machine
 
 
 class Timing(Report, frozen=True, kw_only=True):
+    """The latency of one model at one batch size."""
+
     model: str
     backend: str
     device: str
@@ -47,12 +49,16 @@ class Timing(Report, frozen=True, kw_only=True):
 
 
 class Unavailable(Report, frozen=True):
+    """A model that could not run on a device, and why."""
+
     model: str
     device: str
     reason: str
 
 
 class Fastest(Report, frozen=True):
+    """The fastest form at one batch size."""
+
     batch: int
     model: str
     p50_ms: float
@@ -60,6 +66,8 @@ class Fastest(Report, frozen=True):
 
 
 class Benchmark(Report, frozen=True):
+    """The report of `bench`."""
+
     machine: Machine
     rows: list[Timing]
     unavailable: list[Unavailable]
@@ -68,6 +76,8 @@ class Benchmark(Report, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions:
+    """The flags of `bench`."""
+
     batches: Sequence[int]
     devices: Sequence[str]
     threads: int | None
@@ -83,6 +93,8 @@ class BenchOptions:
 
 @dataclass(frozen=True)
 class Contender:
+    """A loaded model that is ready to be timed."""
+
     name: str
     bytes: int
     model: LoadedModel
@@ -157,7 +169,7 @@ def _contenders(file: ModelFile, device: str, threads: int, stack: ExitStack) ->
 
 
 def open_baseline(file: ModelFile, device: str, threads: int, stack: ExitStack) -> LoadedModel:
-    """Also sets PyTorch's threads, until `stack` closes."""
+    """Load the literal eager model, and set PyTorch's threads until `stack` closes."""
     with require_extras():
         import torch
 

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def bench_all(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
+    """Build each form of one checkpoint through its gate, time them, and name the fastest."""
     file = ModelFile.read(models[0])
     if len(models) > 1 or file.kind != "checkpoint":
         raise ConfigError("--all builds every form of one checkpoint, so name just that")
@@ -43,6 +44,8 @@ def bench_all(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
 
 @dataclass(frozen=True)
 class _Maker:
+    """Builds the forms of a checkpoint in a temporary folder."""
+
     file: ModelFile
     options: BenchOptions
     folder: Path

@@ -32,6 +32,8 @@ _VECTOR_FLAGS = {"avx2", "avx512f", "avx512_vnni", "amx_int8"}
 
 
 class Machine(Report, frozen=True):
+    """The hardware and the package versions of a benchmark."""
+
     cpu: str
     cpu_family: str | None
     vector: list[str]
@@ -45,6 +47,7 @@ class Machine(Report, frozen=True):
 
 
 def machine(threads: int, gpu_index: int = 0) -> Machine:
+    """Describe this machine, and its GPU if it has one."""
     cpu = _cpu_info()
     gpu: str | None
     driver_cuda: str | None

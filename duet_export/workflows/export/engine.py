@@ -33,6 +33,8 @@ _TURING = 75  # compute capability
 
 
 class EngineReport(GateReport, frozen=True):
+    """The report of `tensorrt`."""
+
     output: str
     bytes: int
     precision: Precision
@@ -46,6 +48,8 @@ class EngineReport(GateReport, frozen=True):
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """Where an engine is built, and for which batch sizes."""
+
     build: BuildOptions
     device: str | None = None
     min_batch: int = 1
@@ -53,6 +57,7 @@ class EngineOptions:
     max_batch: int | None = None
 
     def batches(self, metadata: Metadata) -> BatchProfile:
+        """Return the engine's profile, with a default for each size that was not given."""
         tuned = self.min_batch if self.opt_batch is None else self.opt_batch
         largest = self.max_batch
         if largest is None:
@@ -110,6 +115,7 @@ def build_engine(
 def write_engine(
     model: "Checkpoint | PathLike", output: PathLike, wanted: GraphOptions, options: EngineOptions
 ) -> EngineReport:
+    """Build an engine, pass it through its gate if there is a GPU, and write it."""
     build = options.build
     for path in filter(None, (output, sidecar_path(output), build.timing_cache)):
         check_writable(path, model, wanted.data)

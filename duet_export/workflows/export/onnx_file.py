@@ -17,6 +17,8 @@ from duet_export.workflows.export.sources import GraphOptions, checkpoint_source
 
 
 class ExportReport(GateReport, frozen=True):
+    """The report of `onnx`."""
+
     output: str
     bytes: int
     precision: Precision
@@ -57,6 +59,7 @@ def export_onnx(
 def export(
     checkpoint: Checkpoint | PathLike, output: PathLike, options: GraphOptions
 ) -> ExportReport:
+    """Write a checkpoint's ONNX file, if it passes its gate."""
     check_writable(output, checkpoint, options.data)
     graph = gated_graph(checkpoint_source(checkpoint, options), options)
     with staged(output, graph.content) as written, open_model(written) as model:

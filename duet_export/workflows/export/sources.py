@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphOptions:
+    """The flags that shape a graph and its gate."""
+
     target: Target
     precision: Precision | None = None  # None is the source's own
     threshold: float | None = None
@@ -52,10 +54,12 @@ class GraphOptions:
 
     @property
     def given_limits(self) -> dict[str, float]:
+        """The limits for low precision that the user set."""
         limits = {"max_mse_increase": self.max_mse_increase, "max_rms": self.max_rms}
         return {name: float(value) for name, value in limits.items() if value is not None}
 
     def limits(self) -> Limits | None:
+        """Return the limits of a low precision, or None for fp32."""
         if self.precision in ("fp16", "int8"):
             return Limits(**self.given_limits)
         if self.given_limits:
@@ -65,6 +69,7 @@ class GraphOptions:
         return None
 
     def with_levels(self, metadata: Metadata) -> Metadata:
+        """Return the metadata with the levels whose bounds the graph should give."""
         levels = sorted(set(as_levels(self.level)))
         if not levels:
             return metadata
@@ -72,6 +77,7 @@ class GraphOptions:
         return replace(metadata, levels=tuple(map(float, levels)))
 
     def real_windows(self, metadata: Metadata) -> Windows | None:
+        """Return the windows of --data, if it was given."""
         if self.data is None:
             return None
         scored = self.precision in ("fp16", "int8")
@@ -80,6 +86,8 @@ class GraphOptions:
 
 @dataclass(frozen=True)
 class ExportSource:
+    """What a graph is written from, and what it is then tested against."""
+
     weights: Folded | bytes  # or, for an fp16 or int8 file, the finished graph
     metadata: Metadata
     real: Windows | None
@@ -87,6 +95,7 @@ class ExportSource:
 
 
 def open_source(model: "Checkpoint | PathLike", options: GraphOptions) -> ExportSource:
+    """Open a checkpoint or an ONNX file for export."""
     file = ModelFile.read(model) if isinstance(model, str | os.PathLike) else None
     if file is not None and file.kind != "checkpoint":
         return _from_onnx(file, options)
@@ -96,6 +105,7 @@ def open_source(model: "Checkpoint | PathLike", options: GraphOptions) -> Export
 def checkpoint_source(
     model: "Checkpoint | ModelFile | PathLike", options: GraphOptions
 ) -> ExportSource:
+    """Fold a checkpoint, and set up its gate."""
     with require_extras():
         from duet_export.formats.checkpoints import as_checkpoint
         from duet_export.parity.exact import ExactGate

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class VerifyReport(GateReport, frozen=True):
+    """The report of `verify`."""
+
     model: str
     precision: Precision
 
@@ -37,26 +39,16 @@ def verify(
 
     Returns the figures of a pass, or raises ParityError.
     """
-    return verify_file(model, against, data, table, device).as_dict()
-
-
-def verify_file(
-    path: PathLike,
-    against: "Checkpoint | PathLike | None",
-    data: Any,
-    table: TableOptions | None,
-    device: str | None,
-) -> VerifyReport:
-    file = ModelFile.read(path)
+    file = ModelFile.read(model)
     if against is None and file.kind == "checkpoint":
-        against = path
+        against = model
     if against is None and data is not None:
         raise ConfigError("--data needs --against: forecasts of real rows are compared with it")
-    with open_model(file, device) as model:
-        note_if_floorless(file.name, model.metadata)
-        gates = [] if against is None else [_gate(model.metadata, against, data, table)]
-        figures = pass_gates(model, gates)
-    return VerifyReport(str(path), model.metadata.precision, **asdict(figures))
+    with open_model(file, device) as loaded:
+        note_if_floorless(file.name, loaded.metadata)
+        gates = [] if against is None else [_gate(loaded.metadata, against, data, table)]
+        figures = pass_gates(loaded, gates)
+    return VerifyReport(str(model), loaded.metadata.precision, **asdict(figures)).as_dict()
 
 
 def _gate(

@@ -16,6 +16,8 @@ Labels = Mapping[str, object]  # what the tensors' axes mean, for clients to rea
 
 @dataclass(frozen=True, kw_only=True)
 class Serving:
+    """How Triton should run a model."""
+
     name: str
     backend: Backend
     gpu: int | None
@@ -36,6 +38,7 @@ class Serving:
 
 
 def model_config(signature: Signature, labels: Labels, serving: Serving) -> str:
+    """Return the text of a model's config.pbtxt."""
     backend, gpu = serving.backend, serving.gpu
     place = "kind: KIND_CPU" if gpu is None else f"kind: KIND_GPU gpus: [ {gpu} ]"
     lines = [

@@ -12,7 +12,10 @@ from duet_export import DuetError, Forecaster
 
 
 class TritonPythonModel:
+    """The class that Triton's Python backend looks for."""
+
     def initialize(self, arguments: dict[str, str]) -> None:
+        """Load the model beside this file, and run its self-test."""
         folder = Path(__file__).parent
         model = next(p for p in (folder / "model.onnx", folder / "model.plan") if p.exists())
         on_gpu = arguments["model_instance_kind"] == "GPU"
@@ -25,6 +28,7 @@ class TritonPythonModel:
         self.forecaster.self_test()
 
     def execute(self, requests: list[Any]) -> list[Any]:
+        """Forecast the requests as one batch, or one by one if any is bad."""
         each = [
             {
                 name: triton.get_input_tensor_by_name(request, name).as_numpy()
@@ -60,6 +64,7 @@ class TritonPythonModel:
             return triton.InferenceResponse(error=triton.TritonError(str(error), code))
 
     def finalize(self) -> None:
+        """Free the model."""
         self.forecaster.close()
 
 

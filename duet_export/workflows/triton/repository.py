@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class TritonReport(Report, frozen=True):
+    """The report of `triton`."""
+
     name: str
     version: int
     backend: Backend

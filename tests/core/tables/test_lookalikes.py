@@ -10,7 +10,7 @@ from duet_core.data.splits import Split
 from duet_core.errors import ConfigError, DataError
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
-from duet_core.training.dataset import with_known
+from duet_core.training.dataset import schema_of, with_known
 from duet_core.training.outliers import note_far_values
 from duet_export import Forecaster
 from tests.core.tables.test_declared import HOURLY, csv, read, spelled

@@ -92,7 +92,7 @@ def test_fine_tuning_starts_from_the_weights_and_keeps_the_scaler(trained):
 
 def test_a_loss_that_is_not_finite_names_its_likely_cause():
     with pytest.raises(DataError, match="not finite.*learning rate"):
-        train(FRAME, **TINY | dict(learning_rate=1e6, loss="mse", warmup_epochs=0))
+        train(FRAME, **TINY | {"learning_rate": 1e6, "loss": "mse", "warmup_epochs": 0})
     corrupt = FRAME.copy()
     corrupt.loc[220, "a"] = 1e30
     with pytest.raises(DataError, match="not finite.*sentinel"):
@@ -221,10 +221,10 @@ def test_a_refit_learns_from_the_newest_rows_and_keeps_the_model_to_score(tmp_pa
     frame = make_frame(600)
     frame.loc[430:, "a"] = 20 + 5 * (frame.index[430:] % 3 == 0)  # a pattern that only they have
     refitted = train(
-        frame, tmp_path / "m.pt", refit=True, epochs=6, **TINY | dict(learning_rate=0.01)
+        frame, tmp_path / "m.pt", refit=True, epochs=6, **TINY | {"learning_rate": 0.01}
     )
     before = Checkpoint.load(tmp_path / "m.before-refit.pt")
-    assert same_weights(before, train(frame, epochs=6, **TINY | dict(learning_rate=0.01)))
+    assert same_weights(before, train(frame, epochs=6, **TINY | {"learning_rate": 0.01}))
     assert (refitted.intervals, refitted.epochs) == (before.intervals, before.epochs)
     assert (refitted.schema.refit, refitted.schema.training_end) == (True, "2024-01-25T23:00:00")
     after, earlier = (evaluate(tmp_path / name, frame) for name in ("m.pt", "m.before-refit.pt"))

@@ -5,7 +5,7 @@ import pytest
 from duet_core import TableOptions
 from duet_core.data.splits import Split
 from duet_core.training.setup import DataOptions, Dataset
-from duet_core.tuning import members, plan
+from duet_core.tuning import leaderboard, plan
 from tests.support import make_frame
 
 
@@ -47,6 +47,6 @@ def test_given_settings_are_in_every_candidate_and_seeds_differ():
 def test_validation_drops_a_failure_and_keeps_what_is_only_a_little_worse():
     generator = np.random.default_rng(0)
     forecasts = [size * generator.normal(size=4000) for size in (1.1, 1.0, 3.0, 1.05)]
-    assert members.select_members(forecasts, lambda one: np.abs(one).mean(), 0.02) == [1, 3, 0]
+    assert leaderboard.select_members(forecasts, lambda one: np.abs(one).mean(), 0.02) == [1, 3, 0]
     alike = [size * forecasts[1] for size in (1.0, 1.01, 1.2)]  # no mean helps these
-    assert members.select_members(alike, lambda one: np.abs(one).mean(), 0.02) == [0, 1]
+    assert leaderboard.select_members(alike, lambda one: np.abs(one).mean(), 0.02) == [0, 1]

@@ -7,6 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from duet_core.model.eager import RawDuet
 from duet_core.model.experts import moving_average
 from duet_export import Forecaster, export_onnx
 from duet_export.backends.sessions import cpu_session
@@ -15,7 +16,6 @@ from duet_export.graph import distances, spectrum
 from duet_export.graph.builder import Builder
 from duet_export.graph.folding import _through_average, fold
 from duet_export.graph.mask_form import for_target
-from duet_export.graph.module import FoldedDuet
 from duet_export.graph.sizes import default_max_batch
 from duet_export.graph.writer import read_weights, with_outputs, write_onnx
 from duet_export.parity.exact import ExactGate
@@ -86,9 +86,9 @@ def test_parity_holds_over_random_configurations(tmp_path_factory, configuration
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_folded_module_passes_the_same_gate(case):
+def test_the_module_for_cuda_graphs_passes_the_same_gate(case):
     checkpoint, _ = load_case(case)
-    module = FoldedDuet(fold(checkpoint), describe(checkpoint))
+    module = RawDuet(checkpoint.module().requires_grad_(False), checkpoint.scaler)
     model = as_model(
         lambda history: module(torch.from_numpy(history))["forecast"].numpy(), checkpoint
     )

@@ -1,17 +1,18 @@
 """Known values, the clip and the bounds, in every form of the graph."""
 
+import contextlib
+
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 
+from duet_core.model.eager import RawDuet
 from duet_export import ConfigError, Forecaster, ParityError, export_onnx, verify
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.graph import known as known_graph
 from duet_export.graph import network
-from duet_export.graph.folding import fold
-from duet_export.graph.module import FoldedDuet
 from duet_export.graph.writer import read_weights, write_onnx
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
@@ -49,9 +50,9 @@ def test_a_stock_runtime_matches_the_float64_model(settings, target, tmp_path):
 
 
 @pytest.mark.parametrize("settings", MODELS)
-def test_the_folded_module_passes_the_same_gate(settings):
+def test_the_module_for_cuda_graphs_passes_the_same_gate(settings):
     checkpoint = random_checkpoint(**{"known": FEATURES} | settings)
-    module = FoldedDuet(fold(checkpoint), describe(checkpoint))
+    module = RawDuet(checkpoint.module().requires_grad_(False), checkpoint.scaler)
 
     def run(**inputs):
         return module(**{k: torch.from_numpy(v) for k, v in inputs.items()})["forecast"].numpy()
@@ -120,3 +121,13 @@ def test_only_what_an_older_release_would_run_wrongly_takes_format_2(trained, pa
         export_onnx(random_checkpoint(), tmp_path / "m.onnx", level=80)
     with pytest.raises(ConfigError, match="horizon x channels x known_width"):
         random_checkpoint(channels=2000, horizon=96, known=FEATURES)
+
+
+@pytest.mark.parametrize("settings", MODELS)
+def test_the_module_for_cuda_graphs_never_waits_for_the_device(settings, monkeypatch):
+    """Meta tensors hold no values, so any wait for one raises."""
+    checkpoint = random_checkpoint(**{"known": FEATURES} | settings)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    module = RawDuet(checkpoint.module().to("meta"), checkpoint.scaler)
+    inputs = module.tensors(probes.ordinary(describe(checkpoint), 2, seed=0).inputs)
+    assert module(**inputs)["forecast"].is_meta

@@ -55,7 +55,7 @@ def test_a_ragged_panel_trains_exports_and_forecasts(tmp_path):
     names = [f"sensor {n}" for n in range(12)]
     panel = fleet(400, names)
     table = TableOptions(id_column="turbine")
-    checkpoint = train(panel, table=table, epochs=1, **TINY | dict(batch_size=256))
+    checkpoint = train(panel, table=table, epochs=1, **TINY | {"batch_size": 256})
     pooled = panel[panel.date < "2024-01-03 22:00"][names]
     np.testing.assert_allclose(checkpoint.scaler.std, pooled.std(ddof=0))
     export_onnx(checkpoint, tmp_path / "m.onnx")

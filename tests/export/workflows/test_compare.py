@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from duet_core import TableOptions, train
-from duet_core.scoring.uncertainty import ratio_margin
+from duet_core.scoring.comparison import ratio_margin
 from duet_export import DataError, Forecaster, compare, evaluate
 from duet_export.cli import command
 from duet_export.workflows import compare as workflow
