@@ -255,7 +255,7 @@ def test_bins_start_at_their_label_and_only_an_unfinished_last_one_goes(minutes,
     times = pd.Timestamp("2023-01-01") + pd.to_timedelta(range(0, minutes, 15), "min")
     table = read(pd.DataFrame({"time": times, "x": range(len(times))})[::-1], resample=f"1h:{how}")
     assert (len(table.values), table.values[0, 0]) == (bins, first)
-    assert table.axis.schema_of(table.ticks[1]) == "2023-01-01 01:00:00"
+    assert table.axis.describe(table.ticks[1]) == "2023-01-01 01:00:00"
 
 
 def test_a_bin_with_no_event_sums_to_zero_and_has_no_mean(caplog):

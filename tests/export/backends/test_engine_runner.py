@@ -52,7 +52,7 @@ def test_every_graph_is_captured_at_load_and_a_batch_takes_the_smallest(load, tr
 def test_loading_runs_the_self_test(load, trained):
     plain = open_model(trained.onnx)
     with pytest.raises(ParityError, match="self-test failed"):
-        load(lambda inputs: {"forecast": plain.forecast(inputs) + 0.01})
+        load(lambda inputs: {"forecast": plain.run(inputs).point + 0.01})
 
 
 def test_an_engine_from_elsewhere_says_how_to_rebuild(load):

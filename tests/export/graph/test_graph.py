@@ -188,7 +188,7 @@ def test_the_threshold_changes_the_function_and_is_recorded(tmp_path):
 
 def test_folded_weights_can_be_read_back(trained):
     stored, folded = read_weights(trained.onnx.read_bytes()), fold(trained.checkpoint)
-    np.testing.assert_equal(stored, folded)
+    np.testing.assert_equal(stored.arrays(), folded.arrays())
 
 
 def shapes_and_types(content):
