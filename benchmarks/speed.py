@@ -23,7 +23,7 @@ from duet_core.devices import available_threads
 from duet_core.model.devices import torch_device, without_tf32
 from duet_core.model.eager import RawDuet
 from duet_core.training.checkpoint import Checkpoint
-from duet_export import BackendError, Forecaster, build_engine, export_onnx
+from duet_export import DuetError, Forecaster, build_engine, export_onnx
 from duet_export.backends.gpu.cuda_runner import CudaRunner
 from duet_export.backends.literal import cuda_seconds, literal_model
 from duet_export.backends.pytorch import eager_model
@@ -133,7 +133,7 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
         for name, make in makers.items():
             try:
                 made[name] = make()
-            except (BackendError, ImportError) as error:
+            except (DuetError, RuntimeError, ImportError) as error:
                 click.echo(f"{shape}: no {name}: {error}", err=True)
 
     rows = []

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
-from duet_core.errors import ConfigError
+from duet_core.errors import ConfigError, check_number
 from duet_core.files import PathLike
 
 MAX_CHANNELS = 10_000
@@ -274,6 +274,7 @@ def as_settings(*configs: ModelConfig | TrainConfig) -> dict[str, Any]:
 
 def with_threshold(config: ModelConfig, threshold: float) -> ModelConfig:
     """Return the config with another threshold for the channel mask."""
+    check_number("the threshold", threshold)
     if not 0 < threshold < 0.99:
         raise ConfigError(f"the threshold must lie strictly between 0 and 0.99, got {threshold}")
     return msgspec.structs.replace(config, threshold=float(threshold))

@@ -1,6 +1,8 @@
 """The exceptions that the project raises on purpose."""
 
+import math
 from collections.abc import Iterable
+from numbers import Integral, Real
 
 
 class DuetError(Exception):
@@ -36,3 +38,10 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     quoted = [repr(str(name)) for name in names]
     rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
+
+
+def check_number(name: str, value: object, what: str = "a number", whole: bool = False) -> None:
+    """Refuse an argument that is given, and is not a finite number."""
+    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if value is not None and not (is_number and math.isfinite(value)):  # type: ignore[arg-type]
+        raise ConfigError(f"{name} is {what}, got {value!r}")

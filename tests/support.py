@@ -171,5 +171,5 @@ def python(code, *arguments, executable=sys.executable, **options):
     """Run `code` in a fresh interpreter and return its stdout."""
     command = [executable, "-c", code, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stderr + done.stdout[-5000:]
     return done.stdout

@@ -30,7 +30,9 @@ def named_zone(name: str) -> tzinfo:
             return datetime.strptime(name, "UTC%z").tzinfo or UTC
         return zoneinfo.ZoneInfo(name)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError) as error:
-        raise ConfigError(f"unknown time zone {name!r}; use a name like Europe/Berlin") from error
+        has_zones = bool(zoneinfo.available_timezones())  # Windows brings none of its own
+        advice = "use a name like Europe/Berlin" if has_zones else "run: pip install tzdata"
+        raise ConfigError(f"unknown time zone {name!r}; {advice}") from error
 
 
 def calendar_value(name: str, times: Wall) -> Integers:

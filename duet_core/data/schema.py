@@ -6,11 +6,12 @@ from msgspec import Struct
 
 from duet_core.data.features import Feature
 from duet_core.data.names import locate
+from duet_core.data.scaler import Scaler
 from duet_core.data.splits import Split
 
 
 class SavedReadOptions(Struct, frozen=True, kw_only=True):
-    """How the table was read in training. Each field is the flag of the same name."""
+    """Whatever settled the meaning of the training table's values, by a flag or by their looks."""
 
     missing: tuple[str, ...] = ()
     time_format: str | None = None
@@ -18,6 +19,27 @@ class SavedReadOptions(Struct, frozen=True, kw_only=True):
     times_across: bool = False
     sheet: str | None = None
     resample: str | None = None
+    timezone: str | None = None
+    date_order: str | None = None
+    decimal: str | None = None  # None where numbers were plain, as is the next
+    delimiter: str | None = None  # of the file that had this decimal mark
+    thousands: bool = False  # whether the other mark grouped digits
+    percent: tuple[str, ...] = ()  # the columns whose cells had a percent sign
+
+    @property
+    def needs_format_2(self) -> bool:
+        """Whether it holds any of the flags that format 2 added."""
+        flags = (self.missing, self.time_format, self.hour_ending, self.times_across)
+        return any((*flags, self.sheet, self.resample))
+
+
+class Range(Struct, frozen=True):
+    """What one column's values were like in the rows that a model learned from."""
+
+    low: float
+    high: float
+    small: float  # the lower quartile of the sizes that are not zero, in the smallest entity
+    flat: int | None = None  # the longest run of one value; None where such runs are usual
 
 
 class Schema(Struct, frozen=True, kw_only=True):
@@ -37,10 +59,11 @@ class Schema(Struct, frozen=True, kw_only=True):
     # The last times that the model learned from and was chosen on; None where they are not known.
     training_end: str | None = None
     validation_end: str | None = None
-    refit: bool = False  # it then learned from all rows, after its intervals were measured
+    refit: bool = False  # it, or a model that it learned from, was trained on the test part too
     known: tuple[Feature, ...] = ()
     timezone: str | None = None  # of the calendar's clock
     reading: SavedReadOptions | None = None
+    ranges: tuple[Range, ...] | None = None  # of the channels, then of the covariate columns
 
     @property
     def ids(self) -> tuple[str, ...]:
@@ -55,7 +78,7 @@ class Schema(Struct, frozen=True, kw_only=True):
     @property
     def needs_format_2(self) -> bool:
         """Whether a release that reads only format 1 would misread this model's tables."""
-        return bool(self.known or self.id_columns or self.reading)
+        return bool(self.known or self.id_columns or (self.reading and self.reading.needs_format_2))
 
     @classmethod
     def unnamed(cls, channels: int) -> "Schema":
@@ -68,5 +91,6 @@ class Task:
     """What a model forecasts: the table that it reads, and the sizes of its windows."""
 
     schema: Schema
+    scaler: Scaler
     lookback: int
     horizon: int

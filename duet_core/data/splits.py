@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from duet_core.errors import ConfigError
+from duet_core.errors import ConfigError, check_number
 
 Part = Literal["train", "validation", "test", "all"]
 Shares = str | Sequence[float]
@@ -24,6 +24,7 @@ class Split(Struct, frozen=True):
                 "--split needs three shares that add up to 1, such as 0.7,0.1,0.2; got "
                 + ",".join(f"{share:g}" for share in self.shares)
             )
+        check_number("--rows", self.rows, "a whole number", whole=True)
         if self.rows is not None and self.rows < 1:
             raise ConfigError(f"--rows must be at least 1, got {self.rows}")
 

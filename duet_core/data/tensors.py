@@ -17,7 +17,8 @@ Tensors = Mapping[str, Float32]
 def as_tensors(history: Floats, known: Floats | None) -> dict[str, Float32]:
     """Return a model's inputs by name, as contiguous float32."""
     given = {HISTORY: history} if known is None else {HISTORY: history, KNOWN: known}
-    return {name: np.ascontiguousarray(array, np.float32) for name, array in given.items()}
+    with np.errstate(over="ignore"):  # a forecast that is not finite is reported later, by name
+        return {name: np.ascontiguousarray(array, np.float32) for name, array in given.items()}
 
 
 def batch_size(tensors: Tensors) -> int:

@@ -88,6 +88,16 @@ class Windows:
             return self
         return self[np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))]
 
+    def interleaved(self) -> "Windows":
+        """Order a panel's windows from early to late, so that any stretch mixes its entities."""
+        if self.entity is None:
+            return self
+        _, first, inverse, counts = np.unique(
+            self.entities(), return_index=True, return_inverse=True, return_counts=True
+        )
+        progress = (np.arange(len(self)) - first[inverse] + 0.5) / counts[inverse]
+        return self[np.lexsort((np.random.default_rng(0).random(len(self)), progress))]
+
     def exactly(self, count: int) -> "Windows":
         """Return exactly `count` windows for timing, with repeats if there are too few."""
         return replace(self, starts=np.resize(self.spread_out(count).starts, count))
@@ -123,6 +133,12 @@ class Windows:
         np.add.at(edges, self.starts, 1)
         np.add.at(edges, self.starts + self.lookback + self.horizon, -1)
         return edges.cumsum()[:-1] > 0
+
+    def constant_covariates(self) -> Booleans:
+        """Mark the covariates that have one value in all of these windows."""
+        assert self.known is not None
+        used = self.known[self.rows_used()]
+        return np.asarray((used == used[0]).all(0))
 
     def compact(self) -> "Windows":
         """The same windows over a copy of only the rows that they touch."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
+from duet_core.data.arrays import Booleans
 from duet_core.model.one_hot import one_hot_layout, true_when_valid
 from duet_core.model.revin import Moments
 
@@ -58,6 +59,14 @@ class Known(nn.Module):
         self.channel = nn.Parameter(torch.zeros(config.channels, width))
         self.deepen = nn.Linear(width, width)
         self.correction = _zero(nn.Linear(width, 1))
+
+    def freeze(self, features: Booleans) -> None:
+        """Keep the weights of these covariates as they are. A constant one would learn a bias."""
+        if features.any():
+            learns = torch.tensor(~features, dtype=torch.float32, device=self.selector.device)
+            of_categories = 1 - (1 - learns) @ self.selector
+            self.numbers.weight.register_hook(lambda gradient: gradient * learns)
+            self.categories.weight.register_hook(lambda gradient: gradient * of_categories)
 
     def effects(self, known: Tensor) -> Effects:
         """Compute the effects of scaled covariates, in which a category is its position."""

@@ -9,7 +9,7 @@ import pandas as pd
 from duet_core.data.arrays import Floats
 from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError
+from duet_core.errors import ConfigError, check_number
 from duet_core.tables import Table
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ class Naive:
 
 def naive_periods(table: Table, windows: Windows, season: int | None = None) -> dict[str, int]:
     """Return the name and season of each baseline that every window has the rows for."""
+    check_number("--season", season, "a whole number", whole=True)
     if season is not None and season < 1:
         raise ConfigError(f"--season must be at least 1, got {season}")
     periods, own = {"last_value": 1}, table.axis.season

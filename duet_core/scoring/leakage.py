@@ -2,10 +2,12 @@
 
 import logging
 
+import numpy as np
 from msgspec.structs import replace
 
 from duet_core.data.schema import Schema
 from duet_core.data.splits import Part, Split
+from duet_core.data.windows import Windows
 from duet_core.tables import Table, at_or_before
 
 log = logging.getLogger(__name__)
@@ -13,7 +15,10 @@ log = logging.getLogger(__name__)
 
 def with_seen_times(schema: Schema, table: Table, earlier: Schema | None) -> Schema:
     """Record where the parts end. `earlier` is the schema of a model that is fine-tuned."""
-    if table.axis.frequency is None or (earlier and earlier.validation_end is None):
+    is_dated = table.axis.frequency is not None and not (earlier and earlier.validation_end is None)
+    if earlier and _learned_the_test_part(earlier, schema.split, table, is_dated):
+        schema = replace(schema, refit=True)
+    if not is_dated:
         return schema
 
     def end_of(part: Part, before: str | None) -> str:
@@ -28,6 +33,29 @@ def with_seen_times(schema: Schema, table: Table, earlier: Schema | None) -> Sch
         training_end=end_of("train", earlier.training_end if earlier else None),
         validation_end=end_of("validation", earlier.validation_end if earlier else None),
     )
+
+
+def _learned_the_test_part(earlier: Schema, split: Split, table: Table, is_dated: bool) -> bool:
+    if is_dated and earlier.training_end:
+        return earlier.refit and bool(at_or_before(table, table.ticks, earlier.training_end).all())
+    # Without dates, this may be the very table that the earlier model learned from.
+    learned_to, test_from = (
+        earlier.split.bounds(table.steps, "train")[1],
+        split.bounds(table.steps, "test")[0],
+    )
+    return earlier.refit or learned_to > test_from
+
+
+def unlearned(table: Table, windows: Windows, schema: Schema) -> tuple[Windows, bool | None]:
+    """Return the windows after a model's training part and False, if there are enough of them.
+
+    Otherwise return all the windows, and True, or None if what the model learned is not known.
+    """
+    if not (schema.training_end and table.axis.frequency):
+        return windows, schema.refit or None
+    origins = table.ticks[windows.starts + windows.lookback]
+    later = np.flatnonzero(~at_or_before(table, origins, schema.training_end))
+    return (windows[later], False) if len(later) >= min(32, len(windows)) else (windows, True)
 
 
 def note_seen_validation(table: Table, split: Split, earlier: Schema, whose: str) -> None:

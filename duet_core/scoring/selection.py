@@ -116,9 +116,10 @@ class Seen(Report, frozen=True):
 def count_seen(selection: Selection, schema: Schema) -> Seen | None:
     """Count the scored windows that the model has seen, and warn of any. None if unknown."""
     table, windows = selection.table, selection.windows
-    if schema.refit and selection.part != "all":
+    if schema.refit and not (selection.part == "all" and schema.training_end):
         log.warning(
-            "this model was refitted on all its rows; score the .before-refit model beside it"
+            "this model, or one that it learned from, was trained on its test part too, as --refit "
+            "does; score the .before-refit model"
         )
     if not (schema.training_end and schema.validation_end and table.axis.frequency):
         return None

@@ -1,7 +1,10 @@
 """The user's options, together with what a model remembers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace as replace_fields
 
 from duet_core.data.schema import SavedReadOptions, Schema
 from duet_core.table_options import TableOptions
@@ -17,6 +20,7 @@ class ReadContext:
     given: TableOptions
     schema: Schema | None = None
     new_known: tuple[str, ...] = ()  # the columns that a first training names
+    found: dict[str, Any] = field(default_factory=dict)  # what this file's own cells settled
 
     @cached_property
     def remembered(self) -> SavedReadOptions:
@@ -32,7 +36,7 @@ class ReadContext:
         return replace(
             given,
             ignore_time=given.ignore_time or schema.ignore_time,
-            timezone=given.timezone or schema.timezone,
+            timezone=given.timezone or schema.timezone or self.remembered.timezone,
             missing=tuple(dict.fromkeys(given.missing_texts + self.remembered.missing)),
             resample=given.resample or self.remembered.resample,
         )
@@ -52,12 +56,15 @@ class ReadContext:
     def to_remember(self) -> SavedReadOptions | None:
         """Return what a model should remember of this reading, if anything."""
         given, earlier = self.given, self.remembered
-        reading = SavedReadOptions(
+        reading = replace_fields(
+            earlier,
             missing=self.options.missing_texts,
             time_format=given.time_format or earlier.time_format,
             hour_ending=given.hour_ending or earlier.hour_ending,
             times_across=given.times_across or earlier.times_across,
             sheet=given.sheet or earlier.sheet,
             resample=self.options.resample,
+            timezone=given.timezone or earlier.timezone,
+            **self.found,
         )
         return None if reading == SavedReadOptions() else reading

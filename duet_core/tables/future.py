@@ -1,5 +1,6 @@
 """A table's `known` tensor: its own columns and its calendar, through the steps to forecast."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -7,17 +8,19 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace as replace_fields
 
-from duet_core.data.arrays import Float32, Floats, Integers
+from duet_core.data.arrays import Booleans, Float32, Floats, Integers
 from duet_core.data.calendar import Wall, calendar_values, named_zone
 from duet_core.data.features import Feature
-from duet_core.errors import ConfigError, DataError
+from duet_core.errors import ConfigError, DataError, listing
 from duet_core.tables.columns.rows import Rows, read_rows
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source
 from duet_core.tables.grid.frequency import count_rows
 from duet_core.tables.grid.resampling import Rule, resample
-from duet_core.tables.grid.table import Table
+from duet_core.tables.grid.table import INFINITE, Table
 from duet_core.tables.values.zones import local_times
+
+log = logging.getLogger(__name__)
 
 
 def _features(table: Table) -> tuple[Feature, ...]:
@@ -52,13 +55,17 @@ def known_values(table: Table) -> Float32 | None:
 
 def known_ahead(
     table: Table, entities: Integers, lookback: int, steps: int, future: Source | None
-) -> Float32 | None:
-    """Return the covariates around each history's end, `[entities, lookback + steps, features]`."""
+) -> tuple[Float32 | None, Booleans]:
+    """Return the covariates around each history's end, `[entities, lookback + steps, features]`.
+
+    Also mark the entities that have them all. The others are an error without --skip-invalid.
+    """
+    whole = np.ones(len(entities), bool)
     if future is not None and not table.known:
         raise ConfigError("this model has no known columns, so it takes no --future")
     if not _features(table):
-        return None
-    offsets = np.arange(1 - lookback, steps + 1)
+        return None, whole
+    offsets = np.arange(1 - lookback, steps + 1, dtype=np.int64)
     ticks = table.last_ticks[entities, None] + offsets * table.axis.step
     columns = np.empty((*ticks.shape, len(table.known)))
     if table.known:
@@ -68,9 +75,9 @@ def known_ahead(
             coming = _trailing(table, entities, steps)
         else:
             coming = _from_source(table, entities, ticks[:, lookback:], future)
-        _check_whole(table, entities, ticks[:, lookback:], coming, future is not None)
+        whole = _check_whole(table, entities, ticks[:, lookback:], coming, future is not None)
         columns[:, lookback:] = coming
-    return _with_calendar(table, columns, ticks)
+    return _with_calendar(table, columns, ticks), whole
 
 
 def _trailing(table: Table, entities: Integers, steps: int) -> Floats:
@@ -79,6 +86,9 @@ def _trailing(table: Table, entities: Integers, steps: int) -> Floats:
         rows = ahead.offsets[entities, None] + np.arange(steps)
         present = rows < ahead.offsets[entities + 1, None]
         coming[present] = ahead.cells[rows[present], len(table.channels) :]
+        if ahead.faults is not None:
+            infinite = ahead.faults[rows[present], len(table.channels) :] == INFINITE
+            coming[present] = np.where(infinite, np.inf, coming[present])
     return coming
 
 
@@ -182,26 +192,33 @@ def _owners(table: Table, rows: Rows) -> Integers:
     """Each entity's number among the future rows, or -1. Rows without an id serve them all."""
     if table.entities is None or rows.entities is None:
         return np.zeros(len(table.first_ticks), np.int64)
-    texts = dict(zip(table.entities.keys, table.entities.texts, strict=True))
-    ours = pd.MultiIndex.from_arrays([texts[name].to_pylist() for name in rows.entities.keys])
-    theirs = pd.MultiIndex.from_arrays([text.to_pylist() for text in rows.entities.texts])
-    return theirs.get_indexer(ours)
+    owners = table.entities.find(rows.entities)
+    if len(new := np.setdiff1d(np.arange(len(rows.entities)), owners)):
+        log.warning(
+            "skipped: the future's rows name %s, which the history lacks",
+            listing(rows.entities.names[new], 20),
+        )
+    return owners
 
 
 def _check_whole(
     table: Table, entities: Integers, ticks: Integers, coming: Floats, from_source: bool
-) -> None:
-    absent = ~(np.abs(coming) <= np.finfo(np.float32).max)
-    if not absent.any():
-        return
-    entity, step, column = np.unravel_index(absent.argmax(), absent.shape)
-    how = (
-        "Add it to --future"
-        if from_source
-        else ("Give the future's rows with --future, or after the history with the channels empty")
-    )
-    raise DataError(
+) -> Booleans:
+    unusable = ~(np.abs(coming) <= np.finfo(np.float32).max)
+    whole = np.asarray(~unusable.any((1, 2)))
+    if whole.all():
+        return whole
+    entity, step, column = np.unravel_index(unusable.argmax(), unusable.shape)
+    is_absent = np.isnan(coming[entity, step, column])
+    reason = (
         f"the forecast needs {table.known[column].name!r} for each of its {ticks.shape[1]} steps, "
-        f"and it is absent at {table.axis.describe(ticks[entity, step])}"
-        f"{table.in_entities(entities[[entity]])}. {how}"
+        f"and it is {'absent' if is_absent else 'infinite or beyond float32'} at "
+        f"{table.axis.describe(ticks[entity, step])}{table.in_entities(entities[[entity]])}"
     )
+    if whole.any() and table.options.skip_invalid:
+        log.warning("skipped the forecast%s: %s", table.in_entities(entities[~whole]), reason)
+        return whole
+    how = "Give the future's rows with --future, or after the history with the channels empty"
+    how = "Correct it" if not is_absent else "Add it to --future" if from_source else how
+    skip = ". To forecast the other entities, pass --skip-invalid" if whole.any() else ""
+    raise DataError(f"{reason}. {how}{skip}")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from duet_core.data.names import match_key
 from duet_core.data.schema import Schema
 from duet_core.table_options import TableOptions, checked
 from duet_core.tables.columns.rows import Rows, read_rows
@@ -39,7 +40,7 @@ def read_table(
     if rule is not None and not context.given.resample and rule.is_finer_than(rows):
         rule = None  # so that its frequency is refused, and no bins are made up
     if rule is not None and (rows.times is not None or context.given.resample):
-        rows = resample(rows, rule)
+        rows = resample(rows, rule, fill=options.fill)
     axis, ticks = find_axis(rows, context, rule)
     grid = place_on_grid(rows, axis, ticks, options)
     check_frequency(axis, context)
@@ -54,6 +55,7 @@ def read_table(
         context=context,
         ignored_ends=_last_times(rows) if options.ignore_time and rows.known else None,
     )
+    _match_percentages(table)
     if table.faults is None:
         return table
     if table.known or not options.fill:
@@ -61,6 +63,26 @@ def read_table(
     if rule is not None and rule.how == "sum":
         _zero_empty_bins(table)
     return _filled(table) if options.fill else table
+
+
+def _match_percentages(table: Table) -> None:
+    """Bring percentages to the units of training: a CSV shows 50%, where a workbook holds 0.5."""
+    context, schema = table.context, table.context.schema
+    then, now = context.remembered.percent, context.found.get("percent", ())
+    if schema is None or schema.ranges is None or not (then or now):
+        return
+    for name, column, seen in zip(table.columns, table.cells.T, schema.ranges, strict=True):
+        own = {match_key(name), match_key(schema.value_column or name)}
+        had_sign, has_sign = (bool(own & set(map(match_key, one))) for one in (then, now))
+        size, largest = np.nanmax(np.abs(column), initial=0), max(-seen.low, seen.high)
+        if had_sign and not has_sign and 0 < size < min(seen.small, largest / 20):
+            factor = 100.0
+        elif has_sign and not had_sign and size > 10 * largest:
+            factor = 0.01
+        else:
+            continue
+        log.warning("multiplied %r by %g, to give its percentages as training did", name, factor)
+        column *= factor
 
 
 def _last_times(rows: Rows) -> pd.Series | None:

@@ -6,6 +6,7 @@ import pandas as pd
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.errors import ConfigError
 from duet_core.table_options import TableOptions
+from duet_core.tables.context import ReadContext
 from duet_core.tables.grid.table import Table
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.dates import to_timestamps
@@ -33,10 +34,10 @@ def rows_from(table: Table, time: object) -> Booleans:
     if table.axis.frequency is None:
         if not looks_like_number(str(time)):
             raise ConfigError(f"this table has no dates, so --from takes a step; got {time!r}")
-        first = to_numbers([cell], TableOptions(), None)[0, 0]
+        first = to_numbers([cell], ReadContext(TableOptions()), None)[0, 0]
         return np.asarray(table.axis.times(table.ticks) >= first)
     form = compact_format(cell, dates_expected=True)
-    moments = to_timestamps(cell, table.options, form)
+    moments = to_timestamps(cell, table.context, form)
     if moments.hasnans:
         raise ConfigError(
             f"--from takes a time such as 2024-01-31 or '2024-01-31 13:00'; got {time!r}"

@@ -18,21 +18,22 @@ _SHARE_OF_FREE_MEMORY = 0.25
 class Batches:
     """Keeps the table on `device` if it fits, so that a step copies nothing from the host."""
 
-    def __init__(self, windows: Windows, device: torch.device) -> None:
+    def __init__(self, windows: Windows, device: torch.device, more_bytes: int = 0) -> None:
+        """`more_bytes` is what a subclass will keep beside the table."""
         self.windows, self._device = windows, device
-        self._home = device if _fits(windows, device) else torch.device("cpu")
-        self._values = self._outcomes = torch.from_numpy(windows.values).to(self._home)
+        self.home = device if _fits(windows, device, more_bytes) else torch.device("cpu")
+        self._values = self._outcomes = torch.from_numpy(windows.values).to(self.home)
         if windows.observed is not None:
-            filled = torch.from_numpy(~windows.observed).to(self._home)
+            filled = torch.from_numpy(~windows.observed).to(self.home)
             self._outcomes = self._values.masked_fill(filled, torch.nan)
         self._known = None
         if windows.known is not None:
-            self._known = torch.from_numpy(windows.known).to(self._home)
-        self._starts = torch.from_numpy(windows.starts).to(self._home)
+            self._known = torch.from_numpy(windows.known).to(self.home)
+        self._starts = torch.from_numpy(windows.starts).to(self.home)
 
     def split(self, order: Integers, size: int) -> tuple[Tensor, ...]:
         """These window numbers, as the arguments of `gather`."""
-        return torch.split(torch.from_numpy(np.asarray(order)).to(self._home), size)
+        return torch.split(torch.from_numpy(np.asarray(order)).to(self.home), size)
 
     def gather(self, which: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The model's inputs, and the outcomes with NaN at filled cells."""
@@ -49,11 +50,11 @@ class Batches:
         return rows.unfold(0, length, 1)[starts].contiguous().to(self._device).mT
 
 
-def _fits(windows: Windows, device: torch.device) -> bool:
+def _fits(windows: Windows, device: torch.device, more_bytes: int) -> bool:
     if device.type != "cuda":
         return True
     size = 2 * windows.values.nbytes + (0 if windows.known is None else windows.known.nbytes)
-    fits = size <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
+    fits = size + more_bytes <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
     if not fits:
         log.info("the table is too large to keep on the GPU, so each batch is copied to it")
     return bool(fits)

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace as replace_fields
 from torch import Tensor
 
 from duet_core.config import ModelConfig, TrainConfig, with_threshold
@@ -33,6 +34,7 @@ from duet_core.version import __version__
 FORMAT = "duet-export checkpoint"
 FORMAT_VERSIONS = (1, 2)
 _KEPT_WINDOWS = 4096
+_KEPT_ENTITIES = 1024
 _KEPT_VALUES = 2**22
 
 
@@ -68,6 +70,8 @@ class Checkpoint:
     epochs: list[Epoch] = field(default_factory=list, repr=False)
     resume: dict[str, Any] | None = field(default=None, repr=False)
     origin: Provenance | None = field(default=None, repr=False)
+    # What a refit needs after the run has ended: a checksum of its rows, and --init's weights.
+    began_with: dict[str, Any] | None = field(default=None, repr=False)
     distance_floor: float = DISTANCE_FLOOR  # not saved; 0 is the rule of files that record none
 
     def module(self, literal: bool = False) -> Duet:
@@ -77,9 +81,13 @@ class Checkpoint:
         model.mask.floor = self.distance_floor
         return model.eval()
 
-    def predictor(self, device: torch.device | str = "cpu") -> Predictor:
-        """Return a fresh copy of the model on `device`, as a predictor of raw arrays."""
-        model = RawDuet(self.module().to(device), self.scaler)
+    def predictor(self, device: torch.device | str = "cpu", clip: bool = True) -> Predictor:
+        """Return a fresh copy of the model on `device`, as a predictor of raw arrays.
+
+        Without `clip` it ignores `non_negative`, as a teacher must: its student is clipped too.
+        """
+        config = replace_fields(self.config, non_negative=clip and self.config.non_negative)
+        model = RawDuet(replace(self, config=config).module().to(device), self.scaler)
         return TensorPredictor(self.config.lookback, model.forecast)
 
     @property
@@ -121,6 +129,7 @@ class Checkpoint:
             "weights": self.weights,
             "scaler": torch.from_numpy(np.stack([self.scaler.mean, self.scaler.std])),
             "resume": self.resume,
+            "began_with": self.began_with,
         }
         if self.validation is not None:
             content |= _pack(self.validation)
@@ -169,6 +178,7 @@ class Checkpoint:
             epochs=header.epochs,
             origin=header.origin,
             resume=content["resume"],
+            began_with=content.get("began_with"),
         )
 
 
@@ -262,9 +272,24 @@ def keep_for_parity(windows: Windows) -> Windows:
         windows.values.shape[1] + (0 if windows.known is None else windows.known.shape[1])
     )
     length = windows.lookback + windows.horizon
+    if windows.entity is not None:
+        return _across_entities(windows, budget).interleaved().compact()
     latest = windows[-_KEPT_WINDOWS:]
     # Going back from the newest window, each adds the rows that the next one does not cover.
     rows_added = np.diff(latest.starts, append=latest.starts[-1] + length).clip(max=length)
     rows_so_far = rows_added[::-1].cumsum()
     count = max(int(np.count_nonzero(rows_so_far <= budget)), 1)
     return latest[-count:].compact()
+
+
+def _across_entities(windows: Windows, most_rows: int) -> Windows:
+    """Return the latest windows of each entity or, if there are too many, of some of every size."""
+    entity, length = windows.entities(), windows.lookback + windows.horizon
+    lasts = np.flatnonzero(np.diff(entity, append=-1))
+    sizes = [np.abs(batch.past()).mean((1, 2)) for batch in windows[lasts].batches()]
+    count = int(np.clip(most_rows // (2 * length), 1, min(len(lasts), _KEPT_ENTITIES)))
+    ranks = np.linspace(0, len(lasts) - 1, count).round().astype(int)
+    chosen = np.sort(lasts[np.concatenate(sizes).argsort()[ranks]])
+    each = max(min(_KEPT_WINDOWS // count, most_rows // count - length + 1), 1)
+    which = chosen[:, None] - np.arange(each)[::-1]
+    return windows[which[(which >= 0) & (entity[which.clip(0)] == entity[chosen, None])]]

@@ -15,6 +15,7 @@ from duet_core.data.schema import Schema
 from duet_core.data.splits import Split
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError, listing
+from duet_core.scoring.ranges import measure_ranges
 from duet_core.tables import Table, local_clock, windows_in
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,9 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
         known=earlier.known if earlier else (),
         timezone=earlier.timezone if earlier else None,
         reading=table.context.to_remember(),
+        ranges=measure_ranges(
+            table, table.rows_in(split, "train"), earlier.ranges if earlier else None
+        ),
     )
 
 
@@ -56,10 +60,10 @@ def with_known(schema: Schema, table: Table, calendar: bool) -> Schema:
             if np.isnan(column).all():
                 raise DataError(f"the known column {feature.name!r} is empty in the training part")
             scaler = Scaler.fit(column[~np.isnan(column), None])
+            # A constant has no spread, and a refit may yet learn from it, so its size stands in.
+            std = scaler.std[0] if np.nanmax(column) > np.nanmin(column) else abs(scaler.mean[0])
             # A float32 mean, so that the graph subtracts it exactly.
-            feature = replace(
-                feature, mean=float(np.float32(scaler.mean[0])), std=float(scaler.std[0])
-            )
+            feature = replace(feature, mean=float(np.float32(scaler.mean[0])), std=float(std or 1))
         features.append(feature)
     if calendar:
         zone = _calendar_zone(table)

@@ -124,6 +124,7 @@ def init_student(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
         intervals=None,
         epochs=[],
         resume=None,
+        began_with=None,
     )
 
 
@@ -131,12 +132,12 @@ class _TargetBatches(Batches):
     """Batches whose outcomes are the teacher's forecasts."""
 
     def __init__(self, targets: _Targets, lookback: int, device: torch.device) -> None:
-        super().__init__(targets.windows.with_lookback(lookback), device)
-        self._forecast = targets.forecast
+        super().__init__(targets.windows.with_lookback(lookback), device, targets.forecast.nbytes)
+        self._forecast = targets.forecast.to(self.home)
 
     def gather(self, which: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         inputs, outcomes = super().gather(which)
-        return inputs, self._forecast[which.cpu()].to(outcomes.device)
+        return inputs, self._forecast.index_select(0, which).to(outcomes.device)
 
 
 class _StudentTrainer(Trainer):

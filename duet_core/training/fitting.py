@@ -61,12 +61,16 @@ def fit(
     training, validation = parts
     trainer = Trainer(best.module().to(device), config, Batches(training, device), deadline)
     fingerprint = _fingerprint(parts)
-    if best.resume is not None:
-        if best.resume["data"] != fingerprint:
+    began_with = {"data": fingerprint, "weights": None} | (best.began_with or {})
+    best = replace(best, began_with=began_with)
+    if best.epochs:
+        if (best.resume or began_with)["data"] != fingerprint:
             raise DataError(
                 "--resume needs the rows and split that the run began with, and these differ. "
                 "To fine-tune on new data, use --init"
             )
+        if best.resume is None:  # it stopped early, and only its refit is left
+            return best
         trainer.restore(best.resume)
         log.info("resuming after epoch %d of %d", len(best.epochs), config.epochs)
 

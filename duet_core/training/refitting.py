@@ -10,6 +10,7 @@ from msgspec.structs import replace as replace_fields
 
 from duet_core.files import PathLike
 from duet_core.scoring.leakage import with_seen_times
+from duet_core.scoring.ranges import measure_ranges
 from duet_core.training.batches import Batches
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import scaled
@@ -39,8 +40,10 @@ def as_refitted(
     whole = replace_fields(dataset.schema, split=dataset.all_rows)
     seen = with_seen_times(whole, dataset.table, chosen.schema)
     ends = {"training_end": seen.training_end, "validation_end": seen.validation_end}
-    schema = replace_fields(chosen.schema, refit=True, **ends)
-    return replace(chosen, weights=weights, schema=schema, resume=None)
+    learned = dataset.table.rows_in(dataset.all_rows, "train")
+    ranges = measure_ranges(dataset.table, learned, chosen.schema.ranges)
+    schema = replace_fields(chosen.schema, refit=True, ranges=ranges, **ends)
+    return replace(chosen, weights=weights, schema=schema, resume=None, began_with=None)
 
 
 def refit(

@@ -1,7 +1,8 @@
 """From a table to a checkpoint."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from duet_core.config import Settings, read_settings, resolve
 from duet_core.data.splits import Shares, Split
 from duet_core.errors import ConfigError
-from duet_core.files import PathLike, check_writable
+from duet_core.files import PathLike, claiming, keeping_previous
 from duet_core.model.devices import torch_device
 from duet_core.scoring.calibration import note_missing_levels
 from duet_core.scoring.leakage import note_seen_validation
@@ -20,8 +21,17 @@ from duet_core.tables import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import fit, training_on, with_intervals
+from duet_core.training.lookbacks import suited_lookbacks
 from duet_core.training.refitting import before_refit
-from duet_core.training.setup import DataOptions, Dataset, inherit, note_counts, prepare
+from duet_core.training.setup import (
+    DataOptions,
+    Dataset,
+    RunSetup,
+    fresh_weights,
+    inherit,
+    note_hazards,
+    prepare,
+)
 
 log = logging.getLogger(__name__)
 
@@ -51,58 +61,70 @@ def train(
     `refit`, the result has also learned from the newest rows.
     """
     where = torch_device(device)
-    check_outputs(output, refit, data, config, init)
-    earlier = _earlier_run(output, init, resume)
-    given = checked_settings(
-        read_settings(config) | read_settings(settings), recipe, where, earlier, resume
-    )
     options = DataOptions(
         split=split, rows=rows, target=target, known=known, calendar=calendar, table=table
     )
-    dataset = Dataset.read(
-        data, options, earlier, earlier.schema.split if earlier and resume else Split()
-    )
-    start = prepare(dataset, given, recipe)
+    with holding_outputs(output, refit, resume, data, config, init):
+        earlier = _earlier_run(output, init, resume, refit)
+        given = read_settings(config) | read_settings(settings)
+        given = checked_settings(given, recipe, where, earlier, resume)
+        resumed = earlier if resume else None
+        dataset = Dataset.read(data, options, earlier, resumed.schema.split if resumed else Split())
+        if "lookback" not in given:
+            given["lookback"] = suited_lookbacks(dataset, given["horizon"])[0]
+            log.warning("took a lookback of %d rows; --lookback sets another", given["lookback"])
+        start = _announced(prepare(dataset, given, recipe), dataset, resumed)
+        sizes = start.training.lookback, start.training.horizon
+        all_rows = dataset.all_windows(*sizes) if refit else None  # a gap there fails now
+        with training_on(where):
+            best = fit(start, where, output, progress)
+        if output is None:
+            best = with_intervals(best, start.validation, where)
+        if best.intervals is not None:
+            note_missing_levels(best.intervals, best.schema.channels, best.config.horizon)
+        if all_rows is None:
+            return best
+        refitting.keep_before_refit(best, output)
+        # From the weights that the first command began with, however often it was resumed.
+        first = (best.began_with or {}).get("weights")
+        first = first or fresh_weights(best.config, best.training.seed, start.training)
+        again = RunSetup(replace(best, weights=first), all_rows, start.validation)
+        with training_on(where):
+            weights = refitting.refit(again, best.kept_epoch, where, progress)
+        best = refitting.as_refitted(best, weights, dataset)
+        if output is not None:
+            best.save(output)
+        return best
+
+
+def _announced(start: RunSetup, dataset: Dataset, resumed: Checkpoint | None) -> RunSetup:
+    """Describe the run, and carry over what an earlier one leaves to it."""
     log.info(
         "%d channels; %s training and %s validation windows",
         *(len(dataset.schema.channels), f"{len(start.training):,}", f"{len(start.validation):,}"),
     )
-    note_counts(start)
-    if earlier and not resume:
+    note_hazards(start)
+    checkpoint, earlier = start.checkpoint, dataset.earlier
+    if resumed:
+        carried = ("intervals", "epochs", "resume", "began_with")
+        checkpoint = replace(checkpoint, **{name: getattr(resumed, name) for name in carried})
+    elif earlier:
         note_seen_validation(dataset.table, dataset.schema.split, earlier.schema, "--init's model")
-    sizes = start.training.lookback, start.training.horizon
-    all_rows = dataset.all_windows(*sizes) if refit else None  # a gap there fails now
-    if earlier and resume:
-        carried = {
-            "intervals": earlier.intervals,
-            "epochs": earlier.epochs,
-            "resume": earlier.resume,
-        }
-        start = replace(start, checkpoint=replace(start.checkpoint, **carried))  # type: ignore[arg-type]
-    with training_on(where):
-        best = fit(start, where, output, progress)
-        if output is None:
-            best = with_intervals(best, start.validation, where)
-    if best.intervals is not None:
-        note_missing_levels(best.intervals, best.schema.channels, best.config.horizon)
-    if all_rows is None:
-        return best
-    refitting.keep_before_refit(best, output)
-    with training_on(where):
-        weights = refitting.refit(
-            replace(start, training=all_rows), best.kept_epoch, where, progress
-        )
-    best = refitting.as_refitted(best, weights, dataset)
-    if output is not None:
-        best.save(output)
-    return best
+        checkpoint = replace(checkpoint, began_with={"weights": earlier.weights})
+    return replace(start, checkpoint=checkpoint)
 
 
-def check_outputs(output: PathLike | None, refit: bool, *inputs: object) -> None:
-    """Fail now if the output, or its copy from before a refit, cannot be written."""
-    if output is not None:
-        for path in (output, before_refit(output)) if refit else (output,):
-            check_writable(path, *inputs)
+@contextmanager
+def holding_outputs(
+    output: PathLike | None, refit: bool, resume: bool, *inputs: object
+) -> Iterator[None]:
+    """Claim a run's outputs, and keep the files that they replace until the run has ended."""
+    with ExitStack() as stack:
+        for path in [] if output is None else [output, before_refit(output)][: 1 + refit]:
+            stack.enter_context(claiming(path, *inputs))
+            if not resume:
+                stack.enter_context(keeping_previous(path))
+        yield
 
 
 def checked_settings(
@@ -114,13 +136,15 @@ def checked_settings(
 ) -> dict[str, Any]:
     """Add an earlier run's settings, and refuse bad ones before the table is read."""
     given = (inherit(earlier, given, resume) if earlier else {}) | given
-    _, training = resolve({"channels": 1} | given, recipe)
+    _, training = resolve({"channels": 1, "lookback": 1} | given, recipe)
     if training.mixed_precision and device.type != "cuda":
         raise ConfigError("mixed precision needs --device cuda")
     return given
 
 
-def _earlier_run(output: PathLike | None, init: PathLike | None, resume: bool) -> Checkpoint | None:
+def _earlier_run(
+    output: PathLike | None, init: PathLike | None, resume: bool, refit: bool
+) -> Checkpoint | None:
     if not resume:
         return None if init is None else Checkpoint.load(init)
     if output is None or not Path(output).exists():
@@ -128,9 +152,20 @@ def _earlier_run(output: PathLike | None, init: PathLike | None, resume: bool) -
             f"--resume continues the checkpoint at the output, and {output} is absent"
         )
     earlier = Checkpoint.load(output)
-    if earlier.resume is None:
+    check_not_refitted(earlier, output)
+    if earlier.resume is None and not (refit and earlier.epochs):
         raise ConfigError(
             f"{output} is finished (it stopped early, or was imported), so it has no optimiser "
-            "state. To train on from its weights, use --init with another output"
+            "state. --resume --refit runs a refit that is left; to train on from its weights, use "
+            "--init with another output"
         )
     return earlier
+
+
+def check_not_refitted(earlier: Checkpoint, output: PathLike) -> None:
+    """Refuse to resume a run whose refit has ended."""
+    if earlier.schema.refit and earlier.began_with is None and earlier.resume is None:
+        raise ConfigError(
+            f"{output} is finished, refit and all, so there is nothing to resume. To train on "
+            "from its weights, use --init with another output"
+        )

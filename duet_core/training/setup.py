@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from duet_core.config import as_settings, resolve, spelled, suited_to_size
+from duet_core.config import ModelConfig, as_settings, resolve, spelled, suited_to_size
 from duet_core.data.features import cardinalities, from_columns
 from duet_core.data.names import match_key
 from duet_core.data.scaler import Scaler
@@ -155,9 +155,7 @@ def prepare(dataset: Dataset, given: dict[str, Any], recipe: str) -> RunSetup:
         scaler = Scaler.identity(config.channels)
         if training_config.scale:
             scaler = fit_scaler(table, dataset.schema.split)
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(training_config.seed)
-            weights = Duet(config).state_dict()
+        weights = fresh_weights(config, training_config.seed, training)
     checkpoint = Checkpoint(
         config=config,
         training=training_config,
@@ -169,8 +167,18 @@ def prepare(dataset: Dataset, given: dict[str, Any], recipe: str) -> RunSetup:
     return RunSetup(checkpoint, training, validation)
 
 
-def note_counts(start: RunSetup) -> None:
-    """Say what will go wrong with counts, before the time is spent."""
+def fresh_weights(config: ModelConfig, seed: int, training: Windows) -> dict[str, torch.Tensor]:
+    """Return untrained weights, in which a covariate that never varies has no effect."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        weights: dict[str, torch.Tensor] = Duet(config).state_dict()
+    if config.known_levels:
+        weights["known.numbers.weight"][:, torch.from_numpy(training.constant_covariates())] = 0
+    return weights
+
+
+def note_hazards(start: RunSetup) -> None:
+    """Say what will go wrong with counts and constant covariates, before the time is spent."""
     checkpoint, names = start.checkpoint, np.array(start.checkpoint.schema.channels)
     values = start.training.values[start.training.rows_used()]
     is_target = np.isin(names, checkpoint.schema.targets or names)
@@ -181,6 +189,12 @@ def note_counts(start: RunSetup) -> None:
             "most values of %s are zero. This loss aims at the median, so the forecasts will add "
             "up to too little; --loss mse aims at the mean",
             listing(names[sparse]),
+        )
+    if checkpoint.schema.known and (constant := start.training.constant_covariates()).any():
+        log.warning(
+            "%s never changes in the training part, so training cannot learn an effect of it. If "
+            "it changes later, move those rows into training with --split, or pass --refit",
+            listing(np.array([one.name for one in checkpoint.schema.known])[constant]),
         )
     if checkpoint.config.non_negative and (negative := (values < 0).any(0)).any():
         log.warning(

@@ -68,6 +68,8 @@ class Trainer:
         self.deadline = deadline
         self.device = model.head.weight.device
         self.averaged = copy.deepcopy(model) if config.average_epochs else model
+        if model.known is not None:
+            model.known.freeze(batches.windows.constant_covariates())
         self._weights: list[Tensor] = _learned(model)
         self._averaged_weights: list[Tensor] = _learned(self.averaged)
         self.optimizer = torch.optim.Adam(self._weights, config.learning_rate, fused=True)
@@ -132,7 +134,10 @@ class Trainer:
         config = self.config
         # Seeded by epoch, so that a resumed run draws what an unbroken one would.
         generator = np.random.default_rng([config.seed, finished])
-        torch.manual_seed(int(generator.integers(2**63)))
+        seed = int(generator.integers(2**63))
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed every GPU
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
         order = self.batches.split(
             generator.permutation(len(self.batches.windows)), config.batch_size
         )

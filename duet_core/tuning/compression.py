@@ -59,12 +59,11 @@ class Compressor:
             log.info("their mean validates worse than the best teacher, which teaches alone")
             self.used = [self.best]
 
-    def _ensemble(self, models: Sequence[Checkpoint]) -> Ensemble:
-        return Ensemble([model.predictor(self._device) for model in models])
-
     def _mse(self, models: Sequence[Checkpoint]) -> float:
         with training_on(self._device):
-            return self.scorer.errors(self._ensemble(models)).loss("mse")
+            return self.scorer.errors(
+                Ensemble([one.predictor(self._device) for one in models])
+            ).loss("mse")
 
     def scored(self, name: str, model: Checkpoint, mse: float) -> Scored:
         """Return a model's line of the report."""
@@ -89,7 +88,7 @@ class Compressor:
                 "the best teacher is as small as the smallest student; export it as it is"
             )
         tried = []
-        teacher = self._ensemble(self.used)
+        teacher = Ensemble([one.predictor(self._device, clip=False) for one in self.used])
         for student in distill(teacher, students, training, self._device, progress):
             config = student.config
             name = f"width {config.width}, layers {config.layers}, experts {config.experts}"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace as replace_fields
 
 from duet_core.config import Settings, as_settings, read_settings, resolve, spelled
 from duet_core.data.splits import Shares, Split
@@ -21,8 +22,9 @@ from duet_core.table_options import TableOptions
 from duet_core.tables import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.run import check_outputs, checked_settings
-from duet_core.training.setup import DataOptions, Dataset, RunSetup, note_counts, prepare
+from duet_core.training.lookbacks import suited_lookbacks
+from duet_core.training.run import check_not_refitted, checked_settings, holding_outputs
+from duet_core.training.setup import DataOptions, Dataset, RunSetup, note_hazards, prepare
 from duet_core.tuning import plan
 from duet_core.tuning.jobs import JobResult, step_seconds
 from duet_core.tuning.leaderboard import Leaderboard
@@ -64,60 +66,62 @@ def tune(
     began, where = time.monotonic(), torch_device(device)
     if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise ConfigError(f"--minutes must be a number above 0, got {minutes!r}")
-    check_outputs(output, refit, data, config, init)
-    earlier = None if init is None else Checkpoint.load(init)
-    given = read_settings(config) | read_settings(settings)
-    is_free = earlier is None and "lookback" not in given
-    given = checked_settings(({"lookback": 1} if is_free else {}) | given, recipe, where, earlier)
-    asked = as_settings(*resolve({"channels": 1} | given, recipe))
-    given = {name: asked[name] if name != "channels" else given[name] for name in given}
-    if is_free:
-        del given["lookback"]
+    with holding_outputs(output, refit, resume, data, config, init):
+        earlier = None if init is None else Checkpoint.load(init)
+        given = read_settings(config) | read_settings(settings)
+        is_free = earlier is None and "lookback" not in given
+        given = checked_settings(given, recipe, where, earlier)
+        asked = as_settings(*resolve({"channels": 1, "lookback": 1} | given, recipe))
+        given = {name: asked[name] if name != "channels" else given[name] for name in given}
 
-    options = DataOptions(
-        split=split, rows=rows, target=target, known=known, calendar=calendar, table=table
-    )
-    dataset = Dataset.read(data, options, earlier, Split())
-    lookbacks = plan.lookbacks(dataset, given["horizon"]) if is_free else [given["lookback"]]
-    longest = prepare(dataset, given | {"lookback": lookbacks[-1]}, recipe)
-    note_counts(longest)
-    if earlier:
-        note_seen_validation(dataset.table, dataset.schema.split, earlier.schema, "--init's model")
-    if refit:  # a gap in the newest rows fails now, before the time is spent
-        dataset.all_windows(lookbacks[-1], given["horizon"])
-    end = began + _FOR_WORK * 60 * minutes
-    deadline = began + _BEFORE_REFIT * (end - began) if refit else end
+        options = DataOptions(
+            split=split, rows=rows, target=target, known=known, calendar=calendar, table=table
+        )
+        dataset = Dataset.read(data, options, earlier, Split())
+        lookbacks = suited_lookbacks(dataset, given["horizon"]) if is_free else [given["lookback"]]
+        longest = prepare(dataset, given | {"lookback": lookbacks[-1]}, recipe)
+        note_hazards(longest)
+        if earlier:
+            note_seen_validation(
+                dataset.table, dataset.schema.split, earlier.schema, "--init's model"
+            )
+        if refit:  # a gap in the newest rows fails now, before the time is spent
+            dataset.all_windows(lookbacks[-1], given["horizon"])
+        end = began + _FOR_WORK * 60 * minutes
+        deadline = began + _BEFORE_REFIT * (end - began) if refit else end
 
-    reason = _why_no_ensemble(longest, deadline - time.monotonic(), where)
-    if reason is None:
-        candidates = list(plan.candidates(dataset, lookbacks, given, recipe, len(longest.training)))
-    else:
-        middle = {"lookback": lookbacks[(len(lookbacks) - 1) // 2], "seed": asked["seed"]}
-        candidates = [plan.Candidate("default", given | middle)]
-    untrained = longest.checkpoint
-    loss, channels = untrained.training.loss, untrained.schema.target_channels
-    scorer = Scorer.for_validation(longest.validation, untrained.scaler.std, channels, loss)
-    board = Leaderboard(scorer, loss, where)
-    if resume:
-        board.add("resumed", JobResult(-1, _left_behind(output, untrained, given), 0.0))
-    search = Search(
-        dataset=dataset,
-        given=given,
-        recipe=recipe,
-        candidates=candidates,
-        board=board,
-        output=output,
-        progress=progress,
-    )
-    if reason is None:
-        log.info("up to %d candidates, at lookbacks %s", len(candidates), lookbacks)
-        outcome = search.run(deadline)
-    else:
-        search.train_candidates(deadline)
-        outcome = search.single(reason)
-    best = _write(search, outcome)
-    refitted = refit and _refit(search, outcome, best, end)
-    return _report(search, outcome, refitted, time.monotonic() - began)
+        reason = _why_no_ensemble(longest, deadline - time.monotonic(), where)
+        if reason is None:
+            candidates = list(
+                plan.candidates(dataset, lookbacks, given, recipe, len(longest.training))
+            )
+        else:
+            middle = {"lookback": lookbacks[(len(lookbacks) - 1) // 2], "seed": asked["seed"]}
+            candidates = [plan.Candidate("default", given | middle)]
+        untrained = longest.checkpoint
+        loss, channels = untrained.training.loss, untrained.schema.target_channels
+        scorer = Scorer.for_validation(longest.validation, untrained.scaler.std, channels, loss)
+        board = Leaderboard(scorer, loss, where)
+        if resume:
+            board.add("resumed", JobResult(-1, _left_behind(output, untrained, given), 0.0))
+        search = Search(
+            dataset=dataset,
+            given=given,
+            recipe=recipe,
+            candidates=candidates,
+            board=board,
+            output=output,
+            progress=progress,
+        )
+        if reason is None:
+            log.info("up to %d candidates, at lookbacks %s", len(candidates), lookbacks)
+            outcome = search.run(deadline)
+        else:
+            search.train_candidates(deadline)
+            outcome = search.single(reason)
+        best = _write(search, outcome)
+        refitted = refit and _refit(search, outcome, best, end)
+        return _report(search, outcome, refitted, time.monotonic() - began)
 
 
 def _why_no_ensemble(longest: RunSetup, seconds: float, device: torch.device) -> str | None:
@@ -136,8 +140,11 @@ def _left_behind(output: PathLike, untrained: Checkpoint, given: dict[str, Any])
             f"--resume continues from the model at the output, and {output} is absent"
         )
     earlier = Checkpoint.load(output)
+    check_not_refitted(earlier, output)
     same_scale = earlier.scaler.mean.tolist() == untrained.scaler.mean.tolist()
-    if earlier.schema != untrained.schema or not same_scale:
+    # A file of release 0.2 has no ranges, and remembers less of how its table was read.
+    newer = {"ranges": earlier.schema.ranges, "reading": earlier.schema.reading}
+    if earlier.schema != replace_fields(untrained.schema, **newer) or not same_scale:
         raise ConfigError(
             f"--resume needs the rows and split that {output} was trained on, and these differ. "
             "To fine-tune on new data, use --init"
@@ -169,8 +176,8 @@ def _refit(search: Search, outcome: Outcome, best: Checkpoint, deadline: float) 
     before, after = (search.loss_on_newest(one) for one in (best, refitted))
     if not after <= before * (1 + search.board.slack):
         log.warning(
-            "%s is not refitted: the refit's loss on the newest rows is %.4f, against %.4f before "
-            "it. More --minutes may help",
+            "%s is not refitted: even on the newest rows, which it has learned, its loss is %.4f, "
+            "against %.4f before. More --minutes may help",
             *(search.output, after, before),
         )
         return False

@@ -143,7 +143,7 @@ class Search:
         if self.recipe == "default":
             settings = plan.student_sizes(longest.config.horizon, self.given)
         windows = self.dataset.all_windows(*sizes) if all_rows else self.dataset.windows(*sizes)[0]
-        teacher = Ensemble([one.predictor(self.device) for one in models], naive_weight)
+        teacher = Ensemble([one.predictor(self.device, clip=False) for one in models], naive_weight)
         students = [init_student(longest, settings)]
         return next(distill(teacher, students, windows, self.device, self.progress, deadline))
 

@@ -16,11 +16,12 @@ from duet_core.training.setup import DataOptions, Dataset
 
 def check_same_task(names: Sequence[str], teachers: Sequence[Checkpoint]) -> None:
     """Refuse teachers whose forecasts cannot be averaged."""
-    first = _task(teachers[0])
+    first = _task(max(teachers, key=lambda one: one.schema.frequency is not None))
     for name, teacher in zip(names, teachers, strict=True):
         for what, value in _task(teacher).items():
-            if value != first[what]:
-                raise ConfigError(f"{name} and {names[0]} differ in their {what}")
+            is_unknown = what == "frequency" and None in (value, first[what])  # as after an import
+            if value != first[what] and not is_unknown:
+                raise ConfigError(f"{name} and the other teachers differ in their {what}")
 
 
 def _task(checkpoint: Checkpoint) -> dict[str, object]:
@@ -28,6 +29,8 @@ def _task(checkpoint: Checkpoint) -> dict[str, object]:
     return {
         "channels, or in their order": schema.channels,
         "horizon": checkpoint.config.horizon,
+        "frequency": schema.frequency,
+        "--resample": schema.reading.resample if schema.reading else None,
         "known values": [(one.name, one.kind, one.categories) for one in schema.known],
         "calendar's time zone": schema.timezone,
     }
@@ -53,6 +56,7 @@ def _later(first: Schema, second: Schema) -> Schema:
 
     return replace_fields(
         first,
+        refit=first.refit or second.refit,
         training_end=later(first.training_end, second.training_end),
         validation_end=later(first.validation_end, second.validation_end),
     )

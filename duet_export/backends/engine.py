@@ -8,6 +8,7 @@ from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, allocate_b
 from duet_export.backends.gpu.trt import (
     MODULES,
     RuntimeCache,
+    check_rtx_runs_on,
     import_tensorrt,
     is_installed,
     logger_for,
@@ -46,6 +47,8 @@ class EngineProgram(Program):
         """Deserialise the engine, and allocate its buffers."""
         self._gpu, self._signature = gpu, signature
         info, name = self._info, self._file.name
+        if info.builder == "rtx":
+            check_rtx_runs_on(gpu.name, gpu.compute_capability)
         trt = import_tensorrt(_runtime_module(info))
         self._logger = logger_for(trt)
         self._runtime = trt.Runtime(self._logger)

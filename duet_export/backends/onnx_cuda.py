@@ -20,7 +20,7 @@ from duet_export.backends.gpu.cuda_runner import (
     batch_sizes,
 )
 from duet_export.backends.runner import LoadedModel
-from duet_export.backends.sessions import check_signature, session_options
+from duet_export.backends.sessions import check_signature, runtime_version, session_options
 from duet_export.formats.file import ModelFile
 from duet_export.formats.signature import Signature
 from duet_export.graph.sizes import default_max_batch
@@ -28,6 +28,8 @@ from duet_export.graph.sizes import default_max_batch
 log = logging.getLogger(__name__)
 
 _PROVIDER = "CUDAExecutionProvider"
+# Earlier releases free the pointers of a batched product while a captured graph still reads them.
+_FIRST_WITH_SOUND_GRAPHS = (1, 30)
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
@@ -101,8 +103,12 @@ class OnnxProgram(Program):
         self.addresses = allocate_buffers(gpu, signature, largest)
         gpu.on_close(self._release)
         content, stream = self._file.content, int(gpu.stream)
+        if not (graphs := runtime_version() >= _FIRST_WITH_SOUND_GRAPHS):
+            log.warning(
+                "running without CUDA graphs, which ONNX Runtime replays wrongly before 1.30"
+            )
         try:
-            self._session = cuda_session(content, gpu.index, stream, graphs=True)
+            self._session = cuda_session(content, gpu.index, stream, graphs)
         except BackendError as error:
             if "graph capture" not in str(error).lower():
                 raise

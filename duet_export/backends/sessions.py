@@ -18,15 +18,16 @@ def session_options(threads: int | None) -> Any:
     options.log_severity_level = 4  # its errors reach us as exceptions
     # Idle workers spin for many milliseconds by default. This bridges the calls of a tight loop,
     # and no more. Releases that lack the key stop spinning when a run ends.
-    if _has_spin_duration():
+    if runtime_version() >= (1, 27):
         options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN_MICROSECONDS)
     else:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
 
 
-def _has_spin_duration() -> bool:
-    return tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 27)
+def runtime_version() -> tuple[int, ...]:
+    """Return ONNX Runtime's major and minor version."""
+    return tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
 def cpu_session(content: bytes, threads: int | None = None, name: str = "the model") -> Any:

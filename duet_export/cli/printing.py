@@ -118,7 +118,10 @@ def tuning_lines(report: Fields) -> Iterator[str]:
         f"needs {model['lookback']:,} rows of history"
     )
     if report["before_refit"]:
-        yield f"It was then refitted on all rows; the scores are those of {report['before_refit']}"
+        yield (
+            "It was then refitted on all rows, and could be checked only on rows that it had "
+            f"learned. The scores are those of {report['before_refit']}"
+        )
 
 
 def compression_lines(report: Fields) -> Iterator[str]:
@@ -155,9 +158,9 @@ def inspection_lines(report: Fields) -> Iterator[str]:
                 f"{key} {shown(one)}" for key, one in value.items() if one not in (None, [])
             )
         if isinstance(value, list | tuple):
-            if value and isinstance(value[0], dict):  # the known values, one to a line
-                return "".join(f"\n    {shown(one)}" for one in value)
             rest = f" and {len(value) - 30:,} more" if len(value) > 30 else ""
+            if value and isinstance(value[0], dict):  # known values and ranges, one to a line
+                return "".join(f"\n    {shown(one)}" for one in value[:30]) + rest
             return ", ".join(map(shown, value[:30])) + rest
         return f"{value:.6g}" if isinstance(value, float) else str(value)
 
@@ -180,7 +183,15 @@ def inspection_lines(report: Fields) -> Iterator[str]:
             rows.append({"channel": names[index], "attends most to": ", ".join(most)})
         yield table(rows, 2)
     if found := report.get("importance"):
-        yield f"\nthe MAE on {found['windows']:,} windows, when a known value is another window's:"
+        whose = {
+            True: "that it has learned",
+            False: "new to the model",
+            None: "it may have learned",
+        }
+        yield (
+            f"\nthe MAE on {found['windows']:,} windows {whose[found['learned']]}, when a known "
+            "value is another window's:"
+        )
         yield table([{"known": name, "rises by %": n} for name, n in found["mae_increase"].items()])
 
 

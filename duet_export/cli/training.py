@@ -48,7 +48,8 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
     """Train on a table (a path, or - for stdin) and write a checkpoint."""
     from duet_core.training.run import train as run
 
-    if_stopped = f"{output} keeps the best finished epoch, if any; --resume continues it"
+    flags = "--resume --refit" if arguments["refit"] else "--resume"
+    if_stopped = f"{output} keeps the best finished epoch, if any; {flags} continues it"
     with _long_run(threads, if_stopped):
         checkpoint = run(output=output, progress=True, **_given(arguments))
     epochs, kept, loss = len(checkpoint.epochs), checkpoint.kept_epoch, checkpoint.validation_loss

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Booleans, Floats
-from duet_core.data.features import cardinalities
+from duet_core.data.features import cardinalities, from_columns
 from duet_core.data.intervals import Intervals
 from duet_core.data.provenance import Provenance
 from duet_core.data.scaler import Scaler
@@ -94,6 +94,9 @@ class Metadata(Struct, frozen=True, kw_only=True):
                 raise ValueError("the intervals do not fit the model's sizes")
         if cardinalities(self.table.known) != config.known_levels:
             raise ValueError("the known values and the sizes disagree")
+        columns = config.channels + len(from_columns(self.table.known))
+        if self.table.ranges is not None and len(self.table.ranges) != columns:
+            raise ValueError("the ranges do not fit the columns")
         if self.levels and self.intervals is None:
             raise ValueError("it has bounds, and no intervals")
         self.self_test.check_sizes(config)
@@ -110,7 +113,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     @property
     def task(self) -> Task:
         """What the model forecasts."""
-        return Task(self.table, self.model.lookback, self.model.horizon)
+        return Task(self.table, self.scaling, self.model.lookback, self.model.horizon)
 
     @property
     def signature(self) -> Signature:

@@ -174,6 +174,15 @@ def _not_finite(metadata: Metadata, inputs: Tensors, number: int) -> DataError:
             f"{need} (window {number}, step {row - len(history) + 1})"
         )
     size = np.nan_to_num(np.abs(metadata.scaling.scale(history)), nan=np.inf)
+    if metadata.scaling.known is not None:
+        known = np.abs(metadata.scaling.known.scale(inputs[KNOWN][0]))
+        if known.max() > size.max():
+            row, column = np.unravel_index(known.argmax(), known.shape)
+            value, name = inputs[KNOWN][0, row, column], metadata.table.known[column].name
+            return DataError(
+                f"the forecast is not finite; the most extreme input is {value:g} (known column "
+                f"{name!r}, window {number}, step {row - len(history) + 1})"
+            )
     row, channel = np.unravel_index(size.argmax(), size.shape)
     value, from_the_end = history[row, channel], row - len(history)
     where = f"channel {metadata.table.channels[channel]!r}, window {number}, row {from_the_end}"

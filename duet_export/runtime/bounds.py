@@ -7,7 +7,7 @@ import numpy as np
 
 from duet_core.data.arrays import Booleans, Float32
 from duet_core.data.intervals import Intervals
-from duet_core.errors import ConfigError, listing
+from duet_core.errors import ConfigError, check_number, listing
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime.arrays import count_steps
 
@@ -71,4 +71,7 @@ def around(
 
 def as_levels(level: float | Sequence[float] | None) -> list[float]:
     """Return one level, or several or none, as a list."""
-    return [] if level is None else np.ravel(level).tolist()
+    levels = [] if level is None else np.ravel(np.array(level, object)).tolist()
+    for one in levels:
+        check_number("a level", np.nan if one is None else one, "a percentage such as 80")
+    return levels

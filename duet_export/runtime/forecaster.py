@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from duet_core.data.arrays import Float32
 from duet_core.data.tensors import HISTORY, KNOWN
-from duet_core.errors import BackendError
+from duet_core.errors import BackendError, ConfigError
 from duet_core.imports import require_extras
 from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.registry import open_model
@@ -106,6 +106,8 @@ class Forecaster:
         known: ArrayLike | None = None,
     ) -> tuple[Float32, Float32]:
         """The lower and upper bounds that should hold `level` percent of outcomes."""
+        if bounds.as_levels(level) != [level]:
+            raise ConfigError(f"predict_interval takes one level, such as 80; got {level!r}")
         bounds.check_levels(self._metadata, [level], horizon)
         inputs, single = self._inputs(_named(history, known), horizon)
         forecast = arrays.predict(loaded_model(self), inputs, horizon)

@@ -10,6 +10,7 @@ from duet_core.data.arrays import Booleans
 from duet_core.data.forecast import interval_quantiles
 from duet_core.data.intervals import own_spread
 from duet_core.errors import listing
+from duet_core.scoring.ranges import RangeCheck
 from duet_core.table_options import TableOptions, checked
 from duet_core.tables import Source, known_ahead, latest_windows, read_table
 from duet_export.backends.runner import LoadedModel
@@ -44,13 +45,15 @@ def forecast_table(
     windows = latest_windows(table, metadata.model.lookback)
     entities = np.searchsorted(table.offsets, windows.starts, "right") - 1
     steps, levels = arrays.count_steps(metadata, request.horizon), sorted(set(request.levels))
+    known, whole = known_ahead(table, entities, windows.lookback, steps, request.future)
+    if known is not None and not whole.all():
+        windows, entities, known = windows[np.flatnonzero(whole)], entities[whole], known[whole]
     history, observed = windows.history(), windows.history_observed()
+    check = RangeCheck(table, metadata.task)
+    check.add(entities, history, known, observed)
+    check.warn()
     forecast = ModelPredictor(model).forecast(
-        history,
-        steps,
-        known=known_ahead(table, entities, windows.lookback, steps, request.future),
-        observed=observed,
-        quantiles=interval_quantiles(levels),
+        history, steps, known=known, observed=observed, quantiles=interval_quantiles(levels)
     )
     result = TableForecast(table, entities, channels, history, forecast, levels)
     _note_ended_entities(result)

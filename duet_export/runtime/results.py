@@ -39,7 +39,7 @@ class TableForecast:
         axis, last = self.table.axis, self.table.last_ticks[self.entities]
         if axis.unit == "row":  # without times, steps count from the forecast's start
             last = np.zeros_like(last)
-        return axis.times((last[:, None] + steps * axis.step).ravel())
+        return axis.times((last[:, None] + steps.astype(np.int64) * axis.step).ravel())
 
     @property
     def ids(self) -> "pd.Index[Any] | None":

@@ -8,11 +8,12 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 
 from duet_core.data.arrays import Floats
-from duet_core.errors import ConfigError
+from duet_core.errors import check_number
 from duet_core.files import PathLike
 from duet_core.reports import Report
 from duet_core.scoring.comparison import Change, PairedErrors
 from duet_core.scoring.origins import CompareRequest, shared_origins
+from duet_core.scoring.ranges import note_unusual_windows
 from duet_core.scoring.scorer import Coverage, Errors, Figure, Scorer
 from duet_core.scoring.selection import Seen, Selection, count_seen
 from duet_core.table_options import TableOptions
@@ -71,8 +72,7 @@ def compare(
 
     The report's `passed` is False if the new model is worse by over `max_increase` percent.
     """
-    if max_increase is not None and not np.isfinite(max_increase):
-        raise ConfigError(f"--max-increase is a percentage, got {max_increase}")
+    check_number("--max-increase", max_increase, "a percentage")
     with opened(old, device, threads) as first, opened(new, device, threads) as second:
         models = [first, second]
         request = CompareRequest(data, table, from_time, target)
@@ -98,6 +98,7 @@ def compare(
 def _score(
     model: LoadedModel, selection: Selection, old_std: Floats, level: Sequence[float] | None
 ) -> Errors:
+    note_unusual_windows(selection.table, model.metadata.task, selection.windows)
     std = np.ones(len(selection.table.channels))
     std[selection.channels] = old_std
     scorer = Scorer(selection.windows, std, selection.channels, ("mse", "mae"), by_window=True)

@@ -1,7 +1,6 @@
 """The fastest small DUET that forecasts nearly as well as its teachers."""
 
 import hashlib
-import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,8 +12,8 @@ import torch
 
 from duet_core.data.provenance import Provenance, Teacher
 from duet_core.data.splits import Shares
-from duet_core.errors import ConfigError
-from duet_core.files import PathLike, check_writable
+from duet_core.errors import ConfigError, check_number
+from duet_core.files import PathLike, claiming
 from duet_core.model.devices import torch_device
 from duet_core.reports import Report
 from duet_core.scoring.calibration import note_missing_levels
@@ -83,11 +82,23 @@ def compress(
     """
     where = torch_device(device)
     given = [models] if isinstance(models, Checkpoint | str | os.PathLike) else list(models)
-    if not math.isfinite(max_mse_increase):
-        raise ConfigError(f"--max-mse-increase is a percentage, got {max_mse_increase}")
-    check_writable(output, data, *given)
-    sources, teachers = _open_teachers(given)
+    check_number("--max-mse-increase", max_mse_increase, "a percentage")
     options = DataOptions(split=split, rows=rows, target=target, table=table)
+    with claiming(output, data, *given):
+        return _compress(given, output, data, options, where, max_mse_increase, seed, progress)
+
+
+def _compress(
+    given: list[Model],
+    output: PathLike,
+    data: Source,
+    options: DataOptions,
+    where: torch.device,
+    max_mse_increase: float,
+    seed: int,
+    progress: bool,
+) -> dict[str, Any]:
+    sources, teachers = _open_teachers(given)
     compressor = Compressor(teachers, read_dataset(data, options, teachers), where)
     student, tried = compressor.smallest_student(multiplications, max_mse_increase, seed, progress)
     assert student.intervals is not None

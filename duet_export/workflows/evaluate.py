@@ -15,6 +15,7 @@ from duet_core.reports import Report
 from duet_core.scoring.baselines import Naive, naive_errors, naive_periods
 from duet_core.scoring.metrics import Breakdown
 from duet_core.scoring.predictor import Predictor
+from duet_core.scoring.ranges import note_unusual_windows
 from duet_core.scoring.scorer import Coverage, Errors, Figure, Scorer, Scores
 from duet_core.scoring.selection import Scope, Seen, Selection, count_seen, select_windows
 from duet_core.table_options import TableOptions
@@ -105,6 +106,7 @@ def score(
 ) -> Evaluation:
     """Score a loaded model and the baselines on the selected windows."""
     table, windows, channels = selection.table, selection.windows, selection.channels
+    note_unusual_windows(table, model.metadata.task, windows)
     periods = naive_periods(table, windows, season)
     scales = naive_errors(table, windows, periods.get("seasonal_naive", 1))
     scorer = Scorer(windows, model.metadata.scaling.std, channels, naive_errors=scales)

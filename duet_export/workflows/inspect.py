@@ -60,6 +60,7 @@ class Importance(Report, frozen=True):
     windows: int
     mae: float
     mae_increase: dict[str, float]
+    learned: bool | None  # whether the model was trained on these windows; None if that is unknown
 
 
 class Inspection(Report, frozen=True):
@@ -94,14 +95,16 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> Inspect
     if data is None:
         return found
     with require_extras():
-        from duet_export.workflows.real_windows import read_windows
-    graph, windows = _graph(file, found.metadata), read_windows(data, options, found.metadata)
+        from duet_core.scoring.leakage import unlearned
+        from duet_core.tables import read_table
+        from duet_export.workflows.real_windows import all_windows
+    metadata = found.metadata
+    graph, table = _graph(file, metadata), read_table(data, options, metadata.table)
+    windows = all_windows(table, metadata)
     found = replace(found, decisions=_decisions(graph, windows))
-    return (
-        replace(found, importance=_importance(graph, windows))
-        if found.metadata.table.known
-        else found
-    )
+    if not metadata.table.known:
+        return found
+    return replace(found, importance=_importance(graph, *unlearned(table, windows, metadata.table)))
 
 
 def _inspect_checkpoint(file: ModelFile) -> Inspection:
@@ -162,7 +165,7 @@ def _decisions(graph: ModelFile, windows: Windows) -> Decisions:
     )
 
 
-def _importance(graph: ModelFile, windows: Windows) -> Importance:
+def _importance(graph: ModelFile, windows: Windows, learned: bool | None) -> Importance:
     schema, std = graph.metadata.table, graph.metadata.scaling.std
     generator = np.random.default_rng(0)  # even spacing could lock on to one hour of the day
     order = generator.permutation(len(windows))[: max(_MAX_SHUFFLED // len(std), 64)]
@@ -183,5 +186,5 @@ def _importance(graph: ModelFile, windows: Windows) -> Importance:
     increases = 100 * (np.array(swapped) - mae) / max(mae, 1e-30)
     ranked = np.argsort(-increases, kind="stable")
     return Importance(
-        len(order), mae, {schema.known[at].name: float(increases[at]) for at in ranked}
+        len(order), mae, {schema.known[at].name: float(increases[at]) for at in ranked}, learned
     )

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from click.testing import CliRunner
 
+from duet_core.model.eager import RawDuet
 from duet_export import Forecaster
 from duet_export.cli import command
 from duet_export.workflows import latency
@@ -143,7 +145,7 @@ def test_mistakes_get_one_message_and_lose_nothing(cli, trained):
     cli("predict", trained.onnx, "absent.csv", fails="cannot read absent.csv")
     cli("predict", trained.onnx, trained.csv, "-o", "f.xlsx", fails="--format")
     cli("predict", trained.onnx, trained.csv, "--plot", "f.txt", fails="must end in")
-    cli("train", trained.csv, "--horizon", 4, fails="pass --lookback")
+    cli("train", trained.csv, "--lookback", 4, fails="pass --horizon")
     cli("train", trained.csv, *QUICK, "--rows", 9999, fails="only 1,500")
     cli("onnx", trained.onnx, "-o", "x.onnx", fails="not a PyTorch file")
     cli("onnx", trained.pt, "-o", "x.onnx", "--threshold", 1, fails="strictly between")
@@ -198,3 +200,13 @@ def test_bench_all_builds_the_cpus_forms_and_names_the_fastest(cli, trained, scr
     assert list(Path().iterdir()) == []
     cli("bench", trained.onnx, "--all", fails="one checkpoint")
     cli("bench", trained.pt, "--all", "--device", "cuda:99", fails="cannot use cuda:99")
+
+
+def test_bench_lists_a_form_that_pytorch_fails_to_run(cli, trained, scripted_times, monkeypatch):
+    def fails(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(RawDuet, "forecast", fails)
+    report = json.loads(cli("bench", trained.pt, trained.onnx, "--json").stdout)
+    assert [one["reason"] for one in report["unavailable"]] == ["CUDA out of memory"]
+    assert {row["backend"] for row in report["rows"]} == {"onnxruntime"}

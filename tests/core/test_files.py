@@ -34,3 +34,11 @@ def test_an_input_or_a_folder_is_never_an_output(tmp_path):
         check_writable(tmp_path / "data.csv", tmp_path / "." / "data.csv")
     with pytest.raises(OutputError, match="not a regular file"):
         check_writable(tmp_path)
+
+
+def test_another_name_for_an_input_is_no_output(tmp_path):
+    """As Data.csv is for data.csv, where the file system ignores case."""
+    (tmp_path / "data.csv").touch()
+    (tmp_path / "other.csv").hardlink_to(tmp_path / "data.csv")
+    with pytest.raises(OutputError, match="also an input"):
+        check_writable(tmp_path / "other.csv", tmp_path / "data.csv")

@@ -1,9 +1,11 @@
+from contextlib import closing
+
 import pytest
 import torch
 
 from duet_export import BackendError
-from duet_export.backends.gpu.cuda import gpu_name
-from duet_export.backends.gpu.trt import MODULES, is_installed
+from duet_export.backends.gpu.cuda import Gpu, gpu_name
+from duet_export.backends.gpu.trt import MODULES, check_rtx_runs_on, is_installed
 
 
 @pytest.fixture
@@ -30,6 +32,10 @@ def onnxruntime_cuda(gpu):
 def builder(request, gpu):
     if not is_installed(MODULES[request.param]):
         pytest.skip(f"{MODULES[request.param]} is not installed")
-    if request.param == "rtx" and "RTX" not in gpu:
-        pytest.skip(f"TensorRT-RTX does not target the {gpu}")
+    if request.param == "rtx":
+        with closing(Gpu("cuda")) as device:
+            try:
+                check_rtx_runs_on(device.name, device.compute_capability)
+            except BackendError as error:
+                pytest.skip(str(error))
     return request.param

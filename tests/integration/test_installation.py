@@ -1,12 +1,13 @@
 import io
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from duet_export import Forecaster, export_onnx
-from tests.support import histories, python, random_checkpoint
+from tests.support import ROOT, histories, python, random_checkpoint
 
 pytestmark = pytest.mark.integration
 
@@ -107,3 +108,16 @@ def test_an_install_for_arrays_alone_forecasts_and_names_what_tables_need(enviro
     assert "pip install pandas pyarrow" in message
     size = sum(path.stat().st_size for path in folder.glob("lib/**/*") if path.is_file())
     assert size < 150e6
+
+
+def test_tables_read_alike_with_the_oldest_pandas_and_pyarrow(environment):
+    """What that environment lacks, such as pytest and torch, comes from the end of the path."""
+    code = """if True:
+        import sys
+        sys.path.append(sys.argv[1])
+        import pandas, pyarrow, pytest
+        assert (pandas.__version__, pyarrow.__version__) == ("2.3.3", "15.0.0")
+        sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/core/tables"]))
+    """
+    oldest = environment("oldest") / "bin/python"
+    assert " passed" in python(code, Path(pytest.__file__).parents[1], executable=oldest, cwd=ROOT)

@@ -21,7 +21,7 @@ _FEWEST_COUNTED = 10  # rows; a shorter run of whole numbers may be chance
 
 
 def choose_channels(
-    present: Sequence[str], context: ReadContext
+    present: Sequence[str], context: ReadContext, series_column: str | None = None
 ) -> tuple[list[int], tuple[str, ...]]:
     """Return the places of the channels among the `present` names, and their names."""
     options, schema = context.options, context.schema
@@ -45,7 +45,7 @@ def choose_channels(
     others = excluded | {match_key(name) for name in context.known}
     places = [index for index in picked if match_key(present[index]) not in others]
     names = tuple(present[index] for index in places)
-    _check_names(names)
+    _check_names(names, series_column)
     if schema:
         if len(names) != len(schema.channels):
             raise DataError(
@@ -56,13 +56,20 @@ def choose_channels(
     return places, names
 
 
-def _check_names(names: tuple[str, ...]) -> None:
+def _check_names(names: tuple[str, ...], series_column: str | None) -> None:
     if not names:
         raise DataError("the table has no column of values to forecast, besides its time and id")
     if len(names) > MAX_CHANNELS:
-        raise DataError(f"the table has {len(names):,} channels; the limit is {MAX_CHANNELS:,}")
+        advice = f". If each is an entity of its own, pass --id-column {series_column}"
+        raise DataError(
+            f"the table has {len(names):,} channels; the limit is {MAX_CHANNELS:,}"
+            + (advice if series_column else "")
+        )
     if "" in names:
-        raise DataError("a column of values has no name. Name it, or choose others with --columns")
+        raise DataError(
+            "a column of values has no name in the header. Name it there; times in parts need the "
+            "names year, month, day and hour. To leave it out, choose the others with --columns"
+        )
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"more than one column is named {listing(repeated)}; rename them")
 

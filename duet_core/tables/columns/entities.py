@@ -35,6 +35,15 @@ class Entities:
     def __len__(self) -> int:
         return len(self.texts[0])
 
+    def find(self, others: "Entities") -> Integers:
+        """Return each entity's number among the `others`, or -1, by the id columns they have."""
+        texts = dict(zip(self.keys, self.texts, strict=True))
+        ours, theirs = (
+            pd.MultiIndex.from_arrays([list(map(_spaced, text.to_pylist())) for text in side])
+            for side in ([texts[name] for name in others.keys], others.texts)
+        )
+        return theirs.get_indexer(ours)
+
     def take(self, which: Integers) -> "Entities":
         """Return some of the entities."""
         keys = {name: values[which] for name, values in self.keys.items()}
@@ -45,7 +54,13 @@ def number_entities(
     columns: Sequence[Column], names: Sequence[str], typed: bool
 ) -> tuple[Integers, Entities]:
     """Return each row's entity, and the entities. `typed` ids keep their own types."""
-    numbered = [_Labels(column, typed).in_sorted_order() for column in columns]
+    if len(columns) > 1:  # one part may be empty, as a district is where a country has none
+        unnamed = np.all([(column.text == "").to_numpy(bool) for column in columns], 0)
+        if unnamed.any():
+            raise DataError(
+                f"every id column is empty on {columns[0].place(int(unnamed.argmax()))}"
+            )
+    numbered = [_Labels(column, typed, len(columns) > 1).in_sorted_order() for column in columns]
     entity, of_entity = numbered[0].codes, [np.arange(len(numbered[0].text))]
     for labels in numbered[1:]:
         pairs, entity = np.unique(entity * len(labels.text) + labels.codes, return_inverse=True)
@@ -70,11 +85,11 @@ def number_series(column: Column) -> tuple[Integers, list[str]]:
 class _Labels:
     """A column's distinct labels, in order of appearance. Only each run's first cell is read."""
 
-    def __init__(self, column: Column, typed: bool) -> None:
+    def __init__(self, column: Column, typed: bool, may_be_empty: bool = False) -> None:
         starts = _run_starts(column.values)
         heads = column.take(starts, column.lines)
         text = _tidied(heads.arrow_text)
-        if (empty := pc.index(text, "").as_py()) >= 0:
+        if not may_be_empty and (empty := pc.index(text, "").as_py()) >= 0:
             raise DataError(f"column {column.name!r} is empty on {column.place(starts[empty])}")
         encoded = text.dictionary_encode()
         self._run_codes = np.asarray(encoded.indices).astype(np.int64)
@@ -111,9 +126,14 @@ def _tidied(text: Any) -> Any:
     if not pc.any(pc.match_substring_regex(text, _MAY_NEED_TIDYING)).as_py():
         return text
     spellings = text.dictionary_encode()
-    return pa.array([clean_name(one) for one in spellings.dictionary.to_pylist()]).take(
-        spellings.indices
-    )
+    names = [clean_name(one) for one in spellings.dictionary.to_pylist()]
+    # A no-break space makes no other entity, so such a name takes its twin's spelling.
+    twins = {_spaced(name): name for name in sorted(names, reverse=True)}
+    return pa.array([twins[_spaced(name)] for name in names]).take(spellings.indices)
+
+
+def _spaced(name: str) -> str:
+    return name.replace("\xa0", " ").replace("\u202f", " ")
 
 
 def _from_text(text: Any) -> Any:

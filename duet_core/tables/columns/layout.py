@@ -148,7 +148,7 @@ def _find_time(candidates: list[Column], context: ReadContext) -> Column | None:
 
 def _fits(column: Column, context: ReadContext, form: str) -> bool:
     first = column.take(np.arange(min(len(column.lines), 1)), column.lines[:1])
-    return not to_timestamps(first, context.options, form).hasnans
+    return not to_timestamps(first, context, form).hasnans
 
 
 def _time_columns(main: Column, others: list[Column], labels: list[Column]) -> TimeColumns:

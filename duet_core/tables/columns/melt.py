@@ -62,7 +62,7 @@ def _timed_columns(cells: Cells, context: ReadContext) -> tuple[list[Column], Co
         and form not in TIME_WORDS
         and (context.given.times_across or context.remembered.times_across)
     ):
-        is_time |= to_timestamps(Column("", names, names.index), context.options, form).notna()
+        is_time |= to_timestamps(Column("", names, names.index), context, form).notna()
     title = "date"
     if is_time.sum() < 2:
         parts = names.str.extract(f"^{_NUMBERED.pattern}$")

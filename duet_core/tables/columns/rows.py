@@ -1,6 +1,7 @@
 """A source's rows with their meaning: entity, time and values. They lie on no grid yet."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import pandas as pd
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.features import Feature, from_columns
 from duet_core.data.names import locate, match_key
+from duet_core.data.schema import Schema
 from duet_core.errors import DataError, listing
 from duet_core.tables.columns.channels import choose_channels, row_counters, without_constant_text
 from duet_core.tables.columns.covariates import category_indices, discover
@@ -84,6 +86,9 @@ def read_rows(source: Source, context: ReadContext, with_channels: bool = True) 
         raise DataError("the table has no rows of data")
 
     typed, schema = cells.delimiter is None, context.schema
+    absent = absent_ids(schema, [one.name for one in layout.ids]) if with_channels else []
+    if absent and (context.options.resample or context.options.duplicates):
+        log.warning("the table lacks the id column %s, so its rows are merged", listing(absent))
     entity: Integers = np.zeros(len(cells.lines), np.int64)
     entities = None
     if layout.ids:
@@ -97,6 +102,13 @@ def read_rows(source: Source, context: ReadContext, with_channels: bool = True) 
         rows, source_row = _long(cells, layout, entity, context, with_channels)
     rows = replace(rows, entities=entities, typed=typed)
     return _with_times(rows, source_row, layout, context, cells.delimiter)
+
+
+def absent_ids(schema: Schema | None, present: Sequence[str]) -> list[str]:
+    """Return the model's id columns that a table lacks, unless it has as many others."""
+    if schema is None or len(present) >= len(schema.ids):
+        return []
+    return [name for name in schema.ids if match_key(name) not in map(match_key, present)]
 
 
 def _without_blank_rows(cells: Cells, at_the_ends: bool) -> Cells:
@@ -150,10 +162,10 @@ def _read_values(
     first_known, options = len(columns) - len(features), context.options
     categories = {at: one for at, one in enumerate(features, first_known) if one.kind == "category"}
     if not categories:
-        return to_numbers(columns, options, delimiter)
+        return to_numbers(columns, context, delimiter)
     values = np.empty((len(columns[0].lines), len(columns)))
     if numbers := [index for index in range(len(columns)) if index not in categories]:
-        values[:, numbers] = to_numbers([columns[index] for index in numbers], options, delimiter)
+        values[:, numbers] = to_numbers([columns[index] for index in numbers], context, delimiter)
     for index, feature in categories.items():
         values[:, index] = category_indices(columns[index], feature, options)
     return values
@@ -185,7 +197,9 @@ def _long(
     assert layout.series is not None
     assert layout.value is not None
     series, labels = number_series(layout.series)
-    places, channels = choose_channels(labels, context) if with_channels else ([], ())
+    places, channels = (
+        choose_channels(labels, context, layout.series.name) if with_channels else ([], ())
+    )
     known_at = locate(context.known, [*labels, *(one.name for one in layout.rest)], "known column")
     column_of = np.full(len(labels) + len(layout.rest), -1)
     column_of[[*places, *known_at]] = np.arange(len(places) + len(known_at))
@@ -248,7 +262,7 @@ def _localised(
     if (held := skipped & ~np.isnan(rows.values).all(1)).any():
         raise DataError(
             f"{times[held][0]} does not exist in {zone}, whose clocks skip it. If these times "
-            "ignore daylight saving, leave out --timezone"
+            "ignore daylight saving, pass their fixed offset, as in --timezone UTC+01:00"
         )
     log.warning("left out the empty row at %s, which %s skips", times[skipped][0], zone)
     return rows.take(~skipped)

@@ -65,16 +65,16 @@ def _format_for(column: Column, context: ReadContext) -> str | None:
     if form in TIME_WORDS:
         return None if holds_dates(column) else form
     head = column.take(np.arange(min(len(column.lines), 30)), column.lines[:30])
-    return form if np.mean(to_timestamps(head, context.options, form).notna()) > 0.5 else None
+    return form if np.mean(to_timestamps(head, context, form).notna()) > 0.5 else None
 
 
 def _read(column: Column, form: str | None, context: ReadContext, delimiter: str | None) -> Times:
     options, dates_expected = context.options, context.frequency is not None
     if form not in TIME_WORDS:
         if form or holds_dates(column):
-            return to_timestamps(column, options, form)
+            return to_timestamps(column, context, form)
         if compact := compact_format(column, dates_expected):
-            return to_timestamps(column, options, compact)
+            return to_timestamps(column, context, compact)
     numbers = _numbers(column, options, delimiter)
     if form is None:
         dates = dates_from_numbers(numbers, column, dates_expected)
@@ -90,7 +90,7 @@ def _numbers(column: Column, options: TableOptions, delimiter: str | None) -> Fl
             f"starts with {str(column.values[0])!r}). Give its format with --time-format, name "
             "another column with --time-column, or pass --ignore-time"
         )
-    numbers = to_numbers([column], options, delimiter)[:, 0]
+    numbers = to_numbers([column], ReadContext(options), delimiter)[:, 0]
     if (bad := ~(np.abs(numbers) < 2**62)).any():
         raise DataError(
             f"the time column {column.name!r} has no usable value on "
@@ -117,6 +117,9 @@ def _with_hours(
     """Add a column of hours, which may number each by its end."""
     given, remembered = context.given.hour_ending, context.remembered.hour_ending
     if "hour" not in columns.parts:
+        main = columns.main
+        if (given or remembered) and columns.clock is None and _runs_to_hour_24(main, given):
+            return times - pd.Timedelta(hours=1)
         if columns.clock is not None and (given or remembered):
             hour_zero = columns.clock.text.str.match(r"0?0\D").to_numpy(bool)
             if given and hour_zero.any():
@@ -148,3 +151,11 @@ def _with_hours(
     if "minute" in columns.parts:
         minutes = minutes + _numbers(columns.parts["minute"], context.options, delimiter)
     return pd.DatetimeIndex(times + (minutes * 60).round().astype("timedelta64[s]"))
+
+
+def _runs_to_hour_24(column: Column, given: bool) -> bool:
+    """Tell whether whole times, as text, number their hours from 01:00 to 24:00."""
+    if is_typed_time(column) or column.text.str.contains(r"[ T]0?0:\d\d|[AaPp][Mm]").any():
+        return False
+    # Under a day of rows may hold no 24:00, so a remembered flag applies to any such hours.
+    return bool(column.text.str.contains(r"[ T]24:00" if given else r"[ T]\d\d?:00").any())

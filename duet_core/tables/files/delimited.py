@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import logging
 import re
 from collections import Counter
 
@@ -13,6 +14,8 @@ from duet_core.errors import DataError
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.header import TextRow, check_width, find_header
 from duet_core.tables.values.cells import Cells, Column
+
+log = logging.getLogger(__name__)
 
 _DELIMITERS = "\t;|"  # before a comma, which also stands inside numbers
 _SAMPLE_ROWS = 100
@@ -71,6 +74,11 @@ def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Ce
                 f"line {header.line}. Cells are split at {delimiter!r}: quote any that contain "
                 "it, or set --delimiter or --header-row"
             )
+    if delimiter != "," and names[-1].endswith(","):
+        # A spreadsheet that took the file for a comma file pads its lines with commas.
+        log.info("left out the commas at the ends of the lines")
+        names = [*names[:-1], names[-1].rstrip(",")]
+        frame[len(names) - 1] = frame[len(names) - 1].str.rstrip(",")
     columns = [Column(clean_name(name), frame[index], lines) for index, name in enumerate(names)]
     return Cells(columns, lines, delimiter)
 
@@ -101,7 +109,10 @@ def _find_delimiter(text: str) -> str:
     for delimiter in _DELIMITERS:
         if delimiter not in text[: 2**16]:
             continue
-        rows = _sample(text, delimiter)
+        try:
+            rows = _sample(text, delimiter)
+        except DataError:  # its quotes make no sense under this delimiter
+            continue
         split = [row for row in rows if len(row.cells) > 1]
         if 2 * len(split) > len(rows) and not _only_inside_cells(text, split[0].line):
             return delimiter

@@ -17,6 +17,7 @@ from duet_core.tables.values.numbers import is_missing, looks_like_number
 log = logging.getLogger(__name__)
 
 _NUMERIC = re.compile(r"[-+\u2212]?[.,]?\d[\d\s.,:/'+\-eETZ]*")  # a number or a numeric date
+_WORDS = re.compile(r"[^\d]{5,}")
 _LONGEST_PREAMBLE = 30  # rows
 _MOST_UNDER_THE_NAMES = 4  # rows of units and the like
 
@@ -93,11 +94,14 @@ def _first_names(rows: list[TextRow]) -> int:
 
     names = [name for name in rows[chosen].cells if name]
     numbered = names == [str(number) for number in range(len(names))]
-    if rows[chosen].values == len(names) and not numbered and not _words_below(rows, chosen):
+    kinds = [[_is_value(cell) for cell in row.cells[:50]] for row in rows[chosen : chosen + 3]]
+    like_data = kinds[0][0] and kinds[1:] == [kinds[0]] * 2 and not _names_a_time(rows[chosen])
+    is_data = like_data or rows[chosen].values == len(names)
+    if is_data and not numbered and not _words_below(rows, chosen):
         line = rows[chosen].line
         raise DataError(
-            f"line {line} holds values, not column names. Add a line of names above it or, if "
-            f"these are the names, pass --header-row {line}"
+            f"line {line} holds values, not column names. Add a line above it that names every "
+            f"column or, if these are the names, pass --header-row {line}"
         )
     return chosen
 
@@ -141,6 +145,9 @@ def _descriptions(below: list[TextRow], options: TableOptions) -> list[TextRow]:
         if _is_value(cell) or looks_like_date(cell)
     )
     of_values = sorted(column for column, count in counts.items() if 2 * count > len(last))
+    of_dates = [
+        at for row in last[-1:] for at, cell in enumerate(row.cells) if looks_like_date(cell)
+    ]
     found: list[TextRow] = []
     for row in below[:_MOST_UNDER_THE_NAMES]:
         cells = [row.cells[column] for column in of_values if column < len(row.cells)]
@@ -148,7 +155,9 @@ def _descriptions(below: list[TextRow], options: TableOptions) -> list[TextRow]:
             c for c in cells if not (is_missing(c) or c in options.missing_texts or _is_value(c))
         ]
         is_data = not words or _is_value(cells[0]) or looks_like_date(cells[0])
-        if is_data or any(_NUMERIC.fullmatch(cell) for cell in cells):
+        # A note may hold a number, if it has words where the data has its date.
+        is_note = any(_WORDS.fullmatch(row.cells[at]) for at in of_dates[:1] if at < len(row.cells))
+        if not is_note and (is_data or any(_NUMERIC.fullmatch(cell) for cell in cells)):
             break
         found.append(row)
     return found

@@ -32,6 +32,8 @@ def read_cells(source: Source, context: ReadContext) -> Cells:
     """Read any source into named columns of cells."""
     options = context.options
     if is_polars(source):
+        if not hasattr(source, "collect_schema"):
+            raise DataError("a Polars frame needs Polars 1.0 or newer")
         frame = source.collect() if hasattr(source, "collect") else source
         return _cells(frame.columns, frame.get_columns(), frame.height)
     if isinstance(source, pd.DataFrame):

@@ -11,7 +11,7 @@ from duet_core.tables.columns.rows import Rows
 from duet_core.tables.context import ReadContext
 from duet_core.tables.grid.resampling import Rule
 from duet_core.tables.grid.timeaxis import DAY, TimeAxis, date_axis, number_axis
-from duet_core.tables.values.zones import micros
+from duet_core.tables.values.zones import local_times, micros
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,8 @@ def find_axis(rows: Rows, context: ReadContext, rule: Rule | None) -> tuple[Time
         )
         if rule is not None and not keeps_its_week:
             axis = rule.axis(rows.times)
+        if rule is None and axis.frequency != context.frequency:
+            _check_no_stray_weekday(rows, axis)
         ticks = axis.ticks(rows.times)
     else:
         axis, ticks = number_axis(rows.times, rows.series)
@@ -41,6 +43,25 @@ def find_axis(rows: Rows, context: ReadContext, rule: Rule | None) -> tuple[Time
             "consecutive steps, pass --ignore-time"
         )
     return axis, ticks
+
+
+def _check_no_stray_weekday(rows: Rows, axis: TimeAxis) -> None:
+    """One Saturday among weekdays would otherwise make a gap of every other Saturday."""
+    if axis.unit not in ("day", "business day") or axis.step != 1:
+        return
+    assert isinstance(rows.times, pd.DatetimeIndex)
+    days = local_times(rows.times).astype("datetime64[D]").astype(np.int64)
+    present = days.min() + np.flatnonzero(np.bincount(days - days.min()))
+    counts = np.bincount(present % 7, minlength=7)
+    rare = (counts > 0) & (counts <= min(counts.max() // 5, _MOST_STRAYS))
+    if rare.any() and counts.max() >= 0.8 * (np.ptp(days) / 7):
+        row = int(rare[days % 7].argmax())
+        time = rows.times[row]
+        raise DataError(
+            f"{time.date()} on {rows.lines.name} {rows.lines[row]} is a {time.day_name()}, and "
+            "hardly any other row is. Remove such rows, or take the rows as consecutive steps "
+            "with --ignore-time"
+        )
 
 
 def count_rows(rows: Rows) -> Integers:
@@ -55,8 +76,16 @@ def count_rows(rows: Rows) -> Integers:
 
 
 def check_frequency(axis: TimeAxis, context: ReadContext) -> None:
-    """Refuse a table whose frequency is not the model's."""
-    expected = context.frequency
+    """Refuse a table whose frequency is not the model's, and warn if its clock may not be."""
+    expected, schema = context.frequency, context.schema
+    reads_clock = schema and any(one.kind == "calendar" for one in schema.known)
+    has_own_zone = axis.zone and not context.options.timezone
+    if reads_clock and has_own_zone and (axis.unit == "time" or axis.clock):
+        log.warning(
+            "the model learned its calendar from times with no zone, and these are in %s. If that "
+            "is not the clock of its training table, name that clock with --timezone",
+            axis.zone,
+        )
     if expected is None or axis.frequency == expected:
         return
     if axis.frequency is None:

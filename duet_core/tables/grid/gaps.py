@@ -6,6 +6,7 @@ import pandas as pd
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.windows import Windows, touching
 from duet_core.errors import listing
+from duet_core.tables.columns.rows import absent_ids
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, INFINITE, Table
 from duet_core.tables.values.zones import local_times
 
@@ -91,12 +92,27 @@ def gap_message(table: Table, starts: Integers, length: int, all_broken: bool | 
 
 
 def _advice_on_repeats(table: Table) -> str:
+    ids = [] if table.entities is None else list(table.entities.keys)
+    if absent := absent_ids(table.context.schema, ids):
+        return (
+            f"The model tells entities apart by {listing(absent)}, which this table lacks. Add "
+            "that column, or name the one that takes its place with --id-column"
+        )
+    if table.axis.zone is not None and table.axis.unit == "time" and _counts_to_24(table):
+        return "The hours seem to run from 1 to 24; if hour 1 starts at 00:00, pass --hour-ending"
     panel = "name a panel's id with --id-column, " if table.ids is None else ""
     return (
         "Keep one with --duplicates first, last or mean. If the rows are not really repeats, "
         f"{panel}name a long table's columns with --series-column and --value-column, gather "
         "events with --resample STEP:sum, or pass --timezone where clocks went back"
     )
+
+
+def _counts_to_24(table: Table) -> bool:
+    source, saved = table.time_source, table.context.to_remember()
+    if source is None or table.typed or (saved and saved.hour_ending):
+        return False
+    return bool(source.text.str.contains("[ T]24:00").any())
 
 
 def _advice_on_gaps(

@@ -8,9 +8,11 @@ from datetime import timedelta
 import numpy as np
 import pandas as pd
 
-from duet_core.data.arrays import Booleans, Integers
+from duet_core.data.arrays import Integers
+from duet_core.data.features import NO_EVENT, Feature
 from duet_core.errors import ConfigError, DataError
 from duet_core.tables.columns.rows import Rows
+from duet_core.tables.grid.edges import with_quiet_entities, without_partial_bins
 from duet_core.tables.grid.timeaxis import DAY, TimeAxis
 from duet_core.tables.values.zones import local_times, micros
 
@@ -19,7 +21,6 @@ log = logging.getLogger(__name__)
 _SPANS = {"ms": 1000, "s": 10**6, "min": 60 * 10**6, "h": 3600 * 10**6, "d": DAY, "w": 7 * DAY}
 _MONTHS = {"M": 1, "MS": 1, "Q": 3, "QS": 3, "Y": 12, "YS": 12}
 _MONDAY = 4 * DAY  # the first after 1970 began
-_USUAL = 0.95  # the share of gaps that count as usual
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,8 @@ class Rule:
         return TimeAxis("time", self.span, times.tz)
 
 
-def resample(rows: Rows, rule: Rule, whole_bins: bool = True) -> Rows:
-    """With `whole_bins`, each entity's last bin is left out if it seems unfinished."""
+def resample(rows: Rows, rule: Rule, whole_bins: bool = True, fill: bool = False) -> Rows:
+    """Move or gather the rows. With `whole_bins`, partial bins go and quiet entities run on."""
     times = rows.times
     if not isinstance(times, pd.DatetimeIndex):
         raise DataError("--resample needs a column of dates; name it with --time-column")
@@ -102,44 +103,29 @@ def resample(rows: Rows, rule: Rule, whole_bins: bool = True) -> Rows:
         return rows
     keep = np.ones(len(wall), bool)
     if whole_bins:
-        rows, keep = _without_unfinished_bins(rows, wall, end)
+        rows, keep = without_partial_bins(rows, wall, start, end, also_first=rule.how != "last")
     if not keep.any():
         raise DataError("the table does not fill one bin of --resample; choose a shorter step")
     in_order = np.argsort(micros(times), kind="stable")
-    return _gathered(rows.take(in_order[keep[in_order]]), rule.how)
-
-
-def _without_unfinished_bins(rows: Rows, wall: Integers, end: Integers) -> tuple[Rows, Booleans]:
-    """Also the rows to keep. Where empty rows run on past the values, the bin is emptied."""
-    dropped, emptied = _in_unfinished_bin(rows.entity, wall, end), np.zeros(len(wall), bool)
-    if (valued := rows.has_value).any():
-        emptied[valued] = _in_unfinished_bin(rows.entity[valued], wall[valued], end[valued])
-    if (lost := dropped | emptied).any():
-        assert rows.times is not None
-        log.warning(
-            "left out the last bin, from %s, which seems unfinished", rows.times[lost].max()
-        )
-    values = rows.values.copy()
-    values[emptied, : len(rows.channels)] = np.nan
-    return replace(rows, values=values), ~dropped
-
-
-def _in_unfinished_bin(entity: Integers, wall: Integers, end: Integers) -> Booleans:
-    """The rows of a last bin whose closing silence is longer than the table's usual gaps."""
-    order = np.lexsort((wall, entity))
-    gaps = np.diff(wall[order])[np.diff(entity[order]) == 0]
-    if not (gaps > 0).any():
-        return np.zeros(len(wall), bool)
-    usual = np.quantile(gaps[gaps > 0], _USUAL, method="higher")
-    latest = pd.DataFrame({"time": wall, "end": end}).groupby(entity).transform("max")
-    last_end = latest["end"].to_numpy()
-    return np.asarray((end == last_end) & (last_end - latest["time"].to_numpy() > usual))
+    binned = _gathered(rows.take(in_order[keep[in_order]]), rule.how)
+    if not whole_bins or rule.how != "sum" or rows.entities is None:
+        return binned
+    # An empty bin has no covariates, so only --fill can carry those on.
+    may_run_on = np.full(len(rows.entities), fill or not rows.known)
+    may_run_on[rows.entity[~keep & (start > start[keep].min()) & (end <= end[keep].max())]] = False
+    return with_quiet_entities(binned, may_run_on, int(np.median(end - start)))
 
 
 def _gathered(rows: Rows, how: str) -> Rows:
-    """One row for each bin. A known number is averaged, never summed; a category takes its last."""
+    """Make one row of each bin. A known number is averaged, never summed.
+
+    A category takes the bin's last event or, where it has no "(empty)", simply its last value.
+    """
     assert rows.times is not None
-    groups = pd.DataFrame(rows.values).groupby([rows.series, rows.times], sort=False)
+    no_event = np.array([np.nan] * len(rows.channels) + [_no_event(one) for one in rows.known])
+    is_empty = rows.values == (no_event if rows.column is None else no_event[rows.column, None])
+    keys = [rows.series, rows.times]
+    groups = pd.DataFrame(np.where(is_empty, np.nan, rows.values)).groupby(keys, sort=False)
     ways = [how] * len(rows.channels)
     ways += ["last" if one.kind == "category" or how == "last" else "mean" for one in rows.known]
     _, firsts = np.unique(groups.ngroup().to_numpy(), return_index=True)
@@ -149,6 +135,15 @@ def _gathered(rows: Rows, how: str) -> Rows:
     for way in set(ways):
         gathered = groups.sum(min_count=1) if way == "sum" else groups.agg(way)
         values = np.where(way_of_cell == way, gathered.to_numpy(), values)
+    if any(one.kind == "category" for one in rows.known):
+        had_empty = pd.DataFrame(is_empty).groupby(keys, sort=False).any().to_numpy()
+        column_of_cell = np.arange(rows.width) if binned.column is None else binned.column[:, None]
+        values = np.where(np.isnan(values) & had_empty, no_event[column_of_cell], values)
+        is_category = np.array(
+            [False] * len(rows.channels) + [bool(one.categories) for one in rows.known]
+        )
+        if mixed := int((is_category[column_of_cell] & (groups.nunique().to_numpy() > 1)).sum()):
+            log.warning("%s bins hold several categories, and keep only the last", f"{mixed:,}")
     if how == "sum":
         counts = groups.count().to_numpy()
         in_part = (
@@ -157,3 +152,7 @@ def _gathered(rows: Rows, how: str) -> Rows:
         if in_part.any():
             log.warning("%s sums lack some of their cells, which are empty", f"{in_part.sum():,}")
     return replace(binned, values=values)
+
+
+def _no_event(feature: Feature) -> float:
+    return feature.categories.index(NO_EVENT) if NO_EVENT in feature.categories else np.nan

@@ -14,7 +14,7 @@ from duet_core.data.features import Feature
 from duet_core.data.names import locate
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import touching
-from duet_core.errors import DataError, listing
+from duet_core.errors import DataError, check_number, listing
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.entities import Entities
 from duet_core.tables.context import ReadContext
@@ -125,6 +125,7 @@ class Table:
 
     def check_rows(self, rows: int | None) -> None:
         """Refuse a `--rows` that asks for more time steps than there are."""
+        check_number("--rows", rows, "a whole number", whole=True)
         if rows is not None and rows > self.steps:
             raise DataError(f"--rows is {rows:,}, and the table has only {self.steps:,} time steps")
 

@@ -3,6 +3,8 @@
 import logging
 import re
 import warnings
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,7 +12,7 @@ import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
 from duet_core.errors import ConfigError, DataError
-from duet_core.table_options import TableOptions
+from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.short_dates import full_dates
 from duet_core.tables.values.zones import split_offsets, with_offsets
@@ -90,7 +92,7 @@ def start_of_clock(column: Column) -> pd.Series:
     return column.text.str.replace(rf"^({_CLOCK}){_UNTIL}.*$", r"\1", regex=True)
 
 
-def to_timestamps(column: Column, options: TableOptions, form: str | None) -> pd.DatetimeIndex:
+def to_timestamps(column: Column, context: ReadContext, form: str | None) -> pd.DatetimeIndex:
     """Parse a column by a strftime format, or by its looks. A cell that fails gives NaT."""
     if isinstance(column.values.dtype, pd.PeriodDtype):
         return pd.PeriodIndex(column.values).to_timestamp()
@@ -103,8 +105,35 @@ def to_timestamps(column: Column, options: TableOptions, form: str | None) -> pd
             pass
     codes, spellings = pd.factorize(column.text)
     text = pd.Series(spellings, name=column.name)
-    times = _by_looks(text, options) if form is None else _by_format(text, form)
+    if form is None or not form.endswith("DST"):
+        text = _without_dst_mark(text, context)
+    times = (
+        _by_looks(text, context) if form is None else _past_24(text, partial(_by_format, form=form))
+    )
     return times[codes]
+
+
+def _without_dst_mark(text: pd.Series, context: ReadContext) -> pd.Series:
+    """Some grids write DST after the autumn's repeated hour, whose passes a zone tells apart."""
+    marked = text.str.endswith("DST")
+    if not marked.any() or 2 * marked.sum() > len(text):
+        return text
+    if context.options.timezone is None:
+        raise DataError(
+            f"{text[marked].iloc[0]!r} in column {text.name!r} seems to be the hour that repeats "
+            "when clocks go back. Name the zone with --timezone; if hour 1 runs from 00:00 to "
+            "01:00, also pass --hour-ending"
+        )
+    return text.str.replace(r" ?DST$", "", regex=True)
+
+
+def _past_24(text: pd.Series, parse: Callable[[pd.Series], pd.DatetimeIndex]) -> pd.DatetimeIndex:
+    """Parse times among which 24:00 is the next day's midnight."""
+    day_after = text.str.contains(re.sub(r"\((?!\?)", "(?:", _MIDNIGHT)).to_numpy(bool)
+    if not day_after.any():
+        return parse(text)
+    times = parse(text.str.replace(_MIDNIGHT, r"\g<1>00\2\3", regex=True))
+    return times + pd.to_timedelta(day_after.astype(int), "D")
 
 
 def _by_format(text: pd.Series, form: str) -> pd.DatetimeIndex:
@@ -130,10 +159,10 @@ def _with_years(times: pd.Series) -> pd.Series:
     return pd.Series(pd.to_datetime(spelled, errors="coerce"))
 
 
-def _by_looks(text: pd.Series, options: TableOptions) -> pd.DatetimeIndex:
+def _by_looks(text: pd.Series, context: ReadContext) -> pd.DatetimeIndex:
     for pattern, replacement in _REWRITES:
         text = text.str.replace(pattern, replacement, regex=True)
-    plain, minutes = split_offsets(_without_hyphened_ends(text), options.timezone)
+    plain, minutes = split_offsets(_without_hyphened_ends(text), context.options.timezone)
     zoned = minutes.notna()
     if zoned.any() and not zoned.all():
         raise DataError(
@@ -141,11 +170,10 @@ def _by_looks(text: pd.Series, options: TableOptions) -> pd.DatetimeIndex:
             f"and cells without ({text[~zoned].iloc[0]!r}). Write them all one way, or name their "
             "zone with --timezone"
         )
-    day_after = plain.str.contains(re.sub(r"\((?!\?)", "(?:", _MIDNIGHT)).to_numpy(bool)
-    wall = _wall_clock(plain.str.replace(_MIDNIGHT, r"\g<1>00\2\3", regex=True), options)
-    if day_after.any():
-        wall = wall + pd.to_timedelta(day_after.astype(int), "D")
-    return with_offsets(wall, minutes, options.timezone is not None) if zoned.any() else wall
+    wall = _past_24(plain, partial(_wall_clock, context=context))
+    return (
+        with_offsets(wall, minutes, context.options.timezone is not None) if zoned.any() else wall
+    )
 
 
 def _without_hyphened_ends(text: pd.Series) -> pd.Series:
@@ -157,8 +185,8 @@ def _without_hyphened_ends(text: pd.Series) -> pd.Series:
     return text.str.replace(hyphened, r"\1", regex=True)
 
 
-def _wall_clock(text: pd.Series, options: TableOptions) -> pd.DatetimeIndex:
-    text = full_dates(text, options.date_order)
+def _wall_clock(text: pd.Series, context: ReadContext) -> pd.DatetimeIndex:
+    text = full_dates(text, context)
     # A lenient parser would make up a year, or drop letters that it takes for a zone.
     dated = text.where(text.str.contains(r"\d{4}|\d\D+\d\d\b") & ~text.str.fullmatch(_CLOCK))
     dated = dated.mask(text.str.contains(r":\d\d(?: ?[AP]M)? ?\(?[A-Z]{3,5}\)?$"))

@@ -11,6 +11,7 @@ import pyarrow as pa
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.errors import DataError
 from duet_core.table_options import TableOptions
+from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 
 MISSING = frozenset(
@@ -27,6 +28,7 @@ _NUMBER = re.compile(
     "|true|false",
     re.IGNORECASE,
 )
+_TOTALS = re.compile(r"total|\bsum|gesamt|average|\bmean\b", re.IGNORECASE)
 _FEW = 0.1  # of a column's cells: too few to say how another column is written
 
 
@@ -54,11 +56,14 @@ def holds_words(column: Column, options: TableOptions, beside_one_number: bool =
     return bool(2 * numeric.sum() < len(text))
 
 
-def to_numbers(columns: Sequence[Column], options: TableOptions, delimiter: str | None) -> Floats:
+def to_numbers(columns: Sequence[Column], context: ReadContext, delimiter: str | None) -> Floats:
     """`[rows, columns]` in float64, NaN where a cell is empty. Text is an error."""
     values = np.empty((len(columns), len(columns[0].lines))).T
-    decimal = options.decimal
-    points = decimal == "." or (decimal is None and delimiter != ";")
+    options, saved = context.options, context.remembered
+    # The mark of training applies where a file of its kind leaves doubt.
+    learned = saved.decimal if delimiter == saved.delimiter or saved.thousands else None
+    decimal, usual = options.decimal, learned or ("," if delimiter == ";" else ".")
+    points = (decimal or usual) == "." and (decimal is not None or delimiter != ";")
     pending, as_plain = {}, []
     for index, column in enumerate(columns):
         plain = _plain(column) if points or column.is_numeric else None
@@ -71,14 +76,32 @@ def to_numbers(columns: Sequence[Column], options: TableOptions, delimiter: str 
     if pending and decimal is None:
         # Columns read above are evidence too, and a few of their rows are enough.
         rest = [_clean(columns[index].text.head(50), options) for index in as_plain if points]
-        mark = _find_decimal([*pending.values(), *rest], delimiter)
+        mark = _find_decimal([*pending.values(), *rest], usual, learned)
         if mark == "," and delimiter is not None:
             pending |= {index: _clean(columns[index].text, options) for index in as_plain}
     for index, text in pending.items():
         values[:, index] = _parse(text, columns[index], mark)
+    if pending:
+        _record_marks(context, [columns[index] for index in pending], mark, delimiter)
     for sentinel in _sentinels(options, mark):
         values[(values == sentinel) | (values == np.float32(sentinel))] = np.nan
     return values
+
+
+def _record_marks(
+    context: ReadContext, columns: list[Column], mark: str, delimiter: str | None
+) -> None:
+    """Note how these columns spell numbers, for a model to remember."""
+
+    def having(pattern: str) -> list[str]:
+        return [one.name for one in columns if one.text.str.contains(pattern).any()]
+
+    grouped = bool(having(rf"\d[{_MARKS[mark]}]\d")) or context.found.get("thousands", False)
+    is_plain = mark == "." and delimiter != ";"
+    if grouped or (not is_plain and having(rf"\d[{mark}]\d")):
+        context.found.update(decimal=mark, delimiter=delimiter, thousands=grouped)
+    if percent := having("%$"):
+        context.found["percent"] = (*context.found.get("percent", ()), *percent)
 
 
 def _sentinels(options: TableOptions, decimal: str) -> list[float]:
@@ -128,8 +151,8 @@ def _clean(cells: pd.Series, options: TableOptions) -> pd.Series:
     return text
 
 
-def _find_decimal(columns: list[pd.Series], delimiter: str | None) -> str:
-    """The mark that most cells show beyond doubt."""
+def _find_decimal(columns: list[pd.Series], usual: str, learned: str | None) -> str:
+    """Return the mark that most cells show beyond doubt, or else the `learned` or `usual` one."""
     proofs: dict[str, list[pd.Series]] = {mark: [] for mark in _MARKS}
     unsure: dict[str, pd.Series] = {}
     for column in columns:
@@ -141,16 +164,15 @@ def _find_decimal(columns: list[pd.Series], delimiter: str | None) -> str:
             if len(found := text[doubtful & text.str.contains(mark, regex=False)]):
                 unsure.setdefault(mark, found)
     votes = {mark: sum(map(len, cells)) for mark, cells in proofs.items()}
-    usual = "," if delimiter == ";" else "."
     advice = "Say which mark is the decimal one with --decimal . or --decimal ,"
     if not any(votes.values()):
-        if (cells := unsure.get(_MARKS[usual])) is not None:
+        if not learned and (cells := unsure.get(_MARKS[usual])) is not None:
             raise DataError(
                 f"{_first(cells)} could hold a decimal mark or a thousands mark. {advice}"
             )
         return usual
     mark = max(votes, key=votes.__getitem__)
-    if (thousands := unsure.get(_MARKS[mark])) is None:
+    if mark == learned or (thousands := unsure.get(_MARKS[mark])) is None:
         return mark
     stray = next(cells for cells in proofs[mark] if len(cells))
     few_and_unusual = mark != usual and votes[mark] < max(_FEW * len(columns[0]), 2)
@@ -182,6 +204,9 @@ def _not_a_number(text: pd.Series, wrong: Booleans, column: Column, decimal: str
         cell = column.text.iloc[at]
         has_digits = re.search(r"\d", cell)
         marker = "" if has_digits else f". If it means missing, pass --missing {shlex.quote(cell)}"
+        is_footer = wrong[at:].all() and text[wrong].is_unique
+        if not has_digits and (is_footer or _TOTALS.search(cell)):
+            marker = ". If that row holds totals or a footnote, remove the row"
         return DataError(
             f"column {column.name!r} has {column.quote(at)}, which is not a number with "
             f"{decimal!r} as its decimal mark. Correct it, or empty the cell{marker}"

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from duet_core.errors import DataError
+from duet_core.tables.context import ReadContext
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +16,7 @@ _MONTH_AND_NUMBER = r"[A-Za-z]{3}[- ]\d\d"
 _NO_YEAR = r"(?:[A-Za-z]{3,9}\.?[- ]\d\d?|\d\d?\.?[- ][A-Za-z]{3,9})(?:,? \d\d?:.*)?"
 
 
-def full_dates(text: pd.Series, order: str | None) -> pd.Series:
+def full_dates(text: pd.Series, context: ReadContext) -> pd.Series:
     """Respell dates such as 31/01/24 and Jan-24 in a way that cannot be misread."""
     text = _first_of_the_month(text)
     named = text.str.fullmatch(r"\d\d?[- ][A-Za-z]{3}[- ]\d\d")
@@ -26,9 +27,12 @@ def full_dates(text: pd.Series, order: str | None) -> pd.Series:
     if not numeric.any():
         return text
     parts = text[numeric].str.extract(_DAY_AND_MONTH).fillna("")
+    order: str | None = context.options.date_order
     if order is None:
+        learned = context.remembered.date_order
         _check_year_is_last(text[numeric], parts)
-        order = _proven_order(text[numeric], parts[0].astype(int), parts[1].astype(int))
+        order = _proven_order(text[numeric], parts[0].astype(int), parts[1].astype(int), learned)
+    context.found["date_order"] = order
     day, month = (parts[0], parts[1]) if order == "day" else (parts[1], parts[0])
     year = _full_years(parts[2]).astype("string[pyarrow]")
     iso = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + " " + parts[3]
@@ -53,19 +57,21 @@ def _first_of_the_month(text: pd.Series) -> pd.Series:
     return text
 
 
-def _proven_order(text: pd.Series, first: pd.Series, second: pd.Series) -> str:
+def _proven_order(text: pd.Series, first: pd.Series, second: pd.Series, learned: str | None) -> str:
     day_first, month_first = text[first > 12], text[second > 12]
     if len(day_first) and len(month_first):
         raise DataError(
             f"column {text.name!r} has both day-first ({day_first.iloc[0]!r}) and month-first "
             f"({month_first.iloc[0]!r}) dates. Write them all one way"
         )
-    if not len(day_first) and not len(month_first) and (first != second).any():
+    if len(day_first) or len(month_first):
+        return "day" if len(day_first) else "month"
+    if learned is None and (first != second).any():
         raise DataError(
             f"dates such as {text[first != second].iloc[0]!r} in column {text.name!r} could have "
             "the day or the month first. Say which with --date-order day or --date-order month"
         )
-    return "day" if len(day_first) else "month"
+    return learned or "month"
 
 
 def _check_year_is_last(text: pd.Series, parts: pd.DataFrame) -> None:

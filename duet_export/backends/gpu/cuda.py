@@ -1,10 +1,11 @@
 """The CUDA driver calls that we need, each with its status checked."""
 
 import ctypes
+import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from duet_core.devices import gpu_index
 from duet_core.errors import BackendError
 from duet_core.imports import require_extras
 from duet_export.backends.gpu.dlpack import DeviceArray
+
+log = logging.getLogger(__name__)
 
 Launch = Callable[[], None]  # puts one run on the stream
 
@@ -167,16 +170,26 @@ class Gpu:
         call("cuStreamSynchronize", self.stream)
 
     def capture(self, enqueue: Callable[[], None]) -> Launch:
-        """Record what `enqueue` puts on the stream as a graph."""
+        """Record what `enqueue` puts on the stream as a graph, or else return `enqueue` itself."""
         enqueue()  # lazy set-up is not allowed during capture, so get it done
         self.synchronize()
         call("cuStreamBeginCapture", self.stream, _thread_local_capture())
         try:
-            enqueue()
-        finally:
-            graph = self._own(call("cuStreamEndCapture", self.stream), "cuGraphDestroy")
+            try:
+                enqueue()
+            except BaseException:
+                with suppress(BackendError):  # a broken capture ends in an error of its own
+                    self._end_capture()
+                raise
+            graph = self._end_capture()
+        except BackendError as error:
+            log.warning("running without a CUDA graph, whose capture failed: %s", error)
+            return enqueue
         executable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
         return partial(call, "cuGraphLaunch", executable, self.stream)
+
+    def _end_capture(self) -> Any:
+        return self._own(call("cuStreamEndCapture", self.stream), "cuGraphDestroy")
 
     def time(self, launch: Launch) -> float:
         """Return the seconds for which one launch occupies the stream."""

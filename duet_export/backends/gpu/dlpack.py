@@ -2,8 +2,10 @@
 
 import ctypes
 import math
+import sys
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -75,7 +77,11 @@ class DeviceArray:
     @classmethod
     def borrow(cls, array: Any, stream: int) -> "DeviceArray":
         """A view of another library's array, whose pending work then comes before `stream`'s."""
-        capsule = array.__dlpack__(stream=stream)
+        # PyTorch shares a tensor only while its GPU is the thread's current one.
+        torch = sys.modules.get("torch")
+        is_tensor = torch is not None and isinstance(array, torch.Tensor)
+        with torch.cuda.device_of(array) if torch and is_tensor else nullcontext():
+            capsule = array.__dlpack__(stream=stream)
         tensor = _inside(capsule)
         shape = tuple(tensor.shape[: tensor.ndim])
         packed = not tensor.strides or all(

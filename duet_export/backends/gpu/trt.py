@@ -7,13 +7,27 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from duet_core.errors import OutputError
+from duet_core.errors import BackendError, OutputError
 from duet_core.files import write_whole
 from duet_core.imports import require_extras
 
 log = logging.getLogger(__name__)
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+
+
+def check_rtx_runs_on(gpu_name: str, compute_capability: int) -> None:
+    """Refuse a GPU that TensorRT-RTX does not target, before an engine is built or loaded."""
+    if compute_capability == 75:  # Turing
+        reason = f"has no float32 matrix product for the {gpu_name}, and our graphs need one"
+    elif compute_capability // 10 not in (8, 12):  # Ampere, Ada and the RTX cards of Blackwell
+        reason = f"does not target the {gpu_name}"
+    else:
+        return
+    raise BackendError(
+        f"TensorRT-RTX {reason}. Install the 'tensorrt' extra and build with --builder tensorrt, "
+        "or use ONNX Runtime"
+    )
 
 
 def is_installed(module: str) -> bool:

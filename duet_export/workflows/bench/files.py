@@ -119,16 +119,21 @@ def bench(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
             for file in map(ModelFile.read, models)
             for device in _devices_for(file, options.devices)
         ]
-        return replace(time_forms(forms, options, BackendError), fastest=UNSET)
+        return replace(time_forms(forms, options, (RuntimeError,)), fastest=UNSET)
 
 
-def time_forms(forms: Iterable[Form], options: BenchOptions, excused: type[Exception]) -> Benchmark:
+def time_forms(
+    forms: Iterable[Form], options: BenchOptions, excused: tuple[type[Exception], ...]
+) -> Benchmark:
     """Time the forms side by side. One that fails with an `excused` error is listed instead."""
     ready: list[tuple[Form, Contender]] = []
     unavailable = []
     for form in forms:
         try:
-            ready += [(form, contender) for contender in form.open()]
+            opened = form.open()
+            for one in opened:  # a first run compiles, captures and allocates, and so may fail
+                one.model.run(probes.ordinary(one.model.metadata, 1, seed=0).inputs)
+            ready += [(form, contender) for contender in opened]
         except excused as error:
             unavailable.append(Unavailable(form.name, form.device, str(error)))
     if not ready:

@@ -1,7 +1,6 @@
 """Building every form of a checkpoint that this machine can run, and timing them."""
 
 import logging
-import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from duet_core.devices import gpu_index
 from duet_core.errors import ConfigError, DuetError
-from duet_core.files import PathLike
+from duet_core.files import PathLike, command_line
 from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.backends.gpu.plan import BuildOptions, choose_builder
 from duet_export.backends.registry import open_model
@@ -39,7 +38,9 @@ def bench_all(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
         raise ConfigError("--all builds every form of one checkpoint, so name just that")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         maker = _Maker(file, options, Path(folder), stack)
-        return time_forms(maker.announced(options.devices or ["cpu"]), options, DuetError)
+        return time_forms(
+            maker.announced(options.devices or ["cpu"]), options, (DuetError, RuntimeError)
+        )  # PyTorch raises the second
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class _Maker:
 
     def _command(self, name: str, precision: Precision, *more: str) -> str:
         data = () if self.options.data is None else ("--data", str(self.options.data))
-        return shlex.join(
+        return command_line(
             ["duet-export", name, self.file.name, "--precision", precision, *more, *data]
         )
 

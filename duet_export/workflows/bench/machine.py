@@ -28,7 +28,7 @@ _PACKAGES = (
     "nvidia-cudnn-cu13",
 )
 
-_VECTOR_FLAGS = {"avx2", "avx512f", "avx512_vnni", "amx_int8"}
+_VECTOR_FLAGS = {"avx2", "avx512f", "avx512_vnni", "amx_int8", "asimd", "asimddp", "sve"}
 
 
 class Machine(Report, frozen=True):
@@ -60,9 +60,11 @@ def machine(threads: int, gpu_index: int = 0) -> Machine:
         for installed in importlib.metadata.distributions(name=package):
             versions.setdefault(package, installed.version)
     return Machine(
-        cpu=cpu.get("model name", platform.processor()),
+        cpu=cpu.get("model name") or _arm_name(cpu) or platform.processor(),
         cpu_family=cpu.get("cpu family"),
-        vector=sorted(_VECTOR_FLAGS.intersection(cpu.get("flags", "").split())),
+        vector=sorted(
+            _VECTOR_FLAGS.intersection(cpu.get("flags", cpu.get("Features", "")).split())
+        ),
         cores=os.cpu_count(),
         threads=threads,
         gpu=gpu,
@@ -71,6 +73,11 @@ def machine(threads: int, gpu_index: int = 0) -> Machine:
         system=f"{platform.system()} {platform.machine()}",
         versions=versions,
     )
+
+
+def _arm_name(cpu: dict[str, str]) -> str | None:
+    """Linux on ARM gives only the maker's and the core's numbers."""
+    return f"ARM {cpu.get('CPU implementer')} {cpu['CPU part']}" if "CPU part" in cpu else None
 
 
 def _driver_release() -> str | None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ from msgspec.structs import asdict, replace
 
 from duet_core.devices import gpu_index
 from duet_core.errors import BackendError, ConfigError
-from duet_core.files import PathLike, check_writable, staged
+from duet_core.files import PathLike, check_writable, command_line, staged
 from duet_core.table_options import TableOptions
 from duet_export.backends.gpu.cuda import Gpu
 from duet_export.backends.gpu.plan import BatchProfile, BuildOptions, build_plan, choose_builder
+from duet_export.backends.gpu.trt import check_rtx_runs_on
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, sidecar_path
 from duet_export.formats.metadata import EngineInfo, Metadata, Precision
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from duet_core.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
-
-_TURING = 75  # compute capability
 
 
 class EngineReport(GateReport, frozen=True):
@@ -123,11 +121,8 @@ def write_engine(
         gpu = _find_gpu(options.device, build.builder)
         if gpu is not None:
             stack.callback(gpu.close)
-            if build.builder == "rtx" and gpu.compute_capability == _TURING:
-                raise BackendError(
-                    f"TensorRT-RTX has no float32 matrix product for the {gpu.name}, and the "
-                    "router and the mask need one. Use --builder tensorrt, or ONNX Runtime"
-                )
+            if build.builder == "rtx":
+                check_rtx_runs_on(gpu.name, gpu.compute_capability)
         graph = gated_graph(open_source(model, wanted), wanted)
         batches = options.batches(graph.metadata)
         if gpu is not None:
@@ -178,7 +173,9 @@ def _timing_command(output: PathLike, metadata: Metadata, info: EngineInfo) -> s
         for name, shape in metadata.signature.inputs.items()
     )
     tool = "tensorrt_rtx" if info.builder == "rtx" else "trtexec"
-    return shlex.join([tool, f"--loadEngine={output}", f"--shapes={shapes}", "--useCudaGraph"])
+    has_flag = info.builder == "rtx" or info.version.startswith("10.")  # 11 uses graphs unasked
+    flags = [f"--loadEngine={output}", f"--shapes={shapes}", *["--useCudaGraph"] * has_flag]
+    return command_line([tool, *flags])
 
 
 def _find_gpu(device: str | None, builder: str) -> Gpu | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from duet_core.files import PathLike, check_writable, staged
+from duet_core.files import PathLike, claiming, staged
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint
@@ -60,10 +60,10 @@ def export(
     checkpoint: Checkpoint | PathLike, output: PathLike, options: GraphOptions
 ) -> ExportReport:
     """Write a checkpoint's ONNX file, if it passes its gate."""
-    check_writable(output, checkpoint, options.data)
-    graph = gated_graph(checkpoint_source(checkpoint, options), options)
-    with staged(output, graph.content) as written, open_model(written) as model:
-        model.self_test()  # the bytes on disk, before they replace anything
+    with claiming(output, checkpoint, options.data):
+        graph = gated_graph(checkpoint_source(checkpoint, options), options)
+        with staged(output, graph.content) as written, open_model(written) as model:
+            model.self_test()  # the bytes on disk, before they replace anything
     return ExportReport(
         output=str(output),
         bytes=len(graph.content),

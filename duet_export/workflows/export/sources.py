@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError
+from duet_core.errors import ConfigError, check_number
 from duet_core.files import PathLike
 from duet_core.imports import require_extras
 from duet_core.table_options import TableOptions
@@ -49,6 +49,8 @@ class GraphOptions:
             )
         if self.target not in get_args(Target):
             raise ConfigError(f"--for must be one of {get_args(Target)}, got {self.target!r}")
+        check_number("--max-mse-increase", self.max_mse_increase)
+        check_number("--max-rms", self.max_rms)
         if not all(0 < value < np.inf for value in self.given_limits.values()):
             raise ConfigError("--max-mse-increase and --max-rms must be above 0")
 

@@ -60,9 +60,8 @@ def model_config(signature: Signature, labels: Labels, serving: Serving) -> str:
             'optimization { execution_accelerators { gpu_execution_accelerator [ { name: "cuda" '
             'parameters { key: "use_tf32" value: "0" } } ] } }'
         )
-    if backend == "tensorrt":
-        lines.append("optimization { cuda { graphs: true } }")
-    else:
+    # The tensorrt backend gets no CUDA graphs: with them it is reported to repeat earlier answers.
+    if backend != "tensorrt":
         key = "threads" if backend == "python" else "intra_op_thread_count"
         lines.append(_parameter(key, str(serving.threads)))
     return "\n".join(lines) + "\n"

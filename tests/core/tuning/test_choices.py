@@ -4,6 +4,7 @@ import pytest
 
 from duet_core import TableOptions
 from duet_core.data.splits import Split
+from duet_core.training.lookbacks import suited_lookbacks
 from duet_core.training.setup import DataOptions, Dataset
 from duet_core.tuning import leaderboard, plan
 from tests.support import make_frame
@@ -24,13 +25,13 @@ def dataset(frame, **table):
     ],
 )
 def test_lookbacks_are_whole_seasons_that_fit_the_table(rows, freq, horizon, expected):
-    assert plan.lookbacks(dataset(make_frame(rows, freq)), horizon) == expected
+    assert suited_lookbacks(dataset(make_frame(rows, freq)), horizon) == expected
 
 
 def test_no_lookback_leaves_a_young_entity_without_a_forecast():
     old = make_frame(4000)
     panel = pd.concat([old.assign(id="x"), old.assign(id="y"), old[-200:].assign(id="young")])
-    assert 100 < max(plan.lookbacks(dataset(panel, id_column="id"), 24)) <= 200
+    assert 100 < max(suited_lookbacks(dataset(panel, id_column="id"), 24)) <= 200
 
 
 def test_given_settings_are_in_every_candidate_and_seeds_differ():

@@ -37,6 +37,7 @@ class HostDriver:
 
     def __init__(self, real):
         self.real, self.failing, self.retained, self.calls = real, None, 0, []
+        self.capability = 8  # both its major and its minor number
         self.live, self.depth, self.queue, self.capture = {}, 0, [], None
 
     def __getattr__(self, name):
@@ -70,7 +71,7 @@ class HostDriver:
             "cuDeviceGetCount": 1,
             "cuDeviceGet": 0,
             "cuDriverGetVersion": 13_020,
-            "cuDeviceGetAttribute": 9,
+            "cuDeviceGetAttribute": self.capability,
             "cuDeviceGetName": b"Host\0 ",
             "cuThreadExchangeStreamCaptureMode": self.real.CUstreamCaptureMode(0),
         }

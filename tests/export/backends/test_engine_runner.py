@@ -2,16 +2,18 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from duet_export import BackendError, ConfigError, Forecaster, ModelFileError, ParityError
-from duet_export.backends import engine
-from duet_export.backends.gpu import cuda
+from duet_export.backends import engine, onnx_cuda
+from duet_export.backends.gpu import cuda, trt
 from duet_export.backends.gpu.cuda_runner import CudaRunner, batch_sizes
 from duet_export.backends.gpu.trt import RuntimeCache
 from duet_export.backends.registry import open_model
+from duet_export.backends.sessions import cpu_session
 from duet_export.formats.file import ModelFile
 from duet_export.workflows.bench import forms as bench_all
 from duet_export.workflows.export import engine as building
@@ -130,3 +132,50 @@ def test_bench_all_builds_an_engine_for_each_batch(cli, trained, driver, monkeyp
     assert {"device_p50_ms", "device_p95_ms", "device_p99_ms"} <= report["rows"][-1].keys()
     assert len(report["rows"]) / 2 + len(report["unavailable"]) == 7
     assert (report["machine"]["gpu"], report["machine"]["driver_cuda"]) == ("Host", "13.2")
+
+
+def test_an_rtx_engine_on_a_data_centre_gpu_names_the_other_builder(load, driver):
+    driver.capability = 9
+    with pytest.raises(BackendError, match="does not target the Host.*--builder tensorrt"):
+        load(builder="rtx")
+
+
+@pytest.mark.parametrize(
+    ("capability", "runs"), [(70, False), (89, True), (100, False), (120, True)]
+)
+def test_rtx_goes_by_compute_capability_and_not_by_name(capability, runs):
+    with nullcontext() if runs else pytest.raises(BackendError):
+        trt.check_rtx_runs_on("L4", capability)
+
+
+def test_a_broken_capture_keeps_its_own_error_and_runs_without_a_graph(driver, caplog):
+    runs = []
+
+    def enqueue():
+        if driver.capture is not None:
+            driver.failing = "cuStreamEndCapture"
+            raise BackendError("TensorRT's own error")
+        runs.append(1)
+
+    with closing(cuda.Gpu("cuda")) as gpu, gpu.current():
+        launch = gpu.capture(enqueue)
+        driver.capture = None
+        launch()
+    assert len(runs) == 2
+    assert "whose capture failed: TensorRT's own error" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("version", "graphs"), [("1.22.0", False), ("1.29.1", False), ("1.30.0", True)]
+)
+def test_onnx_runtime_gets_cuda_graphs_only_from_1_30(
+    version, graphs, trained, driver, monkeypatch, caplog
+):
+    asked, file = [], ModelFile.read(trained.onnx)
+    session = cpu_session(file.content)
+    monkeypatch.setattr(onnx_cuda.onnxruntime, "__version__", version)
+    monkeypatch.setattr(onnx_cuda, "cuda_session", lambda *given: asked.append(given[3]) or session)
+    with closing(cuda.Gpu("cuda")) as gpu, gpu.current():
+        onnx_cuda.OnnxProgram(file).load(gpu, file.metadata.signature, 1)
+    assert asked == [graphs]
+    assert ("without CUDA graphs" in caplog.text) != graphs

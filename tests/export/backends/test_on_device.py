@@ -1,6 +1,7 @@
 """Arrays on the GPU, with host memory standing in for it. tests/gpu runs the real thing."""
 
 import gc
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -84,3 +85,10 @@ def test_a_capsule_names_the_gpu():
     assert dlpack.DeviceArray.borrow(array, 1).index == dlpack.gpu_of(array) == 5
     capsule = array.__dlpack__(stream=1, max_version=(1, 0))
     assert (dlpack._inside(capsule).device_type, dlpack._inside(capsule).data) == (2, 4096)
+
+
+def test_a_tensor_is_borrowed_with_its_own_gpu_current(model, trained, monkeypatch):
+    entered = []
+    monkeypatch.setattr(torch.cuda, "device_of", lambda one: nullcontext(entered.append(one.shape)))
+    model.predict(torch.from_numpy(histories(trained.checkpoint, 2)))
+    assert entered == [(2, 24, 3)]

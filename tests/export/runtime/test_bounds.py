@@ -7,7 +7,7 @@ import pytest
 
 from duet_core import TableOptions, train
 from duet_core.scoring import calibration
-from duet_export import ConfigError, Forecaster, evaluate
+from duet_export import ConfigError, Forecaster, compare, evaluate, export_onnx
 from tests.support import TINY, histories, make_frame
 
 FILL = TableOptions(fill=True)
@@ -127,3 +127,22 @@ def test_on_a_panel_the_smallest_and_the_largest_entity_are_covered_alike(tmp_pa
     assert train(panel, tmp_path / "m.pt", epochs=6, **options).intervals.floor < 0.05
     held = evaluate(tmp_path / "m.pt", panel)["intervals"]["80"]["entities"]
     assert [one["coverage"] for one in held.values()] == pytest.approx([80] * 3, abs=10)
+
+
+@pytest.mark.parametrize("level", ["80", None, True, [80, 95], float("nan")])
+def test_a_level_that_is_not_one_number_is_a_config_error(trained, level):
+    with pytest.raises(ConfigError, match="level"):
+        trained.forecaster.predict_interval(trained.history, level)
+
+
+def test_other_arguments_that_are_text_are_config_errors(trained, tmp_path):
+    for call in (
+        lambda: trained.forecaster.predict_df(trained.frame, level=["80"]),
+        lambda: evaluate(trained.onnx, trained.csv, season="24"),
+        lambda: evaluate(trained.onnx, trained.csv, rows="900"),
+        lambda: compare(trained.onnx, trained.onnx, trained.csv, max_increase="2"),
+        lambda: export_onnx(trained.pt, tmp_path / "m.onnx", threshold="0.5"),
+        lambda: export_onnx(trained.pt, tmp_path / "m.onnx", precision="fp16", max_rms="1"),
+    ):
+        with pytest.raises(ConfigError, match="got '"):
+            call()

@@ -236,3 +236,37 @@ def test_sparse_counts_get_a_word_on_the_loss(cli):
     flags = ("train", "t.csv", "--lookback", 12, "--horizon", 3, "--epochs", 1)
     assert "most values of 'b' are zero" in cli(*flags).stderr
     assert "--loss mse" not in cli(*flags, "--loss", "mse", "--non-negative").stderr
+
+
+def test_a_huge_or_infinite_known_value_is_blamed_on_its_own_column(park):
+    frame, future = park.frame.copy(), park.future.copy()
+    frame.loc[len(frame) - 2, "temperature"] = 1e38
+    with pytest.raises(DataError, match="known column 'temperature'"):
+        park.forecaster.predict_df(frame, future=future)
+    future.loc[future.index[1], "temperature"] = np.inf
+    for given in (
+        {"frame": park.frame, "future": future},
+        {"frame": pd.concat([park.frame, future])},
+    ):
+        with pytest.raises(DataError, match="'temperature' .* is infinite"):
+            park.forecaster.predict_df(**given)
+
+
+def test_entities_without_future_rows_or_without_history_are_named(park, caplog):
+    panel = pd.concat(park.frame[-30:].assign(id=name) for name in ("kept", "ended"))
+    future = pd.concat(park.future.assign(id=name) for name in ("kept", "new"))
+    with pytest.raises(DataError, match="in 'ended'.* pass --skip-invalid"):
+        park.forecaster.predict_df(panel, future=future, id_column="id")
+    skipping = TableOptions(id_column="id", skip_invalid=True)
+    assert set(park.forecaster.predict_df(panel, future=future, table=skipping).id) == {"kept"}
+    assert "skipped the forecast in 'ended'" in caplog.text
+    assert "name 'new', which the history lacks" in caplog.text
+
+
+def test_importances_come_from_rows_that_the_model_did_not_learn_or_say_so(cli, park):
+    park.frame[:500].to_csv("early.csv", index=False)
+    whole, early = (
+        json.loads(cli("inspect", park.onnx, "--data", one, "--json").stdout)["importance"]
+        for one in (park.csv, "early.csv")
+    )
+    assert (whole["windows"], whole["learned"], early["learned"]) == (720 - 5, False, True)

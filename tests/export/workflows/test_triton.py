@@ -91,5 +91,5 @@ def test_a_new_engine_cannot_raise_the_batch_past_an_earlier_ones_profile(
     write_triton_repository(larger, tmp_path)
     config = (tmp_path / "m/config.pbtxt").read_text()
     assert "max_batch_size: 8\n" in config
-    assert "cuda { graphs: true }" in config
+    assert "graphs" not in config
     assert "version-compatible=true" in caplog.text

@@ -1,0 +1,109 @@
+"""Whatever settled a value's meaning in training is remembered, and a clean file still reads."""
+
+import io
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from duet_core import TableOptions
+from duet_core.data.splits import Split
+from duet_core.errors import DataError
+from duet_core.tables import latest_windows, read_table
+from duet_core.training.dataset import schema_of, with_known
+from tests.support import make_frame
+
+DAYS = pd.date_range("2024-01-01", periods=40)
+
+
+def text(values, delimiter=",", times=DAYS, form="%Y-%m-%d"):
+    rows = zip(times.strftime(form), values, strict=False)
+    lines = [f"date{delimiter}x", *(f"{time}{delimiter}{value}" for time, value in rows)]
+    return io.BytesIO("\n".join(lines).encode())
+
+
+def learned(source, **options):
+    return schema_of(read_table(source, TableOptions(**options)), Split(), None)
+
+
+def values(source, schema, **options):
+    return read_table(source, TableOptions(**options), schema).values[:, 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("training", "delimiter", "options", "later", "meant"),
+    [
+        (["12.500"] * 40, "\t", {"decimal": ","}, "12.486", 12486),
+        (["12.500", "1.200,5"] * 20, "\t", {}, "12.486", 12486),
+        (["12,5"] * 40, "\t", {}, "12,486", 12.486),
+        (["12.5"] * 40, ";", {}, "12.486", 12.486),
+        (["12,500"] * 40, ";", {"decimal": "."}, "12,486", 12486),
+    ],
+)
+def test_the_decimal_mark_is_remembered_whether_given_or_found(
+    training, delimiter, options, later, meant
+):
+    schema = learned(text(training, delimiter), **options)
+    assert values(text([later] * 3, delimiter), schema) == [meant] * 3
+    assert values(text([meant, 0.25]), schema) == [meant, 0.25]
+    assert not schema.needs_format_2
+
+
+def test_a_decimal_comma_leaves_a_clean_file_of_three_decimals_alone():
+    assert values(text(["1.234"] * 3), learned(text(["1,234"] * 40, ";"))) == [1.234] * 3
+
+
+def test_the_order_of_day_and_month_is_remembered_and_yields_to_proof():
+    schema = learned(text(range(5, 85, 2), form="%d/%m/%Y"))
+    for times, form in ((DAYS[31:36], "%d/%m/%Y"), (DAYS[10:20], "%m/%d/%Y"), (DAYS[:5], "%F")):
+        table = read_table(text([1] * 20, times=times, form=form), None, schema)
+        assert table.axis.times(table.ticks).tolist() == times.tolist()
+
+
+def test_a_zone_is_remembered_without_a_calendar():
+    frame = make_frame(49, start="2024-03-29")
+    table = read_table(frame, None, learned(frame, timezone="Europe/Berlin"))
+    ahead = table.axis.times(table.last_ticks + np.arange(1, 4) * table.axis.step)
+    assert ahead.strftime("%H%z").tolist() == ["01+0100", "03+0200", "04+0200"]
+
+
+def workbook(shares):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    book.active.append(["date", "x"])
+    for day, share in zip(DAYS, shares, strict=False):
+        book.active.append([day, share])
+    book.save(content)
+    return io.BytesIO(content.getvalue())
+
+
+def test_percentages_mean_the_same_in_a_csv_and_a_workbook(caplog):
+    signs, shares = ["50%", "25%"] * 20, [0.5, 0.25] * 20
+    assert values(workbook(shares), learned(text(signs)))[:2] == [50, 25]
+    assert values(text(signs), learned(workbook(shares)))[:2] == [0.5, 0.25]
+    assert "multiplied 'x' by 0.01" in caplog.text
+    assert values(text([50, 25]), learned(text(signs))) == [50, 25]
+    assert values(text(signs), learned(text([50, 25] * 20)))[:2] == [50, 25]
+    assert values(text(["0.5%", "0.2%"]), learned(text(signs))) == [0.5, 0.2]
+
+
+def test_a_calendar_with_no_zone_warns_of_times_that_have_one(caplog):
+    frame = make_frame(300)
+    table = read_table(frame)
+    schema = with_known(schema_of(table, Split(), None), table, calendar=True)
+    in_utc = frame.assign(date=frame.date.dt.tz_localize("Asia/Tokyo").dt.tz_convert("UTC"))
+    read_table(frame, None, schema)
+    read_table(in_utc, TableOptions(timezone="Asia/Tokyo"), schema)
+    assert "--timezone" not in caplog.text
+    read_table(in_utc, None, schema)
+    assert "name that clock with --timezone" in caplog.text
+
+
+def test_an_absent_id_column_is_named_and_never_merges_entities_in_silence(caplog):
+    panel = pd.concat([make_frame(96).assign(store=name) for name in "xy"])
+    bare = panel.drop(columns="store")
+    with pytest.raises(DataError, match="by 'store', which this table lacks") as caught:
+        latest_windows(read_table(bare, None, learned(panel, id_column="store")), 5)
+    assert "--duplicates" not in str(caught.value)
+    read_table(bare, None, learned(panel, id_column="store", resample="D:sum"))
+    assert "lacks the id column 'store'" in caplog.text
