@@ -13,7 +13,7 @@ from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.distillation import NO_ROUTER
+from duet_core.training.defaults import NO_ROUTER
 from duet_export.graph.work import multiplications
 
 _NAMES = ("channels", "lookback", "width", "ff_width", "layers", "heads")

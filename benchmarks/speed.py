@@ -21,7 +21,6 @@ from benchmarks import results
 from benchmarks.shapes import SHAPES, flops, make_checkpoint
 from duet_core.devices import available_threads
 from duet_core.model.devices import torch_device, without_tf32
-from duet_core.model.eager import RawDuet
 from duet_core.training.checkpoint import Checkpoint
 from duet_export import DuetError, Forecaster, build_engine, export_onnx
 from duet_export.backends.gpu.cuda_runner import CudaRunner
@@ -79,7 +78,7 @@ def compiled_runner(checkpoint: Checkpoint, device: str) -> Any:
 def compiled_cuda_graph(checkpoint: Checkpoint, device: str, batches: list[int]) -> LoadedModel:
     """The eager model through torch.compile, captured at these batch sizes."""
     metadata = describe(checkpoint)
-    module = RawDuet(checkpoint.module().requires_grad_(False), checkpoint.scaler)
+    module = checkpoint.raw_module().requires_grad_(False)
     module.compile(dynamic=False)
     runner = CudaRunner(TorchProgram(module), device, metadata.signature, batches)
     return LoadedModel(runner, metadata, device)

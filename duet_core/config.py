@@ -1,7 +1,7 @@
 """Model and training settings, their limits, and the authors' names for them."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_origin
 
@@ -14,6 +14,7 @@ from duet_core.files import PathLike
 MAX_CHANNELS = 10_000
 MAX_STEPS = 16_384
 MAX_PARAMETERS = 500_000_000  # 2 GB of float32: what one ONNX file can hold
+MAX_QUANTILES, MAX_SUMMED = 31, 2048
 MAX_CORRECTED = 2**22  # values that the known values' last layers hold for one window
 
 Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
@@ -22,6 +23,31 @@ Few = Annotated[int, Meta(ge=1, le=128)]
 Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+def listed_quantiles(given: object) -> list[float]:
+    """Return distinct quantiles in the order given, from numbers or from text such as 0.1,0.9."""
+    advice = "--quantiles takes shares strictly between 0 and 1, such as 0.1,0.5,0.9"
+    parts: Any = given.split(",") if isinstance(given, str) else given
+    try:
+        shares = [
+            round(float(one), 6) for one in (parts if isinstance(parts, Iterable) else [parts])
+        ]
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{advice}; got {given!r}") from error
+    if outside := [share for share in shares if not 0 < share < 1]:
+        raise ConfigError(f"{advice}; got {outside[0]:g}")
+    if repeated := [share for share in shares if shares.count(share) > 1]:
+        raise ConfigError(f"--quantiles has {repeated[0]:g} more than once")
+    return shares
+
+
+def checked_quantiles(given: object) -> tuple[float, ...]:
+    """Return the quantiles for a model to learn: in rising order, and with the median."""
+    shares = listed_quantiles(given)
+    if len({*shares, 0.5}) > MAX_QUANTILES:
+        raise ConfigError(f"--quantiles takes {MAX_QUANTILES} at most, with the median")
+    return tuple(sorted({*shares, 0.5})) if shares else ()
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -48,6 +74,13 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     # For each value that is known ahead, how many categories it has; 0 for a number.
     known_levels: tuple[Annotated[int, Meta(ge=0, le=1024)], ...] = ()
     known_width: Annotated[int, Meta(ge=1, le=1024)] = 32
+    known_level: bool = True  # whether the covariates' correction reads the window's level
+    window_units: bool = (
+        False  # each window is read in its own units, and known numbers are bounded
+    )
+    feed_forward: bool = False  # one channel's token passes the transformer's feed-forward blocks
+    quantiles: tuple[float, ...] = ()  # rising, with the median among them
+    sums: bool = False  # whether running totals have quantiles too
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -61,6 +94,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
                 f"with known values, horizon x channels x known_width may be {MAX_CORRECTED:,} at "
                 f"most, and it is {self.horizon} x {self.channels} x {self.known_width}"
             )
+        if self.quantiles != checked_quantiles(self.quantiles):
+            raise ConfigError("the quantiles must rise, and hold the median")
+        if self.sums and not self.quantiles:
+            raise ConfigError("--sums gives quantiles of running totals, so it needs --quantiles")
+        if self.sums and self.horizon > MAX_SUMMED:
+            raise ConfigError(f"--sums takes a horizon of {MAX_SUMMED:,} at most")
         if self.parameters > MAX_PARAMETERS:
             raise ConfigError(
                 f"these sizes need {self.parameters:,} weights; the limit is {MAX_PARAMETERS:,}"
@@ -72,6 +111,28 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return self.non_negative or bool(self.known_levels)
 
     @property
+    def has_new_arithmetic(self) -> bool:
+        """Whether a release that reads only format 2 would compute another function."""
+        return (
+            self.window_units or self.feed_forward or not self.known_level or bool(self.quantiles)
+        )
+
+    @property
+    def has_layers(self) -> bool:
+        """Whether the tokens pass the transformer, or at least its feed-forward blocks."""
+        return self.channels > 1 or self.feed_forward
+
+    @property
+    def gap_rows(self) -> int:
+        """The quantile head's outputs for each step: one more than the quantiles, for each kind."""
+        return (len(self.quantiles) + 1) * (1 + self.sums) if self.quantiles else 0
+
+    @property
+    def arrays(self) -> int:
+        """How many series a forecast has for each channel: the point, and each quantile."""
+        return 1 + len(self.quantiles) * (1 + self.sums)
+
+    @property
     def bins(self) -> int:
         """The number of frequencies in a window's spectrum."""
         return self.lookback // 2 + 1
@@ -81,7 +142,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """The number of weights in the matrices, which dwarf the biases."""
         per_layer = self.width * (4 * self.width + 2 * self.ff_width)
         encoders = 2 * self.lookback * (self.experts * self.width + self.router_width)
-        return encoders + self.bins**2 + self.layers * per_layer + self.width * self.horizon
+        heads = self.width * self.horizon * (1 + self.gap_rows)
+        return encoders + self.bins**2 + self.layers * per_layer + heads
 
 
 class TrainConfig(Struct, frozen=True, kw_only=True):
@@ -89,7 +151,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
 
     loss: Literal["huber", "mae", "mse"]
     learning_rate: Annotated[float, Meta(gt=0, le=1e6)]
-    schedule: Literal["type1", "type3", "constant"]
+    schedule: Literal["type1", "type3", "constant", "cosine"]
     batch_size: Count
     epochs: Count
     patience: Count
@@ -101,6 +163,10 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
     average_epochs: Amount
     tie_tolerance: Share  # how far above the lowest validation loss a later epoch still wins
     mixed_precision: bool
+    weight_decay: Amount = 0.0
+    window_loss: bool = False  # each window's error counts in units of its own spread
+    augment: Share = 0.0  # the share of simulated windows; above 0, real ones are mixed too
+    epoch_steps: Annotated[int, Meta(ge=0)] = 0  # 0 is one pass over the windows
 
 
 AUTHORS_DEFAULTS: dict[str, Any] = {
@@ -121,6 +187,11 @@ AUTHORS_DEFAULTS: dict[str, Any] = {
     "non_negative": False,
     "known_levels": (),
     "known_width": 32,
+    "known_level": True,
+    "window_units": False,
+    "feed_forward": False,
+    "quantiles": (),
+    "sums": False,
     "loss": "huber",
     "learning_rate": 0.02,
     "schedule": "type3",
@@ -135,6 +206,10 @@ AUTHORS_DEFAULTS: dict[str, Any] = {
     "average_epochs": 0.0,
     "tie_tolerance": 0.0,
     "mixed_precision": False,
+    "weight_decay": 0.0,
+    "window_loss": False,
+    "augment": 0.0,
+    "epoch_steps": 0,
 }
 RECIPES: dict[str, dict[str, Any]] = {
     "authors": AUTHORS_DEFAULTS,
@@ -218,6 +293,7 @@ def read_settings(source: Settings | None) -> dict[str, Any]:
             close = difflib.get_close_matches(str(key), [*_NAMES, *_ALIASES], n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(_NAMES)}"
             raise ConfigError(f"unknown setting {key!r}; {hint}")
+        value = checked_quantiles(() if value is None else value) if name == "quantiles" else value
         if settings.setdefault(name, value) != value:
             raise ConfigError(f"{spelled(name)} is given twice: {settings[name]!r} and {value!r}")
     return settings
@@ -250,21 +326,6 @@ def resolve(
         raise ConfigError(f"unknown recipe {recipe!r}; choose from {', '.join(RECIPES)}")
     merged = RECIPES[recipe] | dict(settings)
     return _convert(merged, ModelConfig), _convert(merged, TrainConfig)
-
-
-def suited_to_size(
-    training: int, validation: int, horizon: int, known_columns: bool
-) -> dict[str, Any]:
-    """Return the default recipe's settings that depend on how many windows there are."""
-    suited = {
-        # A short table would otherwise get too few steps before the rate decays.
-        "batch_size": 32 if training >= 4096 else 16 if training >= 1024 else 8,
-        # A few overlapping windows often favour an early, undertrained epoch by chance.
-        "tie_tolerance": 0.05 if validation < 10 * horizon else 0.0,
-    }
-    if known_columns and training >= 8192:  # their steps cost more, and larger ones score as well
-        suited |= {"batch_size": 128, "learning_rate": 0.002, "epochs": 40}
-    return suited
 
 
 def as_settings(*configs: ModelConfig | TrainConfig) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """The options for reading a table, which are the command line's table flags."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from duet_core.errors import ConfigError
 
@@ -41,6 +41,7 @@ class TableOptions:
     sheet: str | None = None
     resample: str | None = None
     other_category: bool = False
+    pad: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -68,8 +69,9 @@ class TableOptions:
         return tuple(str(value).strip() for value in (() if given is None else given))
 
 
-def checked(options: object) -> TableOptions:
-    """Return the options, or the defaults for None, and refuse anything else."""
-    if options is None or isinstance(options, TableOptions):
-        return options or TableOptions()
-    raise ConfigError(f"table must be a duet_core.TableOptions, got {type(options).__name__}")
+def checked(options: object, **shortcuts: object) -> TableOptions:
+    """Return the options, or the defaults for None, with any `shortcuts` that are given."""
+    if options is not None and not isinstance(options, TableOptions):
+        raise ConfigError(f"table must be a duet_core.TableOptions, got {type(options).__name__}")
+    given: dict[str, Any] = {name: value for name, value in shortcuts.items() if value}
+    return replace(options or TableOptions(), **given) if given else options or TableOptions()

@@ -29,6 +29,12 @@ def own_spread(history: Floats, observed: Booleans | None, horizon: int) -> Floa
     return np.where(usable, np.maximum(spread, of_observed), np.nan)
 
 
+def filled_widening(history: Floats, observed: Booleans, horizon: int) -> Floats:
+    """Return how much wider filled cells make a band, or NaN where too much is filled."""
+    share_observed = np.maximum(observed.mean(1, keepdims=True), 1 - _MOST_FILLED)
+    return np.where(np.isnan(own_spread(history, observed, horizon)), np.nan, 1 / share_observed)
+
+
 def _stale(observed: Booleans) -> Integers:
     """How many filled cells end each history, `[batch, 1, channels]`."""
     return np.asarray(observed[:, ::-1].argmax(1, keepdims=True))
@@ -75,5 +81,4 @@ class Intervals(Struct, frozen=True, kw_only=True):
         # one with fewer observed cells knows less. Both widen the band.
         further = np.minimum(np.arange(horizon)[:, None] + _stale(observed), horizon - 1)
         quantile = np.maximum(quantile, quantile[further, np.arange(len(std))])
-        share_observed = np.maximum(observed.mean(1, keepdims=True), 1 - _MOST_FILLED)
-        return np.asarray(quantile * spread / share_observed)
+        return np.asarray(quantile * spread * filled_widening(history, observed, horizon))

@@ -25,6 +25,7 @@ class SavedReadOptions(Struct, frozen=True, kw_only=True):
     delimiter: str | None = None  # of the file that had this decimal mark
     thousands: bool = False  # whether the other mark grouped digits
     percent: tuple[str, ...] = ()  # the columns whose cells had a percent sign
+    pad: bool = False
 
     @property
     def needs_format_2(self) -> bool:

@@ -10,6 +10,7 @@ HISTORY = "history"
 KNOWN = "known"
 FORECAST = "forecast"
 LOWER, UPPER = "lower", "upper"
+QUANTILES, SUM_QUANTILES = "quantiles", "sum_quantiles"
 
 Tensors = Mapping[str, Float32]
 

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers
+from duet_core.data.padding import pad_start
 from duet_core.data.tensors import as_tensors
 
 _BATCH_VALUES = 2**20
@@ -32,6 +33,8 @@ class Windows:
     places: Places | None = None
     known: Floats | None = None  # [rows, features]
     entity: Integers | None = None  # of each row, in a panel
+    padding: Booleans | None = None  # the rows that stand in for the time before an entity began
+    season: int = 1
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -45,7 +48,17 @@ class Windows:
 
     def past(self) -> Floats:
         """Return each window's history, in the table's own precision."""
-        return self._take(self.values, 0, self.lookback)
+        history = self._take(self.values, 0, self.lookback)
+        if self.padding is None:
+            return history
+        return pad_start(history, self.real_rows(), self.season)
+
+    def real_rows(self) -> Integers:
+        """Count the rows of each history that are not padding."""
+        if self.padding is None:
+            return np.full(len(self), self.lookback)
+        padded = sliding_window_view(self.padding, self.lookback)[self.starts]
+        return np.asarray(self.lookback - padded.sum(1))
 
     def covariates(self) -> Floats | None:
         """Return the values that are known ahead, for the history's rows and then the future's."""
@@ -134,6 +147,33 @@ class Windows:
         np.add.at(edges, self.starts + self.lookback + self.horizon, -1)
         return edges.cumsum()[:-1] > 0
 
+    def entity_moments(self) -> tuple[Floats, Floats]:
+        """Return each entity's mean and spread in these windows, both `[entities, channels]`.
+
+        Entities that the windows lack get NaN.
+        """
+        used = self.rows_used() if self.padding is None else self.rows_used() & ~self.padding
+        entity = np.zeros(len(used), np.int64) if self.entity is None else self.entity
+        rows, owner, count = self.values[used], entity[used], int(entity[-1]) + 1
+
+        def means(columns: Floats) -> Floats:
+            totals = np.stack([np.bincount(owner, column, count) for column in columns.T], 1)
+            sizes = np.bincount(owner, minlength=count)[:, None]
+            return np.asarray(totals / np.where(sizes > 0, sizes, np.nan))
+
+        mean = means(rows)
+        return mean, np.sqrt(means(np.square(rows - mean[owner])))
+
+    def entity_sizes(self) -> Floats:
+        """Return each entity's spread, with the channel's usual one where it has none."""
+        _, spread = self.entity_moments()
+        varies = spread > 0
+        usual = [
+            np.median(one[has]) if has.any() else 1
+            for one, has in zip(spread.T, varies.T, strict=True)
+        ]
+        return np.where(varies, spread, usual)
+
     def constant_covariates(self) -> Booleans:
         """Mark the covariates that have one value in all of these windows."""
         assert self.known is not None
@@ -149,6 +189,7 @@ class Windows:
             values=self.values[used],
             starts=starts,
             entity=None if self.entity is None else self.entity[used],
+            padding=None if self.padding is None else self.padding[used],
             known=None if self.known is None else self.known[used],
             observed=None if self.observed is None else self.observed[used],
             places=None if self.places is None else self.places[np.flatnonzero(used)],

@@ -10,7 +10,8 @@ from duet_core.model.experts import Experts
 from duet_core.model.kernels import Dropout
 from duet_core.model.known import Known
 from duet_core.model.mask import ChannelMask, sample_mask
-from duet_core.model.revin import Moments, RevIN, centre
+from duet_core.model.quantiles import QuantileHead
+from duet_core.model.revin import Moments, RevIN, WindowUnits, centre
 from duet_core.model.router import Router, Routing
 from duet_core.model.transformer import ChannelTransformer
 
@@ -30,6 +31,7 @@ class Output(NamedTuple):
     forecast: Tensor  # [batch, horizon, channels]
     routing: Routing
     keep_probability: Tensor | None  # None with one channel, or when the mask was given
+    quantiles: Tensor | None = None  # [batch, kinds * quantiles, horizon, channels]
 
 
 NO_OVERRIDES = Overrides()
@@ -55,52 +57,79 @@ class Duet(nn.Module):
         self.head = nn.Linear(config.width, config.horizon)
         self.head_dropout = Dropout(config.head_dropout, literal)
         self.known = Known(config) if config.known_levels else None
+        self.units = WindowUnits(config.channels) if config.window_units else None
+        self.quantile_head = QuantileHead(config) if config.quantiles else None
 
     def forward(
         self, history: Tensor, known: Tensor | None = None, *, given: Overrides = NO_OVERRIDES
     ) -> Output:
         """Forecast a scaled history, with the scaled covariates if the model has any."""
-        config = self.config
+        config, dtype = self.config, self.head.weight.dtype
         as_given = history.mT.contiguous()  # [batch, channels, lookback]
-        series = as_given.to(self.head.weight.dtype)
+        if not (config.window_units or config.known_levels or config.quantiles):
+            series = as_given.to(dtype)
+            routing, probability, mask = self._decide(series, as_given, given)
+            forecast, _, _ = self._forecast(series, routing.gates, mask)
+            return Output(forecast.mT, routing, probability)
 
-        # Routing and the mask are step functions, so they stay out of mixed precision. They read
-        # the history as it is, so that no rounding of the known effects can flip them.
-        with torch.autocast(series.device.type, enabled=False):
-            rows = series.flatten(0, 1) if config.channel_independent else series.mean(1)
-            routing = self.router(rows, given.router_noise, given.chosen)
-            probability, mask = None, given.mask
-            if mask is None and config.channels > 1:
-                probability = self.mask(as_given, self.literal)
-                if self.training:
-                    mask = sample_mask(probability, given.gumbel_noise).to(series.dtype)
-                else:
-                    mask = (probability > config.threshold).to(series.dtype)
-
+        centred, window = centre(as_given, self.units)
+        series = (centred / window.std).to(dtype)  # in the window's own units, until the end
+        routed = series if config.window_units else as_given.to(dtype)
+        routing, probability, mask = self._decide(routed, as_given, given)
         if self.known is None:
-            forecast = self._forecast(series, routing.gates, mask)
+            unit = Moments(series.new_zeros(()), series.new_ones(()))
+            forecast, tokens, spread = self._forecast(series, routing.gates, mask, unit)
+            log_gaps: Tensor | float = 0.0
         else:
             assert known is not None
-            centred, exact = centre(as_given)
-            in_window_units = (centred / exact.std).to(series.dtype)
-            window = Moments(*(moment.to(series.dtype) for moment in exact))
             # In float32, since one-hot encoding compares for equality.
             with torch.autocast(series.device.type, enabled=False):
-                effects = self.known.effects(known.to(series.dtype))
-            adjusted = self.known.remove(in_window_units, effects)
-            forecast = self._forecast(adjusted, routing.gates, mask)
-            forecast = self.known.restore(forecast, effects, window, in_window_units, adjusted)
-            forecast = torch.addcmul(window.mean, forecast, window.std)
-        return Output(forecast.mT, routing, probability)
+                effects = self.known.effects(known.to(dtype))
+            adjusted = self.known.remove(series, effects)
+            forecast, tokens, spread = self._forecast(adjusted, routing.gates, mask)
+            level = Moments(window.mean.to(dtype), window.std.to(dtype))
+            forecast, log_gaps = self.known.restore(forecast, effects, level, series, adjusted)
 
-    def _forecast(self, series: Tensor, gates: Tensor, mask: Tensor | None) -> Tensor:
-        """`[batch, channels, lookback]` to `[batch, channels, horizon]`."""
+        # A small entity is a sliver of the scaled range, so a float64 history keeps float64 here.
+        mean, std = (one if config.window_units else one.to(dtype) for one in window)
+        quantiles = None
+        if self.quantile_head is not None:
+            own = self.quantile_head(tokens).view(
+                -1, config.channels, config.gap_rows, config.horizon
+            )
+            around = self.quantile_head.around(forecast, (own + log_gaps).exp() * spread[..., None])
+            quantiles = torch.addcmul(mean[..., None], around, std[..., None]).permute(0, 2, 3, 1)
+        return Output(torch.addcmul(mean, forecast, std).mT, routing, probability, quantiles)
+
+    def _decide(
+        self, routed: Tensor, as_given: Tensor, given: Overrides
+    ) -> tuple[Routing, Tensor | None, Tensor | None]:
+        """Return the routing, and the mask's probabilities and the mask."""
+        config = self.config
+        # These are step functions, so they stay out of mixed precision. They read the history
+        # with the covariates' effects still in it, so that no rounding of those can flip them.
+        with torch.autocast(routed.device.type, enabled=False):
+            rows = routed.flatten(0, 1) if config.channel_independent else routed.mean(1)
+            routing = self.router(rows, given.router_noise, given.chosen)
+            if given.mask is not None or config.channels == 1:
+                return routing, None, given.mask
+            probability = self.mask(as_given, self.literal)
+            if self.training:
+                mask = sample_mask(probability, given.gumbel_noise)
+            else:
+                mask = probability > config.threshold
+        return routing, probability, mask.to(routed.dtype)
+
+    def _forecast(
+        self, series: Tensor, gates: Tensor, mask: Tensor | None, moments: Moments | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Forecast `[batch, channels, lookback]`. Also return its tokens and its spread."""
         config = self.config
         together = 1 if config.channel_independent else config.channels  # channels sharing gates
-        normalised, moments = self.revin(series)
+        normalised, moments = self.revin(series, moments)
         tokens = self.experts(normalised.reshape(-1, together, config.lookback), gates)
         tokens = tokens.view(-1, config.width)
-        if config.channels > 1:
+        if config.has_layers:
             tokens = self.transformer(tokens, mask)
         steps = self.head_dropout(self.head(tokens)).view(-1, config.channels, config.horizon)
-        return self.revin.restore(steps, moments)
+        return self.revin.restore(steps, moments), tokens, moments.std

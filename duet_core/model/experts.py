@@ -38,8 +38,9 @@ class Expert(nn.Module):
         super().__init__()
         self.seasonal = Linear(config.lookback, config.width, literal)
         self.trend = Linear(config.lookback, config.width, literal)
-        nn.init.constant_(self.seasonal.weight, 1 / config.lookback)
-        nn.init.constant_(self.trend.weight, 1 / config.lookback)
+        if not config.window_units:  # the authors' start, from which all units learn alike at first
+            nn.init.constant_(self.seasonal.weight, 1 / config.lookback)
+            nn.init.constant_(self.trend.weight, 1 / config.lookback)
 
     def forward(self, series: Tensor, trend: Tensor) -> Tensor:
         """Return the token of a series whose moving average is `trend`."""

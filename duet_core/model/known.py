@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Booleans
+from duet_core.model.constants import LEVEL_REACH
 from duet_core.model.one_hot import one_hot_layout, true_when_valid
 from duet_core.model.revin import Moments
 
@@ -33,6 +34,8 @@ class Known(nn.Module):
     selector: Tensor
     positions: Tensor
     is_number: Tensor
+    low: Tensor  # with window units, the bounds of each number
+    high: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -58,7 +61,11 @@ class Known(nn.Module):
         self.step = nn.Parameter(torch.zeros(config.horizon, width))
         self.channel = nn.Parameter(torch.zeros(config.channels, width))
         self.deepen = nn.Linear(width, width)
-        self.correction = _zero(nn.Linear(width, 1))
+        # The step's correction, and then what is added to the logarithm of each quantile's gap.
+        self.correction = _zero(nn.Linear(width, 1 + config.gap_rows))
+        if config.window_units:
+            self.register_buffer("low", torch.full((len(levels),), -3.0))
+            self.register_buffer("high", torch.full((len(levels),), 3.0))
 
     def freeze(self, features: Booleans) -> None:
         """Keep the weights of these covariates as they are. A constant one would learn a bias."""
@@ -71,7 +78,8 @@ class Known(nn.Module):
     def effects(self, known: Tensor) -> Effects:
         """Compute the effects of scaled covariates, in which a category is its position."""
         hot = (known @ self.selector == self.positions).to(known.dtype)
-        first = self.numbers(known * self.is_number) + self.categories(hot)
+        numbers = known.clamp(self.low, self.high) if self.config.window_units else known
+        first = self.numbers(numbers * self.is_number) + self.categories(hot)
         hidden = self.mix(first.relu()).relu()
         shift, raw_log_scale = self.effect(hidden).mT.chunk(2, 1)
         nan_if_invalid = (hot.sum((1, 2), keepdim=True) - true_when_valid(self.config)).sqrt()
@@ -86,19 +94,33 @@ class Known(nn.Module):
 
     def restore(
         self, forecast: Tensor, effects: Effects, window: Moments, series: Tensor, adjusted: Tensor
-    ) -> Tensor:
-        """Put the effects on a forecast, and correct it. `adjusted` is `remove`'s result."""
+    ) -> tuple[Tensor, Tensor]:
+        """Put the effects on a forecast, and correct it. `adjusted` is `remove`'s result.
+
+        Also return the change to the quantile head's output, `[batch, channels, rows, horizon]`.
+        """
         lookback = self.config.lookback
         shift, raw_log_scale, factor = (one[..., lookback:] for one in effects[1:4])
         base = torch.addcmul(shift, forecast, factor)
         past, now = effects.hidden.split([lookback, self.config.horizon], 1)
         by_step = self.of_now(now) + self.of_past(past.mean(1, keepdim=True)) + self.step
-        summary = [window.mean, window.std.log(), series[..., -1:], adjusted[..., -1:]]
+        summary = [*self._level(window), series[..., -1:], adjusted[..., -1:]]
         by_channel = self.of_window(torch.cat(summary, -1)) + self.channel
         hidden = self.of_step(torch.stack([base, shift, raw_log_scale], -1))
         hidden = hidden + by_step[:, None] + by_channel[:, :, None]
-        correction: Tensor = self.correction(self.deepen(hidden.relu()).relu())[..., 0]
-        return base + correction + effects.nan_if_invalid
+        corrections: Tensor = self.correction(self.deepen(hidden.relu()).relu())
+        return base + corrections[..., 0] + effects.nan_if_invalid, corrections[..., 1:].mT
+
+    def _level(self, window: Moments) -> tuple[Tensor, Tensor]:
+        """Return what the correction reads of the window's mean and spread."""
+        mean, log_std = window.mean, window.std.log()
+        if not self.config.known_level:
+            return torch.zeros_like(mean), torch.zeros_like(mean)
+        if not self.config.window_units:
+            return mean, log_std
+        # Far from the levels of training both fade to zero, where they would otherwise run away.
+        fade = (-(mean / LEVEL_REACH).square().square()).exp()
+        return mean * fade, log_std.tanh() * fade
 
 
 def _zero(layer: nn.Linear) -> nn.Linear:

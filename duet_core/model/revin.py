@@ -15,7 +15,29 @@ class Moments(NamedTuple):
     std: Tensor
 
 
-def centre(series: Tensor) -> tuple[Tensor, Moments]:
+class WindowUnits(nn.Module):
+    """The floor under a window's variance, which suits entities of every size.
+
+    It is a share of the window's level, and one small constant. Training sets both for each
+    channel from the table, and does not learn them.
+    """
+
+    zero: Tensor  # where a raw zero lies, in scaled units
+    share: Tensor
+    least: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("zero", torch.zeros(channels, 1))
+        self.register_buffer("share", torch.zeros(channels, 1))
+        self.register_buffer("least", torch.full((channels, 1), VARIANCE_EPSILON**0.5))
+
+    def forward(self, mean: Tensor) -> Tensor:
+        """Return what is added to the variance of windows with these means."""
+        return (self.share * (mean - self.zero)).square() + self.least.square()
+
+
+def centre(series: Tensor, units: WindowUnits | None = None) -> tuple[Tensor, Moments]:
     """`[batch, channels, time]` less each window's mean. The moments carry no gradient."""
     # Counted from the first value, so that a flat channel centres to exactly zero. Its rounding
     # would otherwise be magnified 300 times.
@@ -23,8 +45,9 @@ def centre(series: Tensor) -> tuple[Tensor, Moments]:
     changes = series - first
     mean_change = changes.detach().mean(-1, keepdim=True)
     centred = changes - mean_change
-    std = (centred.detach().square().mean(-1, keepdim=True) + VARIANCE_EPSILON).sqrt()
-    return centred, Moments(first + mean_change, std)
+    mean = first + mean_change
+    floor = VARIANCE_EPSILON if units is None else units(mean)
+    return centred, Moments(mean, (centred.detach().square().mean(-1, keepdim=True) + floor).sqrt())
 
 
 class RevIN(nn.Module):
@@ -35,9 +58,9 @@ class RevIN(nn.Module):
         self.gain = nn.Parameter(torch.ones(channels))
         self.shift = nn.Parameter(torch.zeros(channels))
 
-    def forward(self, series: Tensor) -> tuple[Tensor, Moments]:
-        """Return the normalised series, and the moments that undo that."""
-        centred, moments = centre(series)
+    def forward(self, series: Tensor, moments: Moments | None = None) -> tuple[Tensor, Moments]:
+        """Return the normalised series, and its moments. With `moments`, it is centred already."""
+        centred, moments = centre(series) if moments is None else (series, moments)
         slope = self.gain[:, None] / moments.std
         return torch.addcmul(self.shift[:, None], centred, slope), moments
 

@@ -39,6 +39,8 @@ class Router(nn.Module):
         super().__init__()
         self.top_k = config.top_k
         self.noisy = config.noisy_gating
+        # Without window units, a lone expert's router still draws noise, as the authors' does.
+        self.idle = config.experts == 1 and config.window_units
         self.score = _scorer(config)
         self.noise = _scorer(config)
         self.mix = nn.Parameter(torch.eye(config.experts))
@@ -47,6 +49,9 @@ class Router(nn.Module):
         self, rows: Tensor, draw: Tensor | None = None, chosen: Tensor | None = None
     ) -> Routing:
         """`draw` replaces the normal noise, and `chosen` the top-k decision."""
+        if self.idle:
+            ones = rows.new_ones(len(rows), 1)
+            return Routing(ones / (1 + GATE_EPSILON), ones, ones.bool(), rows.new_zeros(()))
         logits = clean = self.score(rows)
         add_noise = self.training and self.noisy
         if add_noise:

@@ -55,9 +55,10 @@ class Layer(nn.Module):
         self.output_norm = nn.LayerNorm(config.width, NORM_EPSILON)
         self.dropout = Dropout(config.dropout, literal)
 
-    def forward(self, tokens: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-        """Update the tokens. `scale` and `offset` apply the mask to the scores."""
-        tokens = self.attention_norm(tokens + self.dropout(self.attention(tokens, scale, offset)))
+    def forward(self, tokens: Tensor, masking: tuple[Tensor, Tensor] | None) -> Tensor:
+        """Update the tokens. Without the mask's scale and offset, there is no attention."""
+        if masking is not None:
+            tokens = self.attention_norm(tokens + self.dropout(self.attention(tokens, *masking)))
         hidden = self.dropout(self.activation(self.expand(tokens)))
         mixed: Tensor = self.output_norm(tokens + self.dropout(self.contract(hidden)))
         return mixed
@@ -72,15 +73,16 @@ class ChannelTransformer(nn.Module):
         self.layers = nn.ModuleList(Layer(config, literal) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, NORM_EPSILON)
 
-    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        """`tokens` is `[batch * channels, width]`, and `mask` is `[batch, i, j]`."""
-        if self.heads > 1:
-            mask = mask.repeat_interleave(self.heads, 0)
-        # A masked score is replaced and then scaled, so masked channels keep some weight.
-        # The product with the mask is what carries gradient to the metric.
-        root = math.sqrt(tokens.shape[-1] // self.heads)
-        scale, offset = mask / root, (1 - mask.detach()) * (MASKED_SCORE / root)
+    def forward(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        """Mix `[batch * channels, width]` under a mask `[batch, i, j]`. One channel has none."""
+        masking = None
+        if mask is not None:
+            mask = mask.repeat_interleave(self.heads, 0) if self.heads > 1 else mask
+            # A masked score is replaced and then scaled, so masked channels keep some weight.
+            # The product with the mask is what carries gradient to the metric.
+            root = math.sqrt(tokens.shape[-1] // self.heads)
+            masking = mask / root, (1 - mask.detach()) * (MASKED_SCORE / root)
         for layer in self.layers:
-            tokens = layer(tokens, scale, offset)
+            tokens = layer(tokens, masking)
         mixed: Tensor = self.norm(tokens)
         return mixed

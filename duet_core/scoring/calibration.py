@@ -16,7 +16,7 @@ from duet_core.scoring.predictor import Predictor, forecast_batch
 
 log = logging.getLogger(__name__)
 
-_FLOORS = (0.25, 0.1, 0.03, 0.01, 0.003, 0.001)  # the first is a single entity's
+_FLOORS = (0.25, 0.1, 0.03, 0.01, 0.003, 0.001, 1e-4, 1e-5, 1e-6)  # the first is a single entity's
 _JUDGED_LEVEL, _AS_GOOD = 80, 0.002
 _MAX_SCORES_FOR_FLOOR = 2**21
 _MAX_SCORES = 2**25

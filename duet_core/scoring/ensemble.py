@@ -23,19 +23,34 @@ class Ensemble:
         """The longest lookback among the members."""
         return max(member.lookback for member in self.members)
 
-    @property
-    def member_weight(self) -> float:
-        """Each member's share of the forecast."""
-        return (1 - self.naive_weight) / len(self.members)
-
     def forecast(
-        self, history: Floats, horizon: int, *, known: Floats | None = None, **_: object
+        self,
+        history: Floats,
+        horizon: int,
+        *,
+        known: Floats | None = None,
+        quantiles: Sequence[float] = (),
+        **_: object,
     ) -> Forecast:
         """Return the weighted mean. Each member gets as many of the latest rows as it reads."""
-        total = self.naive_weight * Naive(1).forecast(history, horizon).point.astype(np.float32)
+        parts = []
         for member in self.members:
             unread = self.lookback - member.lookback
-            own_known = None if known is None else known[:, unread:]
-            own = member.forecast(history[:, unread:], horizon, known=own_known)
-            total += self.member_weight * own.point.astype(np.float32)
-        return Forecast(total)
+            own = None if known is None else known[:, unread:]
+            parts.append(
+                member.forecast(history[:, unread:], horizon, known=own, quantiles=quantiles)
+            )
+        return mean_forecast(parts, Naive(1).forecast(history, horizon).point, self.naive_weight)
+
+
+def mean_forecast(parts: Sequence[Forecast], last_value: Floats, naive_weight: float) -> Forecast:
+    """Average forecasts, and move the result with all its quantiles towards the last value."""
+    mean = Forecast.combine(parts, lambda arrays: np.asarray(sum(arrays) / len(arrays)))
+    if not naive_weight:
+        return mean
+    move = naive_weight * (last_value - mean.point)
+    return Forecast(
+        mean.point + move,
+        {share: one + move for share, one in mean.quantiles.items()},
+        {share: one + move.cumsum(1) for share, one in mean.sums.items()},
+    )

@@ -29,6 +29,11 @@ METRICS: dict[str, Callable[[Floats, Floats], Floats]] = {
 }
 
 
+def pinball(error: Floats, share: float) -> Floats:
+    """Return the loss of a quantile with this probability, from its error above the outcome."""
+    return np.asarray(error * ((error > 0) - share))
+
+
 def interval_score(width: Floats, outside: Floats, level: float) -> Floats:
     """Return Winkler's score: the width, plus a penalty for how far the outcome lies outside."""
     return np.asarray(width + outside * 200 / (100 - level))
@@ -43,7 +48,7 @@ class Tally:
         self._by_window: dict[str, list[Floats]] = defaultdict(list)
         self._keeps_windows = by_window
 
-    def add(self, entity: Integers, counted: Booleans, **quantities: Floats) -> None:
+    def add(self, entity: Integers, counted: Booleans, **quantities: Floats | Booleans) -> None:
         """Add the `counted` cells of each quantity. Their number is tallied as "count"."""
         everything = counted.all()
         for name, values in {**quantities, "count": counted}.items():

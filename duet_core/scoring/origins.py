@@ -39,7 +39,10 @@ class CompareRequest:
 def shared_origins(old: Task, new: Task, request: CompareRequest) -> tuple[Selection, Selection]:
     """Return each model's windows, at the same times and entities and on OLD's channels."""
     source = rereadable(request.data)
-    first, second = (read_table(source(), request.table, one.schema) for one in (old, new))
+    first, second = (
+        read_table(source(), request.table, one.schema).for_lookback(one.lookback)
+        for one in (old, new)
+    )
     if (first.axis.frequency, first.ids is None) != (second.axis.frequency, second.ids is None):
         raise DataError("the two models read this table at different steps, or only one as a panel")
     channels = first.reported(request.target)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.forecast import Forecast
 from duet_core.data.tensors import Tensors, as_tensors
 from duet_core.data.windows import Windows
@@ -26,12 +26,14 @@ class Predictor(Protocol):
         *,
         known: Floats | None = None,
         observed: Booleans | None = None,
+        real_rows: Integers | None = None,
         quantiles: Sequence[float] = (),
     ) -> Forecast:
         """Forecast `horizon` steps from `history`, `[batch, lookback, channels]`, in raw units.
 
         `known` holds any covariates, `[batch, lookback + horizon, features]`. `observed` is False
-        where a gap in the history was filled in. `quantiles` lists the probabilities to give.
+        where the history was filled in or padded, and `real_rows` counts the rows that follow any
+        padding. `quantiles` lists the probabilities to give.
         """
 
 
@@ -59,6 +61,7 @@ def forecast_batch(
         own.horizon,
         known=own.covariates(),
         observed=own.history_observed(),
+        real_rows=None if own.padding is None else own.real_rows(),
         quantiles=quantiles,
     )
 
@@ -69,4 +72,6 @@ def forecast_windows(
     """Forecast any number of windows a batch at a time, and keep the results in float32."""
     batches = windows.with_lookback(predictor.lookback).batches()
     parts = (forecast_batch(predictor, batch, quantiles) for batch in batches)
-    return Forecast.join([part.apply(lambda one: one.astype(np.float32)) for part in parts])
+    return Forecast.combine(
+        [part.apply(lambda one: one.astype(np.float32)) for part in parts], np.concatenate
+    )

@@ -1,5 +1,6 @@
 """The one scorer. It serves evaluation, comparison, training, tuning and the export gates."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -12,7 +13,7 @@ from duet_core.data.forecast import Forecast, interval_quantiles
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.reports import Report
-from duet_core.scoring.metrics import METRICS, Breakdown, Tally, interval_score, ratio
+from duet_core.scoring.metrics import METRICS, Breakdown, Tally, interval_score, pinball, ratio
 from duet_core.scoring.predictor import Predictor, forecast_batch
 
 Figure = float | None  # None where nothing was counted
@@ -41,6 +42,28 @@ class Coverage(Report, Generic[Figures], frozen=True):
     width: Figures
     raw_width: Figures
     score: Figures  # Winkler's, in scaled units
+    below: Figures  # the percentage of outcomes under the lower bound
+    above: Figures
+
+
+class QuantileScores(Report, frozen=True):
+    """A quantile's scaled pinball loss, and the percentage of outcomes at or under it."""
+
+    pinball: Figure
+    under: Figure
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The intervals and quantiles to score. With no `quantiles`, those are the forecast's own."""
+
+    levels: Sequence[float] = ()
+    quantiles: Sequence[float] = ()
+
+    @property
+    def all_quantiles(self) -> list[float]:
+        """The quantiles that a predictor must give for both."""
+        return sorted({*self.quantiles, *interval_quantiles(self.levels)})
 
 
 @dataclass(frozen=True)
@@ -53,6 +76,7 @@ class Scorer:
     metrics: Sequence[str] = ("mse", "mae", "error", "size")
     naive_errors: Floats | None = None  # MASE's scale, [entities, every channel]
     by_window: bool = False  # whether each window's sums are kept too
+    sizes: Floats | None = None  # [entities, every channel]: units in place of `std`, for a panel
 
     @classmethod
     def for_validation(
@@ -66,21 +90,21 @@ class Scorer:
     def score(
         self,
         predictors: Mapping[str, Predictor | Forecast],
-        levels: Mapping[str, Sequence[float]] | None = None,
+        asked: Mapping[str, Asked] | None = None,
         each_batch: Callable[[Windows, Mapping[str, Forecast]], None] | None = None,
     ) -> dict[str, "Errors"]:
-        """Score each predictor, and its intervals at the `levels` under its name.
+        """Score each predictor, and the intervals and quantiles that are `asked` of it by name.
 
         A forecast of all the windows may stand in for the predictor that made it.
         """
-        wanted = {name: (levels or {}).get(name, ()) for name in predictors}
+        wanted = {name: (asked or {}).get(name, Asked()) for name in predictors}
         errors = {name: Errors(self, wanted[name]) for name in predictors}
         for span in self.windows.spans():
             batch = self.windows[span]
             forecasts = {
                 name: one.apply(itemgetter(span))
                 if isinstance(one, Forecast)
-                else forecast_batch(one, batch, interval_quantiles(wanted[name]))
+                else forecast_batch(one, batch, wanted[name].all_quantiles)
                 for name, one in predictors.items()
             }
             entity, outcomes = batch.entities(), batch.outcomes()
@@ -90,30 +114,35 @@ class Scorer:
                 each_batch(batch, forecasts)
         return errors
 
-    def errors(self, predictor: Predictor | Forecast, levels: Sequence[float] = ()) -> "Errors":
+    def errors(self, predictor: Predictor | Forecast, asked: Asked | None = None) -> "Errors":
         """Score one predictor."""
-        return self.score({"": predictor}, {"": levels})[""]
+        return self.score({"": predictor}, {"": asked or Asked()})[""]
 
 
 class Errors:
     """The running sums of one predictor's errors, and the figures that follow from them."""
 
-    def __init__(self, scorer: Scorer, levels: Sequence[float]) -> None:
+    def __init__(self, scorer: Scorer, asked: Asked) -> None:
         self._scorer, self._std = scorer, scorer.std[scorer.channels]
         windows = scorer.windows
         entities = 1 if windows.entity is None else int(windows.entity[-1]) + 1
         sizes = windows.horizon, entities, len(self._std)
         self.tally = Tally(*sizes, scorer.by_window)
         self._over_naive = Tally(*sizes)
-        self._intervals = {level: Tally(*sizes) for level in levels}
+        self._intervals = {level: Tally(*sizes) for level in asked.levels}
+        self._asked = asked
+        self.pinball = Tally(*sizes, scorer.by_window)  # the mean over the quantiles
+        self._quantiles: dict[float, Tally] = defaultdict(lambda: Tally(*sizes))
+        self._sums: dict[float, Tally] = defaultdict(lambda: Tally(*sizes))
 
     def add(self, entity: Integers, forecast: Forecast, outcomes: Floats) -> None:
         """Add a batch. NaN marks an outcome that is not known."""
         scorer = self._scorer
         forecast = forecast.apply(lambda one: one[..., scorer.channels])
         outcomes = outcomes[..., scorer.channels]
-        known, error = ~np.isnan(outcomes), (forecast.point - outcomes) / self._std
-        scaled = outcomes / self._std
+        unit = self._std if scorer.sizes is None else scorer.sizes[entity][:, None, scorer.channels]
+        known, error = ~np.isnan(outcomes), (forecast.point - outcomes) / unit
+        scaled = outcomes / unit
         self.tally.add(entity, known, **{m: METRICS[m](error, scaled) for m in scorer.metrics})
         if scorer.naive_errors is not None:
             scale = scorer.naive_errors[entity][:, None, scorer.channels] / self._std
@@ -123,7 +152,31 @@ class Errors:
             width = (upper - lower) / self._std
             outside = np.maximum(np.maximum(lower - outcomes, outcomes - upper), 0) / self._std
             score = interval_score(width, outside, level)
-            tally.add(entity, known & ~np.isnan(width), held=outside == 0, width=width, score=score)
+            tally.add(
+                entity,
+                known & ~np.isnan(width),
+                held=outside == 0,
+                width=width,
+                score=score,
+                below=outcomes < lower,
+                above=outcomes > upper,
+            )
+        self._add_quantiles(entity, forecast, outcomes, unit)
+
+    def _add_quantiles(
+        self, entity: Integers, forecast: Forecast, outcomes: Floats, unit: Floats
+    ) -> None:
+        def add(tally: Tally, share: float, quantile: Floats, actual: Floats) -> Floats:
+            loss = pinball((quantile - actual) / unit, share)
+            tally.add(entity, ~np.isnan(loss), pinball=loss, under=actual <= quantile)
+            return loss
+
+        shares = self._asked.quantiles or ([] if self._intervals else list(forecast.quantiles))
+        if losses := [add(self._quantiles[q], q, forecast.quantiles[q], outcomes) for q in shares]:
+            mean = np.mean(losses, 0)
+            self.pinball.add(entity, ~np.isnan(mean), pinball=mean)
+        for share, totals in forecast.sums.items():
+            add(self._sums[share], share, totals, outcomes.cumsum(1))
 
     @property
     def count(self) -> int:
@@ -135,6 +188,27 @@ class Errors:
         if not self.count:
             raise DataError("every value to be forecast is a filled gap")
         return float(self.tally.mean(metric))
+
+    def objective(self, metric: str) -> float:
+        """Return what training minimises: the loss, plus twice any quantiles' pinball loss."""
+        return self.loss(metric) + 2 * (self.mean_pinball() or 0.0)
+
+    def mean_pinball(self, by: Breakdown | None = None) -> Any:
+        """Return the scaled pinball loss over all the quantiles, or None if there are none."""
+        return _plain(self.pinball.mean("pinball", by))
+
+    def quantile_scores(self, of_sums: bool = False) -> dict[str, QuantileScores]:
+        """Return each quantile's figures. Those of sums are for the whole horizon's total."""
+
+        def mean(tally: Tally, name: str) -> Floats:
+            return tally.mean(name, "step")[-1] if of_sums else tally.mean(name)
+
+        return {
+            f"{share:g}": QuantileScores(
+                _plain(mean(one, "pinball")), _plain(100 * mean(one, "under"))
+            )
+            for share, one in (self._sums if of_sums else self._quantiles).items()
+        }
 
     def scores(self, by: Breakdown | None = None) -> Scores[Any]:
         """Return the point forecast's figures, overall or as a list for each group."""
@@ -158,6 +232,8 @@ class Errors:
                 width=_plain(tally.mean("width", by)),
                 raw_width=_plain(tally.mean("width", by, self._std)),
                 score=_plain(tally.mean("score", by)),
+                below=_plain(100 * tally.mean("below", by)),
+                above=_plain(100 * tally.mean("above", by)),
             )
             for level, tally in self._intervals.items()
         }

@@ -76,7 +76,7 @@ def select_windows(
     """Read a table as the model reads it, and cut the windows that `scope` asks for."""
     schema, lookback, horizon, part = task.schema, task.lookback, task.horizon, scope.part
     split = schema.split.changed(scope.split, scope.rows)
-    table = read_table(data, options, schema)
+    table = read_table(data, options, schema).for_lookback(lookback)
     table.check_rows(scope.rows)
     channels = table.reported(scope.target)
     if scope.from_time is not None:

@@ -13,7 +13,7 @@ from duet_core.tables.output_times import times_as_given
 from duet_core.tables.reader import read_table
 from duet_core.tables.sample import known_sample, sample_table
 from duet_core.tables.time_filters import at_or_before, rows_from
-from duet_core.tables.windowing import latest_windows, windows_in, windows_over
+from duet_core.tables.windowing import latest_windows, pad_short_entities, windows_in, windows_over
 
 __all__ = [
     "Source",
@@ -27,6 +27,7 @@ __all__ = [
     "known_sample",
     "latest_windows",
     "local_clock",
+    "pad_short_entities",
     "read_table",
     "rereadable",
     "rows_from",

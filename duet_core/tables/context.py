@@ -39,6 +39,7 @@ class ReadContext:
             timezone=given.timezone or schema.timezone or self.remembered.timezone,
             missing=tuple(dict.fromkeys(given.missing_texts + self.remembered.missing)),
             resample=given.resample or self.remembered.resample,
+            pad=given.pad or self.remembered.pad,
         )
 
     @property
@@ -65,6 +66,7 @@ class ReadContext:
             sheet=given.sheet or earlier.sheet,
             resample=self.options.resample,
             timezone=given.timezone or earlier.timezone,
+            pad=self.options.pad,
             **self.found,
         )
         return None if reading == SavedReadOptions() else reading

@@ -49,7 +49,20 @@ def windows_over(
 
 
 def _windows(table: Table, starts: Integers, lookback: int, horizon: int) -> Windows:
-    return Windows(table.values, starts, lookback, horizon, table.observed, RowPlaces(table))
+    windows = Windows(table.values, starts, lookback, horizon, table.observed, RowPlaces(table))
+    return replace(windows, padding=table.is_padding, season=table.axis.season or 1)
+
+
+def pad_short_entities(table: Table, lookback: int) -> Table:
+    """With --pad, extend each entity that is shorter than the lookback, and name it."""
+    missing = lookback - np.diff(table.offsets)
+    if not (table.options.pad and (missing > 0).any()):
+        return table
+    log.warning(
+        "the history%s has fewer than %d rows, so it is padded, and its intervals are wider",
+        *(table.in_entities(np.flatnonzero(missing > 0)), lookback),
+    )
+    return table.padded(missing)
 
 
 def latest_windows(table: Table, lookback: int) -> Windows:
@@ -69,6 +82,7 @@ def latest_windows(table: Table, lookback: int) -> Windows:
 
     if invalid.all() or (invalid.any() and not table.options.skip_invalid):
         hint = "" if invalid.all() else ". To forecast the other entities, pass --skip-invalid"
+        hint += ". --pad forecasts from fewer rows" if short[invalid.argmax()] else ""
         raise DataError(reason(int(invalid.argmax())) + hint)
     for entity in np.flatnonzero(invalid):
         log.warning("skipped: %s", reason(int(entity)))
@@ -81,7 +95,7 @@ def _note_filled_histories(table: Table, windows: Windows) -> None:
     observed = windows.history_observed()
     if observed is None:
         return
-    invented = (~observed).sum(1)
+    invented = windows.real_rows()[:, None] - observed.sum(1)
     if invented.max() > windows.lookback / 4:
         window, channel = np.unravel_index(invented.argmax(), invented.shape)
         log.warning(

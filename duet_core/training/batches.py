@@ -1,18 +1,29 @@
 """Batches of scaled windows, gathered where the model runs."""
 
 import logging
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from duet_core.data.arrays import Integers
-from duet_core.data.tensors import HISTORY, KNOWN
+from duet_core.data.arrays import Floats, Integers
+from duet_core.data.tensors import HISTORY, KNOWN, as_tensors
 from duet_core.data.windows import Windows
+from duet_core.training.augmentation import Augmenter
+from duet_core.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
 _SHARE_OF_FREE_MEMORY = 0.25
+
+
+class Batch(NamedTuple):
+    """What one step learns from."""
+
+    inputs: dict[str, Tensor]
+    outcomes: Tensor  # NaN at filled cells
+    sizes: Tensor  # the spread of each window's entity, [batch, 1, channels]
 
 
 class Batches:
@@ -30,24 +41,61 @@ class Batches:
         if windows.known is not None:
             self._known = torch.from_numpy(windows.known).to(self.home)
         self._starts = torch.from_numpy(windows.starts).to(self.home)
+        self._entities = torch.from_numpy(windows.entities()).to(self.home)
+        self._sizes = torch.from_numpy(windows.entity_sizes()[:, None]).float().to(self.home)
 
     def split(self, order: Integers, size: int) -> tuple[Tensor, ...]:
         """These window numbers, as the arguments of `gather`."""
         return torch.split(torch.from_numpy(np.asarray(order)).to(self.home), size)
 
-    def gather(self, which: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """The model's inputs, and the outcomes with NaN at filled cells."""
+    def gather(self, which: Tensor) -> Batch:
+        """Return the windows with these numbers."""
         lookback, horizon = self.windows.lookback, self.windows.horizon
         starts = self._starts.index_select(0, which)
         inputs = {HISTORY: self._stretches(self._values, starts, lookback)}
         if self._known is not None:
             rows = self._known.unfold(0, lookback + horizon, 1).mT
             inputs[KNOWN] = rows[starts].contiguous().to(self._device)
-        return inputs, self._stretches(self._outcomes, starts + lookback, horizon)
+        sizes = self._sizes[self._entities.index_select(0, which)].to(self._device)
+        return Batch(inputs, self._stretches(self._outcomes, starts + lookback, horizon), sizes)
 
     def _stretches(self, rows: Tensor, starts: Tensor, length: int) -> Tensor:
         """`[batch, length, columns]`, laid out with time last, as the model works on it."""
         return rows.unfold(0, length, 1)[starts].contiguous().to(self._device).mT
+
+
+class AugmentedBatches(Batches):
+    """Batches that are varied or padded on the host, and then copied to the device."""
+
+    def __init__(self, windows: Windows, device: torch.device, augmenter: Augmenter) -> None:
+        self.windows, self._device, self.home = windows, device, torch.device("cpu")
+        self._augmenter = augmenter
+
+    def gather(self, which: Tensor) -> Batch:
+        """Return variations of the windows with these numbers."""
+        # Seeded by PyTorch, which each epoch seeds, so that a resumed run draws the same.
+        random = np.random.default_rng(int(torch.randint(2**62, ())))
+        sample = self._augmenter.sample(which.numpy(), random)
+
+        def tensor(array: Floats) -> Tensor:
+            return torch.from_numpy(np.ascontiguousarray(array, np.float32)).to(self._device)
+
+        inputs = {name: tensor(one) for name, one in as_tensors(*sample[:2]).items()}
+        return Batch(inputs, tensor(sample.outcomes), tensor(sample.sizes))
+
+
+def augmenter_for(checkpoint: Checkpoint, windows: Windows) -> Augmenter | None:
+    """Return what varies these windows for a model, if its settings or their padding ask."""
+    training, reading = checkpoint.training, checkpoint.schema.reading
+    if not training.augment and windows.padding is None:
+        return None
+    return Augmenter(windows, training.augment, bool(reading and reading.pad), training.seed)
+
+
+def batches_for(checkpoint: Checkpoint, windows: Windows, device: torch.device) -> Batches:
+    """Return the batches that a model trains on, from its scaled windows."""
+    augmenter = augmenter_for(checkpoint, windows)
+    return AugmentedBatches(windows, device, augmenter) if augmenter else Batches(windows, device)
 
 
 def _fits(windows: Windows, device: torch.device, more_bytes: int) -> bool:

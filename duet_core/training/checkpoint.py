@@ -20,6 +20,7 @@ from duet_core.config import ModelConfig, TrainConfig, with_threshold
 from duet_core.data.features import cardinalities
 from duet_core.data.intervals import Intervals
 from duet_core.data.provenance import Provenance
+from duet_core.data.quantiles import QuantileCalibration
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
@@ -32,7 +33,7 @@ from duet_core.scoring.predictor import Predictor, TensorPredictor
 from duet_core.version import __version__
 
 FORMAT = "duet-export checkpoint"
-FORMAT_VERSIONS = (1, 2)
+FORMAT_VERSIONS = (1, 2, 3)
 _KEPT_WINDOWS = 4096
 _KEPT_ENTITIES = 1024
 _KEPT_VALUES = 2**22
@@ -54,6 +55,7 @@ class _Header(msgspec.Struct, kw_only=True):
     intervals: Intervals | None
     epochs: list[Epoch]
     origin: Provenance | None = None
+    calibration: QuantileCalibration | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +69,7 @@ class Checkpoint:
     schema: Schema
     validation: Windows | None = field(default=None, repr=False)
     intervals: Intervals | None = field(default=None, repr=False)
+    calibration: QuantileCalibration | None = field(default=None, repr=False)
     epochs: list[Epoch] = field(default_factory=list, repr=False)
     resume: dict[str, Any] | None = field(default=None, repr=False)
     origin: Provenance | None = field(default=None, repr=False)
@@ -81,14 +84,20 @@ class Checkpoint:
         model.mask.floor = self.distance_floor
         return model.eval()
 
-    def predictor(self, device: torch.device | str = "cpu", clip: bool = True) -> Predictor:
-        """Return a fresh copy of the model on `device`, as a predictor of raw arrays.
+    def raw_module(self, module: Duet | None = None) -> RawDuet:
+        """Return the model between raw units. `module` is its model in another form or place."""
+        return RawDuet(module or self.module(), self.scaler, self.calibration)
 
-        Without `clip` it ignores `non_negative`, as a teacher must: its student is clipped too.
-        """
-        config = replace_fields(self.config, non_negative=clip and self.config.non_negative)
-        model = RawDuet(replace(self, config=config).module().to(device), self.scaler)
+    def predictor(self, device: torch.device | str = "cpu") -> Predictor:
+        """Return a fresh copy of the model on `device`, as a predictor of raw arrays."""
+        model = self.raw_module(self.module().to(device))
         return TensorPredictor(self.config.lookback, model.forecast)
+
+    def as_learned(self) -> "Checkpoint":
+        """Return the model without its clip and its calibration, as a student must learn it."""
+        return replace(
+            self, config=replace_fields(self.config, non_negative=False), calibration=None
+        )
 
     @property
     def kept_epoch(self) -> int:
@@ -120,10 +129,12 @@ class Checkpoint:
             intervals=self.intervals,
             epochs=self.epochs,
             origin=self.origin,
+            calibration=self.calibration,
         )
+        needs_2 = self.config.needs_format_2 or self.schema.needs_format_2
         content = {
             "format": FORMAT,
-            "format_version": 2 if self.config.needs_format_2 or self.schema.needs_format_2 else 1,
+            "format_version": 3 if self.config.has_new_arithmetic else 2 if needs_2 else 1,
             "written_by": __version__,
             "header": msgspec.json.encode(header).decode(),
             "weights": self.weights,
@@ -167,6 +178,8 @@ class Checkpoint:
             raise ValueError("its scaler, names and sizes disagree on the number of channels")
         if cardinalities(header.schema.known) != config.known_levels:
             raise ValueError("its known values and its sizes disagree")
+        if header.calibration is not None and not header.calibration.fits(config):
+            raise ValueError("its calibration and its sizes disagree")
         return cls(
             config=config,
             training=header.training,
@@ -177,6 +190,7 @@ class Checkpoint:
             intervals=header.intervals,
             epochs=header.epochs,
             origin=header.origin,
+            calibration=header.calibration,
             resume=content["resume"],
             began_with=content.get("began_with"),
         )
@@ -271,7 +285,7 @@ def keep_for_parity(windows: Windows) -> Windows:
     budget = _KEPT_VALUES // (
         windows.values.shape[1] + (0 if windows.known is None else windows.known.shape[1])
     )
-    length = windows.lookback + windows.horizon
+    length, windows = windows.lookback + windows.horizon, replace(windows, padding=None)
     if windows.entity is not None:
         return _across_entities(windows, budget).interleaved().compact()
     latest = windows[-_KEPT_WINDOWS:]

@@ -105,13 +105,19 @@ def fit_scaler(table: Table, split: Split) -> Scaler:
     return scaler
 
 
+def with_early_rows(table: Table, lookback: int) -> Table:
+    """Pad a short table so that training also has windows with only half of their history."""
+    return table if table.padding is not None else table.padded(lookback // 2)
+
+
 def training_windows(
-    table: Table, lookback: int, horizon: int, split: Split
+    table: Table, lookback: int, horizon: int, split: Split, early: bool = False
 ) -> tuple[Windows, Windows]:
     """Return the training and validation windows, or say how many rows they would need."""
-    train = windows_in(table, lookback, horizon, split, "train")
+    longer = with_early_rows(table, lookback) if early else table
+    train = windows_in(longer, lookback, horizon, split, "train")
     validation = windows_in(table, lookback, horizon, split, "validation")
-    if len(train) and len(validation):
+    if len(validation) and len(train) and (not early or train.real_rows().max() == lookback):
         return train, validation
 
     whole = Split(split.shares)
@@ -124,7 +130,8 @@ def training_windows(
     if fits(steps, lookback, horizon):
         raise DataError(
             f"no entity has {lookback + horizon:,} consecutive rows (lookback + horizon) for the "
-            f"{'validation' if len(train) else 'training'} part. Shorten them, or change --split"
+            f"{'validation' if len(train) else 'training'} part. Shorten them, change "
+            "--split, or pass --pad"
         )
     needed = max(int((lookback + horizon) / split.shares[0]), int(horizon / split.shares[1]) - 200)
     while not fits(needed, lookback, horizon):
@@ -135,7 +142,20 @@ def training_windows(
     advice = ""
     if short_lookback and fits(steps, short_lookback, short_horizon):
         advice = f". With these rows, try --lookback {short_lookback} --horizon {short_horizon}"
+    if other := _split_that_fits(steps, lookback, horizon, split):
+        advice += f". --split {other} would leave a window for training and for validation"
     raise DataError(
         f"lookback {lookback} and horizon {horizon} need at least {needed:,} rows at this split, "
         f"and there are {steps:,}{advice}"
     )
+
+
+def _split_that_fits(steps: int, lookback: int, horizon: int, split: Split) -> str | None:
+    """Return the split nearest to this one that has windows, in whole percentages."""
+    for test in (round(100 * split.shares[2]), 10, 0):
+        for validation in range(max(round(100 * split.shares[1]), 1), 100 - test):
+            shares = ((100 - test - validation) / 100, validation / 100, test / 100)
+            start, stop = Split(shares).bounds(steps, "validation")
+            if start >= lookback + horizon and stop - start >= horizon:
+                return ",".join(f"{share:g}" for share in shares)
+    return None

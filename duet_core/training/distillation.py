@@ -14,27 +14,26 @@ from torch import Tensor
 
 from duet_core.config import RECIPES, as_settings, resolve
 from duet_core.data.arrays import Floats
-from duet_core.data.scaler import Scaler
 from duet_core.data.windows import Windows
-from duet_core.model.duet import Duet
+from duet_core.model.duet import Output
 from duet_core.scoring.predictor import Predictor, forecast_windows
-from duet_core.training.batches import Batches
+from duet_core.training.augmentation import Augmenter
+from duet_core.training.batches import Batch, Batches, augmenter_for
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import scaled, training_on
-from duet_core.training.trainer import Trainer
+from duet_core.training.initial import seeded_weights
+from duet_core.training.trainer import TASK_LOSSES, Trainer
 
 log = logging.getLogger(__name__)
 
 _FOR_TARGETS = 0.35  # of the time; the rest trains the student
 _ENOUGH_WINDOWS = 18_000  # with fewer, a student matches its teachers on those windows alone
 _MOST_WINDOWS, _MOST_VALUES = 50_000, 2**26
-# On hold-outs, a student with one expert matched its teachers as well as one with four.
-NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
-_WARMING = 0.15  # of the one cycle of the learning rate
 _SETTINGS = {"dropout": 0.0, "head_dropout": 0.0, "learning_rate": 0.002, "batch_size": 64}
 _SETTINGS |= {"epochs": 8, "warmup_epochs": 0.0, "average_epochs": 0.0, "balance_weight": 0.0}
+_KEPT = ("loss", "scale", "window_loss", "augment")
 _DECISIONS = ("router.", "mask.")  # step functions, through which no error would teach
-_COPIED = (*_DECISIONS, "known.")
+_COPIED = (*_DECISIONS, "known.", "units.")
 
 
 def distill(
@@ -52,7 +51,7 @@ def distill(
     """
     seconds = _FOR_TARGETS * max(deadline - time.monotonic(), 0)
     with training_on(device):
-        targets = _teacher_targets(teacher, windows, students[0].scaler, seconds)
+        targets = _teacher_targets(teacher, windows, students[0], seconds)
     for student in students:
         with training_on(device):
             weights = _train_student(student, targets, device, progress, deadline)
@@ -68,19 +67,48 @@ class _Targets:
 
 
 def _teacher_targets(
-    teacher: Predictor, windows: Windows, scaler: Scaler, seconds: float
+    teacher: Predictor, windows: Windows, student: Checkpoint, seconds: float
 ) -> _Targets:
     """Label as many windows as memory and about `seconds` allow."""
-    own = replace(windows, observed=None, places=None, entity=None).compact()
-    own = _with_variations(own, scaler.mean)
-    most = min(_MOST_WINDOWS, _MOST_VALUES // (own.horizon * len(scaler.std)))
+    config, scaler = student.config, student.scaler
+    most = min(
+        _MOST_WINDOWS, _MOST_VALUES // (config.horizon * config.channels * (1 + config.gap_rows))
+    )
+    own = replace(windows, observed=None, places=None).compact()
+    if augmenter := augmenter_for(student, own):
+        own = _sampled(own, augmenter, most)
+    elif not student.training.window_loss:  # a panel's entities differ too much in size to mix so
+        own = _with_variations(replace(own, entity=None), scaler.mean)
     if seconds < math.inf:
         trial, start = own.drawn(max(own.batch_size // 2, 1)), time.monotonic()
         forecast_windows(teacher, trial)
         most = min(most, int(len(trial) * seconds / (time.monotonic() - start)))
     own = own.drawn(max(most, 1))
-    forecast = scaler.scale(forecast_windows(teacher, own).point).astype(np.float32)
+    forecast = scaler.scale(forecast_windows(teacher, own, config.quantiles).stacked()).astype(
+        np.float32
+    )
     return _Targets(scaled(own, scaler), torch.from_numpy(forecast))
+
+
+def _sampled(windows: Windows, augmenter: Augmenter, most: int) -> Windows:
+    """Draw windows as training does, and lay them end to end, each as an entity of its own."""
+    length, random = windows.lookback + windows.horizon, np.random.default_rng(0)
+    columns = windows.values.shape[1] + (0 if windows.known is None else windows.known.shape[1])
+    count = max(min(most, _MOST_VALUES // (4 * length * columns)), 1)
+    numbers = np.resize(random.permutation(len(windows)), count)
+    samples = [augmenter.sample(one, random) for one in np.array_split(numbers, count // 1024 + 1)]
+    rows = np.concatenate(
+        [np.hstack([one.history, one.outcomes]) for one in samples], dtype=np.float32
+    )
+    known = [one.known for one in samples if one.known is not None]
+    return Windows(
+        values=rows.reshape(count * length, -1),
+        starts=length * np.arange(count),
+        lookback=windows.lookback,
+        horizon=windows.horizon,
+        known=np.concatenate(known).reshape(count * length, -1) if known else None,
+        entity=np.arange(count).repeat(length),
+    )
 
 
 def _with_variations(windows: Windows, mean: Floats) -> Windows:
@@ -102,13 +130,11 @@ def _with_variations(windows: Windows, mean: Floats) -> Windows:
 
 def init_student(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
     """Return an untrained student with these settings and whatever weights of the teacher fit."""
-    kept = {"loss": teacher.training.loss, "scale": teacher.training.scale}
+    kept = {name: getattr(teacher.training, name) for name in _KEPT}
     config, training = resolve(
         RECIPES["default"] | as_settings(teacher.config) | kept | _SETTINGS | settings
     )
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(training.seed)
-        weights = Duet(config).state_dict()
+    weights = seeded_weights(config, training.seed)
     fitting = {
         name: weight
         for name, weight in teacher.weights.items()
@@ -122,6 +148,7 @@ def init_student(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
         training=training,
         weights=weights | fitting,
         intervals=None,
+        calibration=None,
         epochs=[],
         resume=None,
         began_with=None,
@@ -135,26 +162,22 @@ class _TargetBatches(Batches):
         super().__init__(targets.windows.with_lookback(lookback), device, targets.forecast.nbytes)
         self._forecast = targets.forecast.to(self.home)
 
-    def gather(self, which: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        inputs, outcomes = super().gather(which)
-        return inputs, self._forecast.index_select(0, which).to(outcomes.device)
+    def gather(self, which: Tensor) -> Batch:
+        batch = super().gather(which)
+        targets = self._forecast.index_select(0, which)
+        return batch._replace(outcomes=targets.to(batch.outcomes.device))
 
 
 class _StudentTrainer(Trainer):
-    """Learns the very function that it will be run as, over one cycle of the learning rate."""
+    """Learns the very function that it will be run as, by the squared error of every output."""
 
     stochastic = False
-    began = 0.0
 
-    def rate(self, finished: int, step: int) -> float:
-        by_steps = step / (self.config.epochs * self.steps_per_epoch + 1)
-        by_time = (time.monotonic() - self.began) / max(self.deadline - self.began, 1e-9)
-        # The first steps are slow, so the clock counts only once it is clearly ahead.
-        done = min(max(by_steps, 1.1 * by_time - 0.1), 1)
-        if done < _WARMING:
-            return self.config.learning_rate * done / _WARMING
-        cooled = (done - _WARMING) / (1 - _WARMING)
-        return self.config.learning_rate * (1 + math.cos(math.pi * cooled)) / 2
+    def _loss(self, output: Output, outcomes: Tensor, unit: Tensor | None) -> Tensor:
+        stacked = output.forecast
+        if output.quantiles is not None:
+            stacked = torch.cat([stacked, output.quantiles.flatten(1, 2)], 1)
+        return self._mean(TASK_LOSSES["mse"], stacked.float(), outcomes, unit)
 
 
 def _train_student(
@@ -165,9 +188,8 @@ def _train_student(
         weight.requires_grad_(not name.startswith(_DECISIONS))
     batches = _TargetBatches(targets, student.config.lookback, device)
     trainer = _StudentTrainer(
-        model, replace_fields(student.training, loss="mse"), batches, deadline
+        model, replace_fields(student.training, schedule="cosine"), batches, deadline
     )
-    trainer.began = time.monotonic()
     for loss in trainer.epochs(title="distillation epoch" if progress else None):
         log.debug("distillation loss %.4f", loss)
     return trainer.weights()

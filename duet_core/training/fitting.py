@@ -15,8 +15,9 @@ from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import PathLike
 from duet_core.model.devices import without_tf32
-from duet_core.scoring.calibration import calibrate
-from duet_core.training.batches import Batches
+from duet_core.scoring.calibration import calibrate, note_missing_levels
+from duet_core.scoring.quantile_calibration import calibrate_quantiles, note_learned_quantiles
+from duet_core.training.batches import batches_for
 from duet_core.training.checkpoint import Checkpoint, Epoch
 from duet_core.training.setup import RunSetup
 from duet_core.training.trainer import Trainer
@@ -42,10 +43,23 @@ def scaled(windows: Windows, scaler: Scaler) -> Windows:
 
 
 def with_intervals(checkpoint: Checkpoint, validation: Windows, device: torch.device) -> Checkpoint:
-    """Return the checkpoint with intervals that are calibrated on these windows."""
+    """Return the checkpoint with its intervals or quantiles calibrated on these windows."""
     with without_tf32():
-        intervals = calibrate(checkpoint.predictor(device), validation, checkpoint.scaler)
-    return replace(checkpoint, intervals=intervals)
+        if not checkpoint.config.quantiles:
+            intervals = calibrate(checkpoint.predictor(device), validation, checkpoint.scaler)
+            return replace(checkpoint, intervals=intervals)
+        learned = checkpoint.as_learned().predictor(device)
+        calibration = calibrate_quantiles(learned, validation, checkpoint.config)
+    return replace(checkpoint, calibration=calibration)
+
+
+def note_uncalibrated(checkpoint: Checkpoint) -> None:
+    """Say which intervals or quantiles validation was too short to calibrate."""
+    config = checkpoint.config
+    if checkpoint.intervals is not None:
+        note_missing_levels(checkpoint.intervals, checkpoint.schema.channels, config.horizon)
+    if checkpoint.calibration is not None:
+        note_learned_quantiles(checkpoint.calibration, config)
 
 
 def fit(
@@ -59,7 +73,9 @@ def fit(
     best, config = start.checkpoint, start.checkpoint.training
     parts = [scaled(windows, best.scaler) for windows in (start.training, start.validation)]
     training, validation = parts
-    trainer = Trainer(best.module().to(device), config, Batches(training, device), deadline)
+    trainer = Trainer(
+        best.module().to(device), config, batches_for(best, training, device), deadline
+    )
     fingerprint = _fingerprint(parts)
     began_with = {"data": fingerprint, "weights": None} | (best.began_with or {})
     best = replace(best, began_with=began_with)

@@ -5,34 +5,40 @@ import logging
 import numpy as np
 
 from duet_core.errors import DataError
+from duet_core.training.defaults import is_short, training_rows
 from duet_core.training.setup import Dataset
 
 log = logging.getLogger(__name__)
 
 _LONGEST, _LONGEST_WEEK = 512, 1024
 _LOOKBACK_SHARES = (0.19, 0.37, 0.67, 1.0)  # of the longest lookback
+_SHARES_OF_SHORT, _MOST_OF_SHORT = (0.5, 0.75, 1.0), 0.6
 
 
 def suited_lookbacks(dataset: Dataset, horizon: int) -> list[int]:
     """Return up to four lookbacks, in whole seasons, that leave most training rows as windows."""
     table = dataset.table
-    in_training = np.bincount(table.entity_of_row, table.rows_in(dataset.schema.split, "train"))
-    rows = int(np.median(in_training[in_training > 0])) if in_training.any() else 0
+    rows, short = training_rows(table, dataset.schema), is_short(table, dataset.schema)
     season = table.axis.season or 1
     week = 7 * season if table.axis.unit == "time" else season
     wanted = max(_LONGEST, week if week <= _LONGEST_WEEK else 0, min(horizon, _LONGEST_WEEK))
     longest = min(wanted, rows // 4)
-    # A lookback past an entity's length would leave it with no forecast.
-    lengths = np.diff(table.offsets)
-    limit = min(rows - horizon, lengths[lengths >= _LOOKBACK_SHARES[0] * longest].min(initial=rows))
-    longest = min(longest, limit)
+    if short:  # its windows are made up for, and it needs several seasons to see a pattern
+        longest = min(wanted, max(longest, min(max(6 * season, 24), int(_MOST_OF_SHORT * rows))))
+    limit = rows - horizon
+    if not table.options.pad:  # a lookback past an entity's length would leave it no forecast
+        lengths = np.diff(table.offsets)
+        limit = min(limit, lengths[lengths >= _LOOKBACK_SHARES[0] * longest].min(initial=rows))
+    longest = min(longest, rows if table.options.pad else limit)
+    limit = max(limit, longest)
 
     def in_seasons(steps: float) -> int:
         unit = week if steps >= week else season if longest >= 0.75 * season else 1
         whole = max(round(steps / unit), 1) * unit
         return int(max(whole if whole <= limit else steps, 2))
 
-    shortest, *longer = sorted({in_seasons(share * longest) for share in _LOOKBACK_SHARES})
+    shares = _SHARES_OF_SHORT if short else _LOOKBACK_SHARES
+    shortest, *longer = sorted({in_seasons(share * longest) for share in shares})
     return [shortest, *(one for one in longer if _has_windows(dataset, one, horizon))]
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace as replace_fields
 from duet_core.files import PathLike
 from duet_core.scoring.leakage import with_seen_times
 from duet_core.scoring.ranges import measure_ranges
-from duet_core.training.batches import Batches
+from duet_core.training.batches import batches_for
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import scaled
 from duet_core.training.setup import Dataset, RunSetup
@@ -51,7 +51,7 @@ def refit(
 ) -> dict[str, torch.Tensor]:
     """Train for so many epochs with nothing held out to stop them, and return the weights."""
     untrained = start.checkpoint
-    batches = Batches(scaled(start.training, untrained.scaler), device)
+    batches = batches_for(untrained, scaled(start.training, untrained.scaler), device)
     config = replace_fields(untrained.training, epochs=epochs)
     trainer = Trainer(untrained.module().to(device), config, batches, deadline)
     for number, loss in enumerate(trainer.epochs(title="refit" if progress else None), 1):

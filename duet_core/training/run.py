@@ -14,20 +14,19 @@ from duet_core.data.splits import Shares, Split
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, claiming, keeping_previous
 from duet_core.model.devices import torch_device
-from duet_core.scoring.calibration import note_missing_levels
 from duet_core.scoring.leakage import note_seen_validation
-from duet_core.table_options import TableOptions
+from duet_core.table_options import TableOptions, checked
 from duet_core.tables import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import fit, training_on, with_intervals
+from duet_core.training.fitting import fit, note_uncalibrated, training_on, with_intervals
+from duet_core.training.initial import fresh_weights, with_known_bounds
 from duet_core.training.lookbacks import suited_lookbacks
 from duet_core.training.refitting import before_refit
 from duet_core.training.setup import (
     DataOptions,
     Dataset,
     RunSetup,
-    fresh_weights,
     inherit,
     note_hazards,
     prepare,
@@ -47,6 +46,7 @@ def train(
     target: Sequence[str] | None = None,
     known: Sequence[str] | None = None,
     calendar: bool = False,
+    pad: bool = False,
     table: TableOptions | None = None,
     device: str = "cpu",
     init: PathLike | None = None,
@@ -62,7 +62,12 @@ def train(
     """
     where = torch_device(device)
     options = DataOptions(
-        split=split, rows=rows, target=target, known=known, calendar=calendar, table=table
+        split=split,
+        rows=rows,
+        target=target,
+        known=known,
+        calendar=calendar,
+        table=checked(table, pad=pad),
     )
     with holding_outputs(output, refit, resume, data, config, init):
         earlier = _earlier_run(output, init, resume, refit)
@@ -75,19 +80,21 @@ def train(
             log.warning("took a lookback of %d rows; --lookback sets another", given["lookback"])
         start = _announced(prepare(dataset, given, recipe), dataset, resumed)
         sizes = start.training.lookback, start.training.horizon
-        all_rows = dataset.all_windows(*sizes) if refit else None  # a gap there fails now
+        all_rows = (
+            dataset.all_windows(*sizes, bool(start.checkpoint.training.augment)) if refit else None
+        )  # a gap there fails now
         with training_on(where):
             best = fit(start, where, output, progress)
         if output is None:
             best = with_intervals(best, start.validation, where)
-        if best.intervals is not None:
-            note_missing_levels(best.intervals, best.schema.channels, best.config.horizon)
+        note_uncalibrated(best)
         if all_rows is None:
             return best
         refitting.keep_before_refit(best, output)
         # From the weights that the first command began with, however often it was resumed.
         first = (best.began_with or {}).get("weights")
-        first = first or fresh_weights(best.config, best.training.seed, start.training)
+        first = first or fresh_weights(best.config, best.training.seed, start.training, best.scaler)
+        first = with_known_bounds(first, all_rows, best.scaler, widen=True)
         again = RunSetup(replace(best, weights=first), all_rows, start.validation)
         with training_on(where):
             weights = refitting.refit(again, best.kept_epoch, where, progress)
@@ -106,7 +113,7 @@ def _announced(start: RunSetup, dataset: Dataset, resumed: Checkpoint | None) ->
     note_hazards(start)
     checkpoint, earlier = start.checkpoint, dataset.earlier
     if resumed:
-        carried = ("intervals", "epochs", "resume", "began_with")
+        carried = ("intervals", "calibration", "epochs", "resume", "began_with")
         checkpoint = replace(checkpoint, **{name: getattr(resumed, name) for name in carried})
     elif earlier:
         note_seen_validation(dataset.table, dataset.schema.split, earlier.schema, "--init's model")

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from duet_core.config import ModelConfig, as_settings, resolve, spelled, suited_to_size
+from duet_core.config import as_settings, resolve, spelled
 from duet_core.data.features import cardinalities, from_columns
 from duet_core.data.names import match_key
 from duet_core.data.scaler import Scaler
@@ -16,7 +15,6 @@ from duet_core.data.schema import Schema
 from duet_core.data.splits import Shares, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, listing
-from duet_core.model.duet import Duet
 from duet_core.scoring.leakage import with_seen_times
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table, read_table, windows_in
@@ -25,8 +23,11 @@ from duet_core.training.dataset import (
     fit_scaler,
     schema_of,
     training_windows,
+    with_early_rows,
     with_known,
 )
+from duet_core.training.defaults import suited_to_size, suited_to_table
+from duet_core.training.initial import fresh_weights, with_known_bounds
 from duet_core.training.outliers import note_far_values
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class Dataset:
     table: Table
     schema: Schema
     earlier: Checkpoint | None = None  # whose weights and scaler are carried on
-    _cut: dict[tuple[int, int], tuple[Windows, Windows]] = field(default_factory=dict)
+    _cut: dict[tuple[int, int, bool], tuple[Windows, Windows]] = field(default_factory=dict)
 
     @classmethod
     def read(
@@ -82,21 +83,25 @@ class Dataset:
         note_far_values(table, split)
         return cls(table, schema, earlier)
 
-    def windows(self, lookback: int, horizon: int) -> tuple[Windows, Windows]:
-        """The training and the validation windows. Cut once, so that notes on gaps come once."""
-        if (lookback, horizon) not in self._cut:
-            split = self.schema.split
-            self._cut[lookback, horizon] = training_windows(self.table, lookback, horizon, split)
-        return self._cut[lookback, horizon]
+    def windows(self, lookback: int, horizon: int, early: bool = False) -> tuple[Windows, Windows]:
+        """Return the training and the validation windows. `early` adds padded training windows."""
+        key = lookback, horizon, early and not self.table.options.pad
+        if key not in self._cut:  # once, so that notes on gaps come once
+            split, table = self.schema.split, self.table.for_lookback(lookback)
+            training, validation = training_windows(table, lookback, horizon, split, early=key[2])
+            self._cut[key] = training, validation
+        return self._cut[key]
 
     @property
     def all_rows(self) -> Split:
         """The split of a refit, which trains on every row."""
         return Split((1.0, 0.0, 0.0), self.schema.split.rows)
 
-    def all_windows(self, lookback: int, horizon: int) -> Windows:
+    def all_windows(self, lookback: int, horizon: int, early: bool = False) -> Windows:
         """Return the windows that a refit trains on."""
-        return windows_in(self.table, lookback, horizon, self.all_rows, "train")
+        table = self.table.for_lookback(lookback)
+        table = with_early_rows(table, lookback) if early else table
+        return windows_in(table, lookback, horizon, self.all_rows, "train")
 
     def settings(self, given: dict[str, Any]) -> dict[str, Any]:
         """`given`, with the sizes that the table fixes."""
@@ -144,37 +149,35 @@ class RunSetup:
 def prepare(dataset: Dataset, given: dict[str, Any], recipe: str) -> RunSetup:
     """Resolve the settings, cut the windows, and make the untrained checkpoint."""
     table, earlier, settings = dataset.table, dataset.earlier, dataset.settings(given)
-    config, training_config = resolve(settings, recipe)
-    training, validation = dataset.windows(config.lookback, config.horizon)
+    suited = {}
+    if recipe == "default" and earlier is None:
+        suited = suited_to_table(table, dataset.schema, given)
+    elif recipe == "default" and earlier:
+        suited = {"window_loss": earlier.training.window_loss}
+    config, training_config = resolve(suited | settings, recipe)
+    early = bool(training_config.augment)
+    training, validation = dataset.windows(config.lookback, config.horizon, early)
     if recipe == "default":
-        suited = suited_to_size(len(training), len(validation), config.horizon, bool(table.known))
-        _, training_config = resolve(suited | settings, recipe)
+        sized = suited_to_size(len(training), len(validation), config.horizon, bool(table.known))
+        _, training_config = resolve(sized | suited | settings, recipe)
     if earlier:  # the router and the mask have learned this scaler's units
-        scaler, weights = earlier.scaler, earlier.weights
+        scaler = earlier.scaler
+        weights = with_known_bounds(earlier.weights, training, scaler, widen=True)
     else:
         scaler = Scaler.identity(config.channels)
         if training_config.scale:
             scaler = fit_scaler(table, dataset.schema.split)
-        weights = fresh_weights(config, training_config.seed, training)
+        scaler = scaler.with_known(dataset.schema.known)
+        weights = fresh_weights(config, training_config.seed, training, scaler)
     checkpoint = Checkpoint(
         config=config,
         training=training_config,
         weights=weights,
-        scaler=scaler.with_known(dataset.schema.known),
+        scaler=scaler,
         schema=with_seen_times(dataset.schema, table, earlier.schema if earlier else None),
         validation=keep_for_parity(validation),
     )
     return RunSetup(checkpoint, training, validation)
-
-
-def fresh_weights(config: ModelConfig, seed: int, training: Windows) -> dict[str, torch.Tensor]:
-    """Return untrained weights, in which a covariate that never varies has no effect."""
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        weights: dict[str, torch.Tensor] = Duet(config).state_dict()
-    if config.known_levels:
-        weights["known.numbers.weight"][:, torch.from_numpy(training.constant_covariates())] = 0
-    return weights
 
 
 def note_hazards(start: RunSetup) -> None:

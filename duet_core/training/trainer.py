@@ -15,22 +15,34 @@ from tqdm import tqdm
 
 from duet_core.config import TrainConfig
 from duet_core.data.forecast import Forecast
-from duet_core.data.tensors import Tensors
+from duet_core.data.tensors import FORECAST, HISTORY, QUANTILES, Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
-from duet_core.model.duet import Duet
+from duet_core.model.duet import Duet, Output
+from duet_core.model.quantiles import running_mean
 from duet_core.scoring.metrics import HUBER_DELTA
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
+from duet_core.training.augmentation import SIZE_SHARE
 from duet_core.training.batches import Batches
 
 _STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device
 
-TASK_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_WARMING = 0.15  # of the cosine schedule's one cycle
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+TASK_LOSSES: dict[str, Loss] = {
     "huber": partial(functional.huber_loss, delta=HUBER_DELTA),
     "mae": functional.l1_loss,
     "mse": functional.mse_loss,
 }
+
+
+def pinball_loss(quantiles: Tensor, outcomes: Tensor, shares: Tensor) -> Tensor:
+    """Return the mean loss whose minimum lies at the quantiles with these probabilities."""
+    error = outcomes - quantiles
+    return (error * (shares - (error < 0).to(error.dtype))).mean()
 
 
 def scheduled_rate(config: TrainConfig, finished_epochs: int) -> float:
@@ -72,8 +84,19 @@ class Trainer:
             model.known.freeze(batches.windows.constant_covariates())
         self._weights: list[Tensor] = _learned(model)
         self._averaged_weights: list[Tensor] = _learned(self.averaged)
-        self.optimizer = torch.optim.Adam(self._weights, config.learning_rate, fused=True)
-        self.steps_per_epoch = math.ceil(len(batches.windows) / config.batch_size)
+        self.optimizer = torch.optim.Adam(
+            self._weights,
+            config.learning_rate,
+            weight_decay=config.weight_decay,
+            decoupled_weight_decay=True,
+            fused=True,
+        )
+        self.steps_per_epoch = config.epoch_steps or math.ceil(
+            len(batches.windows) / config.batch_size
+        )
+        self.began = time.monotonic()
+        shares = model.config.quantiles * (1 + model.config.sums)
+        self._shares = torch.tensor(shares, device=self.device).view(-1, 1, 1)
 
     def state(self) -> dict[str, Any]:
         """Return a copy of all that a resumed run needs."""
@@ -89,12 +112,15 @@ class Trainer:
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
 
-    def step(self, inputs: dict[str, Tensor], outcomes: Tensor) -> Tensor:
+    def step(self, inputs: dict[str, Tensor], outcomes: Tensor, sizes: Tensor) -> Tensor:
         """One update. Returns the task loss, or NaN, without waiting for the device."""
         config = self.config
         with torch.autocast(self.device.type, torch.bfloat16, enabled=config.mixed_precision):
             output = self.model(**inputs)
-        loss = task = self._task_loss(output.forecast.float(), outcomes)
+        unit = None
+        if config.window_loss:
+            unit = inputs[HISTORY].std(1, correction=0, keepdim=True) + SIZE_SHARE * sizes
+        loss = task = self._loss(output, outcomes, unit)
         if self.stochastic:
             loss = task.add(output.routing.balance_loss, alpha=config.balance_weight)
         for weight in self._weights:
@@ -105,9 +131,22 @@ class Trainer:
         self.optimizer.step()
         return task.detach() + 0 * loss.detach()  # zero times infinity is NaN
 
-    def _task_loss(self, forecast: Tensor, outcomes: Tensor) -> Tensor:
-        """The mean over the outcomes that are known; NaN marks the others."""
-        loss = TASK_LOSSES[self.config.loss]
+    def _loss(self, output: Output, outcomes: Tensor, unit: Tensor | None) -> Tensor:
+        """Return the task loss, plus twice the pinball loss of any quantiles."""
+        loss = self._mean(TASK_LOSSES[self.config.loss], output.forecast.float(), outcomes, unit)
+        if output.quantiles is None:
+            return loss
+        config = self.model.config
+        kinds = [outcomes, running_mean(outcomes, 1)] if config.sums else [outcomes]
+        targets = torch.stack(kinds, 1).repeat_interleave(len(config.quantiles), 1)
+        pinball = partial(pinball_loss, shares=self._shares)
+        unit = None if unit is None else unit[:, None]
+        return loss + 2 * len(kinds) * self._mean(pinball, output.quantiles.float(), targets, unit)
+
+    def _mean(self, loss: Loss, forecast: Tensor, outcomes: Tensor, unit: Tensor | None) -> Tensor:
+        """Return the mean over the outcomes that are known; NaN marks the others."""
+        if unit is not None:
+            forecast, outcomes = forecast / unit, outcomes / unit
         if self.batches.windows.observed is None:
             return loss(forecast, outcomes)
         known = ~outcomes.isnan()
@@ -138,9 +177,12 @@ class Trainer:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed every GPU
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
-        order = self.batches.split(
-            generator.permutation(len(self.batches.windows)), config.batch_size
-        )
+        numbers = generator.permutation(len(self.batches.windows))
+        if config.epoch_steps:
+            numbers = generator.permutation(
+                np.resize(numbers, config.epoch_steps * config.batch_size)
+            )
+        order = self.batches.split(numbers, config.batch_size)
         self.model.train(self.stochastic)
         losses = torch.zeros(len(order), device=self.device)
         bar = {
@@ -164,8 +206,20 @@ class Trainer:
 
     def rate(self, finished: int, step: int) -> float:
         """Return the learning rate of one step."""
+        if self.config.schedule == "cosine":
+            return self.config.learning_rate * self._one_cycle(step)
         warmth = min(step / max(self.config.warmup_epochs * self.steps_per_epoch, 1), 1)
         return warmth * scheduled_rate(self.config, finished)
+
+    def _one_cycle(self, step: int) -> float:
+        """Rise and then fall to zero by the last step, or by the deadline if that is sooner."""
+        by_steps = step / (self.config.epochs * self.steps_per_epoch + 1)
+        by_time = (time.monotonic() - self.began) / max(self.deadline - self.began, 1e-9)
+        # The first steps are slow, so the clock counts only once it is clearly ahead.
+        done = min(max(by_steps, 1.1 * by_time - 0.1), 1)
+        if done < _WARMING:
+            return done / _WARMING
+        return (1 + math.cos(math.pi * (done - _WARMING) / (1 - _WARMING))) / 2
 
     def out_of_time(self) -> bool:
         """Tell whether the deadline has passed."""
@@ -184,21 +238,28 @@ class Trainer:
 
     def validate(self, windows: Windows, channels: list[int]) -> float:
         """Return the averaged model's task loss on these channels of scaled windows."""
-        model, loss = self.averaged.eval(), self.config.loss
+        config, loss = self.model.config, self.config.loss
+        model = self.averaged.eval()
 
         @torch.inference_mode()
         def run(inputs: Tensors) -> Forecast:
             tensors = {name: torch.from_numpy(one).to(self.device) for name, one in inputs.items()}
-            return Forecast(model(**tensors).forecast.cpu().numpy())
+            output = model(**tensors)
+            outputs = {FORECAST: output.forecast, QUANTILES: output.quantiles}
+            arrays = {name: one.cpu().numpy() for name, one in outputs.items() if one is not None}
+            return Forecast.from_tensors(arrays, config.quantiles)
 
-        scorer = Scorer(windows, np.ones(model.config.channels, np.float32), channels, [loss])
+        sizes = windows.entity_sizes() if self.config.window_loss else None
+        scorer = Scorer(
+            windows, np.ones(config.channels, np.float32), channels, [loss], sizes=sizes
+        )
         with np.errstate(all="ignore"):  # reported below, with its likely cause
             errors = scorer.errors(TensorPredictor(windows.lookback, run))
         if not errors.count:
             return 0.0
-        if not math.isfinite(errors.loss(loss)):
+        if not math.isfinite(errors.objective(loss)):
             raise self._not_finite("on the validation rows", windows)
-        return errors.loss(loss)
+        return errors.objective(loss)
 
     def _not_finite(self, where: str, windows: Windows) -> DataError:
         largest = np.abs(windows.values[windows.rows_used()]).max()

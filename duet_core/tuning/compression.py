@@ -13,7 +13,8 @@ from duet_core.reports import Report
 from duet_core.scoring.ensemble import Ensemble
 from duet_core.scoring.scorer import Scorer
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity, longest_lookback
-from duet_core.training.distillation import NO_ROUTER, distill, init_student
+from duet_core.training.defaults import NO_ROUTER
+from duet_core.training.distillation import distill, init_student
 from duet_core.training.fitting import training_on, with_intervals
 from duet_core.training.setup import Dataset
 
@@ -88,7 +89,7 @@ class Compressor:
                 "the best teacher is as small as the smallest student; export it as it is"
             )
         tried = []
-        teacher = Ensemble([one.predictor(self._device, clip=False) for one in self.used])
+        teacher = Ensemble([one.as_learned().predictor(self._device) for one in self.used])
         for student in distill(teacher, students, training, self._device, progress):
             config = student.config
             name = f"width {config.width}, layers {config.layers}, experts {config.experts}"

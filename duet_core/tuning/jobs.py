@@ -23,13 +23,14 @@ from duet_core.training.refitting import refit
 from duet_core.training.setup import RunSetup
 from duet_core.training.trainer import Trainer
 
+_MOST_VALIDATED = 2048
 _FEWEST_EPOCHS = 6  # that a job should have the time for, if need be on fewer windows
 
 
 def step_seconds(start: RunSetup, device: torch.device) -> float:
     """How long a training step takes here."""
     checkpoint, size = start.checkpoint, start.checkpoint.training.batch_size
-    batches = Batches(scaled(start.training[:size], checkpoint.scaler), device)
+    batches = Batches(scaled(start.training.exactly(size), checkpoint.scaler), device)
     batch = batches.gather(batches.split(np.arange(len(batches.windows)), size)[0])
     seconds: list[float] = []
     with training_on(device):
@@ -63,6 +64,8 @@ class Job:
 
     def _sized_for(self, seconds: float) -> RunSetup:
         start, size = self.start, self.start.checkpoint.training.batch_size
+        if start.checkpoint.training.epoch_steps:  # its schedule fits itself to the deadline
+            return replace(start, validation=start.validation.drawn(_MOST_VALIDATED))
         steps = max(seconds / _FEWEST_EPOCHS / step_seconds(start, self.device), 1)
         most = int(steps * size)
         validation = start.validation.drawn(max(most // 2, size))

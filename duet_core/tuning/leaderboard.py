@@ -1,8 +1,10 @@
 """The candidates that have been trained, and how they and their ensemble validate."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.scoring.baselines import Naive, naive_periods
+from duet_core.scoring.ensemble import mean_forecast
 from duet_core.scoring.predictor import Predictor, forecast_windows
 from duet_core.scoring.scorer import Scorer
 from duet_core.tables import Table
@@ -54,21 +57,28 @@ class Leaderboard:
     scorer: Scorer
     metric: str
     device: torch.device
+    sizes: Floats | None = None  # in a panel, under which each entity's errors count alike
     trials: list[Trial] = field(default_factory=list)
     failures: list[tuple[ModelRow, DataError]] = field(default_factory=list)
 
     def loss(self, forecast: Predictor | Forecast) -> float:
         """Return the validation loss."""
-        return self.scorer.errors(forecast).loss(self.metric)
+        scorer = dataclasses.replace(self.scorer, metrics=[self.metric], sizes=self.sizes)
+        return scorer.errors(forecast).objective(self.metric)
 
     def row(self, name: str, forecast: Predictor | Forecast) -> ModelRow:
         """Return the validation scores as a line of the report."""
         errors = self.scorer.errors(forecast)
-        return ModelRow(name=name, mse=errors.loss("mse"), mae=errors.loss("mae"))
+        return ModelRow(
+            name=name, mse=errors.loss("mse"), mae=errors.loss("mae"), pinball=errors.mean_pinball()
+        )
 
     def trial(self, name: str, checkpoint: Checkpoint, seconds: float, number: int = 0) -> Trial:
         """Validate a model, without adding it to the board."""
-        forecast = forecast_windows(checkpoint.predictor(self.device), self.scorer.windows)
+        forecast = forecast_windows(
+            dataclasses.replace(checkpoint, calibration=None).predictor(self.device),
+            self.scorer.windows,
+        )
         row = replace(
             self.row(name, forecast),
             lookback=checkpoint.config.lookback,
@@ -102,20 +112,18 @@ class Leaderboard:
 
     def choose(self) -> Choice:
         """Choose the ensemble's members, and the weight of the last value in it."""
-
-        def loss(point: Floats) -> float:
-            return self.loss(Forecast(point))
-
-        points = [one.forecast.point for one in self.trials]
-        chosen = [self.trials[at] for at in select_members(points, loss, self.slack)]
-        last_value, weight = forecast_windows(Naive(1), self.scorer.windows).point, 0.0
-        if loss(last_value) <= self.best.loss * (1 + NAIVE_IS_AS_GOOD):
+        forecasts = [one.forecast for one in self.trials]
+        chosen = [self.trials[at] for at in select_members(forecasts, self.loss, self.slack)]
+        last_value, weight = forecast_windows(Naive(1), self.scorer.windows), 0.0
+        if self.loss(last_value) <= self.loss(Forecast(self.best.forecast.point)) * (
+            1 + NAIVE_IS_AS_GOOD
+        ):
             # Nearly a random walk: most of what was learned is noise, and more from more history.
             shortest = min(one.checkpoint.config.lookback for one in chosen)
             chosen = [one for one in chosen if one.checkpoint.config.lookback == shortest]
             weight = NAIVE_WEIGHT
-        mean = sum((one.forecast.point for one in chosen), np.zeros(())) / len(chosen)
-        return Choice(chosen, weight, Forecast(mean + weight * (last_value - mean)))
+        forecasts = [one.forecast for one in chosen]
+        return Choice(chosen, weight, mean_forecast(forecasts, last_value.point, weight))
 
     def baselines(self, table: Table, naive_weight: float) -> list[ModelRow]:
         """Return the naive baselines' lines of the report. The first is the last value's."""
@@ -131,14 +139,14 @@ def tolerance(validation: Windows) -> float:
 
 
 def select_members(
-    forecasts: Sequence[Floats], loss: Callable[[Floats], float], slack: float
+    forecasts: Sequence[Forecast], loss: Callable[[Forecast], float], slack: float
 ) -> list[int]:
     """The most candidates, best first, whose mean is within `slack` of the best such mean."""
     own = np.array([loss(one) for one in forecasts])
     limit = own.min() * (1 + slack + _FAILED)
     order = [int(index) for index in own.argsort(kind="stable") if own[index] <= limit]
-    total, means = np.zeros(forecasts[0].shape), []
+    total, means = forecasts[0].apply(np.zeros_like), []
     for count, index in enumerate(order, 1):
-        total += forecasts[index]
-        means.append(loss(total / count))
+        total = Forecast.combine([total, forecasts[index]], lambda pair: pair[0] + pair[1])
+        means.append(loss(total.apply(partial(np.multiply, 1 / count))))
     return order[: np.flatnonzero(np.array(means) <= min(means) * (1 + slack))[-1] + 1]

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from duet_core.training.distillation import NO_ROUTER
-from duet_core.training.setup import Dataset
+from duet_core.data.features import from_columns
+from duet_core.training.defaults import NO_ROUTER
+from duet_core.training.setup import RunSetup
 
 MOST_CANDIDATES = 18  # a mean of more is hardly better
 _MANY_WINDOWS = 2048
@@ -35,14 +36,18 @@ class Candidate:
 
 
 def candidates(
-    dataset: Dataset, lookbacks: list[int], given: dict[str, Any], recipe: str, windows: int
+    lookbacks: list[int], given: dict[str, Any], recipe: str, example: RunSetup
 ) -> Iterator[Candidate]:
-    """Yield every lookback of one kind, then of the next. What is `given` never changes."""
-    if recipe != "default":
+    """Yield every lookback of one kind, then of the next. What is `given` never changes.
+
+    `example` is the default model of the table, which shows what kind of table it is.
+    """
+    model = example.checkpoint
+    if recipe != "default" or model.training.schedule == "cosine":
         kinds = ["default"]
-    elif dataset.table.known:  # their effects take many epochs to learn
+    elif from_columns(model.schema.known):  # their effects take many epochs to learn
         kinds = ["default", "default", "broad"]
-    elif windows >= _MANY_WINDOWS:
+    elif len(example.training) >= _MANY_WINDOWS:
         kinds = ["steady", "default", "steady"]
     else:
         kinds = ["wide", "broad"]

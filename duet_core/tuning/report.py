@@ -11,6 +11,7 @@ class ModelRow(Report, frozen=True, kw_only=True):
     name: str
     mse: float | None = None  # None if it failed
     mae: float | None = None
+    pinball: float | None = None  # None without quantiles
     lookback: int | None = None
     epochs: int | None = None
     seconds: float | None = None

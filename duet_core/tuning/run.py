@@ -15,13 +15,13 @@ from duet_core.data.splits import Shares, Split
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike
 from duet_core.model.devices import torch_device
-from duet_core.scoring.calibration import note_missing_levels
 from duet_core.scoring.leakage import note_seen_validation
 from duet_core.scoring.scorer import Scorer
-from duet_core.table_options import TableOptions
+from duet_core.table_options import TableOptions, checked
 from duet_core.tables import Source
 from duet_core.training import refitting
 from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.fitting import note_uncalibrated
 from duet_core.training.lookbacks import suited_lookbacks
 from duet_core.training.run import check_not_refitted, checked_settings, holding_outputs
 from duet_core.training.setup import DataOptions, Dataset, RunSetup, note_hazards, prepare
@@ -50,6 +50,7 @@ def tune(
     target: Sequence[str] | None = None,
     known: Sequence[str] | None = None,
     calendar: bool = False,
+    pad: bool = False,
     table: TableOptions | None = None,
     device: str = "cpu",
     init: PathLike | None = None,
@@ -75,7 +76,12 @@ def tune(
         given = {name: asked[name] if name != "channels" else given[name] for name in given}
 
         options = DataOptions(
-            split=split, rows=rows, target=target, known=known, calendar=calendar, table=table
+            split=split,
+            rows=rows,
+            target=target,
+            known=known,
+            calendar=calendar,
+            table=checked(table, pad=pad),
         )
         dataset = Dataset.read(data, options, earlier, Split())
         lookbacks = suited_lookbacks(dataset, given["horizon"]) if is_free else [given["lookback"]]
@@ -92,16 +98,15 @@ def tune(
 
         reason = _why_no_ensemble(longest, deadline - time.monotonic(), where)
         if reason is None:
-            candidates = list(
-                plan.candidates(dataset, lookbacks, given, recipe, len(longest.training))
-            )
+            candidates = list(plan.candidates(lookbacks, given, recipe, longest))
         else:
             middle = {"lookback": lookbacks[(len(lookbacks) - 1) // 2], "seed": asked["seed"]}
             candidates = [plan.Candidate("default", given | middle)]
         untrained = longest.checkpoint
         loss, channels = untrained.training.loss, untrained.schema.target_channels
         scorer = Scorer.for_validation(longest.validation, untrained.scaler.std, channels, loss)
-        board = Leaderboard(scorer, loss, where)
+        sizes = longest.validation.entity_sizes() if untrained.training.window_loss else None
+        board = Leaderboard(scorer, loss, where, sizes)
         if resume:
             board.add("resumed", JobResult(-1, _left_behind(output, untrained, given), 0.0))
         search = Search(
@@ -125,7 +130,7 @@ def tune(
 
 
 def _why_no_ensemble(longest: RunSetup, seconds: float, device: torch.device) -> str | None:
-    if len(longest.training) < _WINDOWS_FOR_ENSEMBLE:
+    if len(longest.training) < _WINDOWS_FOR_ENSEMBLE and not longest.checkpoint.training.augment:
         return f"{len(longest.training)} training windows are too little data for a blend"
     if seconds < _SECONDS_FOR_ENSEMBLE or seconds < _STEPS_FOR_ENSEMBLE * step_seconds(
         longest, device
@@ -162,8 +167,7 @@ def _write(search: Search, outcome: Outcome) -> Checkpoint:
     if outcome.reason:
         log.warning("this is a single model: %s", outcome.reason)
     best = search.finished(outcome.model.checkpoint)
-    assert best.intervals is not None
-    note_missing_levels(best.intervals, best.schema.channels, best.config.horizon)
+    note_uncalibrated(best)
     best.save(search.output)
     return best
 
@@ -195,7 +199,9 @@ def _report(search: Search, outcome: Outcome, refit: bool, seconds: float) -> di
         model=outcome.model.row,
         blend=board.row("blend", ensemble.forecast) if ensemble else None,
         candidates=search.candidate_rows(outcome),
-        baselines=board.baselines(search.dataset.table, outcome.naive_weight),
+        baselines=board.baselines(
+            search.dataset.table.for_lookback(board.scorer.windows.lookback), outcome.naive_weight
+        ),
         validation_windows=len(board.scorer.windows),
         seconds=round(seconds, 1),
     ).as_dict()

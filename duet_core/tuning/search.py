@@ -19,7 +19,8 @@ from duet_core.scoring.ensemble import Ensemble
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity, longest_lookback
 from duet_core.training.distillation import distill, init_student
 from duet_core.training.fitting import with_intervals
-from duet_core.training.setup import Dataset, prepare
+from duet_core.training.initial import with_known_bounds
+from duet_core.training.setup import Dataset, RunSetup, prepare
 from duet_core.tuning import plan
 from duet_core.tuning.jobs import Job, run_jobs
 from duet_core.tuning.leaderboard import Choice, Leaderboard, Trial
@@ -53,6 +54,11 @@ class Outcome:
     def member_weight(self) -> float:
         """Each member's share of the ensemble."""
         return (1 - self.naive_weight) / len(self.members)
+
+
+def _window_sizes(model: Checkpoint) -> tuple[int, int, bool]:
+    """Return the arguments with which a dataset cuts this model's training windows."""
+    return model.config.lookback, model.config.horizon, bool(model.training.augment)
 
 
 def _after(share: float, deadline: float) -> float:
@@ -139,11 +145,14 @@ class Search:
         self, models: list[Checkpoint], naive_weight: float, deadline: float, all_rows: bool
     ) -> Checkpoint:
         longest = longest_lookback(models)
-        sizes, settings = (longest.config.lookback, longest.config.horizon), self.given
-        if self.recipe == "default":
+        sizes, settings = _window_sizes(longest), self.given
+        # Candidates that are all alike have a student of their size, which starts from one of them.
+        if self.recipe == "default" and longest.training.schedule != "cosine":
             settings = plan.student_sizes(longest.config.horizon, self.given)
         windows = self.dataset.all_windows(*sizes) if all_rows else self.dataset.windows(*sizes)[0]
-        teacher = Ensemble([one.predictor(self.device, clip=False) for one in models], naive_weight)
+        teacher = Ensemble(
+            [one.as_learned().predictor(self.device) for one in models], naive_weight
+        )
         students = [init_student(longest, settings)]
         return next(distill(teacher, students, windows, self.device, self.progress, deadline))
 
@@ -156,9 +165,15 @@ class Search:
             config = trial.checkpoint.config
             settings = as_settings(config, trial.checkpoint.training)
             start = prepare(self.dataset, settings, self.recipe)
-            windows = self.dataset.all_windows(config.lookback, config.horizon)
+            windows = self.dataset.all_windows(*_window_sizes(trial.checkpoint))
+            untrained = start.checkpoint
+            weights = with_known_bounds(untrained.weights, windows, untrained.scaler, widen=True)
             epochs = trial.checkpoint.kept_epoch or trial.checkpoint.training.epochs
-            return Job(replace(start, training=windows), self.device, refit_epochs=epochs)
+            return Job(
+                RunSetup(replace(untrained, weights=weights), windows, start.validation),
+                self.device,
+                refit_epochs=epochs,
+            )
 
         until = _after(_FOR_CANDIDATES, deadline) if outcome.ensemble else deadline
         jobs, workers = map(on_all_rows, members), self._workers(len(members))
@@ -177,7 +192,10 @@ class Search:
         every, (training, _) = self.dataset.all_windows(*sizes), self.dataset.windows(*sizes)
         newest = every[np.flatnonzero(~np.isin(every.starts, training.starts))]
         scorer = replace(scorer, windows=newest.drawn(len(scorer.windows)))
-        return scorer.errors(checkpoint.predictor(self.device)).loss(self.board.metric)
+        sizes_of_entities = None if self.board.sizes is None else every.entity_sizes()
+        return replace(self.board, scorer=scorer, sizes=sizes_of_entities).loss(
+            checkpoint.predictor(self.device)
+        )
 
     def candidate_rows(self, outcome: Outcome) -> list[ModelRow]:
         """Return each candidate's line of the report, with its weight in the ensemble."""

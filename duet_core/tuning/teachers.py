@@ -29,6 +29,7 @@ def _task(checkpoint: Checkpoint) -> dict[str, object]:
     return {
         "channels, or in their order": schema.channels,
         "horizon": checkpoint.config.horizon,
+        "quantiles": (checkpoint.config.quantiles, checkpoint.config.sums),
         "frequency": schema.frequency,
         "--resample": schema.reading.resample if schema.reading else None,
         "known values": [(one.name, one.kind, one.categories) for one in schema.known],

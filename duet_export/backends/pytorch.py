@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from duet_core.data.arrays import Float32, Floats
-from duet_core.data.tensors import FORECAST, Tensors, batch_size, select
+from duet_core.data.tensors import Tensors, batch_size, select
 from duet_core.model.duet import Duet
-from duet_core.model.eager import RawDuet
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.checkpoints import as_checkpoint
@@ -25,16 +24,9 @@ def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
 
 def eager_model(checkpoint: Checkpoint, module: Duet | None = None) -> LoadedModel:
     """Wrap a checkpoint as a loaded model. `module` is its model in another form or place."""
-    metadata, model = (
-        describe(checkpoint),
-        RawDuet(module or checkpoint.module(), checkpoint.scaler),
-    )
-
-    def run(inputs: Tensors) -> dict[str, Floats]:
-        return {FORECAST: model.forecast(inputs).point}
-
+    metadata, model = describe(checkpoint), checkpoint.raw_module(module)
     chunk = max(_CHUNK_ROWS // checkpoint.config.channels, 1)
-    return LoadedModel(EagerRunner(run, metadata.signature, chunk), metadata)
+    return LoadedModel(EagerRunner(model.arrays, metadata.signature, chunk), metadata)
 
 
 class EagerRunner:

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from duet_core.model.devices import torch_device, without_tf32
-from duet_core.model.eager import RawDuet
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.gpu.cuda import Gpu, Launch
 from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, batch_sizes
@@ -30,7 +29,7 @@ def captured_model(checkpoint: Checkpoint, device: str) -> LoadedModel:
     torch_device(device)  # names a CPU-only build, which the driver would not
     metadata = describe(checkpoint)
     with torch.inference_mode(False):  # or a host's mode would lock the buffers
-        module = RawDuet(checkpoint.module().requires_grad_(False), checkpoint.scaler)
+        module = checkpoint.raw_module().requires_grad_(False)
     sizes = batch_sizes(1, default_max_batch(for_target(metadata, "onnxruntime")))
     runner = CudaRunner(TorchProgram(module), device, metadata.signature, sizes)
     return LoadedModel(runner, metadata, device)

@@ -6,8 +6,8 @@ from typing import Protocol, Self, runtime_checkable
 import numpy as np
 
 from duet_core.data.arrays import Float32
-from duet_core.data.forecast import Forecast
-from duet_core.data.tensors import FORECAST, HISTORY, LOWER, UPPER, Tensors
+from duet_core.data.forecast import Forecast, interval_quantiles
+from duet_core.data.tensors import HISTORY, LOWER, UPPER, Tensors
 from duet_core.errors import ParityError
 from duet_export.formats.metadata import Metadata
 from duet_export.formats.selftest import SelfTestResult, allowed_error
@@ -45,14 +45,15 @@ class LoadedModel:
 
     def run(self, inputs: Tensors) -> Forecast:
         """Forecast inputs that are already checked and contiguous."""
-        return Forecast(self.runner(inputs)[FORECAST])
+        return Forecast.from_tensors(self.runner(inputs), self.metadata.model.quantiles)
 
     def checked_run(self, inputs: Tensors) -> Forecast:
         """For gates: any bounds in the graph must be those of its own forecast, or ParityError."""
         metadata, outputs = self.metadata, self.runner(inputs)
-        scaler = metadata.scaling
+        scaler, made = metadata.scaling, Forecast.from_tensors(outputs, metadata.model.quantiles)
         for index, level in enumerate(metadata.levels):
-            expected = metadata.bounds(outputs[FORECAST], inputs[HISTORY], level)
+            wanted = interval_quantiles([level])
+            expected = metadata.quantiles_of(made, inputs[HISTORY], wanted).interval(level)
             # Both are sums of the same terms, whose rounding the larger one shows.
             allowed = np.maximum(*(allowed_error(one, scaler) for one in expected)) * scaler.std
             for name, bound in zip((LOWER, UPPER), expected, strict=True):
@@ -63,13 +64,14 @@ class LoadedModel:
                     raise ParityError(
                         f"the graph's {name} bound at {level:g}% is not its forecast's"
                     )
-        return Forecast(outputs[FORECAST])
+        return made
 
     def self_test(self) -> SelfTestResult:
         """Run the file's self-test, and raise ParityError if it fails."""
         test, limits = self.metadata.self_test, self.metadata.limits
         max_rms = limits.max_rms if limits else None
-        return test.judge(self.checked_run(test.inputs()).point, self.metadata.scaling, max_rms)
+        made = self.checked_run(test.inputs())
+        return test.judge(made.stacked(), self.metadata.scaling, max_rms)
 
     def __enter__(self) -> Self:
         return self

@@ -22,6 +22,11 @@ WORSE = 3  # an exit code of its own: 1 is an error, and 2 a mistake in the argu
 @click.option("--format", "form", type=click.Choice(["csv", "tsv", "parquet", "json"]))
 @click.option("--future", metavar="TABLE", help="The known columns for the times to forecast.")
 @click.option("--horizon", type=int, help="Steps to forecast; past the model's own, it rolls on.")
+@click.option(
+    "--quantiles",
+    metavar="LIST",
+    help="Quantiles to give, such as 0.2,0.8.  [default: any that the model learned]",
+)
 @options.stack(options.level, options.target, options.plot, options.device, options.threads)
 @options.table
 def predict(
@@ -31,6 +36,7 @@ def predict(
     form: str | None,
     future: str | None,
     horizon: int | None,
+    quantiles: str | None,
     level: tuple[float, ...],
     target: list[str] | None,
     plot: str | None,
@@ -51,7 +57,8 @@ def predict(
 
         plots.check_plot(plot, model, data, future, output)
     with open_model(model, **where) as loaded:
-        result = forecast_table(loaded, data, table, Request(horizon, list(level), target, future))
+        request = Request(horizon, list(level), target, future, quantiles)
+        result = forecast_table(loaded, data, table, request)
     content = encode(result.frame(), form)
     if plot:
         plots.plot_forecast(result, plot)

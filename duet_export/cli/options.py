@@ -42,6 +42,7 @@ _TABLE = stack(
     click.option("--value-column", metavar="NAME", help="A long table's column of values."),
     click.option("--fill", is_flag=True, help="Fill gaps with the last earlier value."),
     click.option("--skip-invalid", is_flag=True, help="Skip windows and entities with gaps."),
+    click.option("--pad", is_flag=True, help="Pad entities that are shorter than the lookback."),
     click.option(
         "--duplicates", type=click.Choice(CHOICES["duplicates"]), help="What to keep of repeats."
     ),

@@ -1,7 +1,7 @@
 """Pictures of forecasts, errors, decisions and timings."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,9 +10,11 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from duet_core.data.forecast import interval_quantiles
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, check_writable, write_whole
 from duet_core.scoring.predictor import Predictor, forecast_batch
+from duet_core.scoring.scorer import Asked
 from duet_export.cli.console import printable
 
 if TYPE_CHECKING:
@@ -56,6 +58,17 @@ def _on_the_wall(times: Any) -> Any:
     return times.tz_localize(None) if getattr(times, "tz", None) else times
 
 
+def _bands(asked: Asked) -> dict[str, Sequence[float]]:
+    """Name the pairs of quantiles to shade, from the narrowest: the intervals, or else all."""
+    if asked.levels:
+        return {f"{level:g}% interval": interval_quantiles([level]) for level in asked.levels}
+    below = [share for share in reversed(asked.quantiles) if share < 0.5] or [0.5]
+    above = [share for share in asked.quantiles if share > 0.5] or [0.5]
+    count = max(len(below), len(above))
+    pairs = zip(*((side + side[-1:] * count)[:count] for side in (below, above)), strict=True)
+    return {f"{100 * low:g}% to {100 * high:g}%": (low, high) for low, high in pairs if low < high}
+
+
 def plot_forecast(result: "TableForecast", path: PathLike) -> None:
     """Draw each series' history, forecast and intervals."""
     entities, lookback, _ = result.history.shape
@@ -72,10 +85,10 @@ def plot_forecast(result: "TableForecast", path: PathLike) -> None:
             panel.plot(
                 future, result.forecast.point[entity, :, channel], color=_FORECAST, label="forecast"
             )
-            for rank, level in enumerate(result.levels):
-                low, high = (bound[entity, :, channel] for bound in result.forecast.interval(level))
+            for rank, (label, shares) in enumerate(_bands(result.asked).items()):
+                low, high = (result.forecast.quantiles[q][entity, :, channel] for q in shares)
                 style = {"color": _FORECAST, "alpha": 0.2 / (1 + rank), "linewidth": 0}
-                panel.fill_between(future, low, high, label=f"{level:g}% interval", **style)
+                panel.fill_between(future, low, high, label=label, **style)
             name = result.table.channels[channel]
             panel.set_title(printable(name if ids is None else f"{ids[entity]}: {name}"))
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=5)

@@ -46,6 +46,8 @@ def _gate_lines(report: Fields) -> Iterator[str]:
             f"(limit {accuracy['max_mse_increase']:g}%); "
             f"largest RMS distance {accuracy['rms']:.4f} (limit {accuracy['max_rms']:g})"
         )
+        if "pinball_increase" in accuracy:
+            yield f"  pinball loss: {accuracy['pinball_increase']:+.3f}% from fp32 (the same limit)"
     if agreement := report.get("agreement"):
         yield f"RMS from the ONNX file: {agreement['rms']:.1e} (limit {agreement['max_rms']:g})"
     test = report["self_test"]

@@ -10,10 +10,13 @@ _FIGURES = {"mse": "mse", "mae": "mae", "raw_mse": "raw_mse", "raw_mae": "raw_ma
 _FIGURES |= {"wape %": "wape", "bias %": "bias"}
 _OF_INTERVALS = {
     "coverage %": "coverage",
+    "below %": "below",
+    "above %": "above",
     "width": "width",
     "raw_width": "raw_width",
     "score": "score",
 }
+_OF_QUANTILES = {"pinball": "pinball", "at or under %": "under"}
 
 
 def _pick(scores: Fields, headings: dict[str, str]) -> Fields:
@@ -48,6 +51,9 @@ def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
         yield table(
             [{"interval": f"{n}%"} | _pick(one, _OF_INTERVALS) for n, one in intervals.items()]
         )
+    if report["pinball"] is not None:
+        yield table([_quantile_row(report, share) for share in report["quantiles"]])
+        yield f"mean pinball loss: {report['pinball']:.4g} (scaled)"
 
     # Each breakdown stands beside the baseline that is best overall.
     best = min(report["baselines"], key=lambda name: report["baselines"][name]["mae"])
@@ -70,6 +76,13 @@ def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
         yield _breakdown(
             "entity", report["entities"], best, {n: one["entities"] for n, one in intervals.items()}
         )
+
+
+def _quantile_row(report: Fields, share: str) -> Fields:
+    row = {"quantile": share} | _pick(report["quantiles"][share], _OF_QUANTILES)
+    if of_total := report["sum_quantiles"].get(share):
+        row |= {f"total: {name}": one for name, one in _pick(of_total, _OF_QUANTILES).items()}
+    return row
 
 
 def _by_step(columns: Fields) -> Fields:
@@ -101,6 +114,7 @@ def comparison_lines(report: Fields) -> Iterator[str]:
     for name in ("old", "new"):
         one = report[name]
         row = {"": name.upper(), "model": one["model"], "mse": one["mse"], "mae": one["mae"]}
+        row["pinball"] = one["pinball"]
         row |= {f"% within {level}": held["coverage"] for level, held in one["intervals"].items()}
         seen = one["seen"]["windows"] if one["seen"] else "not known"
         rows.append(row | {"ms": one["latency_ms"], "windows seen": seen})

@@ -1,6 +1,7 @@
 """What travels with a model: the JSON object in an ONNX file, or beside an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
@@ -10,17 +11,19 @@ from msgspec import Meta, Struct
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.data.features import cardinalities, from_columns
-from duet_core.data.intervals import Intervals
+from duet_core.data.forecast import Forecast, interval_level
+from duet_core.data.intervals import Intervals, filled_widening
 from duet_core.data.provenance import Provenance
+from duet_core.data.quantiles import QuantileCalibration, between
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema, Task
-from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, LOWER, UPPER
+from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, LOWER, QUANTILES, SUM_QUANTILES, UPPER
 from duet_core.errors import ModelFileError
 from duet_export.formats.checksum import Checksum, sealed
 from duet_export.formats.selftest import SelfTest
 from duet_export.formats.signature import Shapes, Signature
 
-FORMAT_VERSIONS = (1, 2)
+FORMAT_VERSIONS = (1, 2, 3)
 METADATA_KEY = "duet_export"
 MAX_BATCH = 65_536
 
@@ -73,6 +76,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     distance_floor: Annotated[float, Meta(gt=0)] | None = None  # None in the first release's files
     limits: Limits | None = None
     intervals: Intervals | None = None
+    calibration: QuantileCalibration | None = None  # of the learned quantiles
     levels: tuple[float, ...] = ()  # of the bounds that the graph gives
     origin: Provenance | None = None
     self_test: SelfTest
@@ -97,11 +101,14 @@ class Metadata(Struct, frozen=True, kw_only=True):
         columns = config.channels + len(from_columns(self.table.known))
         if self.table.ranges is not None and len(self.table.ranges) != columns:
             raise ValueError("the ranges do not fit the columns")
-        if self.levels and self.intervals is None:
+        if self.calibration is not None and not self.calibration.fits(config):
+            raise ValueError("the quantiles' calibration does not fit the model's sizes")
+        if self.levels and self.intervals is None and not config.quantiles:
             raise ValueError("it has bounds, and no intervals")
         self.self_test.check_sizes(config)
         needs_2 = config.needs_format_2 or self.table.needs_format_2 or self.levels
-        msgspec.structs.force_setattr(self, "format_version", 2 if needs_2 else 1)
+        version = 3 if config.quantiles else 2 if needs_2 else 1
+        msgspec.structs.force_setattr(self, "format_version", version)
 
     @property
     def scaling(self) -> Scaler:
@@ -123,19 +130,43 @@ class Metadata(Struct, frozen=True, kw_only=True):
         outputs: Shapes = {FORECAST: (config.horizon, config.channels)}
         if self.table.known:
             inputs[KNOWN] = (config.lookback + config.horizon, len(self.table.known))
+        if config.quantiles:
+            names = (QUANTILES, SUM_QUANTILES) if config.sums else (QUANTILES,)
+            outputs |= dict.fromkeys(names, (len(config.quantiles), *outputs[FORECAST]))
         if self.levels:
             outputs |= dict.fromkeys((LOWER, UPPER), (len(self.levels), *outputs[FORECAST]))
         return Signature(inputs, outputs)
 
-    def bounds(
-        self, forecast: Floats, history: Floats, level: float, observed: Booleans | None = None
-    ) -> tuple[Floats, Floats]:
-        """Around `forecast`, which may stop short of the horizon. NaN where there are none."""
-        assert self.intervals is not None
-        half = self.intervals.half_width(history, np.array(self.scaler.std), level, observed)
-        half = half[:, : forecast.shape[1]]
-        lower = forecast - half
-        return (np.maximum(lower, 0) if self.model.non_negative else lower), forecast + half
+    def quantiles_of(
+        self,
+        made: Forecast,
+        history: Floats,
+        wanted: Sequence[float],
+        observed: Booleans | None = None,
+    ) -> Forecast:
+        """Return the model's forecast with the `wanted` quantiles, and NaN where there are none.
+
+        They lie between its learned ones or, for a point model, at its intervals' bounds. `made`
+        may stop short of the horizon.
+        """
+        if self.model.quantiles:
+            found = between(made, wanted)
+            if observed is not None:
+                found = found.widened(filled_widening(history, observed, self.model.horizon))
+        else:
+            std, steps, quantiles = np.array(self.scaler.std), made.point.shape[1], {}
+            for share in wanted:
+                quantiles[share] = made.point
+                if share != 0.5:
+                    assert self.intervals is not None
+                    half = self.intervals.half_width(history, std, interval_level(share), observed)
+                    quantiles[share] = made.point + np.sign(share - 0.5) * half[:, :steps]
+            found = Forecast(made.point, quantiles)
+        return self.clipped(found)
+
+    def clipped(self, forecast: Forecast) -> Forecast:
+        """Return the forecast with nothing below zero, if the model promises that."""
+        return forecast.apply(partial(np.maximum, 0)) if self.model.non_negative else forecast
 
     def to_file(self, around: Callable[[bytes], bytes] = bytes) -> bytes:
         """A whole file with its checksum. `around` puts the JSON at the end of what else it has."""

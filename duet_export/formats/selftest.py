@@ -48,7 +48,7 @@ class SelfTest(Struct, frozen=True, kw_only=True):
     """Synthetic windows, and what the eager model forecasts for them."""
 
     windows: list[Factors]
-    steps: list[int]  # the horizon steps that are checked
+    steps: list[int]  # those that are checked, of the forecast and then of each quantile in turn
     forecast: bytes  # little-endian float32 [windows, steps, channels]
 
     def check_sizes(self, config: ModelConfig) -> None:
@@ -62,7 +62,7 @@ class SelfTest(Struct, frozen=True, kw_only=True):
             and {len(c) for w in self.windows for c in w.channel} == {config.channels}
             and all(list(map(len, w.known or ())) == row_lengths for w in self.windows)
             and len(self.steps) > 0
-            and all(0 <= step < config.horizon for step in self.steps)
+            and all(0 <= step < config.horizon * config.arrays for step in self.steps)
             and len(self.forecast) == 4 * len(self.windows) * len(self.steps) * config.channels
         )
         if not sound:
@@ -73,7 +73,7 @@ class SelfTest(Struct, frozen=True, kw_only=True):
         return join([factors.inputs() for factors in self.windows])
 
     def judge(self, forecast: Floats, scaler: Scaler, max_rms: float | None) -> SelfTestResult:
-        """Hold a forecast of `inputs()` to the fp32 tolerance, or each window to `max_rms`."""
+        """Hold a stacked forecast of `inputs()` to the fp32 tolerance, or to `max_rms`."""
         shape = len(self.windows), len(self.steps), -1
         expected = np.frombuffer(self.forecast, "<f4").reshape(shape)
         error = np.abs(forecast[:, self.steps].astype(np.float64) - expected) / scaler.std

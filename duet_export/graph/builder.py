@@ -163,9 +163,14 @@ class Builder:
         for name in signature.outputs:
             self.named(outputs[name], name)
         inputs, results = _declared(signature.inputs), _declared(signature.outputs)
-        constants = list(self._constants.values())
+        nodes, needed = [], set(signature.outputs)
+        for node in reversed(self._nodes):  # which leaves out whatever no output reads
+            if needed.intersection(node.output):
+                nodes.append(node)
+                needed.update(node.input)
+        constants = [one for name, one in self._constants.items() if name in needed]
         return helper.make_model(
-            helper.make_graph(self._nodes, "duet", inputs, results, constants),
+            helper.make_graph(nodes[::-1], "duet", inputs, results, constants),
             opset_imports=[helper.make_opsetid("", self.opset)],
             ir_version=_IR_VERSIONS[self.opset],
             producer_name="duet-export",

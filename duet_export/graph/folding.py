@@ -7,8 +7,9 @@ import numpy as np
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Float32, Floats
+from duet_core.data.quantiles import QuantileCalibration, calibration_matrix, gap_matrix
 from duet_core.model.constants import GAIN_EPSILON, MASKED_SCORE
-from duet_export.graph.weights import Folded
+from duet_export.graph.weights import Folded, gain_sign
 
 if TYPE_CHECKING:
     from duet_core.training.checkpoint import Checkpoint
@@ -20,26 +21,30 @@ def fold(checkpoint: "Checkpoint") -> Folded:
     """Merge the trained weights into the fewest matrices that give the same function."""
     config = checkpoint.config
     # Transposed, so that every product below reads left to right.
-    trained = {key: value.double().numpy().T for key, value in checkpoint.weights.items()}
+    trained = {
+        key: np.transpose(value.double().numpy()) for key, value in checkpoint.weights.items()
+    }
     folded = {
         "router.hidden": trained["router.score.0.weight"],
         "router.logits": trained["router.score.2.weight"],
         "revin.gain": trained["revin.gain"][:, None],
         "revin.shift": trained["revin.shift"][:, None],
-        "revin.inverse_gain": 1 / (trained["revin.gain"][:, None] + GAIN_EPSILON),
+        "revin.inverse_gain": gain_sign(config) / (trained["revin.gain"][:, None] + GAIN_EPSILON),
         **_experts(trained, config),
     }
     folded |= {key: value for key, value in trained.items() if key.startswith("known.")}
-    head, bias = trained["head.weight"], trained["head.bias"]
-    if config.channels > 1:
-        folded["mask.metric"] = trained["mask.metric"]
-        for index in range(config.layers):
-            prefix = f"transformer.layers.{index}."
-            layer = {k.removeprefix(prefix): v for k, v in trained.items() if k.startswith(prefix)}
-            folded |= {f"layer{index}.{k}": v for k, v in _layer(layer, config).items()}
-        bias = bias + trained["transformer.norm.bias"] @ head
-        head = trained["transformer.norm.weight"][:, None] * head
-    folded |= {"head.weight": head, "head.bias": bias}
+    folded |= {key: value.T for key, value in trained.items() if key.startswith("units.")}
+    folded["mask.metric"] = trained["mask.metric"]
+    for index in range(config.layers):
+        prefix = f"transformer.layers.{index}."
+        layer = {k.removeprefix(prefix): v for k, v in trained.items() if k.startswith(prefix)}
+        folded |= {f"layer{index}.{k}": v for k, v in _layer(layer, config).items()}
+    for name in ("head", "quantile_head") if config.quantiles else ("head",):
+        weight, bias = trained[f"{name}.weight"], trained[f"{name}.bias"]
+        if config.has_layers:
+            bias = bias + trained["transformer.norm.bias"] @ weight
+            weight = trained["transformer.norm.weight"][:, None] * weight
+        folded |= {f"{name}.weight": weight, f"{name}.bias": bias}
     arrays = {key: np.ascontiguousarray(value, np.float32) for key, value in folded.items()}
     return Folded.from_arrays(arrays, config)
 
@@ -115,6 +120,17 @@ def with_hidden_width(weights: Folded, config: ModelConfig, width: int) -> Folde
             padding[axis] = (0, width - kept.shape[axis])
             resized[name] = np.pad(kept, padding)
     return Folded.from_arrays(resized, config)
+
+
+def quantile_mix(config: ModelConfig, calibration: QuantileCalibration | None) -> Floats:
+    """Return the map from the head's gaps to the calibrated quantiles' distances from their centre.
+
+    It is `[kinds, channels, quantiles, quantiles + 1]`, since each kind reads only its own gaps.
+    """
+    mix, count = calibration_matrix(config, calibration) @ gap_matrix(config), len(config.quantiles)
+    kinds = 1 + config.sums
+    by_kind = mix.reshape(config.channels, kinds, count, kinds, count + 1)
+    return np.stack([by_kind[:, kind, :, kind] for kind in range(kinds)])
 
 
 def rank_matrix(experts: int) -> Float32:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from duet_core.data.tensors import KNOWN
+from duet_core.model.constants import LEVEL_REACH
 from duet_core.model.one_hot import one_hot_layout, true_when_valid
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
@@ -42,9 +43,12 @@ class KnownWriter:
         centred = (self._layers.graph.input(KNOWN) - means).reshape(-1, len(levels))
         selector, positions = one_hot_layout(levels)
         hot = (centred @ selector).equals(positions).cast(np.float32)
-        # The constants are multiplied when the graph is loaded.
-        scales = (np.equal(levels, 0) / scaler.std)[:, None]
         weights, exact = self._weights, self._layers.exact
+        # The constants are multiplied when the graph is loaded.
+        if weights.low is not None and weights.high is not None:
+            low, high = (exact(bound) * scaler.std for bound in (weights.low, weights.high))
+            centred = centred.op("Max", low).op("Min", high)
+        scales = (np.equal(levels, 0) / scaler.std)[:, None]
         assert weights.numbers.bias is not None
         first = centred.op(
             "Gemm", exact(weights.numbers.weight) * scales, exact(weights.numbers.bias)
@@ -80,8 +84,11 @@ class KnownWriter:
 
     def restore(
         self, forecast: Value, mean: Value, std: Value, series: Value, adjusted: Value
-    ) -> Value:
-        """Put the effects on a forecast, and correct it. `adjusted` is `remove`'s result."""
+    ) -> tuple[Value, Value | None]:
+        """Put the effects on a forecast, and correct it. `adjusted` is `remove`'s result.
+
+        Also return any change to the quantile head's output, `[batch, channels, rows, horizon]`.
+        """
         config, effects = self._config, self._effects
         weights, exact = self._weights, self._layers.exact
         channels, horizon, width = config.channels, config.horizon, config.known_width
@@ -93,7 +100,8 @@ class KnownWriter:
         by_step = self._ahead(effects.hidden, 1) @ exact(weights.of_now.weight) + past
         by_step = by_step + exact(weights.step).transpose(1, 0)
         lasts = (one.slice(2, config.lookback - 1, config.lookback) for one in (series, adjusted))
-        summary = mean.op("Concat", std.op("Log"), *lasts, axis=-1)
+        level, spread = self._level(mean, std)
+        summary = level.op("Concat", spread, *lasts, axis=-1)
         by_channel = summary @ exact(weights.of_window.weight) + exact(weights.channel).transpose(
             1, 0
         )
@@ -105,4 +113,19 @@ class KnownWriter:
         )
         hidden = (hidden + by_channel.reshape(-1, channels, 1, width)).relu().reshape(-1, width)
         correction = self._dense(self._dense(hidden, weights.deepen).relu(), weights.correction)
-        return base + correction.reshape(-1, channels, horizon) + effects.nan_if_invalid
+        log_gaps = None
+        if rows := config.gap_rows:
+            by_row = correction.reshape(-1, channels, horizon, 1 + rows).transpose(0, 1, 3, 2)
+            correction, log_gaps = by_row.slice(2, 0, 1), by_row.slice(2, 1, 1 + rows)
+        return base + correction.reshape(-1, channels, horizon) + effects.nan_if_invalid, log_gaps
+
+    def _level(self, mean: Value, std: Value) -> tuple[Value, Value]:
+        """Return what the correction reads of the window's mean and spread."""
+        if not self._config.known_level:
+            zero = mean * 0
+            return zero, zero
+        if not self._config.window_units:
+            return mean, std.op("Log")
+        square = mean * mean
+        fade = (square * square * -(LEVEL_REACH**-4)).op("Exp")
+        return mean * fade, std.op("Log").op("Tanh") * fade

@@ -1,21 +1,25 @@
 """The folded model as ONNX nodes, from raw history to raw forecast."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
 from duet_core.config import ModelConfig
-from duet_core.data.tensors import FORECAST, HISTORY, LOWER, UPPER
+from duet_core.data.tensors import HISTORY
 from duet_core.model.constants import VARIANCE_EPSILON
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import split_mean
 from duet_export.graph.known import KnownWriter
 from duet_export.graph.mask import channel_mask
+from duet_export.graph.outputs import write_outputs
 from duet_export.graph.precision import Float32Layers
 from duet_export.graph.router import route
 from duet_export.graph.transformer import transform
+from duet_export.graph.weights import Units, gain_sign
 
 
 class _Moments(NamedTuple):
@@ -27,16 +31,33 @@ class _Moments(NamedTuple):
     std: Value
 
 
-def _moments(series: Value) -> _Moments:
+class _Duet(NamedTuple):
+    """What the transformer and the heads give."""
+
+    normalised: Value  # [batch, channels, horizon]
+    slope: Value  # with the next, it undoes RevIN
+    offset: Value
+    log_gaps: Value | None  # [batch, channels, gap_rows, horizon]
+
+
+def _moments(series: Value, floor: Callable[[Value], Value] | None = None) -> _Moments:
     mean = series.reduce("Mean")
     centred = series - mean
     variance = (centred * centred).reduce("Mean")
-    return _Moments(centred, mean, variance, (variance + VARIANCE_EPSILON).sqrt())
+    std = (variance + (floor(mean) if floor else VARIANCE_EPSILON)).sqrt()
+    return _Moments(centred, mean, variance, std)
+
+
+def _floor(layers: Float32Layers, units: Units, level: Value, mean: Value) -> Value:
+    """Write what is added to the variance of windows whose mean lies at `level + mean`."""
+    of_level = (level - layers.exact(units.zero) + mean) * layers.exact(units.share)
+    least = layers.exact(units.least)
+    return of_level * of_level + least * least
 
 
 def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
     """Between the first step and the last, series are `[batch, channels, time]`."""
-    graph, config = layers.graph, metadata.model
+    graph, config, units = layers.graph, metadata.model, layers.weights.units
     mean, std = metadata.scaling.mean[:, None], metadata.scaling.std[:, None]
 
     with graph.scope("scaler"):
@@ -47,64 +68,57 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
         high, low = split_mean(mean)
         changes, level = (raw - first) * (1 / std), (first - high - low) * (1 / std)
         series = changes + level
+    with graph.scope("revin"):
+        window = _moments(changes, partial(_floor, layers, units, level) if units else None)
+        in_window_units = window.centred / window.std
     with graph.scope("router"):
-        gates = route(layers, config, series)
+        gates = route(layers, config, in_window_units if units else series)
     with graph.scope("mask"):
         mask = channel_mask(layers, metadata, raw, series) if config.channels > 1 else None
-    with graph.scope("revin"):
-        window = _moments(changes)
 
     if not config.known_levels:
-        normalised, slope, offset = _duet(layers, config, window, gates, mask)
+        normalised, slope, offset, log_gaps = _duet(layers, config, window, gates, mask)
+        spread = window.std
     else:
         with graph.scope("known"):
-            known, in_window_units = KnownWriter(layers, metadata), window.centred / window.std
+            known = KnownWriter(layers, metadata)
             adjusted = known.remove(in_window_units)
-            normalised, slope, offset = _duet(layers, config, _moments(adjusted), gates, mask)
+            inner = _moments(adjusted)
+            normalised, slope, offset, log_gaps = _duet(layers, config, inner, gates, mask)
             summary = window.mean + level, window.std, in_window_units, adjusted
-            normalised = known.restore(normalised * slope + offset, *summary)
-        slope, offset = window.std, window.mean
+            normalised, change = known.restore(normalised * slope + offset, *summary)
+            if log_gaps is not None and change is not None:
+                log_gaps = log_gaps + change
+            slope, offset, spread = window.std, window.mean, inner.std * window.std
 
     with graph.scope("output"):
         # RevIN and the scaler are undone together, as one slope and one offset a channel.
-        forecast = (normalised * (slope * std) + (offset * std + first)).transpose(0, 2, 1)
-        outputs = {FORECAST: _clipped(forecast, config)}
-        if metadata.levels:
-            outputs |= _bounds(metadata, outputs[FORECAST], window.variance)
+        point, gaps = normalised * (slope * std) + (offset * std + first), None
+        if log_gaps is not None:
+            gaps = log_gaps.op("Exp") * (spread * std).reshape(-1, config.channels, 1, 1)
+        outputs = write_outputs(metadata, point, gaps, window.variance)
     return graph.model(metadata.signature, outputs)
 
 
 def _duet(
     layers: Float32Layers, config: ModelConfig, window: _Moments, gates: Value, mask: Value | None
-) -> tuple[Value, Value, Value]:
-    """The head's output, and the slope and offset that undo RevIN."""
-    graph = layers.graph
+) -> _Duet:
+    graph, weights = layers.graph, layers.weights
     with graph.scope("experts"):
         tokens = _experts(layers, config, window.centred, window.std, gates)
-    if mask is not None:
+    if config.has_layers:
         with graph.scope("transformer"):
             tokens = transform(layers, config, tokens, mask)
     with graph.scope("head"):
-        normalised = layers.dense(tokens, layers.weights.head).cast(np.float32)
-        slope = window.std * layers.exact(layers.weights.inverse_gain)
-        offset = window.mean - slope * layers.exact(layers.weights.shift)
-        return normalised.reshape(-1, config.channels, config.horizon), slope, offset
-
-
-def _clipped(raw: Value, config: ModelConfig) -> Value:
-    # Not Relu or Max, which some runtimes let turn a NaN into zero.
-    return (raw + raw.op("Abs")) * 0.5 if config.non_negative else raw
-
-
-def _bounds(metadata: Metadata, forecast: Value, variance: Value) -> dict[str, Value]:
-    """`[batch, levels, horizon, channels]`, as `Metadata.bounds` gives them."""
-    config, intervals = metadata.model, metadata.intervals
-    assert intervals is not None
-    quantiles = np.stack([intervals.quantile(level, config.channels) for level in metadata.levels])
-    spread = (variance.sqrt() + intervals.floor).reshape(-1, 1, 1, config.channels)
-    half = spread * (quantiles * metadata.scaling.std)
-    centre = forecast.reshape(-1, 1, config.horizon, config.channels)
-    return {LOWER: _clipped(centre - half, config), UPPER: centre + half}
+        normalised = layers.dense(tokens, weights.head).cast(np.float32)
+        slope = window.std * (layers.exact(weights.inverse_gain) * gain_sign(config))
+        offset = window.mean - slope * layers.exact(weights.shift)
+        log_gaps = None
+        if weights.quantile_head is not None:
+            log_gaps = layers.dense(tokens, weights.quantile_head).cast(np.float32)
+            log_gaps = log_gaps.reshape(-1, config.channels, config.gap_rows, config.horizon)
+        by_channel = normalised.reshape(-1, config.channels, config.horizon)
+        return _Duet(by_channel, slope, offset, log_gaps)
 
 
 def _experts(

@@ -12,6 +12,7 @@ def default_max_batch(metadata: Metadata) -> int:
     config = metadata.model
     pairs = config.channels**2
     per_row = max(config.lookback, config.experts * config.width, config.ff_width)
+    per_row = max(per_row, config.gap_rows * config.horizon)
     if config.known_levels:
         one_hot = (config.lookback + config.horizon) * max(
             sum(config.known_levels), config.known_width

@@ -6,14 +6,17 @@ from duet_core.config import ModelConfig
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import score_lift
 from duet_export.graph.precision import Float32Layers
-from duet_export.graph.weights import Layer
+from duet_export.graph.weights import Attention, Layer
 
 
-def transform(layers: Float32Layers, config: ModelConfig, tokens: Value, mask: Value) -> Value:
-    """Write every layer of the transformer."""
-    mask = mask.cast(layers.dtype)
-    if config.heads > 1:
-        mask = mask.reshape(-1, 1, config.channels, config.channels)
+def transform(
+    layers: Float32Layers, config: ModelConfig, tokens: Value, mask: Value | None
+) -> Value:
+    """Write every layer of the transformer. One channel has no mask, and no attention."""
+    if mask is not None:
+        mask = mask.cast(layers.dtype)
+        if config.heads > 1:
+            mask = mask.reshape(-1, 1, config.channels, config.channels)
     for index, layer in enumerate(layers.weights.layers):
         with layers.graph.scope(f"layer{index}"):
             tokens = _layer(layers, config, layer, tokens, mask)
@@ -22,18 +25,19 @@ def transform(layers: Float32Layers, config: ModelConfig, tokens: Value, mask: V
 
 
 def _layer(
-    layers: Float32Layers, config: ModelConfig, layer: Layer, tokens: Value, mask: Value
+    layers: Float32Layers, config: ModelConfig, layer: Layer, tokens: Value, mask: Value | None
 ) -> Value:
-    attend = _one_head if config.heads == 1 else _many_heads
-    mixed = attend(layers, config, layer, tokens, mask).reshape(-1, config.width)
-    tokens = layers.norm(tokens + layers.dense(mixed, layer.out), layer.attention_norm)
+    if mask is not None and (attention := layer.attention) is not None:
+        attend = _one_head if config.heads == 1 else _many_heads
+        mixed = attend(layers, config, attention, tokens, mask).reshape(-1, config.width)
+        tokens = layers.norm(tokens + layers.dense(mixed, attention.out), attention.norm)
     hidden = layers.dense(tokens, layer.expand)
     hidden = hidden.relu() if config.activation == "relu" else gelu(hidden)
     return layers.norm(tokens + layers.dense(hidden, layer.contract), layer.output_norm)
 
 
 def _one_head(
-    layers: Float32Layers, config: ModelConfig, layer: Layer, tokens: Value, mask: Value
+    layers: Float32Layers, config: ModelConfig, layer: Attention, tokens: Value, mask: Value
 ) -> Value:
     assert layer.row is not None
     shape = (-1, config.channels, config.width)
@@ -46,7 +50,7 @@ def _one_head(
 
 
 def _many_heads(
-    layers: Float32Layers, config: ModelConfig, layer: Layer, tokens: Value, mask: Value
+    layers: Float32Layers, config: ModelConfig, layer: Attention, tokens: Value, mask: Value
 ) -> Value:
     shape = (-1, config.channels, config.heads, config.width // config.heads)
     assert layer.key is not None

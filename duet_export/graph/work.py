@@ -11,11 +11,14 @@ _WORTH_TWO_STAGES = 3  # times less arithmetic, to pay for two transposes
 def multiplications(config: ModelConfig) -> int:
     """In the matrix products that the graph runs for one window."""
     routing = config.router_width * (config.lookback + config.experts)
-    a_row = config.width * (config.experts * (config.lookback + 1) + config.horizon)
+    outputs = config.horizon * (1 + config.gap_rows)
+    a_row = config.width * (config.experts * (config.lookback + 1) + outputs)
     a_row += routing if config.channel_independent else routing // config.channels
+    if config.has_layers:
+        a_row += 2 * config.layers * config.width * config.ff_width
     if config.channels > 1:
         projections = 2 if config.heads == 1 else 4
-        layer = projections * config.width + 2 * config.ff_width + 2 * config.channels
+        layer = projections * config.width + 2 * config.channels
         a_row += config.layers * config.width * layer
         a_row += spectrum_work(config.lookback) + config.bins * (config.bins + config.channels)
     total = config.channels * a_row
@@ -23,7 +26,7 @@ def multiplications(config: ModelConfig) -> int:
         width = config.known_width
         a_step = (len(levels) + width) * (sum(levels) + width) + 2 * width * config.channels
         total += (config.lookback + config.horizon) * a_step
-        total += config.horizon * width * (width + config.channels * (width + 4))
+        total += config.horizon * width * (width + config.channels * (width + 4 + config.gap_rows))
     return total
 
 

@@ -33,7 +33,7 @@ class AgreementGate:
             inputs = probes.ordinary(metadata, 8, seed=1).inputs
         else:
             inputs = self.real.spread_out(64).inputs()
-        gaps = model.run(inputs).point.astype(np.float64) - self.source.run(inputs).point
+        gaps = model.run(inputs).stacked().astype(np.float64) - self.source.run(inputs).stacked()
         rms = float(np.sqrt(np.square(gaps / metadata.scaling.std).mean((0, 1))).max())
         limit = (metadata.limits or Limits()).max_rms
         if not rms <= limit:

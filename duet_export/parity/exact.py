@@ -125,7 +125,7 @@ class _Comparison:
 
         for size in sorted({1, min(3, len(names)), len(names)}):
             actual = np.concatenate(
-                [self._model.checked_run(one).point for one in chunks(inputs, size)]
+                [self._model.checked_run(one).stacked() for one in chunks(inputs, size)]
             )
             if actual.shape != expected.shape or not np.isfinite(actual).all():
                 name = names[int(np.isfinite(actual).all((1, 2)).argmin())]
@@ -152,11 +152,13 @@ class _Comparison:
         flips = explain(self._oracle, truth, tolerance_used)
         if flips is None:
             used = tolerance_used(truth.forecast)
-            step, channel = divmod(int(used.argmax()), used.shape[1])
+            row, channel = divmod(int(used.argmax()), used.shape[1])
+            array, step = divmod(row, self._oracle.config.horizon)
+            place = f"step {step + 1}" + (" of a quantile" if array else "")
             raise ParityError(
                 f"parity failed on {name} at batch size {size}: channel "
-                f"{self._model.metadata.table.channels[channel]!r}, step {step + 1} is off by "
-                f"{errors[step, channel]:.3g} in scaled units, {used.max():.3g} times the "
+                f"{self._model.metadata.table.channels[channel]!r}, {place} is off by "
+                f"{errors[row, channel]:.3g} in scaled units, {used.max():.3g} times the "
                 f"tolerance, and no decision within {MARGIN:g} of its boundary explains it"
                 + self._outlier_advice(case, channel)
             )

@@ -53,6 +53,7 @@ class Accuracy(Report, frozen=True):
     rms: float
     rms_channel: str
     max_rms: float
+    pinball_increase: float | UnsetType = UNSET  # held to `max_mse_increase` too
 
 
 class Agreement(Report, frozen=True):
@@ -97,7 +98,7 @@ def _check_invalid_known(model: LoadedModel) -> None:
     inputs = probes.ordinary(model.metadata, 3, seed=4).inputs
     inputs[KNOWN][0, 0, 0] = np.nan
     inputs[KNOWN][1, -1, -1] = -1 if model.metadata.table.known[-1].categories else np.inf
-    if np.isnan(model.run(inputs).point).mean((1, 2)).tolist() != [1, 1, 0]:
+    if np.isnan(model.run(inputs).stacked()).mean((1, 2)).tolist() != [1, 1, 0]:
         raise ParityError("an invalid known value must give NaN in its own window, and only there")
 
 
@@ -105,7 +106,7 @@ def check_finite(model: LoadedModel) -> None:
     """Raise ParityError if a degenerate window has no finite forecast."""
     odd, precision = probes.degenerate(model.metadata), model.metadata.precision
     for name, window in zip(odd.names, chunks(odd.inputs, 1), strict=True):
-        if not np.isfinite(model.checked_run(window).point).all():
+        if not np.isfinite(model.checked_run(window).stacked()).all():
             raise ParityError(f"{precision} gives a value that is not finite on {name}")
 
 

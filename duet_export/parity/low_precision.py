@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import UNSET
 
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows, touching
 from duet_core.errors import DataError, ParityError
 from duet_core.scoring.predictor import TensorPredictor
-from duet_core.scoring.scorer import Scorer
+from duet_core.scoring.scorer import Errors, Scorer
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
 from duet_export.parity.gate import Accuracy, check_finite
@@ -67,14 +68,17 @@ class LowPrecisionGate:
         metadata, limits = model.metadata, model.metadata.limits
         assert limits is not None
         check_finite(model)
-        mse, fp32_mse, squared_distances = self._errors(model)
-        increase = 100 * (mse - fp32_mse) / max(fp32_mse, 1e-30)
+        own, fp32, squared_distances = self._errors(model)
+        mse, fp32_mse = own.loss("mse"), fp32.loss("mse")
+        increase = _percent(mse, fp32_mse)
+        of_pinball = _percent(own.mean_pinball() or 0, fp32.mean_pinball() or 0)
         rms = float(np.sqrt(squared_distances.max()))
         channel = metadata.table.channels[squared_distances.argmax()]
-        if increase > limits.max_mse_increase or rms > limits.max_rms:
+        if max(increase, of_pinball) > limits.max_mse_increase or rms > limits.max_rms:
+            also = f" and pinball loss by {of_pinball:+.3f}%" if metadata.model.quantiles else ""
             raise ParityError(
                 f"{metadata.precision} loses too much accuracy on {len(self.windows):,} windows: "
-                f"MSE changes by {increase:+.3f}% (limit {limits.max_mse_increase:g}%), and "
+                f"MSE changes by {increase:+.3f}%{also} (limit {limits.max_mse_increase:g}%), and "
                 f"channel {channel!r} is {rms:.4f} RMS from fp32 (limit {limits.max_rms:g}). Use a "
                 "higher precision or, if that is acceptable, raise --max-mse-increase or --max-rms"
             )
@@ -87,20 +91,21 @@ class LowPrecisionGate:
             rms=rms,
             rms_channel=channel,
             max_rms=limits.max_rms,
+            pinball_increase=of_pinball if metadata.model.quantiles else UNSET,
         )
 
-    def _errors(self, model: LoadedModel) -> tuple[float, float, Floats]:
-        """Both models' MSE, and each channel's mean squared distance between them. All scaled."""
+    def _errors(self, model: LoadedModel) -> tuple[Errors, Errors, Floats]:
+        """Both models' errors, and each channel's scaled mean squared distance between them."""
         std, lookback = model.metadata.scaling.std, self.windows.lookback
         distances = np.zeros(len(std))
 
         def add_distances(_: Windows, made: Mapping[str, Forecast]) -> None:
-            actual = made["own"].point.astype(np.float64)
+            actual = made["own"].stacked().astype(np.float64)
             if not np.isfinite(actual).all():
                 raise ParityError(
                     f"{model.metadata.precision} gives a value that is not finite on real windows"
                 )
-            distances[:] += np.square((actual - made["fp32"].point) / std).sum((0, 1))
+            distances[:] += np.square((actual - made["fp32"].stacked()) / std).sum((0, 1))
 
         predictors = {
             "own": TensorPredictor(lookback, model.checked_run),
@@ -108,5 +113,9 @@ class LowPrecisionGate:
         }
         scorer = Scorer(self.windows, std, [*range(len(std))], ["mse"])
         own, fp32 = scorer.score(predictors, each_batch=add_distances).values()
-        steps = len(self.windows) * self.windows.horizon
-        return own.loss("mse"), fp32.loss("mse"), distances / steps
+        steps = len(self.windows) * self.windows.horizon * model.metadata.model.arrays
+        return own, fp32, distances / steps
+
+
+def _percent(own: float, fp32: float) -> float:
+    return 100 * (own - fp32) / max(fp32, 1e-30)

@@ -25,6 +25,7 @@ def describe(checkpoint: Checkpoint) -> Metadata:
         scaler=ScalerValues(checkpoint.scaler.mean.tolist(), checkpoint.scaler.std.tolist()),
         distance_floor=checkpoint.distance_floor or None,
         intervals=checkpoint.intervals,
+        calibration=checkpoint.calibration,
         origin=checkpoint.origin,
         self_test=_make_self_test(checkpoint),
     )
@@ -34,8 +35,9 @@ def _make_self_test(checkpoint: Checkpoint) -> SelfTest:
     config = checkpoint.config
     oracle, generator = Oracle(checkpoint, literal=False), np.random.default_rng(2)
     count = 4 if config.channels <= 64 else 2
-    kept = int(np.clip(_VALUES // (count * config.channels), 1, config.horizon))
-    steps = np.linspace(0, config.horizon - 1, kept).round().astype(int).tolist()
+    rows = config.horizon * config.arrays
+    kept = int(np.clip(_VALUES // (count * config.channels), config.arrays, rows))
+    steps = np.linspace(0, rows - 1, kept).round().astype(int).tolist()
     windows, forecasts = zip(*(_safe_window(oracle, generator) for _ in range(count)), strict=True)
     raw = np.stack(forecasts)[:, steps]
     return SelfTest(windows=list(windows), steps=steps, forecast=raw.astype("<f4").tobytes())

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.forecast import Forecast
 from duet_core.data.tensors import Tensors, chunks
 from duet_core.model.duet import Output, Overrides
-from duet_core.model.eager import RawDuet
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.reference.probes import Probes, raw_inputs
 from duet_export.reference.shortlist import ShortlistMask
@@ -25,7 +25,7 @@ class Truth:
     """What the model computes and decides for one window."""
 
     inputs: Tensors  # a batch of one
-    forecast: Floats  # raw
+    forecast: Floats  # raw, and stacked with any quantiles
     shares: Tensor
     chosen: Tensor
     keep_probability: Tensor | None
@@ -42,7 +42,7 @@ class Oracle:
         # What sets the number of windows that a gate takes.
         self.work = config.channels * config.parameters + pairwise_work * self.literal
         self._model = checkpoint.module(self.literal).double()
-        self._raw = RawDuet(self._model, self.scaler)
+        self._raw = checkpoint.raw_module(self._model)
         self._pair_values = config.bins if self.literal else 1
         if literal and checkpoint.distance_floor and pairwise_work > _SHORTLIST_WORK:
             self._model.set_submodule("mask", ShortlistMask(self._model.mask, config.threshold))
@@ -50,11 +50,12 @@ class Oracle:
 
     @torch.inference_mode()
     def _run(self, inputs: Tensors, given: Overrides) -> tuple[Floats, Output]:
-        output = self._raw.run(**self._raw.tensors(inputs), given=given)
-        return output.forecast.numpy(), output
+        raw, output = self._raw.run(**self._raw.tensors(inputs), given=given)
+        arrays = {name: one.numpy() for name, one in raw.items()}
+        return Forecast.from_tensors(arrays, self.config.quantiles).stacked(), output
 
     def forecasts(self, inputs: Tensors) -> tuple[Floats, Booleans]:
-        """The raw forecasts of a batch, and which experts it reached."""
+        """The raw, stacked forecasts of a batch, and which experts it reached."""
         config = self.config
         widest = max(
             config.channels * self._pair_values,

@@ -10,6 +10,7 @@ import numpy as np
 from duet_core.config import MAX_STEPS
 from duet_core.data.arrays import Float32
 from duet_core.data.features import invalid
+from duet_core.data.forecast import Forecast
 from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, Tensors, batch_size, select
 from duet_core.errors import ConfigError, DataError, listing
 from duet_export.backends.runner import LoadedModel
@@ -95,7 +96,7 @@ def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> 
     """`[batch, steps, channels]`. A `horizon` past the model's own rolls forward."""
     config, batch = model.metadata.model, batch_size(inputs)
     if horizon in (None, config.horizon) and 0 < batch <= _BLOCK:  # the usual call, kept short
-        return _run(model, inputs, 0)
+        return _outputs(model, inputs, 0)[FORECAST]
     steps = count_steps(model.metadata, horizon)
     note_rolling(model.metadata, steps)
     forecast = np.empty((batch, steps, config.channels), np.float32)
@@ -104,6 +105,22 @@ def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> 
         span, run = slice(start, start + block), partial(_run, model, first=start)
         forecast[span] = roll(model.metadata, run, select(inputs, span), steps, np.concatenate)
     return forecast
+
+
+def predict_learned(model: LoadedModel, inputs: Tensors) -> Forecast:
+    """Forecast the model's own horizon, with all of its learned quantiles."""
+    metadata, batch = model.metadata, batch_size(inputs)
+    outputs = metadata.signature.empty_outputs(batch)
+    block = max(_BLOCK_VALUES // metadata.signature.values, _BLOCK)
+    for start in range(0, batch, block):
+        span = slice(start, start + block)
+        for name, array in _outputs(model, select(inputs, span), start).items():
+            outputs[name][span] = array
+    made = Forecast.from_tensors(outputs, metadata.model.quantiles)
+    if not (finite := np.isfinite(made.stacked()).all((1, 2))).all():
+        window = int(finite.argmin())
+        raise _not_finite(metadata, select(inputs, slice(window, None)), window)
+    return made
 
 
 def note_rolling(metadata: Metadata, steps: int) -> None:
@@ -131,24 +148,37 @@ def roll(
             history = concatenate([history, pieces[-1]], axis=1)[:, -lookback:, :]
         piece = {HISTORY: history}
         if KNOWN in inputs:
-            known = inputs[KNOWN][:, step : step + lookback + horizon, :]
-            # No step reads a later one's values, so those past the last may be any valid ones.
-            padding = [known[:, -1:, :]] * (lookback + horizon - known.shape[1])
-            piece[KNOWN] = concatenate([known, *padding], axis=1) if padding else known
-        pieces.append(run(piece))
+            piece[KNOWN] = inputs[KNOWN][:, step : step + lookback + horizon, :]
+        pieces.append(run(whole_horizon(metadata, piece, concatenate)))
     return (concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0])[:, :steps, :]
 
 
+def whole_horizon(
+    metadata: Metadata, inputs: Tensors, concatenate: Callable[..., Any] = np.concatenate
+) -> Tensors:
+    """Extend known values that stop short of the model's horizon."""
+    config, known = metadata.model, inputs.get(KNOWN)
+    if known is None or not (missing := config.lookback + config.horizon - known.shape[1]):
+        return inputs
+    # No step reads a later one's values, so those past the last may be any valid ones.
+    return {**inputs, KNOWN: concatenate([known, *[known[:, -1:, :]] * missing], axis=1)}
+
+
 def _run(model: LoadedModel, inputs: Tensors, first: int) -> Float32:
+    return _outputs(model, inputs, first)[FORECAST]
+
+
+def _outputs(model: LoadedModel, inputs: Tensors, first: int) -> dict[str, Float32]:
     """One run of the model. `first` numbers the windows in messages."""
     inputs = {name: _float32(array) for name, array in inputs.items()}
-    forecast = model.runner(inputs)[FORECAST]
+    outputs = model.runner(inputs)
+    forecast = outputs[FORECAST]
     # Any NaN or infinity reaches its channel's forecast through RevIN's mean, so checking the
     # output covers the input too.
     if np.count_nonzero(np.isfinite(forecast)) < forecast.size:
         window = int(np.isfinite(forecast).all((1, 2)).argmin())
         raise _not_finite(model.metadata, select(inputs, slice(window, None)), first + window)
-    return forecast
+    return outputs
 
 
 def _float32(array: Any) -> Float32:

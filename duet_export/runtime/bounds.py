@@ -1,19 +1,19 @@
-"""The lower and upper bounds around a forecast."""
+"""Checking the intervals and quantiles that are asked of a model."""
 
 import logging
 from collections.abc import Sequence
 
 import numpy as np
 
-from duet_core.data.arrays import Booleans, Float32
+from duet_core.config import listed_quantiles
+from duet_core.data.forecast import interval_quantiles
 from duet_core.data.intervals import Intervals
+from duet_core.data.quantiles import interpolation
 from duet_core.errors import ConfigError, check_number, listing
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime.arrays import count_steps
 
 log = logging.getLogger(__name__)
-
-_BLOCK_VALUES = 2**18  # held in float64 at a time
 
 
 def check_levels(
@@ -23,12 +23,14 @@ def check_levels(
     channels: Sequence[int] | None = None,
 ) -> None:
     """Refuse what the model's intervals do not reach, and name the `channels` that have none."""
+    _check_horizon(metadata, horizon, "intervals", "the level")
+    if learned := metadata.model.quantiles:
+        for level in levels:
+            if not 0 < level < 100:
+                raise ConfigError(f"a level is a percentage between 0 and 100, got {level:g}")
+        interpolation(learned, interval_quantiles(levels))
+        return
     intervals, names = _intervals(metadata), metadata.table.channels
-    if count_steps(metadata, horizon) > metadata.model.horizon:
-        raise ConfigError(
-            f"intervals end at the trained horizon of {metadata.model.horizon} steps, since no "
-            "later residual was measured. Shorten the horizon, or leave out the level"
-        )
     wanted = range(len(names)) if channels is None else channels
     for level in levels:
         absent = np.isnan(intervals.quantile(level, len(names))[0])
@@ -51,22 +53,34 @@ def _intervals(metadata: Metadata) -> Intervals:
     return metadata.intervals
 
 
-def around(
-    metadata: Metadata,
-    forecast: Float32,
-    history: Float32,
-    level: float,
-    observed: Booleans | None = None,
-) -> tuple[Float32, Float32]:
-    """Overwrites `forecast`, which becomes the upper bound. NaN where there is no interval."""
+def chosen_quantiles(
+    metadata: Metadata, asked: Sequence[float] | str | None, horizon: int | None, sums: bool = False
+) -> list[float]:
+    """Return the quantiles that were asked for, in their order, or else all that it learned."""
     config = metadata.model
-    lower, upper = np.empty_like(forecast), forecast
-    block = max(_BLOCK_VALUES // (max(config.lookback, config.horizon) * config.channels), 1)
-    for start in range(0, len(forecast), block):
-        span = slice(start, start + block)
-        seen = None if observed is None else observed[span]
-        lower[span], upper[span] = metadata.bounds(forecast[span], history[span], level, seen)
-    return lower, upper
+    if not config.quantiles:
+        raise ConfigError(
+            "this is a point model, which has no quantiles. Train with --quantiles 0.1,0.5,0.9, or "
+            "ask for its interval at a level such as 80"
+        )
+    if sums and not config.sums:
+        raise ConfigError("this model has no quantiles of running totals. Train with --sums")
+    _check_horizon(metadata, horizon, "quantiles", "the quantiles")
+    if asked is None:
+        return list(config.quantiles)
+    shares = listed_quantiles(asked)
+    if not shares:
+        raise ConfigError("no quantile was given")
+    interpolation(config.quantiles, shares)
+    return shares
+
+
+def _check_horizon(metadata: Metadata, horizon: int | None, what: str, request: str) -> None:
+    if count_steps(metadata, horizon) > metadata.model.horizon:
+        raise ConfigError(
+            f"{what} end at the trained horizon of {metadata.model.horizon} steps, since no "
+            f"later residual was measured. Shorten the horizon, or leave out {request}"
+        )
 
 
 def as_levels(level: float | Sequence[float] | None) -> list[float]:

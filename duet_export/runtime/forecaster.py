@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from duet_core.data.arrays import Float32
+from duet_core.data.arrays import Float32, Floats
+from duet_core.data.forecast import Forecast, interval_quantiles
 from duet_core.data.tensors import HISTORY, KNOWN
 from duet_core.errors import BackendError, ConfigError
 from duet_core.imports import require_extras
@@ -18,6 +19,7 @@ from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.runtime import arrays, bounds
 from duet_export.runtime.encoding import encode_known
+from duet_export.runtime.predictor import ModelPredictor
 
 if TYPE_CHECKING:
     from duet_core.table_options import TableOptions
@@ -73,6 +75,11 @@ class Forecaster:
         """The names of the values that are known ahead, in the order of `known`'s last axis."""
         return tuple(feature.name for feature in self._metadata.table.known)
 
+    @property
+    def quantiles(self) -> tuple[float, ...]:
+        """The quantiles that the model learned, in rising order. A point model has none."""
+        return self._metadata.model.quantiles
+
     def encode_known(
         self, columns: Mapping[str, ArrayLike] | None = None, *, times: Any = None
     ) -> Float32:
@@ -104,15 +111,32 @@ class Forecaster:
         horizon: int | None = None,
         *,
         known: ArrayLike | None = None,
-    ) -> tuple[Float32, Float32]:
+    ) -> tuple[Floats, Floats]:
         """The lower and upper bounds that should hold `level` percent of outcomes."""
         if bounds.as_levels(level) != [level]:
             raise ConfigError(f"predict_interval takes one level, such as 80; got {level!r}")
         bounds.check_levels(self._metadata, [level], horizon)
-        inputs, single = self._inputs(_named(history, known), horizon)
-        forecast = arrays.predict(loaded_model(self), inputs, horizon)
-        lower, upper = bounds.around(self._metadata, forecast, inputs[HISTORY], level)
+        made, single = self._forecast(history, known, horizon, interval_quantiles([level]))
+        lower, upper = made.interval(level)
         return (lower[0], upper[0]) if single else (lower, upper)
+
+    def predict_quantiles(
+        self,
+        history: ArrayLike,
+        quantiles: Sequence[float] | None = None,
+        horizon: int | None = None,
+        *,
+        known: ArrayLike | None = None,
+        sums: bool = False,
+    ) -> Float32:
+        """Return `[batch, quantiles, horizon, channels]`: the learned ones, or any between them.
+
+        With `sums`, step `h` is for the total of steps 1 to `h`.
+        """
+        shares = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
+        made, single = self._forecast(history, known, horizon, shares)
+        found = np.stack([(made.sums if sums else made.quantiles)[q] for q in shares], 1)
+        return found[0] if single else found
 
     def predict_df(
         self,
@@ -121,22 +145,26 @@ class Forecaster:
         future: Any = None,
         horizon: int | None = None,
         level: float | Sequence[float] | None = None,
+        quantiles: Sequence[float] | None = None,
         target: str | Sequence[str] | None = None,
         id_column: str | None = None,
         time_column: str | None = None,
+        pad: bool = False,
         table: "TableOptions | None" = None,
     ) -> Any:
         """Forecast past the end of a pandas or Polars frame, or of the table at a path.
 
         Returns a wide frame of the same library (pandas for a path) with future timestamps.
-        `future` has the known columns for those times, unless `frame` ends in such rows.
+        `future` has the known columns for those times, unless `frame` ends in such rows. A model's
+        quantiles come as further columns. `pad` forecasts entities shorter than the lookback too.
         """
         with require_extras():
+            from duet_core.table_options import checked
             from duet_core.tables import is_polars
             from duet_export.runtime import frames
 
-        options = frames.table_options(table, id_column, time_column)
-        request = frames.Request(horizon, bounds.as_levels(level), target, future)
+        options = checked(table, id_column=id_column, time_column=time_column, pad=pad)
+        request = frames.Request(horizon, bounds.as_levels(level), target, future, quantiles)
         result = frames.forecast_table(loaded_model(self), frame, options, request)
         return result.polars(frame) if is_polars(frame) else result.frame()
 
@@ -152,6 +180,17 @@ class Forecaster:
 
     def _inputs(self, given: dict[str, Any], horizon: int | None) -> tuple[dict[str, Any], bool]:
         return arrays.as_inputs(self._metadata, given, arrays.count_steps(self._metadata, horizon))
+
+    def _forecast(
+        self, history: ArrayLike, known: ArrayLike | None, horizon: int | None, shares: list[float]
+    ) -> tuple[Forecast, bool]:
+        """Return the forecast with these quantiles, and whether the batch axis was added."""
+        inputs, single = self._inputs(_named(history, known), horizon)
+        steps = arrays.count_steps(self._metadata, horizon)
+        made = ModelPredictor(loaded_model(self)).forecast(
+            inputs[HISTORY], steps, known=inputs.get(KNOWN), quantiles=shares
+        )
+        return made, single
 
     def __enter__(self) -> Self:
         return self

@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from duet_core.data.arrays import Booleans
 from duet_core.data.forecast import interval_quantiles
 from duet_core.data.intervals import own_spread
+from duet_core.data.padding import is_padding
 from duet_core.errors import listing
 from duet_core.scoring.ranges import RangeCheck
-from duet_core.table_options import TableOptions, checked
-from duet_core.tables import Source, known_ahead, latest_windows, read_table
+from duet_core.scoring.scorer import Asked
+from duet_core.table_options import TableOptions
+from duet_core.tables import Source, known_ahead, latest_windows, pad_short_entities, read_table
 from duet_export.backends.runner import LoadedModel
+from duet_export.formats.metadata import Metadata
 from duet_export.runtime import arrays, bounds
 from duet_export.runtime.predictor import ModelPredictor
 from duet_export.runtime.results import TableForecast
@@ -31,6 +34,7 @@ class Request:
     levels: list[float]
     target: str | Sequence[str] | None
     future: Source | None = None
+    quantiles: Sequence[float] | str | None = None  # None gives any that the model learned
 
 
 def forecast_table(
@@ -38,7 +42,8 @@ def forecast_table(
 ) -> TableForecast:
     """Read a table, and forecast past the end of each of its entities."""
     metadata = model.metadata
-    table = read_table(source, options, metadata.table)
+    shares = _quantiles(metadata, request)
+    table = pad_short_entities(read_table(source, options, metadata.table), metadata.model.lookback)
     channels = table.reported(request.target)
     if request.levels:
         bounds.check_levels(metadata, request.levels, request.horizon, channels)
@@ -53,13 +58,32 @@ def forecast_table(
     check.add(entities, history, known, observed)
     check.warn()
     forecast = ModelPredictor(model).forecast(
-        history, steps, known=known, observed=observed, quantiles=interval_quantiles(levels)
+        history,
+        steps,
+        known=known,
+        observed=observed,
+        real_rows=None if windows.padding is None else windows.real_rows(),
+        quantiles=[*shares, *interval_quantiles(levels)],
     )
-    result = TableForecast(table, entities, channels, history, forecast, levels)
+    result = TableForecast(table, entities, channels, history, forecast, Asked(levels, shares))
     _note_ended_entities(result)
-    if levels and observed is not None:
-        _note_filled_bands(result, observed, metadata.model.horizon)
+    if (levels or shares) and observed is not None:
+        not_filled = observed | is_padding(windows.lookback, windows.real_rows())
+        _note_filled_bands(result, not_filled, metadata.model.horizon)
     return result
+
+
+def _quantiles(metadata: Metadata, request: Request) -> list[float]:
+    """Return the quantiles to report."""
+    config = metadata.model
+    if request.quantiles is not None:
+        return sorted(bounds.chosen_quantiles(metadata, request.quantiles, request.horizon))
+    if config.quantiles and arrays.count_steps(metadata, request.horizon) > config.horizon:
+        log.warning(
+            "quantiles end at the trained horizon of %d steps, so none are given", config.horizon
+        )
+        return []
+    return list(config.quantiles)
 
 
 def _note_ended_entities(result: TableForecast) -> None:
@@ -92,17 +116,3 @@ def _note_filled_bands(result: TableForecast, observed: Booleans, horizon: int) 
                 "the intervals of %s%s are %s, as recent rows are filled in",
                 *(listing(names[cells.any(0)]), table.in_entities(entities), outcome),
             )
-
-
-def table_options(
-    given: TableOptions | None, id_column: str | None, time_column: str | None
-) -> TableOptions:
-    """Return the options with `predict_df`'s two shortcuts applied."""
-    options = checked(given)
-    if id_column is None and time_column is None:
-        return options
-    return replace(
-        options,
-        id_column=id_column or options.id_column,
-        time_column=time_column or options.time_column,
-    )

@@ -1,7 +1,7 @@
 """A table's forecast, as a frame of the library and the types that the table came in."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from duet_core.data.arrays import Float32, Floats, Integers
 from duet_core.data.forecast import Forecast
 from duet_core.data.names import match_key
 from duet_core.errors import DataError, listing
+from duet_core.scoring.scorer import Asked
 from duet_core.tables import Table, times_as_given
 
 Columns = list[tuple[str, Any]]
@@ -27,7 +28,7 @@ class TableForecast:
     channels: list[int]  # those to report
     history: Float32
     forecast: Forecast
-    levels: list[float]  # of the intervals to report
+    asked: Asked  # the intervals and quantiles to report
 
     @property
     def steps(self) -> int:
@@ -54,7 +55,7 @@ class TableForecast:
                 *entity_columns(table, self.entities.repeat(horizon)),
                 (time_name(table), times),
                 *value_columns(table, self.channels, self.forecast.point),
-                *bound_columns(table, self.channels, self.forecast, self.levels),
+                *bound_columns(table, self.channels, self.forecast, self.asked),
             ]
         )
 
@@ -119,14 +120,17 @@ def value_columns(table: Table, channels: list[int], values: Floats, suffix: str
 
 
 def bound_columns(
-    table: Table, channels: list[int], forecast: Forecast, levels: Sequence[float]
+    table: Table, channels: list[int], forecast: Forecast, asked: Asked
 ) -> Iterator[tuple[str, Any]]:
-    """Yield the columns of each channel's lower and upper bounds."""
+    """Yield the columns of each channel's bounds, its quantiles, and those of its totals."""
     for channel in channels:
-        for level in levels:
+        for level in asked.levels:
             lower, upper = forecast.interval(level)
             yield from value_columns(table, [channel], lower, f"-lo-{level:g}")
             yield from value_columns(table, [channel], upper, f"-hi-{level:g}")
+        for suffix, kind in (("-q", forecast.quantiles), ("-sum-q", forecast.sums)):
+            for share in asked.quantiles if kind else ():
+                yield from value_columns(table, [channel], kind[share], f"{suffix}-{100 * share:g}")
 
 
 def named_once(columns: Columns) -> dict[str, Any]:

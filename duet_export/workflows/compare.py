@@ -23,7 +23,7 @@ from duet_export.runtime import arrays
 from duet_export.runtime.forecaster import Forecaster, opened
 from duet_export.runtime.predictor import ModelPredictor
 from duet_export.workflows import latency
-from duet_export.workflows.evaluate import scored_levels
+from duet_export.workflows.evaluate import what_to_score
 
 _TIMING_SECONDS = 0.25
 
@@ -35,6 +35,7 @@ class ModelScore(Report, frozen=True):
     mse: float
     mae: float
     intervals: dict[str, Coverage[Figure]]
+    pinball: Figure  # each model's is over its own quantiles
     latency_ms: float  # the median for one window
     seen: Seen | None
 
@@ -87,6 +88,7 @@ def compare(
             mse=own.loss("mse"),
             mae=own.loss("mae"),
             intervals=own.coverages(),
+            pinball=own.mean_pinball(),
             latency_ms=milliseconds,
             seen=count_seen(selection, model.metadata.table),
         )
@@ -102,7 +104,7 @@ def _score(
     std = np.ones(len(selection.table.channels))
     std[selection.channels] = old_std
     scorer = Scorer(selection.windows, std, selection.channels, ("mse", "mae"), by_window=True)
-    return scorer.errors(ModelPredictor(model), scored_levels(model, level, selection.channels))
+    return scorer.errors(ModelPredictor(model), what_to_score(model, level, selection.channels))
 
 
 def _latencies(models: list[LoadedModel], selections: Sequence[Selection]) -> list[float]:

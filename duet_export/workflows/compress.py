@@ -16,10 +16,10 @@ from duet_core.errors import ConfigError, check_number
 from duet_core.files import PathLike, claiming
 from duet_core.model.devices import torch_device
 from duet_core.reports import Report
-from duet_core.scoring.calibration import note_missing_levels
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.fitting import note_uncalibrated
 from duet_core.training.setup import DataOptions
 from duet_core.tuning.compression import Compressor, Scored
 from duet_core.tuning.teachers import check_same_task, read_dataset
@@ -101,8 +101,7 @@ def _compress(
     sources, teachers = _open_teachers(given)
     compressor = Compressor(teachers, read_dataset(data, options, teachers), where)
     student, tried = compressor.smallest_student(multiplications, max_mse_increase, seed, progress)
-    assert student.intervals is not None
-    note_missing_levels(student.intervals, student.schema.channels, student.config.horizon)
+    note_uncalibrated(student)
 
     best, used = compressor.best, compressor.used
     shares = [any(one is other for other in used) / len(used) for one in teachers]

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict
 
+from duet_core.data.forecast import interval_level
 from duet_core.data.splits import Part, Shares
 from duet_core.errors import DataError
 from duet_core.files import PathLike, check_writable
@@ -16,7 +17,7 @@ from duet_core.scoring.baselines import Naive, naive_errors, naive_periods
 from duet_core.scoring.metrics import Breakdown
 from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.ranges import note_unusual_windows
-from duet_core.scoring.scorer import Coverage, Errors, Figure, Scorer, Scores
+from duet_core.scoring.scorer import Asked, Coverage, Errors, Figure, QuantileScores, Scorer, Scores
 from duet_core.scoring.selection import Scope, Seen, Selection, count_seen, select_windows
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
@@ -29,6 +30,7 @@ from duet_export.workflows.forecasts_file import recording
 log = logging.getLogger(__name__)
 
 _DEFAULT_LEVELS = (80, 95)
+_USUAL_QUANTILES = (0.1, 0.5, 0.9)
 
 
 class Baseline(Scores[Figure], frozen=True):
@@ -68,6 +70,9 @@ class Evaluation(Scores[Figure], frozen=True):
     channels: dict[str, GroupScores]
     steps: dict[str, Scores[list[Figure]]]
     intervals: dict[str, IntervalScores]
+    pinball: Figure  # the mean over `quantiles`, in scaled units
+    quantiles: dict[str, QuantileScores]
+    sum_quantiles: dict[str, QuantileScores]  # of the whole horizon's total
     entities: dict[str, EntityScores] | UnsetType = UNSET
 
 
@@ -112,11 +117,12 @@ def score(
     scorer = Scorer(windows, model.metadata.scaling.std, channels, naive_errors=scales)
     predictors: dict[str, Predictor] = {"model": ModelPredictor(model)}
     predictors |= {name: Naive(period) for name, period in periods.items()}
-    levels = scored_levels(model, level, channels)
+    asked = what_to_score(model, level, channels)
+    written = Asked(asked.levels, model.metadata.model.quantiles)
 
-    with recording(forecasts, selection, levels) as record:
+    with recording(forecasts, selection, written) as record:
         errors = scorer.score(
-            predictors, {"model": levels}, lambda batch, made: record(batch, made["model"])
+            predictors, {"model": asked}, lambda batch, made: record(batch, made["model"])
         )
         if not errors["model"].count:
             raise DataError(
@@ -125,19 +131,24 @@ def score(
     return _report(selection, errors, periods, count_seen(selection, model.metadata.table))
 
 
-def scored_levels(
-    model: LoadedModel, asked: Sequence[float] | None, channels: list[int]
-) -> list[float]:
-    """Return the levels that were asked for, or else the usual ones that the model has."""
-    intervals = model.metadata.intervals
-    if asked is None:
+def what_to_score(model: LoadedModel, levels: Sequence[float] | None, channels: list[int]) -> Asked:
+    """Return the levels that were asked for or the usual ones, and the quantiles to score.
+
+    A point model is scored on its median and its 80% interval's bounds, where it has them.
+    """
+    learned, intervals = model.metadata.model.quantiles, model.metadata.intervals
+    if learned:
+        highest = interval_level(max(learned[0], 1 - learned[-1]))
+    else:
         highest = max(intervals.levels, default=0) if intervals else 0
-        for level in _DEFAULT_LEVELS:
-            if level > highest:
-                log.info("no coverage at %d%%: the model has no intervals at that level", level)
-        return [level for level in _DEFAULT_LEVELS if level <= highest]
-    bounds.check_levels(model.metadata, bounds.as_levels(asked), channels=channels)
-    return bounds.as_levels(asked)
+    quantiles = learned or (_USUAL_QUANTILES if highest >= interval_level(0.9) else ())
+    if levels is not None:
+        bounds.check_levels(model.metadata, bounds.as_levels(levels), channels=channels)
+        return Asked(bounds.as_levels(levels), quantiles)
+    for level in _DEFAULT_LEVELS:
+        if level > highest:
+            log.info("no coverage at %d%%: the model has no intervals at that level", level)
+    return Asked([level for level in _DEFAULT_LEVELS if level <= highest], quantiles)
 
 
 def _report(
@@ -190,6 +201,9 @@ def _report(
         channels=groups("channel", selection.names),
         steps={name: one.scores("step") for name, one in errors.items()},
         intervals=intervals,
+        pinball=own.mean_pinball(),
+        quantiles=own.quantile_scores(),
+        sum_quantiles=own.quantile_scores(of_sums=True),
         entities=entities or UNSET,
     )
 

@@ -1,6 +1,6 @@
 """Writing every window's forecast beside its outcome, a batch at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
 from duet_core.files import PathLike, writing
+from duet_core.scoring.scorer import Asked
 from duet_core.scoring.selection import Selection
 from duet_core.tables import choose_format, frame_writer, times_as_given
 from duet_export.runtime import results
@@ -16,9 +17,7 @@ Recorder = Callable[[Windows, Forecast], None]
 
 
 @contextmanager
-def recording(
-    path: PathLike | None, selection: Selection, levels: Sequence[float]
-) -> Iterator[Recorder]:
+def recording(path: PathLike | None, selection: Selection, asked: Asked) -> Iterator[Recorder]:
     """One row for each window and step. `cutoff` is the last time of the window's history."""
     if path is None:
         yield lambda *_: None
@@ -40,7 +39,7 @@ def recording(
             *[("cutoff", cutoff), (time_name, time), (step_name, steps)],
             *results.value_columns(table, channels, forecast.point),
             *results.value_columns(table, channels, batch.outcomes(), "-actual"),
-            *results.bound_columns(table, channels, forecast, levels),
+            *results.bound_columns(table, channels, forecast, asked),
         ]
         write(results.as_frame(results.named_once(columns)))
 

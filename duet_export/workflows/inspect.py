@@ -81,6 +81,8 @@ class Inspection(Report, frozen=True):
         metadata["self_test"] = {"windows": len(self.metadata.self_test.windows)}
         if self.metadata.intervals:
             del metadata["intervals"]["quantiles"]
+        if self.metadata.calibration:
+            del metadata["calibration"]["factors"]
         if self.kind == "checkpoint":
             metadata = {key: one for key, one in metadata.items() if key not in _OF_GRAPHS_ALONE}
         return {key: own.pop(key) for key in ("file", "kind", "bytes")} | metadata | own
@@ -99,7 +101,8 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> Inspect
         from duet_core.tables import read_table
         from duet_export.workflows.real_windows import all_windows
     metadata = found.metadata
-    graph, table = _graph(file, metadata), read_table(data, options, metadata.table)
+    graph = _graph(file, metadata)
+    table = read_table(data, options, metadata.table).for_lookback(metadata.model.lookback)
     windows = all_windows(table, metadata)
     found = replace(found, decisions=_decisions(graph, windows))
     if not metadata.table.known:

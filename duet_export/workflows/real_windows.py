@@ -11,9 +11,8 @@ def read_windows(
     data: Source, options: TableOptions | None, metadata: Metadata, with_future: bool = False
 ) -> Windows:
     """Read a table as the model does, and return all of its windows."""
-    return all_windows(
-        read_table(data, options, metadata.table), metadata, with_future
-    ).interleaved()
+    table = read_table(data, options, metadata.table).for_lookback(metadata.model.lookback)
+    return all_windows(table, metadata, with_future).interleaved()
 
 
 def all_windows(table: Table, metadata: Metadata, with_future: bool = False) -> Windows:

@@ -20,12 +20,13 @@ const { root } = protobuf.parse(`syntax = "proto3";
   message Model { repeated Entry metadata = 14; }`);
 const entry = root.lookupType("Model").decode(bytes).metadata.find((e) => e.key === "duet_export");
 const meta = JSON.parse(entry?.value ?? "{}");
-if (![1, 2].includes(meta.format_version)) throw new Error(`${modelPath} is not a model of format 1 or 2`);
+if (![1, 2, 3].includes(meta.format_version)) throw new Error(`${modelPath} is not a model of format 1 to 3`);
 // Another length is an edit, which the self-test below vouches for. The same length must match.
 if (meta.checksum?.length === bytes.length && crc32(bytes.subarray(0, -11)) !== parseInt(meta.checksum.crc32, 16)) {
   throw new Error(`${modelPath} is damaged: it does not match its checksum`);
 }
 const { lookback, horizon, channels } = meta.model;
+const quantiles = meta.model.quantiles ?? [];
 const features = meta.table.known ?? [];
 
 ort.env.wasm.numThreads = 1;
@@ -50,7 +51,10 @@ async function selfTest() {
   let offset = 0;
   for (const { time, channel, known } of windows) {
     const value = (t, c) => time.reduce((sum, f, k) => sum + f[t] * channel[k][c], 0);
-    const actual = (await forecast(value, known)).forecast.data;
+    // The steps count through the forecast, each quantile, and each quantile of the running mean.
+    const outputs = await forecast(value, known);
+    const means = outputs.sum_quantiles?.data.map((total, i) => total / (1 + (Math.floor(i / channels) % horizon)));
+    const actual = [...outputs.forecast.data, ...(outputs.quantiles?.data ?? []), ...(means ?? [])];
     let worst = 0;
     let squares = 0;
     for (const step of steps) {
@@ -93,6 +97,11 @@ meta.table.channels.forEach((name, c) => {
   const series = (tensor, level) =>
     Array.from({ length: horizon }, (_, step) => tensor.data[(level * horizon + step) * channels + c]);
   byName[name] = series(outputs.forecast, 0);
+  quantiles.forEach((share, at) => {
+    const percent = Number((100 * share).toPrecision(6));
+    byName[`${name}-q-${percent}`] = series(outputs.quantiles, at);
+    if (outputs.sum_quantiles) byName[`${name}-sum-q-${percent}`] = series(outputs.sum_quantiles, at);
+  });
   (meta.levels ?? []).forEach((percent, level) => {
     byName[`${name}-lo-${percent}`] = series(outputs.lower, level);
     byName[`${name}-hi-${percent}`] = series(outputs.upper, level);

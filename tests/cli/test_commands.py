@@ -206,7 +206,7 @@ def test_bench_lists_a_form_that_pytorch_fails_to_run(cli, trained, scripted_tim
     def fails(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(RawDuet, "forecast", fails)
+    monkeypatch.setattr(RawDuet, "arrays", fails)
     report = json.loads(cli("bench", trained.pt, trained.onnx, "--json").stdout)
     assert [one["reason"] for one in report["unavailable"]] == ["CUDA out of memory"]
     assert {row["backend"] for row in report["rows"]} == {"onnxruntime"}

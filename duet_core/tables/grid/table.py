@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.features import Feature
 from duet_core.data.names import locate
+from duet_core.data.padding import FEWEST_ROWS
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import touching
 from duet_core.errors import DataError, check_number, listing
@@ -43,6 +44,7 @@ class Table:
     stray: str | None = None  # about a first time that lies far before the others
     ahead: "Table | None" = None  # each entity's trailing rows that hold no channel's value
     ignored_ends: pd.Series | None = None  # each entity's last time, which --ignore-time set aside
+    padding: Integers | None = None  # how many of each entity's first rows are only placeholders
 
     @property
     def values(self) -> Floats:
@@ -88,10 +90,21 @@ class Table:
     @cached_property
     def step_of_row(self) -> Integers:
         """Each row's place on the time axis that all entities share."""
+        padding = 0 if self.padding is None else self.padding
         if self.axis.unit == "row":  # with no times to go by, histories end together
-            ends = self.offsets[1:][self.entity_of_row]
-            return np.asarray(np.arange(len(self.cells)) - ends + np.diff(self.offsets).max())
-        return np.asarray((self.ticks - self.first_ticks.min()) // self.axis.step)
+            ends, longest = self.offsets[1:], (np.diff(self.offsets) - padding).max()
+            return np.asarray(np.arange(len(self.cells)) - ends[self.entity_of_row] + longest)
+        first = (self.first_ticks + padding * self.axis.step).min()
+        return np.asarray((self.ticks - first) // self.axis.step)
+
+    @cached_property
+    def is_padding(self) -> Booleans | None:
+        """Marks the rows that are only placeholders, if there are any."""
+        if self.padding is None:
+            return None
+        return np.asarray(
+            np.arange(len(self.cells)) < (self.offsets[:-1] + self.padding)[self.entity_of_row]
+        )
 
     @cached_property
     def complete(self) -> Booleans:
@@ -100,10 +113,11 @@ class Table:
 
     @cached_property
     def observed(self) -> Booleans | None:
-        """False at the channels' filled cells; None if there are none."""
-        if not self.options.fill or self.faults is None:
-            return None
-        return np.asarray(self.faults[:, : len(self.channels)] == OK)
+        """False at the channels' filled and padded cells; None if there are none."""
+        masks = [] if self.is_padding is None else [~self.is_padding[:, None]]
+        if self.options.fill and self.faults is not None:
+            masks.append(self.faults[:, : len(self.channels)] == OK)
+        return reduce(np.logical_and, masks, np.ones(self.values.shape, bool)) if masks else None
 
     @property
     def measured(self) -> Floats:
@@ -150,6 +164,7 @@ class Table:
             cells=self.cells[start:stop],
             faults=None if self.faults is None else self.faults[start:stop],
             offsets=np.array([0, stop - start]),
+            padding=None,
             first_ticks=self.first_ticks[entity : entity + 1],
             entities=None if self.entities is None else self.entities.take(np.array([entity])),
         )
@@ -165,6 +180,30 @@ class Table:
             offsets=np.concatenate([[0], np.cumsum(stops - starts)]),
             first_ticks=self.first_ticks + starts * self.axis.step,
         )
+
+    def padded(self, rows: Integers | int) -> "Table":
+        """Put so many placeholder rows before each entity, for windows to pad over."""
+        padding, lengths = np.broadcast_arrays(np.maximum(rows, 0), np.diff(self.offsets))
+        if not padding.any():
+            return self
+        repeats = np.ones(len(self.cells), np.int64)
+        repeats[self.offsets[:-1]] += padding  # each is a copy of the entity's first row
+        longer = replace(
+            self,
+            cells=self.cells.repeat(repeats, 0),
+            faults=None if self.faults is None else self.faults.repeat(repeats, 0),
+            offsets=np.concatenate([[0], np.cumsum(lengths + padding)]),
+            first_ticks=self.first_ticks - padding * self.axis.step,
+            padding=padding,
+        )
+        if longer.faults is not None:  # a gap is reported at its own time
+            longer.faults[longer.is_padding] = OK
+            longer.cells[longer.is_padding] = np.nan_to_num(longer.cells[longer.is_padding])
+        return longer
+
+    def for_lookback(self, lookback: int) -> "Table":
+        """Return the table that windows are cut from, which --pad extends backwards."""
+        return self.padded(lookback - FEWEST_ROWS) if self.options.pad else self
 
     def touch_gaps(self, starts: Integers, length: int) -> Booleans:
         """Mark the windows that hold an unfilled gap."""

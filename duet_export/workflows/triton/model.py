@@ -23,6 +23,7 @@ class TritonPythonModel:
         parameters = json.loads(arguments["model_config"])["parameters"]
         threads = int(parameters["threads"]["string_value"])
         self.levels = json.loads(parameters.get("levels", {}).get("string_value", "[]"))
+        self.quantiles = [name for name in ("quantiles", "sum_quantiles") if name in parameters]
         self.forecaster = Forecaster.load(model, device=device, threads=threads)
         self.inputs = ["history", "known"] if self.forecaster.known else ["history"]
         self.forecaster.self_test()
@@ -48,6 +49,8 @@ class TritonPythonModel:
 
     def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
         outputs = {"forecast": self.forecaster.predict(**inputs)}
+        for name in self.quantiles:
+            outputs[name] = self.forecaster.predict_quantiles(sums=name != "quantiles", **inputs)
         if self.levels:
             bounds = [self.forecaster.predict_interval(level=one, **inputs) for one in self.levels]
             outputs["lower"], outputs["upper"] = (

@@ -106,6 +106,10 @@ def _labels(metadata: Metadata) -> Labels:
         ]
     if metadata.table.timezone:
         labels["timezone"] = metadata.table.timezone
+    if metadata.model.quantiles:
+        labels["quantiles"] = metadata.model.quantiles
+    if metadata.model.sums:
+        labels["sum_quantiles"] = metadata.model.quantiles
     if metadata.levels:
         labels["levels"] = metadata.levels
     return labels

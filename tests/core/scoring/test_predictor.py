@@ -12,8 +12,9 @@ from duet_core.scoring.baselines import Naive
 from duet_core.scoring.comparison import PairedErrors
 from duet_core.scoring.ensemble import Ensemble
 from duet_core.scoring.predictor import forecast_windows
-from duet_core.scoring.scorer import Scorer
+from duet_core.scoring.scorer import Asked, Scorer
 from duet_core.training import distillation
+from duet_core.training.defaults import NO_ROUTER
 from duet_core.training.setup import DataOptions, Dataset, prepare
 from tests.support import TINY, make_frame
 
@@ -46,7 +47,7 @@ def scorer(dataset):
 
 
 def test_it_is_scored_as_theory_says(scorer):
-    errors = scorer.errors(MeanOfSeasons(), levels=[80])
+    errors = scorer.errors(MeanOfSeasons(), Asked(levels=[80]))
     assert errors.scores().mse == pytest.approx(NOISE**2 * (1 + 1 / 4), rel=0.06)
     assert errors.coverages()["80"].coverage == pytest.approx(80, abs=3)
 
@@ -75,7 +76,7 @@ def test_a_forecast_that_is_not_a_number_is_never_left_out_of_the_score(scorer):
 def test_it_is_distilled_into_a_duet_with_a_shorter_lookback(dataset, scorer, monkeypatch):
     monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 1000)
     blank = prepare(dataset, TINY, "default").checkpoint
-    blank = distillation.init_student(blank, {"learning_rate": 0.01} | distillation.NO_ROUTER)
+    blank = distillation.init_student(blank, {"learning_rate": 0.01} | NO_ROUTER)
     training, _ = dataset.windows(48, 6)
     (student,) = distillation.distill(MeanOfSeasons(), [blank], training, torch.device("cpu"))
     errors = scorer.score({"teacher": MeanOfSeasons(), "student": student.predictor()})

@@ -6,6 +6,7 @@ import pytest
 
 from duet_core import Checkpoint, TableOptions, train
 from duet_core.training import distillation
+from duet_core.training.defaults import NO_ROUTER
 from duet_core.tuning import compression
 from duet_export import ConfigError, DataError, Forecaster, compare, compress, evaluate
 from tests.support import TINY, make_frame
@@ -36,7 +37,7 @@ def test_the_gates_get_windows_of_large_and_small_entities_alike():
 @pytest.fixture
 def quick_students(monkeypatch):
     monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 500)
-    sizes = {"width": 8, "ff_width": 8, "layers": 1, "epochs": 2} | distillation.NO_ROUTER
+    sizes = {"width": 8, "ff_width": 8, "layers": 1, "epochs": 2} | NO_ROUTER
     monkeypatch.setattr(compression, "_SIZES", (sizes,))
 
 

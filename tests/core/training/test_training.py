@@ -211,9 +211,8 @@ def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     trainer.optimizer.step = lambda: None  # fused Adam has no meta kernel
     (which, _) = trainer.batches.split(np.arange(40), 32)
-    inputs, outcomes = trainer.batches.gather(which)
     assert which.is_meta
-    assert trainer.step(inputs, outcomes).is_meta
+    assert trainer.step(*trainer.batches.gather(which)).is_meta
 
 
 @pytest.mark.slow

@@ -3,9 +3,10 @@ import pandas as pd
 import pytest
 
 from duet_core import TableOptions
+from duet_core.data.forecast import Forecast
 from duet_core.data.splits import Split
 from duet_core.training.lookbacks import suited_lookbacks
-from duet_core.training.setup import DataOptions, Dataset
+from duet_core.training.setup import DataOptions, Dataset, prepare
 from duet_core.tuning import leaderboard, plan
 from tests.support import make_frame
 
@@ -36,9 +37,9 @@ def test_no_lookback_leaves_a_young_entity_without_a_forecast():
 
 def test_given_settings_are_in_every_candidate_and_seeds_differ():
     given = {"horizon": 6, "width": 24, "dropout": 0.25}
-    table = dataset(make_frame(400))
+    example = prepare(dataset(make_frame(400)), {"lookback": 24, "epochs": 1} | given, "default")
     first, second = (
-        list(plan.candidates(table, [24, 48], given | {"seed": seed}, "default", 200))
+        list(plan.candidates([24, 48], given | {"seed": seed}, "default", example))
         for seed in (0, 1)
     )
     assert all(given.items() <= one.settings.items() for one in first)
@@ -47,7 +48,11 @@ def test_given_settings_are_in_every_candidate_and_seeds_differ():
 
 def test_validation_drops_a_failure_and_keeps_what_is_only_a_little_worse():
     generator = np.random.default_rng(0)
-    forecasts = [size * generator.normal(size=4000) for size in (1.1, 1.0, 3.0, 1.05)]
-    assert leaderboard.select_members(forecasts, lambda one: np.abs(one).mean(), 0.02) == [1, 3, 0]
-    alike = [size * forecasts[1] for size in (1.0, 1.01, 1.2)]  # no mean helps these
-    assert leaderboard.select_members(alike, lambda one: np.abs(one).mean(), 0.02) == [0, 1]
+    noises = [size * generator.normal(size=4000) for size in (1.1, 1.0, 3.0, 1.05)]
+
+    def chosen(points):
+        forecasts = [Forecast(one) for one in points]
+        return leaderboard.select_members(forecasts, lambda one: np.abs(one.point).mean(), 0.02)
+
+    assert chosen(noises) == [1, 3, 0]
+    assert chosen([size * noises[1] for size in (1.0, 1.01, 1.2)]) == [0, 1]  # no mean helps these

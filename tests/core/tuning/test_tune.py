@@ -56,7 +56,7 @@ def test_no_choice_reads_the_test_part_and_a_refit_does(tmp_path):
     refitted = tune(other, tmp_path / "m.pt", refit=True, **QUICK)
     assert report["result"] == "student"
     assert report["blend"] == refitted["blend"]
-    assert list(report["blend"]) == [
+    assert report["blend"].keys() >= {
         "name",
         "mse",
         "mae",
@@ -64,7 +64,7 @@ def test_no_choice_reads_the_test_part_and_a_refit_does(tmp_path):
         "epochs",
         "seconds",
         "weight",
-    ]
+    }
     assert same_weights(tmp_path / "plain.pt", refitted["before_refit"])
     assert not same_weights(tmp_path / "plain.pt", tmp_path / "m.pt")
     assert Checkpoint.load(tmp_path / "m.pt").schema.training_end == other.date.max().isoformat()

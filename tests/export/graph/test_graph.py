@@ -7,7 +7,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from duet_core.model.eager import RawDuet
 from duet_core.model.experts import moving_average
 from duet_export import Forecaster, export_onnx
 from duet_export.backends.sessions import cpu_session
@@ -88,7 +87,7 @@ def test_parity_holds_over_random_configurations(tmp_path_factory, configuration
 @pytest.mark.parametrize("case", CASES)
 def test_the_module_for_cuda_graphs_passes_the_same_gate(case):
     checkpoint, _ = load_case(case)
-    module = RawDuet(checkpoint.module().requires_grad_(False), checkpoint.scaler)
+    module = checkpoint.raw_module().requires_grad_(False)
     model = as_model(
         lambda history: module(torch.from_numpy(history))["forecast"].numpy(), checkpoint
     )

@@ -52,7 +52,7 @@ def test_a_stock_runtime_matches_the_float64_model(settings, target, tmp_path):
 @pytest.mark.parametrize("settings", MODELS)
 def test_the_module_for_cuda_graphs_passes_the_same_gate(settings):
     checkpoint = random_checkpoint(**{"known": FEATURES} | settings)
-    module = RawDuet(checkpoint.module().requires_grad_(False), checkpoint.scaler)
+    module = checkpoint.raw_module().requires_grad_(False)
 
     def run(**inputs):
         return module(**{k: torch.from_numpy(v) for k, v in inputs.items()})["forecast"].numpy()

@@ -7,6 +7,7 @@ import pytest
 
 from duet_core import Checkpoint, import_checkpoint, train
 from duet_core.training import distillation
+from duet_core.training.defaults import NO_ROUTER
 from duet_core.tuning import compression
 from duet_export import ConfigError, ParityError, compress, evaluate, export_onnx
 from duet_export.workflows import compress as workflow
@@ -69,9 +70,7 @@ def test_the_test_part_is_never_read(trained, teacher, tmp_path):
 def test_an_import_of_the_authors_teaches_and_what_it_saw_stays_unknown(tmp_path, monkeypatch):
     folder = case_folder("toy")
     imported = import_checkpoint(folder / "ckpt.pt", config=folder / "config.json")
-    monkeypatch.setattr(
-        compression, "_SIZES", ({"width": 4, "ff_width": 4} | distillation.NO_ROUTER,)
-    )
+    monkeypatch.setattr(compression, "_SIZES", ({"width": 4, "ff_width": 4} | NO_ROUTER,))
     frame = make_frame(600, names=list("abcdefg"))
     compress(imported, tmp_path / "s.pt", data=frame, max_mse_increase=1e3)
     assert evaluate(tmp_path / "s.pt", frame)["seen"] is None

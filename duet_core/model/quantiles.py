@@ -1,0 +1,46 @@
+"""The quantile head: positive gaps around the point forecast, so that quantiles never cross."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from duet_core.config import ModelConfig
+from duet_core.data.quantiles import gap_matrix, normal_scores
+
+_FIRST_SPREAD = 0.6  # of the untrained quantiles, in units of the window's own spread
+_FIRST_MEDIAN_GAP = 0.15
+
+
+class QuantileHead(nn.Linear):
+    """Maps a token to the logarithms of its gaps. It starts as a normal distribution."""
+
+    offsets: Tensor  # [kinds * quantiles, gap_rows]
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config.width, config.gap_rows * config.horizon)
+        self.config = config
+        self.register_buffer("offsets", torch.tensor(gap_matrix(config)).float(), persistent=False)
+        scores, median = normal_scores(config.quantiles), config.quantiles.index(0.5)
+        gaps = np.insert(_FIRST_SPREAD * np.diff(scores), median, _FIRST_MEDIAN_GAP)
+        gaps = np.append(gaps, _FIRST_MEDIAN_GAP)[:, None]
+        steps = np.arange(1, config.horizon + 1)
+        kinds = [gaps * np.ones(config.horizon), gaps * steps**-0.25][: 1 + config.sums]
+        nn.init.zeros_(self.weight)
+        self.bias.data = torch.tensor(np.log(kinds).ravel()).float()
+
+    def around(self, point: Tensor, gaps: Tensor) -> Tensor:
+        """Return the quantiles of single steps, and then any of running means.
+
+        `point` is `[batch, channels, horizon]`, `gaps` is `[batch, channels, gap_rows, horizon]`,
+        and the result is `[batch, channels, kinds * quantiles, horizon]`.
+        """
+        centres = [point.detach()]  # which its own loss trains
+        if self.config.sums:
+            centres.append(running_mean(centres[0], -1))
+        centre = torch.stack(centres, 2).repeat_interleave(len(self.config.quantiles), 2)
+        return centre + self.offsets @ gaps
+
+
+def running_mean(series: Tensor, axis: int) -> Tensor:
+    """Return the mean of the first 1, 2, 3 and so on steps along an axis."""
+    return series.cumsum(axis) / torch.ones_like(series).cumsum(axis)

@@ -1,0 +1,69 @@
+"""The default recipe's settings that depend on the table. Whatever the user gives wins."""
+
+from typing import Any
+
+import numpy as np
+
+from duet_core.data.schema import Schema
+from duet_core.tables import Table
+
+# On hold-outs, one expert forecast as well as four, both as a student and on short tables.
+NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
+
+_SHORT_ROWS = 2000  # in the training part of the median entity
+_SPARSE = 0.3  # the share of zeros at which counts are too sparse to mix
+_SERIES_IN_A_BATCH = 192
+# With so many real windows, times channels, half of a batch is simulated.
+_AS_MANY_SIMULATED = 3000
+_ONE_CYCLE = {"schedule": "cosine", "learning_rate": 0.003, "weight_decay": 0.05, "patience": 100}
+_ONE_CYCLE |= {"average_epochs": 0.0, "dropout": 0.0, "head_dropout": 0.0}
+
+
+def training_rows(table: Table, schema: Schema) -> int:
+    """Return the length of the median entity's training part."""
+    rows = np.bincount(table.entity_of_row, table.rows_in(schema.split, "train"))
+    return int(np.median(rows[rows > 0])) if rows.any() else 0
+
+
+def is_short(table: Table, schema: Schema) -> bool:
+    """Tell whether the series are too short to learn from alone, and can be mixed with others."""
+    values = table.values[table.rows_in(schema.split, "train")]
+    is_sparse = values.size and (values == 0).mean() > _SPARSE
+    return training_rows(table, schema) < _SHORT_ROWS and not is_sparse
+
+
+def suited_to_table(table: Table, schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that follow from the kind of table, for a model that starts afresh."""
+    channels, is_panel = len(schema.channels), len(table.first_ticks) > 1
+    # A number of epochs means passes over the table, so with one it is not varied.
+    varies = is_short(table, schema) and "epochs" not in given
+    is_plain = channels > 1 and not (is_panel or schema.known or table.options.pad)
+    if is_plain and not (varies or given.get("quantiles")):
+        return {}  # the table that DUET was made for
+    suited: dict[str, Any] = {"window_units": True, "feed_forward": channels == 1}
+    suited |= {"known_level": not is_panel, "window_loss": is_panel or varies, "head_dropout": 0.0}
+    if varies:
+        series = int(table.rows_in(schema.split, "train").sum()) * channels
+        simulated = max(_AS_MANY_SIMULATED / (_AS_MANY_SIMULATED + series), 0.3)
+        suited |= _ONE_CYCLE | {"epochs": 8, "epoch_steps": 300, "tie_tolerance": 0.25}
+        suited |= {"augment": round(min(simulated, 0.95), 2), "width": 96, "ff_width": 192}
+        suited |= {"batch_size": max(_SERIES_IN_A_BATCH // channels, 8)}
+        suited |= {} if given.keys() & NO_ROUTER.keys() else NO_ROUTER
+        if suited["width"] % int(given.get("heads", 1)):
+            del suited["width"]
+    return suited
+
+
+def suited_to_size(
+    training: int, validation: int, horizon: int, known_columns: bool
+) -> dict[str, Any]:
+    """Return the default recipe's settings that depend on how many windows there are."""
+    suited = {
+        # A short table would otherwise get too few steps before the rate decays.
+        "batch_size": 32 if training >= 4096 else 16 if training >= 1024 else 8,
+        # A few overlapping windows often favour an early, undertrained epoch by chance.
+        "tie_tolerance": 0.05 if validation < 10 * horizon else 0.0,
+    }
+    if known_columns and training >= 8192:  # their steps cost more, and larger ones score as well
+        suited |= {"batch_size": 128, "learning_rate": 0.002, "epochs": 40}
+    return suited

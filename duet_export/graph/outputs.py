@@ -1,0 +1,66 @@
+"""The graph's outputs, in raw units: the forecast, and any quantiles and bounds."""
+
+import numpy as np
+
+from duet_core.config import ModelConfig
+from duet_core.data.forecast import interval_quantiles
+from duet_core.data.quantiles import interpolation
+from duet_core.data.tensors import FORECAST, LOWER, QUANTILES, SUM_QUANTILES, UPPER
+from duet_export.formats.metadata import Metadata
+from duet_export.graph.builder import Value
+from duet_export.graph.folding import quantile_mix
+
+
+def write_outputs(
+    metadata: Metadata, point: Value, gaps: Value | None, variance: Value
+) -> dict[str, Value]:
+    """Write every output from the raw `point`, `[batch, channels, horizon]`, and any raw `gaps`.
+
+    `variance` is that of each scaled history.
+    """
+    outputs = {FORECAST: _clipped(point.transpose(0, 2, 1), metadata.model)}
+    if gaps is not None:
+        outputs |= _quantiles(metadata, point, gaps)
+    if metadata.levels and gaps is not None:
+        outputs |= _bounds_from_quantiles(metadata, outputs[QUANTILES])
+    elif metadata.levels:
+        outputs |= _conformal_bounds(metadata, outputs[FORECAST], variance)
+    return outputs
+
+
+def _clipped(raw: Value, config: ModelConfig) -> Value:
+    # Not Relu or Max, which some runtimes let turn a NaN into zero.
+    return (raw + raw.op("Abs")) * 0.5 if config.non_negative else raw
+
+
+def _quantiles(metadata: Metadata, point: Value, gaps: Value) -> dict[str, Value]:
+    config, horizon = metadata.model, metadata.model.horizon
+    mix, rows = quantile_mix(config, metadata.calibration), len(config.quantiles) + 1
+    centre = point.reshape(-1, config.channels, 1, horizon)
+    kinds = {QUANTILES: centre + mix[0] @ (gaps.slice(2, 0, rows) if config.sums else gaps)}
+    if config.sums:
+        # The head's gaps are those of running means.
+        of_totals = gaps.slice(2, rows, 2 * rows) * np.arange(1, horizon + 1)
+        totals = centre.op("CumSum", point.graph.constant(3, np.int64))
+        kinds[SUM_QUANTILES] = totals + mix[1] @ of_totals
+    return {name: _clipped(one.transpose(0, 2, 3, 1), config) for name, one in kinds.items()}
+
+
+def _bounds_from_quantiles(metadata: Metadata, quantiles: Value) -> dict[str, Value]:
+    config = metadata.model
+    weights = interpolation(config.quantiles, interval_quantiles(metadata.levels))
+    flat = quantiles.reshape(-1, len(config.quantiles), config.horizon * config.channels)
+    shape = -1, len(metadata.levels), config.horizon, config.channels
+    sides = {LOWER: weights[0::2], UPPER: weights[1::2]}
+    return {name: (side @ flat).reshape(*shape) for name, side in sides.items()}
+
+
+def _conformal_bounds(metadata: Metadata, forecast: Value, variance: Value) -> dict[str, Value]:
+    """`[batch, levels, horizon, channels]`, as `Metadata.quantiles_of` gives them."""
+    config, intervals = metadata.model, metadata.intervals
+    assert intervals is not None
+    quantiles = np.stack([intervals.quantile(level, config.channels) for level in metadata.levels])
+    spread = (variance.sqrt() + intervals.floor).reshape(-1, 1, 1, config.channels)
+    half = spread * (quantiles * metadata.scaling.std)
+    centre = forecast.reshape(-1, 1, config.horizon, config.channels)
+    return {LOWER: _clipped(centre - half, config), UPPER: centre + half}
