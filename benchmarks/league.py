@@ -22,6 +22,7 @@ from duet_core import TableOptions
 from duet_core.devices import available_threads
 
 OURS, YARDSTICK = "duet-export", "Chronos-2"
+TAUGHT = f"{OURS}, taught"
 
 
 def train_ours(task: Task, folder: Path, minutes: float, **more: Any) -> Path:
@@ -84,8 +85,9 @@ def check_scores(task: Task, quantiles: np.ndarray) -> None:
 def run(task: Task, contender: str, minutes: float) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         began = time.monotonic()
-        if contender == OURS:
-            forecaster = exported(task, train_ours(task, Path(folder), minutes))
+        if contender in (OURS, TAUGHT):
+            teacher = "amazon/chronos-2" if contender == TAUGHT else None
+            forecaster = exported(task, train_ours(task, Path(folder), minutes, teacher=teacher))
         else:
             forecaster = RIVALS[contender](task)
         quantiles = forecaster(task.origins)
@@ -112,7 +114,9 @@ def standings(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--task", "tasks", type=click.Choice(NAMES), multiple=True, default=NAMES)
-@click.option("--contender", "contenders", type=click.Choice([*RIVALS, OURS]), multiple=True)
+@click.option(
+    "--contender", "contenders", type=click.Choice([*RIVALS, OURS, TAUGHT]), multiple=True
+)
 @click.option("--minutes", type=float, default=5, help="For tune, on each task.")
 @click.option("--hold-out", is_flag=True, help="Develop on the rows before the test parts.")
 @click.option("--again", is_flag=True, help="Also run what has a result already.")
@@ -129,7 +133,7 @@ def main(
         task = league_tasks.load(task_name, folder)
         for contender in contenders or [*RIVALS, OURS]:
             key = {"task": task_name, "contender": contender}
-            key |= {"minutes": minutes} if contender == OURS else {}
+            key |= {"minutes": minutes} if contender in (OURS, TAUGHT) else {}
             if again or not any(key.items() <= row.items() for row in results.load(name)):
                 row = key | run(task.hold_out() if hold_out else task, contender, minutes)
                 results.show([row])

@@ -7,13 +7,23 @@ from duet_core.imports import lazy_attributes
 from duet_core.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from duet_core.data.forecast import Forecast
+    from duet_core.scoring.predictor import Predictor
     from duet_core.table_options import TableOptions
     from duet_core.training.authors import import_checkpoint
     from duet_core.training.checkpoint import Checkpoint
     from duet_core.training.run import train
     from duet_core.tuning.run import tune
 
-__all__ = ["Checkpoint", "TableOptions", "import_checkpoint", "train", "tune"]
+__all__ = [
+    "Checkpoint",
+    "Forecast",
+    "Predictor",
+    "TableOptions",
+    "import_checkpoint",
+    "train",
+    "tune",
+]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
@@ -22,6 +32,8 @@ if not TYPE_CHECKING:
         __name__,
         {
             "Checkpoint": "duet_core.training.checkpoint",
+            "Forecast": "duet_core.data.forecast",
+            "Predictor": "duet_core.scoring.predictor",
             "TableOptions": "duet_core.table_options",
             "import_checkpoint": "duet_core.training.authors",
             "train": "duet_core.training.run",

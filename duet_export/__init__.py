@@ -17,10 +17,12 @@ from duet_core.version import __version__
 
 if TYPE_CHECKING:
     from duet_export.runtime.forecaster import Forecaster
+    from duet_export.workflows.calibrate.run import calibrate
     from duet_export.workflows.compare import compare
     from duet_export.workflows.compress import compress
     from duet_export.workflows.evaluate import evaluate
     from duet_export.workflows.export.engine import build_engine
+    from duet_export.workflows.export.library import build_library
     from duet_export.workflows.export.onnx_file import export_onnx
     from duet_export.workflows.export.verify import verify
     from duet_export.workflows.triton.repository import write_triton_repository
@@ -36,6 +38,8 @@ __all__ = [
     "ParityError",
     "__version__",
     "build_engine",
+    "build_library",
+    "calibrate",
     "compare",
     "compress",
     "evaluate",
@@ -52,6 +56,8 @@ if not TYPE_CHECKING:
         {
             "Forecaster": "duet_export.runtime.forecaster",
             "build_engine": "duet_export.workflows.export.engine",
+            "build_library": "duet_export.workflows.export.library",
+            "calibrate": "duet_export.workflows.calibrate.run",
             "compare": "duet_export.workflows.compare",
             "compress": "duet_export.workflows.compress",
             "evaluate": "duet_export.workflows.evaluate",

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from duet_core.data.arrays import Floats, Integers
 from duet_core.data.features import Feature
+from duet_core.data.holidays import NAMES as HOLIDAY_NAMES
+from duet_core.data.holidays import Holidays
 from duet_core.errors import ConfigError
 
 Wall = NDArray[np.datetime64]
@@ -21,6 +23,7 @@ _RANGES = {
     "day": range(1, 32),
     "month": range(1, 13),
 }
+NAMES = (*_RANGES, *HOLIDAY_NAMES)  # of every calendar value, in the order that C has them
 
 
 def named_zone(name: str) -> tzinfo:
@@ -35,8 +38,10 @@ def named_zone(name: str) -> tzinfo:
         raise ConfigError(f"unknown time zone {name!r}; {advice}") from error
 
 
-def calendar_value(name: str, times: Wall) -> Integers:
-    """Return the minute, hour, weekday, day or month of each time."""
+def calendar_value(name: str, times: Wall, holidays: Holidays | None = None) -> Integers:
+    """Return the minute, hour, weekday, day or month of each time, or what holidays make of it."""
+    if holidays is not None and name not in _RANGES:
+        return holidays.value(name, times)
 
     def count(unit: str) -> Integers:
         return times.astype(f"datetime64[{unit}]").astype(np.int64)
@@ -53,10 +58,12 @@ def calendar_value(name: str, times: Wall) -> Integers:
     return count("M") % 12 + 1
 
 
-def calendar_values(features: Sequence[Feature], times: Wall) -> Floats:
+def calendar_values(features: Sequence[Feature], times: Wall, holidays: Holidays | None) -> Floats:
     """Return the calendar's covariates at these times, `[*times.shape, calendar features]`."""
     names = [feature.name for feature in features if feature.kind == "calendar"]
-    return np.stack([calendar_value(name, times) for name in names], -1).astype(np.float32)
+    return np.stack([calendar_value(name, times, holidays) for name in names], -1).astype(
+        np.float32
+    )
 
 
 def supported(times: Wall) -> list[Feature]:

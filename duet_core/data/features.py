@@ -26,6 +26,7 @@ class Feature(Struct, frozen=True):
     categories: tuple[str | int, ...] = ()
     mean: float = 0.0
     std: float = 1.0
+    static: bool = False  # it never changes within an entity, so its history also gives its future
 
 
 def from_columns(features: Sequence[Feature]) -> list[Feature]:

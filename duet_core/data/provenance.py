@@ -11,6 +11,7 @@ class Teacher(Struct, frozen=True):
     name: str  # a file's, without its folder; or a candidate's description
     weight: float  # its share of the blend
     sha256: str | None = None  # of the file
+    revision: str | None = None  # of a pretrained model: its commit, or its weights' SHA-256
 
 
 class Provenance(Struct, frozen=True):

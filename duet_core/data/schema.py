@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from duet_core.data.features import Feature
+from duet_core.data.holidays import Holidays
 from duet_core.data.names import locate
 from duet_core.data.scaler import Scaler
 from duet_core.data.splits import Split
@@ -63,6 +64,7 @@ class Schema(Struct, frozen=True, kw_only=True):
     refit: bool = False  # it, or a model that it learned from, was trained on the test part too
     known: tuple[Feature, ...] = ()
     timezone: str | None = None  # of the calendar's clock
+    holidays: Holidays | None = None
     reading: SavedReadOptions | None = None
     ranges: tuple[Range, ...] | None = None  # of the channels, then of the covariate columns
 

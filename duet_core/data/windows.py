@@ -66,6 +66,26 @@ class Windows:
             return None
         return self._take(self.known, 0, self.lookback + self.horizon)
 
+    def laid_out(self) -> "Windows":
+        """Return the windows with any padding filled in, each in rows of its own if need be."""
+        if self.padding is None:
+            return replace(self, observed=None)
+        return Windows.end_to_end(self.past(), self.future(), self.covariates())
+
+    @classmethod
+    def end_to_end(cls, history: Floats, future: Floats, known: Floats | None) -> "Windows":
+        """Lay separate windows one after another, each as an entity of its own."""
+        rows = np.concatenate([history, future], 1, dtype=np.float32)
+        count, length, channels = rows.shape
+        return cls(
+            values=rows.reshape(-1, channels),
+            starts=length * np.arange(count),
+            lookback=history.shape[1],
+            horizon=future.shape[1],
+            known=None if known is None else known.reshape(count * length, -1).astype(np.float32),
+            entity=np.arange(count).repeat(length),
+        )
+
     def history(self) -> Float32:
         """Return each window's history, as a model takes it."""
         return np.ascontiguousarray(self.past(), np.float32)

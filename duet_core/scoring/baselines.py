@@ -26,6 +26,23 @@ class Naive:
         return Forecast(history[:, np.arange(horizon) % self.lookback - self.lookback])
 
 
+@dataclass(frozen=True)
+class MovingMean:
+    """The mean of the latest rows, which is hard to beat on noisy counts."""
+
+    lookback: int
+
+    @classmethod
+    def suited_to(cls, table: Table, windows: Windows, season: int | None) -> "MovingMean":
+        """Take four seasons, or 28 rows where there is no season, as far as the windows reach."""
+        season = season or table.axis.season or 7
+        return cls(min(4 * season, windows.lookback // season * season or windows.lookback))
+
+    def forecast(self, history: Floats, horizon: int, **_: object) -> Forecast:
+        """Repeat the history's mean."""
+        return Forecast(history.mean(1, keepdims=True).repeat(horizon, 1))
+
+
 def naive_periods(table: Table, windows: Windows, season: int | None = None) -> dict[str, int]:
     """Return the name and season of each baseline that every window has the rows for."""
     check_number("--season", season, "a whole number", whole=True)

@@ -13,19 +13,26 @@ _FEWEST_HORIZONS = 3
 
 
 class Change(Report, frozen=True):
-    """The change in percent of the old MSE. It is above zero where the new model is worse."""
+    """The change in percent of the old error. It is above zero where the new model is worse."""
 
     old_mse: Figure
     new_mse: Figure
     change: Figure
     interval: list[float] | None  # 95%; None with too few origins
+    old_error: Figure  # by the metric that is compared, as is the next
+    new_error: Figure
 
 
 class PairedErrors:
     """Two predictors' errors, kept by window. `origins` holds each window's place in time."""
 
-    def __init__(self, old: Errors, new: Errors, origins: Integers, horizon: int) -> None:
-        self._old, self._new = old.tally.by_window("mse"), new.tally.by_window("mse")
+    def __init__(
+        self, old: Errors, new: Errors, origins: Integers, horizon: int, metric: str = "mse"
+    ) -> None:
+        """`horizon` is the number of origins over which errors overlap."""
+        self._mse = [one.tally.by_window("mse") for one in (old, new)]
+        tallies = [one.pinball if metric == "pinball" else one.tally for one in (old, new)]
+        self._errors = [one.by_window(metric) for one in tallies]
         self._cells, self._origins, self._horizon = old.tally.by_window("count"), origins, horizon
 
     def change(self, windows: slice = slice(None), channels: slice = slice(None)) -> Change:
@@ -36,15 +43,16 @@ class PairedErrors:
         def by_origin(sums: Floats) -> Floats:
             return np.bincount(origin, sums[windows, channels].sum(1)).astype(np.float64)
 
-        old, new, cells = by_origin(self._old), by_origin(self._new), by_origin(self._cells).sum()
+        (old, new), cells = map(by_origin, self._errors), by_origin(self._cells).sum()
         if not cells:
-            return Change(None, None, None, None)
-        old_mse, new_mse = float(old.sum() / cells), float(new.sum() / cells)
-        if not old_mse:
-            return Change(old_mse, new_mse, None if new_mse else 0.0, None)
-        change, margin = 100 * (new_mse / old_mse - 1), ratio_margin(new, old, self._horizon)
+            return Change(None, None, None, None, None, None)
+        old_mse, new_mse = (float(by_origin(one).sum() / cells) for one in self._mse)
+        before, after = float(old.sum() / cells), float(new.sum() / cells)
+        if not before:
+            return Change(old_mse, new_mse, None if after else 0.0, None, before, after)
+        change, margin = 100 * (after / before - 1), ratio_margin(new, old, self._horizon)
         interval = None if margin is None else [change - 100 * margin, change + 100 * margin]
-        return Change(old_mse, new_mse, change, interval)
+        return Change(old_mse, new_mse, change, interval, before, after)
 
 
 def ratio_margin(new: Floats, old: Floats, horizon: int) -> float | None:

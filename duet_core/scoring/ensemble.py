@@ -48,9 +48,4 @@ def mean_forecast(parts: Sequence[Forecast], last_value: Floats, naive_weight: f
     mean = Forecast.combine(parts, lambda arrays: np.asarray(sum(arrays) / len(arrays)))
     if not naive_weight:
         return mean
-    move = naive_weight * (last_value - mean.point)
-    return Forecast(
-        mean.point + move,
-        {share: one + move for share, one in mean.quantiles.items()},
-        {share: one + move.cumsum(1) for share, one in mean.sums.items()},
-    )
+    return mean.moved(naive_weight * (last_value - mean.point))

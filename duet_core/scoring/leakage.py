@@ -5,10 +5,12 @@ import logging
 import numpy as np
 from msgspec.structs import replace
 
+from duet_core.data.arrays import Booleans
 from duet_core.data.schema import Schema
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import Windows
-from duet_core.tables import Table, at_or_before
+from duet_core.errors import ConfigError, DataError
+from duet_core.tables import Table, at_or_before, rows_from
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +58,36 @@ def unlearned(table: Table, windows: Windows, schema: Schema) -> tuple[Windows, 
     origins = table.ticks[windows.starts + windows.lookback]
     later = np.flatnonzero(~at_or_before(table, origins, schema.training_end))
     return (windows[later], False) if len(later) >= min(32, len(windows)) else (windows, True)
+
+
+def rows_to_calibrate_on(table: Table, schema: Schema, from_time: object) -> Booleans:
+    """Mark the rows from a time on, or else those that a model has not seen. None is learned."""
+    if not (schema.training_end and schema.validation_end and table.axis.frequency):
+        if from_time is None:
+            raise ConfigError(
+                "the model or the table records no dates, so name the new rows with --from"
+            )
+        log.warning("with no dates, it cannot be checked that the model has not learned these rows")
+        return rows_from(table, from_time)
+    if from_time is None:
+        return ~at_or_before(table, table.ticks, schema.validation_end)
+    inside = rows_from(table, from_time)
+    if at_or_before(table, table.ticks[inside], schema.training_end).any():
+        raise DataError(
+            f"the model learned from rows up to {schema.training_end}, and its errors there are "
+            "too small to calibrate on. Name a later time with --from, or leave it out"
+        )
+    return inside
+
+
+def with_calibration_rows(schema: Schema, table: Table) -> Schema:
+    """Record that a model's intervals have seen this table to its end."""
+    last = table.last_ticks.max(keepdims=True)
+    if not (schema.validation_end and table.axis.frequency):
+        return schema
+    if at_or_before(table, last, schema.validation_end).all():
+        return schema
+    return replace(schema, validation_end=str(table.axis.times(last)[0].isoformat()))
 
 
 def note_seen_validation(table: Table, split: Split, earlier: Schema, whose: str) -> None:

@@ -1,14 +1,16 @@
 """The metrics of single cells, and their running sums in memory that a table does not grow."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
 from duet_core.data.arrays import Booleans, Floats, Integers
 
-Breakdown = Literal["channel", "step", "entity"]
+Breakdown = str  # "channel", "step", "entity", or a period such as "month"
+# Each group's number: `[batch]` for whole windows, or `[batch, horizon]` for their steps.
+Groups = Mapping[Breakdown, Integers]
 
 HUBER_DELTA = 0.5
 
@@ -40,30 +42,36 @@ def interval_score(width: Floats, outside: Floats, level: float) -> Floats:
 
 
 class Tally:
-    """Sums of named `[batch, horizon, channels]` quantities, by step, channel and entity."""
+    """Sums of named `[batch, horizon, channels]` quantities, by step, channel and other groups."""
 
-    def __init__(self, horizon: int, entities: int, channels: int, by_window: bool = False) -> None:
-        self._by_step: dict[str, Floats] = defaultdict(lambda: np.zeros((horizon, channels)))
-        self._by_entity: dict[str, Floats] = defaultdict(lambda: np.zeros((entities, channels)))
+    def __init__(
+        self, horizon: int, channels: int, groups: Mapping[Breakdown, int], by_window: bool = False
+    ) -> None:
+        """`groups` holds the number of entities, and of any periods."""
+        self._sums: dict[Breakdown, dict[str, Floats]] = {
+            by: defaultdict(partial(np.zeros, (count, channels)))
+            for by, count in {"step": horizon, **groups}.items()
+        }
         self._by_window: dict[str, list[Floats]] = defaultdict(list)
         self._keeps_windows = by_window
 
-    def add(self, entity: Integers, counted: Booleans, **quantities: Floats | Booleans) -> None:
+    def add(self, groups: Groups, counted: Booleans, **quantities: Floats | Booleans) -> None:
         """Add the `counted` cells of each quantity. Their number is tallied as "count"."""
         everything = counted.all()
         for name, values in {**quantities, "count": counted}.items():
             cells = values if everything else np.where(counted, values, 0)
             of_windows = cells.sum(1, np.float64)
-            self._by_step[name] += cells.sum(0, np.float64)
-            np.add.at(self._by_entity[name], entity, of_windows)
+            self._sums["step"][name] += cells.sum(0, np.float64)
+            for by, group in groups.items():
+                np.add.at(self._sums[by][name], group, of_windows if group.ndim == 1 else cells)
             if self._keeps_windows:
                 self._by_window[name].append(of_windows)
 
     def total(self, name: str, by: Breakdown | None = None, unit: Floats | float = 1.0) -> Floats:
         """Return the sum for each group, after multiplying each channel by its `unit`."""
-        sums = (self._by_entity if by == "entity" else self._by_step)[name] * unit
-        axis = {None: None, "channel": 0, "step": 1, "entity": 1}[by]
-        return np.asarray(sums.sum(axis))
+        if by is None or by == "channel":
+            return np.asarray((self._sums["step"][name] * unit).sum(0 if by else None))
+        return np.asarray((self._sums[by][name] * unit).sum(1))
 
     def mean(self, name: str, by: Breakdown | None = None, unit: Floats | float = 1.0) -> Floats:
         """Return the mean for each group, or NaN where nothing was counted."""

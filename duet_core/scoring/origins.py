@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,8 @@ from duet_core.data.arrays import Booleans
 from duet_core.data.names import locate
 from duet_core.data.schema import Schema, Task
 from duet_core.errors import DataError
-from duet_core.scoring.selection import Selection
+from duet_core.scoring.schedule import Schedule
+from duet_core.scoring.selection import Selection, on_schedule
 from duet_core.table_options import TableOptions
 from duet_core.tables import (
     Source,
@@ -34,6 +35,7 @@ class CompareRequest:
     table: TableOptions | None
     from_time: object
     target: Sequence[str] | None
+    schedule: Schedule = field(default_factory=Schedule)
 
 
 def shared_origins(old: Task, new: Task, request: CompareRequest) -> tuple[Selection, Selection]:
@@ -57,6 +59,7 @@ def shared_origins(old: Task, new: Task, request: CompareRequest) -> tuple[Selec
     else:
         inside = rows_from(first, request.from_time)
     ours = windows_over(first, old.lookback, horizon, inside, "all")
+    ours = on_schedule(first, ours, request.schedule, inside)
     places, their_places = _places(first, second)
     theirs = windows_over(second, new.lookback, horizon, their_places.isin(places[inside]), "all")
     theirs = theirs[np.flatnonzero(~their_places[theirs.starts + theirs.lookback].duplicated())]
@@ -72,8 +75,8 @@ def shared_origins(old: Task, new: Task, request: CompareRequest) -> tuple[Selec
             new.lookback,
         )
     selections = (
-        Selection(first, ours[np.flatnonzero(~lost)], channels, "all"),
-        Selection(second, theirs[match[~lost]], their_channels, "all"),
+        Selection(first, ours[np.flatnonzero(~lost)], channels, "all", request.schedule),
+        Selection(second, theirs[match[~lost]], their_channels, "all", request.schedule),
     )
     _check_same_outcomes(*selections)
     return selections

@@ -33,7 +33,8 @@ class Predictor(Protocol):
 
         `known` holds any covariates, `[batch, lookback + horizon, features]`. `observed` is False
         where the history was filled in or padded, and `real_rows` counts the rows that follow any
-        padding. `quantiles` lists the probabilities to give.
+        padding. `quantiles` lists the probabilities to give. Later releases may pass further
+        keywords, so end the arguments with `**_`.
         """
 
 

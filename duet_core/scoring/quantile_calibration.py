@@ -38,29 +38,32 @@ def calibrate_quantiles(
     forecast, outcomes = forecast_windows(predictor, drawn), drawn.outcomes()
     kinds = [(forecast.quantiles, outcomes), (forecast.sums, outcomes.cumsum(1))]
     factors = [
-        _factors(np.stack(list(learned.values())), seen, config.quantiles, horizons, len(windows))
+        _factors(np.stack(list(learned.values())), seen, config, horizons, len(windows))
         for learned, seen in kinds[: 1 + config.sums]
     ]
     return QuantileCalibration(windows=len(windows), factors=np.round(factors, 6).tolist())
 
 
 def _factors(
-    learned: Floats, outcomes: Floats, shares: tuple[float, ...], horizons: float, windows: int
+    learned: Floats, outcomes: Floats, config: ModelConfig, horizons: float, windows: int
 ) -> Floats:
     """Work from the median outwards. `learned` is `[quantiles, windows, horizon, channels]`."""
+    shares = config.quantiles
+    # Where a quantile will be clipped to zero, its outcome says nothing of the factor.
+    counted = np.where((learned <= 0) & config.non_negative, np.nan, outcomes)
     median, channels = shares.index(0.5), outcomes.shape[2]
     factors, calibrated = np.ones((len(shares), channels)), learned.astype(np.float64)
     band = calibrated[-1] - calibrated[0]
     factors[median] = 0
     if len(shares) > 1:
-        shift = _quantile(outcomes - learned[median], band, 0.5, horizons)
+        shift = _quantile(counted[median] - learned[median], band, 0.5, horizons)
         factors[median] = np.nan_to_num(shift) * _weight(horizons * channels, _FOR_MEDIAN)
         calibrated[median] += factors[median] * band
     for index in (*range(median + 1, len(shares)), *range(median - 1, -1, -1)):
         side = 1 if index > median else -1
         gap = learned[index] - learned[index - side]
         if windows >= windows_needed(shares[index]):
-            beyond = side * (outcomes - calibrated[index - side])
+            beyond = side * (counted[index] - calibrated[index - side])
             wanted = _quantile(beyond, side * gap, 0.5 + abs(shares[index] - 0.5), horizons)
             factor = np.nan_to_num(wanted, nan=1).clip(*_FACTORS)
             factors[index] = factor ** _weight(horizons * channels**0.5, _FOR_GAPS)

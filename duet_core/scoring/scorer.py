@@ -2,19 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from duet_core.data.arrays import Floats, Integers
+from duet_core.data.arrays import Floats
 from duet_core.data.forecast import Forecast, interval_quantiles
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.reports import Report
-from duet_core.scoring.metrics import METRICS, Breakdown, Tally, interval_score, pinball, ratio
+from duet_core.scoring.metrics import (
+    METRICS,
+    Breakdown,
+    Groups,
+    Tally,
+    interval_score,
+    pinball,
+    ratio,
+)
 from duet_core.scoring.predictor import Predictor, forecast_batch
+from duet_core.scoring.schedule import Periods
 
 Figure = float | None  # None where nothing was counted
 Figures = TypeVar("Figures")  # one Figure, or a list with one for each group
@@ -77,6 +86,8 @@ class Scorer:
     naive_errors: Floats | None = None  # MASE's scale, [entities, every channel]
     by_window: bool = False  # whether each window's sums are kept too
     sizes: Floats | None = None  # [entities, every channel]: units in place of `std`, for a panel
+    steps: slice = field(default_factory=lambda: slice(None))  # the part of the horizon that counts
+    periods: Mapping[Breakdown, Periods] = field(default_factory=dict)
 
     @classmethod
     def for_validation(
@@ -107,9 +118,11 @@ class Scorer:
                 else forecast_batch(one, batch, wanted[name].all_quantiles)
                 for name, one in predictors.items()
             }
-            entity, outcomes = batch.entities(), batch.outcomes()
+            rows = batch.starts[:, None] + batch.lookback + np.arange(batch.horizon)[self.steps]
+            groups = {by: periods.of_row[rows] for by, periods in self.periods.items()}
+            groups["entity"], outcomes = batch.entities(), batch.outcomes()
             for name, forecast in forecasts.items():
-                errors[name].add(entity, forecast, outcomes)
+                errors[name].add(groups, forecast, outcomes)
             if each_batch is not None:
                 each_batch(batch, forecasts)
         return errors
@@ -126,7 +139,8 @@ class Errors:
         self._scorer, self._std = scorer, scorer.std[scorer.channels]
         windows = scorer.windows
         entities = 1 if windows.entity is None else int(windows.entity[-1]) + 1
-        sizes = windows.horizon, entities, len(self._std)
+        groups = {"entity": entities} | {by: len(one.names) for by, one in scorer.periods.items()}
+        sizes = len(range(windows.horizon)[scorer.steps]), len(self._std), groups
         self.tally = Tally(*sizes, scorer.by_window)
         self._over_naive = Tally(*sizes)
         self._intervals = {level: Tally(*sizes) for level in asked.levels}
@@ -135,25 +149,29 @@ class Errors:
         self._quantiles: dict[float, Tally] = defaultdict(lambda: Tally(*sizes))
         self._sums: dict[float, Tally] = defaultdict(lambda: Tally(*sizes))
 
-    def add(self, entity: Integers, forecast: Forecast, outcomes: Floats) -> None:
+    def add(self, groups: Groups, forecast: Forecast, outcomes: Floats) -> None:
         """Add a batch. NaN marks an outcome that is not known."""
-        scorer = self._scorer
-        forecast = forecast.apply(lambda one: one[..., scorer.channels])
-        outcomes = outcomes[..., scorer.channels]
+        scorer, entity = self._scorer, groups["entity"]
+
+        def scored(array: Floats) -> Floats:
+            return array[:, scorer.steps][..., scorer.channels]
+
+        totals = scored(outcomes.cumsum(1)) if forecast.sums else None
+        forecast, outcomes = forecast.apply(scored), scored(outcomes)
         unit = self._std if scorer.sizes is None else scorer.sizes[entity][:, None, scorer.channels]
         known, error = ~np.isnan(outcomes), (forecast.point - outcomes) / unit
         scaled = outcomes / unit
-        self.tally.add(entity, known, **{m: METRICS[m](error, scaled) for m in scorer.metrics})
+        self.tally.add(groups, known, **{m: METRICS[m](error, scaled) for m in scorer.metrics})
         if scorer.naive_errors is not None:
             scale = scorer.naive_errors[entity][:, None, scorer.channels] / self._std
-            self._over_naive.add(entity, known & ~np.isnan(scale), mase=np.abs(error) / scale)
+            self._over_naive.add(groups, known & ~np.isnan(scale), mase=np.abs(error) / scale)
         for level, tally in self._intervals.items():
             lower, upper = forecast.interval(level)
             width = (upper - lower) / self._std
             outside = np.maximum(np.maximum(lower - outcomes, outcomes - upper), 0) / self._std
             score = interval_score(width, outside, level)
             tally.add(
-                entity,
+                groups,
                 known & ~np.isnan(width),
                 held=outside == 0,
                 width=width,
@@ -161,22 +179,28 @@ class Errors:
                 below=outcomes < lower,
                 above=outcomes > upper,
             )
-        self._add_quantiles(entity, forecast, outcomes, unit)
+        self._add_quantiles(groups, forecast, outcomes, totals, unit)
 
     def _add_quantiles(
-        self, entity: Integers, forecast: Forecast, outcomes: Floats, unit: Floats
+        self,
+        groups: Groups,
+        forecast: Forecast,
+        outcomes: Floats,
+        totals: Floats | None,
+        unit: Floats,
     ) -> None:
         def add(tally: Tally, share: float, quantile: Floats, actual: Floats) -> Floats:
             loss = pinball((quantile - actual) / unit, share)
-            tally.add(entity, ~np.isnan(loss), pinball=loss, under=actual <= quantile)
+            tally.add(groups, ~np.isnan(loss), pinball=loss, under=actual <= quantile)
             return loss
 
         shares = self._asked.quantiles or ([] if self._intervals else list(forecast.quantiles))
         if losses := [add(self._quantiles[q], q, forecast.quantiles[q], outcomes) for q in shares]:
             mean = np.mean(losses, 0)
-            self.pinball.add(entity, ~np.isnan(mean), pinball=mean)
-        for share, totals in forecast.sums.items():
-            add(self._sums[share], share, totals, outcomes.cumsum(1))
+            self.pinball.add(groups, ~np.isnan(mean), pinball=mean)
+        if totals is not None:
+            for share in shares:
+                add(self._sums[share], share, forecast.sums[share], totals)
 
     @property
     def count(self) -> int:
@@ -198,7 +222,7 @@ class Errors:
         return _plain(self.pinball.mean("pinball", by))
 
     def quantile_scores(self, of_sums: bool = False) -> dict[str, QuantileScores]:
-        """Return each quantile's figures. Those of sums are for the whole horizon's total."""
+        """Return each quantile's figures. Those of sums are for the last step's total."""
 
         def mean(tally: Tally, name: str) -> Floats:
             return tally.mean(name, "step")[-1] if of_sums else tally.mean(name)

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
+from duet_core.data.arrays import Booleans
 from duet_core.data.schema import Schema, Task
 from duet_core.data.splits import Part, Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.reports import Report
+from duet_core.scoring.schedule import Schedule
 from duet_core.table_options import TableOptions
 from duet_core.tables import (
     Source,
@@ -33,6 +35,7 @@ class Scope:
     rows: int | None = None
     target: Sequence[str] | None = None
     from_time: object = None
+    schedule: Schedule = field(default_factory=Schedule)
 
     def __post_init__(self) -> None:
         if self.part not in get_args(Part):
@@ -55,6 +58,12 @@ class Selection:
     windows: Windows
     channels: list[int]
     part: Part
+    schedule: Schedule = field(default_factory=Schedule)
+
+    @property
+    def steps(self) -> slice:
+        """The part of the horizon that is scored."""
+        return self.schedule.span(self.windows.horizon)
 
     @property
     def names(self) -> list[str]:
@@ -66,8 +75,9 @@ class Selection:
         """The first and the last time that is forecast."""
         axis, windows = self.table.axis, self.windows
         origins = self.table.ticks[windows.starts + windows.lookback]
-        last = int(origins.max()) + (windows.horizon - 1) * axis.step
-        return [axis.describe(int(origins.min())), axis.describe(last)]
+        first = int(origins.min()) + self.steps.start * axis.step
+        last = int(origins.max()) + (self.steps.stop - 1) * axis.step
+        return [axis.describe(first), axis.describe(last)]
 
 
 def select_windows(
@@ -76,18 +86,21 @@ def select_windows(
     """Read a table as the model reads it, and cut the windows that `scope` asks for."""
     schema, lookback, horizon, part = task.schema, task.lookback, task.horizon, scope.part
     split = schema.split.changed(scope.split, scope.rows)
+    scope.schedule.span(horizon)  # refused before the table is read
     table = read_table(data, options, schema).for_lookback(lookback)
     table.check_rows(scope.rows)
     channels = table.reported(scope.target)
     if scope.from_time is not None:
-        windows = windows_over(table, lookback, horizon, rows_from(table, scope.from_time), "all")
+        inside = rows_from(table, scope.from_time)
+        windows = windows_over(table, lookback, horizon, inside, "all")
         if not len(windows):
             raise DataError(
                 f"no window of {horizon} steps after {lookback} earlier ones lies from "
                 f"{scope.from_time} on; the table ends at "
                 + table.axis.describe(table.last_ticks.max())
             )
-        return Selection(table, windows, channels, "all")
+        windows = on_schedule(table, windows, scope.schedule, inside)
+        return Selection(table, windows, channels, "all", scope.schedule)
     if scope.rows is None and part != "all" and split.rows not in (None, table.steps):
         used = min(split.rows or 0, table.steps)
         log.info(
@@ -101,7 +114,19 @@ def select_windows(
             f"needs {horizon} after {lookback}. Give more rows or another --split, or score the "
             "whole table with --part all"
         )
-    return Selection(table, windows, channels, part)
+    windows = on_schedule(table, windows, scope.schedule)
+    return Selection(table, windows, channels, part, scope.schedule)
+
+
+def on_schedule(
+    table: Table, windows: Windows, schedule: Schedule, inside: Booleans | None = None
+) -> Windows:
+    """Keep the schedule's windows. It starts at the first row `inside`, or the first origin."""
+    if schedule.every == 1 or not len(windows):
+        return windows
+    origins = table.step_of_row[windows.starts + windows.lookback]
+    first = (origins if inside is None else table.step_of_row[inside]).min()
+    return windows[schedule.kept(origins, int(first))]
 
 
 class Seen(Report, frozen=True):

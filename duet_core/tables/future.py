@@ -42,7 +42,8 @@ def local_clock(table: Table, ticks: Integers, zone: str | None) -> Wall:
 def _with_calendar(table: Table, columns: Floats, ticks: Integers) -> Float32:
     parts, schema = [columns], table.context.schema
     if schema and len(schema.known) > len(table.known):
-        parts.append(calendar_values(schema.known, local_clock(table, ticks, schema.timezone)))
+        times = local_clock(table, ticks, schema.timezone)
+        parts.append(calendar_values(schema.known, times, schema.holidays))
     return np.concatenate(parts, -1, dtype=np.float32)
 
 
@@ -75,6 +76,8 @@ def known_ahead(
             coming = _trailing(table, entities, steps)
         else:
             coming = _from_source(table, entities, ticks[:, lookback:], future)
+        is_static = np.array([one.static for one in table.known])
+        coming = np.where(is_static & np.isnan(coming), columns[:, lookback - 1 : lookback], coming)
         whole = _check_whole(table, entities, ticks[:, lookback:], coming, future is not None)
         columns[:, lookback:] = coming
     return _with_calendar(table, columns, ticks), whole

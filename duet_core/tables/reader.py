@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from duet_core.data.filling import carry_forward
 from duet_core.data.names import match_key
 from duet_core.data.schema import Schema
 from duet_core.table_options import TableOptions, checked
@@ -126,7 +127,7 @@ def _zero_empty_bins(table: Table) -> None:
 
 def _filled(table: Table) -> Table:
     """Fill gaps from the last earlier value of the same entity, so that no later row leaks."""
-    filled = pd.DataFrame(table.cells).groupby(table.entity_of_row).ffill().to_numpy(copy=True)
+    filled = carry_forward(table.cells, table.offsets[:-1][np.diff(table.offsets) > 0])
     filled[table.faults == DUPLICATE] = np.nan
     counts = (np.isnan(table.cells) & ~np.isnan(filled)).sum(0)
     if counts.any():

@@ -132,9 +132,10 @@ class Checkpoint:
             calibration=self.calibration,
         )
         needs_2 = self.config.needs_format_2 or self.schema.needs_format_2
+        needs_3 = self.config.has_new_arithmetic or self.schema.holidays
         content = {
             "format": FORMAT,
-            "format_version": 3 if self.config.has_new_arithmetic else 2 if needs_2 else 1,
+            "format_version": 3 if needs_3 else 2 if needs_2 else 1,
             "written_by": __version__,
             "header": msgspec.json.encode(header).decode(),
             "weights": self.weights,

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from datetime import timezone
 
 import numpy as np
+import pandas as pd
 from msgspec.structs import replace
 
 from duet_core.data.calendar import supported
-from duet_core.data.features import MAX_FEATURES
+from duet_core.data.features import MAX_FEATURES, NO_EVENT, Feature
+from duet_core.data.holidays import look_up
 from duet_core.data.names import locate, match_key
 from duet_core.data.scaler import Scaler
 from duet_core.data.schema import Schema
@@ -40,6 +42,7 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
         split=split,
         known=earlier.known if earlier else (),
         timezone=earlier.timezone if earlier else None,
+        holidays=earlier.holidays if earlier else None,
         reading=table.context.to_remember(),
         ranges=measure_ranges(
             table, table.rows_in(split, "train"), earlier.ranges if earlier else None
@@ -47,12 +50,12 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
     )
 
 
-def with_known(schema: Schema, table: Table, calendar: bool) -> Schema:
-    """Add the covariates to `schema`: the table's columns, and the calendar that it supports."""
+def with_known(schema: Schema, table: Table, calendar: bool, region: str | None) -> Schema:
+    """Add the covariates to `schema`: the table's columns, its calendar and its holidays."""
     training = table.rows_in(schema.split, "train")
     if not training.any():
         raise DataError(f"the table has only {table.steps} time steps, too few to train on")
-    features, zone = [], None
+    features, zone = [], _calendar_zone(table) if calendar or region else None
     for feature, column in zip(
         table.known, table.cells[training, len(table.channels) :].T, strict=True
     ):
@@ -65,9 +68,9 @@ def with_known(schema: Schema, table: Table, calendar: bool) -> Schema:
             # A float32 mean, so that the graph subtracts it exactly.
             feature = replace(feature, mean=float(np.float32(scaler.mean[0])), std=float(std or 1))
         features.append(feature)
+    features = _with_static_marked(features, table)
+    taken = {match_key(feature.name) for feature in features}
     if calendar:
-        zone = _calendar_zone(table)
-        taken = {match_key(feature.name) for feature in features}
         cycles = supported(local_clock(table, table.ticks[training], zone))
         if not cycles:
             raise DataError(
@@ -77,9 +80,28 @@ def with_known(schema: Schema, table: Table, calendar: bool) -> Schema:
         features += [cycle for cycle in cycles if cycle.name not in taken]
         clock = f", on the clock of {zone}" if zone else ""
         log.info("calendar: %s%s", ", ".join(cycle.name for cycle in cycles), clock)
+    holidays = look_up(region, local_clock(table, table.ticks, zone)) if region else None
+    if holidays is not None:
+        features += [one for one in holidays.features if one.name not in taken]
+        log.info("holidays: those of %s, listed to %d", holidays.region, holidays.last_year)
     if len(features) > MAX_FEATURES:
         raise DataError(f"{len(features):,} known values are too many; the limit is {MAX_FEATURES}")
-    return replace(schema, known=tuple(features), timezone=zone)
+    return replace(schema, known=tuple(features), timezone=zone, holidays=holidays)
+
+
+def _with_static_marked(features: list[Feature], table: Table) -> list[Feature]:
+    """Mark the columns that differ between a panel's entities, and never change within one."""
+    by_entity = pd.DataFrame(table.cells[:, len(table.channels) :]).groupby(table.entity_of_row)
+    low, high = by_entity.min(), by_entity.max()
+    is_static = ~(low < high).any() & (low.min() < low.max())
+    # Where a blank is itself a category, it cannot also mean that the value stays.
+    is_static &= np.array([NO_EVENT not in one.categories for one in features], bool)
+    if is_static.any():
+        names = listing(one.name for one, marked in zip(features, is_static, strict=True) if marked)
+        log.info("%s never changes within an entity, so future rows may leave it out", names)
+    return [
+        replace(one, static=bool(marked)) for one, marked in zip(features, is_static, strict=True)
+    ]
 
 
 def _calendar_zone(table: Table) -> str | None:

@@ -13,6 +13,7 @@ NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
 _SHORT_ROWS = 2000  # in the training part of the median entity
 _SPARSE = 0.3  # the share of zeros at which counts are too sparse to mix
 _SERIES_IN_A_BATCH = 192
+_COST_OF_COVARIATES = 5  # their network takes as long as so many channels do
 # With so many real windows, times channels, half of a batch is simulated.
 _AS_MANY_SIMULATED = 3000
 _ONE_CYCLE = {"schedule": "cosine", "learning_rate": 0.003, "weight_decay": 0.05, "patience": 100}
@@ -47,7 +48,8 @@ def suited_to_table(table: Table, schema: Schema, given: dict[str, Any]) -> dict
         simulated = max(_AS_MANY_SIMULATED / (_AS_MANY_SIMULATED + series), 0.3)
         suited |= _ONE_CYCLE | {"epochs": 8, "epoch_steps": 300, "tie_tolerance": 0.25}
         suited |= {"augment": round(min(simulated, 0.95), 2), "width": 96, "ff_width": 192}
-        suited |= {"batch_size": max(_SERIES_IN_A_BATCH // channels, 8)}
+        windows = _SERIES_IN_A_BATCH // (channels + _COST_OF_COVARIATES * bool(schema.known))
+        suited |= {"batch_size": max(windows, 8)}
         suited |= {} if given.keys() & NO_ROUTER.keys() else NO_ROUTER
         if suited["width"] % int(given.get("heads", 1)):
             del suited["width"]

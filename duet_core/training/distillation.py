@@ -12,8 +12,9 @@ import torch
 from msgspec.structs import replace as replace_fields
 from torch import Tensor
 
-from duet_core.config import RECIPES, as_settings, resolve
+from duet_core.config import RECIPES, ModelConfig, as_settings, resolve
 from duet_core.data.arrays import Floats
+from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Output
 from duet_core.scoring.predictor import Predictor, forecast_windows
@@ -37,7 +38,7 @@ _COPIED = (*_DECISIONS, "known.", "units.")
 
 
 def distill(
-    teacher: Predictor,
+    teacher: Predictor | Forecast,
     students: Sequence[Checkpoint],
     windows: Windows,
     device: torch.device,
@@ -46,12 +47,17 @@ def distill(
 ) -> Iterator[Checkpoint]:
     """Have the teacher forecast `windows` once, and yield each student trained on the result.
 
-    The students share one scaler, and the windows are as long as anyone reads. Every student
-    ends by the `deadline`, which is on `time.monotonic`.
+    The students share one scaler, and the windows are as long as anyone reads. A forecast of all
+    the windows may stand in for the teacher. Every student ends by the `deadline`, which is on
+    `time.monotonic`.
     """
     seconds = _FOR_TARGETS * max(deadline - time.monotonic(), 0)
-    with training_on(device):
-        targets = _teacher_targets(teacher, windows, students[0], seconds)
+    if not isinstance(teacher, Forecast):
+        with training_on(device):
+            windows, teacher = _labelled(teacher, windows, students[0], seconds)
+    scaler = students[0].scaler
+    labels = torch.from_numpy(scaler.scale(teacher.stacked()).astype(np.float32))
+    targets = _Targets(scaled(windows, scaler), labels)
     for student in students:
         with training_on(device):
             weights = _train_student(student, targets, device, progress, deadline)
@@ -66,14 +72,17 @@ class _Targets:
     forecast: Tensor
 
 
-def _teacher_targets(
+def most_windows(config: ModelConfig) -> int:
+    """Return how many windows' targets fit in memory, and are worth having."""
+    return min(_MOST_WINDOWS, _MOST_VALUES // (config.horizon * config.channels * config.arrays))
+
+
+def _labelled(
     teacher: Predictor, windows: Windows, student: Checkpoint, seconds: float
-) -> _Targets:
+) -> tuple[Windows, Forecast]:
     """Label as many windows as memory and about `seconds` allow."""
     config, scaler = student.config, student.scaler
-    most = min(
-        _MOST_WINDOWS, _MOST_VALUES // (config.horizon * config.channels * (1 + config.gap_rows))
-    )
+    most = most_windows(config)
     own = replace(windows, observed=None, places=None).compact()
     if augmenter := augmenter_for(student, own):
         own = _sampled(own, augmenter, most)
@@ -84,10 +93,7 @@ def _teacher_targets(
         forecast_windows(teacher, trial)
         most = min(most, int(len(trial) * seconds / (time.monotonic() - start)))
     own = own.drawn(max(most, 1))
-    forecast = scaler.scale(forecast_windows(teacher, own, config.quantiles).stacked()).astype(
-        np.float32
-    )
-    return _Targets(scaled(own, scaler), torch.from_numpy(forecast))
+    return own, forecast_windows(teacher, own, config.quantiles)
 
 
 def _sampled(windows: Windows, augmenter: Augmenter, most: int) -> Windows:
@@ -97,17 +103,11 @@ def _sampled(windows: Windows, augmenter: Augmenter, most: int) -> Windows:
     count = max(min(most, _MOST_VALUES // (4 * length * columns)), 1)
     numbers = np.resize(random.permutation(len(windows)), count)
     samples = [augmenter.sample(one, random) for one in np.array_split(numbers, count // 1024 + 1)]
-    rows = np.concatenate(
-        [np.hstack([one.history, one.outcomes]) for one in samples], dtype=np.float32
-    )
     known = [one.known for one in samples if one.known is not None]
-    return Windows(
-        values=rows.reshape(count * length, -1),
-        starts=length * np.arange(count),
-        lookback=windows.lookback,
-        horizon=windows.horizon,
-        known=np.concatenate(known).reshape(count * length, -1) if known else None,
-        entity=np.arange(count).repeat(length),
+    return Windows.end_to_end(
+        np.concatenate([one.history for one in samples], dtype=np.float32),
+        np.concatenate([one.outcomes for one in samples], dtype=np.float32),
+        np.concatenate(known) if known else None,
     )
 
 

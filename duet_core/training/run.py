@@ -46,6 +46,7 @@ def train(
     target: Sequence[str] | None = None,
     known: Sequence[str] | None = None,
     calendar: bool = False,
+    holidays: str | None = None,
     pad: bool = False,
     table: TableOptions | None = None,
     device: str = "cpu",
@@ -67,6 +68,7 @@ def train(
         target=target,
         known=known,
         calendar=calendar,
+        holidays=holidays,
         table=checked(table, pad=pad),
     )
     with holding_outputs(output, refit, resume, data, config, init):
@@ -80,9 +82,8 @@ def train(
             log.warning("took a lookback of %d rows; --lookback sets another", given["lookback"])
         start = _announced(prepare(dataset, given, recipe), dataset, resumed)
         sizes = start.training.lookback, start.training.horizon
-        all_rows = (
-            dataset.all_windows(*sizes, bool(start.checkpoint.training.augment)) if refit else None
-        )  # a gap there fails now
+        early = bool(start.checkpoint.training.augment)
+        all_rows = dataset.all_windows(*sizes, early) if refit else None  # a gap there fails now
         with training_on(where):
             best = fit(start, where, output, progress)
         if output is None:
@@ -106,9 +107,14 @@ def train(
 
 def _announced(start: RunSetup, dataset: Dataset, resumed: Checkpoint | None) -> RunSetup:
     """Describe the run, and carry over what an earlier one leaves to it."""
+    channels = len(dataset.schema.channels)
     log.info(
-        "%d channels; %s training and %s validation windows",
-        *(len(dataset.schema.channels), f"{len(start.training):,}", f"{len(start.validation):,}"),
+        "%s; %s training and %s validation windows",
+        *(
+            "1 channel" if channels == 1 else f"{channels} channels",
+            f"{len(start.training):,}",
+            f"{len(start.validation):,}",
+        ),
     )
     note_hazards(start)
     checkpoint, earlier = start.checkpoint, dataset.earlier

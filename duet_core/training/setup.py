@@ -46,6 +46,7 @@ class DataOptions:
     target: Sequence[str] | None = None
     known: Sequence[str] | str | None = None
     calendar: bool = False
+    holidays: str | None = None
     table: TableOptions | None = None
 
     @property
@@ -77,8 +78,8 @@ class Dataset:
         if not all(split.shares[:2]):
             raise ConfigError("training needs a training and a validation share above 0 in --split")
         schema = schema_of(table, split, options.target or (before.targets if before else None))
-        if before is None and (table.known or options.calendar):
-            schema = with_known(schema, table, options.calendar)
+        if before is None and (table.known or options.calendar or options.holidays):
+            schema = with_known(schema, table, options.calendar, options.holidays)
         table = replace(table, context=replace(table.context, schema=schema))
         note_far_values(table, split)
         return cls(table, schema, earlier)
@@ -116,6 +117,8 @@ class Dataset:
 def _check_same_known(schema: Schema, options: DataOptions) -> None:
     own = [feature.name for feature in from_columns(schema.known)]
     differs = options.known and {*map(match_key, options.known_names)} != {*map(match_key, own)}
+    region = schema.holidays.region if schema.holidays else ""
+    differs = differs or (options.holidays and options.holidays.upper() != region.upper())
     if differs or (options.calendar and len(own) == len(schema.known)):
         held = listing(feature.name for feature in schema.known) or "none"
         raise ConfigError(

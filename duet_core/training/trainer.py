@@ -29,6 +29,7 @@ from duet_core.training.batches import Batches
 _STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device
 
 _WARMING = 0.15  # of the cosine schedule's one cycle
+_BELOW_ZERO = 0.15  # in the loss's units
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -139,6 +140,11 @@ class Trainer:
         config = self.model.config
         kinds = [outcomes, running_mean(outcomes, 1)] if config.sums else [outcomes]
         targets = torch.stack(kinds, 1).repeat_interleave(len(config.quantiles), 1)
+        if config.non_negative and (units := self.model.units) is not None:
+            # A quantile that is truly zero would hover around it, and be above it half the time.
+            # Learned as lying below, it is clipped to exactly zero, and no other quantile moves.
+            is_zero = targets <= (units.zero + units.least / 10).mT
+            targets = targets - is_zero * _BELOW_ZERO * (1 if unit is None else unit[:, None])
         pinball = partial(pinball_loss, shares=self._shares)
         unit = None if unit is None else unit[:, None]
         return loss + 2 * len(kinds) * self._mean(pinball, output.quantiles.float(), targets, unit)

@@ -16,6 +16,19 @@ class ModelRow(Report, frozen=True, kw_only=True):
     epochs: int | None = None
     seconds: float | None = None
     weight: float = 0.0  # its share of the blend
+    latency_ms: float | None = None  # of one window in PyTorch; measured only beside a teacher
+
+
+class Teaching(Report, frozen=True, kw_only=True):
+    """What an outside teacher gave."""
+
+    name: str
+    revision: str | None
+    weight: float  # 0 if validation preferred the untaught model, which is then the result
+    labelled_windows: int
+    seconds: float  # that labelling took
+    validation_windows: int  # on which `models` were scored
+    models: list[ModelRow]  # the teacher, its best student, and the untaught model
 
 
 class Tuning(Report, frozen=True, kw_only=True):
@@ -31,3 +44,4 @@ class Tuning(Report, frozen=True, kw_only=True):
     baselines: list[ModelRow]
     validation_windows: int
     seconds: float
+    teacher: Teaching | None

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from duet_core.errors import ConfigError
 from duet_core.files import PathLike
 from duet_core.model.devices import torch_device
 from duet_core.scoring.leakage import note_seen_validation
+from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.scorer import Scorer
 from duet_core.table_options import TableOptions, checked
 from duet_core.tables import Source
@@ -27,14 +29,17 @@ from duet_core.training.run import check_not_refitted, checked_settings, holding
 from duet_core.training.setup import DataOptions, Dataset, RunSetup, note_hazards, prepare
 from duet_core.tuning import plan
 from duet_core.tuning.jobs import JobResult, step_seconds
+from duet_core.tuning.labels import labels_path
 from duet_core.tuning.leaderboard import Leaderboard
 from duet_core.tuning.report import Tuning
 from duet_core.tuning.search import Outcome, Search
+from duet_core.tuning.teaching import Course, open_teacher
 
 log = logging.getLogger(__name__)
 
 _FOR_WORK = 0.95  # of the time; the rest measures intervals and writes the file
 _BEFORE_REFIT = 0.5
+_FOR_TEACHING_AGAIN = 0.15  # of a refit's time
 _SECONDS_FOR_ENSEMBLE, _STEPS_FOR_ENSEMBLE, _WINDOWS_FOR_ENSEMBLE = 25, 2000, 64
 
 
@@ -50,19 +55,22 @@ def tune(
     target: Sequence[str] | None = None,
     known: Sequence[str] | None = None,
     calendar: bool = False,
+    holidays: str | None = None,
     pad: bool = False,
     table: TableOptions | None = None,
     device: str = "cpu",
     init: PathLike | None = None,
     resume: bool = False,
     refit: bool = False,
+    teacher: Predictor | PathLike | None = None,
     progress: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
     """Write the best model that `minutes` allow to `output`, and return the table of candidates.
 
     Only `horizon` is needed. Other `settings` stay fixed. With `resume`, the model that an
-    interrupted run left in `output` is one of the candidates.
+    interrupted run left in `output` is one of the candidates. A `teacher` is a predictor, or the
+    name or the folder of a Chronos-2 model, whose forecasts the result may also learn from.
     """
     began, where = time.monotonic(), torch_device(device)
     if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
@@ -75,12 +83,14 @@ def tune(
         asked = as_settings(*resolve({"channels": 1, "lookback": 1} | given, recipe))
         given = {name: asked[name] if name != "channels" else given[name] for name in given}
 
+        outside = None if teacher is None else open_teacher(teacher, where)
         options = DataOptions(
             split=split,
             rows=rows,
             target=target,
             known=known,
             calendar=calendar,
+            holidays=holidays,
             table=checked(table, pad=pad),
         )
         dataset = Dataset.read(data, options, earlier, Split())
@@ -95,6 +105,12 @@ def tune(
             dataset.all_windows(lookbacks[-1], given["horizon"])
         end = began + _FOR_WORK * 60 * minutes
         deadline = began + _BEFORE_REFIT * (end - began) if refit else end
+
+        course = None if outside is None else Course.plan(outside, dataset, longest, output)
+        # A refit labels nothing again, so the teacher's time comes off both halves.
+        available = max(end - time.monotonic(), 0)
+        teaching_seconds = course.seconds_needed(available) if course else 0.0
+        deadline -= teaching_seconds * (_BEFORE_REFIT if refit else 1)
 
         reason = _why_no_ensemble(longest, deadline - time.monotonic(), where)
         if reason is None:
@@ -124,9 +140,19 @@ def tune(
         else:
             search.train_candidates(deadline)
             outcome = search.single(reason)
-        best = _write(search, outcome)
-        refitted = refit and _refit(search, outcome, best, end)
-        return _report(search, outcome, refitted, time.monotonic() - began)
+        best, teaching = _write(search, outcome), None
+        result = outcome.model
+        if course is not None:
+            until = max(deadline, time.monotonic()) + teaching_seconds
+            result, teaching = course.teach(outcome.model, board, available, until, resume)
+            best = search.finished(result.checkpoint)
+            best.save(output)
+        refitted = refit and _refit(search, outcome, best, end, course)
+        labels_path(output).unlink(missing_ok=True)
+        report = _report(search, outcome, refitted, time.monotonic() - began)
+        is_student = result is not outcome.model or report.result == "student"
+        changes = {"result": "student", "reason": None} if is_student else {}
+        return replace_fields(report, model=result.row, teacher=teaching, **changes).as_dict()
 
 
 def _why_no_ensemble(longest: RunSetup, seconds: float, device: torch.device) -> str | None:
@@ -172,10 +198,17 @@ def _write(search: Search, outcome: Outcome) -> Checkpoint:
     return best
 
 
-def _refit(search: Search, outcome: Outcome, best: Checkpoint, deadline: float) -> bool:
+def _refit(
+    search: Search, outcome: Outcome, best: Checkpoint, deadline: float, course: Course | None
+) -> bool:
     """Whether the output is now the refit. One that the deadline cut short may be untrained."""
     refitting.keep_before_refit(best, search.output)
-    weights = search.refitted_weights(outcome, deadline)
+    if course is None or not course.record.weight:
+        weights = search.refitted_weights(outcome, deadline)
+    else:
+        until = deadline - _FOR_TEACHING_AGAIN * max(deadline - time.monotonic(), 0)
+        untaught = replace(best, weights=search.refitted_weights(outcome, until))
+        weights = course.student(untaught, course.record.weight, search.device, deadline).weights
     refitted = refitting.as_refitted(best, weights, search.dataset)
     before, after = (search.loss_on_newest(one) for one in (best, refitted))
     if not after <= before * (1 + search.board.slack):
@@ -189,7 +222,7 @@ def _refit(search: Search, outcome: Outcome, best: Checkpoint, deadline: float) 
     return True
 
 
-def _report(search: Search, outcome: Outcome, refit: bool, seconds: float) -> dict[str, Any]:
+def _report(search: Search, outcome: Outcome, refit: bool, seconds: float) -> Tuning:
     board, ensemble = search.board, outcome.ensemble
     return Tuning(
         output=str(search.output),
@@ -204,4 +237,5 @@ def _report(search: Search, outcome: Outcome, refit: bool, seconds: float) -> di
         ),
         validation_windows=len(board.scorer.windows),
         seconds=round(seconds, 1),
-    ).as_dict()
+        teacher=None,
+    )

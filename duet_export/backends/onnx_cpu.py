@@ -5,17 +5,14 @@ import math
 import os
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from duet_core.data.arrays import Float32
 from duet_core.data.tensors import Tensors, batch_size, select
-from duet_core.devices import available_threads
 from duet_core.errors import BackendError
+from duet_export.backends.lanes import WORTH_A_THREAD, run_in_lanes
 from duet_export.backends.runner import LoadedModel
 from duet_export.backends.sessions import check_signature, cpu_session
 from duet_export.formats.file import ModelFile
@@ -25,8 +22,6 @@ from duet_export.graph.work import multiplications
 _CHUNK_VALUES = 45_000  # of input, so that a chunk stays in a core's cache
 _CHUNK_ROWS = 64, 400  # but enough for full-speed products, and few for the layers after them
 _ALWAYS_WHOLE = 3  # so that the gate shows a real batch to even the widest graph
-# Multiplications that repay waking another core, about 0.2 ms of them.
-_WORTH_A_THREAD = 8_000_000
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
@@ -55,9 +50,9 @@ class OnnxCpuRunner:
         """`work` is the multiplications for one window."""
         self._file, self._signature = file, signature
         self._threads, self._chunk, self._work = threads, chunk, work
-        is_large = work >= _WORTH_A_THREAD
+        is_large = work >= WORTH_A_THREAD
         self._own_threads = threads if is_large else 1
-        whole = chunk if is_large else min(chunk, 2 * _WORTH_A_THREAD // work)
+        whole = chunk if is_large else min(chunk, 2 * WORTH_A_THREAD // work)
         self._whole = max(whole, _ALWAYS_WHOLE)
         self._outputs = list(signature.outputs)
         self._lock = threading.Lock()
@@ -88,28 +83,18 @@ class OnnxCpuRunner:
         if batch <= self._whole:
             return self._run(self._session(self._own_threads), inputs)
         outputs = self._signature.empty_outputs(batch)
-        lanes = min(self._threads, batch, math.ceil(batch * self._work / _WORTH_A_THREAD))
+        lanes = min(self._threads, batch, math.ceil(batch * self._work / WORTH_A_THREAD))
         if lanes < self._own_threads:  # too few windows for all the threads
             lanes = 1
         rounds = math.ceil(batch / (self._chunk * lanes))
         size = math.ceil(batch / (rounds * lanes))
-        starts = iter(range(0, batch, size))  # shared: each lane takes the next chunk
-
-        def drain(session: Any) -> None:
-            for start in starts:
-                span = slice(start, start + size)
-                for name, array in self._run(session, select(inputs, span)).items():
-                    outputs[name][span] = array
-
         session = self._session(self._own_threads if lanes == 1 else 1)
-        helpers = []
-        with suppress(RuntimeError):  # no new threads while Python shuts down
-            for _ in range(lanes - 1):
-                helpers.append(_helpers().submit(drain, session))
-        drain(session)
-        for helper in helpers:
-            if not helper.cancel():  # still queued behind other callers, with nothing left to do
-                helper.result()
+
+        def run_chunk(span: slice) -> None:
+            for name, array in self._run(session, select(inputs, span)).items():
+                outputs[name][span] = array
+
+        run_in_lanes(run_chunk, batch, size, lanes)
         return outputs
 
     def close(self) -> None:
@@ -129,14 +114,7 @@ class OnnxCpuRunner:
 _LIVE: weakref.WeakSet[OnnxCpuRunner] = weakref.WeakSet()
 
 
-@cache
-def _helpers() -> ThreadPoolExecutor:
-    """Shared by every model. Its threads start on first need, and sleep when idle."""
-    return ThreadPoolExecutor(max(available_threads() - 1, 1), "duet-export")
-
-
 def _reset_child() -> None:
-    _helpers.cache_clear()
     for runner in list(_LIVE):
         runner._after_fork()
 

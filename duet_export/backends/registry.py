@@ -18,6 +18,7 @@ _BACKENDS = {
     ("onnx", "cuda"): "duet_export.backends.onnx_cuda",
     ("checkpoint", "cpu"): "duet_export.backends.pytorch",
     ("checkpoint", "cuda"): "duet_export.backends.pytorch_cuda",
+    ("library", "cpu"): "duet_export.backends.library",
     ("engine", "cuda"): "duet_export.backends.engine",
 }
 
@@ -36,7 +37,10 @@ def open_model(
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 4096):
         raise ConfigError(f"threads must be a whole number from 1 to 4096, got {threads!r}")
     if (file.kind, hardware) not in _BACKENDS:
-        raise ConfigError(f"{file.name} is a TensorRT engine, and runs only on a GPU")
+        what, where = (
+            ("compiled library", "CPU") if hardware == "cuda" else ("TensorRT engine", "GPU")
+        )
+        raise ConfigError(f"{file.name} is a {what}, and runs only on a {where}")
     with require_extras():
         backend = importlib.import_module(_BACKENDS[file.kind, hardware])
     model: LoadedModel = backend.load(file, device, threads or available_threads())

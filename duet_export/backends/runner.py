@@ -35,6 +35,14 @@ class TimedOnGpu(Protocol):
         """Time one more run on inputs that are on the GPU already."""
 
 
+@runtime_checkable
+class ChecksItself(Protocol):
+    """A runner whose model has a self-test in its own code."""
+
+    def check_itself(self) -> None:
+        """Run that test, and raise ParityError if it fails."""
+
+
 @dataclass(frozen=True)
 class LoadedModel:
     """A runner, and the metadata of the model that it runs."""
@@ -71,7 +79,10 @@ class LoadedModel:
         test, limits = self.metadata.self_test, self.metadata.limits
         max_rms = limits.max_rms if limits else None
         made = self.checked_run(test.inputs())
-        return test.judge(made.stacked(), self.metadata.scaling, max_rms)
+        result = test.judge(made.stacked(), self.metadata.scaling, max_rms)
+        if isinstance(self.runner, ChecksItself):
+            self.runner.check_itself()
+        return result
 
     def __enter__(self) -> Self:
         return self

@@ -65,7 +65,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="duet-export")
 def command() -> None:
-    """Train the DUET forecaster, export it to ONNX or TensorRT, test it, and run it."""
+    """Train the DUET forecaster, export it to ONNX, TensorRT or C, test it, and run it."""
 
 
 for _one in (
@@ -75,11 +75,13 @@ for _one in (
     training.compress,
     exporting.onnx,
     exporting.tensorrt,
+    exporting.native,
     exporting.verify,
     exporting.triton,
     forecasting.predict,
     forecasting.evaluate,
     forecasting.compare,
+    forecasting.calibrate,
     looking.inspect,
     looking.bench,
 ):

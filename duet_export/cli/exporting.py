@@ -1,4 +1,4 @@
-"""The onnx, tensorrt, verify and triton commands."""
+"""The onnx, tensorrt, native, verify and triton commands."""
 
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,17 @@ from duet_export.cli import options, printing
 from duet_export.cli.console import emit
 
 _PRECISIONS = click.Choice(["fp32", "fp16", "int8"])
-_GRAPH = options.stack(
+_FUNCTION = options.stack(
     click.option("--threshold", type=float, help="The channel mask's threshold.  [default: 0.5]"),
-    click.option("--max-mse-increase", type=float, help="fp16 and int8: percent.  [default: 0.5]"),
-    click.option("--max-rms", type=float, help="fp16 and int8: from fp32.  [default: 0.03]"),
     click.option(
         "--level", type=float, multiple=True, help="Give bounds at this percent; repeatable."
     ),
     options.data,
+)
+_GRAPH = options.stack(
+    _FUNCTION,
+    click.option("--max-mse-increase", type=float, help="fp16 and int8: percent.  [default: 0.5]"),
+    click.option("--max-rms", type=float, help="fp16 and int8: from fp32.  [default: 0.03]"),
 )
 
 
@@ -101,6 +104,26 @@ def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) ->
 
     output = output or _beside(model, arguments["precision"], ".engine")
     emit(build_engine(model, output, **arguments), as_json, printing.engine_lines)
+
+
+@click.command()
+@click.argument("checkpoint")
+@options.output("The library to write, with its header.  [default: beside the checkpoint]")
+@click.option("--source", metavar="DIR", help="Write the two C files here; a library needs -o.")
+@click.option("--for", "target", metavar="TARGET", help="wasm, aarch64-linux or x86_64-linux.")
+@click.option("--prefix", default="duet", show_default=True, help="Of every name in the header.")
+@options.stack(_FUNCTION, options.as_json, options.table)
+def native(checkpoint: str, output: str | None, as_json: bool, **arguments: Any) -> None:
+    """Compile a checkpoint to a verified C library that needs no runtime."""
+    from duet_export.formats.library import this_machine
+    from duet_export.native.compiler import suffix_for
+    from duet_export.workflows.export.library import build_library
+
+    target = arguments["target"] or this_machine()
+    if not output and (arguments["target"] or not arguments["source"]):
+        tag = "" if target in ("wasm", this_machine()) else f".{target}"
+        output = _beside(checkpoint, None, tag + suffix_for(target))
+    emit(build_library(checkpoint, output, **arguments), as_json, printing.library_lines)
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""The predict, evaluate and compare commands."""
+"""The predict, evaluate, compare and calibrate commands."""
 
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from duet_core.files import check_writable, write_whole
 from duet_core.table_options import TableOptions
 from duet_export.cli import options
 from duet_export.cli.console import emit, note, write_stdout
-from duet_export.cli.scores import comparison_lines, evaluation_lines
+from duet_export.cli.scores import calibration_lines, comparison_lines, evaluation_lines
 
 WORSE = 3  # an exit code of its own: 1 is an error, and 2 a mistake in the arguments
 
@@ -78,20 +78,28 @@ def predict(
 @click.option("--season", type=int, help="Rows in a season.  [default: from the frequency]")
 @click.option(
     "--by",
-    type=click.Choice(["channel", "step", "entity"]),
+    type=click.Choice(["channel", "step", "entity", "day", "week", "month"]),
     multiple=True,
-    help="Also print this breakdown; repeatable. JSON has them all.",
+    help="Also print this breakdown; repeatable.",
 )
+@click.option(
+    "--min-coverage",
+    type=float,
+    metavar="PERCENT",
+    help=f"Exit with {WORSE} if the --level covers less, overall or in a period.",
+)
+@options.schedule
 @options.stack(options.split, options.level, options.target, options.plot)
 @options.stack(options.device, options.threads, options.as_json, options.table)
 def evaluate(
     model: str, data: str, by: tuple[str, ...], plot: str | None, as_json: bool, **given: Any
 ) -> None:
     """Score a model on every window of a table's test part, beside naive baselines."""
+    from duet_core.scoring.schedule import PERIODS, Schedule
     from duet_core.scoring.selection import Scope, select_windows
     from duet_export.backends.registry import open_model
     from duet_export.runtime.predictor import ModelPredictor
-    from duet_export.workflows.evaluate import score
+    from duet_export.workflows.evaluate import Figures, score
 
     if plot:
         from duet_export.cli import plots
@@ -99,16 +107,24 @@ def evaluate(
         plots.check_plot(plot, model, data)
     if given["forecasts"]:
         check_writable(given["forecasts"], model, data, plot)
-    scope = Scope(**{key: given[key] for key in ("part", "split", "rows", "target", "from_time")})
+    of_scope = {key: given[key] for key in ("part", "split", "rows", "target", "from_time")}
+    scope = Scope(**of_scope, schedule=Schedule(given["every"], given["steps"]))
+    figures = Figures(
+        level=given["level"] or None,
+        season=given["season"],
+        periods=[unit for unit in PERIODS if unit in by],
+        min_coverage=given["min_coverage"],
+    )
     with open_model(model, given["device"], given["threads"]) as loaded:
         selection = select_windows(loaded.metadata.task, data, given["table"], scope)
         if "entity" in by and selection.table.ids is None:
             raise ConfigError("--by entity needs a panel: name its column with --id-column")
-        level, season = given["level"] or None, given["season"]
-        report = score(loaded, selection, level, season, given["forecasts"]).as_dict()
+        report = score(loaded, selection, figures, given["forecasts"]).as_dict()
         if plot:
             plots.plot_evaluation(report, selection, ModelPredictor(loaded), plot)
     emit(report, as_json, partial(evaluation_lines, by=by))
+    if report["passed"] is False:
+        raise SystemExit(WORSE)
 
 
 @click.command()
@@ -120,8 +136,10 @@ def evaluate(
     "--max-increase",
     type=float,
     metavar="PERCENT",
-    help=f"Exit with {WORSE} if NEW's MSE is worse by more.",
+    help=f"Exit with {WORSE} if NEW's --metric is worse by more.",
 )
+@click.option("--metric", type=click.Choice(["mse", "mae", "pinball"]), default="mse")
+@options.schedule
 @options.stack(options.level, options.target, options.device, options.threads, options.as_json)
 @options.table
 def compare(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
@@ -132,3 +150,16 @@ def compare(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
     emit(report, as_json, comparison_lines)
     if report["passed"] is False:
         raise SystemExit(WORSE)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data")
+@options.output("The recalibrated model to write, of the same kind.", required=True)
+@click.option("--from", "from_time", metavar="TIME", help="[default: the rows it has not seen]")
+@options.stack(options.threads, options.as_json, options.table)
+def calibrate(as_json: bool, **arguments: Any) -> None:
+    """Fit a checkpoint's or an ONNX file's intervals or quantiles to recent rows."""
+    from duet_export.workflows.calibrate.run import calibrate as run
+
+    emit(run(**arguments), as_json, calibration_lines)

@@ -94,6 +94,10 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON o
 data = click.option("--data", metavar="TABLE", help="A table of real rows.")
 plot = click.option("--plot", metavar="FILE", help="Also draw a picture (png, svg or pdf).")
 from_time = click.option("--from", "from_time", metavar="TIME", help="Score from this time on.")
+schedule = stack(
+    click.option("--every", type=int, default=1, metavar="N", help="Forecast at every Nth row."),
+    click.option("--steps", metavar="A:B", help="Score only these steps, counted from 1."),
+)
 target = names("--target", "The channels to report.")
 level = click.option(
     "--level", type=float, multiple=True, help="An interval in percent; repeatable."

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -105,8 +106,12 @@ def plot_evaluation(
     latest = windows[np.flatnonzero(entity == entity[0])[:: windows.horizon][-6:]]
     rows = (latest.starts + windows.lookback)[:, None] + np.arange(windows.horizon)
     forecast, span = forecast_batch(predictor, latest).point, np.arange(rows.min(), rows.max() + 1)
-    with _figure(path, 9, 2.6 + 1.5 * len(channels)) as figure:
-        *panels, bottom = figure.subplots(len(channels) + 1)
+    count = len(channels) + 1 + 2 * len(report["periods"])
+    with _figure(path, 9, 1.1 + 1.5 * count) as figure:
+        all_panels = iter(figure.subplots(count))
+        *panels, bottom = islice(all_panels, len(channels) + 1)
+        for unit, periods in report["periods"].items():
+            _plot_periods(next(all_panels), next(all_panels), unit, periods)
         for panel, channel in zip(panels, channels, strict=True):
             times = _on_the_wall(table.axis.times(table.ticks[span]))
             panel.plot(times, table.values[span, channel], color=_PAST, label="actual")
@@ -120,9 +125,28 @@ def plot_evaluation(
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
         for name, scores in report["steps"].items():
             errors = np.array(scores["mse"], float)
-            bottom.plot(np.arange(1, len(errors) + 1), errors, ".-", label=name.replace("_", " "))
-        bottom.set(title="MSE by horizon step, scaled", xlabel="step", ylim=(0, None))
-        bottom.legend(ncols=3, loc="lower right", bbox_to_anchor=(1, 0.95))
+            bottom.plot(
+                report["scored_steps"][0] + np.arange(len(errors)),
+                errors,
+                ".-",
+                label=name.replace("_", " "),
+            )
+        bottom.set(title="Scaled MSE by step", xlabel="step", ylim=(0, None))
+        bottom.legend(ncols=5, fontsize=8, loc="lower right", bbox_to_anchor=(1, 0.95))
+
+
+def _plot_periods(of_errors: Any, of_coverage: Any, unit: str, periods: dict[str, Any]) -> None:
+    """Draw each period's error beside the baselines', and its intervals' coverage."""
+    dates, scores = np.array(list(periods), "datetime64[D]"), list(periods.values())
+    of_errors.plot(dates, [one["mae"] for one in scores], ".-")
+    for name in scores[0]["baselines"]:
+        of_errors.plot(dates, [one["baselines"][name]["mae"] for one in scores], linewidth=0.7)
+    of_errors.set(title=f"Scaled MAE by {unit}, in the same colours", ylim=(0, None))
+    for level in scores[0]["intervals"]:
+        held = np.array([one["intervals"][level]["coverage"] for one in scores], float)
+        (line,) = of_coverage.plot(dates, held, ".-")
+        of_coverage.axhline(float(level), color=line.get_color(), linestyle=":")
+    of_coverage.set(title=f"Coverage in percent by {unit}; the dotted lines are the levels")
 
 
 def plot_inspection(report: dict[str, Any], path: PathLike) -> None:

@@ -79,6 +79,21 @@ def engine_lines(report: Fields) -> Iterator[str]:
         )
 
 
+def library_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `native`."""
+    if gated := "self_test" in report:
+        yield from _gate_lines(report)
+    if report["output"]:
+        yield f"wrote {report['output']} ({report['target']}, {megabytes(report['bytes'])})"
+    yield f"wrote {', '.join(report['files'])}"
+    if not report["ran"]:
+        why = "the figures above are of the same source, built for this machine"
+        yield (
+            f"It was NOT RUN: {why if gated else 'there is no compiler here'}. Call its "
+            "self-test where it is used."
+        )
+
+
 def verify_lines(report: Fields) -> Iterator[str]:
     """Spell the report of `verify`."""
     yield from _gate_lines(report)
@@ -104,7 +119,8 @@ def tuning_lines(report: Fields) -> Iterator[str]:
     rows = [*report["candidates"], *report["baselines"]]
     if report["blend"]:
         rows += [report["blend"], report["model"]]
-    shown = ("mse", "mae", "epochs", "seconds")
+    errors = ("mse", "mae", "pinball") if report["model"]["pinball"] else ("mse", "mae")
+    shown = (*errors, "epochs", "seconds")
     yield table(
         [
             {"": row["name"].replace("_", " ")}
@@ -115,6 +131,15 @@ def tuning_lines(report: Fields) -> Iterator[str]:
     )
     model = report["model"]
     what = "the blend's student" if report["blend"] else f"a single model, {model['name']}"
+    if teacher := report["teacher"]:
+        yield (
+            f"\n{teacher['name']} forecast {teacher['labelled_windows']:,} training windows, and "
+            f"validation gave it a weight of {teacher['weight']:g}. On "
+            f"{teacher['validation_windows']:,} validation windows:"
+        )
+        columns = (*errors, "lookback", "latency_ms")
+        yield table([{"": row["name"]} | {k: row[k] for k in columns} for row in teacher["models"]])
+        what = f"the {model['name']}" if teacher["weight"] else what
     yield (
         f"\nwrote {report['output']} in {report['seconds'] / 60:.1f} minutes: {what}. A forecast "
         f"needs {model['lookback']:,} rows of history"

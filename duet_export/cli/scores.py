@@ -42,11 +42,15 @@ def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
     start, end = report["period"]
     part = "" if report["part"] == "all" else f"{report['part']} "
     yield f"{report['windows']:,} {part}windows, {start} to {end} (mse, mae: scaled)"
+    first, last = report["scored_steps"]
+    if report["every"] > 1 or first > 1:
+        yield f"An origin every {report['every']:,} rows; steps {first} to {last} are scored."
     yield _seen_line(report["seen"])
     contenders = {"model": report} | report["baselines"]
     yield table(
         [{"": name.replace("_", " ")} | _pick(one, _FIGURES) for name, one in contenders.items()]
     )
+    yield from _defeats(report)
     if intervals := report["intervals"]:
         yield table(
             [{"interval": f"{n}%"} | _pick(one, _OF_INTERVALS) for n, one in intervals.items()]
@@ -65,17 +69,45 @@ def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
             {n: one["channels"] for n, one in intervals.items()},
         )
     if "step" in by:
-        steps = {name: _by_step(columns) for name, columns in report["steps"].items()}
+        steps = {name: _by_step(columns, first) for name, columns in report["steps"].items()}
         groups = {
             n: one | {"baselines": {best: steps[best][n]}} for n, one in steps["model"].items()
         }
         yield _breakdown(
-            "step", groups, best, {n: _by_step(one["steps"]) for n, one in intervals.items()}
+            "step", groups, best, {n: _by_step(one["steps"], first) for n, one in intervals.items()}
         )
     if "entity" in by:
         yield _breakdown(
             "entity", report["entities"], best, {n: one["entities"] for n, one in intervals.items()}
         )
+    for unit, periods in report["periods"].items():
+        held = {n: {name: one["intervals"][n] for name, one in periods.items()} for n in intervals}
+        yield _breakdown(unit, periods, best, held)
+    if report["passed"] is not None:
+        yield _coverage_verdict(report)
+
+
+def _defeats(report: Fields) -> Iterator[str]:
+    for metric, name in report["beaten_by"].items():
+        if name is not None:
+            yield (
+                f"The {name.replace('_', ' ')} beats the model on {metric.upper()}: "
+                f"{report['baselines'][name][metric]:.4g} against {report[metric]:.4g}."
+            )
+
+
+def _coverage_verdict(report: Fields) -> str:
+    (level,), limit = report["intervals"], report["min_coverage"]
+    if report["passed"]:
+        return f"\nThe {level}% interval covers at least {limit:g}%."
+    groups = {"all rows": report} | {
+        f"{unit} {name}": one
+        for unit, own in report["periods"].items()
+        for name, one in own.items()
+    }
+    held = {name: one["intervals"][level]["coverage"] or 0 for name, one in groups.items()}
+    worst = min(held, key=held.__getitem__)
+    return f"\nFAILED: the {level}% interval covers {held[worst]:.1f}% in {worst}, under {limit:g}%"
 
 
 def _quantile_row(report: Fields, share: str) -> Fields:
@@ -85,9 +117,9 @@ def _quantile_row(report: Fields, share: str) -> Fields:
     return row
 
 
-def _by_step(columns: Fields) -> Fields:
+def _by_step(columns: Fields, first: int) -> Fields:
     rows = zip(*columns.values(), strict=True)
-    return {str(step): dict(zip(columns, row, strict=True)) for step, row in enumerate(rows, 1)}
+    return {str(step): dict(zip(columns, row, strict=True)) for step, row in enumerate(rows, first)}
 
 
 def _breakdown(title: str, groups: Fields, baseline: str, coverages: Fields) -> str:
@@ -122,7 +154,7 @@ def comparison_lines(report: Fields) -> Iterator[str]:
     for title, groups in (("channel", report["channels"]), ("entity", report.get("entities", {}))):
         if len(groups) > 1:
             worst = sorted(groups, key=lambda name: -(groups[name]["change"] or 0))[:_MOST_ROWS]
-            errors = {"old mse": "old_mse", "new mse": "new_mse"}
+            errors = {f"{side} {report['metric']}": f"{side}_error" for side in ("old", "new")}
             yield table(
                 [{title: n} | _pick(groups[n], errors) | _percent(groups[n]) for n in worst]
             )
@@ -137,9 +169,28 @@ def comparison_lines(report: Fields) -> Iterator[str]:
 def _verdict(report: Fields) -> str:
     if report["change"] is None:
         return "OLD has no error on these rows, and NEW has"
-    change = f"NEW's MSE is {report['change']:+.2f}% from OLD's"
+    metric = "pinball loss" if report["metric"] == "pinball" else report["metric"].upper()
+    change = f"NEW's {metric} is {report['change']:+.2f}% from OLD's"
     if report["interval"] is None:
         return f"{change}; these are too few rows to say how sure that is"
     low, high = report["interval"]
     meaning = "worse" if low > 0 else "better" if high < 0 else "no clear difference"
     return f"{change} (95% interval {low:+.2f}% to {high:+.2f}%): {meaning}"
+
+
+def calibration_lines(report: Fields) -> Iterator[str]:
+    """Spell the report of `calibrate`."""
+    start, end = report["period"]
+    yield f"{report['windows']:,} windows, {start} to {end}"
+    rows = [
+        {"": when, "interval": f"{level}%"} | _pick(one, _OF_INTERVALS)
+        for when in ("before", "after")
+        for level, one in report[when].items()
+    ]
+    if rows:
+        yield table(rows, 2)
+    if report["after"]:
+        yield '"after" is estimated on the last third of the rows, from the first two thirds alone.'
+    else:
+        yield "These are too few rows to estimate the coverage afterwards."
+    yield f"wrote {report['output']}"

@@ -64,6 +64,9 @@ training = options.stack(
     click.option("--recipe", type=click.Choice(["default", "authors"]), default="default"),
     options.names("--known", "Columns that are given for the future, and never forecast."),
     click.option("--calendar", is_flag=True, help="Also read the hour, weekday and the like."),
+    click.option(
+        "--holidays", metavar="REGION", help="Also read its holidays, such as US or DE-BY."
+    ),
     options.names("--target", "The channels that early stopping watches and forecasts report."),
     click.option("--refit", is_flag=True, help="Then learn from the newest rows too."),
     click.option("--init", metavar="CKPT", help="Fine-tune this checkpoint."),

@@ -71,6 +71,7 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
 )
 @settings.training
 @click.option("--resume", is_flag=True, help="Keep the model in the output as a candidate.")
+@click.option("--teacher", metavar="MODEL", help="Also learn from amazon/chronos-2, or a folder.")
 @options.table
 def tune(output: str, minutes: float, threads: int | None, as_json: bool, **arguments: Any) -> None:
     """Find a model within a time limit. It needs only --horizon; other settings stay fixed."""

@@ -9,11 +9,12 @@ from typing import Literal
 
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike
+from duet_export.formats import library
 from duet_export.formats.checksum import judge
 from duet_export.formats.metadata import METADATA_KEY, Metadata
 from duet_export.formats.protobuf import metadata_entries
 
-Kind = Literal["checkpoint", "onnx", "engine"]
+Kind = Literal["checkpoint", "onnx", "engine", "library"]
 ModelSource = PathLike | bytes
 
 
@@ -24,7 +25,7 @@ def sidecar_path(engine: PathLike) -> Path:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """The bytes of a checkpoint, an ONNX file or an engine."""
+    """The bytes of a checkpoint, an ONNX file, an engine or a compiled library."""
 
     kind: Kind
     content: bytes = field(repr=False)
@@ -32,12 +33,20 @@ class ModelFile:
     sidecar: bytes | None = field(default=None, repr=False)  # an engine's JSON file
 
     @classmethod
-    def read(cls, source: ModelSource, sidecar: ModelSource | None = None) -> "ModelFile":
-        """Read a path or take bytes, and tell which kind of file they are."""
+    def read(
+        cls, source: ModelSource, sidecar: ModelSource | None = None, trust: bool | None = None
+    ) -> "ModelFile":
+        """Read a path or take bytes, and tell which kind of file they are.
+
+        A library is code, so it needs `trust`. By default a path that is named as one has it.
+        """
         content = _read(source)
         path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         if content.startswith((b"PK", b"\x80")):  # a zip archive, or a bare pickle
             return cls("checkpoint", content, path)
+        if content.startswith(library.MAGIC) or _is_named_as_library(path):
+            _check_trusted(path, trust)
+            return cls("library", content, path)
         is_plan = content[1:4] == b"trt" or Path(path or "").suffix in (".engine", ".plan", ".trt")
         if sidecar is None and not is_plan:
             return cls("onnx", content, path)
@@ -72,6 +81,8 @@ class ModelFile:
 
     @cached_property
     def _checked(self) -> tuple[Metadata, bool]:
+        if self.kind == "library":
+            return self._library_metadata(), False
         if self.sidecar is None:
             name, covered, json = self.name, self.content, self._embedded_json()
         else:
@@ -87,6 +98,18 @@ class ModelFile:
                 f"{name} is damaged: it does not match its checksum. Copy or export it again"
             )
         return metadata, verdict == "edited"
+
+    def _library_metadata(self) -> Metadata:
+        """Any change refuses a library, since its self-test could not run without running it."""
+        if parts := library.split_library(self.content):
+            metadata = Metadata.from_json(parts[1], self.name)
+            checksum = metadata.checksum
+            if metadata.library and checksum and judge(self.content, checksum) == "whole":
+                return metadata
+        raise ModelFileError(
+            f"{self.name} is damaged, was stripped or changed, or is no library of duet-export's. "
+            "Copy it again, or build it again with duet-export native"
+        )
 
     def _check_plan(self, metadata: Metadata) -> None:
         digest = hashlib.sha256(self.content).hexdigest()
@@ -111,6 +134,23 @@ class ModelFile:
                 "not written by duet-export"
             )
         return entries[METADATA_KEY.encode()]
+
+
+def _is_named_as_library(path: str | None) -> bool:
+    return Path(path or "").suffix.lower() in library.SUFFIXES
+
+
+def _check_trusted(path: str | None, trust: bool | None) -> None:
+    if path is not None and not _is_named_as_library(path):
+        raise ModelFileError(
+            f"{path} is a compiled library, and is not named as one. It can run any code, so it "
+            f"is opened only if its name ends in {', '.join(library.SUFFIXES)}"
+        )
+    if not (trust is True or (trust is None and path)):
+        raise ModelFileError(
+            f"{path or 'the model'} is a compiled library, which can run any code. If you trust "
+            "where it came from, load it with Forecaster.load(..., trust=True)"
+        )
 
 
 def _read(source: ModelSource) -> bytes:

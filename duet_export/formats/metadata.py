@@ -61,6 +61,13 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     sha256: str
 
 
+class LibraryInfo(Struct, frozen=True, kw_only=True):
+    """What a compiled library was built for."""
+
+    target: str  # such as x86_64-linux or wasm
+    prefix: str  # of its functions' names
+
+
 class Metadata(Struct, frozen=True, kw_only=True):
     """All that a host needs to know of a model. The manual's page on formats lists the keys."""
 
@@ -81,6 +88,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     origin: Provenance | None = None
     self_test: SelfTest
     engine: EngineInfo | None = None
+    library: LibraryInfo | None = None
     checksum: Checksum | None = None  # last, so that its digits end the file
 
     def __post_init__(self) -> None:
@@ -107,7 +115,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
             raise ValueError("it has bounds, and no intervals")
         self.self_test.check_sizes(config)
         needs_2 = config.needs_format_2 or self.table.needs_format_2 or self.levels
-        version = 3 if config.quantiles else 2 if needs_2 else 1
+        version = 3 if config.quantiles or self.table.holidays else 2 if needs_2 else 1
         msgspec.structs.force_setattr(self, "format_version", version)
 
     @property
@@ -163,6 +171,12 @@ class Metadata(Struct, frozen=True, kw_only=True):
                     quantiles[share] = made.point + np.sign(share - 0.5) * half[:, :steps]
             found = Forecast(made.point, quantiles)
         return self.clipped(found)
+
+    def half_widths(self) -> Floats:
+        """Return the raw half widths at a spread of 1, `[levels, horizon, channels]`."""
+        assert self.intervals is not None
+        tables = [self.intervals.quantile(level, self.model.channels) for level in self.levels]
+        return np.asarray(np.stack(tables) * self.scaling.std)
 
     def clipped(self, forecast: Forecast) -> Forecast:
         """Return the forecast with nothing below zero, if the model promises that."""

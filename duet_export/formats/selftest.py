@@ -44,12 +44,22 @@ class Factors(Struct, frozen=True, omit_defaults=True):
         return inputs
 
 
+class WorkedCase(Struct, frozen=True, kw_only=True):
+    """Times and texts, and the rows of `known` that they must become, for a port to check."""
+
+    times: list[str]  # ISO 8601; in UTC if the model has a zone, and then across a clock change
+    local_times: list[str]  # the same, on the table's clock
+    columns: dict[str, list[str | float]]
+    known: list[list[float]]
+
+
 class SelfTest(Struct, frozen=True, kw_only=True):
     """Synthetic windows, and what the eager model forecasts for them."""
 
     windows: list[Factors]
     steps: list[int]  # those that are checked, of the forecast and then of each quantile in turn
     forecast: bytes  # little-endian float32 [windows, steps, channels]
+    worked_case: WorkedCase | None = None
 
     def check_sizes(self, config: ModelConfig) -> None:
         """Raise ValueError unless the test fits a model of these sizes."""
@@ -72,10 +82,14 @@ class SelfTest(Struct, frozen=True, kw_only=True):
         """Return all the windows as one batch."""
         return join([factors.inputs() for factors in self.windows])
 
+    @property
+    def expected(self) -> Floats:
+        """The stored forecasts, `[windows, steps, channels]`."""
+        return np.frombuffer(self.forecast, "<f4").reshape(len(self.windows), len(self.steps), -1)
+
     def judge(self, forecast: Floats, scaler: Scaler, max_rms: float | None) -> SelfTestResult:
         """Hold a stacked forecast of `inputs()` to the fp32 tolerance, or to `max_rms`."""
-        shape = len(self.windows), len(self.steps), -1
-        expected = np.frombuffer(self.forecast, "<f4").reshape(shape)
+        expected = self.expected
         error = np.abs(forecast[:, self.steps].astype(np.float64) - expected) / scaler.std
         if max_rms is None:
             used = (error / allowed_error(expected, scaler)).max()

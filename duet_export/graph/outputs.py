@@ -10,6 +10,10 @@ from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import quantile_mix
 
+# By these names, calibration finds the constants to change and the quantiles to measure.
+MIXES = ("quantile_mix", "sum_quantile_mix")
+UNCLIPPED = {QUANTILES: "unclipped_quantiles", SUM_QUANTILES: "unclipped_sum_quantiles"}
+
 
 def write_outputs(
     metadata: Metadata, point: Value, gaps: Value | None, variance: Value
@@ -35,15 +39,20 @@ def _clipped(raw: Value, config: ModelConfig) -> Value:
 
 def _quantiles(metadata: Metadata, point: Value, gaps: Value) -> dict[str, Value]:
     config, horizon = metadata.model, metadata.model.horizon
-    mix, rows = quantile_mix(config, metadata.calibration), len(config.quantiles) + 1
+    graph, rows = point.graph, len(config.quantiles) + 1
+    matrices = quantile_mix(config, metadata.calibration)
+    mix = [graph.constant(one, name=name) for name, one in zip(MIXES, matrices, strict=False)]
     centre = point.reshape(-1, config.channels, 1, horizon)
     kinds = {QUANTILES: centre + mix[0] @ (gaps.slice(2, 0, rows) if config.sums else gaps)}
     if config.sums:
         # The head's gaps are those of running means.
         of_totals = gaps.slice(2, rows, 2 * rows) * np.arange(1, horizon + 1)
-        totals = centre.op("CumSum", point.graph.constant(3, np.int64))
+        totals = centre.op("CumSum", graph.constant(3, np.int64))
         kinds[SUM_QUANTILES] = totals + mix[1] @ of_totals
-    return {name: _clipped(one.transpose(0, 2, 3, 1), config) for name, one in kinds.items()}
+    kinds = {name: one.transpose(0, 2, 3, 1) for name, one in kinds.items()}
+    return {
+        name: _clipped(graph.named(one, UNCLIPPED[name]), config) for name, one in kinds.items()
+    }
 
 
 def _bounds_from_quantiles(metadata: Metadata, quantiles: Value) -> dict[str, Value]:
@@ -59,8 +68,7 @@ def _conformal_bounds(metadata: Metadata, forecast: Value, variance: Value) -> d
     """`[batch, levels, horizon, channels]`, as `Metadata.quantiles_of` gives them."""
     config, intervals = metadata.model, metadata.intervals
     assert intervals is not None
-    quantiles = np.stack([intervals.quantile(level, config.channels) for level in metadata.levels])
     spread = (variance.sqrt() + intervals.floor).reshape(-1, 1, 1, config.channels)
-    half = spread * (quantiles * metadata.scaling.std)
+    half = spread * metadata.half_widths()
     centre = forecast.reshape(-1, 1, config.horizon, config.channels)
     return {LOWER: _clipped(centre - half, config), UPPER: centre + half}

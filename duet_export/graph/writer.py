@@ -33,6 +33,11 @@ def write_onnx(
     """The file that `metadata` describes. int8 needs the `statistics` of each layer's input."""
     weights = with_hidden_width(weights, metadata.model, _hidden_width(metadata))
     model = write_network(_layers(weights, metadata, statistics or {}), metadata)
+    return serialised(model, metadata)
+
+
+def serialised(model: onnx.ModelProto, metadata: Metadata) -> bytes:
+    """Return a graph's whole file, which ends in its metadata and their checksum."""
     model.producer_version = __version__
     graph: bytes = model.SerializeToString()
 

@@ -10,6 +10,7 @@ from duet_export.formats.selftest import Factors, SelfTest
 from duet_export.reference.flips import near_boundary
 from duet_export.reference.oracle import Oracle
 from duet_export.reference.probes import ordinary_known
+from duet_export.reference.worked_case import worked_case
 
 _PATTERNS = 4
 _VALUES = 100_000  # of stored forecasts
@@ -40,7 +41,12 @@ def _make_self_test(checkpoint: Checkpoint) -> SelfTest:
     steps = np.linspace(0, rows - 1, kept).round().astype(int).tolist()
     windows, forecasts = zip(*(_safe_window(oracle, generator) for _ in range(count)), strict=True)
     raw = np.stack(forecasts)[:, steps]
-    return SelfTest(windows=list(windows), steps=steps, forecast=raw.astype("<f4").tobytes())
+    return SelfTest(
+        windows=list(windows),
+        steps=steps,
+        forecast=raw.astype("<f4").tobytes(),
+        worked_case=worked_case(checkpoint.schema),
+    )
 
 
 def _safe_window(oracle: Oracle, generator: np.random.Generator) -> tuple[Factors, Floats]:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from duet_core.config import MAX_STEPS
-from duet_core.data.arrays import Float32
+from duet_core.data.arrays import Booleans, Float32
 from duet_core.data.features import invalid
+from duet_core.data.filling import carry_forward
 from duet_core.data.forecast import Forecast
 from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, Tensors, batch_size, select
 from duet_core.errors import ConfigError, DataError, listing
@@ -26,6 +27,19 @@ _BLOCK = 64  # but at least this many windows, to keep every core or a GPU busy
 def as_inputs(metadata: Metadata, given: dict[str, Any], steps: int) -> tuple[dict[str, Any], bool]:
     """Convert anything that NumPy takes for an array of numbers, and pass it to `latest_rows`."""
     return latest_rows(metadata, {name: _numeric(one, name) for name, one in given.items()}, steps)
+
+
+def filled(
+    metadata: Metadata, given: dict[str, Any], steps: int
+) -> tuple[dict[str, Any], bool, Booleans]:
+    """Do as `as_inputs` does with the history's gaps filled, and mark the cells that were given."""
+    arrays = {name: _numeric(one, name) for name, one in given.items()}
+    with_gaps, _ = latest_rows(metadata, arrays, steps)
+    rows = arrays[HISTORY].shape[-2]
+    for name, array in arrays.items():  # a known value that lies ahead is never made up
+        past, ahead = np.split(array, [rows], axis=-2)
+        arrays[name] = np.concatenate([carry_forward(past), ahead], axis=-2)
+    return *latest_rows(metadata, arrays, steps), ~np.isnan(with_gaps[HISTORY])
 
 
 def latest_rows(
@@ -220,4 +234,7 @@ def _not_finite(metadata: Metadata, inputs: Tensors, number: int) -> DataError:
         return DataError(
             f"the forecast is not finite; the most extreme input is {value:g} ({where})"
         )
-    return DataError(f"history holds {value} as float32 ({where}). Fill or drop it first")
+    advice = "Fill or drop it first"
+    if np.isnan(value):
+        advice += "; fill=True carries an earlier reading over it, if there is one"
+    return DataError(f"history holds {value} as float32 ({where}). {advice}")

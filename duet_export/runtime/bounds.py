@@ -6,14 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from duet_core.config import listed_quantiles
-from duet_core.data.forecast import interval_quantiles
+from duet_core.data.forecast import interval_level, interval_quantiles
 from duet_core.data.intervals import Intervals
 from duet_core.data.quantiles import interpolation
 from duet_core.errors import ConfigError, check_number, listing
+from duet_core.scoring.scorer import Asked
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime.arrays import count_steps
 
 log = logging.getLogger(__name__)
+
+_USUAL_LEVELS, _USUAL_QUANTILES = (80, 95), (0.1, 0.5, 0.9)
 
 
 def check_levels(
@@ -89,3 +92,29 @@ def as_levels(level: float | Sequence[float] | None) -> list[float]:
     for one in levels:
         check_number("a level", np.nan if one is None else one, "a percentage such as 80")
     return levels
+
+
+def highest_level(metadata: Metadata) -> float:
+    """Return the level of the widest interval that a model can give."""
+    if learned := metadata.model.quantiles:
+        return interval_level(max(learned[0], 1 - learned[-1]))
+    return max(metadata.intervals.levels, default=0) if metadata.intervals else 0
+
+
+def what_to_score(metadata: Metadata, levels: Sequence[float] | None, channels: list[int]) -> Asked:
+    """Return the levels that were asked for or the usual ones, and the quantiles to score.
+
+    A point model is scored on its median and its 80% interval's bounds, where it has them.
+    """
+    highest = highest_level(metadata)
+    usual = _USUAL_QUANTILES if highest >= interval_level(_USUAL_QUANTILES[0]) else ()
+    quantiles = metadata.model.quantiles or usual
+    if levels is not None:
+        check_levels(metadata, as_levels(levels), channels=channels)
+        return Asked(as_levels(levels), quantiles)
+    reached = [level for level in _USUAL_LEVELS if level <= highest]
+    if metadata.model.quantiles:
+        return Asked(reached or [highest] * (highest > 0), quantiles)
+    for level in _USUAL_LEVELS[len(reached) :]:
+        log.info("no coverage at %d%%: the model has no intervals at that level", level)
+    return Asked(reached, quantiles)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from duet_core.data.arrays import Float32, Floats
+from duet_core.data.arrays import Booleans, Float32, Floats
+from duet_core.data.encoding import encode_known
 from duet_core.data.forecast import Forecast, interval_quantiles
 from duet_core.data.tensors import HISTORY, KNOWN
 from duet_core.errors import BackendError, ConfigError
@@ -18,7 +19,6 @@ from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.runtime import arrays, bounds
-from duet_export.runtime.encoding import encode_known
 from duet_export.runtime.predictor import ModelPredictor
 
 if TYPE_CHECKING:
@@ -42,13 +42,15 @@ class Forecaster:
         device: str | None = None,
         threads: int | None = None,
         metadata: ModelSource | None = None,
+        trust: bool = False,
     ) -> Self:
-        """Load an ONNX file, an engine or a checkpoint, from a path or from bytes.
+        """Load an ONNX file, an engine, a library or a checkpoint, from a path or from bytes.
 
         `device` is "cpu" (the default, except for engines), "cuda" or "cuda:N". `threads` is for
-        ONNX Runtime on a CPU. `metadata` is an engine's JSON file, if it is not beside the engine.
+        a CPU. `metadata` is an engine's JSON file, if it is not beside the engine. A compiled
+        library is code, so it loads only with `trust`.
         """
-        return cls(ModelFile.read(model, metadata), device, threads)
+        return cls(ModelFile.read(model, metadata, trust is True), device, threads)
 
     @property
     def channels(self) -> tuple[str, ...]:
@@ -87,20 +89,27 @@ class Forecaster:
         return encode_known(self._metadata.table, {} if columns is None else columns, times)
 
     def predict(
-        self, history: ArrayLike, horizon: int | None = None, *, known: ArrayLike | None = None
+        self,
+        history: ArrayLike,
+        horizon: int | None = None,
+        *,
+        known: ArrayLike | None = None,
+        fill: bool = False,
     ) -> Float32:
         """Forecast from `[batch, rows, channels]` or `[rows, channels]`, in raw units.
 
         The last `lookback` rows are used. A `horizon` past the model's own rolls forward. A
         DLPack array on the model's GPU stays there, and so does its forecast. `known` has the
-        history's rows, and then the steps to forecast.
+        history's rows, and then the steps to forecast. `fill` carries the last reading over a NaN.
         """
         given = _named(history, known)
         if type(history) is not np.ndarray and gpu_of(history) is not None:
             from duet_export.runtime import on_device
 
+            if fill:
+                raise ConfigError("fill=True takes arrays on the host, and this one is on a GPU")
             return on_device.predict(loaded_model(self), given, horizon)  # type: ignore[no-any-return]
-        inputs, single = self._inputs(given, horizon)
+        inputs, single, _ = self._inputs(given, horizon, fill)
         forecast = arrays.predict(loaded_model(self), inputs, horizon)
         return forecast[0] if single else forecast
 
@@ -111,12 +120,15 @@ class Forecaster:
         horizon: int | None = None,
         *,
         known: ArrayLike | None = None,
+        fill: bool = False,
     ) -> tuple[Floats, Floats]:
         """The lower and upper bounds that should hold `level` percent of outcomes."""
         if bounds.as_levels(level) != [level]:
             raise ConfigError(f"predict_interval takes one level, such as 80; got {level!r}")
         bounds.check_levels(self._metadata, [level], horizon)
-        made, single = self._forecast(history, known, horizon, interval_quantiles([level]))
+        made, single = self._forecast(
+            _named(history, known), horizon, fill, interval_quantiles([level])
+        )
         lower, upper = made.interval(level)
         return (lower[0], upper[0]) if single else (lower, upper)
 
@@ -127,6 +139,7 @@ class Forecaster:
         horizon: int | None = None,
         *,
         known: ArrayLike | None = None,
+        fill: bool = False,
         sums: bool = False,
     ) -> Float32:
         """Return `[batch, quantiles, horizon, channels]`: the learned ones, or any between them.
@@ -134,7 +147,7 @@ class Forecaster:
         With `sums`, step `h` is for the total of steps 1 to `h`.
         """
         shares = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
-        made, single = self._forecast(history, known, horizon, shares)
+        made, single = self._forecast(_named(history, known), horizon, fill, shares)
         found = np.stack([(made.sums if sums else made.quantiles)[q] for q in shares], 1)
         return found[0] if single else found
 
@@ -178,17 +191,23 @@ class Forecaster:
         if model is not None:
             model.runner.close()
 
-    def _inputs(self, given: dict[str, Any], horizon: int | None) -> tuple[dict[str, Any], bool]:
-        return arrays.as_inputs(self._metadata, given, arrays.count_steps(self._metadata, horizon))
+    def _inputs(
+        self, given: dict[str, Any], horizon: int | None, fill: bool
+    ) -> tuple[dict[str, Any], bool, Booleans | None]:
+        """Return the inputs, whether the batch axis was added, and which cells were not filled."""
+        steps = arrays.count_steps(self._metadata, horizon)
+        if fill:
+            return arrays.filled(self._metadata, given, steps)
+        return *arrays.as_inputs(self._metadata, given, steps), None
 
     def _forecast(
-        self, history: ArrayLike, known: ArrayLike | None, horizon: int | None, shares: list[float]
+        self, given: dict[str, Any], horizon: int | None, fill: bool, shares: list[float]
     ) -> tuple[Forecast, bool]:
         """Return the forecast with these quantiles, and whether the batch axis was added."""
-        inputs, single = self._inputs(_named(history, known), horizon)
+        inputs, single, observed = self._inputs(given, horizon, fill)
         steps = arrays.count_steps(self._metadata, horizon)
         made = ModelPredictor(loaded_model(self)).forecast(
-            inputs[HISTORY], steps, known=inputs.get(KNOWN), quantiles=shares
+            inputs[HISTORY], steps, known=inputs.get(KNOWN), observed=observed, quantiles=shares
         )
         return made, single
 
@@ -201,6 +220,7 @@ class Forecaster:
     def __reduce__(self) -> tuple[Any, ...]:
         # The bytes travel, so the copy works where the file does not exist.
         options = {"device": self._device, "threads": self._threads, "metadata": self._file.sidecar}
+        options |= {"trust": True} if self._file.kind == "library" else {}
         return partial(type(self).load, **options), (self._file.content,)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:

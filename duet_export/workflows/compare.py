@@ -1,5 +1,6 @@
 """Comparing two models on the same forecast origins, in the old one's scaled units."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,23 +9,25 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 
 from duet_core.data.arrays import Floats
-from duet_core.errors import check_number
+from duet_core.data.forecast import interval_level
+from duet_core.errors import ConfigError, check_number
 from duet_core.files import PathLike
 from duet_core.reports import Report
 from duet_core.scoring.comparison import Change, PairedErrors
 from duet_core.scoring.origins import CompareRequest, shared_origins
 from duet_core.scoring.ranges import note_unusual_windows
-from duet_core.scoring.scorer import Coverage, Errors, Figure, Scorer
+from duet_core.scoring.schedule import Schedule, Steps
+from duet_core.scoring.scorer import Asked, Coverage, Errors, Figure, Scorer
 from duet_core.scoring.selection import Seen, Selection, count_seen
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
 from duet_export.backends.runner import LoadedModel
-from duet_export.runtime import arrays
+from duet_export.runtime import arrays, bounds
 from duet_export.runtime.forecaster import Forecaster, opened
 from duet_export.runtime.predictor import ModelPredictor
 from duet_export.workflows import latency
-from duet_export.workflows.evaluate import what_to_score
 
+METRICS = ("mse", "mae", "pinball")
 _TIMING_SECONDS = 0.25
 
 
@@ -35,7 +38,7 @@ class ModelScore(Report, frozen=True):
     mse: float
     mae: float
     intervals: dict[str, Coverage[Figure]]
-    pinball: Figure  # each model's is over its own quantiles
+    pinball: Figure  # over the quantiles that both models can give
     latency_ms: float  # the median for one window
     seen: Seen | None
 
@@ -48,6 +51,7 @@ class Comparison(Report, frozen=True):
     period: list[str]
     old: ModelScore
     new: ModelScore
+    metric: str  # that `change`, `interval` and `passed` are of
     change: Figure
     interval: list[float] | None
     max_increase: float | None
@@ -62,6 +66,9 @@ def compare(
     data: Source,
     *,
     from_time: object = None,
+    every: int = 1,
+    steps: Steps | None = None,
+    metric: str = "mse",
     max_increase: float | None = None,
     target: Sequence[str] | None = None,
     level: Sequence[float] | None = None,
@@ -71,15 +78,23 @@ def compare(
 ) -> dict[str, Any]:
     """Score two models on the same rows, by default those that neither has seen.
 
-    The report's `passed` is False if the new model is worse by over `max_increase` percent.
+    The report's `passed` is False if the new model's `metric` is over `max_increase` percent worse.
     """
     check_number("--max-increase", max_increase, "a percentage")
+    if metric not in METRICS:
+        raise ConfigError(f"--metric must be one of {', '.join(METRICS)}; got {metric!r}")
     with opened(old, device, threads) as first, opened(new, device, threads) as second:
         models = [first, second]
-        request = CompareRequest(data, table, from_time, target)
+        request = CompareRequest(data, table, from_time, target, Schedule(every, steps))
         selections = shared_origins(first.metadata.task, second.metadata.task, request)
         std = first.metadata.scaling.std[selections[0].channels]
-        errors = [_score(*pair, std, level) for pair in zip(models, selections, strict=True)]
+        pairs = list(zip(models, selections, strict=True))
+        asked = [bounds.what_to_score(one.metadata, level, own.channels) for one, own in pairs]
+        shares = _shared_quantiles(models, asked, metric)
+        errors = [
+            _score(*pair, std, Asked(own.levels, shares))
+            for pair, own in zip(pairs, asked, strict=True)
+        ]
         latencies = _latencies(models, selections)
     sides = zip((old, new), models, selections, errors, latencies, strict=True)
     scores = [
@@ -94,17 +109,31 @@ def compare(
         )
         for name, model, selection, own, milliseconds in sides
     ]
-    return _report(selections[0], errors, scores, max_increase).as_dict()
+    return _report(selections[0], errors, scores, metric, max_increase).as_dict()
 
 
-def _score(
-    model: LoadedModel, selection: Selection, old_std: Floats, level: Sequence[float] | None
-) -> Errors:
+def _shared_quantiles(models: list[LoadedModel], asked: list[Asked], metric: str) -> list[float]:
+    """Return the quantiles of either model that the other can give too."""
+    highest = min(bounds.highest_level(one.metadata) for one in models)
+    shares = {q for one in asked for q in one.quantiles if interval_level(q) <= highest}
+    if metric == "pinball" and not shares - {0.5}:
+        raise ConfigError("--metric pinball needs an interval or quantiles that both models have")
+    return sorted(shares)
+
+
+def _score(model: LoadedModel, selection: Selection, old_std: Floats, asked: Asked) -> Errors:
     note_unusual_windows(selection.table, model.metadata.task, selection.windows)
     std = np.ones(len(selection.table.channels))
     std[selection.channels] = old_std
-    scorer = Scorer(selection.windows, std, selection.channels, ("mse", "mae"), by_window=True)
-    return scorer.errors(ModelPredictor(model), what_to_score(model, level, selection.channels))
+    scorer = Scorer(
+        selection.windows,
+        std,
+        selection.channels,
+        ("mse", "mae"),
+        by_window=True,
+        steps=selection.steps,
+    )
+    return scorer.errors(ModelPredictor(model), asked)
 
 
 def _latencies(models: list[LoadedModel], selections: Sequence[Selection]) -> list[float]:
@@ -117,11 +146,19 @@ def _latencies(models: list[LoadedModel], selections: Sequence[Selection]) -> li
 
 
 def _report(
-    selection: Selection, errors: list[Errors], scores: list[ModelScore], max_increase: float | None
+    selection: Selection,
+    errors: list[Errors],
+    scores: list[ModelScore],
+    metric: str,
+    max_increase: float | None,
 ) -> Comparison:
     table, windows = selection.table, selection.windows
-    paired = PairedErrors(errors[0], errors[1], table.step_of_row[windows.starts], windows.horizon)
+    overlapping = math.ceil(selection.steps.stop / selection.schedule.every)
+    paired = PairedErrors(
+        errors[0], errors[1], table.step_of_row[windows.starts], overlapping, metric
+    )
     overall, (old, new) = paired.change(), scores
+    before, after = overall.old_error or 0, overall.new_error or 0
     entities = {}
     if table.ids is not None:
         scored, firsts, counts = np.unique(
@@ -135,10 +172,11 @@ def _report(
         period=selection.period,
         old=old,
         new=new,
+        metric=metric,
         change=overall.change,
         interval=overall.interval,
         max_increase=max_increase,
-        passed=None if max_increase is None else new.mse <= old.mse * (1 + max_increase / 100),
+        passed=None if max_increase is None else after <= before * (1 + max_increase / 100),
         channels={
             name: paired.change(channels=slice(index, index + 1))
             for index, name in enumerate(selection.names)

@@ -22,7 +22,7 @@ from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import note_uncalibrated
 from duet_core.training.setup import DataOptions
 from duet_core.tuning.compression import Compressor, Scored
-from duet_core.tuning.teachers import check_same_task, read_dataset
+from duet_core.tuning.compression_teachers import check_same_task, read_dataset
 from duet_export.backends.literal import literal_model
 from duet_export.backends.registry import open_model
 from duet_export.formats.checkpoints import as_checkpoint

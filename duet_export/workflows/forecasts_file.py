@@ -28,8 +28,10 @@ def recording(path: PathLike | None, selection: Selection, asked: Asked) -> Iter
     step_name = "step" if "step" not in (time_name, *table.channels) else "steps ahead"
 
     def record(batch: Windows, forecast: Forecast) -> None:
-        steps = np.tile(np.arange(1, batch.horizon + 1), len(batch))
-        cutoffs = (batch.starts + batch.lookback - 1).repeat(batch.horizon)
+        scored = np.arange(1, batch.horizon + 1)[selection.steps]
+        steps = np.tile(scored, len(batch))
+        cutoffs = (batch.starts + batch.lookback - 1).repeat(len(scored))
+        forecast = forecast.apply(lambda one: one[:, selection.steps])
         cutoff, time = (
             times_as_given(table, table.axis.times(table.ticks[rows]))
             for rows in (cutoffs, cutoffs + steps)
@@ -38,7 +40,9 @@ def recording(path: PathLike | None, selection: Selection, asked: Asked) -> Iter
             *results.entity_columns(table, table.entity_of_row[cutoffs]),
             *[("cutoff", cutoff), (time_name, time), (step_name, steps)],
             *results.value_columns(table, channels, forecast.point),
-            *results.value_columns(table, channels, batch.outcomes(), "-actual"),
+            *results.value_columns(
+                table, channels, batch.outcomes()[:, selection.steps], "-actual"
+            ),
             *results.bound_columns(table, channels, forecast, asked),
         ]
         write(results.as_frame(results.named_once(columns)))

@@ -81,6 +81,8 @@ class Inspection(Report, frozen=True):
         metadata["self_test"] = {"windows": len(self.metadata.self_test.windows)}
         if self.metadata.intervals:
             del metadata["intervals"]["quantiles"]
+        if self.metadata.table.holidays:
+            del metadata["table"]["holidays"]["dates"]
         if self.metadata.calibration:
             del metadata["calibration"]["factors"]
         if self.kind == "checkpoint":
@@ -127,8 +129,9 @@ def _inspect_checkpoint(file: ModelFile) -> Inspection:
 
 
 def _graph(file: ModelFile, metadata: Metadata) -> ModelFile:
-    if file.kind == "engine":
-        raise ConfigError("an engine hides its decisions; inspect its checkpoint or ONNX file")
+    if file.kind in ("engine", "library"):
+        what = "an engine" if file.kind == "engine" else "a library"
+        raise ConfigError(f"{what} hides its decisions; inspect its checkpoint or ONNX file")
     if file.kind == "onnx":
         return file
     from duet_export.formats.checkpoints import as_checkpoint

@@ -171,9 +171,24 @@ def _read_values(
     return values
 
 
+def _with_static_columns(
+    layout: Layout, cells: Cells, context: ReadContext, series: Sequence[str] = ()
+) -> Layout:
+    """Add an empty column for each static one that the future's rows leave out."""
+    present = {match_key(name) for name in (*series, *(one.name for one in layout.rest))}
+    features = context.schema.known if context.schema else ()
+    absent = [one.name for one in features if one.static and match_key(one.name) not in present]
+    empty = np.full(len(cells.lines), "", object)
+    return replace(
+        layout, rest=[*layout.rest, *(Column(name, empty, cells.lines) for name in absent)]
+    )
+
+
 def _wide(
     cells: Cells, layout: Layout, entity: Integers, context: ReadContext, with_channels: bool
 ) -> Rows:
+    if not with_channels:
+        layout = _with_static_columns(layout, cells, context)
     present = [column.name for column in layout.rest]
     known = [layout.rest[index] for index in locate(context.known, present, "known column")]
     places, channels = choose_channels(present, context) if with_channels else ([], ())
@@ -197,15 +212,16 @@ def _long(
     assert layout.series is not None
     assert layout.value is not None
     series, labels = number_series(layout.series)
-    places, channels = (
-        choose_channels(labels, context, layout.series.name) if with_channels else ([], ())
-    )
+    value, series_name = layout.value, layout.series.name
+    if not with_channels:
+        layout = _with_static_columns(layout, cells, context, labels)
+    places, channels = choose_channels(labels, context, series_name) if with_channels else ([], ())
     known_at = locate(context.known, [*labels, *(one.name for one in layout.rest)], "known column")
     column_of = np.full(len(labels) + len(layout.rest), -1)
     column_of[[*places, *known_at]] = np.arange(len(places) + len(known_at))
 
     used = np.flatnonzero(column_of[series] >= 0)
-    value = layout.value.take(used, cells.lines[used])
+    value = value.take(used, cells.lines[used])
     parts = [(used, column_of[series[used]], _read_values([value], (), context, cells.delimiter))]
     sources = [
         layout.rest[at - len(labels)] if at >= len(labels) else replace(value, name=labels[at])

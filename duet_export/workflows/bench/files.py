@@ -159,6 +159,7 @@ def time_forms(
 
 def _devices_for(file: ModelFile, devices: Sequence[str]) -> list[str]:
     usable = [device for device in devices if file.kind != "engine" or device != "cpu"]
+    usable = [] if file.kind == "library" else usable
     return usable or [file.default_device]
 
 

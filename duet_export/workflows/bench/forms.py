@@ -15,7 +15,9 @@ from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.backends.gpu.plan import BuildOptions, choose_builder
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
+from duet_export.formats.library import this_machine
 from duet_export.formats.metadata import Precision, Target
+from duet_export.native.compiler import suffix_for
 from duet_export.workflows.bench.files import (
     Benchmark,
     BenchOptions,
@@ -25,6 +27,7 @@ from duet_export.workflows.bench.files import (
     time_forms,
 )
 from duet_export.workflows.export.engine import EngineOptions, write_engine
+from duet_export.workflows.export.library import build_library
 from duet_export.workflows.export.onnx_file import export
 from duet_export.workflows.export.sources import GraphOptions
 
@@ -70,6 +73,9 @@ class _Maker:
         for precision in precisions:
             name, command = f"ONNX {precision}", self._command("onnx", precision)
             forms.append(Form(name, device, partial(self._onnx, name, precision, device), command))
+        if not on_gpu:
+            command = command_line(["duet-export", "native", self.file.name])
+            forms.append(Form("native", device, self._library, command))
         precisions = ("fp32", "fp16", "int8") if on_gpu else ()
         for precision in precisions:
             for batch in self.options.batches:
@@ -105,6 +111,11 @@ class _Maker:
         path = self.folder / f"{precision}.onnx"
         export(self.file.name, path, self._graph_options("onnxruntime", precision, device))
         return self._loaded(name, ModelFile.read(path), device)
+
+    def _library(self) -> list[Contender]:
+        path = self.folder / f"model{suffix_for(this_machine())}"
+        build_library(self.file.name, path, data=self.options.data, table=self.options.table)
+        return self._loaded("native", ModelFile.read(path), "cpu")
 
     def _engine(self, name: str, precision: Precision, batch: int, device: str) -> list[Contender]:
         path = self.folder / f"{precision}-{batch}.engine"

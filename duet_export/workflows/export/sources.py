@@ -122,6 +122,10 @@ def _from_onnx(file: ModelFile, options: GraphOptions) -> ExportSource:
     """The ONNX file passed its own gate, so it is what an engine is compared with."""
     if file.kind == "engine":
         raise ConfigError(f"{file.name} is an engine already; build from a checkpoint or ONNX file")
+    if file.kind == "library":
+        raise ConfigError(
+            f"{file.name} is a compiled library; build from a checkpoint or ONNX file"
+        )
     if options.threshold is not None:
         raise ConfigError("an ONNX file's threshold is fixed; build from the checkpoint instead")
     metadata = options.with_levels(file.metadata)

@@ -46,6 +46,8 @@ def write_triton_repository(
 ) -> dict[str, Any]:
     """Add `model` to the repository as the next version of `name`, keeping earlier ones."""
     file = ModelFile.read(model)
+    if file.kind == "library":
+        raise ConfigError(f"{file.name} is a library, and Triton serves ONNX files and engines")
     if file.kind == "checkpoint":
         raise ConfigError(f"Triton serves exported models. First run: duet-export onnx {file.name}")
     backend = backend or ("tensorrt" if file.kind == "engine" else "onnxruntime")

@@ -33,6 +33,7 @@ def _task(checkpoint: Checkpoint) -> dict[str, object]:
         "frequency": schema.frequency,
         "--resample": schema.reading.resample if schema.reading else None,
         "known values": [(one.name, one.kind, one.categories) for one in schema.known],
+        "holidays": schema.holidays.region if schema.holidays else None,
         "calendar's time zone": schema.timezone,
     }
 

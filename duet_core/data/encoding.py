@@ -26,8 +26,8 @@ def encode_known(schema: Schema, columns: Mapping[str, Any], times: Any) -> Floa
             continue
         if times is None:
             raise DataError(f"the model reads the calendar's {feature.name}, so it needs times=")
-        wall = _wall_clock(times, schema.timezone) if wall is None else wall
-        parts.append(calendar_value(feature.name, wall))
+        wall = wall_clock(times, schema.timezone) if wall is None else wall
+        parts.append(calendar_value(feature.name, wall, schema.holidays))
     if len(shapes := {part.shape for part in parts}) > 1:
         raise DataError(f"the known columns and the times differ in shape: {sorted(shapes)}")
     return np.stack(parts, -1).astype(np.float32)
@@ -58,7 +58,7 @@ def _column(feature: Feature, values: Any) -> Any:
     )
 
 
-def _wall_clock(times: Any, zone: str | None) -> Wall:
+def wall_clock(times: Any, zone: str | None) -> Wall:
     """A time with an offset is moved to the model's zone. Any other is on its clock already."""
     if getattr(getattr(times, "dtype", None), "time_zone", None):  # NumPy would get Polars' in UTC
         times = times.to_list()

@@ -1,0 +1,112 @@
+"""Chronos-2, a pretrained forecaster, as a `Predictor`."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.features import Feature
+from duet_core.data.forecast import Forecast
+from duet_core.data.holidays import NAMES as HOLIDAY_NAMES
+from duet_core.errors import BackendError, ConfigError
+from duet_core.files import PathLike
+from duet_core.imports import require_extras
+
+_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_ARCHITECTURE = "Chronos2Model"
+
+
+@dataclass(frozen=True)
+class Chronos:
+    """A loaded Chronos-2. It reads all channels jointly, and the table's own known columns."""
+
+    pipeline: Any
+    name: str
+    revision: str
+    lookback: int = 512
+    features: Sequence[Feature] = ()
+
+    def forecast(
+        self,
+        history: Floats,
+        horizon: int,
+        *,
+        known: Floats | None = None,
+        observed: Booleans | None = None,
+        quantiles: Sequence[float] = (),
+        **_: object,
+    ) -> Forecast:
+        """Forecast with the median as the point. Filled and padded cells go in as missing."""
+        if observed is not None:
+            history = np.where(observed, history, np.nan)
+        inputs = [{"target": window.T.astype(np.float32)} for window in history]
+        for window, values in zip(inputs, () if known is None else known, strict=False):
+            window |= self._covariates(values, history.shape[1])
+        shares = sorted({0.5, *quantiles})
+        made, _ = self.pipeline.predict_quantiles(inputs, horizon, shares)
+        by_quantile = np.sort(torch.stack(made).float().cpu().numpy()).transpose(3, 0, 2, 1)
+        found = dict(zip(shares, by_quantile, strict=True))
+        return Forecast(found[0.5], {share: found[share] for share in quantiles})
+
+    def _covariates(self, values: Floats, lookback: int) -> dict[str, Any]:
+        # It finds cycles in the history, so of the calendar it needs only the holidays.
+        columns = {
+            str(index): column.astype(str) if feature.categories else column
+            for index, (feature, column) in enumerate(zip(self.features, values.T, strict=True))
+            if feature.kind != "calendar" or feature.name in HOLIDAY_NAMES
+        }
+        return {
+            "past_covariates": {name: one[:lookback] for name, one in columns.items()},
+            "future_covariates": {name: one[lookback:] for name, one in columns.items()},
+        }
+
+
+def load_chronos(source: PathLike, device: torch.device) -> Chronos:
+    """Load a model from a folder or from the Hugging Face Hub: its safetensors, and no code."""
+    with require_extras():
+        from chronos import Chronos2Pipeline
+
+    is_local = Path(source).is_dir()
+    folder = Path(source) if is_local else _download(str(source))
+    if absent := [name for name in (_CONFIG, _WEIGHTS) if not (folder / name).is_file()]:
+        raise ConfigError(f"--teacher: {source} has no {absent[0]}; only safetensors are loaded")
+    try:
+        if json.loads((folder / _CONFIG).read_bytes()).get("architectures") != [_ARCHITECTURE]:
+            raise ValueError("it is not a Chronos-2 model, such as amazon/chronos-2")
+        if (folder / "adapter_config.json").exists():
+            raise ValueError("it has an adapter, which would load another model; merge that first")
+        pipeline = Chronos2Pipeline.from_pretrained(
+            folder, use_safetensors=True, trust_remote_code=False
+        )
+    except Exception as error:  # its libraries' exceptions share no other base
+        raise ConfigError(f"--teacher: cannot load {source}: {error}") from error
+    pipeline.model.to(device)
+    if not is_local:
+        return Chronos(pipeline, str(source), folder.name)  # which the Hub names after the commit
+    with (folder / _WEIGHTS).open("rb") as file:
+        return Chronos(
+            pipeline, folder.resolve().name, hashlib.file_digest(file, "sha256").hexdigest()
+        )
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=[_CONFIG, _WEIGHTS]))
+    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
+        raise ConfigError(
+            f"--teacher: {name!r} is neither a folder nor a public model on the Hugging Face Hub, "
+            "such as amazon/chronos-2"
+        ) from error
+    except Exception as error:  # whichever HTTP library it uses
+        raise BackendError(
+            f"--teacher: cannot download {name!r} ({type(error).__name__}). Check the name and the "
+            "network, or copy the model here and name its folder"
+        ) from error

@@ -1,0 +1,113 @@
+"""A model that was compiled to a shared library. It needs only ctypes and NumPy."""
+
+import _ctypes
+import ctypes
+import math
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from duet_core.data.arrays import Float32
+from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, Tensors, select
+from duet_core.errors import BackendError, ParityError
+from duet_export.backends.lanes import WORTH_A_THREAD, run_in_lanes
+from duet_export.backends.runner import LoadedModel
+from duet_export.formats.file import ModelFile
+from duet_export.formats.library import split_library, this_machine
+from duet_export.graph.work import multiplications
+
+# ctypes passes an array by its address, whatever its length.
+_shared: Any = (ctypes.c_char * 0).from_buffer
+_CHUNKS_A_LANE = 4
+
+
+def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
+    """Load a library, once its checksum and its target are known to be right."""
+    return LoadedModel(LibraryRunner(file, threads), file.metadata)
+
+
+def _open(file: ModelFile) -> ctypes.CDLL:
+    """Open a private copy, so that what runs is what was checked, and never an earlier file."""
+    parts, built = split_library(file.content), file.metadata.library
+    assert parts is not None
+    assert built is not None
+    if built.target != this_machine():
+        raise BackendError(
+            f"{file.name} was built for {built.target}, and this machine is {this_machine()}. "
+            "Build it here with duet-export native"
+        )
+    with tempfile.TemporaryDirectory(prefix="duet-export-", ignore_cleanup_errors=True) as folder:
+        try:
+            (copy := Path(folder, "model.so")).write_bytes(parts[0])
+            return ctypes.CDLL(str(copy))
+        except OSError as error:
+            raise BackendError(
+                f"cannot load {file.name}: {error}. Build it on this machine, and see that TMPDIR "
+                "names a folder from which programs may run"
+            ) from error
+
+
+def _address(array: Float32) -> Any:
+    # Only an array that can be written has the faster way.
+    return _shared(array) if array.flags.writeable else array.ctypes
+
+
+class LibraryRunner:
+    """Calls the library with the GIL released. A large batch is shared among the cores."""
+
+    backend = "native"
+
+    def __init__(self, file: ModelFile, threads: int) -> None:
+        library, metadata = _open(file), file.metadata
+        if hasattr(_ctypes, "dlclose"):  # once no call can be under way
+            weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        assert metadata.library is not None
+        self._forecast, self._self_test, scratch_bytes = (
+            library[f"{metadata.library.prefix}_{name}"]
+            for name in ("forecast", "self_test", "scratch_bytes")
+        )
+        scratch_bytes.restype = ctypes.c_size_t
+        self._new_scratch = ctypes.c_char * scratch_bytes()
+        self._idle_scratch: list[Any] = []
+        self._threads, self._one = threads, ctypes.c_size_t(1)
+        self._worth_a_thread = max(WORTH_A_THREAD // multiplications(metadata.model), 1)
+        self._arrays = metadata.signature.stacked_outputs
+        self._shape = metadata.signature.stacked_shape
+
+    def __call__(self, inputs: Tensors) -> dict[str, Float32]:
+        """Run a batch. The library gives NaN for a bad window, which callers report."""
+        batch = len(inputs[HISTORY])
+        outputs = np.empty((batch, *self._shape), np.float32)
+        if self._threads == 1 or batch <= self._worth_a_thread:
+            self._run(inputs, outputs)
+        else:
+            lanes = min(self._threads, math.ceil(batch / self._worth_a_thread))
+            size = max(math.ceil(batch / (_CHUNKS_A_LANE * lanes)), self._worth_a_thread)
+            run_in_lanes(
+                lambda part: self._run(select(inputs, part), outputs[part]), batch, size, lanes
+            )
+        if len(self._arrays) == 1:
+            return {FORECAST: outputs[:, 0]}
+        return {name: np.ascontiguousarray(outputs[:, at]) for name, at in self._arrays.items()}
+
+    def _run(self, inputs: Tensors, outputs: Float32) -> None:
+        try:
+            scratch = self._idle_scratch.pop()
+        except IndexError:  # every one is in use by another thread
+            scratch = self._new_scratch()
+        batch = self._one if len(outputs) == 1 else ctypes.c_size_t(len(outputs))
+        known = _address(inputs[KNOWN]) if KNOWN in inputs else None
+        self._forecast(batch, _address(inputs[HISTORY]), known, _shared(outputs), scratch)
+        self._idle_scratch.append(scratch)
+
+    def check_itself(self) -> None:
+        """Run the self-test that C programs call, which also covers the helpers for `known`."""
+        if self._self_test(self._new_scratch()):
+            raise ParityError("the library's own self-test failed")
+
+    def close(self) -> None:
+        """Release the scratch memory."""
+        self._idle_scratch = []

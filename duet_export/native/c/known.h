@@ -1,0 +1,128 @@
+/* Covariates, which are values known ahead. Their effects are taken out of the history and put
+ * back on the forecast, which a small network then corrects. */
+
+enum { KNOWN_ROW = PADDED(KNOWN_WIDTH) };
+
+/* Runs the first layer on one window's covariates, and returns whether all are valid. */
+static bool embed(Scratch *restrict s, const float *restrict known) {
+    const Covariates *w = &WEIGHTS.known;
+    int invalid = 0;
+    for (int step = 0; step < STEPS; step++) {
+        for (int column = 0; column < KNOWN; column++) {
+            float x = (known[step * KNOWN + column] - w->mean[column]) * w->inverse_std[column];
+            invalid |= x - x != 0; /* which only an infinity or a NaN is */
+            if (WINDOW_UNITS)
+                x = x < w->low[column] ? w->low[column] : x > w->high[column] ? w->high[column] : x;
+            s->known_in[step][column] = x;
+        }
+    }
+    dense(s->known_first, s->known_in, &w->numbers, STEPS);
+
+    const float *categories = w->categories;
+    for (int column = 0; column < KNOWN; column++) {
+        const float mean = w->mean[column];
+        for (int step = 0; CATEGORIES[column] > 0 && step < STEPS; step++) {
+            float position = known[step * KNOWN + column] - mean;
+            int index = position >= 0 && position < (float)CATEGORIES[column] ? (int)position : 0;
+            invalid |= (float)index != position;
+            add_scaled(s->known_first[step], categories + index * KNOWN_ROW, 1, KNOWN_ROW);
+        }
+        categories += CATEGORIES[column] * KNOWN_ROW;
+    }
+    return !invalid;
+}
+
+/* exp(2 tanh(x / 2)), which keeps a factor between 1/7 and 7. */
+INLINE Vector bounded_factor(Vector x) {
+    return exponential(2 - 4 / (exponential(x) + 1));
+}
+
+/* Computes one window's effects, and returns whether its covariates are valid. */
+static bool find_effects(Scratch *s, const float *known, Effects *effects) {
+    const Covariates *w = &WEIGHTS.known;
+    bool valid = embed(s, known);
+    apply(relu, (float *)s->known_first, STEPS * KNOWN_ROW);
+    dense(s->known_hidden, s->known_first, &w->mix, STEPS);
+    apply(relu, (float *)s->known_hidden, STEPS * KNOWN_ROW);
+    dense(s->known_out, s->known_hidden, &w->effect, STEPS);
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        for (int step = 0; step < PADDED(STEPS); step++) {
+            const float *both = s->known_out + (step < STEPS ? step : 0) * PADDED(2 * CHANNELS);
+            effects->shift[channel][step] = both[channel];
+            effects->raw_log_scale[channel][step] = both[CHANNELS + channel];
+        }
+    }
+    memcpy(effects->factor, effects->raw_log_scale, sizeof effects->factor);
+    apply(bounded_factor, (float *)effects->factor, CHANNELS * PADDED(STEPS));
+
+    float average[KNOWN_ROW] = {0}, of_past[KNOWN_ROW];
+    for (int step = 0; step < LOOKBACK; step++)
+        add_scaled(average, s->known_hidden[step], 1.0f / LOOKBACK, KNOWN_ROW);
+    dense(of_past, average, &w->of_past, 1);
+    dense(effects->by_step, s->known_hidden[KNOWN_STEPS - KNOWN_AHEAD], &w->of_now, HORIZON);
+    for (int step = 0; step < HORIZON; step++) {
+        add_scaled(effects->by_step[step], of_past, 1, KNOWN_ROW);
+        add_scaled(effects->by_step[step], w->step + step * KNOWN_ROW, 1, KNOWN_ROW);
+    }
+    return valid;
+}
+
+/* Takes the effects out of a row, in units of its own spread, and centres what is left. */
+static void remove_effects(Scratch *s, int row) {
+    const Effects *effects = &s->effects[row / CHANNELS];
+    const float *shift = effects->shift[row % CHANNELS], *factor = effects->factor[row % CHANNELS];
+    Moments *own = &s->moments[row];
+    float *series = s->series[row], inverse_std = 1 / own->std;
+    own->last = series[LOOKBACK - 1] * inverse_std;
+    for (int step = 0; step < LOOKBACK; step++)
+        series[step] = (series[step] * inverse_std - shift[step]) / factor[step];
+    own->last_adjusted = series[LOOKBACK - 1];
+    own->inner_mean = centre(series);
+    own->inner_std = sqrtf(dot(series, series, LOOKBACK) / LOOKBACK + VARIANCE_EPSILON);
+}
+
+/* Writes what the correction reads of a row as a whole. */
+static void summarise(const Moments *own, float *summary) {
+    summary[0] = KNOWN_LEVEL ? own->mean : 0;
+    summary[1] = KNOWN_LEVEL ? logf(own->std) : 0;
+    if (KNOWN_LEVEL && WINDOW_UNITS) { /* both fade far from the levels of training */
+        float reach = own->mean / LEVEL_REACH, fade = expf(-reach * reach * reach * reach);
+        summary[0] *= fade;
+        summary[1] = tanhf(summary[1]) * fade;
+    }
+    summary[2] = own->last;
+    summary[3] = own->last_adjusted;
+}
+
+/* Puts the effects on a row's forecast, and corrects it and the logarithms of its gaps. */
+static void restore_effects(Scratch *s, int row) {
+    const Covariates *w = &WEIGHTS.known;
+    const Effects *effects = &s->effects[row / CHANNELS];
+    const int channel = row % CHANNELS;
+    float summary[STRIP], by_channel[KNOWN_ROW], *steps = s->steps[row];
+    summarise(&s->moments[row], summary);
+    dense(by_channel, summary, &w->of_window, 1);
+    add_scaled(by_channel, w->channel + channel * KNOWN_ROW, 1, KNOWN_ROW);
+
+    for (int step = 0; step < HORIZON; step++) {
+        float *read = s->known_out + step * STRIP;
+        read[1] = effects->shift[channel][LOOKBACK + step];
+        read[2] = effects->raw_log_scale[channel][LOOKBACK + step];
+        read[0] = steps[step] = steps[step] * effects->factor[channel][LOOKBACK + step] + read[1];
+    }
+    dense(s->known_first, s->known_out, &w->of_step, HORIZON);
+    for (int step = 0; step < HORIZON; step++) {
+        add_scaled(s->known_first[step], effects->by_step[step], 1, KNOWN_ROW);
+        add_scaled(s->known_first[step], by_channel, 1, KNOWN_ROW);
+    }
+    apply(relu, (float *)s->known_first, HORIZON * KNOWN_ROW);
+    dense(s->known_hidden, s->known_first, &w->deepen, HORIZON);
+    apply(relu, (float *)s->known_hidden, HORIZON * KNOWN_ROW);
+    dense(s->known_out, s->known_hidden, &w->correction, HORIZON);
+    for (int step = 0; step < HORIZON; step++) {
+        const float *corrections = s->known_out + step * PADDED(1 + GAP_ROWS);
+        steps[step] += corrections[0];
+        for (int gap = 0; gap < GAP_ROWS; gap++)
+            s->gaps[row][gap * HORIZON + step] += corrections[1 + gap];
+    }
+}

@@ -1,0 +1,89 @@
+/* The outputs in raw units: the forecast, and any quantiles and bounds. */
+
+INLINE float clipped(float raw) {
+    return NON_NEGATIVE && raw < 0 ? 0 : raw;
+}
+
+/* Writes one channel of an output array, whose channels lie side by side. */
+INLINE void write_channel(float *restrict array, const float *restrict steps) {
+    for (int step = 0; step < HORIZON; step++)
+        array[step * CHANNELS] = clipped(steps[step]);
+}
+
+/* Writes a row's quantiles of single steps (kind 0) or of running totals (kind 1). */
+static void write_quantiles(Scratch *s, int row, int kind, float unit, float *out) {
+    const float *gaps = s->gaps[row] + kind * (QUANTILES + 1) * HORIZON;
+    for (int quantile = 0; quantile < QUANTILES; quantile++) {
+        int index = (kind * CHANNELS + row % CHANNELS) * QUANTILES + quantile;
+        const float *mix = WEIGHTS.quantile_mix + index * (QUANTILES + 1);
+        float steps[HORIZON] = {0};
+        for (int gap = 0; gap <= QUANTILES; gap++)
+            add_scaled(steps, gaps + gap * HORIZON, mix[gap], HORIZON);
+        /* The second kind's gaps are those of running means. */
+        for (int step = 0; step < HORIZON; step++)
+            steps[step] = s->steps[row][step] + steps[step] * unit * (float)(kind ? step + 1 : 1);
+        write_channel(out + (DUET_QUANTILES_AT + kind * QUANTILES + quantile) * CELLS, steps);
+    }
+}
+
+/* Writes a row's forecast and quantiles. `out` points at its channel in its window's outputs. */
+static void write_row(Scratch *s, int row, float *out) {
+    const Moments *own = &s->moments[row];
+    const float std = (float)WEIGHTS.std[row % CHANNELS];
+    const float slope = own->std * std, offset = own->change * std + own->first;
+    float *steps = s->steps[row];
+    for (int step = 0; step < HORIZON; step++)
+        steps[step] = steps[step] * slope + offset;
+    write_channel(out, steps);
+    if (QUANTILES > 0) {
+        apply(exponential, s->gaps[row], PADDED(GAP_ROWS * HORIZON));
+        write_quantiles(s, row, 0, own->inner_std * slope, out);
+    }
+    if (DUET_SUM_QUANTILES > 0) {
+        for (int step = 1; step < HORIZON; step++)
+            steps[step] += steps[step - 1];
+        write_quantiles(s, row, 1, own->inner_std * slope, out);
+    }
+}
+
+/* A quantile model's bounds lie between its quantiles. */
+static void interpolate_bounds(float *out) {
+    memset(out + DUET_LOWER_AT * CELLS, 0, 2 * LEVELS * CELLS * sizeof *out);
+    for (int bound = 0; bound < 2 * LEVELS; bound++) {
+        for (int quantile = 0; quantile < QUANTILES; quantile++)
+            add_scaled(out + (DUET_LOWER_AT + bound) * CELLS,
+                       out + (DUET_QUANTILES_AT + quantile) * CELLS,
+                       WEIGHTS.between[bound * QUANTILES + quantile], CELLS);
+    }
+}
+
+/* A point model's bounds are its calibrated residuals, times the spread of each history. */
+static void conformal_bounds(const Moments *moments, float *out) {
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        float spread = sqrtf(moments[channel].variance) + INTERVAL_FLOOR;
+        for (int level = 0; level < LEVELS; level++) {
+            for (int cell = channel; cell < CELLS; cell += CHANNELS) {
+                float half = spread * WEIGHTS.half_widths[level * CELLS + cell];
+                out[(DUET_LOWER_AT + level) * CELLS + cell] = clipped(out[cell] - half);
+                out[(DUET_UPPER_AT + level) * CELLS + cell] = out[cell] + half;
+            }
+        }
+    }
+}
+
+/* Writes all of one window's outputs, or NaN if it is bad. Returns whether it was good. */
+static bool write_window(Scratch *s, int window, bool valid, float *out) {
+    for (int channel = 0; channel < CHANNELS; channel++)
+        write_row(s, window * CHANNELS + channel, out + channel);
+    if (QUANTILES > 0)
+        interpolate_bounds(out);
+    else
+        conformal_bounds(s->moments + window * CHANNELS, out);
+    /* A NaN or an infinity in the history reaches the forecast through its mean. */
+    int invalid = !valid;
+    for (int cell = 0; cell < DUET_LOWER_AT * CELLS; cell++)
+        invalid |= out[cell] - out[cell] != 0;
+    for (int cell = 0; invalid && cell < DUET_ARRAYS * CELLS; cell++)
+        out[cell] = NAN;
+    return !invalid;
+}

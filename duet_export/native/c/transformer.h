@@ -1,0 +1,87 @@
+/* The masked transformer, which mixes the tokens of each window's channels. */
+
+/* A LayerNorm of every token. Without `norm` it has no gain or shift. */
+INLINE void layer_norm(Scratch *s, const Norm *norm, int rows) {
+    float scales[ROWS];
+    for (int row = 0; row < rows; row++) {
+        float mean = sum(s->tokens[row], WIDTH) / WIDTH;
+        for (int at = 0; at < WIDTH; at += LANES)
+            store(s->tokens[row] + at, load(s->tokens[row] + at) - mean);
+    }
+    for (int row = 0; row < rows; row++)
+        scales[row] = 1 / sqrtf(dot(s->tokens[row], s->tokens[row], WIDTH) / WIDTH + NORM_EPSILON);
+    for (int row = 0; row < rows; row++) {
+        for (int at = 0; at < WIDTH; at += LANES) {
+            Vector unit = load(s->tokens[row] + at) * scales[row];
+            store(s->tokens[row] + at,
+                  norm ? unit * load(norm->gain + at) + load(norm->shift + at) : unit);
+        }
+    }
+}
+
+static void add_and_norm(Scratch *s, const Norm *norm, int rows) {
+    for (int row = 0; row < rows; row++)
+        add_scaled(s->tokens[row], s->update[row], 1, PADDED(WIDTH));
+    layer_norm(s, norm, rows);
+}
+
+/* One head's attention within the window that starts at row `first`. It overwrites the queries. */
+static void attend(Scratch *s, const Layer *layer, int first, int head) {
+    float (*keys)[PADDED(WIDTH)] = (HEADS == 1 ? s->tokens : s->key) + first;
+    float (*values)[PADDED(WIDTH)] = (HEADS == 1 ? s->tokens : s->value) + first;
+    const int start = head * HEAD_WIDTH;
+    memset(s->scores, 0, sizeof s->scores);
+    for (int i = 0; i < CHANNELS; i++) {
+        /* A softmax ignores a shift of its row, and after this one a masked score is zero. */
+        float lift = SCORE_LIFT;
+        if (HEADS == 1)
+            lift = dot(s->tokens[first + i], layer->row_weight, WIDTH) + layer->row_bias[0];
+        for (int j = 0; j < CHANNELS; j++) {
+            if (s->attends[first + i][j])
+                s->scores[i][j] =
+                    lift + dot(s->query[first + i] + start, keys[j] + start, HEAD_WIDTH);
+        }
+    }
+    softmax((float *)s->scores, CHANNELS, CHANNELS);
+    for (int i = 0; i < CHANNELS; i++) {
+        float mixed[HEAD_WIDTH] = {0};
+        for (int j = 0; j < CHANNELS; j++)
+            add_scaled(mixed, values[j] + start, s->scores[i][j], HEAD_WIDTH);
+        memcpy(s->query[first + i] + start, mixed, sizeof mixed);
+    }
+}
+
+static void attention(Scratch *s, const Layer *layer, int rows) {
+    dense(s->query, s->tokens, &layer->query, rows);
+    if (HEADS > 1) {
+        dense(s->key, s->tokens, &layer->key, rows);
+        dense(s->value, s->tokens, &layer->value, rows);
+    }
+    for (int first = 0; first < rows; first += CHANNELS) {
+        for (int head = 0; head < HEADS; head++)
+            attend(s, layer, first, head);
+    }
+    dense(s->update, s->query, &layer->out, rows);
+    add_and_norm(s, &layer->attention_norm, rows);
+}
+
+static void feed_forward(Scratch *s, const Layer *layer, int rows) {
+    dense(s->hidden, s->tokens, &layer->expand, rows);
+    for (int row = 0; row < rows; row++) {
+        if (GELU)
+            apply(gelu, s->hidden[row], PADDED(FF_WIDTH));
+        else
+            apply(relu, s->hidden[row], PADDED(FF_WIDTH));
+    }
+    dense(s->update, s->hidden, &layer->contract, rows);
+    add_and_norm(s, &layer->output_norm, rows);
+}
+
+static void transform(Scratch *s, int rows) {
+    for (int index = 0; index < LAYERS; index++) {
+        if (CHANNELS > 1)
+            attention(s, &WEIGHTS.layers[index], rows);
+        feed_forward(s, &WEIGHTS.layers[index], rows);
+    }
+    layer_norm(s, NULL, rows); /* its gain and shift are in the heads' weights */
+}

@@ -1,0 +1,102 @@
+"""Compiling a model's C source to a library, for this machine or for another."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from duet_core.devices import available_threads
+from duet_core.errors import BackendError, ConfigError
+from duet_export.formats.library import this_machine
+from duet_export.native.source import CSource
+
+# Zig's name for each. An old glibc, so that the library loads on older systems too.
+TARGETS = {
+    "wasm": "wasm32-wasi",
+    "aarch64-linux": "aarch64-linux-gnu.2.17",
+    "x86_64-linux": "x86_64-linux-gnu.2.17",
+}
+# None of these changes a value, apart from the fused multiply-add, which rounds less.
+FLAGS = ("-std=c11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
+_AVX512 = ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
+_X86_KERNELS = {"avx512": ("-mfma", *_AVX512), "avx2": ("-mavx2", "-mfma"), "baseline": ()}
+_FUNCTIONS = ("forecast", "self_test", "known_column", "category", "calendar", "metadata")
+_INSTALL = "the 'native' extra: pip install \".[native]\" in a clone of duet-export"
+
+
+def suffix_for(target: str) -> str:
+    """Return how the name of a library for this target ends."""
+    system = target.rpartition("-")[2]
+    return {"wasm": ".wasm", "macos": ".dylib", "windows": ".dll"}.get(system, ".so")
+
+
+def find_compiler(target: str) -> list[str]:
+    """Return the command of `CC` or the system's compiler, or else of Zig's."""
+    is_native = target == this_machine()
+    if not is_native and target not in TARGETS:
+        raise ConfigError(f"--for must be one of {', '.join(TARGETS)}, got {target!r}")
+    if is_native and (chosen := shlex.split(os.environ.get("CC", ""))):
+        return chosen
+    if is_native and (found := next(filter(shutil.which, ("cc", "gcc", "clang")), None)):
+        return [found]
+    if importlib.util.find_spec("ziglang"):
+        named = ["-target", TARGETS[target]] if target in TARGETS else []
+        return [sys.executable, "-m", "ziglang", "cc", *named, "-s"]
+    if not is_native:
+        raise BackendError(f"building for {target} needs ziglang. Install {_INSTALL}")
+    raise BackendError(
+        f"there is no C compiler here. Name one in CC, or install {_INSTALL}. --source writes the "
+        "C files without one"
+    )
+
+
+def compile_library(source: CSource, target: str, compiler: Sequence[str]) -> bytes:
+    """Return the library's bytes. One for x86-64 holds a kernel for each set of instructions."""
+    prefix = source.prefix
+    with tempfile.TemporaryDirectory(prefix="duet-export-") as folder:
+        Path(folder, f"{prefix}.h").write_text(source.header)
+        Path(folder, f"{prefix}.c").write_text(source.code)
+
+        def run(arguments: Sequence[str]) -> None:
+            _run([*compiler, *FLAGS, *arguments], folder)
+
+        inputs, linking = [f"{prefix}.c"], ["-shared", "-fPIC"]
+        if target == "wasm":
+            exports = (f"-Wl,--export={prefix}_{name}" for name in (*_FUNCTIONS, "scratch_bytes"))
+            linking = ["-msimd128", "-mexec-model=reactor", *exports]
+        elif target.startswith("x86_64"):
+            parts = {
+                f"{name}.o": ["-DKERNEL_ONLY", f"-DKERNEL={prefix}_{name}", *flags]
+                for name, flags in _X86_KERNELS.items()
+            } | {"rest.o": ["-DCHOOSE_KERNEL"]}
+            steps = [[*flags, "-fPIC", "-c", *inputs, "-o", name] for name, flags in parts.items()]
+            with ThreadPoolExecutor(available_threads()) as pool:
+                list(pool.map(run, steps))
+            inputs = list(parts)
+        output = f"model{suffix_for(target)}"
+        run([*linking, *inputs, "-lm", "-o", output])
+        if not Path(folder, output).exists():
+            raise BackendError(f"the C compiler {compiler[0]} wrote nothing. Name another in CC")
+        return Path(folder, output).read_bytes()
+
+
+def _run(command: list[str], folder: str) -> None:
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BackendError(
+            f"cannot run the C compiler {command[0]}: {error.strerror}. Name another in CC"
+        ) from error
+    if done.returncode:
+        lines = done.stderr.strip().splitlines()
+        cause = next((line for line in lines if "error" in line), lines[0] if lines else "")
+        raise BackendError(
+            f"the C compiler {command[0]} failed with status {done.returncode}: "
+            f"{cause[:300] or 'it gave no reason'}. It must be GCC or Clang; name another in CC"
+        )
