@@ -22,7 +22,7 @@ from benchmarks.shapes import SHAPES, flops, make_checkpoint
 from duet_core.devices import available_threads
 from duet_core.model.devices import torch_device, without_tf32
 from duet_core.training.checkpoint import Checkpoint
-from duet_export import DuetError, Forecaster, build_engine, export_onnx
+from duet_export import DuetError, Forecaster, build_engine, build_library, export_onnx
 from duet_export.backends.gpu.cuda_runner import CudaRunner
 from duet_export.backends.literal import cuda_seconds, literal_model
 from duet_export.backends.pytorch import eager_model
@@ -37,6 +37,7 @@ from duet_export.workflows.latency import Timer, measure, wall_clock
 
 Makers = dict[str, Callable[[], Any]]
 _SIDE = 1536
+PRODUCT_FLOPS = 2 * _SIDE**3
 _ROUNDS = 20
 _WRONG = 0.1  # RMS in scaled units, far beyond int8's rounding
 
@@ -86,7 +87,7 @@ def compiled_cuda_graph(checkpoint: Checkpoint, device: str, batches: list[int])
 
 def as_call(contender: Any, inputs: dict[str, Any]) -> Callable[[], Any]:
     if isinstance(contender, LoadedModel):
-        return partial(contender.run, inputs)
+        return lambda: contender.run(inputs).point
     return partial(getattr(contender, "predict", contender), **inputs)
 
 
@@ -99,6 +100,10 @@ def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) 
         export_onnx(checkpoint, folder / f"{precision}.onnx", precision=precision)
         return Forecaster.load(folder / f"{precision}.onnx", device=device, threads=threads)
 
+    def native() -> Any:
+        build_library(checkpoint, folder / "model.so")
+        return Forecaster.load(folder / "model.so", threads=threads, trust=True)
+
     def engine(precision: Any, batch: int) -> Any:
         sizes = {"opt_batch": batch, "max_batch": batch}
         build_engine(
@@ -109,6 +114,7 @@ def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) 
     makers: Makers = {"baseline": partial(literal_model, checkpoint, device)}
     if device == "cpu":
         makers["our eager"] = partial(eager_model, checkpoint)
+        makers["native"] = native
         return makers | {precision: partial(onnx, precision) for precision in ("fp32", "int8")}
     makers["cuda graph"] = partial(captured_model, checkpoint, device)
     makers["cuda graph, compiled"] = partial(
@@ -151,7 +157,7 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
             key: float(np.median(v))
             for key, v in measure(timers | products, seconds, _ROUNDS).items()
         }
-        rate = 2 * _SIDE**3 / min(times[name] for name in products)
+        rate = PRODUCT_FLOPS / min(times[name] for name in products)
         expected = calls["baseline"]()
         for name, call in calls.items():
             on_device = times.get(f"{name} device")

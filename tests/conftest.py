@@ -7,12 +7,13 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
 from hypothesis import settings
 
-from duet_core import train
+from duet_core import TableOptions, train
 from duet_core.tables.sample import known_sample
 from duet_export import Forecaster, export_onnx
 from duet_export.cli import command
@@ -72,3 +73,44 @@ def cli(tmp_path, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def shops(tmp_path_factory):
+    """A padded quantile model of daily counts, in shops whose sizes run from 1 to 1,000."""
+    folder = tmp_path_factory.mktemp("shops")
+    files = SimpleNamespace(csv=folder / "shops.csv", pt=folder / "m.pt", onnx=folder / "m.onnx")
+    generator, days = np.random.default_rng(0), pd.date_range("2022-01-03", periods=600)
+    week = 1 + 0.3 * np.sin(2 * np.pi * np.arange(len(days)) / 7)
+    files.frame = pd.concat(
+        pd.DataFrame(
+            {
+                "shop": f"s{size}",
+                "day": days,
+                "sales": size * week * generator.gamma(4, 1, len(days)),
+            }
+        )
+        for size in (1, 10, 100, 1000)
+    ).reset_index(drop=True)
+    files.frame.to_csv(files.csv, index=False)
+    files.options = TINY | {"lookback": 28, "horizon": 7, "quantiles": [0.9, 0.1], "sums": True}
+    files.options |= {"non_negative": True, "pad": True, "table": TableOptions(id_column="shop")}
+    files.checkpoint = train(files.csv, files.pt, split="0.5,0.2,0.3", epochs=5, **files.options)
+    export_onnx(files.pt, files.onnx, level=[50, 80])
+    files.forecaster = Forecaster.load(files.onnx)
+    files.history = files.frame.sales.to_numpy().reshape(4, -1, 1)
+    return files
+
+
+@pytest.fixture(scope="session")
+def holiday_park(tmp_path_factory):
+    """The park's model again, on Berlin's clock and with Bavaria's holidays."""
+    pytest.importorskip("holidays")
+    folder = tmp_path_factory.mktemp("holidays")
+    files = SimpleNamespace(pt=folder / "m.pt", onnx=folder / "m.onnx")
+    files.frame, files.future = known_sample(1000)
+    options = {"known": ["temperature", "weather", "holiday"], "calendar": True, "epochs": 2}
+    table = TableOptions(timezone="Europe/Berlin")
+    train(files.frame, files.pt, holidays="de-by", table=table, **options, **TINY)
+    export_onnx(files.pt, files.onnx)
+    return files

@@ -20,6 +20,7 @@ from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
 from duet_core.model.eager import RawDuet
+from duet_core.training.fitting import with_intervals
 from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats import checksum
@@ -74,6 +75,8 @@ def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, known=(), **settings
     torch.manual_seed(seed)
     weights = Duet(config).state_dict()
     weights = {key: value + 0.05 * torch.randn_like(value) for key, value in weights.items()}
+    if config.window_units:  # which training measures, and never leaves near zero
+        weights["units.least"] = torch.full((config.channels, 1), 0.01)
     generator = np.random.default_rng(seed)
     spread = std * generator.uniform(0.5, 2, config.channels)
     scaler = Scaler(mean + spread * generator.normal(size=config.channels), spread).with_known(
@@ -96,6 +99,11 @@ def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, known=(), **settings
         schema=Schema(channels=tuple(f"c{index}" for index in range(config.channels)), known=known),
         validation=validation,
     )
+
+
+def calibrated(checkpoint):
+    """With intervals, or with a calibration of its quantiles, from its own validation windows."""
+    return with_intervals(checkpoint, checkpoint.validation, torch.device("cpu"))
 
 
 def histories(checkpoint, count, seed=5):

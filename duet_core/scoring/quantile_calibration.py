@@ -67,6 +67,7 @@ def _factors(
             wanted = _quantile(beyond, side * gap, 0.5 + abs(shares[index] - 0.5), horizons)
             factor = np.nan_to_num(wanted, nan=1).clip(*_FACTORS)
             factors[index] = factor ** _weight(horizons * channels**0.5, _FOR_GAPS)
+            factors[index] *= math.sqrt(1 + 1 / horizons)  # for what so few rows leave unsure
         calibrated[index] = calibrated[index - side] + factors[index] * gap
     return factors
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from duet_core.data.arrays import Floats
+from duet_core.data.arrays import Floats, Integers
 from duet_core.data.forecast import Forecast, interval_quantiles
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
@@ -23,7 +23,6 @@ from duet_core.scoring.metrics import (
     ratio,
 )
 from duet_core.scoring.predictor import Predictor, forecast_batch
-from duet_core.scoring.schedule import Periods
 
 Figure = float | None  # None where nothing was counted
 Figures = TypeVar("Figures")  # one Figure, or a list with one for each group
@@ -87,7 +86,7 @@ class Scorer:
     by_window: bool = False  # whether each window's sums are kept too
     sizes: Floats | None = None  # [entities, every channel]: units in place of `std`, for a panel
     steps: slice = field(default_factory=lambda: slice(None))  # the part of the horizon that counts
-    periods: Mapping[Breakdown, Periods] = field(default_factory=dict)
+    periods: Mapping[Breakdown, Integers] = field(default_factory=dict)  # each row's, by unit
 
     @classmethod
     def for_validation(
@@ -119,7 +118,7 @@ class Scorer:
                 for name, one in predictors.items()
             }
             rows = batch.starts[:, None] + batch.lookback + np.arange(batch.horizon)[self.steps]
-            groups = {by: periods.of_row[rows] for by, periods in self.periods.items()}
+            groups = {by: of_row[rows] for by, of_row in self.periods.items()}
             groups["entity"], outcomes = batch.entities(), batch.outcomes()
             for name, forecast in forecasts.items():
                 errors[name].add(groups, forecast, outcomes)
@@ -139,7 +138,9 @@ class Errors:
         self._scorer, self._std = scorer, scorer.std[scorer.channels]
         windows = scorer.windows
         entities = 1 if windows.entity is None else int(windows.entity[-1]) + 1
-        groups = {"entity": entities} | {by: len(one.names) for by, one in scorer.periods.items()}
+        groups = {"entity": entities} | {
+            by: int(one.max()) + 1 for by, one in scorer.periods.items()
+        }
         sizes = len(range(windows.horizon)[scorer.steps]), len(self._std), groups
         self.tally = Tally(*sizes, scorer.by_window)
         self._over_naive = Tally(*sizes)

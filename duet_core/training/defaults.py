@@ -50,6 +50,8 @@ def suited_to_table(table: Table, schema: Schema, given: dict[str, Any]) -> dict
         suited |= {"augment": round(min(simulated, 0.95), 2), "width": 96, "ff_width": 192}
         windows = _SERIES_IN_A_BATCH // (channels + _COST_OF_COVARIATES * bool(schema.known))
         suited |= {"batch_size": max(windows, 8)}
+        if table.known:  # whose values tell the rows apart, so that they are soon learned by heart
+            suited |= {"epoch_steps": 100, "tie_tolerance": 0.05}
         suited |= {} if given.keys() & NO_ROUTER.keys() else NO_ROUTER
         if suited["width"] % int(given.get("heads", 1)):
             del suited["width"]

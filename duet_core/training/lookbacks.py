@@ -18,7 +18,8 @@ _SHARES_OF_SHORT, _MOST_OF_SHORT = (0.5, 0.75, 1.0), 0.6
 def suited_lookbacks(dataset: Dataset, horizon: int) -> list[int]:
     """Return up to four lookbacks, in whole seasons, that leave most training rows as windows."""
     table = dataset.table
-    rows, short = training_rows(table, dataset.schema), is_short(table, dataset.schema)
+    rows = training_rows(table, dataset.schema)
+    short = is_short(table, dataset.schema) and not table.known  # which simulated windows lack
     season = table.axis.season or 1
     week = 7 * season if table.axis.unit == "time" else season
     wanted = max(_LONGEST, week if week <= _LONGEST_WEEK else 0, min(horizon, _LONGEST_WEEK))

@@ -29,7 +29,7 @@ from duet_core.training.batches import Batches
 _STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device
 
 _WARMING = 0.15  # of the cosine schedule's one cycle
-_BELOW_ZERO = 0.15  # in the loss's units
+_BELOW_ZERO = 0.3  # in the loss's units
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 

@@ -1,6 +1,5 @@
 """Compiling a model's C source to a library, for this machine or for another."""
 
-import importlib.util
 import os
 import shlex
 import shutil
@@ -9,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 from duet_core.devices import available_threads
@@ -45,7 +45,7 @@ def find_compiler(target: str) -> list[str]:
         return chosen
     if is_native and (found := next(filter(shutil.which, ("cc", "gcc", "clang")), None)):
         return [found]
-    if importlib.util.find_spec("ziglang"):
+    if find_spec("ziglang"):
         named = ["-target", TARGETS[target]] if target in TARGETS else []
         return [sys.executable, "-m", "ziglang", "cc", *named, "-s"]
     if not is_native:

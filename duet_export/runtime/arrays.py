@@ -121,19 +121,18 @@ def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> 
     return forecast
 
 
-def predict_learned(model: LoadedModel, inputs: Tensors) -> Forecast:
-    """Forecast the model's own horizon, with all of its learned quantiles."""
-    metadata, batch = model.metadata, batch_size(inputs)
-    outputs = metadata.signature.empty_outputs(batch)
-    block = max(_BLOCK_VALUES // metadata.signature.values, _BLOCK)
-    for start in range(0, batch, block):
-        span = slice(start, start + block)
-        for name, array in _outputs(model, select(inputs, span), start).items():
-            outputs[name][span] = array
+def predict_learned(model: LoadedModel, inputs: Tensors, first: int) -> Forecast:
+    """Forecast the model's own horizon in one run, with any quantiles that it learned."""
+    metadata = model.metadata
+    outputs = (
+        _outputs(model, inputs, first)
+        if batch_size(inputs)
+        else metadata.signature.empty_outputs(0)
+    )
     made = Forecast.from_tensors(outputs, metadata.model.quantiles)
-    if not (finite := np.isfinite(made.stacked()).all((1, 2))).all():
+    if made.quantiles and not (finite := np.isfinite(made.stacked()).all((1, 2))).all():
         window = int(finite.argmin())
-        raise _not_finite(metadata, select(inputs, slice(window, None)), window)
+        raise _not_finite(metadata, select(inputs, slice(window, None)), first + window)
     return made
 
 

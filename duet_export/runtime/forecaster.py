@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from duet_core.data.arrays import Booleans, Float32, Floats
+from duet_core.data.arrays import Booleans, Float32
 from duet_core.data.encoding import encode_known
-from duet_core.data.forecast import Forecast, interval_quantiles
+from duet_core.data.forecast import interval_quantiles
 from duet_core.data.tensors import HISTORY, KNOWN
 from duet_core.errors import BackendError, ConfigError
 from duet_core.imports import require_extras
@@ -121,16 +121,13 @@ class Forecaster:
         *,
         known: ArrayLike | None = None,
         fill: bool = False,
-    ) -> tuple[Floats, Floats]:
+    ) -> tuple[Float32, Float32]:
         """The lower and upper bounds that should hold `level` percent of outcomes."""
         if bounds.as_levels(level) != [level]:
             raise ConfigError(f"predict_interval takes one level, such as 80; got {level!r}")
         bounds.check_levels(self._metadata, [level], horizon)
-        made, single = self._forecast(
-            _named(history, known), horizon, fill, interval_quantiles([level])
-        )
-        lower, upper = made.interval(level)
-        return (lower[0], upper[0]) if single else (lower, upper)
+        found = self._quantiles(_named(history, known), horizon, fill, interval_quantiles([level]))
+        return found[0], found[1]
 
     def predict_quantiles(
         self,
@@ -147,9 +144,8 @@ class Forecaster:
         With `sums`, step `h` is for the total of steps 1 to `h`.
         """
         shares = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
-        made, single = self._forecast(_named(history, known), horizon, fill, shares)
-        found = np.stack([(made.sums if sums else made.quantiles)[q] for q in shares], 1)
-        return found[0] if single else found
+        found = self._quantiles(_named(history, known), horizon, fill, shares, sums)
+        return np.ascontiguousarray(np.moveaxis(found, 0, -3))
 
     def predict_df(
         self,
@@ -200,16 +196,24 @@ class Forecaster:
             return arrays.filled(self._metadata, given, steps)
         return *arrays.as_inputs(self._metadata, given, steps), None
 
-    def _forecast(
-        self, given: dict[str, Any], horizon: int | None, fill: bool, shares: list[float]
-    ) -> tuple[Forecast, bool]:
-        """Return the forecast with these quantiles, and whether the batch axis was added."""
+    def _quantiles(
+        self,
+        given: dict[str, Any],
+        horizon: int | None,
+        fill: bool,
+        shares: list[float],
+        sums: bool = False,
+    ) -> Float32:
+        """Return an array with the forecast's shape for each of these quantiles."""
         inputs, single, observed = self._inputs(given, horizon, fill)
-        steps = arrays.count_steps(self._metadata, horizon)
-        made = ModelPredictor(loaded_model(self)).forecast(
-            inputs[HISTORY], steps, known=inputs.get(KNOWN), observed=observed, quantiles=shares
+        steps, predictor = (
+            arrays.count_steps(self._metadata, horizon),
+            ModelPredictor(loaded_model(self)),
         )
-        return made, single
+        found = np.empty((len(shares), len(inputs[HISTORY]), steps, len(self.channels)), np.float32)
+        for span, made in predictor.in_blocks(inputs, steps, shares, observed):
+            found[:, span] = [(made.sums if sums else made.quantiles)[share] for share in shares]
+        return found[:, 0] if single else found
 
     def __enter__(self) -> Self:
         return self

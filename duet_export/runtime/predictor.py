@@ -1,15 +1,16 @@
 """A loaded model of any backend as a `Predictor`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.forecast import Forecast
 from duet_core.data.padding import is_padding, padded_widening
-from duet_core.data.tensors import HISTORY, as_tensors
+from duet_core.data.tensors import HISTORY, KNOWN, Tensors, batch_size, select
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import arrays
 
@@ -38,27 +39,40 @@ class ModelPredictor:
         quantiles: Sequence[float] = (),
     ) -> Forecast:
         """Forecast `horizon` steps. Past the model's own it rolls forward, with no quantiles."""
-        inputs, metadata = as_tensors(history, known), self.model.metadata
-        config, reading = metadata.model, metadata.table.reading
+        inputs: Any = {HISTORY: history} if known is None else {HISTORY: history, KNOWN: known}
         if not quantiles:
             return Forecast(arrays.predict(self.model, inputs, horizon))
-        if config.quantiles:
-            made = arrays.predict_learned(self.model, arrays.whole_horizon(metadata, inputs))
-            made = made.apply(lambda one: one[:, :horizon])
-        else:
-            made = Forecast(arrays.predict(self.model, inputs, horizon))
-        if real_rows is not None and observed is not None:  # padding is not a gap
-            observed = observed | is_padding(config.lookback, real_rows)
+        parts = self.in_blocks(inputs, horizon, quantiles, observed, real_rows)
+        return Forecast.combine(
+            [part for _, part in parts], partial(np.concatenate, dtype=np.float32)
+        )
 
+    def in_blocks(
+        self,
+        inputs: Tensors,
+        horizon: int,
+        quantiles: Sequence[float],
+        observed: Booleans | None = None,
+        real_rows: Integers | None = None,
+    ) -> Iterator[tuple[slice, Forecast]]:
+        """Yield the forecast with these quantiles a few windows at a time, and always once."""
+        metadata, reading = self.model.metadata, self.model.metadata.table.reading
+        knows_padding = bool(metadata.model.quantiles and reading and reading.pad)
+        if real_rows is not None and observed is not None:  # padding is not a gap
+            observed = observed | is_padding(self.lookback, real_rows)
         block = max(_BLOCK_VALUES // metadata.signature.values, 1)
-        parts = []
-        for start in range(0, max(len(history), 1), block):
-            part = itemgetter(slice(start, start + block))
-            past, seen = part(inputs[HISTORY]), None if observed is None else part(observed)
-            found = metadata.quantiles_of(made.apply(part), past, quantiles, seen)
+        for start in range(0, max(batch_size(inputs), 1), block):
+            span = slice(start, start + block)
+            own = arrays.whole_horizon(metadata, select(inputs, span))
+            made = arrays.predict_learned(self.model, own, start).apply(
+                lambda one: one[:, :horizon]
+            )
+            past, seen = (
+                own[HISTORY].astype(np.float32),
+                None if observed is None else observed[span],
+            )
+            made = metadata.quantiles_of(made, past, quantiles, seen)
             if real_rows is not None:
-                knows_padding = bool(config.quantiles and reading and reading.pad)
-                factor = padded_widening(past, part(real_rows), knows_padding)
-                found = metadata.clipped(found.widened(factor))
-            parts.append(found.apply(lambda one: one.astype(np.float32, copy=False)))
-        return Forecast.combine(parts, np.concatenate)
+                factor = padded_widening(past, real_rows[span], knows_padding)
+                made = metadata.clipped(made.widened(factor))
+            yield span, made

@@ -148,13 +148,14 @@ def score(
     seasons = naive_periods(table, windows, figures.season)
     baselines: dict[str, Predictor] = {name: Naive(rows) for name, rows in seasons.items()}
     baselines["moving_mean"] = MovingMean.suited_to(table, windows, figures.season)
+    periods = {unit: Periods.of(table, unit) for unit in figures.periods}
     scorer = Scorer(
         windows,
         model.metadata.scaling.std,
         channels,
         naive_errors=naive_errors(table, windows, seasons.get("seasonal_naive", 1)),
         steps=selection.steps,
-        periods={unit: Periods.of(table, unit) for unit in figures.periods},
+        periods={unit: one.of_row for unit, one in periods.items()},
     )
     predictors = {"model": ModelPredictor(model), **baselines}
     asked = bounds.what_to_score(model.metadata, figures.level, channels)
@@ -169,7 +170,7 @@ def score(
                 f"every value to be forecast in the {selection.part} part is a filled gap"
             )
     seen = count_seen(selection, model.metadata.table)
-    report = _report(selection, errors, baselines, scorer.periods, seen)
+    report = _report(selection, errors, baselines, periods, seen)
     return report if figures.min_coverage is None else _judged(report, figures.min_coverage)
 
 

@@ -4,12 +4,13 @@
 //   node forecast.mjs model.onnx history.json     ({"channel name": [oldest, ..., newest], ...})
 //
 // Known values go in the same file, under their names: the last lookback + horizon of each, with a
-// category as its text and a calendar value as its number.
+// category as its text. A calendar needs "times", as ISO 8601 text.
 
 import { readFileSync } from "node:fs";
 import { crc32 } from "node:zlib";
 import * as ort from "onnxruntime-web";
 import protobuf from "protobufjs";
+import { checkWorkedCase, encodeKnown } from "./known.mjs";
 
 const [modelPath, historyPath] = process.argv.slice(2);
 const bytes = readFileSync(modelPath);
@@ -73,6 +74,7 @@ async function selfTest() {
 }
 
 await selfTest();
+checkWorkedCase(meta);
 const history = JSON.parse(readFileSync(historyPath, "utf8"));
 const columns = meta.table.channels.map((name) => {
   const rows = history[name]?.slice(-lookback) ?? [];
@@ -81,15 +83,7 @@ const columns = meta.table.channels.map((name) => {
   }
   return rows;
 });
-const knownColumns = features.map(({ name, kind, categories }) => {
-  const given = history[name]?.slice(-(lookback + horizon)) ?? [];
-  const isValid = kind === "number" ? Number.isFinite : (one) => categories.includes(one);
-  if (given.length < lookback + horizon || !given.every(isValid)) {
-    throw new Error(`known value ${name} needs ${lookback + horizon} valid entries`);
-  }
-  return kind === "category" ? given.map((one) => categories.indexOf(one)) : given;
-});
-const known = Array.from({ length: lookback + horizon }, (_, row) => knownColumns.map((one) => one[row]));
+const known = encodeKnown(meta.table, history, history.times, lookback + horizon);
 const outputs = await forecast((row, c) => columns[c][row], known);
 
 const byName = {};

@@ -103,11 +103,11 @@ def test_inspect_reads_every_kind_and_shows_the_models_own_decisions(cli, traine
 
 @pytest.fixture
 def scripted_times(monkeypatch):
-    """The models of each benchmark take 8, 4, 1 and 2 milliseconds, in their order."""
+    """The models of each benchmark take 8, 4, 1, 2 and 3 milliseconds, in their order."""
 
     def measure(timers, *_):
         assert all(timer() > 0 for timer in timers.values())
-        return {key: [ms / 1000] for key, ms in zip(timers, (8, 4, 1, 2), strict=False)}
+        return {key: [ms / 1000] for key, ms in zip(timers, (8, 4, 1, 2, 3), strict=False)}
 
     monkeypatch.setattr(latency, "measure", measure)
 
@@ -191,7 +191,7 @@ def test_a_file_as_found_forecasts_once_the_advice_is_followed(cli, name, next_t
 
 def test_bench_all_builds_the_cpus_forms_and_names_the_fastest(cli, trained, scripted_times):
     report = json.loads(cli("bench", trained.pt, "--all", "--seconds", 0, "--json").stdout)
-    names = ["eager", "checkpoint", "ONNX fp32", "ONNX int8"]
+    names = ["eager", "checkpoint", "ONNX fp32", "ONNX int8", "native"]
     assert [row["model"] for row in report["rows"]] == names * 2
     command = f"duet-export onnx {trained.pt} --precision fp32"
     assert report["fastest"] == [

@@ -1,7 +1,7 @@
 /* The outputs in raw units: the forecast, and any quantiles and bounds. */
 
 INLINE float clipped(float raw) {
-    return NON_NEGATIVE && raw < 0 ? 0 : raw;
+    return NON_NEGATIVE ? (raw + fabsf(raw)) * 0.5f : raw; /* which hides no infinity */
 }
 
 /* Writes one channel of an output array, whose channels lie side by side. */

@@ -27,7 +27,7 @@ class MeanOfSeasons:
     season, seasons = 12, 4
     lookback = season * seasons
 
-    def forecast(self, history, horizon, *, known=None, observed=None, quantiles=()):
+    def forecast(self, history, horizon, *, quantiles=(), **_):
         assert history.shape[1] == self.lookback
         by_season = history.reshape(len(history), self.seasons, self.season, -1)
         point = by_season.mean(1)[:, np.arange(horizon) % self.season]

@@ -193,7 +193,7 @@ def test_damaged_and_newer_checkpoints_are_refused(trained, tmp_path):
     content = torch.load(trained.pt, weights_only=True)
     absurd = content["header"].replace('"width":16', '"width":8192')
     for change, phrase in (
-        ({"format_version": 3}, "Upgrade"),
+        ({"format_version": 4}, "Upgrade"),
         ({"header": absurd}, "settings need"),
     ):
         torch.save(content | change, tmp_path / "m.pt")

@@ -12,7 +12,7 @@ from duet_export import ConfigError, Forecaster, ParityError, export_onnx, verif
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.graph import known as known_graph
-from duet_export.graph import network
+from duet_export.graph import outputs
 from duet_export.graph.writer import read_weights, write_onnx
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
@@ -100,8 +100,10 @@ def test_at_every_precision_bounds_equal_predict_interval_and_bad_values_give_na
 
 def test_the_gate_refuses_wrong_bounds_and_a_lost_check(park, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        right = network._bounds
-        patch.setattr(network, "_bounds", lambda m, f, variance: right(m, f, variance * 1.01))
+        right = outputs._conformal_bounds
+        patch.setattr(
+            outputs, "_conformal_bounds", lambda m, f, variance: right(m, f, variance * 1.01)
+        )
         with pytest.raises(ParityError, match="bound at 80%"):
             export_onnx(park.pt, tmp_path / "m.onnx", level=80)
     effects = known_graph.Effects
@@ -112,7 +114,8 @@ def test_the_gate_refuses_wrong_bounds_and_a_lost_check(park, tmp_path, monkeypa
 
 def test_only_what_an_older_release_would_run_wrongly_takes_format_2(trained, park, tmp_path):
     assert ModelFile.read(trained.onnx).metadata.format_version == 1
-    assert torch.load(park.pt)["format_version"] == 2
+    assert torch.load(park.pt)["format_version"] == 3  # it reads each window in its own units
+    assert metadata_of(park.onnx).format_version == 2  # whose tensors are those of format 2
     export_onnx(trained.pt, tmp_path / "m.onnx", level=80)
     assert metadata_of(tmp_path / "m.onnx").format_version == 2
     export_onnx(random_checkpoint(non_negative=True), tmp_path / "m.onnx")

@@ -12,7 +12,12 @@ import pytest
 from duet_core import TableOptions, train
 from duet_core.data.calendar import calendar_value, supported
 from duet_export import ConfigError, DataError, Forecaster, evaluate, export_onnx
-from tests.support import TINY, make_frame, python
+from duet_export.backends.registry import open_model
+from duet_export.graph.folding import fold
+from duet_export.graph.writer import write_onnx
+from duet_export.reference.describe import describe
+from duet_export.runtime import arrays
+from tests.support import FEATURES, TINY, make_frame, python, random_checkpoint
 
 
 def expected(park, horizon=6):
@@ -241,8 +246,15 @@ def test_sparse_counts_get_a_word_on_the_loss(cli):
 def test_a_huge_or_infinite_known_value_is_blamed_on_its_own_column(park):
     frame, future = park.frame.copy(), park.future.copy()
     frame.loc[len(frame) - 2, "temperature"] = 1e38
-    with pytest.raises(DataError, match="known column 'temperature'"):
-        park.forecaster.predict_df(frame, future=future)
+    bounded = park.forecaster.predict_df(frame, future=future).visitors
+    frame.loc[len(frame) - 2, "temperature"] = 1e6
+    assert bounded.equals(park.forecaster.predict_df(frame, future=future).visitors)
+    unbounded = random_checkpoint(known=FEATURES, windows=1)
+    inputs = unbounded.validation.inputs()
+    inputs["known"] = inputs["known"].copy()
+    inputs["known"][0, 3, 0] = 3e38
+    with pytest.raises(DataError, match="known column 'price'"):
+        arrays.predict(open_model(write_onnx(fold(unbounded), describe(unbounded))), inputs)
     future.loc[future.index[1], "temperature"] = np.inf
     for given in (
         {"frame": park.frame, "future": future},

@@ -1,0 +1,221 @@
+import ctypes
+import json
+import multiprocessing
+import pickle
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import numpy as np
+import pytest
+from msgspec.structs import replace as replace_fields
+
+from duet_core.data.features import Feature
+from duet_export import (
+    ConfigError,
+    DataError,
+    Forecaster,
+    ModelFileError,
+    OutputError,
+    ParityError,
+    build_library,
+)
+from duet_export.formats.file import ModelFile
+from duet_export.formats.library import split_library, with_metadata
+from duet_export.native import compiler, weights
+from duet_export.runtime.forecaster import loaded_model
+from tests.support import FIXTURES, assert_parity, python, random_checkpoint
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler"
+)
+
+
+@pytest.fixture(scope="module")
+def library(park, tmp_path_factory):
+    path = tmp_path_factory.mktemp("native") / "park.so"
+    report = build_library(park.pt, path, level=[80, 95], prefix="park")
+    assert report["ran"]
+    assert report["parity"]["real_windows"] > 100
+    return path
+
+
+@pytest.fixture(scope="module")
+def inputs(park):
+    return park.checkpoint.validation.exactly(700).inputs()
+
+
+def test_it_gives_what_the_onnx_file_gives_whatever_the_batch(library, park, inputs):
+    model = Forecaster.load(library, trust=True, threads=2)
+    actual, expected = (loaded_model(one).runner(inputs) for one in (model, park.forecaster))
+    for name in ("forecast", "lower", "upper"):
+        assert_parity(actual[name], expected[name], park.checkpoint.scaler)
+    alone = model.predict(inputs["history"][37], known=inputs["known"][37])
+    np.testing.assert_array_equal(alone, actual["forecast"][37])
+    assert model.predict(inputs["history"][:0], known=inputs["known"][:0]).shape == (0, 6, 1)
+    frozen = inputs["history"][37].copy()
+    frozen.flags.writeable = False
+    np.testing.assert_array_equal(model.predict(frozen, known=inputs["known"][37]), alone)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("history", np.nan), ("history", -np.inf), ("history", 3e38), ("known", 99), ("known", 0.5)],
+)
+def test_a_bad_window_is_nan_alone_as_in_the_onnx_file(library, park, inputs, name, value):
+    given = {key: one[:3].copy() for key, one in inputs.items()}
+    given[name][1, 5, -1] = value
+    for model in (Forecaster.load(library, trust=True), park.forecaster):
+        made = loaded_model(model).runner(given)["forecast"]
+        assert np.isfinite(made).mean((1, 2)).tolist() == [1, 0, 1]
+        with pytest.raises(DataError, match="window 1"):
+            model.predict(**given)
+
+
+def test_threads_forks_and_pickles_agree(library, inputs):
+    model = Forecaster.load(library, trust=True, threads=2)
+    expected = model.predict(**inputs)
+    with ThreadPoolExecutor(4) as pool:
+        made = list(pool.map(lambda _: model.predict(**inputs), range(8)))
+    made.append(pickle.loads(pickle.dumps(model)).predict(**inputs))
+    context = multiprocessing.get_context("fork")
+    queue = context.Queue()
+    context.Process(target=lambda: queue.put(model.predict(**inputs))).start()
+    for one in [*made, queue.get(timeout=60)]:
+        np.testing.assert_array_equal(one, expected)
+
+
+def test_it_needs_neither_onnxruntime_nor_torch(library):
+    code = """if True:
+        import sys
+        from duet_export import Forecaster
+        Forecaster.load(sys.argv[1], trust=True).self_test()
+        print({"onnxruntime", "torch", "onnx", "pandas"} & set(sys.modules))
+    """
+    assert python(code, library) == "set()\n"
+
+
+def test_every_command_takes_it(cli, library, park):
+    park.future.to_csv("ahead.csv", index=False)
+    assert cli("predict", library, park.csv, "--future", "ahead.csv").stdout.count("\n") == 7
+    report = json.loads(cli("compare", park.onnx, library, park.csv, "--json").stdout)
+    assert abs(report["change"]) < 1e-3
+    assert "seasonal naive" in cli("evaluate", library, park.csv).stdout
+    assert "passes" in cli("verify", library, "--against", park.pt).stdout
+    assert "prefix: park" in cli("inspect", library).stdout
+    assert "native" in cli("bench", library, "--seconds", 0).stdout
+    cli("triton", library, "-o", "models", fails="is a library")
+    cli("calibrate", library, park.csv, "-o", "new.so", fails="duet-export native NEW.pt")
+
+
+def test_code_is_opened_only_when_trusted_named_and_whole(cli, library, park, monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", lambda *_: pytest.fail("it was opened"))
+    content = library.read_bytes()
+    for source in (library, content):
+        with pytest.raises(ModelFileError, match="trust=True"):
+            Forecaster.load(source)
+    Path("m.onnx").write_bytes(content)
+    cli("verify", "m.onnx", fails="is not named as one")
+    with pytest.raises(ModelFileError, match="is not named as one"):
+        Forecaster.load("m.onnx", trust=True)
+    flipped = content[:5000] + bytes([content[5000] ^ 1]) + content[5001:]
+    for damaged in (flipped, content[:-20], content[:9000], content[:50] + content[51:], b""):
+        Path("m.so").write_bytes(damaged)
+        cli("verify", "m.so", fails="damaged")
+    metadata = ModelFile.read(library).metadata
+    other = replace_fields(metadata, library=replace_fields(metadata.library, target="wasm"))
+    Path("m.so").write_bytes(with_metadata(split_library(content)[0], other))
+    cli("verify", "m.so", fails="was built for wasm")
+    cli("verify", "libm.so", fails="cannot read libm.so")
+
+
+def test_the_helpers_give_numpys_calendar_and_the_categories(library, park):
+    c, model = ctypes.CDLL(str(library)), park.forecaster
+    column = c.park_known_column(b"weather")
+    assert (column, c.park_known_column(b"snow")) == (model.known.index("weather"), -1)
+    names = park.checkpoint.schema.known[column].categories
+    assert [c.park_category(column, name.encode()) for name in (*names, "x")] == [
+        *range(len(names)),
+        -1,
+    ]
+    times = [datetime(1899, 12, 20) + timedelta(hours=3571 * step) for step in range(600)]
+    columns = {"temperature": [0] * 600, "weather": [names[0]] * 600, "holiday": [0] * 600}
+    rows = np.zeros((600, len(model.known)), np.float32)
+    for time, row in zip(times, rows, strict=True):
+        assert c.park_calendar(*time.timetuple()[:5], row.ctypes) == 0
+    np.testing.assert_array_equal(rows, model.encode_known(columns, times=times))
+    assert [c.park_calendar(year, 2, 29, 0, 0, rows.ctypes) for year in (2000, 2100)] == [0, 2]
+
+
+@pytest.mark.slow
+def test_a_new_file_at_the_same_path_is_the_new_model(tmp_path):
+    made = []
+    for seed in (0, 1):
+        build_library(random_checkpoint(seed, channels=1), tmp_path / "m.so")
+        made.append(Forecaster.load(tmp_path / "m.so", trust=True))
+    first, second = (one.predict(np.arange(24.0)[:, None]) for one in made)
+    assert np.abs(first - second).max() > 0.1
+
+
+@pytest.mark.slow
+def test_names_stay_text(tmp_path):
+    nasty = ('"); abort(); /*', "*/ ??/ \\", 'é\n#include "mask.h"')
+    known = (Feature(nasty[0], "category", (*nasty, "duet_other")),)
+    model = random_checkpoint(channels=3, known=known)
+    build_library(
+        replace(model, schema=replace_fields(model.schema, channels=nasty)),
+        tmp_path / "m.so",
+        prefix="p",
+    )
+    c = ctypes.CDLL(str(tmp_path / "m.so"))
+    c.p_metadata.restype = ctypes.c_char_p
+    assert tuple(json.loads(c.p_metadata())["table"]["channels"]) == nasty
+    assert [c.p_category(0, name.encode()) for name in known[0].categories] == [0, 1, 2, 3]
+
+
+def test_wrong_code_fails_the_gate_and_writes_nothing(tmp_path, monkeypatch):
+    right = weights.half_fourier
+    monkeypatch.setattr(weights, "half_fourier", lambda steps: (right(steps)[0],) * 2)
+    with pytest.raises(ParityError, match="parity failed"):
+        build_library(random_checkpoint(windows=50), tmp_path / "m.so")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_missing_or_failing_compiler_is_one_message(cli, trained, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    cli("native", trained.pt, "-o", "m.so", fails="cannot run the C compiler no-such-compiler")
+    monkeypatch.setenv("CC", "cc -fno-such-flag")
+    cli("native", trained.pt, "-o", "m.so", fails="failed with status 1")
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(compiler, "find_spec", lambda _: None)
+    cli("native", trained.pt, "-o", "m.so", fails="no C compiler")
+    cli("native", trained.pt, "-o", "m.wasm", "--for", "wasm", fails="needs ziglang")
+    assert "NOT RUN" in cli("native", trained.pt, "--source", "c").stdout
+    assert sorted(path.name for path in Path().rglob("*.*")) == ["duet.c", "duet.h"]
+
+
+def test_mistakes_are_refused_before_anything_is_built(trained, tmp_path):
+    (tmp_path / "own.h").write_text("int mine;")
+    for error, phrase, arguments in (
+        (ConfigError, "must end in .so", {"output": tmp_path / "m.onnx"}),
+        (ConfigError, "--prefix", {"output": tmp_path / "m.so", "prefix": "1-a"}),
+        (ConfigError, "--for must be", {"output": tmp_path / "m.so", "target": "riscv"}),
+        (OutputError, "did not write it", {"output": tmp_path / "own.so"}),
+    ):
+        with pytest.raises(error, match=phrase):
+            build_library(trained.pt, **arguments)
+    with pytest.raises(ConfigError, match="use duet-export onnx"):
+        build_library(random_checkpoint(channels=65), tmp_path / "m.so")
+    assert [path.name for path in tmp_path.iterdir()] == ["own.h"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("*/*.pt")), ids=lambda p: f"{p.parent.name} {p.stem}"
+)
+def test_every_released_checkpoint_compiles(path, tmp_path):
+    assert build_library(path, tmp_path / "m.so")["parity"]["tolerance_used"] < 1

@@ -1,0 +1,166 @@
+"""The C source on random shapes, under both compilers and the sanitizers, and on other machines."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from duet_export import Forecaster, build_library
+from duet_export.native.compiler import FLAGS
+from tests.support import FEATURES, ROOT, calibrated, load_case, random_checkpoint
+
+pytestmark = pytest.mark.integration
+
+WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wvla", "-Werror"]
+ZIG = [sys.executable, "-m", "ziglang", "cc"]
+SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Every buffer is on the heap at its exact size, so that the sanitizer sees any access past one.
+DRIVER = r"""
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include "duet.h"
+int main(void) {
+    enum { BATCH = 29, INPUTS = DUET_LOOKBACK * DUET_CHANNELS };
+    char *scratch = malloc(DUET_SCRATCH_BYTES + 1);
+    float *history = malloc(4 * BATCH * INPUTS);
+    size_t features = BATCH * (DUET_LOOKBACK + DUET_HORIZON) * DUET_KNOWN;
+    float *known = malloc(4 * features + 1);
+    float *outputs = malloc(4 * BATCH * DUET_ARRAYS * DUET_HORIZON * DUET_CHANNELS);
+    memset(scratch, 0xff, DUET_SCRATCH_BYTES + 1);
+    int wrong = duet_self_test(scratch + 1) || duet_forecast(0, NULL, NULL, NULL, NULL);
+    for (int at = 0; at < BATCH * INPUTS; at++) history[at] = at % 7 ? 1 : 2;
+    for (size_t at = 0; at != features; at++) known[at] = 1;
+    wrong |= duet_forecast(BATCH, history, known, outputs, scratch + 1) != DUET_OK;
+    for (size_t at = 0; at != features; at++) known[at] = at % 2 ? NAN : -3e38f;
+    history[0] = INFINITY;
+    wrong |= duet_forecast(BATCH, history, known, outputs, scratch + 1) != DUET_BAD_WINDOW;
+    wrong |= duet_forecast(1, NULL, known, outputs, scratch) != DUET_BAD_ARGUMENT;
+    free(scratch), free(history), free(known), free(outputs);
+    return wrong;
+}
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, timeout=400, **options
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def random_model(seed):
+    random = np.random.default_rng(seed)
+
+    def between(low, high):
+        return int(random.integers(low, high + 1))
+
+    heads, experts = (1, 2, 3)[seed % 3], between(1, 5)
+    settings = {"channels": 1 if seed % 4 == 0 else between(2, 26), "heads": heads}
+    settings |= {"lookback": between(3, 70), "horizon": between(1, 35), "layers": between(1, 2)}
+    settings |= {"width": heads * between(3, 25), "ff_width": between(1, 90), "experts": experts}
+    settings |= {"top_k": between(1, experts), "router_width": between(2, 20)}
+    settings |= {"known_width": between(2, 40), "activation": ("gelu", "relu")[between(0, 1)]}
+    for flag in ("channel_independent", "window_units", "known_level", "non_negative"):
+        settings[flag] = bool(between(0, 1))
+    settings |= {"feed_forward": seed % 8 == 0, "known": FEATURES * (seed % 5 < 2)}
+    settings |= {"quantiles": [0.05, 0.3, 0.5, 0.9], "sums": seed % 4 == 1} if seed % 2 else {}
+    return calibrated(random_checkpoint(seed, mean=5, windows=40, **settings))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_shape_passes_the_gate_the_warnings_and_the_sanitizers(
+    seed, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CC", " ".join(["gcc", *WARNINGS]))
+    assert build_library(random_model(seed), source=tmp_path, level=[50, 80])["ran"]
+    (tmp_path / "main.c").write_text(DRIVER)
+    width = ["-march=native"] if seed % 2 else []
+    run("gcc", *SANITIZERS, *width, "main.c", "duet.c", "-lm", cwd=tmp_path)
+    run(tmp_path / "a.out", env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+
+
+@pytest.mark.parametrize("name", ["near_copies", "degenerate_inputs", "joint_channels"])
+def test_the_authors_hard_cases_keep_their_masks(name, tmp_path):
+    parity = build_library(load_case(name)[0], source=tmp_path)["parity"]
+    assert [one for one in parity["boundary_windows"] if one["mask_flips"]] == []
+
+
+@pytest.mark.parametrize("seed", [1, 4])
+def test_clang_gives_no_warning_and_passes_the_gate(seed, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", " ".join([*ZIG, "-target", "x86_64-linux-gnu.2.17", *WARNINGS]))
+    assert build_library(random_model(seed), tmp_path / "m.so", level=80)["ran"]
+
+
+@pytest.mark.parametrize("cpu", ["qemu64", "SandyBridge", "Haswell"])
+def test_one_library_runs_on_old_processors(cpu, x86_program):
+    assert run("qemu-x86_64", "-cpu", cpu, x86_program) == ""
+
+
+@pytest.fixture(scope="module")
+def x86_program(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("x86")
+    build_library(random_model(5), folder / "duet.so", level=80)
+    (folder / "main.c").write_text(DRIVER)
+    run("gcc", "main.c", folder / "duet.so", cwd=folder)
+    return folder / "a.out"
+
+
+def test_arm(tmp_path):
+    report = build_library(random_model(5), tmp_path / "duet.so", target="aarch64-linux")
+    assert not report["ran"]
+    (tmp_path / "main.c").write_text(DRIVER)
+    run(
+        *ZIG,
+        "-target",
+        "aarch64-linux-gnu.2.17",
+        "main.c",
+        tmp_path / "duet.so",
+        "-o",
+        "a",
+        cwd=tmp_path,
+    )
+    assert run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", tmp_path / "a") == ""
+
+
+def test_two_models_link_into_one_program(tmp_path):
+    for seed, prefix in enumerate(("first", "second")):
+        build_library(random_checkpoint(seed, channels=1 + seed), source=tmp_path, prefix=prefix)
+    (tmp_path / "main.c").write_text(
+        '#include "first.h"\n#include "second.h"\n'
+        "static char scratch[FIRST_SCRATCH_BYTES + SECOND_SCRATCH_BYTES];\n"
+        "int main(void) { return first_self_test(scratch) || second_self_test(scratch); }\n"
+    )
+    run("cc", "-O1", "main.c", "first.c", "second.c", "-lm", cwd=tmp_path)
+    assert run(tmp_path / "a.out") == ""
+
+
+def test_the_c_example(holiday_park, tmp_path):
+    park = holiday_park
+    build_library(park.pt, source=tmp_path)
+    example = ROOT / "examples/c/forecast.c"
+    run("cc", *FLAGS, *WARNINGS, "-I.", example, "duet.c", "-lm", cwd=tmp_path)
+    lines = pd.concat([park.frame, park.future]).to_csv(index=False, header=False)
+    actual = np.array(run(tmp_path / "a.out", input=lines).split(), float)
+    expected = Forecaster.load(park.onnx).predict_df(park.frame, future=park.future).visitors
+    np.testing.assert_allclose(actual, expected, 0, 1e-4 * park.frame.visitors.std())
+
+
+def test_the_webassembly_example(holiday_park, tmp_path):
+    park = holiday_park
+    build_library(park.pt, tmp_path / "m.wasm", target="wasm", level=80)
+    rows = pd.concat([park.frame, park.future[:6]])
+    request = rows[["temperature", "weather", "holiday"]].to_dict("list")
+    request |= {"visitors": park.frame.visitors.tolist(), "times": rows.time.astype(str).tolist()}
+    (tmp_path / "r.json").write_text(json.dumps(request))
+    made = run(
+        "node", ROOT / "examples/wasm/forecast.mjs", tmp_path / "m.wasm", tmp_path / "r.json"
+    )
+    expected = Forecaster.load(park.onnx).predict_df(park.frame, future=park.future).visitors
+    tolerance = 1e-4 * park.frame.visitors.std()
+    np.testing.assert_allclose(json.loads(made)["visitors"], expected, 0, tolerance)
