@@ -35,14 +35,25 @@ def ets_theta(task: Task) -> Forecaster:
     """The mean of statsforecast's AutoETS and AutoTheta, which are fitted to each series once."""
     from statsforecast.models import AutoETS, AutoTheta
 
+    def first_row(row: int) -> int:
+        # Whole seasons are dropped, since a fitted model's first seasonal states are fixed.
+        return max(row - _CONTEXT, 0) // task.season * task.season
+
     @cache
-    def fitted(number: int, channel: int) -> list:
-        past = task.values[number][: task.test_starts[number], channel][-_CONTEXT:]
-        return [kind(season_length=task.season).fit(past) for kind in (AutoETS, AutoTheta)]
+    def fitted(number: int, channel: int, is_positive: bool) -> list:
+        end, season = task.test_starts[number], task.season
+        past = task.values[number][first_row(end) : end, channel]
+        ets = AutoETS(season, model="ZZZ" if is_positive else "AZA")
+        theta = AutoTheta(
+            season, decomposition_type="multiplicative" if is_positive else "additive"
+        )
+        return [ets.fit(past), theta.fit(past)]
 
     def one(number: int, row: int, channel: int) -> np.ndarray:
-        past = task.values[number][:row, channel][-_CONTEXT:]
-        made = [model.forward(past, task.horizon, level=[80]) for model in fitted(number, channel)]
+        past = task.values[number][first_row(row) : row, channel]
+        # Multiplicative forms diverge on values near zero.
+        models = fitted(number, channel, past.min() > 0.02 * past.mean())
+        made = [model.forward(past, task.horizon, level=[80]) for model in models]
         return np.mean([[each["lo-80"], each["mean"], each["hi-80"]] for each in made], 0)
 
     channels = range(len(task.channels))

@@ -27,8 +27,8 @@ _FOR_TABLES = ("pandas", "pyarrow", "click", "filelock", "tabulate")
 
 
 @contextmanager
-def require_extras() -> Iterator[None]:
-    """Turn a missing optional package into a message that names its extra."""
+def require_extras(**smaller: str) -> Iterator[None]:
+    """Turn a missing optional package into a message that names its extra, or a `smaller` one."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -40,7 +40,7 @@ def require_extras() -> Iterator[None]:
             ) from error
         if package not in _EXTRAS:
             raise
-        extra = _EXTRAS[package]
+        extra = smaller.get(package, _EXTRAS[package])
         raise BackendError(
             f"this needs {package}, which is not installed. Install the '{extra}' extra: "
             f'pip install ".[{extra}]" in a clone of duet-export'

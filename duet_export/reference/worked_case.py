@@ -19,7 +19,7 @@ def worked_case(schema: Schema) -> WorkedCase | None:
         return None
     year = 2024 if schema.holidays is None else schema.holidays.last_year - 1
     start = datetime(year, 2, 25, 5, 45, tzinfo=UTC)
-    times = [start + step * (_DAY + 3 * _HOUR + timedelta(minutes=7)) for step in range(7)]
+    times = [start + step * (_DAY + _HOUR + timedelta(minutes=7)) for step in range(7)]
     if schema.timezone:
         times += _around_clock_changes(schema.timezone, start)
     if schema.holidays is not None:

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from duet_export import Forecaster, export_onnx
-from tests.support import ROOT, edit_weight, histories, random_checkpoint
+from tests.support import ROOT, edit_metadata, edit_weight, histories, random_checkpoint
 
 pytestmark = pytest.mark.integration
 
@@ -107,3 +107,32 @@ def test_ray(park, tmp_path, monkeypatch):
     actual = pd.read_parquet(tmp_path / "out").sort_values(["shop", "time"], ignore_index=True)
     expected = park.forecaster.predict_df(panel, id_column="shop")
     pd.testing.assert_frame_equal(actual, expected, rtol=1e-6, atol=1e-3, check_dtype=False)
+
+
+def test_node_builds_its_calendar_and_checks_the_worked_case(environment, holiday_park, tmp_path):
+    park = holiday_park
+    rows = pd.concat([park.frame[-24:], park.future[:6]])
+    instants = rows.time.dt.tz_localize("Europe/Berlin").dt.tz_convert("UTC")
+    given = rows[["temperature", "weather", "holiday"]].to_dict("list")
+    given |= {"visitors": park.frame.visitors.tolist(), "times": [t.isoformat() for t in instants]}
+    (tmp_path / "h.json").write_text(json.dumps(given))
+
+    def node(model):
+        command = ["node", environment("node") / "forecast.mjs", model, tmp_path / "h.json"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+    done = node(park.onnx)
+    assert done.returncode == 0, done.stderr[-2000:]
+    expected = Forecaster.load(park.onnx).predict_df(park.frame, future=park.future).visitors
+    tolerance = 1e-4 * park.frame.visitors.std()
+    np.testing.assert_allclose(json.loads(done.stdout)["visitors"], expected, 0, tolerance)
+    edit_metadata(park.onnx, tmp_path / "m.onnx", lambda m: m["table"].update(timezone="UTC"))
+    assert "the worked case failed" in node(tmp_path / "m.onnx").stderr
+
+
+def test_node_with_quantiles(environment, shops, tmp_path):
+    (tmp_path / "h.json").write_text(json.dumps({"sales": shops.history[2, :, 0].tolist()}))
+    command = ["node", environment("node") / "forecast.mjs", shops.onnx, tmp_path / "h.json"]
+    made = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    expected = shops.forecaster.predict_quantiles(shops.history[2], [0.9], sums=True)
+    np.testing.assert_allclose(made["sales-sum-q-90"], expected.ravel(), 1e-4)

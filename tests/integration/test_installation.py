@@ -32,6 +32,8 @@ def test_the_wheel_with_train_and_cpu_does_the_main_job(installed, environment, 
     installed("wheel", "onnx", "ckpt.pt")
     installed("wheel", "verify", "ckpt.onnx", "--against", "ckpt.pt")
     assert installed("wheel", "predict", "ckpt.onnx", "sample.csv").count("\n") == 13
+    installed("wheel", "native", "ckpt.pt")
+    assert "passes" in installed("git", "verify", "ckpt.so")
     code = """if True:
         from importlib.resources import files
         from importlib.util import find_spec
@@ -82,8 +84,21 @@ def test_the_oldest_onnxruntime_runs_every_graph(environment, precision, heads, 
     assert np.abs(gaps / checkpoint.scaler.std).max() < (1e-4 if precision == "fp32" else 0.03)
 
 
-def test_the_oldest_onnxruntime_runs_known_values_and_bounds(installed, park):
-    assert "passes" in installed("oldest", "verify", park.onnx)
+def test_the_oldest_onnxruntime_runs_known_values_bounds_and_quantiles(installed, park, shops):
+    for model in (park, shops):
+        assert "passes" in installed("oldest", "verify", model.onnx)
+
+
+def test_a_server_calibrates_and_plots_without_pytorch(installed, environment, shops, tmp_path):
+    code = "from importlib.util import find_spec; print(find_spec('torch'))"
+    assert python(code, executable=environment("server") / "bin/python", cwd="/") == "None\n"
+    arguments = ["calibrate", shops.onnx, shops.csv, "-o", "new.onnx"]
+    assert "'calibrate' extra" in installed("git", *arguments, succeeds=False)
+    assert "after" in installed("server", *arguments)
+    assert "sales-sum-q-90" in installed(
+        "server", "predict", "new.onnx", shops.csv, "--plot", "p.png"
+    )
+    assert (tmp_path / "p.png").stat().st_size
 
 
 def test_an_install_for_arrays_alone_forecasts_and_names_what_tables_need(environment, park):

@@ -150,6 +150,28 @@ def cycle_reports(frame, folder):
     yield f"cycle columns {list(pd.read_csv(folder / 'scored.csv', nrows=0))}"
 
 
+def planning_reports(frame, folder):
+    """Of a model with quantiles and holidays. `frame` is as for `reports`."""
+    csv, pt, path = folder / "t.csv", folder / "m.pt", folder / "m.onnx"
+    frame.to_csv(csv, index=False)
+    given = ("--quantiles", "0.1,0.9", "--sums", "--holidays", "US", "--horizon", 6, "--epochs", 1)
+    printed("train", csv, *given, "--lookback", 24, "-o", pt)
+    found = {"onnx": printed("onnx", pt, "-o", path, "--level", 80)}
+    found["native"] = printed("native", pt, "-o", folder / "m.so")
+    found["calibrate"] = printed("calibrate", path, csv, "-o", folder / "new.onnx")
+    found["evaluate"] = printed("evaluate", path, csv, "--by", "month")
+    found["compare"] = printed("compare", path, folder / "m.so", csv, "--metric", "pinball")
+    for name, report in found.items():
+        yield from keys(f"planning json {name}", report)
+    yield from (f"planning {line}" for line in onnx_file("fp32", path))
+    yield f"planning columns {list(duet_export.Forecaster.load(path).predict_df(csv))}"
+    for line in (folder / "m.h").read_text().splitlines():
+        if line.startswith(("int duet_", "const char *duet_", "size_t duet_")):
+            yield f"planning header {line}"
+        elif line.startswith("#define DUET_"):
+            yield f"planning header {line.split()[1]}"
+
+
 def engine_reports(checkpoint, folder):
     """Needs a TensorRT builder."""
     engine, path = folder / "m.engine", folder / "m.onnx"

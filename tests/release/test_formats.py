@@ -13,7 +13,9 @@ from duet_export.formats.metadata import Metadata
 from duet_export.graph.writer import read_weights, write_onnx
 from tests.support import FIXTURES, make_frame, metadata_of
 
-FOLDERS = pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*")), ids=lambda p: p.name)
+FOLDERS = pytest.mark.parametrize(
+    "folder", sorted(FIXTURES.glob("format-[12]")), ids=lambda p: p.name
+)
 
 
 @FOLDERS
@@ -96,3 +98,21 @@ def test_an_unfinished_run_resumes_with_its_optimiser(tmp_path):
     # What that release's own unbroken run reached. Other dropout draws move it by under 2%.
     losses = [epoch.validation_loss for epoch in resumed.epochs[2:]]
     assert losses == pytest.approx([0.18618, 0.15649], rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["model.pt", "fp32.onnx", "fp16.onnx", "int8.onnx"])
+def test_format_3_gives_the_quantiles_that_it_gave(name):
+    folder = FIXTURES / "format-3"
+    result = Forecaster.load(folder / name).predict_df(folder / "table.csv", level=80)
+    assert result.columns[-1] == "c-sum-q-90"
+    allowed = 0.6 if name[:4] in ("fp16", "int8") else 2e-3  # as above, for a total of six steps
+    np.testing.assert_allclose(
+        result.iloc[:, 1:], np.load(folder / "forecasts.npz")[name], 0, allowed
+    )
+    verify(folder / name, against=folder / "model.pt")
+
+
+def test_format_3_engine_metadata_still_reads():
+    content = (FIXTURES / "format-3" / "model.engine.json").read_bytes()
+    metadata = Metadata.from_json(content, "the fixture")
+    assert (metadata.engine.builder, metadata.model.quantiles) == ("rtx", (0.1, 0.5, 0.9))

@@ -33,6 +33,11 @@ def test_every_key_of_tuning_comparing_and_known_values_is_kept(tmp_path):
     assert lost(surface.cycle_reports(make_frame(1000), tmp_path), "cycle") == []
 
 
+@pytest.mark.slow
+def test_every_key_of_quantiles_calibration_and_libraries_is_kept(tmp_path):
+    assert lost(surface.planning_reports(make_frame(1000), tmp_path), "planning") == []
+
+
 @pytest.mark.integration
 def test_every_key_about_an_engine_is_kept(trained, tmp_path):
     pytest.importorskip("tensorrt_rtx")

@@ -14,7 +14,8 @@ static Kernel *best_kernel(void) {
     unsigned eax, ebx, ecx, edx, saved;
     if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA))
         return duet_baseline;
-    __asm__("xgetbv" : "=a"(saved), "=d"(edx) : "c"(0));
+    /* Volatile, or it may be moved before the check that the processor has it. */
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(edx) : "c"(0));
     if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || !has_all(saved, ymm_state) ||
         !has_all(ebx, bit_AVX2))
         return duet_baseline;

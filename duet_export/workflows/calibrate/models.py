@@ -17,9 +17,11 @@ from duet_export.backends.runner import LoadedModel
 from duet_export.backends.sessions import cpu_session
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Metadata
-from duet_export.graph.outputs import UNCLIPPED
-from duet_export.graph.recalibration import with_calibration
-from duet_export.graph.writer import with_outputs
+
+with require_extras(onnx="calibrate"):
+    from duet_export.graph.outputs import UNCLIPPED
+    from duet_export.graph.recalibration import with_calibration
+    from duet_export.graph.writer import with_outputs
 
 if TYPE_CHECKING:
     from duet_core.training.checkpoint import Checkpoint

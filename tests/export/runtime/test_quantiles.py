@@ -169,7 +169,7 @@ def test_tune_compress_and_fine_tuning_keep_the_quantiles(cli, shops):
     )
     assert report["model"]["pinball"] > 0
     cli("train", shops.csv, "--init", shops.pt, "--epochs", 1, "-o", "again.pt")
-    train(shops.csv, "large.pt", epochs=3, **shops.options | {"width": 96})
+    train(shops.csv, "large.pt", epochs=3, **shops.options | {"width": 96, "pad": False})
     cli("compress", "large.pt", "--data", shops.csv, "--max-mse-increase", 20, "-o", "small.pt")
     for path in ("ckpt.pt", "again.pt", "small.pt"):
         report = evaluate(path, shops.csv, level=[80])

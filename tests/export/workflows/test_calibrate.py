@@ -4,7 +4,7 @@ import pytest
 
 from duet_core import train
 from duet_export import DataError, Forecaster, OutputError, calibrate, evaluate, export_onnx, verify
-from tests.support import FIXTURES, TINY
+from tests.support import FIXTURES, TINY, make_frame
 
 TIMES = pd.date_range("2024-01-01", periods=3600, freq="h")
 NOISE = np.random.default_rng(0).normal(size=3600) * np.where(np.arange(3600) < 2000, 1, 2)
@@ -62,11 +62,14 @@ def test_learned_rows_too_few_and_the_input_itself_are_refused(stale, tmp_path):
 @pytest.mark.parametrize("folder", ["format-1", "format-2"])
 def test_every_released_file_is_calibrated(cli, folder, name):
     old, table = FIXTURES / folder / name, FIXTURES / folder / "table.csv"
-    if folder == "format-2":
+    start = []
+    if folder == "format-1":  # which records no dates
+        make_frame(900).to_csv(table := "t.csv", index=False)
+        start = ["--from", "2024-01-31"]
+    else:
         table = table.with_name("training.csv")
-    start = ["--from", pd.read_csv(table).iloc[-45, 0]] if folder == "format-1" else []
     assert "before" in cli("calibrate", old, table, "-o", name, *start).stdout
-    before, after = (evaluate(one, table, level=[80]) for one in (old, name))
+    before, after = (evaluate(one, table, level=[80], part="all") for one in (old, name))
     assert before["mse"] == after["mse"]
     assert before["intervals"]["80"]["width"] != after["intervals"]["80"]["width"]
     assert "passes" in cli("verify", name).stdout
