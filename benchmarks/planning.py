@@ -104,10 +104,10 @@ def latency(_: Path) -> Figures:
 def holidays(folder: Path) -> Figures:
     """Bike hires' MAE on the test part's holidays, as the mean of three seeds."""
     frame, weather = (
-        pd.read_csv(folder / "bikes.csv", parse_dates=["time"]),
+        pd.read_csv(folder / "bikes.csv", parse_dates=["date_time"]),
         ["weather", "temp", "hum"],
     )
-    on_holiday = frame.time[frame.holiday == 1].dt.strftime("%F").unique()
+    on_holiday = frame.date_time[frame.holiday == 1].dt.strftime("%F").unique()
     for name, given in {
         "calendar alone": {"known": weather},
         "--holidays US-DC": {"known": weather, "holidays": "US-DC"},
@@ -116,7 +116,7 @@ def holidays(folder: Path) -> Figures:
         errors = []
         for seed in range(3):
             options = {"calendar": True, "table": TableOptions(columns=["users"]), "seed": seed}
-            model = train(frame, lookback=48, horizon=24, epochs=10, **options, **given)
+            model = train(frame, lookback=48, horizon=24, epochs=8, **options, **given)
             days = evaluate(exported(model), frame, by="day")["periods"]["day"]
             errors += [one["raw_mae"] for day, one in days.items() if day in on_holiday]
         yield name, np.mean(errors)

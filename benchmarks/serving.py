@@ -1,6 +1,6 @@
-"""The default model on the paths that a service takes, and beside the first release.
+"""The default model on the paths that a service takes.
 
-python -m benchmarks.serving FOLDER   # in a git clone; FOLDER holds ETTh1.csv
+python -m benchmarks.serving FOLDER   # FOLDER holds ETTh1.csv
 """
 
 import subprocess
@@ -25,28 +25,7 @@ from duet_core.devices import available_threads
 from duet_export import Forecaster, export_onnx
 from duet_export.workflows.latency import measure, wait_until_idle, wall_clock
 
-FIRST_RELEASE = "7ed4a8a"
 _ENTITIES = 2000
-# Each prints one number. They use public names alone, so that the first release can run them.
-_EPOCH = """
-import logging, sys, time, numpy
-from duet_core import train
-ends = []
-class Clock(logging.Handler):
-    def emit(self, record):
-        ends.extend([time.perf_counter()] * record.getMessage().startswith("epoch"))
-logging.getLogger("duet_core").addHandler(Clock())
-logging.getLogger("duet_core").setLevel(logging.INFO)
-train(*sys.argv[1:], lookback=96, horizon=96, rows=14400, split="0.6,0.2,0.2", epochs=4)
-print(numpy.median(numpy.diff(ends)))
-"""
-_EXPORT = """
-import sys, time
-from duet_export import export_onnx
-start = time.perf_counter()
-export_onnx(*sys.argv[1:])
-print(time.perf_counter() - start)
-"""
 _THREADS = """
 import sys, numpy, psutil
 from duet_export import Forecaster
@@ -131,21 +110,13 @@ def main(folder: Path) -> None:
     windows = np.stack([rows[row : row + 96] for row in range(_ENTITIES)]).copy(order="C")
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        released, checkpoint = scratch / "released", scratch / "default.pt"
-        subprocess.run(["git", "clone", "--quiet", here, released], check=True)
-        subprocess.run(["git", "-C", released, "checkout", "--quiet", FIRST_RELEASE], check=True)
+        checkpoint, new = scratch / "default.pt", scratch / "default.onnx"
         train(data, checkpoint, lookback=96, horizon=96, epochs=1, rows=4000)
-        new, old = scratch / "default.onnx", scratch / "released.onnx"
         export_onnx(checkpoint, new)
-        printed_in(released, _EXPORT, checkpoint, old)
 
         added = printed_in(here, _THREADS, new)
         record("threads added by 100 models, over the cores", added, available_threads(), "threads")
-        model, earlier = Forecaster.load(new), Forecaster.load(old)
-        frames(model, table)
-        for name, history in (("batch 1", windows[:1]), ("bulk", windows)):
-            calls = (partial(one.predict, history) for one in (earlier, model))
-            race(f"the first release's file over today's, {name}", *calls)
+        frames(Forecaster.load(new), table)
         race(
             "the checksum over the whole load",
             partial(zlib.crc32, new.read_bytes()),
@@ -155,18 +126,6 @@ def main(folder: Path) -> None:
         export_onnx(make_checkpoint("etth1"), scratch / "etth1.onnx")
         for path in (new, scratch / "etth1.onnx"):
             idle_service(path, windows[:1])
-
-        turns = [
-            [printed_in(one, _EPOCH, data, scratch / "epochs.pt") for one in (released, here)]
-            for _ in range(2)
-        ]
-        record("an epoch on ETTh1, the first release over today", *np.mean(turns, 0).tolist(), "s")
-        make_checkpoint("traffic").save(checkpoint)
-        seconds = [
-            printed_in(one, _EXPORT, checkpoint, scratch / "traffic.onnx")
-            for one in (released, here)
-        ]
-        record("export of traffic, the first release over today", *seconds, "s")
 
 
 if __name__ == "__main__":

@@ -158,7 +158,7 @@ def _self_test(blob: Blob, metadata: Metadata) -> list[str]:
     count = np.where(array > len(config.quantiles), step + 1, 1)[:, None]
     arrays = {
         "HISTORY": inputs[HISTORY],
-        "KNOWN": inputs.get(KNOWN, np.zeros(0)),
+        "COVARIATES": inputs.get(KNOWN, np.zeros(0)),
         "EXPECTED": expected * count,
         "ALLOWED": allowed_error(expected, scaler) * scaler.std * count,
     }
@@ -205,5 +205,7 @@ def _worked_case(schema: Schema, case: WorkedCase | None) -> list[str]:
         f"#define CASE_ROWS {len(case.times)}",
         literals.array("const int CASE_TIMES", (str(part) for time in times for part in time)),
         literals.array("const char *const CASE_TEXTS", texts),
-        literals.array("const float CASE_KNOWN", (repr(one) for row in case.known for one in row)),
+        literals.array(
+            "const float CASE_ENCODED", (repr(one) for row in case.known for one in row)
+        ),
     ]

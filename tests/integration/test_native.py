@@ -129,14 +129,14 @@ def test_arm(tmp_path):
 
 
 def test_two_models_link_into_one_program(tmp_path):
-    for seed, prefix in enumerate(("first", "second")):
+    for seed, prefix in enumerate(("first", "test")):
         build_library(random_checkpoint(seed, channels=1 + seed), source=tmp_path, prefix=prefix)
     (tmp_path / "main.c").write_text(
-        '#include "first.h"\n#include "second.h"\n'
-        "static char scratch[FIRST_SCRATCH_BYTES + SECOND_SCRATCH_BYTES];\n"
-        "int main(void) { return first_self_test(scratch) || second_self_test(scratch); }\n"
+        '#include "first.h"\n#include "test.h"\n'
+        "static char scratch[FIRST_SCRATCH_BYTES + TEST_SCRATCH_BYTES];\n"
+        "int main(void) { return first_self_test(scratch) || test_self_test(scratch); }\n"
     )
-    run("cc", "-O1", "main.c", "first.c", "second.c", "-lm", cwd=tmp_path)
+    run("cc", "-O1", "main.c", "first.c", "test.c", "-lm", cwd=tmp_path)
     assert run(tmp_path / "a.out") == ""
 
 

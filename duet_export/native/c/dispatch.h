@@ -9,7 +9,7 @@ static bool has_all(unsigned bits, unsigned wanted) {
     return (bits & wanted) == wanted;
 }
 
-static Kernel *best_kernel(void) {
+static Kernel *kernel_for_this_cpu(void) {
     const unsigned ymm_state = 0x06, zmm_state = 0xe6; /* the registers that the system saves */
     unsigned eax, ebx, ecx, edx, saved;
     if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA))
@@ -28,6 +28,6 @@ bool KERNEL(int windows, const float *history, const float *known, float *output
     static Kernel *_Atomic remembered;
     Kernel *kernel = atomic_load_explicit(&remembered, memory_order_relaxed);
     if (!kernel)
-        atomic_store_explicit(&remembered, kernel = best_kernel(), memory_order_relaxed);
+        atomic_store_explicit(&remembered, kernel = kernel_for_this_cpu(), memory_order_relaxed);
     return kernel(windows, history, known, outputs, s);
 }
