@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -67,6 +68,18 @@ def _from_moments(task: Task) -> list[Range]:
     ]
 
 
+@lru_cache(maxsize=256)
+def _limits(ranges: tuple[Range, ...]) -> tuple[Floats, ...]:
+    """Return each column's usual low, its lowest and highest, its least size and longest run."""
+    low, high, small, flat = np.array(
+        [(one.low, one.high, one.small, one.flat or np.inf) for one in ranges]
+    ).T
+    with np.errstate(invalid="ignore"):
+        margin = _FAR * (high - low) + 1e-6 * np.abs(high)
+    lowest = np.maximum(low - margin, np.where(low >= 0, _BELOW_ZERO, -np.inf))
+    return low, lowest, high + margin, small / _TOO_SMALL, flat
+
+
 class RangeCheck:
     """Collects the windows whose values are unlike those of training, and warns once of each kind.
 
@@ -76,13 +89,7 @@ class RangeCheck:
     def __init__(self, table: Table, task: Task) -> None:
         self._table, self._lookback = table, task.lookback
         self._ranges = task.schema.ranges or _from_moments(task)
-        low, high, small, flat = np.array(
-            [(one.low, one.high, one.small, one.flat or np.inf) for one in self._ranges]
-        ).T
-        with np.errstate(invalid="ignore"):
-            margin = _FAR * (high - low) + 1e-6 * np.abs(high)
-        lowest = np.maximum(low - margin, np.where(low >= 0, _BELOW_ZERO, -np.inf))
-        self._limits = np.array([low, lowest, high + margin, small / _TOO_SMALL, flat])
+        self._limits = _limits(tuple(self._ranges))
         self._findings: dict[str, dict[int, float]] = {}  # by kind and column, a value to quote
         self._entities: dict[str, set[int]] = {}
 
@@ -97,9 +104,9 @@ class RangeCheck:
             least, most = np.hstack([least, columns.min(1)]), np.hstack([most, columns.max(1)])
         low, lowest, highest, too_small, flat = self._limits
         size = np.maximum(most, -least)
-        below, above = least < low, most > highest
-        if below.any():
-            below &= (least < lowest) | np.isin(least, np.array(_SENTINELS, least.dtype))
+        below, above = least < lowest, most > highest
+        if least.min(initial=0) <= max(_SENTINELS):
+            below |= (least < low) & np.isin(least, np.array(_SENTINELS, least.dtype))
         kinds = {
             "far": (below | above, np.where(below, least, most)),
             "small": ((size < too_small) & (size > 0), most),

@@ -121,6 +121,19 @@ def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> 
     return forecast
 
 
+def predict_output(model: LoadedModel, inputs: Tensors, name: str) -> Float32:
+    """Return one of the model's outputs as it is, for its own horizon."""
+    if 0 < batch_size(inputs) <= _BLOCK:
+        return _outputs(model, inputs, 0, name)[name]
+    signature = model.metadata.signature
+    found = np.empty((batch_size(inputs), *signature.outputs[name]), np.float32)
+    block = max(_BLOCK_VALUES // signature.values, _BLOCK)
+    for start in range(0, len(found), block):
+        span = slice(start, start + block)
+        found[span] = _outputs(model, select(inputs, span), start, name)[name]
+    return found
+
+
 def predict_learned(model: LoadedModel, inputs: Tensors, first: int) -> Forecast:
     """Forecast the model's own horizon in one run, with any quantiles that it learned."""
     metadata = model.metadata
@@ -181,15 +194,17 @@ def _run(model: LoadedModel, inputs: Tensors, first: int) -> Float32:
     return _outputs(model, inputs, first)[FORECAST]
 
 
-def _outputs(model: LoadedModel, inputs: Tensors, first: int) -> dict[str, Float32]:
+def _outputs(
+    model: LoadedModel, inputs: Tensors, first: int, checked: str = FORECAST
+) -> dict[str, Float32]:
     """One run of the model. `first` numbers the windows in messages."""
     inputs = {name: _float32(array) for name, array in inputs.items()}
     outputs = model.runner(inputs)
-    forecast = outputs[FORECAST]
+    forecast = outputs[checked]
     # Any NaN or infinity reaches its channel's forecast through RevIN's mean, so checking the
     # output covers the input too.
     if np.count_nonzero(np.isfinite(forecast)) < forecast.size:
-        window = int(np.isfinite(forecast).all((1, 2)).argmin())
+        window = int(np.isfinite(forecast).reshape(len(forecast), -1).all(1).argmin())
         raise _not_finite(model.metadata, select(inputs, slice(window, None)), first + window)
     return outputs
 

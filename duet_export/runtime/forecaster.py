@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from duet_core.data.arrays import Booleans, Float32
 from duet_core.data.encoding import encode_known
 from duet_core.data.forecast import interval_quantiles
-from duet_core.data.tensors import HISTORY, KNOWN
+from duet_core.data.tensors import HISTORY, KNOWN, QUANTILES, SUM_QUANTILES
 from duet_core.errors import BackendError, ConfigError
 from duet_core.imports import require_extras
 from duet_export.backends.gpu.dlpack import gpu_of
@@ -144,7 +144,14 @@ class Forecaster:
         With `sums`, step `h` is for the total of steps 1 to `h`.
         """
         shares = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
-        found = self._quantiles(_named(history, known), horizon, fill, shares, sums)
+        given = _named(history, known)
+        if quantiles is None and horizon is None and not fill:  # the usual call, kept short
+            inputs, single, _ = self._inputs(given, None, False)
+            found = arrays.predict_output(
+                loaded_model(self), inputs, SUM_QUANTILES if sums else QUANTILES
+            )
+            return found[0] if single else found
+        found = self._quantiles(given, horizon, fill, shares, sums)
         return np.ascontiguousarray(np.moveaxis(found, 0, -3))
 
     def predict_df(
