@@ -56,7 +56,7 @@ def draw(path: Path) -> None:
         xscale="log", xlabel="milliseconds for one forecast", ylabel="pinball loss over Chronos-2's"
     )
     axes.set_title("Five short tables. Lower and further left is better.", loc="left")
-    axes.margins(0.14)
+    axes.margins(0.2, 0.14)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 

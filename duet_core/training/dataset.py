@@ -50,7 +50,7 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
     )
 
 
-def with_known(schema: Schema, table: Table, calendar: bool, region: str | None) -> Schema:
+def with_known(schema: Schema, table: Table, calendar: bool, region: str | None = None) -> Schema:
     """Add the covariates to `schema`: the table's columns, its calendar and its holidays."""
     training = table.rows_in(schema.split, "train")
     if not training.any():

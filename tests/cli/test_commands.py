@@ -189,6 +189,7 @@ def test_a_file_as_found_forecasts_once_the_advice_is_followed(cli, name, next_t
     assert forecast.iloc[0, 0] == next_time
 
 
+@pytest.mark.slow
 def test_bench_all_builds_the_cpus_forms_and_names_the_fastest(cli, trained, scripted_times):
     report = json.loads(cli("bench", trained.pt, "--all", "--seconds", 0, "--json").stdout)
     names = ["eager", "checkpoint", "ONNX fp32", "ONNX int8", "native"]

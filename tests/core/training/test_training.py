@@ -68,7 +68,7 @@ def test_stops_early_and_keeps_the_best_epoch(monkeypatch):
     def run(losses, **settings):
         scripted = iter(losses)
         monkeypatch.setattr(Trainer, "validate", lambda *_: next(scripted))
-        return train(FRAME, patience=2, **TINY, **settings)
+        return train(FRAME, patience=2, **TINY | {"epochs": 100} | settings)
 
     stopped = run([3.0, 1.0, 2.0, 2.0, 0.1])
     assert len(stopped.epochs) == 4

@@ -29,9 +29,12 @@ from duet_export.native import compiler, weights
 from duet_export.runtime.forecaster import loaded_model
 from tests.support import FIXTURES, assert_parity, python, random_checkpoint
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler"
-)
+pytestmark = [
+    pytest.mark.slow,  # each library takes seconds to compile
+    pytest.mark.skipif(
+        sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler"
+    ),
+]
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +153,6 @@ def test_the_helpers_give_numpys_calendar_and_the_categories(library, park):
     assert [c.park_calendar(year, 2, 29, 0, 0, rows.ctypes) for year in (2000, 2100)] == [0, 2]
 
 
-@pytest.mark.slow
 def test_a_new_file_at_the_same_path_is_the_new_model(tmp_path):
     made = []
     for seed in (0, 1):
@@ -160,7 +162,6 @@ def test_a_new_file_at_the_same_path_is_the_new_model(tmp_path):
     assert np.abs(first - second).max() > 0.1
 
 
-@pytest.mark.slow
 def test_names_stay_text(tmp_path):
     nasty = ('"); abort(); /*', "*/ ??/ \\", 'é\n#include "mask.h"')
     known = (Feature(nasty[0], "category", (*nasty, "duet_other")),)
@@ -213,7 +214,6 @@ def test_mistakes_are_refused_before_anything_is_built(trained, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["own.h"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted(FIXTURES.glob("*/*.pt")), ids=lambda p: f"{p.parent.name} {p.stem}"
 )

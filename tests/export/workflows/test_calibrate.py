@@ -6,6 +6,8 @@ from duet_core import train
 from duet_export import DataError, Forecaster, OutputError, calibrate, evaluate, export_onnx, verify
 from tests.support import FIXTURES, TINY, make_frame
 
+pytestmark = pytest.mark.slow
+
 TIMES = pd.date_range("2024-01-01", periods=3600, freq="h")
 NOISE = np.random.default_rng(0).normal(size=3600) * np.where(np.arange(3600) < 2000, 1, 2)
 FRAME = pd.DataFrame({"time": TIMES, "y": 50 + 8 * np.sin(np.arange(3600) * np.pi / 6) + NOISE})
