@@ -26,8 +26,10 @@ def training_rows(table: Table, schema: Schema) -> int:
     return int(np.median(rows[rows > 0])) if rows.any() else 0
 
 
-def is_short(table: Table, schema: Schema) -> bool:
+def is_varied(table: Table, schema: Schema, given: dict[str, Any]) -> bool:
     """Tell whether the series are too short to learn from alone, and can be mixed with others."""
+    if "epochs" in given:  # which counts passes over the table as it is
+        return False
     values = table.values[table.rows_in(schema.split, "train")]
     is_sparse = values.size and (values == 0).mean() > _SPARSE
     return training_rows(table, schema) < _SHORT_ROWS and not is_sparse
@@ -36,8 +38,7 @@ def is_short(table: Table, schema: Schema) -> bool:
 def suited_to_table(table: Table, schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that follow from the kind of table, for a model that starts afresh."""
     channels, is_panel = len(schema.channels), len(table.first_ticks) > 1
-    # A number of epochs means passes over the table, so with one it is not varied.
-    varies = is_short(table, schema) and "epochs" not in given
+    varies = is_varied(table, schema, given)
     is_plain = channels > 1 and not (is_panel or schema.known or table.options.pad)
     if is_plain and not (varies or given.get("quantiles")):
         return {}  # the table that DUET was made for

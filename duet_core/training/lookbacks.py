@@ -1,11 +1,12 @@
 """The lookbacks that suit a table, where the user names none."""
 
 import logging
+from typing import Any
 
 import numpy as np
 
 from duet_core.errors import DataError
-from duet_core.training.defaults import is_short, training_rows
+from duet_core.training.defaults import is_varied, training_rows
 from duet_core.training.setup import Dataset
 
 log = logging.getLogger(__name__)
@@ -15,11 +16,12 @@ _LOOKBACK_SHARES = (0.19, 0.37, 0.67, 1.0)  # of the longest lookback
 _SHARES_OF_SHORT, _MOST_OF_SHORT = (0.5, 0.75, 1.0), 0.6
 
 
-def suited_lookbacks(dataset: Dataset, horizon: int) -> list[int]:
+def suited_lookbacks(dataset: Dataset, given: dict[str, Any], recipe: str = "default") -> list[int]:
     """Return up to four lookbacks, in whole seasons, that leave most training rows as windows."""
-    table = dataset.table
+    table, horizon = dataset.table, given["horizon"]
     rows = training_rows(table, dataset.schema)
-    short = is_short(table, dataset.schema) and not table.known  # which simulated windows lack
+    short = recipe == "default" and is_varied(table, dataset.schema, given)
+    short = short and not table.known  # which simulated windows lack
     season = table.axis.season or 1
     week = 7 * season if table.axis.unit == "time" else season
     wanted = max(_LONGEST, week if week <= _LONGEST_WEEK else 0, min(horizon, _LONGEST_WEEK))

@@ -78,7 +78,7 @@ def train(
         resumed = earlier if resume else None
         dataset = Dataset.read(data, options, earlier, resumed.schema.split if resumed else Split())
         if "lookback" not in given:
-            given["lookback"] = suited_lookbacks(dataset, given["horizon"])[0]
+            given["lookback"] = suited_lookbacks(dataset, given, recipe)[0]
             log.warning("took a lookback of %d rows; --lookback sets another", given["lookback"])
         start = _announced(prepare(dataset, given, recipe), dataset, resumed)
         sizes = start.training.lookback, start.training.horizon

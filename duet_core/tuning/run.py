@@ -94,7 +94,7 @@ def tune(
             table=checked(table, pad=pad),
         )
         dataset = Dataset.read(data, options, earlier, Split())
-        lookbacks = suited_lookbacks(dataset, given["horizon"]) if is_free else [given["lookback"]]
+        lookbacks = suited_lookbacks(dataset, given, recipe) if is_free else [given["lookback"]]
         longest = prepare(dataset, given | {"lookback": lookbacks[-1]}, recipe)
         note_hazards(longest)
         if earlier:

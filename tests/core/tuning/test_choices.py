@@ -26,13 +26,13 @@ def dataset(frame, **table):
     ],
 )
 def test_lookbacks_are_whole_seasons_that_fit_the_table(rows, freq, horizon, expected):
-    assert suited_lookbacks(dataset(make_frame(rows, freq)), horizon) == expected
+    assert suited_lookbacks(dataset(make_frame(rows, freq)), {"horizon": horizon}) == expected
 
 
 def test_no_lookback_leaves_a_young_entity_without_a_forecast():
     old = make_frame(4000)
     panel = pd.concat([old.assign(id="x"), old.assign(id="y"), old[-200:].assign(id="young")])
-    assert 100 < max(suited_lookbacks(dataset(panel, id_column="id"), 24)) <= 200
+    assert 100 < max(suited_lookbacks(dataset(panel, id_column="id"), {"horizon": 24})) <= 200
 
 
 def test_given_settings_are_in_every_candidate_and_seeds_differ():
