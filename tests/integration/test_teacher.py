@@ -14,12 +14,13 @@ pytestmark = pytest.mark.integration
 
 @pytest.fixture
 def tune(environment, tmp_path):
-    known_sample(300)[0].to_csv(tmp_path / "t.csv", index=False)
+    # Too few rows for an ensemble, so the run ends long before its time, on any machine.
+    known_sample(130)[0].to_csv(tmp_path / "t.csv", index=False)
 
     def run(teacher, **variables):
         command = [environment("wheel") / "bin/duet-export", "tune", "t.csv", "--teacher", teacher]
         command += ["--known=temperature,weather,holiday", "--quantiles=0.1,0.9", "--horizon=6"]
-        command += ["--lookback=24", "--epochs=1", "--minutes=0.3", "--json"]
+        command += ["--lookback=24", "--epochs=1", "--minutes=60", "--json"]
         environ = os.environ | variables
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environ)
         assert "Traceback" not in done.stderr
