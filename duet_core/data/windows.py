@@ -142,6 +142,11 @@ class Windows:
         return self[np.linspace(0, len(self) - 1, count).round().astype(np.int64)]
 
     @property
+    def columns(self) -> int:
+        """The number of channels and covariates together."""
+        return int(self.values.shape[1] + (0 if self.known is None else self.known.shape[1]))
+
+    @property
     def batch_size(self) -> int:
         """The number of windows in a batch, chosen so that memory stays bounded."""
         channels = self.values.shape[1]

@@ -1,6 +1,7 @@
 """Batches of scaled windows, gathered where the model runs."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from duet_core.data.arrays import Floats, Integers
+from duet_core.data.scaler import Scaler
 from duet_core.data.tensors import HISTORY, KNOWN, as_tensors
 from duet_core.data.windows import Windows
 from duet_core.training.augmentation import Augmenter
@@ -16,6 +18,16 @@ from duet_core.training.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 _SHARE_OF_FREE_MEMORY = 0.25
+
+
+def scaled(windows: Windows, scaler: Scaler) -> Windows:
+    """Return the windows in scaled units, rounded to float32 first as a forecast's input is."""
+    own = replace(windows, places=None).compact()
+    with np.errstate(over="ignore"):
+        values = scaler.scale(own.values.astype(np.float32)).astype(np.float32, order="C")
+    if scaler.known is None or own.known is None:
+        return replace(own, values=values)
+    return replace(own, values=values, known=scaler.known.scale(own.known).astype(np.float32))
 
 
 class Batch(NamedTuple):

@@ -283,9 +283,7 @@ def load_tensors(source: PathLike | bytes, name: str) -> Any:
 
 def keep_for_parity(windows: Windows) -> Windows:
     """A bounded stretch of the validation windows, to travel in the checkpoint."""
-    budget = _KEPT_VALUES // (
-        windows.values.shape[1] + (0 if windows.known is None else windows.known.shape[1])
-    )
+    budget = _KEPT_VALUES // windows.columns
     length, windows = windows.lookback + windows.horizon, replace(windows, padding=None)
     if windows.entity is not None:
         return _across_entities(windows, budget).interleaved().compact()

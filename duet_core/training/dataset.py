@@ -56,9 +56,8 @@ def with_known(schema: Schema, table: Table, calendar: bool, region: str | None 
     if not training.any():
         raise DataError(f"the table has only {table.steps} time steps, too few to train on")
     features, zone = [], _calendar_zone(table) if calendar or region else None
-    for feature, column in zip(
-        table.known, table.cells[training, len(table.channels) :].T, strict=True
-    ):
+    known = table.cells[training, len(table.channels) :]
+    for feature, column in zip(table.known, known.T, strict=True):
         if feature.kind == "number":
             if np.isnan(column).all():
                 raise DataError(f"the known column {feature.name!r} is empty in the training part")

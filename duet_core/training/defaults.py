@@ -26,13 +26,17 @@ def training_rows(table: Table, schema: Schema) -> int:
     return int(np.median(rows[rows > 0])) if rows.any() else 0
 
 
-def is_varied(table: Table, schema: Schema, given: dict[str, Any]) -> bool:
-    """Tell whether the series are too short to learn from alone, and can be mixed with others."""
+def can_be_varied(table: Table, schema: Schema, given: dict[str, Any]) -> bool:
+    """Tell whether the series can be mixed with others, and with simulated ones."""
     if "epochs" in given:  # which counts passes over the table as it is
         return False
     values = table.values[table.rows_in(schema.split, "train")]
-    is_sparse = values.size and (values == 0).mean() > _SPARSE
-    return training_rows(table, schema) < _SHORT_ROWS and not is_sparse
+    return not (values.size and (values == 0).mean() > _SPARSE)
+
+
+def is_varied(table: Table, schema: Schema, given: dict[str, Any]) -> bool:
+    """Tell whether the series are too short to learn from alone, and can be varied."""
+    return training_rows(table, schema) < _SHORT_ROWS and can_be_varied(table, schema, given)
 
 
 def suited_to_table(table: Table, schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
@@ -43,19 +47,27 @@ def suited_to_table(table: Table, schema: Schema, given: dict[str, Any]) -> dict
     if is_plain and not (varies or given.get("quantiles")):
         return {}  # the table that DUET was made for
     suited: dict[str, Any] = {"window_units": True, "feed_forward": channels == 1}
-    suited |= {"known_level": not is_panel, "window_loss": is_panel or varies, "head_dropout": 0.0}
+    suited |= {"known_level": not is_panel, "window_loss": is_panel, "head_dropout": 0.0}
     if varies:
-        series = int(table.rows_in(schema.split, "train").sum()) * channels
-        simulated = max(_AS_MANY_SIMULATED / (_AS_MANY_SIMULATED + series), 0.3)
-        suited |= _ONE_CYCLE | {"epochs": 8, "epoch_steps": 300, "tie_tolerance": 0.25}
-        suited |= {"augment": round(min(simulated, 0.95), 2), "width": 96, "ff_width": 192}
-        windows = _SERIES_IN_A_BATCH // (channels + _COST_OF_COVARIATES * bool(schema.known))
-        suited |= {"batch_size": max(windows, 8)}
-        if table.known:  # whose values tell the rows apart, so that they are soon learned by heart
-            suited |= {"epoch_steps": 100, "tie_tolerance": 0.05}
-        suited |= {} if given.keys() & NO_ROUTER.keys() else NO_ROUTER
-        if suited["width"] % int(given.get("heads", 1)):
-            del suited["width"]
+        suited |= suited_to_varying(table, schema, given)
+    if varies and table.known:  # they tell the rows apart, which are then soon learned by heart
+        suited |= {"epoch_steps": 100, "tie_tolerance": 0.05}
+    return suited
+
+
+def suited_to_varying(table: Table, schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a small model that learns from varied windows, in one cycle."""
+    channels = len(schema.channels)
+    series = int(table.rows_in(schema.split, "train").sum()) * channels
+    simulated = max(_AS_MANY_SIMULATED / (_AS_MANY_SIMULATED + series), 0.3)
+    windows = _SERIES_IN_A_BATCH // (channels + _COST_OF_COVARIATES * bool(schema.known))
+    suited: dict[str, Any] = _ONE_CYCLE | {"epochs": 8, "epoch_steps": 300, "tie_tolerance": 0.25}
+    suited |= {"augment": round(min(simulated, 0.95), 2), "batch_size": max(windows, 8)}
+    suited |= {"window_loss": True, "width": 96, "ff_width": 192}
+    if not given.keys() & NO_ROUTER.keys():
+        suited |= NO_ROUTER
+    if suited["width"] % int(given.get("heads", 1)):
+        del suited["width"]
     return suited
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,15 @@ from torch import Tensor
 
 from duet_core.config import RECIPES, ModelConfig, as_settings, resolve
 from duet_core.data.arrays import Floats
-from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Output
 from duet_core.scoring.predictor import Predictor, forecast_windows
 from duet_core.training.augmentation import Augmenter
-from duet_core.training.batches import Batch, Batches, augmenter_for
+from duet_core.training.batches import augmenter_for
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import scaled, training_on
+from duet_core.training.fitting import training_on
 from duet_core.training.initial import seeded_weights
+from duet_core.training.soft_targets import SoftTargetBatches, SoftTargets
 from duet_core.training.trainer import TASK_LOSSES, Trainer
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ _COPIED = (*_DECISIONS, "known.", "units.")
 
 
 def distill(
-    teacher: Predictor | Forecast,
+    teacher: Predictor,
     students: Sequence[Checkpoint],
     windows: Windows,
     device: torch.device,
@@ -47,29 +47,16 @@ def distill(
 ) -> Iterator[Checkpoint]:
     """Have the teacher forecast `windows` once, and yield each student trained on the result.
 
-    The students share one scaler, and the windows are as long as anyone reads. A forecast of all
-    the windows may stand in for the teacher. Every student ends by the `deadline`, which is on
-    `time.monotonic`.
+    The students share one scaler, and the windows are as long as anyone reads. Every student
+    ends by the `deadline`, which is on `time.monotonic`.
     """
     seconds = _FOR_TARGETS * max(deadline - time.monotonic(), 0)
-    if not isinstance(teacher, Forecast):
-        with training_on(device):
-            windows, teacher = _labelled(teacher, windows, students[0], seconds)
-    scaler = students[0].scaler
-    labels = torch.from_numpy(scaler.scale(teacher.stacked()).astype(np.float32))
-    targets = _Targets(scaled(windows, scaler), labels)
+    with training_on(device):
+        soft_targets = _soft_targets(teacher, windows, students[0], seconds)
     for student in students:
         with training_on(device):
-            weights = _train_student(student, targets, device, progress, deadline)
+            weights = _train_student(student, soft_targets, device, progress, deadline)
         yield replace(student, weights=weights)
-
-
-@dataclass(frozen=True)
-class _Targets:
-    """Scaled windows, and the teacher's scaled forecast of each."""
-
-    windows: Windows
-    forecast: Tensor
 
 
 def most_windows(config: ModelConfig) -> int:
@@ -77,15 +64,15 @@ def most_windows(config: ModelConfig) -> int:
     return min(_MOST_WINDOWS, _MOST_VALUES // (config.horizon * config.channels * config.arrays))
 
 
-def _labelled(
+def _soft_targets(
     teacher: Predictor, windows: Windows, student: Checkpoint, seconds: float
-) -> tuple[Windows, Forecast]:
+) -> SoftTargets:
     """Label as many windows as memory and about `seconds` allow."""
     config, scaler = student.config, student.scaler
     most = most_windows(config)
     own = replace(windows, observed=None, places=None).compact()
     if augmenter := augmenter_for(student, own):
-        own = _sampled(own, augmenter, most)
+        own = sampled_windows(own, augmenter, most)
     elif not student.training.window_loss:  # a panel's entities differ too much in size to mix so
         own = _with_variations(replace(own, entity=None), scaler.mean)
     if seconds < math.inf:
@@ -93,14 +80,13 @@ def _labelled(
         forecast_windows(teacher, trial)
         most = min(most, int(len(trial) * seconds / (time.monotonic() - start)))
     own = own.drawn(max(most, 1))
-    return own, forecast_windows(teacher, own, config.quantiles)
+    return SoftTargets(own, forecast_windows(teacher, own, config.quantiles))
 
 
-def _sampled(windows: Windows, augmenter: Augmenter, most: int) -> Windows:
+def sampled_windows(windows: Windows, augmenter: Augmenter, most: int) -> Windows:
     """Draw windows as training does, and lay them end to end, each as an entity of its own."""
     length, random = windows.lookback + windows.horizon, np.random.default_rng(0)
-    columns = windows.values.shape[1] + (0 if windows.known is None else windows.known.shape[1])
-    count = max(min(most, _MOST_VALUES // (4 * length * columns)), 1)
+    count = max(min(most, _MOST_VALUES // (4 * length * windows.columns)), 1)
     numbers = np.resize(random.permutation(len(windows)), count)
     samples = [augmenter.sample(one, random) for one in np.array_split(numbers, count // 1024 + 1)]
     known = [one.known for one in samples if one.known is not None]
@@ -155,21 +141,8 @@ def init_student(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
     )
 
 
-class _TargetBatches(Batches):
-    """Batches whose outcomes are the teacher's forecasts."""
-
-    def __init__(self, targets: _Targets, lookback: int, device: torch.device) -> None:
-        super().__init__(targets.windows.with_lookback(lookback), device, targets.forecast.nbytes)
-        self._forecast = targets.forecast.to(self.home)
-
-    def gather(self, which: Tensor) -> Batch:
-        batch = super().gather(which)
-        targets = self._forecast.index_select(0, which)
-        return batch._replace(outcomes=targets.to(batch.outcomes.device))
-
-
 class _StudentTrainer(Trainer):
-    """Learns the very function that it will be run as, by the squared error of every output."""
+    """Learns the very function that it will be run as, from the error of every output."""
 
     stochastic = False
 
@@ -177,16 +150,22 @@ class _StudentTrainer(Trainer):
         stacked = output.forecast
         if output.quantiles is not None:
             stacked = torch.cat([stacked, output.quantiles.flatten(1, 2)], 1)
-        return self._mean(TASK_LOSSES["mse"], stacked.float(), outcomes, unit)
+        # In its own units a nearly flat window has huge errors, whose squares would drown the rest.
+        loss = TASK_LOSSES["mse" if unit is None else "mae"]
+        return self._mean(loss, stacked.float(), outcomes, unit)
 
 
 def _train_student(
-    student: Checkpoint, targets: _Targets, device: torch.device, progress: bool, deadline: float
+    student: Checkpoint,
+    soft_targets: SoftTargets,
+    device: torch.device,
+    progress: bool,
+    deadline: float,
 ) -> dict[str, Tensor]:
     model = student.module().to(device)
     for name, weight in model.named_parameters():
         weight.requires_grad_(not name.startswith(_DECISIONS))
-    batches = _TargetBatches(targets, student.config.lookback, device)
+    batches = SoftTargetBatches(soft_targets, student, device)
     trainer = _StudentTrainer(
         model, replace_fields(student.training, schedule="cosine"), batches, deadline
     )

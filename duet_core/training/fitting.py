@@ -6,20 +6,22 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from duet_core.data.scaler import Scaler
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import PathLike
 from duet_core.model.devices import without_tf32
 from duet_core.scoring.calibration import calibrate, note_missing_levels
 from duet_core.scoring.quantile_calibration import calibrate_quantiles, note_learned_quantiles
-from duet_core.training.batches import batches_for
+from duet_core.training.batches import batches_for, scaled
 from duet_core.training.checkpoint import Checkpoint, Epoch
 from duet_core.training.setup import RunSetup
+from duet_core.training.soft_targets import SoftTargetBatches
 from duet_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -30,16 +32,6 @@ def training_on(device: torch.device) -> Iterator[None]:
     """Turn TF32 off, and give the caller's random generators back afterwards."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []), without_tf32():
         yield
-
-
-def scaled(windows: Windows, scaler: Scaler) -> Windows:
-    """Return the windows in scaled units, rounded to float32 first as a forecast's input is."""
-    own = replace(windows, places=None).compact()
-    with np.errstate(over="ignore"):
-        values = scaler.scale(own.values.astype(np.float32)).astype(np.float32, order="C")
-    if scaler.known is None or own.known is None:
-        return replace(own, values=values)
-    return replace(own, values=values, known=scaler.known.scale(own.known).astype(np.float32))
 
 
 def with_intervals(checkpoint: Checkpoint, validation: Windows, device: torch.device) -> Checkpoint:
@@ -62,6 +54,16 @@ def note_uncalibrated(checkpoint: Checkpoint) -> None:
         note_learned_quantiles(checkpoint.calibration, config)
 
 
+def trainer_for(start: RunSetup, device: torch.device, deadline: float = math.inf) -> Trainer:
+    """Return the trainer of a run's model, on its training windows and any soft targets."""
+    model = start.checkpoint
+    batches = batches_for(model, scaled(start.training, model.scaler), device)
+    soft_targets = None
+    if start.soft_targets is not None:
+        soft_targets = SoftTargetBatches(start.soft_targets, model, device)
+    return Trainer(model.module().to(device), model.training, batches, deadline, soft_targets)
+
+
 def fit(
     start: RunSetup,
     device: torch.device,
@@ -71,12 +73,10 @@ def fit(
 ) -> Checkpoint:
     """Train, and return the best epoch. Intervals take time, so only a saved one has them."""
     best, config = start.checkpoint, start.checkpoint.training
-    parts = [scaled(windows, best.scaler) for windows in (start.training, start.validation)]
-    training, validation = parts
-    trainer = Trainer(
-        best.module().to(device), config, batches_for(best, training, device), deadline
-    )
-    fingerprint = _fingerprint(parts)
+    trainer = trainer_for(start, device, deadline)
+    validation = scaled(start.validation, best.scaler)
+    training = trainer.batches.windows
+    fingerprint = checksum(training.values, training.known, validation.values, validation.known)
     began_with = {"data": fingerprint, "weights": None} | (best.began_with or {})
     best = replace(best, began_with=began_with)
     if best.epochs:
@@ -111,13 +111,13 @@ def fit(
     return best
 
 
-def _fingerprint(parts: list[Windows]) -> int:
-    checksum = 0
-    for windows in parts:
-        for rows in (windows.values, windows.known):
-            if rows is not None:
-                checksum = zlib.crc32(np.ascontiguousarray(rows).data, checksum)
-    return checksum
+def checksum(*arrays: NDArray[Any] | None) -> int:
+    """Return a number that tells whether a resumed run has the same data."""
+    total = 0
+    for array in arrays:
+        if array is not None:
+            total = zlib.crc32(np.ascontiguousarray(array).data, total)
+    return total
 
 
 def epochs_since_best(epochs: list[Epoch]) -> int:

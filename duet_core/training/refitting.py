@@ -11,11 +11,9 @@ from msgspec.structs import replace as replace_fields
 from duet_core.files import PathLike
 from duet_core.scoring.leakage import with_seen_times
 from duet_core.scoring.ranges import measure_ranges
-from duet_core.training.batches import batches_for
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import scaled
+from duet_core.training.fitting import trainer_for
 from duet_core.training.setup import Dataset, RunSetup
-from duet_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +48,9 @@ def refit(
     start: RunSetup, epochs: int, device: torch.device, progress: bool, deadline: float = math.inf
 ) -> dict[str, torch.Tensor]:
     """Train for so many epochs with nothing held out to stop them, and return the weights."""
-    untrained = start.checkpoint
-    batches = batches_for(untrained, scaled(start.training, untrained.scaler), device)
-    config = replace_fields(untrained.training, epochs=epochs)
-    trainer = Trainer(untrained.module().to(device), config, batches, deadline)
+    training = replace_fields(start.checkpoint.training, epochs=epochs)
+    start = replace(start, checkpoint=replace(start.checkpoint, training=training))
+    trainer = trainer_for(start, device, deadline)
     for number, loss in enumerate(trainer.epochs(title="refit" if progress else None), 1):
         log.info("refit epoch %d of %d: training loss %.4f", number, epochs, loss)
     return trainer.weights()

@@ -108,14 +108,9 @@ def train(
 def _announced(start: RunSetup, dataset: Dataset, resumed: Checkpoint | None) -> RunSetup:
     """Describe the run, and carry over what an earlier one leaves to it."""
     channels = len(dataset.schema.channels)
-    log.info(
-        "%s; %s training and %s validation windows",
-        *(
-            "1 channel" if channels == 1 else f"{channels} channels",
-            f"{len(start.training):,}",
-            f"{len(start.validation):,}",
-        ),
-    )
+    counted = "1 channel" if channels == 1 else f"{channels} channels"
+    training, validation = f"{len(start.training):,}", f"{len(start.validation):,}"
+    log.info("%s; %s training and %s validation windows", counted, training, validation)
     note_hazards(start)
     checkpoint, earlier = start.checkpoint, dataset.earlier
     if resumed:

@@ -29,6 +29,7 @@ from duet_core.training.dataset import (
 from duet_core.training.defaults import suited_to_size, suited_to_table
 from duet_core.training.initial import fresh_weights, with_known_bounds
 from duet_core.training.outliers import note_far_values
+from duet_core.training.soft_targets import SoftTargets
 
 log = logging.getLogger(__name__)
 
@@ -147,6 +148,7 @@ class RunSetup:
     checkpoint: Checkpoint
     training: Windows
     validation: Windows
+    soft_targets: SoftTargets | None = None  # from an outside teacher
 
 
 def prepare(dataset: Dataset, given: dict[str, Any], recipe: str) -> RunSetup:

@@ -52,9 +52,8 @@ class Simulator:
         phases = np.exp(2j * np.pi * random.random(decay.shape))
         spectrum = (harmonics > 0) * decay * random.rayleigh(size=decay.shape) * phases
         made_up = standardised(np.fft.irfft(spectrum, length))
-        real = shapes[random.integers(len(shapes), size=count)] + made_up * self._strength(
-            0.03, 0.5
-        )
+        real = shapes[random.integers(len(shapes), size=count)]
+        real = real + made_up * self._strength(0.03, 0.5)
         shape = np.where(random.random((count, 1)) < 0.7, real, made_up)
         changes = random.normal(size=(count, self._steps // length + 2, length))
         cycles = shape[:, None] + (changes * self._strength(0.01, 0.2)[..., None]).cumsum(1)

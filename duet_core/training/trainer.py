@@ -24,7 +24,8 @@ from duet_core.scoring.metrics import HUBER_DELTA
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
 from duet_core.training.augmentation import SIZE_SHARE
-from duet_core.training.batches import Batches
+from duet_core.training.batches import Batch, Batches
+from duet_core.training.soft_targets import SoftTargetBatches
 
 _STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device
 
@@ -74,11 +75,16 @@ class Trainer:
     stochastic = True  # dropout, router noise and a sampled mask
 
     def __init__(
-        self, model: Duet, config: TrainConfig, batches: Batches, deadline: float = math.inf
+        self,
+        model: Duet,
+        config: TrainConfig,
+        batches: Batches,
+        deadline: float = math.inf,
+        soft_targets: SoftTargetBatches | None = None,
     ) -> None:
         """An epoch stops short at the `deadline`, which is on `time.monotonic`."""
         self.model, self.config, self.batches = model.train(self.stochastic), config, batches
-        self.deadline = deadline
+        self.deadline, self.soft_targets = deadline, soft_targets
         self.device = model.head.weight.device
         self.averaged = copy.deepcopy(model) if config.average_epochs else model
         if model.known is not None:
@@ -92,9 +98,8 @@ class Trainer:
             decoupled_weight_decay=True,
             fused=True,
         )
-        self.steps_per_epoch = config.epoch_steps or math.ceil(
-            len(batches.windows) / config.batch_size
-        )
+        one_pass = math.ceil(len(batches.windows) / config.batch_size)
+        self.steps_per_epoch = config.epoch_steps or one_pass
         self.began = time.monotonic()
         shares = model.config.quantiles * (1 + model.config.sums)
         self._shares = torch.tensor(shares, device=self.device).view(-1, 1, 1)
@@ -116,14 +121,13 @@ class Trainer:
     def step(self, inputs: dict[str, Tensor], outcomes: Tensor, sizes: Tensor) -> Tensor:
         """One update. Returns the task loss, or NaN, without waiting for the device."""
         config = self.config
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=config.mixed_precision):
-            output = self.model(**inputs)
-        unit = None
-        if config.window_loss:
-            unit = inputs[HISTORY].std(1, correction=0, keepdim=True) + SIZE_SHARE * sizes
+        output, unit = self._run(inputs, sizes)
         loss = task = self._loss(output, outcomes, unit)
-        if self.stochastic:
-            loss = task.add(output.routing.balance_loss, alpha=config.balance_weight)
+        if self.soft_targets is not None:
+            imitation = self._imitation_loss(self.soft_targets.draw(config.batch_size))
+            loss = torch.lerp(task, imitation, self.soft_targets.weight)
+        if self.stochastic and (balance := output.routing.balance_loss) is not None:
+            loss = loss.add(balance, alpha=config.balance_weight)
         for weight in self._weights:
             weight.grad = None
         loss.backward()
@@ -131,6 +135,25 @@ class Trainer:
             torch.nn.utils.clip_grad_norm_(self._weights, config.clip_norm, foreach=True)
         self.optimizer.step()
         return task.detach() + 0 * loss.detach()  # zero times infinity is NaN
+
+    def _run(self, inputs: dict[str, Tensor], sizes: Tensor) -> tuple[Output, Tensor | None]:
+        """Return the model's output, and any unit in which each window's errors count."""
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.mixed_precision):
+            output = self.model(**inputs)
+        if not self.config.window_loss:
+            return output, None
+        return output, inputs[HISTORY].std(1, correction=0, keepdim=True) + SIZE_SHARE * sizes
+
+    def _imitation_loss(self, soft_targets: Batch) -> Tensor:
+        """Return how far the model is from a teacher's point, and from any quantiles it gives."""
+        output, unit = self._run(soft_targets.inputs, soft_targets.sizes)
+        horizon = self.model.config.horizon
+        point, quantiles = soft_targets.outcomes[:, :horizon], soft_targets.outcomes[:, horizon:]
+        loss = self._mean(TASK_LOSSES[self.config.loss], output.forecast.float(), point, unit)
+        if output.quantiles is None or not quantiles.numel():
+            return loss
+        own = output.quantiles.flatten(1, 2)[:, : quantiles.shape[1]]  # without running totals
+        return loss + 2 * self._mean(functional.l1_loss, own.float(), quantiles, unit)
 
     def _loss(self, output: Output, outcomes: Tensor, unit: Tensor | None) -> Tensor:
         """Return the task loss, plus twice the pinball loss of any quantiles."""
@@ -270,9 +293,8 @@ class Trainer:
     def _not_finite(self, where: str, windows: Windows) -> DataError:
         largest = np.abs(windows.values[windows.rows_used()]).max()
         if largest > 1e6:
-            cause = f"a value of {largest:.3g} in scaled units. " + (
-                "Look for a sentinel or a corrupt cell" if self.config.scale else "Turn on scale"
-            )
+            cure = "Look for a sentinel or a corrupt cell" if self.config.scale else "Turn on scale"
+            cause = f"a value of {largest:.3g} in scaled units. {cure}"
         else:
             cause = f"the learning rate, {self.config.learning_rate:g}. Lower --learning-rate"
         return DataError(f"the loss is not finite {where}. The likely cause is {cause}")

@@ -62,9 +62,8 @@ class Compressor:
 
     def _mse(self, models: Sequence[Checkpoint]) -> float:
         with training_on(self._device):
-            return self.scorer.errors(
-                Ensemble([one.predictor(self._device) for one in models])
-            ).loss("mse")
+            ensemble = Ensemble([one.predictor(self._device) for one in models])
+            return self.scorer.errors(ensemble).loss("mse")
 
     def scored(self, name: str, model: Checkpoint, mse: float) -> Scored:
         """Return a model's line of the report."""

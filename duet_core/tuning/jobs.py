@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 from duet_core.errors import BackendError, DataError
 from duet_core.files import PathLike
-from duet_core.training.batches import Batches
+from duet_core.training.batches import Batches, scaled
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import fit, scaled, training_on
+from duet_core.training.fitting import fit, training_on
 from duet_core.training.refitting import refit
 from duet_core.training.setup import RunSetup
 from duet_core.training.trainer import Trainer
@@ -115,8 +115,9 @@ def _workers(count: int) -> Iterator[Submit]:
 
     def elsewhere(number: int, job: Job, deadline: float) -> "Future[JobResult]":
         # The places would bring the whole table along.
-        parts = (replace(one, places=None) for one in (job.start.training, job.start.validation))
-        light = replace(job, start=RunSetup(job.start.checkpoint, *parts))
+        training = replace(job.start.training, places=None)
+        validation = replace(job.start.validation, places=None)
+        light = replace(job, start=replace(job.start, training=training, validation=validation))
         future: Future[JobResult] = pool.submit(_attempt, number, light, deadline)
         return future
 

@@ -4,7 +4,6 @@ import io
 import logging
 import time
 import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,10 +15,12 @@ from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import PathLike, write_whole
 from duet_core.scoring.predictor import Predictor, forecast_batch
+from duet_core.training.fitting import checksum
 
 log = logging.getLogger(__name__)
 
 _SECONDS_A_CALL, _SECONDS_BETWEEN_SAVES = 2, 15
+_SERIES_TIMED = 8
 
 
 def labels_path(output: PathLike) -> Path:
@@ -57,6 +58,14 @@ class Labeller:
     quantiles: tuple[float, ...]
     path: Path
 
+    def seconds_a_window(self) -> float:
+        """Time the teacher, which also checks what it returns."""
+        checked_forecast(self.teacher, self.windows[:1], self.quantiles)  # a first call is slow
+        trial = self.windows[: max(_SERIES_TIMED // self.windows.values.shape[1], 2)]
+        began = time.monotonic()
+        checked_forecast(self.teacher, trial, self.quantiles)
+        return max((time.monotonic() - began) / len(trial), 1e-9)
+
     def label(self, deadline: float, seconds_a_window: float, resume: bool) -> Forecast:
         """Return the forecast of the first windows, as many as there is time for."""
         parts = self._kept() if resume else []
@@ -74,12 +83,9 @@ class Labeller:
         return Forecast.combine(parts, np.concatenate)
 
     def _key(self) -> str:
-        windows, checksum = self.windows, 0
-        for rows in filter(
-            lambda one: one is not None, (windows.values, windows.known, windows.starts)
-        ):
-            checksum = zlib.crc32(np.ascontiguousarray(rows).data, checksum)
-        return repr((self.identity, windows.lookback, windows.horizon, self.quantiles, checksum))
+        windows = self.windows
+        data = checksum(windows.values, windows.known, windows.starts)
+        return repr((self.identity, windows.lookback, windows.horizon, self.quantiles, data))
 
     def _save(self, parts: list[Forecast]) -> float:
         if parts:

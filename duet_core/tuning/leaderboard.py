@@ -20,6 +20,7 @@ from duet_core.scoring.predictor import Predictor, forecast_windows
 from duet_core.scoring.scorer import Scorer
 from duet_core.tables import Table
 from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.setup import RunSetup
 from duet_core.tuning.jobs import JobResult
 from duet_core.tuning.report import ModelRow
 
@@ -60,6 +61,16 @@ class Leaderboard:
     sizes: Floats | None = None  # in a panel, under which each entity's errors count alike
     trials: list[Trial] = field(default_factory=list)
     failures: list[tuple[ModelRow, DataError]] = field(default_factory=list)
+
+    @classmethod
+    def for_run(cls, start: RunSetup, device: torch.device) -> "Leaderboard":
+        """Return an empty board that validates on a run's windows, by its loss."""
+        model, windows = start.checkpoint, start.validation
+        loss, channels = model.training.loss, model.schema.target_channels
+        scorer = Scorer.for_validation(windows, model.scaler.std, channels, loss)
+        return cls(
+            scorer, loss, device, windows.entity_sizes() if model.training.window_loss else None
+        )
 
     def loss(self, forecast: Predictor | Forecast) -> float:
         """Return the validation loss."""
@@ -115,9 +126,8 @@ class Leaderboard:
         forecasts = [one.forecast for one in self.trials]
         chosen = [self.trials[at] for at in select_members(forecasts, self.loss, self.slack)]
         last_value, weight = forecast_windows(Naive(1), self.scorer.windows), 0.0
-        if self.loss(last_value) <= self.loss(Forecast(self.best.forecast.point)) * (
-            1 + NAIVE_IS_AS_GOOD
-        ):
+        best_point = self.loss(Forecast(self.best.forecast.point))
+        if self.loss(last_value) <= best_point * (1 + NAIVE_IS_AS_GOOD):
             # Nearly a random walk: most of what was learned is noise, and more from more history.
             shortest = min(one.checkpoint.config.lookback for one in chosen)
             chosen = [one for one in chosen if one.checkpoint.config.lookback == shortest]

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from duet_core.data.features import from_columns
+from duet_core.data.provenance import Provenance
 from duet_core.training.defaults import NO_ROUTER
 from duet_core.training.setup import RunSetup
+from duet_core.training.soft_targets import SoftTargets
 
 MOST_CANDIDATES = 18  # a mean of more is hardly better
 _MANY_WINDOWS = 2048
@@ -28,6 +30,8 @@ class Candidate:
 
     kind: str
     settings: dict[str, Any]
+    soft_targets: SoftTargets | None = None
+    origin: Provenance | None = None  # which names the soft targets' teacher
 
     @property
     def name(self) -> str:

@@ -24,11 +24,11 @@ class Teaching(Report, frozen=True, kw_only=True):
 
     name: str
     revision: str | None
-    weight: float  # 0 if validation preferred the untaught model, which is then the result
+    weight: float  # its share of the result; 0 if validation kept only untaught candidates
     labelled_windows: int
     seconds: float  # that labelling took
     validation_windows: int  # on which `models` were scored
-    models: list[ModelRow]  # the teacher, its best student, and the untaught model
+    models: list[ModelRow]  # the teacher, its best student, and the best untaught candidate
 
 
 class Tuning(Report, frozen=True, kw_only=True):

@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from duet_core.files import PathLike
 from duet_core.model.devices import torch_device
 from duet_core.scoring.leakage import note_seen_validation
 from duet_core.scoring.predictor import Predictor
-from duet_core.scoring.scorer import Scorer
 from duet_core.table_options import TableOptions, checked
 from duet_core.tables import Source
 from duet_core.training import refitting
@@ -31,15 +29,15 @@ from duet_core.tuning import plan
 from duet_core.tuning.jobs import JobResult, step_seconds
 from duet_core.tuning.labels import labels_path
 from duet_core.tuning.leaderboard import Leaderboard
-from duet_core.tuning.report import Tuning
-from duet_core.tuning.search import Outcome, Search
-from duet_core.tuning.teaching import Course, open_teacher
+from duet_core.tuning.report import Teaching, Tuning
+from duet_core.tuning.search import FOR_CANDIDATES, RESUMED, Outcome, Search, after
+from duet_core.tuning.teaching import OutsideTeacher, open_teacher
 
 log = logging.getLogger(__name__)
 
 _FOR_WORK = 0.95  # of the time; the rest measures intervals and writes the file
 _BEFORE_REFIT = 0.5
-_FOR_TEACHING_AGAIN = 0.15  # of a refit's time
+_FOR_UNTAUGHT = 0.35  # of the candidates' time, where a teacher's students get the rest
 _SECONDS_FOR_ENSEMBLE, _STEPS_FOR_ENSEMBLE, _WINDOWS_FOR_ENSEMBLE = 25, 2000, 64
 
 
@@ -83,7 +81,7 @@ def tune(
         asked = as_settings(*resolve({"channels": 1, "lookback": 1} | given, recipe))
         given = {name: asked[name] if name != "channels" else given[name] for name in given}
 
-        outside = None if teacher is None else open_teacher(teacher, where)
+        predictor = None if teacher is None else open_teacher(teacher, where)
         options = DataOptions(
             split=split,
             rows=rows,
@@ -106,61 +104,52 @@ def tune(
         end = began + _FOR_WORK * 60 * minutes
         deadline = began + _BEFORE_REFIT * (end - began) if refit else end
 
-        course = None if outside is None else Course.plan(outside, dataset, longest, output)
-        # A refit labels nothing again, so the teacher's time comes off both halves.
-        available = max(end - time.monotonic(), 0)
-        teaching_seconds = course.seconds_needed(available) if course else 0.0
-        deadline -= teaching_seconds * (_BEFORE_REFIT if refit else 1)
+        outside = None
+        if predictor is not None:
+            outside = OutsideTeacher.plan(predictor, dataset, longest.checkpoint, output, end)
+            # A refit labels nothing again, so the teacher's time comes off both halves.
+            seconds = outside.seconds_to_label + outside.seconds_to_report
+            deadline -= seconds * (_BEFORE_REFIT if refit else 1)
+            lookbacks = lookbacks[1:3] or lookbacks  # each is tried twice, so try fewer
 
         reason = _why_no_ensemble(longest, deadline - time.monotonic(), where)
         if reason is None:
             candidates = list(plan.candidates(lookbacks, given, recipe, longest))
+            log.info("up to %d candidates, at lookbacks %s", len(candidates), lookbacks)
         else:
             middle = {"lookback": lookbacks[(len(lookbacks) - 1) // 2], "seed": asked["seed"]}
             candidates = [plan.Candidate("default", given | middle)]
-        untrained = longest.checkpoint
-        loss, channels = untrained.training.loss, untrained.schema.target_channels
-        scorer = Scorer.for_validation(longest.validation, untrained.scaler.std, channels, loss)
-        sizes = longest.validation.entity_sizes() if untrained.training.window_loss else None
-        board = Leaderboard(scorer, loss, where, sizes)
+        board = Leaderboard.for_run(longest, where)
         if resume:
-            board.add("resumed", JobResult(-1, _left_behind(output, untrained, given), 0.0))
+            left = _left_behind(output, longest.checkpoint, given)
+            board.add("resumed", JobResult(RESUMED, left, 0.0))
         search = Search(
             dataset=dataset,
             given=given,
             recipe=recipe,
-            candidates=candidates,
             board=board,
             output=output,
             progress=progress,
         )
-        if reason is None:
-            log.info("up to %d candidates, at lookbacks %s", len(candidates), lookbacks)
-            outcome = search.run(deadline)
-        else:
-            search.train_candidates(deadline)
-            outcome = search.single(reason)
-        best, teaching = _write(search, outcome), None
-        result = outcome.model
-        if course is not None:
-            until = max(deadline, time.monotonic()) + teaching_seconds
-            result, teaching = course.teach(outcome.model, board, available, until, resume)
-            best = search.finished(result.checkpoint)
-            best.save(output)
-        refitted = refit and _refit(search, outcome, best, end, course)
+
+        until = deadline if reason else after(FOR_CANDIDATES, deadline)
+        search.train(candidates, after(_FOR_UNTAUGHT, until) if outside else until)
+        if outside is not None:
+            soft_targets, labelling = outside.label(resume)
+            search.train(outside.students(search, soft_targets), until + labelling)
+            deadline += labelling
+        outcome = search.single(reason) if reason else search.blend(deadline)
+        best = _write(search, outcome)
+        teaching = outside.report(search, best, soft_targets, labelling) if outside else None
+        refitted = refit and _refit(search, outcome, best, end)
         labels_path(output).unlink(missing_ok=True)
-        report = _report(search, outcome, refitted, time.monotonic() - began)
-        is_student = result is not outcome.model or report.result == "student"
-        changes = {"result": "student", "reason": None} if is_student else {}
-        return replace_fields(report, model=result.row, teacher=teaching, **changes).as_dict()
+        return _report(search, outcome, teaching, refitted, time.monotonic() - began).as_dict()
 
 
 def _why_no_ensemble(longest: RunSetup, seconds: float, device: torch.device) -> str | None:
     if len(longest.training) < _WINDOWS_FOR_ENSEMBLE and not longest.checkpoint.training.augment:
         return f"{len(longest.training)} training windows are too little data for a blend"
-    if seconds < _SECONDS_FOR_ENSEMBLE or seconds < _STEPS_FOR_ENSEMBLE * step_seconds(
-        longest, device
-    ):
+    if seconds < max(_SECONDS_FOR_ENSEMBLE, _STEPS_FOR_ENSEMBLE * step_seconds(longest, device)):
         return "there is too little time for a blend on this table; give more --minutes"
     return None
 
@@ -198,31 +187,26 @@ def _write(search: Search, outcome: Outcome) -> Checkpoint:
     return best
 
 
-def _refit(
-    search: Search, outcome: Outcome, best: Checkpoint, deadline: float, course: Course | None
-) -> bool:
+def _refit(search: Search, outcome: Outcome, best: Checkpoint, deadline: float) -> bool:
     """Whether the output is now the refit. One that the deadline cut short may be untrained."""
     refitting.keep_before_refit(best, search.output)
-    if course is None or not course.record.weight:
-        weights = search.refitted_weights(outcome, deadline)
-    else:
-        until = deadline - _FOR_TEACHING_AGAIN * max(deadline - time.monotonic(), 0)
-        untaught = replace(best, weights=search.refitted_weights(outcome, until))
-        weights = course.student(untaught, course.record.weight, search.device, deadline).weights
+    weights = search.refitted_weights(outcome, deadline)
     refitted = refitting.as_refitted(best, weights, search.dataset)
-    before, after = (search.loss_on_newest(one) for one in (best, refitted))
-    if not after <= before * (1 + search.board.slack):
+    before, now = search.loss_on_newest(best), search.loss_on_newest(refitted)
+    if not now <= before * (1 + search.board.slack):
         log.warning(
             "%s is not refitted: even on the newest rows, which it has learned, its loss is %.4f, "
             "against %.4f before. More --minutes may help",
-            *(search.output, after, before),
+            *(search.output, now, before),
         )
         return False
     refitted.save(search.output)
     return True
 
 
-def _report(search: Search, outcome: Outcome, refit: bool, seconds: float) -> Tuning:
+def _report(
+    search: Search, outcome: Outcome, teaching: Teaching | None, refit: bool, seconds: float
+) -> Tuning:
     board, ensemble = search.board, outcome.ensemble
     return Tuning(
         output=str(search.output),
@@ -237,5 +221,5 @@ def _report(search: Search, outcome: Outcome, refit: bool, seconds: float) -> Tu
         ),
         validation_windows=len(board.scorer.windows),
         seconds=round(seconds, 1),
-        teacher=None,
+        teacher=teaching,
     )

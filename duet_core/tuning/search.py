@@ -2,8 +2,9 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ from duet_core.data.provenance import Provenance, Teacher
 from duet_core.errors import DataError
 from duet_core.files import PathLike
 from duet_core.scoring.ensemble import Ensemble
-from duet_core.training.checkpoint import Checkpoint, keep_for_parity, longest_lookback
+from duet_core.training.checkpoint import Checkpoint, keep_for_parity
 from duet_core.training.distillation import distill, init_student
 from duet_core.training.fitting import with_intervals
 from duet_core.training.initial import with_known_bounds
 from duet_core.training.setup import Dataset, RunSetup, prepare
+from duet_core.training.soft_targets import SoftTargets
 from duet_core.tuning import plan
 from duet_core.tuning.jobs import Job, run_jobs
 from duet_core.tuning.leaderboard import Choice, Leaderboard, Trial
@@ -29,7 +31,8 @@ from duet_core.tuning.report import ModelRow
 
 log = logging.getLogger(__name__)
 
-_FOR_CANDIDATES = 0.72  # of the time; the rest is the student's
+RESUMED = -1  # the number of the trial that an interrupted run left
+FOR_CANDIDATES = 0.72  # of the time; the rest is the student's
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,26 @@ class Outcome:
         """Each member's share of the ensemble."""
         return (1 - self.naive_weight) / len(self.members)
 
+    def provenance(self) -> Provenance:
+        """Name all that the ensemble rests on. A member that had teachers passes its share on."""
+        shares: dict[Teacher, float] = defaultdict(float)
+        for member in self.members:
+            origin = member.checkpoint.origin
+            for one in origin.teachers if origin else [Teacher(member.row.name, 1.0)]:
+                shares[replace_fields(one, weight=0.0)] += one.weight * self.member_weight
+        if self.naive_weight:
+            shares[Teacher("last_value", 0.0)] += self.naive_weight
+        teachers = (replace_fields(one, weight=share) for one, share in shares.items())
+        return Provenance("tune", tuple(teachers))
+
 
 def _window_sizes(model: Checkpoint) -> tuple[int, int, bool]:
     """Return the arguments with which a dataset cuts this model's training windows."""
     return model.config.lookback, model.config.horizon, bool(model.training.augment)
 
 
-def _after(share: float, deadline: float) -> float:
+def after(share: float, deadline: float) -> float:
+    """Return the moment at which this share of the time up to a deadline will have passed."""
     now = time.monotonic()
     return now + share * max(deadline - now, 0)
 
@@ -73,10 +89,10 @@ class Search:
     dataset: Dataset
     given: dict[str, Any]
     recipe: str
-    candidates: list[Candidate]
     board: Leaderboard
     output: PathLike
     progress: bool
+    candidates: list[Candidate] = field(default_factory=list)  # so far; a trial has one's number
 
     @property
     def device(self) -> torch.device:
@@ -93,36 +109,42 @@ class Search:
         calibrated = with_intervals(checkpoint, validation.drawn(count), self.device)
         return replace(calibrated, validation=keep_for_parity(validation))
 
-    def train_candidates(self, deadline: float) -> None:
-        """Train the candidates, keeping the best one so far in the output."""
-        board, alone = self.board, len(self.candidates) == 1
+    def train(self, candidates: list[Candidate], deadline: float) -> None:
+        """Train these candidates, keeping the best model so far in the output."""
+        board, alone, first = self.board, len(candidates) == 1, len(self.candidates)
+        self.candidates.extend(candidates)
         first_writes = writing = not board.trials
         saved = None if first_writes else board.best
 
         def jobs() -> Iterator[Job]:
-            for number, candidate in enumerate(self.candidates):
+            for number, candidate in enumerate(candidates):
                 start = prepare(self.dataset, candidate.settings, self.recipe)
+                untrained = replace(start.checkpoint, origin=candidate.origin)
+                start = replace(start, checkpoint=untrained, soft_targets=candidate.soft_targets)
                 output = self.output if number == 0 and first_writes else None
                 yield Job(start, self.device, output, progress=self.progress and alone)
 
-        workers = self._workers(len(self.candidates))
-        lookbacks = {one.settings["lookback"] for one in self.candidates}
-        needed = min(max(len(lookbacks), 2, workers), len(self.candidates))
+        workers = self._workers(len(candidates))
+        lookbacks = {one.settings["lookback"] for one in candidates}
+        needed = min(max(len(lookbacks), 2, workers), len(candidates))
         for done in run_jobs(jobs(), workers, needed, deadline, self.progress and not alone):
-            board.add(self.candidates[done.number].name, done)
+            board.add(candidates[done.number].name, replace(done, number=first + done.number))
             writing = writing and done.number != 0
             if board.trials and not (writing or alone) and board.best is not saved:
                 saved = board.best
                 self.finished(saved.checkpoint).save(self.output)
 
+    def soft_targets_of(self, trial: Trial) -> SoftTargets | None:
+        """Return the soft targets that a trial had in this run, if any."""
+        return None if trial.number == RESUMED else self.candidates[trial.number].soft_targets
+
     def single(self, reason: str) -> Outcome:
         """End with the best candidate alone, for this reason."""
         return Outcome(self.board.best, reason=reason)
 
-    def run(self, deadline: float) -> Outcome:
-        """Train the candidates, choose an ensemble of them, and distil it into one student."""
+    def blend(self, deadline: float) -> Outcome:
+        """Choose an ensemble of the candidates, and distil it into one student."""
         board = self.board
-        self.train_candidates(_after(_FOR_CANDIDATES, deadline))
         best, choice = board.best, board.choose()
         if len(choice.members) == 1 and not choice.naive_weight:
             return self.single("no other candidate came close to the best one")
@@ -130,9 +152,7 @@ class Search:
         began, outcome = time.monotonic(), Outcome(best, choice)
         models = [one.checkpoint for one in choice.members]
         student = self._student(models, choice.naive_weight, deadline, all_rows=False)
-        teachers = [Teacher(one.row.name, outcome.member_weight) for one in choice.members]
-        teachers += [Teacher("last_value", choice.naive_weight)] if choice.naive_weight else []
-        student = replace(student, origin=Provenance("tune", tuple(teachers)))
+        student = replace(student, origin=outcome.provenance())
         trial = board.trial("student", student, time.monotonic() - began)
         if not trial.loss <= max(best.loss, board.loss(choice.forecast)) * (1 + board.slack):
             return self.single(
@@ -144,7 +164,8 @@ class Search:
     def _student(
         self, models: list[Checkpoint], naive_weight: float, deadline: float, all_rows: bool
     ) -> Checkpoint:
-        longest = longest_lookback(models)
+        # Of two that read as much, the one that learned from varied windows passes that on.
+        longest = max(models, key=lambda one: (one.config.lookback, one.training.augment))
         sizes, settings = _window_sizes(longest), self.given
         # Candidates that are all alike have a student of their size, which starts from one of them.
         if self.recipe == "default" and longest.training.schedule != "cosine":
@@ -169,13 +190,11 @@ class Search:
             untrained = start.checkpoint
             weights = with_known_bounds(untrained.weights, windows, untrained.scaler, widen=True)
             epochs = trial.checkpoint.kept_epoch or trial.checkpoint.training.epochs
-            return Job(
-                RunSetup(replace(untrained, weights=weights), windows, start.validation),
-                self.device,
-                refit_epochs=epochs,
-            )
+            untrained = replace(untrained, weights=weights)
+            start = RunSetup(untrained, windows, start.validation, self.soft_targets_of(trial))
+            return Job(start, self.device, refit_epochs=epochs)
 
-        until = _after(_FOR_CANDIDATES, deadline) if outcome.ensemble else deadline
+        until = after(FOR_CANDIDATES, deadline) if outcome.ensemble else deadline
         jobs, workers = map(on_all_rows, members), self._workers(len(members))
         models = {one.number: one.checkpoint for one in outcome.members}
         for done in run_jobs(jobs, workers, len(members), until, self.progress):

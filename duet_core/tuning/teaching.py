@@ -1,4 +1,4 @@
-"""Teaching a tuned model what an outside teacher knows, as far as validation agrees."""
+"""An outside teacher in a run of tuning: its cost, the candidates it teaches, and its report."""
 
 import logging
 import os
@@ -14,23 +14,26 @@ from duet_core.data.provenance import Provenance, Teacher
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import PathLike
-from duet_core.scoring.predictor import Predictor, forecast_batch, forecast_windows
+from duet_core.scoring.predictor import Predictor, forecast_batch
+from duet_core.training.augmentation import Augmenter
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.defaults import training_rows
-from duet_core.training.distillation import distill, init_student, most_windows
-from duet_core.training.setup import Dataset, RunSetup
+from duet_core.training.defaults import can_be_varied, is_varied, suited_to_varying, training_rows
+from duet_core.training.distillation import most_windows, sampled_windows
+from duet_core.training.setup import Dataset
+from duet_core.training.soft_targets import SoftTargets
 from duet_core.tuning.chronos import Chronos, load_chronos
 from duet_core.tuning.labels import Labeller, checked_forecast, labels_path
-from duet_core.tuning.leaderboard import Leaderboard, Trial
+from duet_core.tuning.plan import Candidate
 from duet_core.tuning.report import ModelRow, Teaching
+from duet_core.tuning.search import Search
 
 log = logging.getLogger(__name__)
 
-WEIGHTS = (0.5, 1.0)  # of the teacher in a student's targets; validation may also choose none
-_MOST_OF_TIME = 0.6  # that labelling may take
-_FOR_STUDENTS, _FOR_REPORT = 0.12, 0.05  # of the time
-_STEPS = 1200  # for each student, which starts from a trained model
-_BATCH, _LEARNING_RATE = 32, 0.001
+_WEIGHTS = (0.5, 0.8)  # of the soft targets in a candidate's loss
+_MOST_FOR_LABELS, _FOR_REPORT = 0.33, 0.04  # of the time
+_SECONDS_OF_SLACK = 5
+_MOST_VARIED, _SIMULATED = 10_000, 0.1  # windows that a short table's teacher labels, and a share
+_EPOCH_STEPS = 200  # on a long table; with more, a student learns its soft targets by heart
 
 
 def open_teacher(teacher: Predictor | PathLike, device: torch.device) -> Predictor:
@@ -48,129 +51,118 @@ def open_teacher(teacher: Predictor | PathLike, device: torch.device) -> Predict
     return teacher
 
 
-def blended(own: Forecast, taught: Forecast, weight: float) -> Forecast:
-    """Move a forecast towards the teacher's. What the teacher lacks moves with the point."""
-    moved = own.moved(weight * (taught.point - own.point))
-    quantiles = {
-        q: own.quantiles[q] * (1 - weight) + weight * one for q, one in taught.quantiles.items()
-    }
-    return replace(moved, quantiles=quantiles or moved.quantiles)
-
-
-@dataclass
-class Course:
-    """An outside teacher on one table: its cost, its forecasts, and what they are worth."""
+@dataclass(frozen=True)
+class OutsideTeacher:
+    """An outside teacher on one table, with the time that it may take."""
 
     labeller: Labeller
-    record: Teacher  # with the weight that validation chose
+    record: Teacher
     validation: Windows  # as long as the teacher and the models read
     seconds_a_window: float
-    labels: Forecast | None = None
+    seconds_to_label: float
+    seconds_to_report: float
 
     @classmethod
     def plan(
-        cls, teacher: Predictor, dataset: Dataset, longest: RunSetup, output: PathLike
-    ) -> "Course":
-        """Choose the training windows to label, and time the teacher, before anything trains."""
-        config, record = longest.checkpoint.config, Teacher(type(teacher).__name__, 0.0)
+        cls, teacher: Predictor, dataset: Dataset, longest: Checkpoint, output: PathLike, end: float
+    ) -> "OutsideTeacher":
+        """Choose the windows to label, and time the teacher, before anything trains."""
+        config, record = longest.config, Teacher(type(teacher).__name__, 0.0)
         if isinstance(teacher, Chronos):
             rows = min(teacher.lookback, training_rows(dataset.table, dataset.schema) // 2)
-            teacher = replace(
-                teacher, lookback=max(rows, config.lookback), features=dataset.schema.known
-            )
+            lookback = max(rows, config.lookback)
+            teacher = replace(teacher, lookback=lookback, features=dataset.schema.known)
             record = Teacher(teacher.name, 0.0, revision=teacher.revision)
-        try:
-            training, validation = dataset.windows(
-                max(teacher.lookback, config.lookback), config.horizon
-            )
-        except DataError as error:
-            raise DataError(f"the teacher reads {teacher.lookback:,} rows: {error}") from error
-        order = np.random.default_rng(0).permutation(len(training))[: most_windows(config)]
-        labeller = Labeller(
-            teacher, repr(record), training[order], config.quantiles, labels_path(output)
-        )
-        checked_forecast(teacher, labeller.windows[:1], config.quantiles)  # a first call is slow
-        trial, began = labeller.windows[: max(8 // config.channels, 2)], time.monotonic()
-        checked_forecast(teacher, trial, config.quantiles)
-        return cls(labeller, record, validation, max((time.monotonic() - began) / len(trial), 1e-9))
+        windows, validation = _windows_for(teacher, dataset, longest)
+        labeller = Labeller(teacher, repr(record), windows, config.quantiles, labels_path(output))
+        each = labeller.seconds_a_window()
+        available = max(end - time.monotonic(), 0)
+        to_label = min(len(windows) * each, _MOST_FOR_LABELS * available)
+        to_report = min(len(validation) * each, _FOR_REPORT * available)
+        return cls(labeller, record, validation, each, to_label, to_report)
 
-    def seconds_needed(self, available: float) -> float:
-        """Return how much of the time teaching should get."""
-        labelling = min(
-            len(self.labeller.windows) * self.seconds_a_window, _MOST_OF_TIME * available
-        )
-        return labelling + _FOR_STUDENTS * available
-
-    def teach(
-        self, untaught: Trial, board: Leaderboard, available: float, deadline: float, resume: bool
-    ) -> tuple[Trial, Teaching]:
-        """Label windows, train a student for each weight, and keep whichever validates best."""
-        began, for_students = time.monotonic(), _FOR_STUDENTS * available
-        self.labels = self.labeller.label(deadline - for_students, self.seconds_a_window, resume)
-        seconds, count = time.monotonic() - began, len(self.labels.point)
+    def label(self, resume: bool) -> tuple[SoftTargets, float]:
+        """Have the teacher forecast as many windows as its time allows. Also return the seconds."""
+        # A teacher that should finish early gets slack, so that chance costs it no windows.
+        is_quick = self.seconds_to_label >= len(self.labeller.windows) * self.seconds_a_window
+        seconds = max(self.seconds_to_label, _SECONDS_OF_SLACK * is_quick)
+        began = time.monotonic()
+        forecast = self.labeller.label(began + seconds, self.seconds_a_window, resume)
+        count = len(forecast.point)
         log.info("the teacher has forecast %s training windows", f"{count:,}")
-        trials = {0.0: untaught}
-        for weight in WEIGHTS:
-            began = time.monotonic()
-            until = began + (for_students - _FOR_REPORT * available) / len(WEIGHTS)
-            student = self.student(untaught.checkpoint, weight, board.device, until)
-            trials[weight] = board.trial(
-                f"student of {self.record.name}", student, time.monotonic() - began
+        return SoftTargets(self.labeller.windows[:count], forecast), time.monotonic() - began
+
+    def students(self, search: Search, soft_targets: SoftTargets) -> list[Candidate]:
+        """Return a taught twin of each candidate so far, and at least one for each weight."""
+        table, schema, given = search.dataset.table, search.dataset.schema, search.given
+        is_free = search.recipe == "default" and search.dataset.earlier is None
+        settings = {}
+        if is_free and can_be_varied(table, schema, given) and not is_varied(table, schema, given):
+            settings = suited_to_varying(table, schema, given) | {"epoch_steps": _EPOCH_STEPS}
+        twins = search.candidates * (len(_WEIGHTS) if len(search.candidates) == 1 else 1)
+        lookbacks = len({twin.settings["lookback"] for twin in twins})
+        students = []
+        for number, twin in enumerate(twins):
+            weight = _WEIGHTS[number // lookbacks % len(_WEIGHTS)]
+            own = {name: twin.settings[name] for name in ("lookback", "seed")}
+            student = Candidate(f"taught {weight:.0%}", settings | given | own)
+            teachers = replace_fields(self.record, weight=weight), Teacher(student.name, 1 - weight)
+            taught = replace(soft_targets, weight=weight)
+            students.append(
+                replace(student, soft_targets=taught, origin=Provenance("tune", teachers))
             )
-            log.info("teacher's weight %g: validation loss %.4f", weight, trials[weight].loss)
-        weight = min(trials, key=lambda one: trials[one].loss)
-        self.record = replace_fields(self.record, weight=weight)
-        best_taught = min((trials[one] for one in WEIGHTS), key=lambda one: one.loss)
-        models = {"student": best_taught.checkpoint, "untaught": untaught.checkpoint}
-        windows, rows = self._side_by_side(models, board, _FOR_REPORT * available)
-        report = Teaching(
+        return students
+
+    def report(
+        self, search: Search, result: Checkpoint, soft_targets: SoftTargets, seconds: float
+    ) -> Teaching:
+        """Put the teacher beside its best student and the best untaught candidate."""
+        board, teacher, quantiles = search.board, self.labeller.teacher, self.labeller.quantiles
+        count = self.seconds_to_report / self.seconds_a_window
+        windows = self.validation.drawn(max(min(round(count), len(board.scorer.windows)), 8))
+        parts = [checked_forecast(teacher, batch, quantiles) for batch in windows.batches()]
+        judge = replace(board, scorer=replace(board.scorer, windows=windows))
+
+        def row(name: str, predictor: Predictor, forecast: Forecast | None = None) -> ModelRow:
+            scores = judge.row(name, forecast or predictor)
+            began = time.perf_counter()
+            forecast_batch(predictor, windows[:1], quantiles)
+            milliseconds = 1000 * (time.perf_counter() - began)
+            return replace_fields(scores, lookback=predictor.lookback, latency_ms=milliseconds)
+
+        rows = [row("teacher", teacher, Forecast.combine(parts, np.concatenate))]
+        for name, is_taught in (("student", True), ("untaught", False)):
+            trials = [one for one in board.trials if bool(search.soft_targets_of(one)) == is_taught]
+            if trials:
+                best = min(trials, key=lambda one: one.loss)
+                rows.append(row(name, best.checkpoint.predictor(board.device)))
+        teachers = result.origin.teachers if result.origin else ()
+        return Teaching(
             name=self.record.name,
             revision=self.record.revision,
-            weight=weight,
-            labelled_windows=count,
+            weight=sum((one.weight for one in teachers if one.name == self.record.name), 0.0),
+            labelled_windows=len(soft_targets.windows),
             seconds=round(seconds, 1),
-            validation_windows=windows,
+            validation_windows=len(windows),
             models=rows,
         )
-        return trials[weight], report
 
-    def student(
-        self, model: Checkpoint, weight: float, device: torch.device, deadline: float
-    ) -> Checkpoint:
-        """Train a model on, towards a blend of its own forecasts and the teacher's."""
-        assert self.labels is not None
-        windows = self.labeller.windows[: len(self.labels.point)].with_lookback(
-            model.config.lookback
-        )
-        own = forecast_windows(model.as_learned().predictor(device), windows)
-        settings = {"batch_size": _BATCH, "learning_rate": _LEARNING_RATE}
-        settings |= {"epochs": 1, "epoch_steps": min(_STEPS, 2 * len(windows))}
-        targets = blended(own, self.labels, weight)
-        (student,) = distill(
-            targets, [init_student(model, settings)], windows.laid_out(), device, deadline=deadline
-        )
-        earlier = model.origin.teachers if model.origin else (Teacher("untaught", 1.0),)
-        others = (replace_fields(one, weight=one.weight * (1 - weight)) for one in earlier)
-        origin = Provenance("tune", (replace_fields(self.record, weight=weight), *others))
-        return replace(student, origin=origin)
 
-    def _side_by_side(
-        self, models: dict[str, Checkpoint], board: Leaderboard, seconds: float
-    ) -> tuple[int, list[ModelRow]]:
-        """Score the teacher and these models on as many validation windows as time allows."""
-        count = int(np.clip(seconds / self.seconds_a_window, 8, len(board.scorer.windows) + 8))
-        windows, labeller = self.validation.drawn(count), self.labeller
-        predictors = {name: one.predictor(board.device) for name, one in models.items()}
-        parts = [
-            checked_forecast(labeller.teacher, one, labeller.quantiles) for one in windows.batches()
-        ]
-        forecasts = {"teacher": Forecast.combine(parts, np.concatenate)}
-        board = replace(board, scorer=replace(board.scorer, windows=windows))
-        rows = []
-        for name, predictor in {"teacher": labeller.teacher, **predictors}.items():
-            row = board.row(name, forecasts.get(name, predictor))
-            began = time.perf_counter()
-            forecast_batch(predictor, windows[:1], labeller.quantiles)
-            milliseconds = 1000 * (time.perf_counter() - began)
-            rows.append(replace_fields(row, lookback=predictor.lookback, latency_ms=milliseconds))
-        return len(windows), rows
+def _windows_for(
+    teacher: Predictor, dataset: Dataset, model: Checkpoint
+) -> tuple[Windows, Windows]:
+    """Return the training windows to label, in random order, and the validation windows."""
+    config, is_short = model.config, bool(model.training.augment)
+    lookback = max(teacher.lookback, config.lookback)
+    try:
+        training, validation = dataset.windows(lookback, config.horizon, early=is_short)
+    except DataError as error:
+        raise DataError(f"the teacher reads {teacher.lookback:,} rows: {error}") from error
+    training = replace(training, places=None)
+    if is_short:  # the teacher has time for more windows than the table has
+        augmenter = Augmenter(training, _SIMULATED, crops=False, seed=0)
+        return sampled_windows(
+            training, augmenter, min(most_windows(config), _MOST_VARIED)
+        ), validation
+    order = np.random.default_rng(0).permutation(len(training))
+    return training[order[: most_windows(config)]], validation

@@ -134,12 +134,11 @@ def tuning_lines(report: Fields) -> Iterator[str]:
     if teacher := report["teacher"]:
         yield (
             f"\n{teacher['name']} forecast {teacher['labelled_windows']:,} training windows, and "
-            f"validation gave it a weight of {teacher['weight']:g}. On "
+            f"validation gave it {teacher['weight']:.0%} of the result. On "
             f"{teacher['validation_windows']:,} validation windows:"
         )
         columns = (*errors, "lookback", "latency_ms")
         yield table([{"": row["name"]} | {k: row[k] for k in columns} for row in teacher["models"]])
-        what = f"the {model['name']}" if teacher["weight"] else what
     yield (
         f"\nwrote {report['output']} in {report['seconds'] / 60:.1f} minutes: {what}. A forecast "
         f"needs {model['lookback']:,} rows of history"

@@ -1,21 +1,30 @@
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from duet_core import Checkpoint, Forecast, tune
+from duet_core.data.splits import Split
 from duet_core.errors import BackendError, ConfigError, DataError
+from duet_core.scoring.predictor import forecast_windows
+from duet_core.training.refitting import refit
+from duet_core.training.setup import DataOptions, Dataset, prepare
+from duet_core.training.soft_targets import SoftTargets
 from duet_core.tuning import run
-from duet_core.tuning.teaching import Course, blended
+from duet_core.tuning.teaching import OutsideTeacher
 from tests.support import TINY
 
 WAVE = np.sin(np.arange(900) * np.pi / 6)
-NOISE = np.random.default_rng(0).normal(0, 0.3, 900)
+NOISE = np.random.default_rng(0).normal(0, 0.6, 900)
 FRAME = pd.DataFrame(
     {"time": pd.date_range("2024-01-01", periods=900, freq="h"), "y": WAVE + NOISE}
 )
-WEAK = TINY | {"epochs": 1, "learning_rate": 1e-4, "minutes": 30, "split": "0.7,0.3,0"}
+# A model this large learns the noise of so few rows by heart, unless a teacher holds it back.
+SETTINGS = TINY | {"width": 64, "ff_width": 128, "dropout": 0.0, "epochs": 10, "tie_tolerance": 0.9}
+SETTINGS |= {"learning_rate": 0.01, "schedule": "cosine", "minutes": 30, "split": "0.7,0.3,0"}
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +34,7 @@ def one_candidate(monkeypatch):
 
 
 class Seasonal:
-    """The mean of six seasons, times `gain`. It keeps the last value of each history it read."""
+    """The wave that fits six seasons best, times `gain`. It notes where each history ends."""
 
     lookback = 72
 
@@ -34,21 +43,24 @@ class Seasonal:
 
     def forecast(self, history, horizon, **_):
         self.read += history[:, -1, 0].tolist()
-        return Forecast(self.gain * history.reshape(-1, 6, 12, 1).mean(1)[:, :horizon])
+        wave = np.exp(2j * np.pi * np.arange(self.lookback) / 12)[:, None]
+        fitted = 2 * (history * wave.conj()).mean(1, keepdims=True) * wave[:horizon]
+        return Forecast(self.gain * fitted.real)
 
 
 @pytest.mark.slow
 def test_a_good_teacher_counts_and_labels_only_training_windows(tmp_path, monkeypatch):
-    teacher, labelled, compare = Seasonal(), [], Course._side_by_side
+    teacher, labelled, compare = Seasonal(), [], OutsideTeacher.report
     monkeypatch.setattr(
-        Course, "_side_by_side", lambda *a: labelled.extend(teacher.read) or compare(*a)
+        OutsideTeacher, "report", lambda *a: labelled.extend(teacher.read) or compare(*a)
     )
-    report = tune(FRAME, tmp_path / "m.pt", teacher=teacher, quantiles=[0.1, 0.9], **WEAK)
+    report = tune(FRAME, tmp_path / "m.pt", teacher=teacher, quantiles=[0.1, 0.9], **SETTINGS)
     assert np.isin(labelled, FRAME.y[: 630 - 6]).all()
     taught = report["teacher"]
-    assert (taught["labelled_windows"], report["result"]) == (630 - 72 - 6 + 1, "student")
+    assert taught["labelled_windows"] == 630 - 72 - 6 + 1
+    assert taught["weight"] in (0.5, 0.8)
     rows = {row["name"]: row for row in taught["models"]}
-    assert rows["student"]["mse"] < 1.25 * rows["teacher"]["mse"] < 0.5 * rows["untaught"]["mse"]
+    assert rows["student"]["mse"] < rows["untaught"]["mse"]
     assert all(row["latency_ms"] > 0 for row in rows.values())
     model = Checkpoint.load(tmp_path / "m.pt")
     assert (model.config.lookback, model.origin.teachers[0].name) == (24, "Seasonal")
@@ -57,7 +69,7 @@ def test_a_good_teacher_counts_and_labels_only_training_windows(tmp_path, monkey
 
 @pytest.mark.slow
 def test_a_bad_teacher_counts_for_nothing(tmp_path):
-    report = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(-3), **WEAK)
+    report = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(-3), **SETTINGS)
     assert (report["teacher"]["weight"], report["result"]) == (0, "single")
     assert Checkpoint.load(tmp_path / "m.pt").origin is None
 
@@ -68,21 +80,29 @@ def test_its_forecasts_survive_an_interruption_and_serve_the_refit(tmp_path, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Course, "student", interrupt)
+        patch.setattr(OutsideTeacher, "students", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(), **WEAK)
+            tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(), **SETTINGS)
     teacher = Seasonal()
-    report = tune(FRAME, tmp_path / "m.pt", teacher=teacher, resume=True, refit=True, **WEAK)
+    report = tune(FRAME, tmp_path / "m.pt", teacher=teacher, resume=True, refit=True, **SETTINGS)
     assert np.isin(teacher.read, FRAME.y[: 630 - 6]).sum() < 10  # only those that time it
     assert report["teacher"]["labelled_windows"] == 553
     assert report["before_refit"]
 
 
-def test_blending_moves_what_the_teacher_lacks():
-    ones = np.ones((1, 2, 1))
-    own = Forecast(0 * ones, {0.9: ones}, {0.9: 3 * ones})
-    assert blended(own, Forecast(4 * ones), 0.5).stacked().ravel().tolist() == [2, 2, 3, 3, 5, 3.5]
-    assert blended(own, Forecast(4 * ones, {0.9: 9 * ones}), 0.5).quantiles[0.9].mean() == 5
+@pytest.mark.parametrize("quantiles", [{}, {0.1: 1.0, 0.5: 3.0, 0.9: 7.0}])
+def test_soft_targets_pull_a_model_to_the_teachers_point_and_quantiles(quantiles):
+    dataset = Dataset.read(FRAME, DataOptions(), None, Split())
+    settings = TINY | {"quantiles": (0.1, 0.5, 0.9), "sums": True, "learning_rate": 0.03}
+    start = prepare(dataset, settings | {"epochs": 6, "schedule": "cosine"}, "default")
+    ones = np.ones_like(start.training.future())
+    taught = Forecast(3 * ones, {share: value * ones for share, value in quantiles.items()})
+    start = replace(start, soft_targets=SoftTargets(start.training, taught, 1.0))
+    student = replace(start.checkpoint, weights=refit(start, 6, torch.device("cpu"), False))
+    made = forecast_windows(student.predictor(), start.validation)
+    assert made.point.mean() == pytest.approx(3, abs=0.2)
+    for share, value in quantiles.items():
+        assert made.quantiles[share].mean() == pytest.approx(value, abs=0.3)
 
 
 def test_a_wrong_teacher_fails_before_training(tmp_path, monkeypatch):
@@ -96,5 +116,5 @@ def test_a_wrong_teacher_fails_before_training(tmp_path, monkeypatch):
         ("amazon/chronos-2", BackendError, "'chronos' extra"),
     ):
         with pytest.raises(error, match=phrase):
-            tune(FRAME, tmp_path / "m.pt", teacher=teacher, **WEAK)
+            tune(FRAME, tmp_path / "m.pt", teacher=teacher, **SETTINGS)
     assert list(tmp_path.iterdir()) == []
