@@ -113,9 +113,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def has_new_arithmetic(self) -> bool:
         """Whether a release that reads only format 2 would compute another function."""
-        return (
-            self.window_units or self.feed_forward or not self.known_level or bool(self.quantiles)
-        )
+        is_new = self.window_units or self.feed_forward or not self.known_level
+        return is_new or bool(self.quantiles)
 
     @property
     def has_layers(self) -> bool:

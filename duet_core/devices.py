@@ -36,9 +36,8 @@ def _quotas(root: Path) -> list[float]:
     mount, quotas = root / "sys/fs/cgroup", []
     for folder in folders:
         v1 = mount / "cpu" / folder
-        words = _words(mount / folder / "cpu.max") or (
-            _words(v1 / "cpu.cfs_quota_us") + _words(v1 / "cpu.cfs_period_us")
-        )
+        words = _words(mount / folder / "cpu.max")
+        words = words or _words(v1 / "cpu.cfs_quota_us") + _words(v1 / "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdigit():  # "max" and -1 mean no limit
             quotas.append(int(words[0]) / int(words[1]))
     return quotas

@@ -44,10 +44,8 @@ def _column(feature: Feature, values: Any) -> Any:
     labels, codes = np.unique(np.asarray(values, str), return_inverse=True)
     index_of = {match_key(name): index for index, name in enumerate(feature.categories)}
     if NO_EVENT in feature.categories:
-        index_of = (
-            dict.fromkeys(map(match_key, (*BLANKS, "None", "<NA>")), index_of[match_key(NO_EVENT)])
-            | index_of
-        )
+        blanks = map(match_key, (*BLANKS, "None", "<NA>"))
+        index_of = dict.fromkeys(blanks, index_of[match_key(NO_EVENT)]) | index_of
     if unseen := [label for label in labels if match_key(label) not in index_of]:
         raise DataError(
             f"the known column {feature.name!r} has {listing(unseen)}, which the model never saw; "

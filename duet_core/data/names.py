@@ -36,9 +36,8 @@ def locate(wanted: Sequence[str], present: Sequence[str], what: str = "column") 
     found, missing = [], []
     for name in wanted:
         similar = places[match_key(name)]
-        matches = [index for index in similar if present[index] == clean_name(name)] or [
-            index for index in similar if present[index] not in exactly_wanted
-        ]
+        exact = [index for index in similar if present[index] == clean_name(name)]
+        matches = exact or [index for index in similar if present[index] not in exactly_wanted]
         if len(matches) > 1:
             twins = listing(present[index] for index in matches)
             raise DataError(f"more than one {what} matches {name!r} ({twins}); rename one")

@@ -1,6 +1,7 @@
 """Named arrays whose first axis is the batch: what every model takes and gives."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,14 @@ QUANTILES, SUM_QUANTILES = "quantiles", "sum_quantiles"
 Tensors = Mapping[str, Float32]
 
 
+def named(history: Any, known: Any) -> dict[str, Any]:
+    """Return a model's inputs by name, as they are."""
+    return {HISTORY: history} if known is None else {HISTORY: history, KNOWN: known}
+
+
 def as_tensors(history: Floats, known: Floats | None) -> dict[str, Float32]:
     """Return a model's inputs by name, as contiguous float32."""
-    given = {HISTORY: history} if known is None else {HISTORY: history, KNOWN: known}
+    given = named(history, known)
     with np.errstate(over="ignore"):  # a forecast that is not finite is reported later, by name
         return {name: np.ascontiguousarray(array, np.float32) for name, array in given.items()}
 

@@ -87,10 +87,8 @@ def _dense(experts: Sequence[Expert], series: Tensor, trend: Tensor, gates: Tens
     """Every expert on every row. The gates are zero where an expert was not chosen."""
 
     def through(layers: list[Linear], rows: Tensor) -> Tensor:
-        weight, bias = (
-            torch.cat([one.weight for one in layers]),
-            torch.cat([one.bias for one in layers]),
-        )
+        weight = torch.cat([one.weight for one in layers])
+        bias = torch.cat([one.bias for one in layers])
         return nn.functional.linear(rows.flatten(0, 1), weight, bias)
 
     outputs = through([expert.seasonal for expert in experts], series - trend)

@@ -9,11 +9,8 @@ _LARGE_PRODUCT = 2**25  # multiply-adds
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Apply a dense layer with whichever kernel is faster at this size."""
-    if (
-        not rows.is_cpu
-        or rows.dtype != torch.float32
-        or rows.numel() * len(weight) < _LARGE_PRODUCT
-    ):
+    is_small = rows.numel() * len(weight) < _LARGE_PRODUCT
+    if is_small or not rows.is_cpu or rows.dtype != torch.float32:
         return nn.functional.linear(rows, weight, bias)
     # As a convolution the product goes to oneDNN, which uses AVX-512 on AMD too. MKL does not.
     image = rows.reshape(1, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)

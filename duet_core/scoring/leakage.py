@@ -41,10 +41,8 @@ def _learned_the_test_part(earlier: Schema, split: Split, table: Table, is_dated
     if is_dated and earlier.training_end:
         return earlier.refit and bool(at_or_before(table, table.ticks, earlier.training_end).all())
     # Without dates, this may be the very table that the earlier model learned from.
-    learned_to, test_from = (
-        earlier.split.bounds(table.steps, "train")[1],
-        split.bounds(table.steps, "test")[0],
-    )
+    _, learned_to = earlier.split.bounds(table.steps, "train")
+    test_from, _ = split.bounds(table.steps, "test")
     return earlier.refit or learned_to > test_from
 
 

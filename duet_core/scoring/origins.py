@@ -1,8 +1,6 @@
 """The forecast origins that two models share in one table."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -11,8 +9,7 @@ from duet_core.data.arrays import Booleans
 from duet_core.data.names import locate
 from duet_core.data.schema import Schema, Task
 from duet_core.errors import DataError
-from duet_core.scoring.schedule import Schedule
-from duet_core.scoring.selection import Selection, on_schedule
+from duet_core.scoring.selection import Scope, Selection, on_schedule
 from duet_core.table_options import TableOptions
 from duet_core.tables import (
     Source,
@@ -27,46 +24,36 @@ from duet_core.tables import (
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class CompareRequest:
-    """The table, rows and channels on which the user wants two models compared."""
-
-    data: Source
-    table: TableOptions | None
-    from_time: object
-    target: Sequence[str] | None
-    schedule: Schedule = field(default_factory=Schedule)
-
-
-def shared_origins(old: Task, new: Task, request: CompareRequest) -> tuple[Selection, Selection]:
+def shared_origins(
+    old: Task, new: Task, data: Source, options: TableOptions | None, scope: Scope
+) -> tuple[Selection, Selection]:
     """Return each model's windows, at the same times and entities and on OLD's channels."""
-    source = rereadable(request.data)
+    source = rereadable(data)
     first, second = (
-        read_table(source(), request.table, one.schema).for_lookback(one.lookback)
-        for one in (old, new)
+        read_table(source(), options, one.schema).for_lookback(one.lookback) for one in (old, new)
     )
     if (first.axis.frequency, first.ids is None) != (second.axis.frequency, second.ids is None):
         raise DataError("the two models read this table at different steps, or only one as a panel")
-    channels = first.reported(request.target)
+    channels = first.reported(scope.target)
     names = [first.channels[index] for index in channels]
     their_channels = locate(names, second.channels, "channel of the new model")
 
     horizon = min(old.horizon, new.horizon)
     if old.horizon != new.horizon:
         log.warning("the horizons differ, so the first %d steps are compared", horizon)
-    if request.from_time is None:
+    if scope.from_time is None:
         inside = _unseen(first, old.schema, new.schema)
     else:
-        inside = rows_from(first, request.from_time)
+        inside = rows_from(first, scope.from_time)
     ours = windows_over(first, old.lookback, horizon, inside, "all")
-    ours = on_schedule(first, ours, request.schedule, inside)
+    ours = on_schedule(first, ours, scope.schedule, inside)
     places, their_places = _places(first, second)
     theirs = windows_over(second, new.lookback, horizon, their_places.isin(places[inside]), "all")
     theirs = theirs[np.flatnonzero(~their_places[theirs.starts + theirs.lookback].duplicated())]
     origins = places[ours.starts + ours.lookback]
     match = their_places[theirs.starts + theirs.lookback].get_indexer(origins)
     if not (match >= 0).any():
-        raise DataError(_none_left(first, horizon, request))
+        raise DataError(_none_left(first, horizon, scope))
     if (lost := match < 0).any():
         log.warning(
             "left out %s of OLD's origins%s, where NEW lacks its %d rows of history",
@@ -75,8 +62,8 @@ def shared_origins(old: Task, new: Task, request: CompareRequest) -> tuple[Selec
             new.lookback,
         )
     selections = (
-        Selection(first, ours[np.flatnonzero(~lost)], channels, "all", request.schedule),
-        Selection(second, theirs[match[~lost]], their_channels, "all", request.schedule),
+        Selection(first, ours[np.flatnonzero(~lost)], channels, "all", scope.schedule),
+        Selection(second, theirs[match[~lost]], their_channels, "all", scope.schedule),
     )
     _check_same_outcomes(*selections)
     return selections
@@ -130,10 +117,10 @@ def _places(*tables: Table) -> list[pd.MultiIndex]:
     return places
 
 
-def _none_left(table: Table, horizon: int, request: CompareRequest) -> str:
+def _none_left(table: Table, horizon: int, scope: Scope) -> str:
     end = table.axis.describe(table.last_ticks.max())
-    if request.from_time is not None:
-        return f"no {horizon} steps lie between {request.from_time} and the table's end, {end}"
+    if scope.from_time is not None:
+        return f"no {horizon} steps lie between {scope.from_time} and the table's end, {end}"
     return (
         f"the table ends at {end}, and has no {horizon} steps that are surely new to both "
         "models. Wait for newer rows, compare the .before-refit model of a refit, or name "

@@ -138,9 +138,8 @@ class Errors:
         self._scorer, self._std = scorer, scorer.std[scorer.channels]
         windows = scorer.windows
         entities = 1 if windows.entity is None else int(windows.entity[-1]) + 1
-        groups = {"entity": entities} | {
-            by: int(one.max()) + 1 for by, one in scorer.periods.items()
-        }
+        periods = {by: int(one.max()) + 1 for by, one in scorer.periods.items()}
+        groups = {"entity": entities} | periods
         sizes = len(range(windows.horizon)[scorer.steps]), len(self._std), groups
         self.tally = Tally(*sizes, scorer.by_window)
         self._over_naive = Tally(*sizes)

@@ -40,9 +40,8 @@ class Scope:
     def __post_init__(self) -> None:
         if self.part not in get_args(Part):
             raise ConfigError(f"part must be one of {get_args(Part)}, got {self.part!r}")
-        if self.from_time is not None and (
-            self.part not in ("test", "all") or self.split or self.rows
-        ):
+        names_a_part = self.part not in ("test", "all") or self.split or self.rows
+        if self.from_time is not None and names_a_part:
             raise ConfigError(
                 "--from scores to the table's end, so it takes no --part, --split or --rows"
             )

@@ -37,9 +37,8 @@ def open_model(
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 4096):
         raise ConfigError(f"threads must be a whole number from 1 to 4096, got {threads!r}")
     if (file.kind, hardware) not in _BACKENDS:
-        what, where = (
-            ("compiled library", "CPU") if hardware == "cuda" else ("TensorRT engine", "GPU")
-        )
+        what = "compiled library" if hardware == "cuda" else "TensorRT engine"
+        where = "CPU" if hardware == "cuda" else "GPU"
         raise ConfigError(f"{file.name} is a {what}, and runs only on a {where}")
     with require_extras():
         backend = importlib.import_module(_BACKENDS[file.kind, hardware])

@@ -66,9 +66,8 @@ class LoadedModel:
             allowed = np.maximum(*(allowed_error(one, scaler) for one in expected)) * scaler.std
             for name, bound in zip((LOWER, UPPER), expected, strict=True):
                 actual = outputs[name][:, index]
-                if not (
-                    (np.abs(actual - bound) <= allowed) | np.isnan(actual) & np.isnan(bound)
-                ).all():
+                both_empty = np.isnan(actual) & np.isnan(bound)
+                if not ((np.abs(actual - bound) <= allowed) | both_empty).all():
                     raise ParityError(
                         f"the graph's {name} bound at {level:g}% is not its forecast's"
                     )

@@ -27,11 +27,8 @@ _GRAPH = options.stack(
 def _beside(model: str, precision: str | None, suffix: str) -> str:
     """ckpt.pt gives ckpt.onnx, or ckpt.int8.onnx, so that one precision spares another."""
     path = Path(model)
-    tag = (
-        ""
-        if precision in (None, "fp32") or path.stem.endswith(f".{precision}")
-        else f".{precision}"
-    )
+    is_plain = precision in (None, "fp32") or path.stem.endswith(f".{precision}")
+    tag = "" if is_plain else f".{precision}"
     return str(path.parent / f"{path.stem}{tag}{suffix}")
 
 

@@ -177,9 +177,8 @@ def plot_latency(rows: list[dict[str, Any]], path: PathLike) -> None:
     """Draw a benchmark's latencies, with a panel for each batch size."""
     batches = sorted({row["batch"] for row in rows})
     with _figure(path, 9, 0.9 * len(batches) + 0.35 * len(rows)) as figure:
-        for panel, batch in zip(
-            figure.subplots(len(batches), squeeze=False)[:, 0], batches, strict=True
-        ):
+        panels = figure.subplots(len(batches), squeeze=False)[:, 0]
+        for panel, batch in zip(panels, batches, strict=True):
             own = [row for row in rows if row["batch"] == batch]
             median, tail = (np.array([row[key] for row in own]) for key in ("p50_ms", "p99_ms"))
             labels = [f"{Path(r['model']).name}: {r['backend']} {r['precision']}" for r in own]

@@ -100,11 +100,9 @@ def _coverage_verdict(report: Fields) -> str:
     (level,), limit = report["intervals"], report["min_coverage"]
     if report["passed"]:
         return f"\nThe {level}% interval covers at least {limit:g}%."
-    groups = {"all rows": report} | {
-        f"{unit} {name}": one
-        for unit, own in report["periods"].items()
-        for name, one in own.items()
-    }
+    groups = {"all rows": report}
+    for unit, periods in report["periods"].items():
+        groups |= {f"{unit} {name}": one for name, one in periods.items()}
     held = {name: one["intervals"][level]["coverage"] or 0 for name, one in groups.items()}
     worst = min(held, key=held.__getitem__)
     return f"\nFAILED: the {level}% interval covers {held[worst]:.1f}% in {worst}, under {limit:g}%"

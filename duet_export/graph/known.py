@@ -102,15 +102,13 @@ class KnownWriter:
         lasts = (one.slice(2, config.lookback - 1, config.lookback) for one in (series, adjusted))
         level, spread = self._level(mean, std)
         summary = level.op("Concat", spread, *lasts, axis=-1)
-        by_channel = summary @ exact(weights.of_window.weight) + exact(weights.channel).transpose(
-            1, 0
-        )
+        by_channel = summary @ exact(weights.of_window.weight)
+        by_channel = by_channel + exact(weights.channel).transpose(1, 0)
 
         first, *others = (one.reshape(-1, 1) for one in (base, shift, raw_log_scale))
         hidden = first.op("Concat", *others, axis=1) @ exact(weights.of_step.weight)
-        hidden = hidden.reshape(-1, channels, horizon, width) + by_step.reshape(
-            -1, 1, horizon, width
-        )
+        hidden = hidden.reshape(-1, channels, horizon, width)
+        hidden = hidden + by_step.reshape(-1, 1, horizon, width)
         hidden = (hidden + by_channel.reshape(-1, channels, 1, width)).relu().reshape(-1, width)
         correction = self._dense(self._dense(hidden, weights.deepen).relu(), weights.correction)
         log_gaps = None

@@ -14,9 +14,8 @@ def default_max_batch(metadata: Metadata) -> int:
     per_row = max(config.lookback, config.experts * config.width, config.ff_width)
     per_row = max(per_row, config.gap_rows * config.horizon)
     if config.known_levels:
-        one_hot = (config.lookback + config.horizon) * max(
-            sum(config.known_levels), config.known_width
-        )
+        steps = config.lookback + config.horizon
+        one_hot = steps * max(sum(config.known_levels), config.known_width)
         per_row = max(per_row, config.horizon * config.known_width, one_hot // config.channels)
     tensors = [config.channels * per_row, pairs * max(config.heads, 2)]
     if mask_form(metadata).by_differences:

@@ -32,9 +32,8 @@ def _windows(config: ModelConfig) -> int:
 def _scratch_bytes(metadata: Metadata) -> int:
     """Return a bound on the size of `Scratch`, which the compiler checks."""
     config = metadata.model
-    steps, ahead = (
-        (config.lookback + config.horizon, config.horizon) if config.known_levels else (1, 1)
-    )
+    steps = config.lookback + config.horizon if config.known_levels else 1
+    ahead = config.horizon if config.known_levels else 1
     of_rows = [config.lookback] * 2 + [config.bins] * 4 + [config.width] * 5 + [steps] * 3
     of_rows += [config.router_width, config.experts, config.ff_width, config.channels, 16]
     of_rows += [config.horizon, config.horizon * max(config.gap_rows, 1)]

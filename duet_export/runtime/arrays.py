@@ -1,7 +1,7 @@
 """Forecasting users' arrays: checks, blocks, and rolling forward."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,16 @@ from duet_core.data.arrays import Booleans, Float32
 from duet_core.data.features import invalid
 from duet_core.data.filling import carry_forward
 from duet_core.data.forecast import Forecast
-from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, Tensors, batch_size, select
+from duet_core.data.tensors import (
+    FORECAST,
+    HISTORY,
+    KNOWN,
+    QUANTILES,
+    SUM_QUANTILES,
+    Tensors,
+    batch_size,
+    select,
+)
 from duet_core.errors import ConfigError, DataError, listing
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
@@ -107,46 +116,42 @@ def count_steps(metadata: Metadata, horizon: int | None) -> int:
 
 
 def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> Float32:
-    """`[batch, steps, channels]`. A `horizon` past the model's own rolls forward."""
-    config, batch = model.metadata.model, batch_size(inputs)
-    if horizon in (None, config.horizon) and 0 < batch <= _BLOCK:  # the usual call, kept short
-        return _outputs(model, inputs, 0)[FORECAST]
-    steps = count_steps(model.metadata, horizon)
-    note_rolling(model.metadata, steps)
-    forecast = np.empty((batch, steps, config.channels), np.float32)
-    block = max(_BLOCK_VALUES // (max(config.lookback, config.horizon) * config.channels), _BLOCK)
-    for start in range(0, batch, block):
-        span, run = slice(start, start + block), partial(_run, model, first=start)
-        forecast[span] = roll(model.metadata, run, select(inputs, span), steps, np.concatenate)
+    """Return `[batch, steps, channels]`. A `horizon` past the model's own rolls forward."""
+    metadata = model.metadata
+    if horizon in (None, metadata.model.horizon):
+        return predict_output(model, inputs, FORECAST)
+    steps = count_steps(metadata, horizon)
+    note_rolling(metadata, steps)
+    forecast = np.empty((batch_size(inputs), steps, metadata.model.channels), np.float32)
+    for span in _blocks(metadata, len(forecast)):
+        run = partial(_output, model, first=span.start, name=FORECAST)
+        forecast[span] = roll(metadata, run, select(inputs, span), steps, np.concatenate)
     return forecast
 
 
 def predict_output(model: LoadedModel, inputs: Tensors, name: str) -> Float32:
     """Return one of the model's outputs as it is, for its own horizon."""
-    if 0 < batch_size(inputs) <= _BLOCK:
-        return _outputs(model, inputs, 0, name)[name]
-    signature = model.metadata.signature
-    found = np.empty((batch_size(inputs), *signature.outputs[name]), np.float32)
-    block = max(_BLOCK_VALUES // signature.values, _BLOCK)
-    for start in range(0, len(found), block):
-        span = slice(start, start + block)
-        found[span] = _outputs(model, select(inputs, span), start, name)[name]
+    batch = len(inputs[HISTORY])
+    if 0 < batch <= _BLOCK:  # the usual call, kept short
+        return _outputs(model, inputs, 0, (name,))[name]
+    found = np.empty((batch, *model.metadata.signature.outputs[name]), np.float32)
+    for span in _blocks(model.metadata, batch):
+        found[span] = _output(model, select(inputs, span), span.start, name)
     return found
 
 
 def predict_learned(model: LoadedModel, inputs: Tensors, first: int) -> Forecast:
     """Forecast the model's own horizon in one run, with any quantiles that it learned."""
-    metadata = model.metadata
-    outputs = (
-        _outputs(model, inputs, first)
-        if batch_size(inputs)
-        else metadata.signature.empty_outputs(0)
-    )
-    made = Forecast.from_tensors(outputs, metadata.model.quantiles)
-    if made.quantiles and not (finite := np.isfinite(made.stacked()).all((1, 2))).all():
-        window = int(finite.argmin())
-        raise _not_finite(metadata, select(inputs, slice(window, None)), first + window)
-    return made
+    signature, quantiles = model.metadata.signature, model.metadata.model.quantiles
+    if not batch_size(inputs):
+        return Forecast.from_tensors(signature.empty_outputs(0), quantiles)
+    learned = [name for name in (FORECAST, QUANTILES, SUM_QUANTILES) if name in signature.outputs]
+    return Forecast.from_tensors(_outputs(model, inputs, first, learned), quantiles)
+
+
+def _blocks(metadata: Metadata, batch: int) -> list[slice]:
+    size = max(_BLOCK_VALUES // metadata.signature.values, _BLOCK)
+    return [slice(start, start + size) for start in range(0, batch, size)]
 
 
 def note_rolling(metadata: Metadata, steps: int) -> None:
@@ -190,22 +195,23 @@ def whole_horizon(
     return {**inputs, KNOWN: concatenate([known, *[known[:, -1:, :]] * missing], axis=1)}
 
 
-def _run(model: LoadedModel, inputs: Tensors, first: int) -> Float32:
-    return _outputs(model, inputs, first)[FORECAST]
+def _output(model: LoadedModel, inputs: Tensors, first: int, name: str) -> Float32:
+    return _outputs(model, inputs, first, (name,))[name]
 
 
 def _outputs(
-    model: LoadedModel, inputs: Tensors, first: int, checked: str = FORECAST
+    model: LoadedModel, inputs: Tensors, first: int, checked: Sequence[str]
 ) -> dict[str, Float32]:
-    """One run of the model. `first` numbers the windows in messages."""
+    """Run the model once, and see that these outputs are finite. `first` numbers the windows."""
     inputs = {name: _float32(array) for name, array in inputs.items()}
     outputs = model.runner(inputs)
-    forecast = outputs[checked]
     # Any NaN or infinity reaches its channel's forecast through RevIN's mean, so checking the
     # output covers the input too.
-    if np.count_nonzero(np.isfinite(forecast)) < forecast.size:
-        window = int(np.isfinite(forecast).reshape(len(forecast), -1).all(1).argmin())
-        raise _not_finite(model.metadata, select(inputs, slice(window, None)), first + window)
+    for name in checked:
+        finite = np.isfinite(outputs[name])
+        if np.count_nonzero(finite) < finite.size:
+            window = int(finite.reshape(len(finite), -1).all(1).argmin())
+            raise _not_finite(model.metadata, select(inputs, slice(window, None)), first + window)
     return outputs
 
 
@@ -224,9 +230,8 @@ def _not_finite(metadata: Metadata, inputs: Tensors, number: int) -> DataError:
         row, column = np.unravel_index(wrong.argmax(), wrong.shape)
         feature = metadata.table.known[column]
         last = feature.mean + len(feature.categories) - 1
-        need = (
-            f"a whole number from {feature.mean:g} to {last:g}" if feature.categories else "finite"
-        )
+        whole_number = f"a whole number from {feature.mean:g} to {last:g}"
+        need = whole_number if feature.categories else "finite"
         return DataError(
             f"known holds {inputs[KNOWN][0, row, column]:g} for {feature.name!r}, which must be "
             f"{need} (window {number}, step {row - len(history) + 1})"

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from duet_core.data.arrays import Booleans, Float32
 from duet_core.data.encoding import encode_known
 from duet_core.data.forecast import interval_quantiles
-from duet_core.data.tensors import HISTORY, KNOWN, QUANTILES, SUM_QUANTILES
+from duet_core.data.tensors import HISTORY, QUANTILES, SUM_QUANTILES, named
 from duet_core.errors import BackendError, ConfigError
 from duet_core.imports import require_extras
 from duet_export.backends.gpu.dlpack import gpu_of
@@ -102,7 +102,7 @@ class Forecaster:
         DLPack array on the model's GPU stays there, and so does its forecast. `known` has the
         history's rows, and then the steps to forecast. `fill` carries the last reading over a NaN.
         """
-        given = _named(history, known)
+        given = named(history, known)
         if type(history) is not np.ndarray and gpu_of(history) is not None:
             from duet_export.runtime import on_device
 
@@ -126,7 +126,7 @@ class Forecaster:
         if bounds.as_levels(level) != [level]:
             raise ConfigError(f"predict_interval takes one level, such as 80; got {level!r}")
         bounds.check_levels(self._metadata, [level], horizon)
-        found = self._quantiles(_named(history, known), horizon, fill, interval_quantiles([level]))
+        found = self._quantiles(named(history, known), horizon, fill, interval_quantiles([level]))
         return found[0], found[1]
 
     def predict_quantiles(
@@ -144,12 +144,11 @@ class Forecaster:
         With `sums`, step `h` is for the total of steps 1 to `h`.
         """
         shares = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
-        given = _named(history, known)
+        given = named(history, known)
         if quantiles is None and horizon is None and not fill:  # the usual call, kept short
             inputs, single, _ = self._inputs(given, None, False)
-            found = arrays.predict_output(
-                loaded_model(self), inputs, SUM_QUANTILES if sums else QUANTILES
-            )
+            name = SUM_QUANTILES if sums else QUANTILES
+            found = arrays.predict_output(loaded_model(self), inputs, name)
             return found[0] if single else found
         found = self._quantiles(given, horizon, fill, shares, sums)
         return np.ascontiguousarray(np.moveaxis(found, 0, -3))
@@ -213,10 +212,8 @@ class Forecaster:
     ) -> Float32:
         """Return an array with the forecast's shape for each of these quantiles."""
         inputs, single, observed = self._inputs(given, horizon, fill)
-        steps, predictor = (
-            arrays.count_steps(self._metadata, horizon),
-            ModelPredictor(loaded_model(self)),
-        )
+        steps = arrays.count_steps(self._metadata, horizon)
+        predictor = ModelPredictor(loaded_model(self))
         found = np.empty((len(shares), len(inputs[HISTORY]), steps, len(self.channels)), np.float32)
         for span, made in predictor.in_blocks(inputs, steps, shares, observed):
             found[:, span] = [(made.sums if sums else made.quantiles)[share] for share in shares]
@@ -239,10 +236,6 @@ class Forecaster:
             f"Forecaster({self._file.name!r}, lookback={self.lookback}, horizon={self.horizon}, "
             f"channels={len(self.channels)}, device={self._device!r})"
         )
-
-
-def _named(history: ArrayLike, known: ArrayLike | None) -> dict[str, Any]:
-    return {HISTORY: history} if known is None else {HISTORY: history, KNOWN: known}
 
 
 def loaded_model(forecaster: Forecaster) -> LoadedModel:

@@ -3,18 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.forecast import Forecast
 from duet_core.data.padding import is_padding, padded_widening
-from duet_core.data.tensors import HISTORY, KNOWN, Tensors, batch_size, select
+from duet_core.data.tensors import HISTORY, Tensors, batch_size, named, select
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import arrays
 
-_BLOCK_VALUES = 2**18  # held in float64 at a time
+_BLOCK_VALUES = 2**17  # held in float64 at a time
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class ModelPredictor:
         quantiles: Sequence[float] = (),
     ) -> Forecast:
         """Forecast `horizon` steps. Past the model's own it rolls forward, with no quantiles."""
-        inputs: Any = {HISTORY: history} if known is None else {HISTORY: history, KNOWN: known}
+        inputs = named(history, known)
         if not quantiles:
             return Forecast(arrays.predict(self.model, inputs, horizon))
         parts = self.in_blocks(inputs, horizon, quantiles, observed, real_rows)
@@ -64,13 +63,10 @@ class ModelPredictor:
         for start in range(0, max(batch_size(inputs), 1), block):
             span = slice(start, start + block)
             own = arrays.whole_horizon(metadata, select(inputs, span))
-            made = arrays.predict_learned(self.model, own, start).apply(
-                lambda one: one[:, :horizon]
-            )
-            past, seen = (
-                own[HISTORY].astype(np.float32),
-                None if observed is None else observed[span],
-            )
+            made = arrays.predict_learned(self.model, own, start)
+            made = made.apply(lambda one: one[:, :horizon])
+            past = own[HISTORY].astype(np.float32)
+            seen = None if observed is None else observed[span]
             made = metadata.quantiles_of(made, past, quantiles, seen)
             if real_rows is not None:
                 factor = padded_widening(past, real_rows[span], knows_padding)

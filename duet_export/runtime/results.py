@@ -69,11 +69,8 @@ class TableForecast:
 
         frame = polars.DataFrame({name: _for_polars(one) for name, one in self._columns().items()})
         # Categories and enumerations come through Arrow as text.
-        ids = (
-            {match_key(name): name for name in self.table.entities.keys}
-            if self.table.entities
-            else {}
-        )
+        keys = self.table.entities.keys if self.table.entities else ()
+        ids = {match_key(name): name for name in keys}
         types: Any = {
             ids[match_key(n)]: kind
             for n, kind in source.collect_schema().items()

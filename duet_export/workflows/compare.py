@@ -14,11 +14,11 @@ from duet_core.errors import ConfigError, check_number
 from duet_core.files import PathLike
 from duet_core.reports import Report
 from duet_core.scoring.comparison import Change, PairedErrors
-from duet_core.scoring.origins import CompareRequest, shared_origins
+from duet_core.scoring.origins import shared_origins
 from duet_core.scoring.ranges import note_unusual_windows
 from duet_core.scoring.schedule import Schedule, Steps
 from duet_core.scoring.scorer import Asked, Coverage, Errors, Figure, Scorer
-from duet_core.scoring.selection import Seen, Selection, count_seen
+from duet_core.scoring.selection import Scope, Seen, Selection, count_seen
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
 from duet_export.backends.runner import LoadedModel
@@ -85,8 +85,8 @@ def compare(
         raise ConfigError(f"--metric must be one of {', '.join(METRICS)}; got {metric!r}")
     with opened(old, device, threads) as first, opened(new, device, threads) as second:
         models = [first, second]
-        request = CompareRequest(data, table, from_time, target, Schedule(every, steps))
-        selections = shared_origins(first.metadata.task, second.metadata.task, request)
+        scope = Scope(target=target, from_time=from_time, schedule=Schedule(every, steps))
+        selections = shared_origins(first.metadata.task, second.metadata.task, data, table, scope)
         std = first.metadata.scaling.std[selections[0].channels]
         pairs = list(zip(models, selections, strict=True))
         asked = [bounds.what_to_score(one.metadata, level, own.channels) for one, own in pairs]

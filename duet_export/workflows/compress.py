@@ -27,12 +27,9 @@ from duet_export.backends.literal import literal_model
 from duet_export.backends.registry import open_model
 from duet_export.formats.checkpoints import as_checkpoint
 from duet_export.formats.file import ModelFile
-from duet_export.graph.folding import fold
-from duet_export.graph.mask_form import for_target
 from duet_export.graph.work import multiplications
-from duet_export.graph.writer import write_onnx
-from duet_export.reference.describe import describe
 from duet_export.workflows import latency
+from duet_export.workflows.export.onnx_file import ungated_onnx
 
 Model = Checkpoint | PathLike
 
@@ -85,33 +82,18 @@ def compress(
     check_number("--max-mse-increase", max_mse_increase, "a percentage")
     options = DataOptions(split=split, rows=rows, target=target, table=table)
     with claiming(output, data, *given):
-        return _compress(given, output, data, options, where, max_mse_increase, seed, progress)
-
-
-def _compress(
-    given: list[Model],
-    output: PathLike,
-    data: Source,
-    options: DataOptions,
-    where: torch.device,
-    max_mse_increase: float,
-    seed: int,
-    progress: bool,
-) -> dict[str, Any]:
-    sources, teachers = _open_teachers(given)
-    compressor = Compressor(teachers, read_dataset(data, options, teachers), where)
-    student, tried = compressor.smallest_student(multiplications, max_mse_increase, seed, progress)
-    note_uncalibrated(student)
-
-    best, used = compressor.best, compressor.used
-    shares = [any(one is other for other in used) / len(used) for one in teachers]
-    pairs = zip(sources, shares, strict=True)
-    origin = Provenance(
-        "compress", tuple(Teacher(one.name, share, one.sha256) for one, share in pairs)
-    )
-    student = replace(student, origin=origin)
-    student.save(output)
-    files = [_ungated_file(one) for one in (student, best)]
+        sources, teachers = _open_teachers(given)
+        compressor = Compressor(teachers, read_dataset(data, options, teachers), where)
+        student, tried = compressor.smallest_student(
+            multiplications, max_mse_increase, seed, progress
+        )
+        note_uncalibrated(student)
+        used = compressor.used
+        shares = [any(one is other for other in used) / len(used) for one in teachers]
+        pairs = zip(sources, shares, strict=True)
+        credited = tuple(Teacher(one.name, share, one.sha256) for one, share in pairs)
+        replace(student, origin=Provenance("compress", credited)).save(output)
+    files = [ungated_onnx(one) for one in (student, compressor.best)]
     rated = zip(sources, teachers, compressor.errors, strict=True)
     return Compression(
         output=str(output),
@@ -122,7 +104,7 @@ def _compress(
         student=tried[-1],
         bytes=len(files[0]),
         teacher_bytes=len(files[1]),
-        speed=list(_speeds(student, best, files)),
+        speed=list(_speeds(student, compressor.best, files)),
     ).as_dict()
 
 
@@ -142,11 +124,6 @@ def _open_teachers(models: Sequence[Model]) -> tuple[list[Teacher], list[Checkpo
         checkpoints.append(as_checkpoint(file))
     check_same_task([source.name for source in sources], checkpoints)
     return sources, checkpoints
-
-
-def _ungated_file(checkpoint: Checkpoint) -> bytes:
-    """To time and to weigh. It is never written."""
-    return write_onnx(fold(checkpoint), for_target(describe(checkpoint), "onnxruntime"))
 
 
 def _speeds(student: Checkpoint, teacher: Checkpoint, files: list[bytes]) -> Iterator[Speed]:

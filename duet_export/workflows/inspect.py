@@ -103,7 +103,7 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> Inspect
         from duet_core.tables import read_table
         from duet_export.workflows.real_windows import all_windows
     metadata = found.metadata
-    graph = _graph(file, metadata)
+    graph = _graph(file)
     table = read_table(data, options, metadata.table).for_lookback(metadata.model.lookback)
     windows = all_windows(table, metadata)
     found = replace(found, decisions=_decisions(graph, windows))
@@ -128,19 +128,16 @@ def _inspect_checkpoint(file: ModelFile) -> Inspection:
     return Inspection(file.name, file.kind, len(file.content), describe(checkpoint), training)
 
 
-def _graph(file: ModelFile, metadata: Metadata) -> ModelFile:
+def _graph(file: ModelFile) -> ModelFile:
     if file.kind in ("engine", "library"):
         what = "an engine" if file.kind == "engine" else "a library"
         raise ConfigError(f"{what} hides its decisions; inspect its checkpoint or ONNX file")
     if file.kind == "onnx":
         return file
     from duet_export.formats.checkpoints import as_checkpoint
-    from duet_export.graph.folding import fold
-    from duet_export.graph.mask_form import for_target
-    from duet_export.graph.writer import write_onnx
+    from duet_export.workflows.export.onnx_file import ungated_onnx
 
-    content = write_onnx(fold(as_checkpoint(file)), for_target(metadata, "onnxruntime"))
-    return ModelFile("onnx", content, file.path)
+    return ModelFile("onnx", ungated_onnx(as_checkpoint(file)), file.path)
 
 
 def _decisions(graph: ModelFile, windows: Windows) -> Decisions:

@@ -107,9 +107,8 @@ def row_counters(values: Floats, entity: Integers) -> list[int]:
         if (column % 1 != 0).any():
             continue
         by_entity = pd.Series(column).groupby(entity).agg(["min", "max", "nunique"])
-        each_counts = (by_entity["nunique"] == sizes) & (
-            by_entity["max"] - by_entity["min"] + 1 == sizes
-        )
+        spans = by_entity["max"] - by_entity["min"] + 1
+        each_counts = (by_entity["nunique"] == sizes) & (spans == sizes)
         all_count = np.ptp(column) + 1 == len(column) == len(np.unique(column))
         if all_count or (each_counts.all() and sizes.max() >= _FEWEST_COUNTED):
             found.append(index)

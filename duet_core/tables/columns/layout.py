@@ -108,9 +108,8 @@ def id_columns(cells: Cells, context: ReadContext) -> list[Column]:
     """Return the id columns that were named, or else those that the model remembers."""
     given = context.options.id_column
     if isinstance(given, str):  # a column whose own name has the comma wins
-        given = (
-            [given] if _present(cells, given) else next(csv.reader([given], skipinitialspace=True))
-        )
+        is_one_name = _present(cells, given)
+        given = [given] if is_one_name else next(csv.reader([given], skipinitialspace=True))
     if given:
         return [cells.columns[index] for index in locate(given, cells.names)]
     remembered = context.schema.ids if context.schema else ()

@@ -57,11 +57,8 @@ def _timed_columns(cells: Cells, context: ReadContext) -> tuple[list[Column], Co
     names = pd.Series(cells.names, dtype="string[pyarrow]")
     form = context.given.time_format or context.remembered.time_format
     is_time = np.array([looks_like_date(name) for name in cells.names])
-    if (
-        form
-        and form not in TIME_WORDS
-        and (context.given.times_across or context.remembered.times_across)
-    ):
+    times_across = context.given.times_across or context.remembered.times_across
+    if times_across and form and form not in TIME_WORDS:
         is_time |= to_timestamps(Column("", names, names.index), context, form).notna()
     title = "date"
     if is_time.sum() < 2:

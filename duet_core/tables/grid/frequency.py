@@ -27,9 +27,8 @@ def find_axis(rows: Rows, context: ReadContext, rule: Rule | None) -> tuple[Time
     elif isinstance(rows.times, pd.DatetimeIndex):
         axis = date_axis(rows.times, rows.series, context.frequency)
         # Days without rows stay out of a working week, unless they are to add up to zero.
-        keeps_its_week = (
-            axis.unit == "business day" and rule and rule.span == DAY and rule.how != "sum"
-        )
+        is_daily_level = rule and rule.span == DAY and rule.how != "sum"
+        keeps_its_week = axis.unit == "business day" and is_daily_level
         if rule is not None and not keeps_its_week:
             axis = rule.axis(rows.times)
         if rule is None and axis.frequency != context.frequency:

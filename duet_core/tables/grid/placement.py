@@ -122,9 +122,8 @@ def _once_for_each_time(rows: Rows, slot: Integers) -> tuple[Integers, Floats]:
         return slot, rows.values
     cells = pd.DataFrame({"slot": slot, "value": rows.values[:, 0]})
     keep = ~(is_known & cells.duplicated().to_numpy())
-    if len(
-        differing := np.flatnonzero(keep)[(is_known & keep)[keep] & cells[keep].duplicated("slot")]
-    ):
+    differing = np.flatnonzero(keep)[(is_known & keep)[keep] & cells[keep].duplicated("slot")]
+    if len(differing):
         name = rows.known[rows.column[differing[0]] - len(rows.channels)].name
         raise DataError(
             f"the known column {name!r} has two values for one time ({rows.lines.name} "

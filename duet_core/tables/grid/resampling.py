@@ -146,9 +146,8 @@ def _gathered(rows: Rows, how: str) -> Rows:
             log.warning("%s bins hold several categories, and keep only the last", f"{mixed:,}")
     if how == "sum":
         counts = groups.count().to_numpy()
-        in_part = (
-            (way_of_cell == "sum") & (counts > 0) & (counts < groups.size().to_numpy()[:, None])
-        )
+        sizes = groups.size().to_numpy()[:, None]
+        in_part = (way_of_cell == "sum") & (counts > 0) & (counts < sizes)
         if in_part.any():
             log.warning("%s sums lack some of their cells, which are empty", f"{in_part.sum():,}")
     return replace(binned, values=values)

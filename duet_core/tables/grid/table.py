@@ -122,9 +122,9 @@ class Table:
     @property
     def measured(self) -> Floats:
         """The cells as they were read, with NaN at every gap, filled or not."""
-        return (
-            self.cells if self.faults is None else np.where(self.faults == OK, self.cells, np.nan)
-        )
+        if self.faults is None:
+            return self.cells
+        return np.where(self.faults == OK, self.cells, np.nan)
 
     @property
     def steps(self) -> int:

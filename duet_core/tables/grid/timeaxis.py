@@ -150,9 +150,8 @@ def _working_week(days: Integers, step: int, expected: str | None) -> str | None
     present = np.bincount(days - first) > 0
     weekdays = (np.arange(first, last + 1) + 3) % 7
     open_days = [name for day, name in enumerate(_WEEKDAYS) if present[weekdays == day].any()]
-    remembered = (
-        _WORKING_WEEK if expected == "B" else re.sub(r"^C\((.*)\)$|.*", r"\1", expected or "")
-    )
+    custom_week = re.sub(r"^C\((.*)\)$|.*", r"\1", expected or "")
+    remembered = _WORKING_WEEK if expected == "B" else custom_week
     if remembered and set(open_days) <= set(remembered.split()):
         return remembered
     is_open = np.isin(weekdays, [_WEEKDAYS.index(name) for name in open_days])

@@ -76,9 +76,9 @@ def holds_dates(column: Column) -> bool:
     """Tell whether most of a column's first cells are dates."""
     if column.is_numeric or column.kind == "m":
         return False
-    return is_typed_time(column) or 2 * sum(map(looks_like_date, column.sample)) > len(
-        column.sample
-    )
+    if is_typed_time(column):
+        return True
+    return 2 * sum(map(looks_like_date, column.sample)) > len(column.sample)
 
 
 def holds_clock(column: Column) -> bool:
@@ -171,9 +171,9 @@ def _by_looks(text: pd.Series, context: ReadContext) -> pd.DatetimeIndex:
             "zone with --timezone"
         )
     wall = _past_24(plain, partial(_wall_clock, context=context))
-    return (
-        with_offsets(wall, minutes, context.options.timezone is not None) if zoned.any() else wall
-    )
+    if not zoned.any():
+        return wall
+    return with_offsets(wall, minutes, context.options.timezone is not None)
 
 
 def _without_hyphened_ends(text: pd.Series) -> pd.Series:

@@ -114,11 +114,9 @@ def _plain(column: Column) -> Floats | None:
     """The column, if it is numeric already or needs no more than a cast."""
     values = column.values
     if column.is_numeric:
-        return (
-            values
-            if isinstance(values, np.ndarray)
-            else values.to_numpy(np.float64, na_value=np.nan)
-        )
+        if isinstance(values, np.ndarray):
+            return values
+        return np.asarray(values.to_numpy(np.float64, na_value=np.nan))
     if column.kind == "m":
         return np.asarray(pd.TimedeltaIndex(values).total_seconds())
     try:

@@ -27,9 +27,8 @@ def split_offsets(text: pd.Series, zone: str | None) -> tuple[pd.Series, pd.Seri
     if zone is not None:  # whose own letters are then no longer in doubt
         for month in (1, 7):
             moment = datetime(2024, month, 15, tzinfo=named_zone(zone))
-            letters[str(moment.tzname())] = (moment.utcoffset() or timedelta()) / timedelta(
-                minutes=1
-            )
+            offset = moment.utcoffset() or timedelta()
+            letters[str(moment.tzname())] = offset / timedelta(minutes=1)
     spelled = text.where(text.str.fullmatch(_ZONED), "").str.replace(_ZONED, r"\2", regex=True)
     minutes = spelled.map({one: _minutes(one, letters) for one in spelled.unique()}).astype(float)
     return text.mask(minutes.notna(), text.str.replace(_ZONED, r"\1", regex=True)), minutes
@@ -76,8 +75,5 @@ def local_times(times: pd.DatetimeIndex) -> NDArray[np.datetime64]:
 
 def micros(times: pd.DatetimeIndex) -> Integers:
     """Return the microseconds since 1970 began in UTC."""
-    return (
-        (times.tz_convert(None) if times.tz else times)
-        .values.astype("datetime64[us]", copy=False)
-        .view(np.int64)
-    )
+    naive = times.tz_convert(None) if times.tz else times
+    return naive.values.astype("datetime64[us]", copy=False).view(np.int64)

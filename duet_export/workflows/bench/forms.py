@@ -7,16 +7,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from duet_core.devices import gpu_index
 from duet_core.errors import ConfigError, DuetError
 from duet_core.files import PathLike, command_line
 from duet_export.backends.gpu.cuda import gpu_name
-from duet_export.backends.gpu.plan import BuildOptions, choose_builder
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.formats.library import this_machine
-from duet_export.formats.metadata import Precision, Target
+from duet_export.formats.metadata import Precision
 from duet_export.native.compiler import suffix_for
 from duet_export.workflows.bench.files import (
     Benchmark,
@@ -26,10 +26,9 @@ from duet_export.workflows.bench.files import (
     open_baseline,
     time_forms,
 )
-from duet_export.workflows.export.engine import EngineOptions, write_engine
+from duet_export.workflows.export.engine import build_engine
 from duet_export.workflows.export.library import build_library
-from duet_export.workflows.export.onnx_file import export
-from duet_export.workflows.export.sources import GraphOptions
+from duet_export.workflows.export.onnx_file import export_onnx
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +40,8 @@ def bench_all(models: Sequence[PathLike], options: BenchOptions) -> Benchmark:
         raise ConfigError("--all builds every form of one checkpoint, so name just that")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         maker = _Maker(file, options, Path(folder), stack)
-        return time_forms(
-            maker.announced(options.devices or ["cpu"]), options, (DuetError, RuntimeError)
-        )  # PyTorch raises the second
+        forms = maker.announced(options.devices or ["cpu"])
+        return time_forms(forms, options, (DuetError, RuntimeError))  # PyTorch raises the second
 
 
 @dataclass(frozen=True)
@@ -93,11 +91,10 @@ class _Maker:
             ["duet-export", name, self.file.name, "--precision", precision, *more, *data]
         )
 
-    def _graph_options(self, target: Target, precision: Precision, device: str) -> GraphOptions:
+    def _gate_arguments(self, device: str) -> dict[str, Any]:
         if (index := gpu_index(device)) is not None:
-            gpu_name(index)  # before the slow part
-        data, table = self.options.data, self.options.table
-        return GraphOptions(target=target, precision=precision, data=data, table=table)
+            gpu_name(index)  # a missing GPU fails before the slow part
+        return {"data": self.options.data, "table": self.options.table}
 
     def _eager(self, device: str) -> list[Contender]:
         model = open_baseline(self.file, device, self.options.cores, self.stack)
@@ -109,18 +106,19 @@ class _Maker:
 
     def _onnx(self, name: str, precision: Precision, device: str) -> list[Contender]:
         path = self.folder / f"{precision}.onnx"
-        export(self.file.name, path, self._graph_options("onnxruntime", precision, device))
+        export_onnx(self.file.name, path, precision=precision, **self._gate_arguments(device))
         return self._loaded(name, ModelFile.read(path), device)
 
     def _library(self) -> list[Contender]:
         path = self.folder / f"model{suffix_for(this_machine())}"
-        build_library(self.file.name, path, data=self.options.data, table=self.options.table)
+        build_library(self.file.name, path, **self._gate_arguments("cpu"))
         return self._loaded("native", ModelFile.read(path), "cpu")
 
     def _engine(self, name: str, precision: Precision, batch: int, device: str) -> list[Contender]:
         path = self.folder / f"{precision}-{batch}.engine"
-        options = EngineOptions(BuildOptions(choose_builder(None)), device, 1, batch, batch)
-        write_engine(
-            self.file.name, path, self._graph_options("tensorrt", precision, device), options
-        )
+        arguments: dict[str, Any] = self._gate_arguments(device) | {
+            "opt_batch": batch,
+            "max_batch": batch,
+        }
+        build_engine(self.file.name, path, precision=precision, device=device, **arguments)
         return self._loaded(name, ModelFile.read(path), device)

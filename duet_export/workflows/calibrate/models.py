@@ -48,9 +48,8 @@ def recalibrable(file: ModelFile, threads: int | None) -> Recalibrable:
         with require_extras():
             from duet_export.formats.checkpoints import as_checkpoint
         return _Checkpoint(as_checkpoint(file))
-    source, command = (
-        ("MODEL.onnx", "tensorrt") if file.kind == "engine" else ("MODEL.pt", "native")
-    )
+    source = "MODEL.onnx" if file.kind == "engine" else "MODEL.pt"
+    command = "tensorrt" if file.kind == "engine" else "native"
     new = source.replace("MODEL", "NEW")
     raise ConfigError(
         f"{file.name} is compiled, and cannot be changed. Calibrate what it was built from, and "
@@ -97,10 +96,8 @@ class _OnnxFile:
             if name in UNCLIPPED
         }
         hidden = tensors.values() if config.non_negative else ()
-        session, tensors = (
-            cpu_session(with_outputs(content, hidden)),
-            tensors | {FORECAST: FORECAST},
-        )
+        session = cpu_session(with_outputs(content, hidden))
+        tensors = tensors | {FORECAST: FORECAST}
 
         def run(inputs: Tensors) -> Forecast:
             outputs = dict(zip(tensors, session.run([*tensors.values()], inputs), strict=True))

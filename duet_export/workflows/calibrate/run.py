@@ -87,10 +87,8 @@ def _fitted(old: LoadedModel, changing: Recalibrable, windows: Windows) -> Metad
     metadata, config = old.metadata, old.metadata.model
     level = max((_LOWEST_LEVEL_KEPT, *metadata.levels))
     if config.quantiles:
-        what, needed = (
-            "its quantiles",
-            max(map(quantile_calibration.windows_needed, config.quantiles)),
-        )
+        what = "its quantiles"
+        needed = max(map(quantile_calibration.windows_needed, config.quantiles))
     else:
         what, needed = f"the {level:g}% interval", intervals.windows_needed(level)
     if len(windows) < needed:

@@ -4,7 +4,6 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import asdict, replace
@@ -44,25 +43,6 @@ class EngineReport(GateReport, frozen=True):
     trtexec: str
 
 
-@dataclass(frozen=True)
-class EngineOptions:
-    """Where an engine is built, and for which batch sizes."""
-
-    build: BuildOptions
-    device: str | None = None
-    min_batch: int = 1
-    opt_batch: int | None = None
-    max_batch: int | None = None
-
-    def batches(self, metadata: Metadata) -> BatchProfile:
-        """Return the engine's profile, with a default for each size that was not given."""
-        tuned = self.min_batch if self.opt_batch is None else self.opt_batch
-        largest = self.max_batch
-        if largest is None:
-            largest = max(default_max_batch(metadata), tuned)
-        return BatchProfile(self.min_batch, tuned, largest)
-
-
 def build_engine(
     model: "Checkpoint | PathLike",
     output: PathLike,
@@ -89,7 +69,7 @@ def build_engine(
     With a GPU the engine must pass its gate first. Without one, TensorRT-RTX still builds, and
     the report's `ran` is False.
     """
-    graph = GraphOptions(
+    wanted = GraphOptions(
         target="tensorrt",
         precision=precision,
         threshold=threshold,
@@ -106,25 +86,16 @@ def build_engine(
         version_compatible,
         hardware_compatible,
     )
-    options = EngineOptions(build, device, min_batch, opt_batch, max_batch)
-    return write_engine(model, output, graph, options).as_dict()
-
-
-def write_engine(
-    model: "Checkpoint | PathLike", output: PathLike, wanted: GraphOptions, options: EngineOptions
-) -> EngineReport:
-    """Build an engine, pass it through its gate if there is a GPU, and write it."""
-    build = options.build
     for path in filter(None, (output, sidecar_path(output), build.timing_cache)):
         check_writable(path, model, wanted.data)
     with ExitStack() as stack:
-        gpu = _find_gpu(options.device, build.builder)
+        gpu = _find_gpu(device, build.builder)
         if gpu is not None:
             stack.callback(gpu.close)
             if build.builder == "rtx":
                 check_rtx_runs_on(gpu.name, gpu.compute_capability)
         graph = gated_graph(open_source(model, wanted), wanted)
-        batches = options.batches(graph.metadata)
+        batches = _profile(graph.metadata, min_batch, opt_batch, max_batch)
         if gpu is not None:
             stack.enter_context(gpu.current())
         plan, version = build_plan(graph.content, graph.metadata.signature, batches, build)
@@ -148,7 +119,7 @@ def write_engine(
     sidecar = replace(graph.metadata, engine=info).to_file()
     figures = graph.report
     if gpu is not None:
-        with open_model(ModelFile("engine", plan, sidecar=sidecar), options.device) as engine:
+        with open_model(ModelFile("engine", plan, sidecar=sidecar), device) as engine:
             figures = pass_gates(engine, [graph.gate])
     with staged(sidecar_path(output), sidecar), staged(output, plan):
         pass  # both are on disk before either replaces anything
@@ -163,7 +134,16 @@ def write_engine(
         ran=gpu is not None,
         trtexec=_timing_command(output, graph.metadata, info),
         **asdict(figures),
-    )
+    ).as_dict()
+
+
+def _profile(
+    metadata: Metadata, smallest: int, tuned: int | None, largest: int | None
+) -> BatchProfile:
+    """Return the engine's batch sizes, with a default for each that was not given."""
+    tuned = smallest if tuned is None else tuned
+    largest = max(default_max_batch(metadata), tuned) if largest is None else largest
+    return BatchProfile(smallest, tuned, largest)
 
 
 def _timing_command(output: PathLike, metadata: Metadata, info: EngineInfo) -> str:

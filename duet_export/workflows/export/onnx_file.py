@@ -11,7 +11,11 @@ from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.registry import open_model
 from duet_export.formats.metadata import Distances, Precision, Target
+from duet_export.graph.folding import fold
+from duet_export.graph.mask_form import for_target
+from duet_export.graph.writer import write_onnx
 from duet_export.parity.gate import GateReport
+from duet_export.reference.describe import describe
 from duet_export.workflows.export.pipeline import gated_graph
 from duet_export.workflows.export.sources import GraphOptions, checkpoint_source
 
@@ -53,13 +57,6 @@ def export_onnx(
         max_mse_increase=max_mse_increase,
         max_rms=max_rms,
     )
-    return export(checkpoint, output, options).as_dict()
-
-
-def export(
-    checkpoint: Checkpoint | PathLike, output: PathLike, options: GraphOptions
-) -> ExportReport:
-    """Write a checkpoint's ONNX file, if it passes its gate."""
     with claiming(output, checkpoint, options.data):
         graph = gated_graph(checkpoint_source(checkpoint, options), options)
         with staged(output, graph.content) as written, open_model(written) as model:
@@ -71,4 +68,9 @@ def export(
         target=graph.metadata.target,
         distances=graph.metadata.distances,
         **asdict(graph.report),
-    )
+    ).as_dict()
+
+
+def ungated_onnx(checkpoint: Checkpoint) -> bytes:
+    """Return a graph to time or to look into. It has passed no gate, so it is never written."""
+    return write_onnx(fold(checkpoint), for_target(describe(checkpoint), "onnxruntime"))
