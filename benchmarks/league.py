@@ -22,7 +22,6 @@ from duet_core import TableOptions
 from duet_core.devices import available_threads
 
 OURS, YARDSTICK = "duet-export", "Chronos-2"
-TAUGHT = f"{OURS}, taught"
 
 
 def train_ours(task: Task, folder: Path, minutes: float, **more: Any) -> Path:
@@ -82,19 +81,22 @@ def check_scores(task: Task, quantiles: np.ndarray) -> None:
     np.testing.assert_allclose(task.scores(quantiles)["pinball"], 2 * theirs, rtol=1e-6)
 
 
+def scored(task: Task, forecaster: Forecaster) -> dict[str, float]:
+    """Return a forecaster's scores on the task's test part."""
+    quantiles = forecaster(task.origins)
+    quantiles = np.maximum(quantiles, 0) if task.non_negative else quantiles
+    check_scores(task, quantiles)
+    return task.scores(quantiles)
+
+
 def run(task: Task, contender: str, minutes: float) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         began = time.monotonic()
-        if contender in (OURS, TAUGHT):
-            teacher = "amazon/chronos-2" if contender == TAUGHT else None
-            forecaster = exported(task, train_ours(task, Path(folder), minutes, teacher=teacher))
+        if contender == OURS:
+            forecaster = exported(task, train_ours(task, Path(folder), minutes))
         else:
             forecaster = RIVALS[contender](task)
-        quantiles = forecaster(task.origins)
-    quantiles = np.maximum(quantiles, 0) if task.non_negative else quantiles
-    seconds = time.monotonic() - began
-    check_scores(task, quantiles)
-    return task.scores(quantiles) | {"seconds": round(seconds)}
+        return scored(task, forecaster) | {"seconds": round(time.monotonic() - began)}
 
 
 def standings(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -114,9 +116,7 @@ def standings(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--task", "tasks", type=click.Choice(NAMES), multiple=True, default=NAMES)
-@click.option(
-    "--contender", "contenders", type=click.Choice([*RIVALS, OURS, TAUGHT]), multiple=True
-)
+@click.option("--contender", "contenders", type=click.Choice([*RIVALS, OURS]), multiple=True)
 @click.option("--minutes", type=float, default=5, help="For tune, on each task.")
 @click.option("--hold-out", is_flag=True, help="Develop on the rows before the test parts.")
 @click.option("--again", is_flag=True, help="Also run what has a result already.")
@@ -133,7 +133,7 @@ def main(
         task = league_tasks.load(task_name, folder)
         for contender in contenders or [*RIVALS, OURS]:
             key = {"task": task_name, "contender": contender}
-            key |= {"minutes": minutes} if contender in (OURS, TAUGHT) else {}
+            key |= {"minutes": minutes} if contender == OURS else {}
             if again or not any(key.items() <= row.items() for row in results.load(name)):
                 row = key | run(task.hold_out() if hold_out else task, contender, minutes)
                 results.show([row])

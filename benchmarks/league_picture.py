@@ -25,9 +25,9 @@ from duet_export.workflows.latency import median_ms
 FORMS = {f"{OURS}, ONNX": (export_onnx, "m.onnx"), f"{OURS}, C library": (build_library, "m.so")}
 
 
-def our_calls(task: Task, folder: Path) -> dict[str, Any]:
-    """Latency follows from a model's sizes alone, so this one is hardly trained."""
-    checkpoint, (number, row), calls = train_ours(task, folder, 0.02), task.origins[-1], {}
+def our_calls(task: Task, checkpoint: Path) -> dict[str, Any]:
+    """Export a checkpoint in each form, and return a call that forecasts the task's last origin."""
+    folder, (number, row), calls = checkpoint.parent, task.origins[-1], {}
     for name, (write, file) in FORMS.items():
         write(checkpoint, folder / file)
         model = Forecaster.load(folder / file, trust=True)
@@ -67,7 +67,8 @@ def main(folder: Path) -> None:
     for name in GROUPS["short"]:
         task = league_tasks.load(name, folder)
         with tempfile.TemporaryDirectory() as temporary:
-            calls = our_calls(task, Path(temporary))
+            # Latency follows from a model's sizes alone, so this one is hardly trained.
+            calls = our_calls(task, train_ours(task, Path(temporary), 0.02))
         calls |= {rival: partial(make(task), task.origins[-1:]) for rival, make in RIVALS.items()}
         times = zip(calls, median_ms(list(calls.values()), 0.3, 2), strict=True)
         rows = [{"task": name, "contender": one, "ms": ms} for one, ms in times]

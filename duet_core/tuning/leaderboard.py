@@ -121,10 +121,10 @@ class Leaderboard:
         """The share of a validation loss that may be luck."""
         return tolerance(self.scorer.windows)
 
-    def choose(self) -> Choice:
-        """Choose the ensemble's members, and the weight of the last value in it."""
-        forecasts = [one.forecast for one in self.trials]
-        chosen = [self.trials[at] for at in select_members(forecasts, self.loss, self.slack)]
+    def choose(self, trials: list[Trial]) -> Choice:
+        """Choose an ensemble of these trials, and the weight of the last value in it."""
+        forecasts = [one.forecast for one in trials]
+        chosen = [trials[at] for at in select_members(forecasts, self.loss, self.slack)]
         last_value, weight = forecast_windows(Naive(1), self.scorer.windows), 0.0
         best_point = self.loss(Forecast(self.best.forecast.point))
         if self.loss(last_value) <= best_point * (1 + NAIVE_IS_AS_GOOD):

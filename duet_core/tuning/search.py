@@ -138,6 +138,10 @@ class Search:
         """Return the soft targets that a trial had in this run, if any."""
         return None if trial.number == RESUMED else self.candidates[trial.number].soft_targets
 
+    def trials(self, taught: bool) -> list[Trial]:
+        """Return the trials that learned from an outside teacher in this run, or the others."""
+        return [one for one in self.board.trials if bool(self.soft_targets_of(one)) == taught]
+
     def single(self, reason: str) -> Outcome:
         """End with the best candidate alone, for this reason."""
         return Outcome(self.board.best, reason=reason)
@@ -145,7 +149,11 @@ class Search:
     def blend(self, deadline: float) -> Outcome:
         """Choose an ensemble of the candidates, and distil it into one student."""
         board = self.board
-        best, choice = board.best, board.choose()
+        best = board.best
+        # Seeds differ by luck, but taught and untaught candidates may really differ.
+        kinds = [self.trials(taught=True), self.trials(taught=False)]
+        pools = [board.trials, *kinds] if all(kinds) else [board.trials]
+        choice = min(map(board.choose, pools), key=lambda one: board.loss(one.forecast))
         if len(choice.members) == 1 and not choice.naive_weight:
             return self.single("no other candidate came close to the best one")
         log.info("teaching one model the blend of %d candidates", len(choice.members))

@@ -3,7 +3,9 @@
 import logging
 import os
 import time
+import timeit
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -32,7 +34,8 @@ log = logging.getLogger(__name__)
 _WEIGHTS = (0.5, 0.8)  # of the soft targets in a candidate's loss
 _MOST_FOR_LABELS, _FOR_REPORT = 0.33, 0.04  # of the time
 _SECONDS_OF_SLACK = 5
-_MOST_VARIED, _SIMULATED = 10_000, 0.1  # windows that a short table's teacher labels, and a share
+_MOST_VARIED = 10_000  # windows that a teacher labels on a short table
+_SIMULATED = 0.1  # the share of them that are made up whole
 _EPOCH_STEPS = 200  # on a long table; with more, a student learns its soft targets by heart
 
 
@@ -107,10 +110,8 @@ class OutsideTeacher:
             own = {name: twin.settings[name] for name in ("lookback", "seed")}
             student = Candidate(f"taught {weight:.0%}", settings | given | own)
             teachers = replace_fields(self.record, weight=weight), Teacher(student.name, 1 - weight)
-            taught = replace(soft_targets, weight=weight)
-            students.append(
-                replace(student, soft_targets=taught, origin=Provenance("tune", teachers))
-            )
+            origin, taught = Provenance("tune", teachers), replace(soft_targets, weight=weight)
+            students.append(replace(student, soft_targets=taught, origin=origin))
         return students
 
     def report(
@@ -125,15 +126,13 @@ class OutsideTeacher:
 
         def row(name: str, predictor: Predictor, forecast: Forecast | None = None) -> ModelRow:
             scores = judge.row(name, forecast or predictor)
-            began = time.perf_counter()
-            forecast_batch(predictor, windows[:1], quantiles)
-            milliseconds = 1000 * (time.perf_counter() - began)
+            one_window = partial(forecast_batch, predictor, windows[:1], quantiles)
+            milliseconds = 1000 * min(timeit.repeat(one_window, repeat=3, number=1))
             return replace_fields(scores, lookback=predictor.lookback, latency_ms=milliseconds)
 
         rows = [row("teacher", teacher, Forecast.combine(parts, np.concatenate))]
         for name, is_taught in (("student", True), ("untaught", False)):
-            trials = [one for one in board.trials if bool(search.soft_targets_of(one)) == is_taught]
-            if trials:
+            if trials := search.trials(is_taught):
                 best = min(trials, key=lambda one: one.loss)
                 rows.append(row(name, best.checkpoint.predictor(board.device)))
         teachers = result.origin.teachers if result.origin else ()
@@ -161,8 +160,7 @@ def _windows_for(
     training = replace(training, places=None)
     if is_short:  # the teacher has time for more windows than the table has
         augmenter = Augmenter(training, _SIMULATED, crops=False, seed=0)
-        return sampled_windows(
-            training, augmenter, min(most_windows(config), _MOST_VARIED)
-        ), validation
+        count = min(most_windows(config), _MOST_VARIED)
+        return sampled_windows(training, augmenter, count), validation
     order = np.random.default_rng(0).permutation(len(training))
     return training[order[: most_windows(config)]], validation

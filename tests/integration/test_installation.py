@@ -44,6 +44,23 @@ def test_the_wheel_with_train_and_cpu_does_the_main_job(installed, environment, 
     assert found == "[True, True] None True\n"
 
 
+def test_an_install_from_git_has_the_c_source_to_build_a_library(installed, environment, trained):
+    """That environment has no PyTorch, so it borrows ours from the end of the path."""
+    code = """if True:
+        import sys
+        sys.path.append(sys.argv[1])
+        import duet_export
+        assert duet_export.__file__.startswith(sys.prefix)
+        print(duet_export.build_library(sys.argv[2], sys.argv[3])["ran"])
+    """
+    library = trained.pt.with_name("from-git.so")
+    arguments = Path(pytest.__file__).parents[1], trained.pt, library
+    assert (
+        python(code, *arguments, executable=environment("git") / "bin/python", cwd="/") == "True\n"
+    )
+    assert "passes" in installed("git", "verify", library)
+
+
 @pytest.mark.parametrize("name", ["git", "oldest"])
 def test_cpu_alone_predicts_and_verifies_without_pytorch(installed, environment, trained, name):
     code = "from importlib.util import find_spec; print(find_spec('torch'), find_spec('onnx'))"

@@ -20,7 +20,7 @@ def tune(environment, tmp_path):
     def run(teacher, **variables):
         command = [environment("wheel") / "bin/duet-export", "tune", "t.csv", "--teacher", teacher]
         command += ["--known=temperature,weather,holiday", "--quantiles=0.1,0.9", "--horizon=6"]
-        command += ["--lookback=24", "--epochs=1", "--minutes=60", "--json"]
+        command += ["--lookback=24", "--epochs=3", "--minutes=60", "--json"]
         environ = os.environ | variables
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environ)
         assert "Traceback" not in done.stderr

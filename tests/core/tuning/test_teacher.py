@@ -10,10 +10,11 @@ from duet_core import Checkpoint, Forecast, tune
 from duet_core.data.splits import Split
 from duet_core.errors import BackendError, ConfigError, DataError
 from duet_core.scoring.predictor import forecast_windows
+from duet_core.training import distillation
 from duet_core.training.refitting import refit
 from duet_core.training.setup import DataOptions, Dataset, prepare
 from duet_core.training.soft_targets import SoftTargets
-from duet_core.tuning import run
+from duet_core.tuning import plan, run
 from duet_core.tuning.teaching import OutsideTeacher
 from tests.support import TINY
 
@@ -72,6 +73,21 @@ def test_a_bad_teacher_counts_for_nothing(tmp_path):
     report = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(-3), **SETTINGS)
     assert (report["teacher"]["weight"], report["result"]) == (0, "single")
     assert Checkpoint.load(tmp_path / "m.pt").origin is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gain", [1, -3])
+def test_a_blend_records_how_much_of_it_is_the_teachers(tmp_path, monkeypatch, gain):
+    monkeypatch.setattr(run, "_why_no_ensemble", lambda *_: None)
+    monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 2000)
+    monkeypatch.setattr(plan, "MOST_CANDIDATES", 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    report = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(gain), **SETTINGS)
+    *_, half, most = (one["weight"] for one in report["candidates"])
+    assert report["teacher"]["weight"] == pytest.approx(0.5 * half + 0.8 * most)
+    assert (report["teacher"]["weight"] > 0) == (gain == 1)
+    teachers = Checkpoint.load(tmp_path / "m.pt").origin.teachers
+    assert sum(one.weight for one in teachers) == pytest.approx(1)
 
 
 @pytest.mark.slow
