@@ -83,18 +83,27 @@ def _soft_targets(
     return SoftTargets(own, forecast_windows(teacher, own, config.quantiles))
 
 
+def most_copies(windows: Windows) -> int:
+    """Return how many of these windows fit in memory, if each has rows of its own."""
+    return max(_MOST_VALUES // ((windows.lookback + windows.horizon) * windows.columns), 1)
+
+
 def sampled_windows(windows: Windows, augmenter: Augmenter, most: int) -> Windows:
     """Draw windows as training does, and lay them end to end, each as an entity of its own."""
-    length, random = windows.lookback + windows.horizon, np.random.default_rng(0)
-    count = max(min(most, _MOST_VALUES // (4 * length * windows.columns)), 1)
+    random = np.random.default_rng(0)
+    count = max(min(most, most_copies(windows) // 4), 1)  # sampling holds several copies
     numbers = np.resize(random.permutation(len(windows)), count)
     samples = [augmenter.sample(one, random) for one in np.array_split(numbers, count // 1024 + 1)]
     known = [one.known for one in samples if one.known is not None]
-    return Windows.end_to_end(
+    sampled = Windows.end_to_end(
         np.concatenate([one.history for one in samples], dtype=np.float32),
         np.concatenate([one.outcomes for one in samples], dtype=np.float32),
         np.concatenate(known) if known else None,
     )
+    if windows.observed is None:
+        return sampled
+    rows = windows.starts[numbers, None] + np.arange(windows.lookback + windows.horizon)
+    return replace(sampled, observed=windows.observed[rows.ravel()])
 
 
 def _with_variations(windows: Windows, mean: Floats) -> Windows:

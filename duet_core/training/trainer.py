@@ -149,7 +149,8 @@ class Trainer:
         output, unit = self._run(soft_targets.inputs, soft_targets.sizes)
         horizon = self.model.config.horizon
         point, quantiles = soft_targets.outcomes[:, :horizon], soft_targets.outcomes[:, horizon:]
-        loss = self._mean(TASK_LOSSES[self.config.loss], output.forecast.float(), point, unit)
+        of_point = TASK_LOSSES[self.config.loss if unit is None else "mae"]  # as in distillation
+        loss = self._mean(of_point, output.forecast.float(), point, unit)
         if output.quantiles is None or not quantiles.numel():
             return loss
         own = output.quantiles.flatten(1, 2)[:, : quantiles.shape[1]]  # without running totals

@@ -66,7 +66,8 @@ class Job:
         start, size = self.start, self.start.checkpoint.training.batch_size
         if start.checkpoint.training.epoch_steps:  # its schedule fits itself to the deadline
             return replace(start, validation=start.validation.drawn(_MOST_VALIDATED))
-        steps = max(seconds / _FEWEST_EPOCHS / step_seconds(start, self.device), 1)
+        passes = 1 if start.soft_targets is None else 2  # of the model, in each step
+        steps = max(seconds / _FEWEST_EPOCHS / (passes * step_seconds(start, self.device)), 1)
         most = int(steps * size)
         validation = start.validation.drawn(max(most // 2, size))
         return replace(start, training=start.training.drawn(most), validation=validation)

@@ -30,7 +30,7 @@ from duet_core.tuning.jobs import JobResult, step_seconds
 from duet_core.tuning.labels import labels_path
 from duet_core.tuning.leaderboard import Leaderboard
 from duet_core.tuning.report import Teaching, Tuning
-from duet_core.tuning.search import FOR_CANDIDATES, RESUMED, Outcome, Search, after
+from duet_core.tuning.search import FOR_CANDIDATES, Outcome, Search, after
 from duet_core.tuning.teaching import OutsideTeacher, open_teacher
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ def tune(
         board = Leaderboard.for_run(longest, where)
         if resume:
             left = _left_behind(output, longest.checkpoint, given)
-            board.add("resumed", JobResult(RESUMED, left, 0.0))
+            board.add("resumed", JobResult(-1, left, 0.0))
         search = Search(
             dataset=dataset,
             given=given,
@@ -136,7 +136,7 @@ def tune(
         search.train(candidates, after(_FOR_UNTAUGHT, until) if outside else until)
         if outside is not None:
             soft_targets, labelling = outside.label(resume)
-            search.train(outside.students(search, soft_targets), until + labelling)
+            outside.teach(search, soft_targets, until + labelling)
             deadline += labelling
         outcome = search.single(reason) if reason else search.blend(deadline)
         best = _write(search, outcome)

@@ -31,7 +31,6 @@ from duet_core.tuning.report import ModelRow
 
 log = logging.getLogger(__name__)
 
-RESUMED = -1  # the number of the trial that an interrupted run left
 FOR_CANDIDATES = 0.72  # of the time; the rest is the student's
 
 
@@ -93,6 +92,7 @@ class Search:
     output: PathLike
     progress: bool
     candidates: list[Candidate] = field(default_factory=list)  # so far; a trial has one's number
+    soft_targets: dict[int, SoftTargets] = field(default_factory=dict)  # by a trial's number
 
     @property
     def device(self) -> torch.device:
@@ -114,13 +114,15 @@ class Search:
         board, alone, first = self.board, len(candidates) == 1, len(self.candidates)
         self.candidates.extend(candidates)
         first_writes = writing = not board.trials
-        saved = None if first_writes else board.best
+        saved = None
 
         def jobs() -> Iterator[Job]:
             for number, candidate in enumerate(candidates):
                 start = prepare(self.dataset, candidate.settings, self.recipe)
                 untrained = replace(start.checkpoint, origin=candidate.origin)
                 start = replace(start, checkpoint=untrained, soft_targets=candidate.soft_targets)
+                if candidate.soft_targets is not None:
+                    self.soft_targets[first + number] = candidate.soft_targets
                 output = self.output if number == 0 and first_writes else None
                 yield Job(start, self.device, output, progress=self.progress and alone)
 
@@ -134,13 +136,9 @@ class Search:
                 saved = board.best
                 self.finished(saved.checkpoint).save(self.output)
 
-    def soft_targets_of(self, trial: Trial) -> SoftTargets | None:
-        """Return the soft targets that a trial had in this run, if any."""
-        return None if trial.number == RESUMED else self.candidates[trial.number].soft_targets
-
     def trials(self, taught: bool) -> list[Trial]:
-        """Return the trials that learned from an outside teacher in this run, or the others."""
-        return [one for one in self.board.trials if bool(self.soft_targets_of(one)) == taught]
+        """Return the trials that learned from the outside teacher, or the others."""
+        return [one for one in self.board.trials if (one.number in self.soft_targets) == taught]
 
     def single(self, reason: str) -> Outcome:
         """End with the best candidate alone, for this reason."""
@@ -199,7 +197,9 @@ class Search:
             weights = with_known_bounds(untrained.weights, windows, untrained.scaler, widen=True)
             epochs = trial.checkpoint.kept_epoch or trial.checkpoint.training.epochs
             untrained = replace(untrained, weights=weights)
-            start = RunSetup(untrained, windows, start.validation, self.soft_targets_of(trial))
+            start = RunSetup(
+                untrained, windows, start.validation, self.soft_targets.get(trial.number)
+            )
             return Job(start, self.device, refit_epochs=epochs)
 
         until = after(FOR_CANDIDATES, deadline) if outcome.ensemble else deadline

@@ -20,7 +20,7 @@ from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training.augmentation import Augmenter
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.defaults import can_be_varied, is_varied, suited_to_varying, training_rows
-from duet_core.training.distillation import most_windows, sampled_windows
+from duet_core.training.distillation import most_copies, most_windows, sampled_windows
 from duet_core.training.setup import Dataset
 from duet_core.training.soft_targets import SoftTargets
 from duet_core.tuning.chronos import Chronos, load_chronos
@@ -95,7 +95,7 @@ class OutsideTeacher:
         log.info("the teacher has forecast %s training windows", f"{count:,}")
         return SoftTargets(self.labeller.windows[:count], forecast), time.monotonic() - began
 
-    def students(self, search: Search, soft_targets: SoftTargets) -> list[Candidate]:
+    def _students(self, search: Search, soft_targets: SoftTargets) -> list[Candidate]:
         """Return a taught twin of each candidate so far, and at least one for each weight."""
         table, schema, given = search.dataset.table, search.dataset.schema, search.given
         is_free = search.recipe == "default" and search.dataset.earlier is None
@@ -113,6 +113,18 @@ class OutsideTeacher:
             origin, taught = Provenance("tune", teachers), replace(soft_targets, weight=weight)
             students.append(replace(student, soft_targets=taught, origin=origin))
         return students
+
+    def share_of(self, model: Checkpoint) -> float:
+        """Return how much of a model came from this teacher."""
+        teachers = model.origin.teachers if model.origin else ()
+        return sum((one.weight for one in teachers if one.name == self.record.name), 0.0)
+
+    def teach(self, search: Search, soft_targets: SoftTargets, deadline: float) -> None:
+        """Train the taught candidates. A resumed model that was taught counts as one of them."""
+        for trial in search.board.trials:
+            if share := self.share_of(trial.checkpoint):
+                search.soft_targets[trial.number] = replace(soft_targets, weight=share)
+        search.train(self._students(search, soft_targets), deadline)
 
     def report(
         self, search: Search, result: Checkpoint, soft_targets: SoftTargets, seconds: float
@@ -134,12 +146,11 @@ class OutsideTeacher:
         for name, is_taught in (("student", True), ("untaught", False)):
             if trials := search.trials(is_taught):
                 best = min(trials, key=lambda one: one.loss)
-                rows.append(row(name, best.checkpoint.predictor(board.device)))
-        teachers = result.origin.teachers if result.origin else ()
+                rows.append(row(name, best.checkpoint.as_learned().predictor(board.device)))
         return Teaching(
             name=self.record.name,
             revision=self.record.revision,
-            weight=sum((one.weight for one in teachers if one.name == self.record.name), 0.0),
+            weight=self.share_of(result),
             labelled_windows=len(soft_targets.windows),
             seconds=round(seconds, 1),
             validation_windows=len(windows),
@@ -162,5 +173,7 @@ def _windows_for(
         augmenter = Augmenter(training, _SIMULATED, crops=False, seed=0)
         count = min(most_windows(config), _MOST_VARIED)
         return sampled_windows(training, augmenter, count), validation
-    order = np.random.default_rng(0).permutation(len(training))
-    return training[order[: most_windows(config)]], validation
+    count = most_windows(config)
+    if training.padding is not None:  # such windows are copied one by one for training
+        count = min(count, most_copies(training))
+    return training[np.random.default_rng(0).permutation(len(training))[:count]], validation

@@ -92,7 +92,8 @@ def compress(
         shares = [any(one is other for other in used) / len(used) for one in teachers]
         pairs = zip(sources, shares, strict=True)
         credited = tuple(Teacher(one.name, share, one.sha256) for one, share in pairs)
-        replace(student, origin=Provenance("compress", credited)).save(output)
+        student = replace(student, origin=Provenance("compress", credited))
+        student.save(output)
     files = [ungated_onnx(one) for one in (student, compressor.best)]
     rated = zip(sources, teachers, compressor.errors, strict=True)
     return Compression(

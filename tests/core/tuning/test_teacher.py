@@ -15,6 +15,7 @@ from duet_core.training.refitting import refit
 from duet_core.training.setup import DataOptions, Dataset, prepare
 from duet_core.training.soft_targets import SoftTargets
 from duet_core.tuning import plan, run
+from duet_core.tuning.jobs import Job
 from duet_core.tuning.teaching import OutsideTeacher
 from tests.support import TINY
 
@@ -96,7 +97,7 @@ def test_its_forecasts_survive_an_interruption_and_serve_the_refit(tmp_path, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(OutsideTeacher, "students", interrupt)
+        patch.setattr(OutsideTeacher, "teach", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(), **SETTINGS)
     teacher = Seasonal()
@@ -119,6 +120,30 @@ def test_soft_targets_pull_a_model_to_the_teachers_point_and_quantiles(quantiles
     assert made.point.mean() == pytest.approx(3, abs=0.2)
     for share, value in quantiles.items():
         assert made.quantiles[share].mean() == pytest.approx(value, abs=0.3)
+
+
+def test_varied_windows_of_a_short_table_still_mark_their_padding(tmp_path):
+    dataset = Dataset.read(FRAME[:200], DataOptions(), None, Split())
+    model = prepare(dataset, {"lookback": 24, "horizon": 6}, "default").checkpoint
+    outside = OutsideTeacher.plan(Seasonal(), dataset, model, tmp_path / "m.pt", np.inf)
+    observed = outside.labeller.windows.history_observed()
+    assert len(observed) > 200
+    assert observed[:, -1].all()
+    assert 0 < observed[:, 0].mean() < 1
+
+
+@pytest.mark.slow
+def test_a_resumed_model_that_was_taught_is_refitted_as_taught(tmp_path, monkeypatch):
+    first = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(), **SETTINGS)["teacher"]["weight"]
+    targets, run_job = [], Job.run
+    monkeypatch.setattr(
+        Job, "run", lambda job, until: targets.append(job.start.soft_targets) or run_job(job, until)
+    )
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    weak = SETTINGS | {"epochs": 1, "learning_rate": 1e-5}
+    report = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(), resume=True, refit=True, **weak)
+    assert report["model"]["name"] == "resumed"
+    assert targets[-1].weight == report["teacher"]["weight"] == first > 0
 
 
 def test_a_wrong_teacher_fails_before_training(tmp_path, monkeypatch):
