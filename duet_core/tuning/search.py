@@ -185,7 +185,8 @@ class Search:
 
     def refitted_weights(self, outcome: Outcome, deadline: float) -> dict[str, torch.Tensor]:
         """Train the same members afresh on all rows, distil them, and return the weights."""
-        members = outcome.members
+        # The quickest go first, so that the time that they leave goes to the slowest.
+        members = sorted(outcome.members, key=lambda one: one.row.seconds or 0)
         log.info("refitting %d candidates on all rows", len(members))
 
         def on_all_rows(trial: Trial) -> Job:
