@@ -40,7 +40,7 @@ def sampled_mse(checkpoint: Checkpoint, path: Path) -> float:
     for batch in windows.batches():
         history = torch.from_numpy(scaler.scale(batch.history()))
         forecast = model(
-            history, given=Overrides(mask=sample_mask(model.mask(history.mT)))
+            history, given=Overrides(mask=sample_mask(model.mask(history.mT).float()))
         ).forecast
         total += np.square(forecast.numpy() - scaler.scale(batch.future())).mean() * len(batch)
     return float(total / len(windows))
