@@ -111,7 +111,7 @@ def main(
         scores = run(folder / f"{data}.csv", settings, one, threads)
         row = key | {"published mse": published["mse"]} | scores
         results.show([row])
-        results.save("accuracy", [row], threads, tuple(key))
+        results.save("accuracy", [row], threads, tuple(key), any_machine=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What Chronos-2 teaches: the same run of `tune` with and without it, on the league's tasks.
 
-python -m benchmarks.teacher scores FOLDER MODELS [--task NAME]... [--minutes 15]
+python -m benchmarks.teacher scores FOLDER MODELS [--task NAME]... [--kind taught] [--minutes 15]
 python -m benchmarks.teacher latency FOLDER MODELS
 
 FOLDER is the league's. `scores` keeps each model in MODELS, where `latency` finds the students.
@@ -21,6 +21,7 @@ from duet_core.devices import available_threads
 from duet_export.workflows.latency import median_ms
 
 TEACHER = "amazon/chronos-2"
+KINDS = {"taught": TEACHER, "untaught": None}
 
 folder_argument = click.argument("folder", type=click.Path(exists=True, path_type=Path))
 models_argument = click.argument("models", type=click.Path(file_okay=False, path_type=Path))
@@ -42,18 +43,19 @@ def teachers_share(checkpoint: Path) -> float:
 @click.option(
     "--task", "tasks", type=click.Choice(NAMES), multiple=True, default=(*GROUPS["long"], "ili")
 )
+@click.option("--kind", "kinds", type=click.Choice(list(KINDS)), multiple=True, default=list(KINDS))
 @click.option("--minutes", type=float, default=15)
-def scores(folder: Path, models: Path, tasks: list[str], minutes: float) -> None:
+def scores(folder: Path, models: Path, tasks: list[str], kinds: list[str], minutes: float) -> None:
     for name in tasks:
         task = league_tasks.load(name, folder)
-        for kind, teacher in (("taught", TEACHER), ("untaught", None)):
+        for kind in kinds:
             (home := models / kind / name).mkdir(parents=True, exist_ok=True)
-            checkpoint = train_ours(task, home, minutes, teacher=teacher)
+            checkpoint = train_ours(task, home, minutes, teacher=KINDS[kind])
             row = {"task": name, "kind": kind, "minutes": minutes}
             row |= scored(task, exported(task, checkpoint))
             row |= {"teacher's share": teachers_share(checkpoint)}
             results.show([row])
-            results.save("teacher", [row], available_threads(), ("task", "kind"), True)
+            results.save("teacher", [row], available_threads(), ("task", "kind"), any_machine=True)
 
 
 @main.command()
