@@ -15,7 +15,6 @@ from duet_export.backends.gpu.trt import RuntimeCache
 from duet_export.backends.registry import open_model
 from duet_export.backends.sessions import cpu_session
 from duet_export.formats.file import ModelFile
-from duet_export.workflows.bench import forms as bench_all
 from duet_export.workflows.export import engine as building
 from tests.export.backends.runner_contract import TOY, check_model, check_toy_runner, toy
 from tests.export.backends.stand_ins import (
@@ -119,7 +118,7 @@ def test_bench_all_builds_an_engine_for_each_batch(cli, trained, driver, monkeyp
     runner, built = open_model(trained.onnx).runner, []
     module = stand_in_tensorrt(on_the_host(driver, runner))
     monkeypatch.setattr(engine, "import_tensorrt", lambda _: module)
-    monkeypatch.setattr(bench_all, "choose_builder", lambda _: "tensorrt")
+    monkeypatch.setattr(building, "choose_builder", lambda _: "tensorrt")
     monkeypatch.setattr(
         building, "build_plan", lambda *given: built.append(given[2]) or (PLAN, "11")
     )
