@@ -23,14 +23,7 @@ from duet_core.training.fitting import fit, note_uncalibrated, training_on, with
 from duet_core.training.initial import fresh_weights, with_known_bounds
 from duet_core.training.lookbacks import suited_lookbacks
 from duet_core.training.refitting import before_refit
-from duet_core.training.setup import (
-    DataOptions,
-    Dataset,
-    RunSetup,
-    inherit,
-    note_hazards,
-    prepare,
-)
+from duet_core.training.setup import DataOptions, Dataset, RunSetup, inherit, note_hazards, prepare
 
 log = logging.getLogger(__name__)
 

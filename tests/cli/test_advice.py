@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from duet_export.cli import command
-from tests.support import shared
+from tests.support import FIXTURES
 
 QUICK = shlex.split("--lookback 12 --horizon 3 --epochs 1 --batch-size 64 -o m.pt")
 
@@ -66,7 +66,7 @@ def follow(arguments, flags, answers):
 
 @pytest.mark.parametrize("name", FILES)
 def test_following_the_advice_ends_well(name, cli):
-    path, (own, answers, expected) = shared("faults", name), FILES[name]
+    path, (own, answers, expected) = FIXTURES / "faults" / name, FILES[name]
     result = follow(["train", str(path), *QUICK], shlex.split(own), answers)
     if result.exit_code == 0:
         future = path.with_suffix(".future.csv")

@@ -9,6 +9,7 @@ import pytest
 
 from duet_core import Checkpoint, train
 from duet_export import Forecaster, export_onnx, verify
+from duet_export.formats.library import this_machine
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.writer import read_weights, write_onnx
 from tests.support import FIXTURES, make_frame, metadata_of
@@ -116,3 +117,13 @@ def test_format_3_engine_metadata_still_reads():
     content = (FIXTURES / "format-3" / "model.engine.json").read_bytes()
     metadata = Metadata.from_json(content, "the fixture")
     assert (metadata.engine.builder, metadata.model.quantiles) == ("rtx", (0.1, 0.5, 0.9))
+
+
+@pytest.mark.skipif(this_machine() != "x86_64-linux", reason="it was built for x86-64 Linux")
+def test_a_library_of_format_3_gives_the_quantiles_that_its_checkpoint_gave():
+    folder = FIXTURES / "format-3"
+    model = Forecaster.load(folder / "model.so", trust=True)
+    result = model.predict_df(folder / "table.csv", level=80)
+    expected = np.load(folder / "forecasts.npz")["model.pt"]
+    np.testing.assert_allclose(result.iloc[:, 1:], expected, 0, 2e-3)
+    assert model.self_test()["tolerance_used"] <= 1

@@ -1,9 +1,7 @@
-"""Each file of the shared collection against its clean twin, as the collection's README lists."""
+"""Each file of the collection against its clean twin, as the collection's README lists."""
 
-import os
 import re
 import shlex
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +12,9 @@ from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
 from duet_export import DataError
 from duet_export.cli import command
-from tests.support import shared
+from tests.support import FIXTURES
+
+TABLES = FIXTURES / "tables"
 
 
 def options(flags):
@@ -23,26 +23,24 @@ def options(flags):
 
 
 def listed():
-    """The README's rows. Without the collection there is one, whose test skips with the reason."""
-    readme = Path(os.environ.get("DUET_SHARED", ""), "tables", "README.md")
-    if not readme.exists():
-        return [("README.md", "", "")]
-    rows = re.findall(r"^\| `([^`]+)` \|(.*)\|.*\|(.*)\|$", readme.read_text(), re.M)
+    rows = re.findall(
+        r"^\| `([^`]+)` \|(.*)\|(.*)\|$", (TABLES / "README.md").read_text("utf-8"), re.M
+    )
     assert len(rows) >= 50
     return rows
 
 
 @pytest.mark.parametrize("row", listed(), ids=lambda row: row[0])
 def test_a_file_reads_as_its_twin_or_is_refused_by_its_cause(row):
-    (name, about, right), folder = row, shared("tables")
+    name, about, right = row
     both = "".join(re.findall(r"Both take `([^`]+)`", about))
     if "a message" in right:
         with pytest.raises(DataError, match=re.escape(re.findall("`([^`]+)`", right)[0])):
-            windows_in(read_table(folder / name), 12, 3, Split(), "all")
+            windows_in(read_table(TABLES / name), 12, 3, Split(), "all")
         return
     own = "".join(re.findall(r"with `([^`]+)`", right))
-    table = read_table(folder / name, options(f"{both} {own}"))
-    twin = read_table(folder / f"{re.split('[./]', name)[0]}.clean.csv", options(both))
+    table = read_table(TABLES / name, options(f"{both} {own}"))
+    twin = read_table(TABLES / f"{re.split('[./]', name)[0]}.clean.csv", options(both))
     assert table.channels == twin.channels
     np.testing.assert_allclose(table.values, twin.values, 1e-6)
     if "times are 30000 lower" not in about:
