@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 import numpy as np
 import torch
 
 from benchmarks import results
 from duet_core import Checkpoint, train
-from duet_core.config import AUTHORS_DEFAULTS, read_settings
+from duet_core.config import ModelConfig, TrainConfig, read_settings
 from duet_core.model.duet import Overrides
 from duet_core.model.mask import sample_mask
 from duet_core.tables import read_table, windows_in
@@ -99,7 +100,9 @@ def main(
 ) -> None:
     torch.set_num_threads(threads)
     published = find(table, data, horizon)
-    settings = AUTHORS_DEFAULTS | read_settings(PUBLISHED["common"] | published["settings"])
+    fields = (*msgspec.structs.fields(ModelConfig), *msgspec.structs.fields(TrainConfig))
+    settings = {one.name: one.default for one in fields if not one.required}
+    settings |= read_settings(PUBLISHED["common"] | published["settings"])
     del settings["seed"]
     if table == "defaults":
         recipe, settings = "default", {key: settings[key] for key in ("lookback", "horizon")}

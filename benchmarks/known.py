@@ -15,7 +15,7 @@ from benchmarks import results
 from duet_core import TableOptions, train
 from duet_core.data.splits import Split
 from duet_core.tables import windows_in
-from duet_core.training.setup import DataOptions, Dataset
+from duet_core.training.dataset import DataOptions, Dataset
 from duet_export import evaluate, export_onnx
 
 LOOKBACK, HORIZON = 168, 24

@@ -17,8 +17,8 @@ import torch
 from benchmarks import results
 from benchmarks.shapes import make_checkpoint
 from duet_core import TableOptions, train
-from duet_core.data.quantiles import normal_scores
-from duet_core.scoring.metrics import pinball
+from duet_core.data.bands import normal_scores
+from duet_core.scoring.scorer import pinball
 from duet_export import Forecaster, evaluate, export_onnx
 from duet_export.workflows.latency import median_ms
 

@@ -58,7 +58,7 @@ def inference(path: str, count: int) -> dict[str, float]:
 def overhead(path: str) -> dict[str, float]:
     from duet_core.devices import available_threads
     from duet_export import Forecaster
-    from duet_export.backends.sessions import cpu_session
+    from duet_export.backends.onnx_cpu import cpu_session
     from duet_export.workflows.latency import wall_clock
 
     model = Forecaster.load(path)

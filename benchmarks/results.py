@@ -7,7 +7,7 @@ from typing import Any
 from tabulate import tabulate
 
 from duet_core.files import write_whole
-from duet_export.workflows.bench.machine import machine
+from duet_export.workflows.latency import machine
 
 FOLDER = Path(__file__).parent / "results"
 
@@ -32,7 +32,7 @@ def save(
 
     Rows from another machine are dropped, unless they hold on `any_machine`, as scores do.
     """
-    path, here = FOLDER / f"{name}.json", machine(threads).as_dict()
+    path, here = FOLDER / f"{name}.json", machine(threads)
     stored = json.loads(path.read_text()) if path.exists() else {}
     earlier = load(name) if any_machine or stored.get("machine") == here else []
     merged = {tuple(row[key] for key in keys): row for row in [*earlier, *rows]}

@@ -8,13 +8,12 @@ from msgspec.structs import replace
 
 from duet_core.config import ModelConfig, resolve
 from duet_core.data.features import Feature, cardinalities
-from duet_core.data.scaler import Scaler
-from duet_core.data.schema import Schema
+from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.defaults import NO_ROUTER
-from duet_export.graph.work import multiplications
+from duet_export.graph.weights import multiplications
 
 _NAMES = ("channels", "lookback", "width", "ff_width", "layers", "heads")
 SHAPES = {
@@ -47,7 +46,7 @@ def make_checkpoint(shape: str, **changes: Any) -> Checkpoint:
     """Speed does not depend on the weights' values, so they are random."""
     settings = dict(zip(_NAMES, SHAPES[shape], strict=True)) | {"horizon": 96, "top_k": 2}
     features = _KNOWN if shape == "known" else ()
-    settings |= _OTHER_SETTINGS.get(shape, {}) | {"known_levels": cardinalities(features)}
+    settings |= _OTHER_SETTINGS.get(shape, {}) | {"cardinalities": cardinalities(features)}
     config, training = resolve(settings | changes, "authors")
     torch.manual_seed(0)
     model = Duet(config)
@@ -66,7 +65,7 @@ def make_checkpoint(shape: str, **changes: Any) -> Checkpoint:
     rows = (50 + 10 * rows).astype(np.float32)
     known = None
     if features:
-        columns = [generator.integers(0, levels or 3, len(rows)) for levels in config.known_levels]
+        columns = [generator.integers(0, levels or 3, len(rows)) for levels in config.cardinalities]
         known = np.stack(columns, 1).astype(np.float32)
     return Checkpoint(
         config=config,

@@ -24,12 +24,11 @@ from duet_core.model.devices import torch_device, without_tf32
 from duet_core.training.checkpoint import Checkpoint
 from duet_export import DuetError, Forecaster, build_engine, build_library, export_onnx
 from duet_export.backends.gpu.cuda_runner import CudaRunner
-from duet_export.backends.literal import cuda_seconds, literal_model
-from duet_export.backends.pytorch import eager_model
+from duet_export.backends.onnx_cpu import cpu_session
+from duet_export.backends.pytorch import cuda_seconds, eager_model, literal_model
 from duet_export.backends.pytorch_cuda import TorchProgram, captured_model
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
-from duet_export.backends.sessions import cpu_session
-from duet_export.formats.signature import Signature
+from duet_export.formats.metadata import Signature
 from duet_export.graph.builder import Builder
 from duet_export.reference.describe import describe
 from duet_export.runtime.forecaster import loaded_model

@@ -1,14 +1,14 @@
-"""Model and training settings, their limits, and the authors' names for them."""
+"""Every model and training setting, with its limits, its flag and the authors' name and value."""
 
 import difflib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
 
-from duet_core.errors import ConfigError, check_number
+from duet_core.errors import ConfigError
 from duet_core.files import PathLike
 
 MAX_CHANNELS = 10_000
@@ -23,6 +23,30 @@ Few = Annotated[int, Meta(ge=1, le=128)]
 Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
+Threshold = Annotated[float, Meta(gt=0, lt=0.99)]
+Rate = Annotated[float, Meta(gt=0, le=1e6)]
+Loss = Literal["mae", "mse", "huber"]
+Schedule = Literal["type1", "type3", "constant", "cosine"]
+
+
+class Flag(NamedTuple):
+    """Marks a setting that the command line takes."""
+
+    help: str
+    authors: str | None = None  # its name in their configs, if that differs
+    metavar: str | None = None
+
+
+def flags(kind: type) -> dict[str, tuple[Any, Flag]]:
+    """Return the plain type and the flag of each field that has one."""
+    hints = get_type_hints(kind, include_extras=True)
+    parts = {name: get_args(hint) or (hint,) for name, hint in hints.items()}
+    return {name: (own[0], own[-1]) for name, own in parts.items() if isinstance(own[-1], Flag)}
+
+
+def choices(kind: Any) -> tuple[str, ...]:
+    """Return the words that a Literal type allows, also inside a union."""
+    return (kind,) if isinstance(kind, str) else sum(map(choices, get_args(kind)), ())
 
 
 def listed_quantiles(given: object) -> list[float]:
@@ -53,34 +77,32 @@ def checked_quantiles(given: object) -> tuple[float, ...]:
 class ModelConfig(Struct, frozen=True, kw_only=True):
     """Everything that fixes the model's function, apart from its weights."""
 
-    lookback: Steps
-    horizon: Steps
+    lookback: Annotated[Steps, Flag("Rows of history that a forecast reads.", "seq_len")]
+    horizon: Annotated[Steps, Flag("Steps to forecast.", "pred_len")]
     channels: Annotated[int, Meta(ge=1, le=MAX_CHANNELS)]
-    width: Width
-    ff_width: Width
-    layers: Few
-    heads: Few
-    experts: Few
-    top_k: Few
-    router_width: Width
-    channel_independent: bool
-    noisy_gating: bool
-    moving_average: Steps
-    activation: Literal["gelu", "relu"]
-    dropout: Share
-    head_dropout: Share
-    threshold: Annotated[float, Meta(gt=0, lt=0.99)]
-    non_negative: bool = False
-    # For each value that is known ahead, how many categories it has; 0 for a number.
-    known_levels: tuple[Annotated[int, Meta(ge=0, le=1024)], ...] = ()
-    known_width: Annotated[int, Meta(ge=1, le=1024)] = 32
-    known_level: bool = True  # whether the covariates' correction reads the window's level
-    window_units: bool = (
-        False  # each window is read in its own units, and known numbers are bounded
-    )
-    feed_forward: bool = False  # one channel's token passes the transformer's feed-forward blocks
-    quantiles: tuple[float, ...] = ()  # rising, with the median among them
-    sums: bool = False  # whether running totals have quantiles too
+    width: Annotated[Width, Flag("Of a channel's token.", "d_model")] = 512
+    ff_width: Annotated[Width, Flag("Of the feed-forward layers.", "d_ff")] = 2048
+    layers: Annotated[Few, Flag("Of the channel transformer.", "e_layers")] = 2
+    heads: Annotated[Few, Flag("Of its attention.", "n_heads")] = 8
+    experts: Annotated[Few, Flag("How many linear experts there are.", "num_experts")] = 4
+    top_k: Annotated[Few, Flag("How many of them a row uses.", "k")] = 1
+    router_width: Annotated[Width, Flag("Of the router's hidden layer.", "hidden_size")] = 256
+    channel_independent: Annotated[bool, Flag("Route each channel on its own.", "CI")] = True
+    noisy_gating: Annotated[bool, Flag("Add router noise in training.")] = True
+    moving_average: Annotated[Steps, Flag("The trend's window; odd.", "moving_avg")] = 25
+    activation: Annotated[Literal["gelu", "relu"], Flag("Of the feed-forward layers.")] = "gelu"
+    dropout: Annotated[Share, Flag("In the transformer.")] = 0.2
+    head_dropout: Annotated[Share, Flag("On the forecast.", "fc_dropout")] = 0.2
+    threshold: Annotated[Threshold, Flag("Of the channel mask.")] = 0.5
+    non_negative: Annotated[bool, Flag("Clip forecasts and bounds at zero.")] = False
+    # For each known value, how many categories it has; 0 for a number.
+    cardinalities: tuple[Annotated[int, Meta(ge=0, le=1024)], ...] = ()
+    known_width: Annotated[Count, Meta(le=1024), Flag("Of the known values' layers.")] = 32
+    known_level: Annotated[bool, Flag("Let known values' effects depend on the level.")] = True
+    window_units: Annotated[bool, Flag("Read each window in its own units.")] = False
+    feed_forward: Annotated[bool, Flag("With one channel, keep the feed-forward blocks.")] = False
+    quantiles: Annotated[tuple[float, ...], Flag("Also learn these, such as 0.1,0.5,0.9.")] = ()
+    sums: Annotated[bool, Flag("With --quantiles: also those of running totals.")] = False
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -89,7 +111,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             raise ConfigError(f"top_k ({self.top_k}) cannot exceed experts ({self.experts})")
         if self.moving_average % 2 == 0:
             raise ConfigError(f"moving_average must be odd, got {self.moving_average}")
-        if self.known_levels and self.horizon * self.channels * self.known_width > MAX_CORRECTED:
+        if self.cardinalities and self.horizon * self.channels * self.known_width > MAX_CORRECTED:
             raise ConfigError(
                 f"with known values, horizon x channels x known_width may be {MAX_CORRECTED:,} at "
                 f"most, and it is {self.horizon} x {self.channels} x {self.known_width}"
@@ -104,17 +126,6 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             raise ConfigError(
                 f"these sizes need {self.parameters:,} weights; the limit is {MAX_PARAMETERS:,}"
             )
-
-    @property
-    def needs_format_2(self) -> bool:
-        """Whether a release that reads only format 1 would run it wrongly."""
-        return self.non_negative or bool(self.known_levels)
-
-    @property
-    def has_new_arithmetic(self) -> bool:
-        """Whether a release that reads only format 2 would compute another function."""
-        is_new = self.window_units or self.feed_forward or not self.known_level
-        return is_new or bool(self.quantiles)
 
     @property
     def has_layers(self) -> bool:
@@ -148,72 +159,31 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 class TrainConfig(Struct, frozen=True, kw_only=True):
     """The settings of training, which leave the model's function alone."""
 
-    loss: Literal["huber", "mae", "mse"]
-    learning_rate: Annotated[float, Meta(gt=0, le=1e6)]
-    schedule: Literal["type1", "type3", "constant", "cosine"]
-    batch_size: Count
-    epochs: Count
-    patience: Count
-    seed: Annotated[int, Meta(ge=0, le=2**32 - 1)]
-    scale: bool
-    balance_weight: Amount
-    clip_norm: Amount  # 0 is off, as for the next two
-    warmup_epochs: Amount
-    average_epochs: Amount
-    tie_tolerance: Share  # how far above the lowest validation loss a later epoch still wins
-    mixed_precision: bool
-    weight_decay: Amount = 0.0
-    window_loss: bool = False  # each window's error counts in units of its own spread
-    augment: Share = 0.0  # the share of simulated windows; above 0, real ones are mixed too
-    epoch_steps: Annotated[int, Meta(ge=0)] = 0  # 0 is one pass over the windows
+    loss: Annotated[Loss, Flag("mae aims at the median, mse at the mean.")] = "huber"
+    learning_rate: Annotated[Rate, Flag("Adam's, at its highest.", "lr")] = 0.02
+    schedule: Annotated[Schedule, Flag("How the rate falls.", "lradj")] = "type3"
+    batch_size: Annotated[Count, Flag("Windows in a step.")] = 256
+    epochs: Annotated[Count, Flag("The most epochs to run.", "num_epochs")] = 100
+    patience: Annotated[Count, Flag("Stop after this many epochs without progress.")] = 10
+    seed: Annotated[int, Meta(ge=0, le=2**32 - 1), Flag("Of every random draw.")] = 0
+    scale: Annotated[bool, Flag("Standardise each channel.", "norm")] = True
+    balance_weight: Annotated[Amount, Flag("Of the loss that spreads rows over experts.")] = 1.0
+    clip_norm: Annotated[Amount, Flag("Clip gradients to this; 0 is off.")] = 0.0
+    warmup_epochs: Annotated[Amount, Flag("The rate rises over this many.")] = 0.0
+    average_epochs: Annotated[Amount, Flag("Memory of the average of weights that is kept.")] = 0.0
+    tie_tolerance: Annotated[Share, Flag("Keep a later epoch within this share of the best.")] = 0.0
+    mixed_precision: Annotated[bool, Flag("Use bfloat16 on a GPU.")] = False
+    weight_decay: Annotated[Amount, Flag("As in AdamW.")] = 0.0
+    window_loss: Annotated[bool, Flag("Count each window's error in its own units.")] = False
+    augment: Annotated[Share, Flag("The share of simulated windows; real ones are mixed.")] = 0.0
+    epoch_steps: Annotated[int, Meta(ge=0), Flag("Steps in an epoch; 0 is one pass.")] = 0
 
 
-AUTHORS_DEFAULTS: dict[str, Any] = {
-    "width": 512,
-    "ff_width": 2048,
-    "layers": 2,
-    "heads": 8,
-    "experts": 4,
-    "top_k": 1,
-    "router_width": 256,
-    "channel_independent": True,
-    "noisy_gating": True,
-    "moving_average": 25,
-    "activation": "gelu",
-    "dropout": 0.2,
-    "head_dropout": 0.2,
-    "threshold": 0.5,
-    "non_negative": False,
-    "known_levels": (),
-    "known_width": 32,
-    "known_level": True,
-    "window_units": False,
-    "feed_forward": False,
-    "quantiles": (),
-    "sums": False,
-    "loss": "huber",
-    "learning_rate": 0.02,
-    "schedule": "type3",
-    "batch_size": 256,
-    "epochs": 100,
-    "patience": 10,
-    "seed": 0,
-    "scale": True,
-    "balance_weight": 1.0,
-    "clip_norm": 0.0,
-    "warmup_epochs": 0.0,
-    "average_epochs": 0.0,
-    "tie_tolerance": 0.0,
-    "mixed_precision": False,
-    "weight_decay": 0.0,
-    "window_loss": False,
-    "augment": 0.0,
-    "epoch_steps": 0,
-}
+SETTINGS = flags(ModelConfig) | flags(TrainConfig)
+# What each recipe changes. The defaults above are the authors'.
 RECIPES: dict[str, dict[str, Any]] = {
-    "authors": AUTHORS_DEFAULTS,
-    "default": AUTHORS_DEFAULTS
-    | {
+    "authors": {},
+    "default": {
         "width": 64,
         "ff_width": 128,
         "heads": 1,
@@ -231,25 +201,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 
-_ALIASES = {
-    "seq_len": "lookback",
-    "pred_len": "horizon",
-    "enc_in": "channels",
-    "d_model": "width",
-    "d_ff": "ff_width",
-    "e_layers": "layers",
-    "n_heads": "heads",
-    "num_experts": "experts",
-    "k": "top_k",
-    "hidden_size": "router_width",
-    "CI": "channel_independent",
-    "moving_avg": "moving_average",
-    "fc_dropout": "head_dropout",
-    "norm": "scale",
-    "lr": "learning_rate",
-    "lradj": "schedule",
-    "num_epochs": "epochs",
-}
+_ALIASES = {flag.authors: name for name, (_, flag) in SETTINGS.items() if flag.authors}
+_ALIASES["enc_in"] = "channels"
 # Present in the authors' configs, with no effect on the function.
 _INERT = frozenset(
     {"factor", "patch_len", "normalization", "stride", "d_layers", "seg_len", "win_size"}
@@ -301,18 +254,17 @@ def read_settings(source: Settings | None) -> dict[str, Any]:
 def _convert(settings: Mapping[str, Any], kind: type[_Config]) -> _Config:
     values = {}
     for field in msgspec.structs.fields(kind):
-        if field.name not in settings:
+        if field.required and field.name not in settings:
             raise ConfigError(f"{spelled(field.name)} is not set: pass --{field.name}")
-        value = settings[field.name]
+        value = settings.get(field.name, field.default)
         value = value.item() if hasattr(value, "item") else value  # a NumPy scalar
         try:
             # Lax, because the authors write CI as 1 and loss as "MAE".
             lowered = value.lower() if isinstance(value, str) else value
             values[field.name] = msgspec.convert(lowered, field.type, strict=False)
         except msgspec.ValidationError as error:
-            choices = getattr(field.type, "__args__", ())
-            is_choice = get_origin(field.type) is Literal
-            hint = f"; choose from {', '.join(choices)}" if is_choice else ""
+            options = choices(SETTINGS[field.name][0]) if field.name in SETTINGS else ()
+            hint = f"; choose from {', '.join(options)}" if options else ""
             raise ConfigError(f"{spelled(field.name)} = {value!r}: {error}{hint}") from error
     return kind(**values)
 
@@ -330,11 +282,3 @@ def resolve(
 def as_settings(*configs: ModelConfig | TrainConfig) -> dict[str, Any]:
     """Flatten configs into one mapping of settings."""
     return {k: v for config in configs for k, v in msgspec.structs.asdict(config).items()}
-
-
-def with_threshold(config: ModelConfig, threshold: float) -> ModelConfig:
-    """Return the config with another threshold for the channel mask."""
-    check_number("the threshold", threshold)
-    if not 0 < threshold < 0.99:
-        raise ConfigError(f"the threshold must lie strictly between 0 and 0.99, got {threshold}")
-    return msgspec.structs.replace(config, threshold=float(threshold))

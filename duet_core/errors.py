@@ -1,8 +1,10 @@
 """The exceptions that the project raises on purpose."""
 
 import math
+import re
 from collections.abc import Iterable
 from numbers import Integral, Real
+from typing import Any
 
 
 class DuetError(Exception):
@@ -45,3 +47,18 @@ def check_number(name: str, value: object, what: str = "a number", whole: bool =
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if value is not None and not (is_number and math.isfinite(value)):  # type: ignore[arg-type]
         raise ConfigError(f"{name} is {what}, got {value!r}")
+
+
+# Control characters, and those that end a line or turn the direction of text.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(value: Any) -> Any:
+    """`value`, with every text in it unable to steer a terminal."""
+    if isinstance(value, str):
+        return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], value)
+    if isinstance(value, dict):
+        return {printable(key): printable(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [printable(inner) for inner in value]
+    return value

@@ -4,9 +4,7 @@ import filecmp
 import logging
 import os
 import shlex
-import shutil
 import subprocess
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -17,7 +15,6 @@ from duet_core.errors import OutputError
 
 log = logging.getLogger(__name__)
 
-_PAUSES = (0.1, 0.5, 2.0)  # seconds
 
 PathLike = str | os.PathLike[str]
 
@@ -108,54 +105,29 @@ def keeping_previous(path: PathLike) -> Iterator[None]:
     copy.unlink(missing_ok=True)
 
 
-def _replace(temporary: Path, target: Path) -> None:
-    """Windows refuses while another program reads the target, which seldom lasts long."""
-    for pause in _PAUSES if os.name == "nt" else ():
-        with suppress(PermissionError):
-            temporary.replace(target)
-            return
-        time.sleep(pause)
-    temporary.replace(target)
-
-
 @contextmanager
-def _replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path to fill; it replaces `path` only if the block succeeds."""
+def writing(path: PathLike) -> Iterator[BinaryIO]:
+    """Yield a file to stream into. It replaces `path` only if the block succeeds."""
+    from boltons.fileutils import atomic_save  # an install for arrays alone lacks it
+
     check_writable(path)
     target = Path(path).resolve()  # through a link, not over it
     temporary = _temporary_beside(target)
     try:
-        yield temporary
-        with reporting_output(path):
-            if target.exists():
-                shutil.copymode(target, temporary)
-            _replace(temporary, target)
-    finally:
+        with reporting_output(path), atomic_save(str(target), part_file=temporary.name) as file:
+            yield file
+    finally:  # which it leaves if the last flush fails
         temporary.unlink(missing_ok=True)
 
 
 @contextmanager
-def _new_file(temporary: Path, path: PathLike) -> Iterator[BinaryIO]:
-    with reporting_output(path), temporary.open("xb") as file:
-        yield file
+def staged(path: PathLike, content: bytes) -> Iterator[None]:
+    """Put `content` on the disk. It replaces `path` only if the block succeeds too."""
+    with writing(path) as file:
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
-
-
-@contextmanager
-def writing(path: PathLike) -> Iterator[BinaryIO]:
-    """Yield a file to stream into. It replaces `path` only if the block succeeds."""
-    with _replacing(path) as temporary, _new_file(temporary, path) as file:
-        yield file
-
-
-@contextmanager
-def staged(path: PathLike, content: bytes | memoryview) -> Iterator[Path]:
-    """Yield a temporary file with `content`; it replaces `path` only if the block succeeds."""
-    with _replacing(path) as temporary:
-        with _new_file(temporary, path) as file:
-            file.write(content)
-        yield temporary
+        yield
 
 
 def write_whole(path: PathLike, content: bytes | memoryview) -> None:

@@ -8,7 +8,6 @@ from duet_core.errors import BackendError
 
 _EXTRAS = {
     "torch": "train",
-    "einops": "train",
     "onnx": "train",
     "tqdm": "train",
     "loky": "train",
@@ -23,7 +22,7 @@ _EXTRAS = {
     "tensorrt": "tensorrt",
     "tensorrt_rtx": "rtx",
 }
-_FOR_TABLES = ("pandas", "pyarrow", "click", "filelock", "tabulate")
+_FOR_TABLES = ("pandas", "pyarrow", "boltons", "click", "filelock", "tabulate")
 
 
 @contextmanager

@@ -2,51 +2,51 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from duet_core.config import Flag, choices, flags
 from duet_core.errors import ConfigError
 
-CHOICES = {
-    "decimal": (".", ","),
-    "date_order": ("day", "month"),
-    "duplicates": ("first", "last", "mean"),
-}
 TIME_WORDS = ("steps", "spreadsheet")
+
+Text = str | None
+Names = Sequence[str] | None
+Values = Sequence[str | float] | str | float | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
     """Each field is the command-line flag of the same name. None means: work it out."""
 
-    time_column: str | None = None
-    id_column: str | Sequence[str] | None = None
-    series_column: str | None = None
-    value_column: str | None = None
-    columns: Sequence[str] | None = None
-    exclude: Sequence[str] | None = None
-    ignore_time: bool = False
-    timezone: str | None = None
-    date_order: Literal["day", "month"] | None = None
-    fill: bool = False
-    duplicates: Literal["first", "last", "mean"] | None = None
-    skip_invalid: bool = False
-    encoding: str | None = None
-    delimiter: str | None = None
-    decimal: Literal[".", ","] | None = None
-    header_row: int | None = None
-    missing: Sequence[str | float] | str | float | None = None
-    time_format: str | None = None
-    hour_ending: bool = False
-    times_across: bool = False
-    sheet: str | None = None
-    resample: str | None = None
-    other_category: bool = False
-    pad: bool = False
+    time_column: Annotated[Text, Flag("The column of times.", metavar="NAME")] = None
+    id_column: Annotated[Text | Names, Flag("What names a panel's entities.", metavar="A,B")] = None
+    columns: Annotated[Names, Flag("The channels to use.")] = None
+    exclude: Annotated[Names, Flag("Columns to leave out.")] = None
+    series_column: Annotated[Text, Flag("A long table's channel names.", metavar="NAME")] = None
+    value_column: Annotated[Text, Flag("A long table's values.", metavar="NAME")] = None
+    fill: Annotated[bool, Flag("Fill gaps with the last earlier value.")] = False
+    skip_invalid: Annotated[bool, Flag("Skip windows and entities with gaps.")] = False
+    pad: Annotated[bool, Flag("Pad entities that are shorter than the lookback.")] = False
+    duplicates: Annotated[Literal["first", "last", "mean"] | None, Flag("Which to keep.")] = None
+    ignore_time: Annotated[bool, Flag("Take rows as consecutive steps.")] = False
+    timezone: Annotated[Text, Flag("The times' zone, as in Europe/Berlin.", metavar="ZONE")] = None
+    date_order: Annotated[Literal["day", "month"] | None, Flag("What leads in 01/02/2024.")] = None
+    decimal: Annotated[Literal[".", ","] | None, Flag("The decimal mark.")] = None
+    delimiter: Annotated[Text, Flag("One character, or tab.", metavar="CHAR")] = None
+    header_row: Annotated[int | None, Flag("The line of column names.", metavar="LINE")] = None
+    missing: Annotated[Values, Flag("Stands for a gap; repeatable.", metavar="VALUE")] = None
+    time_format: Annotated[Text, Flag("As in strftime; or steps, or spreadsheet.")] = None
+    hour_ending: Annotated[bool, Flag("Hour 1 runs from 00:00 to 01:00.")] = False
+    times_across: Annotated[bool, Flag("A row for each series, a column for each time.")] = False
+    resample: Annotated[Text, Flag("Snap to a step (15min), or gather bins (D:sum).")] = None
+    sheet: Annotated[Text, Flag("The sheet of a workbook.", metavar="NAME")] = None
+    other_category: Annotated[bool, Flag('Take an unseen category as "other".')] = False
+    encoding: Annotated[Text, Flag("The text encoding.  [default: utf-8]", metavar="NAME")] = None
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in (None, *choices):
-                raise ConfigError(f"{name} must be one of {choices}, got {value!r}")
+        for name, allowed in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *allowed):
+                raise ConfigError(f"{name} must be one of {allowed}, got {value!r}")
         for name in ("columns", "exclude"):
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, [value])  # one name, not its letters
@@ -67,6 +67,9 @@ class TableOptions:
         """The values of `missing`, each as text."""
         given = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
         return tuple(str(value).strip() for value in (() if given is None else given))
+
+
+_CHOICES = {name: choices(kind) for name, (kind, _) in flags(TableOptions).items() if choices(kind)}
 
 
 def checked(options: object, **shortcuts: object) -> TableOptions:

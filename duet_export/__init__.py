@@ -17,15 +17,15 @@ from duet_core.version import __version__
 
 if TYPE_CHECKING:
     from duet_export.runtime.forecaster import Forecaster
-    from duet_export.workflows.calibrate.run import calibrate
+    from duet_export.workflows.calibrate import calibrate
     from duet_export.workflows.compare import compare
     from duet_export.workflows.compress import compress
+    from duet_export.workflows.engine import build_engine
     from duet_export.workflows.evaluate import evaluate
-    from duet_export.workflows.export.engine import build_engine
-    from duet_export.workflows.export.library import build_library
-    from duet_export.workflows.export.onnx_file import export_onnx
-    from duet_export.workflows.export.verify import verify
-    from duet_export.workflows.triton.repository import write_triton_repository
+    from duet_export.workflows.library import build_library
+    from duet_export.workflows.onnx_file import export_onnx
+    from duet_export.workflows.triton import write_triton_repository
+    from duet_export.workflows.verify import verify
 
 __all__ = [
     "BackendError",
@@ -55,14 +55,14 @@ if not TYPE_CHECKING:
         __name__,
         {
             "Forecaster": "duet_export.runtime.forecaster",
-            "build_engine": "duet_export.workflows.export.engine",
-            "build_library": "duet_export.workflows.export.library",
-            "calibrate": "duet_export.workflows.calibrate.run",
+            "build_engine": "duet_export.workflows.engine",
+            "build_library": "duet_export.workflows.library",
+            "calibrate": "duet_export.workflows.calibrate",
             "compare": "duet_export.workflows.compare",
             "compress": "duet_export.workflows.compress",
             "evaluate": "duet_export.workflows.evaluate",
-            "export_onnx": "duet_export.workflows.export.onnx_file",
-            "verify": "duet_export.workflows.export.verify",
-            "write_triton_repository": "duet_export.workflows.triton.repository",
+            "export_onnx": "duet_export.workflows.onnx_file",
+            "verify": "duet_export.workflows.verify",
+            "write_triton_repository": "duet_export.workflows.triton",
         },
     )

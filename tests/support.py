@@ -15,15 +15,13 @@ import torch
 from duet_core import Checkpoint, import_checkpoint
 from duet_core.config import resolve
 from duet_core.data.features import Feature, cardinalities
-from duet_core.data.scaler import Scaler
-from duet_core.data.schema import Schema
+from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
-from duet_core.model.eager import RawDuet
-from duet_core.training.fitting import with_intervals
+from duet_core.model.module import DuetModule
 from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats import checksum
+from duet_export.formats import framing as checksum
 from duet_export.formats.file import ModelFile
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
@@ -70,7 +68,7 @@ FEATURES = (
 def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, known=(), **settings):
     """An untrained model with every weight off its initial value, so that no term can hide."""
     config, training = resolve(
-        TINY | {"channels": 4, "known_levels": cardinalities(known)} | settings
+        TINY | {"channels": 4, "cardinalities": cardinalities(known)} | settings
     )
     torch.manual_seed(seed)
     weights = Duet(config).state_dict()
@@ -103,7 +101,7 @@ def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, known=(), **settings
 
 def calibrated(checkpoint):
     """With intervals, or with a calibration of its quantiles, from its own validation windows."""
-    return with_intervals(checkpoint, checkpoint.validation, torch.device("cpu"))
+    return checkpoint.calibrated(checkpoint.validation)
 
 
 def histories(checkpoint, count, seed=5):
@@ -112,7 +110,7 @@ def histories(checkpoint, count, seed=5):
 
 
 def forecast(module, scaler, history, **more):
-    return RawDuet(module, scaler).forecast({"history": history} | more).point
+    return DuetModule(module, scaler).forecast({"history": history} | more).point
 
 
 def scaled_input(module, scaler, history):

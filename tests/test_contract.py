@@ -4,7 +4,6 @@ import inspect
 import io
 import json
 import re
-import typing
 
 import pandas as pd
 import pytest
@@ -13,8 +12,9 @@ import torch
 import duet_core
 import duet_export
 from duet_core.config import as_settings, read_settings, resolve
+from duet_core.training.run import RunOptions
 from duet_export import Forecaster, compare, evaluate
-from duet_export.backends.sessions import cpu_session
+from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.cli import command
 from tests.support import ROOT
 
@@ -40,13 +40,9 @@ def first_column(page, *heading):
 
 
 def keywords(function):
-    """A function's arguments, with those of any TypedDict that it unpacks."""
-    parameters = inspect.signature(function).parameters.values()
-    unpacked = [one.annotation for one in parameters if one.kind is one.VAR_KEYWORD]
-    keys = {
-        key for one in unpacked for kind in typing.get_args(one) for key in kind.__annotations__
-    }
-    return {one.name for one in parameters} | keys
+    """A function's arguments. `train` and `tune` pass theirs on to one declaration."""
+    own = set(inspect.signature(function).parameters)
+    return own | (set(inspect.signature(RunOptions).parameters) if "keywords" in own else set())
 
 
 def stored_metadata(path):

@@ -1,18 +1,26 @@
-"""Calendar values of times on the local clock, in NumPy alone."""
+"""The calendar and public holidays as known values, on the local clock and in NumPy alone."""
 
 import zoneinfo
 from collections.abc import Sequence
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, date, datetime, tzinfo
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from duet_core.data.arrays import Floats, Integers
 from duet_core.data.features import Feature
-from duet_core.data.holidays import NAMES as HOLIDAY_NAMES
-from duet_core.data.holidays import Holidays
-from duet_core.errors import ConfigError
+from duet_core.errors import ConfigError, DataError
+from duet_core.imports import require_extras
 
+MOST_COUNTED = 6  # holidays in the span of one row
+YEARS_AHEAD = 10
+# "public holiday" is 1 on one, 2 on the day before, 3 on the day after, and otherwise 0.
+_OF_DAYS = {"public holiday": 4, "day off": 2}
+_OF_LONGER_ROWS = dict.fromkeys(("holidays ahead", "holidays behind"), MOST_COUNTED + 1)
+HOLIDAY_NAMES = (*_OF_DAYS, *_OF_LONGER_ROWS)
 Wall = NDArray[np.datetime64]
 
 _DAY = np.timedelta64(1, "D")
@@ -23,7 +31,87 @@ _RANGES = {
     "day": range(1, 32),
     "month": range(1, 13),
 }
-NAMES = (*_RANGES, *HOLIDAY_NAMES)  # of every calendar value, in the order that C has them
+CALENDAR_NAMES = (*_RANGES, *HOLIDAY_NAMES)  # in the order that C has them
+
+
+class Holidays(Struct, frozen=True, kw_only=True, dict=True):
+    """A region's holidays, from a year before `first_year` to a year after `last_year`."""
+
+    region: str
+    first_year: int
+    last_year: int
+    weekend: tuple[int, ...]  # Monday is 0
+    span: int  # the days that one row covers, and 1 for any shorter step
+    dates: tuple[date, ...]
+
+    @cached_property
+    def days(self) -> Integers:
+        """The dates in order, as days since 1970 began."""
+        return np.sort(np.array(self.dates, "datetime64[D]").astype(np.int64))
+
+    @property
+    def features(self) -> list[Feature]:
+        """The covariates that they give."""
+        counts = _OF_DAYS if self.span == 1 else _OF_LONGER_ROWS
+        return [Feature(name, "calendar", tuple(range(count))) for name, count in counts.items()]
+
+    def value(self, name: str, times: Any) -> Integers:
+        """Return one of those covariates at these times on the local clock."""
+        years = times.astype("datetime64[Y]").astype(np.int64) + 1970
+        if (outside := (years < self.first_year) | (years > self.last_year)).any():
+            raise DataError(
+                f"the model lists the holidays of {self.region} from {self.first_year} to "
+                f"{self.last_year}, and this needs those of {years[outside][0]}. Train it again"
+            )
+        day = times.astype("datetime64[D]").astype(np.int64)
+
+        def count(first: int, end: int) -> Integers:
+            """Count the holidays from `first` days after each time to the day before `end`."""
+            within = np.searchsorted(self.days, day + end) - np.searchsorted(self.days, day + first)
+            return np.asarray(np.minimum(within, MOST_COUNTED))
+
+        if name == "public holiday":
+            return np.select([count(0, 1) > 0, count(1, 2) > 0, count(-1, 0) > 0], [1, 2, 3])
+        if name == "day off":
+            return np.maximum(count(0, 1), np.isin((day + 3) % 7, self.weekend))
+        return count(0, self.span) if name == "holidays ahead" else count(-self.span, 0)
+
+
+def look_up(region: str, times: Any) -> Holidays:
+    """List the holidays of a region such as US or DE-BY, for a table with these local times."""
+    with require_extras():
+        import holidays
+
+    country, _, subdivision = str(region).strip().upper().partition("-")
+    supported = holidays.list_supported_countries()
+    if country not in supported:
+        raise ConfigError(
+            f"--holidays takes an ISO 3166 code such as US or DE-BY; no country is {country!r}"
+        )
+    spelled = {name.upper(): name for name in supported[country]}
+    if subdivision and subdivision not in spelled:
+        raise ConfigError(
+            f"--holidays: {country} has no region {subdivision!r}; it has "
+            f"{', '.join(spelled.values()) or 'none'}"
+        )
+    distinct = np.unique(times)
+    span = max(round(np.median(np.diff(distinct)) / np.timedelta64(1, "D")), 1)
+    if span > 100:
+        raise DataError("--holidays needs rows that are a quarter apart at most")
+    start, end = (
+        int(year) for year in distinct[[0, -1]].astype("datetime64[Y]").astype(int) + 1970
+    )
+    # Padded histories reach back before the table, by up to its own length.
+    first, last = start - (end - start) - 2, max(end, date.today().year) + YEARS_AHEAD
+    found = holidays.country_holidays(country, spelled.get(subdivision), range(first - 1, last + 2))
+    return Holidays(
+        region="-".join(filter(None, (country, spelled.get(subdivision)))),
+        first_year=first,
+        last_year=last,
+        weekend=tuple(sorted(found.weekend)),
+        span=span,
+        dates=tuple(sorted(found)),
+    )
 
 
 def named_zone(name: str) -> tzinfo:

@@ -8,8 +8,8 @@ import numpy as np
 
 from duet_core.data.arrays import Float32
 from duet_core.data.calendar import Wall, calendar_value, named_zone
-from duet_core.data.features import BLANKS, NO_EVENT, Feature
-from duet_core.data.names import locate, match_key
+from duet_core.data.features import Feature
+from duet_core.data.names import locate
 from duet_core.data.schema import Schema
 from duet_core.errors import DataError, listing
 
@@ -42,18 +42,13 @@ def _column(feature: Feature, values: Any) -> Any:
                 f"the known column {feature.name!r} must hold numbers: {error}"
             ) from error
     labels, codes = np.unique(np.asarray(values, str), return_inverse=True)
-    index_of = {match_key(name): index for index, name in enumerate(feature.categories)}
-    if NO_EVENT in feature.categories:
-        blanks = map(match_key, (*BLANKS, "None", "<NA>"))
-        index_of = dict.fromkeys(blanks, index_of[match_key(NO_EVENT)]) | index_of
-    if unseen := [label for label in labels if match_key(label) not in index_of]:
+    positions = [feature.position(label) for label in labels]
+    if unseen := [label for label, at in zip(labels, positions, strict=True) if at is None]:
         raise DataError(
             f"the known column {feature.name!r} has {listing(unseen)}, which the model never saw; "
             f"it knows {listing(feature.categories)}"
         )
-    return np.array([index_of[match_key(label)] for label in labels])[codes].reshape(
-        np.shape(values)
-    )
+    return np.array(positions)[codes].reshape(np.shape(values))
 
 
 def wall_clock(times: Any, zone: str | None) -> Wall:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from duet_core.data.arrays import Floats
-from duet_core.data.tensors import FORECAST, QUANTILES, SUM_QUANTILES
+from duet_core.data.arrays import FORECAST, QUANTILES, SUM_QUANTILES, Floats
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,70 @@
-"""What a model remembers of the table that it was trained on."""
+"""What a model remembers: the table that it was trained on, its scaler and its teachers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
+from duet_core.data.arrays import Floats
+from duet_core.data.calendar import Holidays
 from duet_core.data.features import Feature
-from duet_core.data.holidays import Holidays
 from duet_core.data.names import locate
-from duet_core.data.scaler import Scaler
 from duet_core.data.splits import Split
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """Each channel's mean and standard deviation in the training part."""
+
+    mean: Floats
+    std: Floats
+    known: "Scaler | None" = None  # of the values that are known ahead
+
+    @classmethod
+    def fit(cls, rows: Floats) -> "Scaler":
+        """Population statistics of complete `[rows, channels]`; a constant channel gets std 1."""
+        constant = rows.min(0) == rows.max(0)
+        # Models read float32, so a constant must scale to exactly zero from its float32 value.
+        mean = np.where(constant, rows[0].astype(np.float32), rows.mean(0, dtype=np.float64))
+        return cls(mean, np.where(constant, 1.0, rows.std(0, dtype=np.float64)))
+
+    @classmethod
+    def identity(cls, channels: int) -> "Scaler":
+        """Return the scaler that changes nothing."""
+        return cls(np.zeros(channels), np.ones(channels))
+
+    def with_known(self, features: Sequence[Feature]) -> "Scaler":
+        """Return this scaler together with that of the covariates."""
+        if not features:
+            return self
+        mean, std = np.array([(feature.mean, feature.std) for feature in features], np.float64).T
+        return Scaler(self.mean, self.std, Scaler(mean, std))
+
+    def scale(self, raw: Floats) -> Floats:
+        """Convert raw values to scaled units."""
+        return (raw - self.mean) / self.std
+
+    def unscale(self, scaled: Floats) -> Floats:
+        """Convert scaled values to raw units."""
+        return scaled * self.std + self.mean
+
+
+class Teacher(Struct, frozen=True):
+    """One of the models that a student was distilled from."""
+
+    name: str  # a file's, without its folder; or a candidate's description
+    weight: float  # its share of the blend
+    sha256: str | None = None  # of the file
+    revision: str | None = None  # of a pretrained model: its commit, or its weights' SHA-256
+
+
+class Provenance(Struct, frozen=True):
+    """The command that made a student, and its teachers. Files keep it under the key `origin`."""
+
+    command: Literal["tune", "compress"]
+    teachers: tuple[Teacher, ...]
 
 
 class SavedReadOptions(Struct, frozen=True, kw_only=True):
@@ -28,12 +84,6 @@ class SavedReadOptions(Struct, frozen=True, kw_only=True):
     percent: tuple[str, ...] = ()  # the columns whose cells had a percent sign
     pad: bool = False
 
-    @property
-    def needs_format_2(self) -> bool:
-        """Whether it holds any of the flags that format 2 added."""
-        flags = (self.missing, self.time_format, self.hour_ending, self.times_across)
-        return any((*flags, self.sheet, self.resample))
-
 
 class Range(Struct, frozen=True):
     """What one column's values were like in the rows that a model learned from."""
@@ -51,8 +101,7 @@ class Schema(Struct, frozen=True, kw_only=True):
     named: bool = True  # False: the names are made up, and columns are taken in order
     frequency: str | None = None
     time_column: str | None = None
-    id_column: str | None = None
-    id_columns: tuple[str, ...] | None = None  # in place of id_column, if there are several
+    id_columns: tuple[str, ...] = ()  # which tell a panel's entities apart
     series_column: str | None = None  # with value_column, for a long table
     value_column: str | None = None
     ignore_time: bool = False
@@ -69,19 +118,9 @@ class Schema(Struct, frozen=True, kw_only=True):
     ranges: tuple[Range, ...] | None = None  # of the channels, then of the covariate columns
 
     @property
-    def ids(self) -> tuple[str, ...]:
-        """The names of the columns that tell a panel's entities apart."""
-        return self.id_columns or ((self.id_column,) if self.id_column else ())
-
-    @property
     def target_channels(self) -> list[int]:
         """The places of the channels that are scored and reported by default."""
         return locate(self.targets or self.channels, self.channels)
-
-    @property
-    def needs_format_2(self) -> bool:
-        """Whether a release that reads only format 1 would misread this model's tables."""
-        return bool(self.known or self.id_columns or (self.reading and self.reading.needs_format_2))
 
     @classmethod
     def unnamed(cls, channels: int) -> "Schema":
@@ -94,6 +133,5 @@ class Task:
     """What a model forecasts: the table that it reads, and the sizes of its windows."""
 
     schema: Schema
-    scaler: Scaler
     lookback: int
     horizon: int

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from duet_core.data.arrays import Booleans, Float32, Floats, Integers
-from duet_core.data.padding import pad_start
-from duet_core.data.tensors import as_tensors
+from duet_core.data.arrays import Booleans, Float32, Floats, Integers, as_tensors
+from duet_core.data.filling import pad_start
 
 _BATCH_VALUES = 2**20
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -20,6 +20,13 @@ def torch_device(device: str) -> torch.device:
     if index >= (count := torch.cuda.device_count()):
         raise BackendError(f"cannot use {device}: PyTorch sees {count} GPUs; check nvidia-smi")
     return torch.device("cuda", index)
+
+
+def full_precision(like: torch.Tensor) -> AbstractContextManager[object]:
+    """Leave any mixed precision on this tensor's device. Otherwise a trace records nothing."""
+    kind = like.device.type
+    is_mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_mixed else nullcontext()
 
 
 _TF32_LOCK = threading.Lock()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
+from duet_core.model.devices import full_precision
 from duet_core.model.experts import Experts
 from duet_core.model.kernels import Dropout
 from duet_core.model.known import Known
@@ -52,54 +53,55 @@ class Duet(nn.Module):
         self.router = Router(config)
         self.revin = RevIN(config.channels)
         self.experts = Experts(config, literal)
-        self.mask = ChannelMask(config)
+        self.mask = ChannelMask(config, literal)
         self.transformer = ChannelTransformer(config, literal)
         self.head = nn.Linear(config.width, config.horizon)
         self.head_dropout = Dropout(config.head_dropout, literal)
-        self.known = Known(config) if config.known_levels else None
+        self.known = Known(config) if config.cardinalities else None
         self.units = WindowUnits(config.channels) if config.window_units else None
         self.quantile_head = QuantileHead(config) if config.quantiles else None
 
     def forward(
         self, history: Tensor, known: Tensor | None = None, *, given: Overrides = NO_OVERRIDES
     ) -> Output:
-        """Forecast a scaled history, with the scaled covariates if the model has any."""
+        """Forecast a scaled history, with the scaled known values if the model has any."""
         config, dtype = self.config, self.head.weight.dtype
-        as_given = history.mT.contiguous()  # [batch, channels, lookback]
-        if not (config.window_units or config.known_levels or config.quantiles):
-            series = as_given.to(dtype)
-            routing, probability, mask = self._decide(series, as_given, given)
-            forecast, _, _ = self._forecast(series, routing.gates, mask)
-            return Output(forecast.mT, routing, probability)
-
+        as_given = history.transpose(-2, -1).contiguous()  # [batch, channels, lookback]
         centred, window = centre(as_given, self.units)
-        series = (centred / window.std).to(dtype)  # in the window's own units, until the end
+        series = normalised = (centred / window.std).to(dtype)  # in the window's own units
         routed = series if config.window_units else as_given.to(dtype)
         routing, probability, mask = self._decide(routed, as_given, given)
-        if self.known is None:
-            unit = Moments(series.new_zeros(()), series.new_ones(()))
-            forecast, tokens, spread = self._forecast(series, routing.gates, mask, unit)
-            log_gaps: Tensor | float = 0.0
-        else:
+        if self.known is not None:
             assert known is not None
-            # In float32, since one-hot encoding compares for equality.
-            with torch.autocast(series.device.type, enabled=False):
+            with full_precision(series):  # since one-hot encoding compares for equality
                 effects = self.known.effects(known.to(dtype))
             adjusted = self.known.remove(series, effects)
-            forecast, tokens, spread = self._forecast(adjusted, routing.gates, mask)
-            level = Moments(window.mean.to(dtype), window.std.to(dtype))
-            forecast, log_gaps = self.known.restore(forecast, effects, level, series, adjusted)
+            centred, inner = centre(adjusted)
+            normalised = centred / inner.std
 
+        together = 1 if config.channel_independent else config.channels  # channels sharing gates
+        rows = self.revin(normalised).reshape(-1, together, config.lookback)
+        tokens = self.experts(rows, routing.gates).view(-1, config.width)
+        if config.has_layers:
+            tokens = self.transformer(tokens, mask)
+        steps = self.head_dropout(self.head(tokens)).view(-1, config.channels, config.horizon)
+        forecast = self.revin.restore(steps)
+
+        log_factors: Tensor | float = 0.0  # of the quantiles' increments
+        if self.known is not None:
+            forecast = torch.addcmul(inner.mean, forecast, inner.std)
+            level = Moments(window.mean.to(dtype), window.std.to(dtype))
+            forecast, change = self.known.restore(forecast, effects, level, series, adjusted)
+            log_factors = change + inner.std[..., None].log()
         # A small entity is a sliver of the scaled range, so a float64 history keeps float64 here.
-        mean, std = (one if config.window_units else one.to(dtype) for one in window)
+        mean, std = window
         quantiles = None
         if self.quantile_head is not None:
-            own = self.quantile_head(tokens).view(
-                -1, config.channels, config.gap_rows, config.horizon
-            )
-            around = self.quantile_head.around(forecast, (own + log_gaps).exp() * spread[..., None])
+            around = self.quantile_head.around(forecast, tokens, log_factors)
             quantiles = torch.addcmul(mean[..., None], around, std[..., None]).permute(0, 2, 3, 1)
-        return Output(torch.addcmul(mean, forecast, std).mT, routing, probability, quantiles)
+        return Output(
+            torch.addcmul(mean, forecast, std).transpose(-2, -1), routing, probability, quantiles
+        )
 
     def _decide(
         self, routed: Tensor, as_given: Tensor, given: Overrides
@@ -108,28 +110,14 @@ class Duet(nn.Module):
         config = self.config
         # These are step functions, so they stay out of mixed precision. They read the history
         # with the covariates' effects still in it, so that no rounding of those can flip them.
-        with torch.autocast(routed.device.type, enabled=False):
+        with full_precision(routed):
             rows = routed.flatten(0, 1) if config.channel_independent else routed.mean(1)
             routing = self.router(rows, given.router_noise, given.chosen)
             if given.mask is not None or config.channels == 1:
                 return routing, None, given.mask
-            probability = self.mask(as_given, self.literal)
+            probability = self.mask(as_given)
             if self.training:
                 mask = sample_mask(probability, given.gumbel_noise)
             else:
                 mask = probability > config.threshold
         return routing, probability, mask.to(routed.dtype)
-
-    def _forecast(
-        self, series: Tensor, gates: Tensor, mask: Tensor | None, moments: Moments | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Forecast `[batch, channels, lookback]`. Also return its tokens and its spread."""
-        config = self.config
-        together = 1 if config.channel_independent else config.channels  # channels sharing gates
-        normalised, moments = self.revin(series, moments)
-        tokens = self.experts(normalised.reshape(-1, together, config.lookback), gates)
-        tokens = tokens.view(-1, config.width)
-        if config.has_layers:
-            tokens = self.transformer(tokens, mask)
-        steps = self.head_dropout(self.head(tokens)).view(-1, config.channels, config.horizon)
-        return self.revin.restore(steps, moments), tokens, moments.std

@@ -1,13 +1,9 @@
 """Linear experts over a trend and seasonal decomposition."""
 
-from collections.abc import Sequence
-from functools import cache
-
 import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-from duet_core.model.dispatcher import SparseDispatcher
 from duet_core.model.kernels import Linear
 
 _SMALL = 2**17  # weights of all experts together, below which dispatch costs more than it saves
@@ -22,13 +18,6 @@ def moving_average(series: Tensor, window: int) -> Tensor:
         first, last = (series.narrow(-1, at, 1).expand(-1, -1, window // 2) for at in (0, -1))
         padded = torch.cat([first, series, last], -1)
     return nn.functional.avg_pool1d(padded, window, stride=1)
-
-
-@cache  # never evicted, as a CUDA graph may hold its address
-@torch.inference_mode(False)  # it outlives the call, and training may use it next
-def _averaging_matrix(steps: int, window: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    identity = torch.eye(steps, dtype=torch.float64)[None]
-    return moving_average(identity, window)[0].to(device, dtype)
 
 
 class Expert(nn.Module):
@@ -51,47 +40,47 @@ class Expert(nn.Module):
 class Experts(nn.ModuleList):
     """From `[rows, channels, time]` and gates `[rows, experts]` to `[rows, channels, width]`."""
 
+    averaging: Tensor | None  # the moving average as a matrix, where that is faster
+
     def __init__(self, config: ModelConfig, literal: bool) -> None:
-        self._all = [Expert(config, literal) for _ in range(config.experts)]
-        super().__init__(self._all)
-        self.literal, self.window = literal, config.moving_average
-        self.small = config.lookback * config.experts * config.width <= _SMALL
+        super().__init__(Expert(config, literal) for _ in range(config.experts))
+        self.window, self.width = config.moving_average, config.width
+        self.literal = literal
+        self.large = config.lookback * config.experts * config.width > _SMALL
+        matrix = None
+        if not literal and config.lookback <= _LONGEST_MATRIX:
+            identity = torch.eye(config.lookback, dtype=torch.float64)[None]
+            matrix = moving_average(identity, self.window)[0].float()
+        self.register_buffer("averaging", matrix, persistent=False)
 
     def forward(self, series: Tensor, gates: Tensor) -> Tensor:
         """Return the experts' tokens, mixed by the gates."""
-        steps = series.shape[-1]
-        if self.literal or steps > _LONGEST_MATRIX:
+        if self.averaging is None or series.dtype == torch.float64:
             trend = moving_average(series, self.window)
         else:
-            trend = series @ _averaging_matrix(steps, self.window, series.dtype, series.device)
-        if self.literal or (series.is_cpu and not self.small):
-            return self._dispatched(series, trend, gates)
-        if not series.is_cpu:  # finding out which experts are idle would wait for the device
-            return _dense(self._all, series, trend, gates)
-        # An idle expert is left out, so that it gets no gradient and Adam skips it.
-        used = gates.any(0).tolist()
-        busy = [expert for expert, is_used in zip(self._all, used, strict=True) if is_used]
-        return _dense(busy, series, trend, gates if all(used) else gates[:, used])
+            trend = series @ self.averaging
+        # On a GPU, finding each expert's rows would wait for the device.
+        is_sparse = self.literal or (self.large and series.is_cpu)
+        return (self._sparse if is_sparse else self._dense)(series, trend, gates)
 
-    def _dispatched(self, series: Tensor, trend: Tensor, gates: Tensor) -> Tensor:
-        dispatcher = SparseDispatcher(gates)
-        trends = dispatcher.dispatch(trend)
-        outputs = {
-            expert: self[expert](rows, trends[expert])
-            for expert, rows in dispatcher.dispatch(series).items()
-        }
-        return dispatcher.combine(outputs)
+    def _sparse(self, series: Tensor, trend: Tensor, gates: Tensor) -> Tensor:
+        """Each expert on the rows routed to it. An idle one gets no gradient, so Adam skips it."""
+        tokens = gates.new_zeros(*series.shape[:2], self.width)
+        for expert, gate in zip(self, gates.T, strict=True):
+            if len(rows := gate.nonzero()[:, 0]):
+                own = expert(series.index_select(0, rows), trend.index_select(0, rows))
+                tokens = tokens.index_add(0, rows, own * gate.index_select(0, rows)[:, None, None])
+        return tokens
 
+    def _dense(self, series: Tensor, trend: Tensor, gates: Tensor) -> Tensor:
+        """Every expert on every row. The gates are zero where an expert was not chosen."""
 
-def _dense(experts: Sequence[Expert], series: Tensor, trend: Tensor, gates: Tensor) -> Tensor:
-    """Every expert on every row. The gates are zero where an expert was not chosen."""
+        def through(part: str, rows: Tensor) -> Tensor:
+            layers = [getattr(expert, part) for expert in self]
+            weight = torch.cat([one.weight for one in layers])
+            bias = torch.cat([one.bias for one in layers])
+            return nn.functional.linear(rows.flatten(0, 1), weight, bias)
 
-    def through(layers: list[Linear], rows: Tensor) -> Tensor:
-        weight = torch.cat([one.weight for one in layers])
-        bias = torch.cat([one.bias for one in layers])
-        return nn.functional.linear(rows.flatten(0, 1), weight, bias)
-
-    outputs = through([expert.seasonal for expert in experts], series - trend)
-    outputs = outputs + through([expert.trend for expert in experts], trend)
-    outputs = outputs.view(*series.shape[:2], len(experts), -1)
-    return (outputs * gates.view(len(gates), 1, -1, 1)).sum(2)
+        outputs = through("seasonal", series - trend) + through("trend", trend)
+        outputs = outputs.view(-1, series.shape[1], len(self), self.width)
+        return (outputs * gates[:, None, :, None]).sum(2)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Booleans
+from duet_core.data.features import one_hot_layout, true_when_valid
 from duet_core.model.constants import LEVEL_REACH
-from duet_core.model.one_hot import one_hot_layout, true_when_valid
 from duet_core.model.revin import Moments
 
 
@@ -39,7 +39,7 @@ class Known(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config, width, levels = config, config.known_width, config.known_levels
+        self.config, width, levels = config, config.known_width, config.cardinalities
         selector, positions = one_hot_layout(levels)
         fixed = {"selector": selector, "positions": positions, "is_number": np.equal(levels, 0)}
         for name, value in fixed.items():
@@ -81,7 +81,7 @@ class Known(nn.Module):
         numbers = known.clamp(self.low, self.high) if self.config.window_units else known
         first = self.numbers(numbers * self.is_number) + self.categories(hot)
         hidden = self.mix(first.relu()).relu()
-        shift, raw_log_scale = self.effect(hidden).mT.chunk(2, 1)
+        shift, raw_log_scale = self.effect(hidden).transpose(-2, -1).chunk(2, 1)
         nan_if_invalid = (hot.sum((1, 2), keepdim=True) - true_when_valid(self.config)).sqrt()
         return Effects(
             hidden, shift, raw_log_scale, (2 * (raw_log_scale / 2).tanh()).exp(), nan_if_invalid
@@ -109,7 +109,9 @@ class Known(nn.Module):
         hidden = self.of_step(torch.stack([base, shift, raw_log_scale], -1))
         hidden = hidden + by_step[:, None] + by_channel[:, :, None]
         corrections: Tensor = self.correction(self.deepen(hidden.relu()).relu())
-        return base + corrections[..., 0] + effects.nan_if_invalid, corrections[..., 1:].mT
+        return base + corrections[..., 0] + effects.nan_if_invalid, corrections[..., 1:].transpose(
+            -2, -1
+        )
 
     def _level(self, window: Moments) -> tuple[Tensor, Tensor]:
         """Return what the correction reads of the window's mean and spread."""

@@ -20,8 +20,8 @@ def literal_distances(spectra: Tensor, metric: Tensor) -> Tensor:
 def gram_distances(projected: Tensor) -> Tensor:
     """The same from `u = A s`. In float32 this form cancels to noise for similar channels."""
     exact = projected.double()
-    gram = exact @ exact.mT
-    norms = gram.diagonal(dim1=-2, dim2=-1)
+    gram = exact @ exact.transpose(-2, -1)
+    norms = gram.flatten(1)[:, :: gram.shape[1] + 1]  # the diagonal, as every tracer takes it
     # relu, not clamp, whose gradient at exact copies is wrong.
     return (norms[:, :, None] + norms[:, None] - 2 * gram).to(projected.dtype).relu()
 
@@ -29,26 +29,39 @@ def gram_distances(projected: Tensor) -> Tensor:
 class ChannelMask(nn.Module):
     """Decides which channels attend to which, by how alike their spectra are."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    fourier: Tensor | None  # the transform as a matrix, for tracers that have no complex numbers
+
+    def __init__(self, config: ModelConfig, literal: bool = False) -> None:
         super().__init__()
         self.metric = nn.Parameter(torch.randn(config.bins, config.bins))
-        self.floor = DISTANCE_FLOOR
+        self.literal, self.floor = literal, DISTANCE_FLOOR
+        self.register_buffer("fourier", None, persistent=False)
 
-    def forward(self, series: Tensor, literal: bool = False) -> Tensor:
+    def forward(self, series: Tensor) -> Tensor:
         """The probability that channel i attends to channel j, `[batch, i, j]`."""
-        spectra = torch.fft.rfft(series).abs()
+        if self.fourier is None or self.training:
+            spectra = torch.fft.rfft(series).abs()
+        else:
+            real, imaginary = (series @ self.fourier.to(series.dtype)).chunk(2, -1)
+            spectra = (real * real + imaginary * imaginary).sqrt()
         metric = self.metric.to(series.dtype)
         projected = spectra @ metric.T
-        distances = literal_distances(spectra, metric) if literal else gram_distances(projected)
+        distances = (
+            literal_distances(spectra, metric) if self.literal else gram_distances(projected)
+        )
         return self.probability(distances, projected)
 
     def probability(self, distances: Tensor, projected: Tensor) -> Tensor:
         """Turn squared distances into probabilities, relative to the nearest channel."""
-        distances = distances + DISTANCE_EPSILON
+        floor: Tensor | float = DISTANCE_EPSILON
         if not self.training:
             # Flags and one-hot columns share a spectrum. Without this, rounding would rank them.
-            distances = distances + self.floor * projected.square().sum(-1, keepdim=True)
-        itself = torch.eye(distances.shape[1], dtype=torch.bool, device=distances.device)
+            # The epsilon is a factor here, as graph optimisers delete so small an addition.
+            lengths = projected.square().sum(-1, keepdim=True)
+            floor = DISTANCE_EPSILON * (1 + lengths * (self.floor / DISTANCE_EPSILON))
+        distances = distances + floor
+        channels = torch.arange(distances.shape[1], device=distances.device)
+        itself = channels[:, None] == channels
         distances = distances.masked_fill(itself, torch.inf)
         nearest = distances.detach().amin(-1, keepdim=True)
         return (MAX_PROBABILITY * nearest / distances).masked_fill(itself, MAX_PROBABILITY)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-from duet_core.data.quantiles import gap_matrix, normal_scores
+from duet_core.data.bands import gap_matrix, normal_scores
 
 _FIRST_SPREAD = 0.6  # of the untrained quantiles, in units of the window's own spread
 _FIRST_MEDIAN_GAP = 0.15
@@ -28,17 +28,20 @@ class QuantileHead(nn.Linear):
         nn.init.zeros_(self.weight)
         self.bias.data = torch.tensor(np.log(kinds).ravel()).float()
 
-    def around(self, point: Tensor, gaps: Tensor) -> Tensor:
+    def around(self, point: Tensor, tokens: Tensor, log_factors: Tensor | float) -> Tensor:
         """Return the quantiles of single steps, and then any of running means.
 
-        `point` is `[batch, channels, horizon]`, `gaps` is `[batch, channels, gap_rows, horizon]`,
-        and the result is `[batch, channels, kinds * quantiles, horizon]`.
+        `point` is `[batch, channels, horizon]`, and the result is
+        `[batch, channels, kinds * quantiles, horizon]`.
         """
+        shape = -1, self.config.channels, self.config.gap_rows, self.config.horizon
+        gaps = (self(tokens).view(shape) + log_factors).exp()
         centres = [point.detach()]  # which its own loss trains
         if self.config.sums:
             centres.append(running_mean(centres[0], -1))
         centre = torch.stack(centres, 2).repeat_interleave(len(self.config.quantiles), 2)
-        return centre + self.offsets @ gaps
+        quantiles: Tensor = centre + self.offsets @ gaps
+        return quantiles
 
 
 def running_mean(series: Tensor, axis: int) -> Tensor:

@@ -51,20 +51,17 @@ def centre(series: Tensor, units: WindowUnits | None = None) -> tuple[Tensor, Mo
 
 
 class RevIN(nn.Module):
-    """Normalises each window by its own moments, with a learned gain and shift."""
+    """The learned gain and shift of windows that their own moments have normalised."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.ones(channels))
         self.shift = nn.Parameter(torch.zeros(channels))
 
-    def forward(self, series: Tensor, moments: Moments | None = None) -> tuple[Tensor, Moments]:
-        """Return the normalised series, and its moments. With `moments`, it is centred already."""
-        centred, moments = centre(series) if moments is None else (series, moments)
-        slope = self.gain[:, None] / moments.std
-        return torch.addcmul(self.shift[:, None], centred, slope), moments
+    def forward(self, normalised: Tensor) -> Tensor:
+        """Apply the gain and the shift."""
+        return torch.addcmul(self.shift[:, None], normalised, self.gain[:, None])
 
-    def restore(self, series: Tensor, moments: Moments) -> Tensor:
-        """Undo the normalisation on a forecast."""
-        slope = moments.std / (self.gain[:, None] + GAIN_EPSILON)
-        return torch.addcmul(moments.mean, series - self.shift[:, None], slope)
+    def restore(self, forecast: Tensor) -> Tensor:
+        """Undo them on a forecast."""
+        return (forecast - self.shift[:, None]) / (self.gain[:, None] + GAIN_EPSILON)

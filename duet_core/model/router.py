@@ -35,6 +35,8 @@ def _squared_variation(values: Tensor) -> Tensor:
 class Router(nn.Module):
     """Chooses the top k experts for each row, and their weights."""
 
+    is_earlier: Tensor  # [experts, experts]: whether the column comes before the row
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.top_k = config.top_k
@@ -44,13 +46,15 @@ class Router(nn.Module):
         self.score = _scorer(config)
         self.noise = _scorer(config)
         self.mix = nn.Parameter(torch.eye(config.experts))
+        experts = torch.arange(config.experts)
+        self.register_buffer("is_earlier", experts < experts[:, None], persistent=False)
 
     def forward(
         self, rows: Tensor, draw: Tensor | None = None, chosen: Tensor | None = None
     ) -> Routing:
         """`draw` replaces the normal noise, and `chosen` the top-k decision."""
         if self.idle:
-            ones = rows.new_ones(len(rows), 1)
+            ones = torch.ones_like(rows[:, :1])
             return Routing(ones / (1 + GATE_EPSILON), ones, ones.bool(), rows.new_zeros(()))
         logits = clean = self.score(rows)
         add_noise = self.training and self.noisy
@@ -60,18 +64,19 @@ class Router(nn.Module):
             logits = noisy @ self.mix
         shares = logits.softmax(-1)
 
-        # Stable, so that the lowest index wins a tie; on logits, which softmax can round together.
-        order = logits.argsort(dim=-1, descending=True, stable=True)
         if chosen is None:
-            chosen = torch.zeros_like(order, dtype=torch.bool)
-            chosen.scatter_(-1, order[:, : self.top_k], True)
+            # An expert's rank is how many beat it, and the lowest index wins a tie. It is taken
+            # on logits, which softmax can round together.
+            own, other = logits[:, :, None], logits[:, None]
+            beats = (other > own) | ((other == own) & self.is_earlier)
+            chosen = beats.sum(-1) < self.top_k
         kept = shares * chosen
         gates = kept / (kept.sum(-1, keepdim=True) + GATE_EPSILON)
         if not self.training:
             return Routing(gates, shares, chosen, None)
 
         if add_noise and self.top_k < gates.shape[1]:
-            last_in, first_out = shares.gather(-1, order[:, self.top_k - 1 : self.top_k + 1]).T
+            last_in, first_out = shares.topk(self.top_k + 1).values[:, -2:].T
             # Logits against probabilities: odd, but it is how DUET is trained.
             cut = torch.where(noisy > first_out[:, None], first_out[:, None], last_in[:, None])
             load = torch.special.ndtr((clean - cut) / sigma).sum(0)

@@ -3,7 +3,6 @@
 import math
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
@@ -16,7 +15,7 @@ class Attention(nn.Module):
 
     def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
-        self.heads = config.heads
+        self.heads, self.head_width = config.heads, config.width // config.heads
         self.query = Linear(config.width, config.width, literal)
         self.key = Linear(config.width, config.width, literal)
         self.value = Linear(config.width, config.width, literal)
@@ -29,17 +28,18 @@ class Attention(nn.Module):
             self._by_head(project(tokens), scale.shape[-1])
             for project in (self.query, self.key, self.value)
         )
-        scores = torch.addcmul(offset, torch.bmm(query, key.mT), scale)
+        scores = torch.addcmul(offset, torch.bmm(query, key.transpose(-2, -1)), scale)
         mixed = torch.bmm(self.dropout(scores.softmax(-1)), value)
         if self.heads > 1:
-            mixed = rearrange(mixed, "(b h) n d -> b n (h d)", h=self.heads)
+            mixed = mixed.view(-1, self.heads, *mixed.shape[1:]).transpose(1, 2)
         update: Tensor = self.out(mixed.reshape(tokens.shape))
         return update
 
     def _by_head(self, rows: Tensor, channels: int) -> Tensor:
         if self.heads == 1:
             return rows.view(-1, channels, rows.shape[-1])
-        return rearrange(rows, "(b n) (h d) -> (b h) n d", n=channels, h=self.heads)
+        by_head = rows.view(-1, channels, self.heads, self.head_width)
+        return by_head.transpose(1, 2).reshape(-1, channels, self.head_width)
 
 
 class Layer(nn.Module):
@@ -69,7 +69,7 @@ class ChannelTransformer(nn.Module):
 
     def __init__(self, config: ModelConfig, literal: bool) -> None:
         super().__init__()
-        self.heads = config.heads
+        self.heads, self.root = config.heads, math.sqrt(config.width // config.heads)
         self.layers = nn.ModuleList(Layer(config, literal) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, NORM_EPSILON)
 
@@ -80,8 +80,7 @@ class ChannelTransformer(nn.Module):
             mask = mask.repeat_interleave(self.heads, 0) if self.heads > 1 else mask
             # A masked score is replaced and then scaled, so masked channels keep some weight.
             # The product with the mask is what carries gradient to the metric.
-            root = math.sqrt(tokens.shape[-1] // self.heads)
-            masking = mask / root, (1 - mask.detach()) * (MASKED_SCORE / root)
+            masking = mask / self.root, (1 - mask.detach()) * (MASKED_SCORE / self.root)
         for layer in self.layers:
             tokens = layer(tokens, masking)
         mixed: Tensor = self.norm(tokens)

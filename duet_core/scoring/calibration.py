@@ -1,18 +1,25 @@
-"""Measuring a model's intervals on its validation windows."""
+"""Calibrating a model's bands on windows that it has not learned."""
 
 import logging
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
+from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.intervals import LEVELS, Intervals, own_spread, windows_needed
-from duet_core.data.scaler import Scaler
+from duet_core.data.bands import (
+    LEVELS,
+    Bands,
+    Intervals,
+    QuantileCalibration,
+    own_spread,
+    windows_needed,
+)
+from duet_core.data.schema import Scaler
 from duet_core.data.windows import Windows
 from duet_core.errors import listing
-from duet_core.scoring.metrics import interval_score
-from duet_core.scoring.predictor import Predictor, forecast_batch
+from duet_core.scoring.predictor import Predictor, forecast_batch, forecast_windows
+from duet_core.scoring.scorer import interval_score
 
 log = logging.getLogger(__name__)
 
@@ -22,16 +29,67 @@ _MAX_SCORES_FOR_FLOOR = 2**21
 _MAX_SCORES = 2**25
 # Past this many steps times channels, all nine levels would outweigh the model in its file.
 _MANY_CELLS, _FEW_LEVELS = 250_000, (50, 80, 95, 99)
+_MOST_VALUES = 2**22
+# The evidence, in outcomes that do not overlap, at which validation counts as much as the model.
+_FOR_GAPS, _FOR_MEDIAN, _FOR_ONE_CHANNEL = 4, 200, 50
+_FACTORS = 0.1, 20.0  # the most that a gap may shrink and grow
 
 
 def _stored_levels(cells: int) -> tuple[int, ...]:
     return LEVELS if cells <= _MANY_CELLS else _FEW_LEVELS
 
 
-def calibrate(predictor: Predictor, windows: Windows, scaler: Scaler) -> Intervals:
-    """Measure the quantiles of a predictor's residuals, from which its intervals follow."""
+def calibrate(
+    predictor: Predictor, windows: Windows, config: ModelConfig, scaler: Scaler
+) -> tuple[Intervals | None, QuantileCalibration | None]:
+    """Return a point model's offsets, or the factors of a quantile model's own quantiles.
+
+    The predictor gives any quantiles as they were learned, before calibration and any clip.
+    """
+    if config.quantiles:
+        return None, _quantile_factors(predictor, windows, config)
+    return _offsets(predictor, windows, scaler), None
+
+
+def note_uncalibrated(bands: Bands, calibration: QuantileCalibration | None) -> None:
+    """Say which quantiles, and which channels, there were too few windows to calibrate."""
+    config, intervals = bands.config, bands.intervals
+    if (found := intervals or calibration) is None:
+        return
+    if intervals is None:
+        left = [share for share in config.quantiles if found.windows < windows_needed(share)]
+        what = (
+            f"the quantiles {', '.join(f'{one:g}' for one in left)} are given as they were learned"
+        )
+    else:
+        stored = _stored_levels(config.horizon * config.channels)
+        left = [level / 100 for level in stored if level not in intervals.levels]
+        what = f"no intervals at {', '.join(f'{100 * one:g}' for one in left)} percent"
+    if left:
+        log.warning(
+            "%s: calibrating all of them needs %d validation rows, and there are %d. Give more "
+            "rows, or a larger validation share in --split",
+            what,
+            max(map(windows_needed, left)) + config.horizon - 1,
+            found.windows + config.horizon - 1,
+        )
+    named = np.zeros(config.channels, bool)
+    for level in intervals.levels if intervals else ():
+        assert intervals is not None
+        lacking = np.isnan(intervals.quantile(level, config.channels)).any(0) & ~named
+        if lacking.any():
+            log.warning(
+                "%s will have no intervals%s, as too much of the validation part is filled in",
+                listing(np.array(bands.schema.channels)[lacking]),
+                "" if level == intervals.levels[0] else f" at {level:g}% or above",
+            )
+        named |= lacking
+
+
+def _offsets(predictor: Predictor, windows: Windows, scaler: Scaler) -> Intervals:
+    """Measure the quantiles of a point forecast's residuals."""
     horizon, channels = windows.horizon, len(scaler.std)
-    most = max(_MAX_SCORES // (horizon * channels), 2 * windows_needed(LEVELS[-1]))
+    most = max(_MAX_SCORES // (horizon * channels), 2 * windows_needed(LEVELS[-1] / 100))
     windows = windows.spread_out(most)
     # Both in scaled units, with the windows last.
     residuals = np.empty((horizon, channels, len(windows)), np.float32)
@@ -76,34 +134,73 @@ def _from_scores(scores: Floats, floor: float) -> Intervals:
     counts = np.count_nonzero(~np.isnan(scores), axis=2)
     per_channel = counts.min(0)
     stored = _stored_levels(counts.size)
-    levels = tuple(level for level in stored if windows_needed(level) <= per_channel.max())
+    levels = tuple(level for level in stored if windows_needed(level / 100) <= per_channel.max())
     quantiles = np.full((len(levels), *counts.shape), np.nan, "<f4")
     for table, level in zip(quantiles, levels, strict=True):
         ranks = np.ceil((counts + 1) * level / 100).astype(np.int64).clip(max=scores.shape[2]) - 1
-        enough = per_channel >= windows_needed(level)
+        enough = per_channel >= windows_needed(level / 100)
         table[:, enough] = np.take_along_axis(scores, ranks[..., None], 2)[:, enough, 0]
     windows = int(per_channel.max())
     return Intervals(levels=levels, windows=windows, floor=floor, quantiles=quantiles.tobytes())
 
 
-def note_missing_levels(intervals: Intervals, channels: Sequence[str], horizon: int) -> None:
-    """Say which levels, and which channels, could not be calibrated."""
-    stored = _stored_levels(horizon * len(channels))
-    if missing := [level for level in stored if level not in intervals.levels]:
-        log.warning(
-            "no intervals at %s percent: these need %s validation rows in turn, and there are %d. "
-            "Give more rows, or a larger validation share in --split",
-            ", ".join(map(str, missing)),
-            ", ".join(str(windows_needed(level) + horizon - 1) for level in missing),
-            intervals.windows + horizon - 1,
-        )
-    named = np.zeros(len(channels), bool)
-    for level in intervals.levels:
-        lacking = np.isnan(intervals.quantile(level, len(channels))).any(0) & ~named
-        if lacking.any():
-            log.warning(
-                "%s will have no intervals%s, as too much of the validation part is filled in",
-                listing(np.array(channels)[lacking]),
-                "" if level == intervals.levels[0] else f" at {level:g}% or above",
-            )
-        named |= lacking
+def _quantile_factors(
+    predictor: Predictor, windows: Windows, config: ModelConfig
+) -> QuantileCalibration:
+    """Find the factors under which each quantile has its share of these outcomes below it.
+
+    Overlapping windows say little, so with few rows each factor stays near what was learned.
+    """
+    horizons = len(windows) / windows.horizon + len(np.unique(windows.entities()))
+    drawn = windows.drawn(
+        max(_MOST_VALUES // (config.horizon * config.channels * config.gap_rows), 200)
+    )
+    forecast, outcomes = forecast_windows(predictor, drawn), drawn.outcomes()
+    kinds = [(forecast.quantiles, outcomes), (forecast.sums, outcomes.cumsum(1))]
+    factors = [
+        _factors(np.stack(list(learned.values())), seen, config, horizons, len(windows))
+        for learned, seen in kinds[: 1 + config.sums]
+    ]
+    return QuantileCalibration(windows=len(windows), factors=np.round(factors, 6).tolist())
+
+
+def _factors(
+    learned: Floats, outcomes: Floats, config: ModelConfig, horizons: float, windows: int
+) -> Floats:
+    """Work from the median outwards. `learned` is `[quantiles, windows, horizon, channels]`."""
+    shares = config.quantiles
+    # Where a quantile will be clipped to zero, its outcome says nothing of the factor.
+    counted = np.where((learned <= 0) & config.non_negative, np.nan, outcomes)
+    median, channels = shares.index(0.5), outcomes.shape[2]
+    factors, calibrated = np.ones((len(shares), channels)), learned.astype(np.float64)
+    band = calibrated[-1] - calibrated[0]
+    factors[median] = 0
+    if len(shares) > 1:
+        shift = _quantile(counted[median] - learned[median], band, 0.5, horizons)
+        factors[median] = np.nan_to_num(shift) * _weight(horizons * channels, _FOR_MEDIAN)
+        calibrated[median] += factors[median] * band
+    for index in (*range(median + 1, len(shares)), *range(median - 1, -1, -1)):
+        side = 1 if index > median else -1
+        gap = learned[index] - learned[index - side]
+        if windows >= windows_needed(shares[index]):
+            beyond = side * (counted[index] - calibrated[index - side])
+            wanted = _quantile(beyond, side * gap, 0.5 + abs(shares[index] - 0.5), horizons)
+            factor = np.nan_to_num(wanted, nan=1).clip(*_FACTORS)
+            factors[index] = factor ** _weight(horizons * channels**0.5, _FOR_GAPS)
+            factors[index] *= math.sqrt(1 + 1 / horizons)  # for what so few rows leave unsure
+        calibrated[index] = calibrated[index - side] + factors[index] * gap
+    return factors
+
+
+def _quantile(distance: Floats, unit: Floats, share: float, horizons: float) -> Floats:
+    """Return each channel's quantile of `distance / unit`, drawn towards that of all channels."""
+    ratios = distance / np.where(unit > 0, unit, np.nan)
+    by_channel = [column[~np.isnan(column)] for column in ratios.reshape(-1, ratios.shape[2]).T]
+    pooled = np.concatenate(by_channel)
+    overall = np.quantile(pooled, share) if len(pooled) else np.nan
+    own = np.array([np.quantile(one, share) if len(one) else overall for one in by_channel])
+    return np.asarray(overall + _weight(horizons, _FOR_ONE_CHANNEL) * (own - overall))
+
+
+def _weight(evidence: float, half_way: float) -> float:
+    return evidence / (evidence + half_way)

@@ -6,9 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from duet_core.data.arrays import Booleans, Floats, Integers
+from duet_core.data.arrays import Booleans, Floats, Integers, Tensors, as_tensors
 from duet_core.data.forecast import Forecast
-from duet_core.data.tensors import Tensors, as_tensors
 from duet_core.data.windows import Windows
 
 
@@ -76,3 +75,43 @@ def forecast_windows(
     return Forecast.combine(
         [part.apply(lambda one: one.astype(np.float32)) for part in parts], np.concatenate
     )
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """The mean of the `members`, moved towards the last value by `naive_weight`."""
+
+    members: Sequence[Predictor]
+    naive_weight: float = 0.0
+
+    @property
+    def lookback(self) -> int:
+        """The longest lookback among the members."""
+        return max(member.lookback for member in self.members)
+
+    def forecast(
+        self,
+        history: Floats,
+        horizon: int,
+        *,
+        known: Floats | None = None,
+        quantiles: Sequence[float] = (),
+        **_: object,
+    ) -> Forecast:
+        """Return the weighted mean. Each member gets as many of the latest rows as it reads."""
+        parts = []
+        for member in self.members:
+            unread = self.lookback - member.lookback
+            own = None if known is None else known[:, unread:]
+            parts.append(
+                member.forecast(history[:, unread:], horizon, known=own, quantiles=quantiles)
+            )
+        return mean_forecast(parts, history[:, -1:], self.naive_weight)
+
+
+def mean_forecast(parts: Sequence[Forecast], last_value: Floats, naive_weight: float) -> Forecast:
+    """Average forecasts, and move the result with all its quantiles towards the last value."""
+    mean = Forecast.combine(parts, lambda arrays: np.asarray(sum(arrays) / len(arrays)))
+    if not naive_weight:
+        return mean
+    return mean.moved(naive_weight * (last_value - mean.point))

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Booleans, Floats, Integers
-from duet_core.data.features import from_columns
 from duet_core.data.schema import Range, Task
+from duet_core.data.splits import Split
 from duet_core.data.windows import Windows
 from duet_core.tables import Table
 
@@ -22,6 +22,9 @@ _BELOW_ZERO = -50.0  # in a column that never was, this far is a sentinel and no
 _SENTINELS = (-99.0, -999.0, -999.9, -9999.0, -32768.0, -99999.0, -999999.0)
 _OFTEN_FLAT = 0.25  # with this share of repeated values, a column is a flag or a sparse count
 _MOST_NAMED = 5
+_FEWEST_DISTINCT = 8  # flags and small counts have no bulk to lie far from
+# How many widths of the bulk away a value must be, if it stands once and if it repeats.
+_FAR_IF_ONCE, _FAR_IF_REPEATED = 20, 2
 
 
 def measure_ranges(
@@ -49,25 +52,6 @@ def _joined(one: Range, other: Range) -> Range:
     return Range(low, high, min(one.small, other.small), flat)
 
 
-def _from_moments(task: Task) -> list[Range]:
-    """Stand in for the ranges of a file that stores none."""
-    scaler, schema = task.scaler, task.schema
-    if not scaler.mean.any() and (scaler.std == 1).all():  # it was not scaled, so nothing is known
-        moments = [(0.0, np.inf)] * len(scaler.mean)
-    else:
-        moments = list(zip(scaler.mean.tolist(), scaler.std.tolist(), strict=True))
-    moments += [(one.mean, one.std) for one in from_columns(schema.known)]
-    return [
-        Range(
-            low=max(mean - 3 * std, 0) if mean > std else mean - 3 * std,
-            high=mean + 3 * std,
-            # A panel's moments say nothing of its smallest entity.
-            small=0.0 if schema.ids or std == np.inf else float(np.hypot(mean, std)) / 10,
-        )
-        for mean, std in moments
-    ]
-
-
 @lru_cache(maxsize=256)
 def _limits(ranges: tuple[Range, ...]) -> tuple[Floats, ...]:
     """Return each column's usual low, its lowest and highest, its least size and longest run."""
@@ -88,8 +72,7 @@ class RangeCheck:
 
     def __init__(self, table: Table, task: Task) -> None:
         self._table, self._lookback = table, task.lookback
-        self._ranges = task.schema.ranges or _from_moments(task)
-        self._limits = _limits(tuple(self._ranges))
+        self._ranges = task.schema.ranges or ()
         self._findings: dict[str, dict[int, float]] = {}  # by kind and column, a value to quote
         self._entities: dict[str, set[int]] = {}
 
@@ -98,11 +81,13 @@ class RangeCheck:
     ) -> Booleans:
         """Check the inputs of a batch of windows, and mark those that have a finding."""
         table = self._table
+        if not self._ranges:
+            return np.zeros(len(history), bool)
         least, most = history.min(1), history.max(1)
         if table.known and known is not None:
             columns = known[..., : len(table.known)]
             least, most = np.hstack([least, columns.min(1)]), np.hstack([most, columns.max(1)])
-        low, lowest, highest, too_small, flat = self._limits
+        low, lowest, highest, too_small, flat = _limits(self._ranges)
         size = np.maximum(most, -least)
         below, above = least < lowest, most > highest
         if least.min(initial=0) <= max(_SENTINELS):
@@ -179,3 +164,46 @@ def note_unusual_windows(table: Table, task: Task, windows: Windows) -> float:
         check.add(whole.entities(), whole.history(), whole.covariates(), whole.history_observed())
     check.warn()
     return found / len(windows)
+
+
+def note_far_values(table: Table, split: Split) -> None:
+    """Warn of any value in the training or validation part that may be a sentinel."""
+    rows = np.flatnonzero(table.rows_in(split, "train") | table.rows_in(split, "validation"))
+    found, cells = [], table.measured[rows]
+    categories = {feature.name for feature in table.known if feature.kind == "category"}
+    for index, name in enumerate(table.columns):
+        if name in categories:
+            continue
+        column = cells[:, index]
+        if (value := _far_value(column)) is not None:
+            found.append((name, value, rows[column == value]))
+    for name, value, where in found[:_MOST_NAMED]:
+        log.warning(
+            "%s %r has %.10g at %s%s, far from its other values. If that stands for a missing "
+            "value, pass --missing %.10g",
+            "channel" if name in table.channels else "known column",
+            *(name, value, table.place(where[0])),
+            f" and {len(where) - 1:,} more times" if len(where) > 1 else "",
+            value,
+        )
+    if rest := found[_MOST_NAMED:]:
+        log.warning("%d more columns have such a value", len(rest))
+
+
+def _far_value(column: Floats) -> float | None:
+    distinct, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    if len(distinct) < _FEWEST_DISTINCT:
+        return None
+    # Of the distinct values, so that a sentinel stays outside however often it repeats.
+    trimmed = max(len(distinct) // 20, 1)
+    low, high = distinct[trimmed], distinct[-1 - trimmed]
+    for end, neighbour, edge in ((0, 1, low), (-1, -2, high)):
+        value, gap = distinct[end], abs(distinct[end] - distinct[neighbour])
+        alone_below_zero = end == 0 and value <= -1 and distinct[neighbour] >= 0
+        stands_apart = gap > _FAR_IF_REPEATED * (high - low) or (alone_below_zero and gap > 50)
+        # Zero is what a closed shop sells, however far that is from its usual day.
+        if value != 0 and counts[end] > 1 and stands_apart:
+            return float(value)
+        if value != 0 and abs(value - edge) > _FAR_IF_ONCE * (high - low):
+            return float(value)
+    return None

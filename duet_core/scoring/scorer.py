@@ -1,60 +1,127 @@
-"""The one scorer. It serves evaluation, comparison, training, tuning and the export gates."""
+"""The one scorer. It serves backtests, training, tuning and the export gates."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import itemgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, TypedDict
 
 import numpy as np
 
-from duet_core.data.arrays import Floats, Integers
+from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.forecast import Forecast, interval_quantiles
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
-from duet_core.reports import Report
-from duet_core.scoring.metrics import (
-    METRICS,
-    Breakdown,
-    Groups,
-    Tally,
-    interval_score,
-    pinball,
-    ratio,
-)
 from duet_core.scoring.predictor import Predictor, forecast_batch
 
+Breakdown = str  # "channel", "step", "entity", or a period such as "month"
+# Each group's number: `[batch]` for whole windows, or `[batch, horizon]` for their steps.
+Groups = Mapping[Breakdown, Integers]
+
+HUBER_DELTA = 0.5
 Figure = float | None  # None where nothing was counted
-Figures = TypeVar("Figures")  # one Figure, or a list with one for each group
 
 _MOST_VALUES = 2**23  # of one model's validation forecasts
 _MOST_WINDOWS = 16_384  # so that validating on a large panel takes seconds
 
 
-class Scores(Report, Generic[Figures], frozen=True):
+def huber(error: Floats) -> Floats:
+    """Return Huber's loss, which is quadratic near zero and linear beyond."""
+    inner = np.minimum(np.abs(error), HUBER_DELTA)
+    return np.asarray(inner * (np.abs(error) - inner / 2))
+
+
+# Each takes the errors and the outcomes, both in units of the channels' standard deviations.
+METRICS: dict[str, Callable[[Floats, Floats], Floats]] = {
+    "mse": lambda error, _: np.square(error),
+    "mae": lambda error, _: np.abs(error),
+    "huber": lambda error, _: huber(error),
+    "error": lambda error, _: error,
+    "size": lambda _, outcomes: np.abs(outcomes),
+}
+
+
+def pinball(error: Floats, share: float) -> Floats:
+    """Return the loss of a quantile with this probability, from its error above the outcome."""
+    return np.asarray(error * ((error > 0) - share))
+
+
+def interval_score(width: Floats, outside: Floats, level: float) -> Floats:
+    """Return Winkler's score: the width, plus a penalty for how far the outcome lies outside."""
+    return np.asarray(width + outside * 200 / (100 - level))
+
+
+class Tally:
+    """Sums of named `[batch, horizon, channels]` quantities, by step, channel and other groups."""
+
+    def __init__(
+        self, horizon: int, channels: int, groups: Mapping[Breakdown, int], by_window: bool = False
+    ) -> None:
+        """`groups` holds the number of entities, and of any periods."""
+        self._sums: dict[Breakdown, dict[str, Floats]] = {
+            by: defaultdict(partial(np.zeros, (count, channels)))
+            for by, count in {"step": horizon, **groups}.items()
+        }
+        self._by_window: dict[str, list[Floats]] = defaultdict(list)
+        self._keeps_windows = by_window
+
+    def add(self, groups: Groups, counted: Booleans, **quantities: Floats | Booleans) -> None:
+        """Add the `counted` cells of each quantity. Their number is tallied as "count"."""
+        everything = counted.all()
+        for name, values in {**quantities, "count": counted}.items():
+            cells = values if everything else np.where(counted, values, 0)
+            of_windows = cells.sum(1, np.float64)
+            self._sums["step"][name] += cells.sum(0, np.float64)
+            for by, group in groups.items():
+                np.add.at(self._sums[by][name], group, of_windows if group.ndim == 1 else cells)
+            if self._keeps_windows:
+                self._by_window[name].append(of_windows)
+
+    def total(self, name: str, by: Breakdown | None = None, unit: Floats | float = 1.0) -> Floats:
+        """Return the sum for each group, after multiplying each channel by its `unit`."""
+        if by is None or by == "channel":
+            return np.asarray((self._sums["step"][name] * unit).sum(0 if by else None))
+        return np.asarray((self._sums[by][name] * unit).sum(1))
+
+    def mean(self, name: str, by: Breakdown | None = None, unit: Floats | float = 1.0) -> Floats:
+        """Return the mean for each group, or NaN where nothing was counted."""
+        return ratio(self.total(name, by, unit), self.total("count", by))
+
+    def by_window(self, name: str) -> Floats:
+        """Return the sums over the steps, `[windows, channels]`, if the tally keeps them."""
+        return np.concatenate(self._by_window[name])
+
+
+def ratio(total: Floats, count: Floats) -> Floats:
+    """Divide, giving NaN where the divisor is zero."""
+    return np.asarray(total / np.where(count == 0, np.nan, count))
+
+
+class Scores(TypedDict):
     """The errors of a point forecast. `mse` and `mae` are in scaled units."""
 
-    mse: Figures
-    mae: Figures
-    raw_mse: Figures
-    raw_mae: Figures
-    mase: Figures
-    wape: Figures  # percent, as is the next
-    bias: Figures  # above zero where forecasts are too high
+    mse: Figure
+    mae: Figure
+    raw_mse: Figure
+    raw_mae: Figure
+    mase: Figure
+    wape: Figure  # percent, as is the next
+    bias: Figure  # above zero where forecasts are too high
 
 
-class Coverage(Report, Generic[Figures], frozen=True):
+class Coverage(TypedDict):
     """How often an interval held the outcome, and how wide it was."""
 
-    coverage: Figures
-    width: Figures
-    raw_width: Figures
-    score: Figures  # Winkler's, in scaled units
-    below: Figures  # the percentage of outcomes under the lower bound
-    above: Figures
+    coverage: Figure
+    width: Figure
+    raw_width: Figure
+    score: Figure  # Winkler's, in scaled units
+    below: Figure  # the percentage of outcomes under the lower bound
+    above: Figure
 
 
-class QuantileScores(Report, frozen=True):
+class QuantileScores(TypedDict):
     """A quantile's scaled pinball loss, and the percentage of outcomes at or under it."""
 
     pinball: Figure
@@ -223,44 +290,48 @@ class Errors:
 
     def quantile_scores(self, of_sums: bool = False) -> dict[str, QuantileScores]:
         """Return each quantile's figures. Those of sums are for the last step's total."""
+        by, found = "step" if of_sums else None, {}
+        for share, one in (self._sums if of_sums else self._quantiles).items():
+            figures = _by_group(pinball=one.mean("pinball", by), under=100 * one.mean("under", by))
+            found[f"{share:g}"] = figures[-1]
+        return found
 
-        def mean(tally: Tally, name: str) -> Floats:
-            return tally.mean(name, "step")[-1] if of_sums else tally.mean(name)
-
-        return {
-            f"{share:g}": QuantileScores(
-                _plain(mean(one, "pinball")), _plain(100 * mean(one, "under"))
-            )
-            for share, one in (self._sums if of_sums else self._quantiles).items()
-        }
-
-    def scores(self, by: Breakdown | None = None) -> Scores[Any]:
-        """Return the point forecast's figures, overall or as a list for each group."""
+    def scores(self, by: Breakdown | None = None) -> list[Scores]:
+        """Return the point forecast's figures for each group. Without `by` there is one."""
         mean, total, std = self.tally.mean, self.tally.total, self._std
         size = total("size", by, std)
-        return Scores(
-            mse=_plain(mean("mse", by)),
-            mae=_plain(mean("mae", by)),
-            raw_mse=_plain(mean("mse", by, std**2)),
-            raw_mae=_plain(mean("mae", by, std)),
-            mase=_plain(self._over_naive.mean("mase", by)),
-            wape=_plain(100 * ratio(total("mae", by, std), size)),
-            bias=_plain(100 * ratio(total("error", by, std), size)),
+        return _by_group(
+            mse=mean("mse", by),
+            mae=mean("mae", by),
+            raw_mse=mean("mse", by, std**2),
+            raw_mae=mean("mae", by, std),
+            mase=self._over_naive.mean("mase", by),
+            wape=100 * ratio(total("mae", by, std), size),
+            bias=100 * ratio(total("error", by, std), size),
         )
 
-    def coverages(self, by: Breakdown | None = None) -> dict[str, Coverage[Any]]:
-        """Return the figures of each interval, under its level as text."""
+    def coverages(self, by: Breakdown | None = None) -> dict[str, list[Coverage]]:
+        """Return each interval's figures likewise, under its level as text."""
         return {
-            f"{level:g}": Coverage(
-                coverage=_plain(100 * tally.mean("held", by)),
-                width=_plain(tally.mean("width", by)),
-                raw_width=_plain(tally.mean("width", by, self._std)),
-                score=_plain(tally.mean("score", by)),
-                below=_plain(100 * tally.mean("below", by)),
-                above=_plain(100 * tally.mean("above", by)),
+            f"{level:g}": _by_group(
+                coverage=100 * tally.mean("held", by),
+                width=tally.mean("width", by),
+                raw_width=tally.mean("width", by, self._std),
+                score=tally.mean("score", by),
+                below=100 * tally.mean("below", by),
+                above=100 * tally.mean("above", by),
             )
             for level, tally in self._intervals.items()
         }
+
+    def overall_coverage(self) -> dict[str, Coverage]:
+        """Return each interval's figures over all windows."""
+        return {level: overall for level, (overall,) in self.coverages().items()}
+
+
+def _by_group(**columns: Floats) -> list[Any]:
+    rows = zip(*(_plain(np.atleast_1d(one)) for one in columns.values()), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
 def _plain(values: Floats) -> Any:

@@ -6,14 +6,19 @@ means, and `grid` lays the rows on a regular time grid.
 """
 
 from duet_core.tables.files.sources import Source, is_polars, rereadable
-from duet_core.tables.files.writer import choose_format, encode, frame_writer
 from duet_core.tables.future import known_ahead, local_clock
 from duet_core.tables.grid.table import Table
-from duet_core.tables.output_times import times_as_given
 from duet_core.tables.reader import read_table
 from duet_core.tables.sample import known_sample, sample_table
-from duet_core.tables.time_filters import at_or_before, rows_from
-from duet_core.tables.windowing import latest_windows, pad_short_entities, windows_in, windows_over
+from duet_core.tables.windowing import (
+    at_or_before,
+    latest_windows,
+    pad_short_entities,
+    rows_from,
+    windows_in,
+    windows_over,
+)
+from duet_core.tables.writer import choose_format, encode, frame_writer, times_as_given
 
 __all__ = [
     "Source",

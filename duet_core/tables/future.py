@@ -15,7 +15,7 @@ from duet_core.errors import ConfigError, DataError, listing
 from duet_core.tables.columns.rows import Rows, read_rows
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source
-from duet_core.tables.grid.frequency import count_rows
+from duet_core.tables.grid.placement import count_rows
 from duet_core.tables.grid.resampling import Rule, resample
 from duet_core.tables.grid.table import INFINITE, Table
 from duet_core.tables.values.zones import local_times
@@ -100,7 +100,7 @@ def _read_future(table: Table, source: Source) -> Rows:
     given, schema = table.context.given, table.context.schema
     assert schema is not None
     ids = () if table.entities is None else tuple(table.entities.keys)
-    schema = replace_fields(schema, id_column=None, id_columns=ids, time_column=table.time_column)
+    schema = replace_fields(schema, id_columns=ids, time_column=table.time_column)
     if given.series_column:
         schema = replace_fields(
             schema, series_column=given.series_column, value_column=given.value_column
@@ -115,11 +115,11 @@ def _read_future(table: Table, source: Source) -> Rows:
     context = ReadContext(options, replace_fields(schema, reading=reading))
     try:
         rows = read_rows(source, context, with_channels=False)
+        if context.options.resample and rows.times is not None:
+            rows = resample(rows, Rule.parse(context.options.resample), whole_bins=False)
+        return rows.pivoted()
     except DataError as error:
         raise DataError(f"in the future rows: {error}") from error
-    if context.options.resample and rows.times is not None:
-        rows = resample(rows, Rule.parse(context.options.resample), whole_bins=False)
-    return rows
 
 
 def _from_source(table: Table, entities: Integers, ticks: Integers, source: Source) -> Floats:
@@ -127,30 +127,15 @@ def _from_source(table: Table, entities: Integers, ticks: Integers, source: Sour
     wanted, given = _comparable_times(table, ticks, rows)
     owners = _owners(table, rows)[entities]
     _check_after_history(table, entities, owners, rows)
-    cell_row, cell_column = np.indices(rows.values.shape).reshape(2, -1)
-    cells = pd.DataFrame(
-        {
-            "entity": rows.entity[cell_row],
-            "time": given[cell_row],
-            "column": cell_column if rows.column is None else rows.column,
-            "value": rows.values.ravel(),
-        }
-    )
-    cells = cells.dropna().drop_duplicates()
-    keys = ["entity", "time", "column"]
-    if (repeated := cells.duplicated(keys)).any():
-        cell = cells.index[repeated][0]
+    by_time = pd.DataFrame(rows.values).groupby([rows.entity, given])
+    if (differs := (by_time.transform("min") < rows.values).to_numpy()).any():
+        row, column = np.argwhere(differs)[0]
         raise DataError(
-            f"the future rows give {table.known[cells['column'][cell]].name!r} two values for one "
-            f"time ({rows.lines.name} {rows.lines[cell_row[cell]]}). Keep one, or add the id column"
+            f"the future rows give {table.known[column].name!r} two values for one time "
+            f"({rows.lines.name} {rows.lines[row]}). Keep one, or add the id column"
         )
-    asked = np.broadcast_arrays(
-        owners[:, None, None], wanted[..., None], np.arange(len(table.known))
-    )
-    found = cells.set_index(keys)["value"].reindex(
-        pd.MultiIndex.from_arrays([a.ravel() for a in asked])
-    )
-    return found.to_numpy(np.float64).reshape(asked[0].shape)
+    asked = pd.MultiIndex.from_arrays([owners.repeat(wanted.shape[1]), wanted.ravel()])
+    return by_time.first().reindex(asked).to_numpy(np.float64).reshape(*wanted.shape, -1)
 
 
 def _check_after_history(table: Table, entities: Integers, owners: Integers, rows: Rows) -> None:

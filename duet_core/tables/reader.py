@@ -14,9 +14,8 @@ from duet_core.table_options import TableOptions, checked
 from duet_core.tables.columns.rows import Rows, read_rows
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source
-from duet_core.tables.grid.frequency import check_frequency, find_axis
 from duet_core.tables.grid.gaps import closed_times
-from duet_core.tables.grid.placement import place_on_grid
+from duet_core.tables.grid.placement import check_frequency, find_axis, place_on_grid
 from duet_core.tables.grid.resampling import Rule, resample
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, OK, Table
 
@@ -42,6 +41,7 @@ def read_table(
         rule = None  # so that its frequency is refused, and no bins are made up
     if rule is not None and (rows.times is not None or context.given.resample):
         rows = resample(rows, rule, fill=options.fill)
+    rows = rows.pivoted()
     axis, ticks = find_axis(rows, context, rule)
     grid = place_on_grid(rows, axis, ticks, options)
     check_frequency(axis, context)

@@ -1,17 +1,24 @@
-"""Cutting a table into windows, around its gaps."""
+"""Choosing rows by their time, and cutting a table into windows around its gaps."""
 
 import logging
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import Windows
-from duet_core.errors import DataError
+from duet_core.errors import ConfigError, DataError
+from duet_core.table_options import TableOptions
+from duet_core.tables.context import ReadContext
 from duet_core.tables.future import known_values
 from duet_core.tables.grid.gaps import gap_message, has_repeats
 from duet_core.tables.grid.table import RowPlaces, Table
+from duet_core.tables.values.cells import Column
+from duet_core.tables.values.dates import to_timestamps
+from duet_core.tables.values.numbers import looks_like_number, to_numbers
+from duet_core.tables.values.numeric_times import compact_format
 
 log = logging.getLogger(__name__)
 
@@ -103,3 +110,35 @@ def _note_filled_histories(table: Table, windows: Windows) -> None:
             *(invented.max(), windows.lookback, table.channels[channel]),
             table.in_entities(table.entity_of_row[windows.starts[[window]]]),
         )
+
+
+def at_or_before(table: Table, ticks: Integers, time: str) -> Booleans:
+    """Mark the ticks that are no later than an ISO 8601 time."""
+    times, limit = _comparable(table, ticks, time)
+    return np.asarray(times <= limit)
+
+
+def _comparable(table: Table, ticks: Integers, time: str) -> tuple[pd.DatetimeIndex, pd.Timestamp]:
+    """Both as instants or, where one has no zone, both on the wall clock."""
+    times, other = pd.DatetimeIndex(table.axis.times(ticks)), pd.Timestamp(time)
+    if times.tz is None or other.tz is None:
+        return times.tz_localize(None), other.tz_localize(None)
+    return times, other
+
+
+def rows_from(table: Table, time: object) -> Booleans:
+    """The rows at or after `time`, which is spelled as a cell of the table may be."""
+    cell = Column("--from", np.array([str(time)], object), pd.RangeIndex(1, 2, name="value"))
+    if table.axis.frequency is None:
+        if not looks_like_number(str(time)):
+            raise ConfigError(f"this table has no dates, so --from takes a step; got {time!r}")
+        first = to_numbers([cell], ReadContext(TableOptions()), None)[0, 0]
+        return np.asarray(table.axis.times(table.ticks) >= first)
+    form = compact_format(cell, dates_expected=True)
+    moments = to_timestamps(cell, table.context, form)
+    if moments.hasnans:
+        raise ConfigError(
+            f"--from takes a time such as 2024-01-31 or '2024-01-31 13:00'; got {time!r}"
+        )
+    times, limit = _comparable(table, table.ticks, moments[0].isoformat())
+    return np.asarray(times >= limit)

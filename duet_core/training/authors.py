@@ -12,22 +12,20 @@ import torch
 from torch import Tensor
 
 from duet_core.config import (
-    AUTHORS_DEFAULTS,
     ModelConfig,
     Settings,
     TrainConfig,
+    as_settings,
     read_json_object,
     read_settings,
     resolve,
     spelled,
 )
 from duet_core.data.names import clean_name
-from duet_core.data.scaler import Scaler
-from duet_core.data.schema import Schema
+from duet_core.data.schema import Scaler, Schema
 from duet_core.data.splits import Part, Shares, Split
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike
-from duet_core.scoring.calibration import calibrate, note_missing_levels
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, read_table, windows_in
 from duet_core.training.checkpoint import (
@@ -114,14 +112,9 @@ def import_checkpoint(
     # Without the split, no row is known to be held out: fit for parity, not for intervals.
     part: Part = "all" if split is None else "validation"
     windows = windows_in(loaded, model_config.lookback, model_config.horizon, parts, part)
-    if not len(windows):
-        return checkpoint
-    checkpoint = replace(checkpoint, validation=keep_for_parity(windows))
-    if split is None:
-        return checkpoint
-    intervals = calibrate(checkpoint.predictor(), windows, checkpoint.scaler)
-    note_missing_levels(intervals, checkpoint.schema.channels, model_config.horizon)
-    return replace(checkpoint, intervals=intervals)
+    if len(windows) and split is not None:
+        return checkpoint.calibrated(windows, note=True)
+    return replace(checkpoint, validation=keep_for_parity(windows)) if len(windows) else checkpoint
 
 
 def _unwrap(content: Any, path: PathLike) -> tuple[dict[str, Tensor], Mapping[str, Any] | None]:
@@ -207,10 +200,12 @@ def _settings(
             raise ConfigError(
                 f"the config has {spelled(name)} = {given[name]}, and the weights have {size}"
             )
+    configs = resolve(given | seen, "authors")
     if left := [name for name in _UNSEEN if name not in given]:
-        taken = ", ".join(f"{spelled(name)} = {AUTHORS_DEFAULTS[name]}" for name in left)
+        defaults = as_settings(*configs)
+        taken = ", ".join(f"{spelled(name)} = {defaults[name]}" for name in left)
         log.warning("not in the config, so left to the authors' defaults: %s", taken)
-    return resolve(given | seen, "authors")
+    return configs
 
 
 def _as_they_read(source: Settings | None) -> dict[str, Any]:

@@ -1,16 +1,15 @@
 """Batches of scaled windows, gathered where the model runs."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from duet_core.data.arrays import Floats, Integers
-from duet_core.data.scaler import Scaler
-from duet_core.data.tensors import HISTORY, KNOWN, as_tensors
+from duet_core.data.arrays import HISTORY, KNOWN, Float32, Floats, Integers, as_tensors
+from duet_core.data.schema import Scaler
 from duet_core.data.windows import Windows
 from duet_core.training.augmentation import Augmenter
 from duet_core.training.checkpoint import Checkpoint
@@ -90,7 +89,8 @@ class AugmentedBatches(Batches):
         sample = self._augmenter.sample(which.numpy(), random)
 
         def tensor(array: Floats) -> Tensor:
-            return torch.from_numpy(np.ascontiguousarray(array, np.float32)).to(self._device)
+            on_host = torch.from_numpy(np.ascontiguousarray(array, np.float32))
+            return on_host.to(self._device, non_blocking=True)
 
         inputs = {name: tensor(one) for name, one in as_tensors(*sample[:2]).items()}
         return Batch(inputs, tensor(sample.outcomes), tensor(sample.sizes))
@@ -118,3 +118,35 @@ def _fits(windows: Windows, device: torch.device, more_bytes: int) -> bool:
     if not fits:
         log.info("the table is too large to keep on the GPU, so each batch is copied to it")
     return bool(fits)
+
+
+@dataclass(frozen=True)
+class SoftTargets:
+    """Raw windows, at least as long as a student reads, and a teacher's forecast of them."""
+
+    windows: Windows
+    targets: Float32  # stacked, as by `Forecast.stacked`
+    weight: float = 1.0  # their share of the loss; the table's own outcomes have the rest
+
+
+class SoftTargetBatches(Batches):
+    """Batches whose outcomes are a teacher's forecasts."""
+
+    def __init__(
+        self, soft_targets: SoftTargets, student: Checkpoint, device: torch.device
+    ) -> None:
+        windows = soft_targets.windows.with_lookback(student.config.lookback).laid_out()
+        targets = student.scaler.scale(soft_targets.targets).astype(np.float32)
+        super().__init__(scaled(windows, student.scaler), device, targets.nbytes)
+        self.weight = soft_targets.weight
+        self._targets = torch.from_numpy(targets).to(self.home)
+
+    def gather(self, which: Tensor) -> Batch:
+        """Return the soft targets with these numbers."""
+        batch = super().gather(which)
+        targets = self._targets.index_select(0, which)
+        return batch._replace(outcomes=targets.to(batch.outcomes.device))
+
+    def draw(self, count: int) -> Batch:
+        """Return so many soft targets at random."""
+        return self.gather(torch.randint(len(self.windows), (count,), device=self.home))

@@ -16,27 +16,29 @@ import torch
 from msgspec.structs import replace as replace_fields
 from torch import Tensor
 
-from duet_core.config import ModelConfig, TrainConfig, with_threshold
+from duet_core.config import ModelConfig, TrainConfig
+from duet_core.data.bands import Bands, Intervals, QuantileCalibration
 from duet_core.data.features import cardinalities
-from duet_core.data.intervals import Intervals
-from duet_core.data.provenance import Provenance
-from duet_core.data.quantiles import QuantileCalibration
-from duet_core.data.scaler import Scaler
-from duet_core.data.schema import Schema
+from duet_core.data.schema import Provenance, Scaler, Schema
+from duet_core.data.splits import Shares
 from duet_core.data.windows import Windows
-from duet_core.errors import ModelFileError, listing
+from duet_core.errors import ConfigError, ModelFileError, check_number, listing
 from duet_core.files import PathLike, write_whole
-from duet_core.model.constants import DISTANCE_FLOOR
+from duet_core.migrate import FORMAT_VERSION, began_with, upgraded
+from duet_core.model.devices import without_tf32
 from duet_core.model.duet import Duet
-from duet_core.model.eager import RawDuet
+from duet_core.model.module import DuetModule
+from duet_core.scoring.calibration import calibrate, note_uncalibrated
 from duet_core.scoring.predictor import Predictor, TensorPredictor
+from duet_core.table_options import TableOptions
 from duet_core.version import __version__
 
 FORMAT = "duet-export checkpoint"
-FORMAT_VERSIONS = (1, 2, 3)
 _KEPT_WINDOWS = 4096
 _KEPT_ENTITIES = 1024
 _KEPT_VALUES = 2**22
+_WINDOW_KEYS = {f"validation_{name}": name for name in ("starts", "known", "observed")}
+_WINDOW_KEYS["validation_rows"] = "values"
 
 
 class Epoch(msgspec.Struct, frozen=True):
@@ -46,8 +48,8 @@ class Epoch(msgspec.Struct, frozen=True):
     validation_loss: float
 
 
-class _Header(msgspec.Struct, kw_only=True):
-    """The part of a checkpoint that is stored as JSON."""
+class _Header(msgspec.Struct):
+    """The part of a checkpoint that is stored as JSON. Its `model` is the checkpoint's `config`."""
 
     model: ModelConfig
     training: TrainConfig
@@ -60,7 +62,7 @@ class _Header(msgspec.Struct, kw_only=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """A trained model. `load` and `save` are public; the fields are not."""
+    """A trained model. `load`, `save`, `to_module` and `from_module` are its public members."""
 
     config: ModelConfig
     training: TrainConfig
@@ -73,20 +75,77 @@ class Checkpoint:
     epochs: list[Epoch] = field(default_factory=list, repr=False)
     resume: dict[str, Any] | None = field(default=None, repr=False)
     origin: Provenance | None = field(default=None, repr=False)
-    # What a refit needs after the run has ended: a checksum of its rows, and --init's weights.
+    # What resuming and refitting need: a checksum of the run's rows, and --init's weights.
     began_with: dict[str, Any] | None = field(default=None, repr=False)
-    distance_floor: float = DISTANCE_FLOOR  # not saved; 0 is the rule of files that record none
 
     def module(self, literal: bool = False) -> Duet:
         """A fresh copy of the model on the CPU, in evaluation mode."""
         model = _skeleton(self.config, literal)
         model.load_state_dict({k: v.clone() for k, v in self.weights.items()}, assign=True)
-        model.mask.floor = self.distance_floor
         return model.eval()
 
-    def raw_module(self, module: Duet | None = None) -> RawDuet:
+    def raw_module(self, module: Duet | None = None) -> DuetModule:
         """Return the model between raw units. `module` is its model in another form or place."""
-        return RawDuet(module or self.module(), self.scaler, self.calibration)
+        return DuetModule(module or self.module(), self.scaler, self.calibration)
+
+    def to_module(self) -> DuetModule:
+        """Return the model as a PyTorch module from raw units to raw units, in eval mode.
+
+        It can be traced with a dynamic batch, or trained in a loop of your own.
+        """
+        module = self.raw_module()
+        module.make_traceable()
+        module.source = replace(self, weights={}, validation=None, resume=None, began_with=None)
+        return module
+
+    @classmethod
+    def from_module(
+        cls,
+        module: torch.nn.Module,
+        *,
+        data: Any,
+        split: Shares | None = None,
+        rows: int | None = None,
+        table: TableOptions | None = None,
+    ) -> "Checkpoint":
+        """Return a checkpoint of what `to_module` gave, with the weights that it has now.
+
+        Its bands are calibrated on the validation part of `data`, and it is recorded as having
+        learned the training part. The split defaults to the model's own.
+        """
+        from duet_core.training.dataset import DataOptions, Dataset  # which needs pandas
+
+        source = getattr(module, "source", None)
+        if not isinstance(source, cls):
+            kind = type(module).__name__
+            raise ConfigError(
+                f"from_module takes a module that to_module gave, untraced; got {kind}"
+            )
+        state = module.get_submodule("model").state_dict()
+        weights = {name: one.to("cpu", torch.float32, copy=True) for name, one in state.items()}
+        check_weights(weights, source.config)
+        options = DataOptions(split=split, rows=rows, table=table)
+        dataset = Dataset.read(data, options, source.schema, source.schema.split)
+        _, validation = dataset.windows(source.config.lookback, source.config.horizon)
+        trained = replace(source, weights=weights, schema=dataset.schema, epochs=[])
+        return trained.calibrated(validation, note=True)
+
+    def calibrated(
+        self, windows: Windows, device: torch.device | str = "cpu", note: bool = False
+    ) -> "Checkpoint":
+        """Return the model with its bands fitted to these windows, and some kept for the gates.
+
+        With `note`, say what they were too few for.
+        """
+        with without_tf32():
+            predictor = (self.as_learned() if self.config.quantiles else self).predictor(device)
+            intervals, calibration = calibrate(predictor, windows, self.config, self.scaler)
+        if note:
+            note_uncalibrated(
+                Bands(self.config, self.schema, self.scaler.std, intervals), calibration
+            )
+        kept = keep_for_parity(windows)
+        return replace(self, intervals=intervals, calibration=calibration, validation=kept)
 
     def predictor(self, device: torch.device | str = "cpu") -> Predictor:
         """Return a fresh copy of the model on `device`, as a predictor of raw arrays."""
@@ -118,24 +177,25 @@ class Checkpoint:
         """Return the model with another threshold for its mask, if one is given."""
         if threshold is None:
             return self
-        return replace(self, config=with_threshold(self.config, threshold))
+        check_number("the threshold", threshold)
+        if not 0 < threshold < 0.99:
+            raise ConfigError(
+                f"the threshold must lie strictly between 0 and 0.99, got {threshold}"
+            )
+        return replace(self, config=replace_fields(self.config, threshold=float(threshold)))
 
     def save(self, path: PathLike) -> None:
         """Write the checkpoint, whole or not at all."""
+        write_whole(path, self.to_bytes())
+
+    def to_bytes(self) -> bytes:
+        """Return the content of its file."""
         header = _Header(
-            model=self.config,
-            training=self.training,
-            schema=self.schema,
-            intervals=self.intervals,
-            epochs=self.epochs,
-            origin=self.origin,
-            calibration=self.calibration,
+            self.config, *(getattr(self, name) for name in _Header.__struct_fields__[1:])
         )
-        needs_2 = self.config.needs_format_2 or self.schema.needs_format_2
-        needs_3 = self.config.has_new_arithmetic or self.schema.holidays
         content = {
             "format": FORMAT,
-            "format_version": 3 if needs_3 else 2 if needs_2 else 1,
+            "format_version": FORMAT_VERSION,
             "written_by": __version__,
             "header": msgspec.json.encode(header).decode(),
             "weights": self.weights,
@@ -147,7 +207,7 @@ class Checkpoint:
             content |= _pack(self.validation)
         buffer = io.BytesIO()
         torch.save(content, buffer)
-        write_whole(path, buffer.getbuffer())
+        return buffer.getvalue()
 
     @classmethod
     def load(cls, source: PathLike | bytes, name: str = "the checkpoint") -> "Checkpoint":
@@ -159,41 +219,33 @@ class Checkpoint:
                 f"{name} was not written by duet-export. If it holds weights from the DUET "
                 "authors' code, import it: duet-export onnx FILE --config CONFIG.json"
             )
-        if (version := content.get("format_version")) not in FORMAT_VERSIONS:
-            raise ModelFileError(
-                f"{name} has checkpoint format {version}, and this release reads up to "
-                f"format {FORMAT_VERSIONS[-1]}. Upgrade duet-export"
-            )
         try:
-            return cls._from_content(content)
+            return cls._from_content(content, name)
         except (KeyError, TypeError, ValueError, AttributeError, msgspec.MsgspecError) as error:
             raise ModelFileError(f"{name} is damaged: {error}") from error
 
     @classmethod
-    def _from_content(cls, content: dict[str, Any]) -> "Checkpoint":
-        header = msgspec.json.decode(content["header"], type=_Header)
+    def _from_content(cls, content: dict[str, Any], name: str) -> "Checkpoint":
+        stored = upgraded(msgspec.json.decode(content["header"]), content["format_version"], name)
+        header = msgspec.convert(stored, _Header)
         config = header.model
         check_weights(content["weights"], config)
         mean, std = content["scaler"].numpy()
         if not len(mean) == len(header.schema.channels) == config.channels:
             raise ValueError("its scaler, names and sizes disagree on the number of channels")
-        if cardinalities(header.schema.known) != config.known_levels:
+        if cardinalities(header.schema.known) != config.cardinalities:
             raise ValueError("its known values and its sizes disagree")
         if header.calibration is not None and not header.calibration.fits(config):
             raise ValueError("its calibration and its sizes disagree")
+        fields = msgspec.structs.asdict(header)
         return cls(
-            config=config,
-            training=header.training,
+            config=fields.pop("model"),
             weights=content["weights"],
             scaler=Scaler(mean, std).with_known(header.schema.known),
-            schema=header.schema,
             validation=_unpack(content, config) if "validation_rows" in content else None,
-            intervals=header.intervals,
-            epochs=header.epochs,
-            origin=header.origin,
-            calibration=header.calibration,
             resume=content["resume"],
-            began_with=content.get("began_with"),
+            began_with=began_with(content),
+            **fields,
         )
 
 
@@ -203,14 +255,9 @@ def longest_lookback(models: Sequence[Checkpoint]) -> Checkpoint:
 
 
 def _pack(windows: Windows) -> dict[str, Any]:
-    content: dict[str, Any] = {
-        "validation_rows": torch.tensor(windows.values, dtype=torch.float32),
-        "validation_starts": torch.tensor(windows.starts),
-    }
-    if windows.known is not None:
-        content["validation_known"] = torch.tensor(windows.known)
-    if windows.observed is not None:
-        content["validation_observed"] = torch.tensor(windows.observed)
+    arrays = {key: getattr(windows, name) for key, name in _WINDOW_KEYS.items()}
+    arrays["validation_rows"] = windows.values.astype(np.float32)
+    content: dict[str, Any] = {k: torch.tensor(v) for k, v in arrays.items() if v is not None}
     if windows.places is not None:
         places = windows.places[np.arange(len(windows.values))]
         content["validation_places"] = msgspec.json.encode(places.tolist()).decode()
@@ -218,16 +265,10 @@ def _pack(windows: Windows) -> dict[str, Any]:
 
 
 def _unpack(content: dict[str, Any], config: ModelConfig) -> Windows:
-    rows, starts = content["validation_rows"].numpy(), content["validation_starts"].numpy()
-    windows = Windows(rows, starts, config.lookback, config.horizon)
-    if "validation_known" in content:
-        windows = replace(windows, known=content["validation_known"].numpy())
-    if "validation_observed" in content:
-        windows = replace(windows, observed=content["validation_observed"].numpy())
-    if "validation_places" in content:
-        places = msgspec.json.decode(content["validation_places"], type=list[str])
-        windows = replace(windows, places=np.array(places, object))
-    return windows
+    arrays = {name: content[key].numpy() for key, name in _WINDOW_KEYS.items() if key in content}
+    if places := content.get("validation_places"):
+        arrays["places"] = np.array(msgspec.json.decode(places, type=list[str]), object)
+    return Windows(lookback=config.lookback, horizon=config.horizon, **arrays)
 
 
 def _skeleton(config: ModelConfig, literal: bool = False) -> Duet:

@@ -2,25 +2,118 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from datetime import timezone
 
 import numpy as np
 import pandas as pd
-from msgspec.structs import replace
+from msgspec.structs import replace as replace_fields
 
-from duet_core.data.calendar import supported
-from duet_core.data.features import MAX_FEATURES, NO_EVENT, Feature
-from duet_core.data.holidays import look_up
+from duet_core.config import ModelConfig, TrainConfig
+from duet_core.data.calendar import look_up, supported
+from duet_core.data.features import MAX_FEATURES, NO_EVENT, Feature, from_columns
 from duet_core.data.names import locate, match_key
-from duet_core.data.scaler import Scaler
-from duet_core.data.schema import Schema
-from duet_core.data.splits import Split
+from duet_core.data.schema import Scaler, Schema
+from duet_core.data.splits import Shares, Split
 from duet_core.data.windows import Windows
-from duet_core.errors import DataError, listing
-from duet_core.scoring.ranges import measure_ranges
-from duet_core.tables import Table, local_clock, windows_in
+from duet_core.errors import ConfigError, DataError, listing
+from duet_core.scoring.leakage import with_seen_times
+from duet_core.scoring.ranges import measure_ranges, note_far_values
+from duet_core.table_options import TableOptions
+from duet_core.tables import Source, Table, local_clock, read_table, windows_in
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """The arguments that choose the data to learn from."""
+
+    split: Shares | None = None
+    rows: int | None = None
+    target: Sequence[str] | None = None
+    known: Sequence[str] | str | None = None
+    calendar: bool = False
+    holidays: str | None = None
+    table: TableOptions | None = None
+
+    @property
+    def known_names(self) -> tuple[str, ...]:
+        """The names of the covariate columns."""
+        return (self.known,) if isinstance(self.known, str) else tuple(self.known or ())
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A table, and what a model will remember of it."""
+
+    table: Table
+    schema: Schema
+    _cut: dict[tuple[int, int, bool], tuple[Windows, Windows]] = field(default_factory=dict)
+
+    @classmethod
+    def read(
+        cls, data: Source, options: DataOptions, before: Schema | None, split: Split
+    ) -> "Dataset":
+        """Read a table, as any model `before` did. `split` applies where the options name none."""
+        if before is not None:
+            _check_same_known(before, options)
+        table = read_table(data, options.table, before, options.known_names)
+        table.check_rows(options.rows)
+        split = split.changed(options.split, options.rows)
+        if not all(split.shares[:2]):
+            raise ConfigError("training needs a training and a validation share above 0 in --split")
+        schema = schema_of(table, split, options.target or (before.targets if before else None))
+        if before is None and (table.known or options.calendar or options.holidays):
+            schema = with_known(schema, table, options.calendar, options.holidays)
+        table = replace(table, context=replace(table.context, schema=schema))
+        note_far_values(table, split)
+        return cls(table, with_seen_times(schema, table, before))
+
+    def windows(self, lookback: int, horizon: int, early: bool = False) -> tuple[Windows, Windows]:
+        """Return the training and the validation windows. `early` adds padded training windows."""
+        key = lookback, horizon, early and not self.table.options.pad
+        if key not in self._cut:  # once, so that notes on gaps come once
+            split, table = self.schema.split, self.table.for_lookback(lookback)
+            training, validation = training_windows(table, lookback, horizon, split, early=key[2])
+            self._cut[key] = training, validation
+        return self._cut[key]
+
+    def windows_of(self, config: ModelConfig, training: TrainConfig) -> tuple[Windows, Windows]:
+        """Return those of a model with these settings."""
+        return self.windows(config.lookback, config.horizon, bool(training.augment))
+
+    @property
+    def all_rows(self) -> Split:
+        """The split of a refit, which trains on every row."""
+        return Split((1.0, 0.0, 0.0), self.schema.split.rows)
+
+    def refitted(self) -> Schema:
+        """Return the schema of a model that has learned from every row."""
+        seen = with_seen_times(
+            replace_fields(self.schema, split=self.all_rows), self.table, self.schema
+        )
+        learned = self.table.rows_in(self.all_rows, "train")
+        ranges = measure_ranges(self.table, learned, self.schema.ranges)
+        return replace_fields(seen, refit=True, ranges=ranges, split=self.schema.split)
+
+    def all_windows(self, config: ModelConfig, training: TrainConfig) -> Windows:
+        """Return the windows that a refit trains on."""
+        table = self.table.for_lookback(config.lookback)
+        table = with_early_rows(table, config.lookback) if training.augment else table
+        return windows_in(table, config.lookback, config.horizon, self.all_rows, "train")
+
+
+def _check_same_known(schema: Schema, options: DataOptions) -> None:
+    own = [feature.name for feature in from_columns(schema.known)]
+    differs = options.known and {*map(match_key, options.known_names)} != {*map(match_key, own)}
+    region = schema.holidays.region if schema.holidays else ""
+    differs = differs or (options.holidays and options.holidays.upper() != region.upper())
+    if differs or (options.calendar and len(own) == len(schema.known)):
+        held = listing(feature.name for feature in schema.known) or "none"
+        raise ConfigError(
+            f"a checkpoint keeps its known values ({held}). For others, train a new model"
+        )
 
 
 def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Schema:
@@ -33,8 +126,7 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
         channels=table.channels,
         frequency=table.axis.frequency,
         time_column=table.time_column,
-        id_column=ids[0] if len(ids) == 1 else None,
-        id_columns=ids if len(ids) > 1 else None,
+        id_columns=ids,
         series_column=long_form.series_column,
         value_column=long_form.value_column,
         ignore_time=options.ignore_time,
@@ -65,7 +157,9 @@ def with_known(schema: Schema, table: Table, calendar: bool, region: str | None 
             # A constant has no spread, and a refit may yet learn from it, so its size stands in.
             std = scaler.std[0] if np.nanmax(column) > np.nanmin(column) else abs(scaler.mean[0])
             # A float32 mean, so that the graph subtracts it exactly.
-            feature = replace(feature, mean=float(np.float32(scaler.mean[0])), std=float(std or 1))
+            feature = replace_fields(
+                feature, mean=float(np.float32(scaler.mean[0])), std=float(std or 1)
+            )
         features.append(feature)
     features = _with_static_marked(features, table)
     taken = {match_key(feature.name) for feature in features}
@@ -85,7 +179,7 @@ def with_known(schema: Schema, table: Table, calendar: bool, region: str | None 
         log.info("holidays: those of %s, listed to %d", holidays.region, holidays.last_year)
     if len(features) > MAX_FEATURES:
         raise DataError(f"{len(features):,} known values are too many; the limit is {MAX_FEATURES}")
-    return replace(schema, known=tuple(features), timezone=zone, holidays=holidays)
+    return replace_fields(schema, known=tuple(features), timezone=zone, holidays=holidays)
 
 
 def _with_static_marked(features: list[Feature], table: Table) -> list[Feature]:
@@ -99,7 +193,8 @@ def _with_static_marked(features: list[Feature], table: Table) -> list[Feature]:
         names = listing(one.name for one, marked in zip(features, is_static, strict=True) if marked)
         log.info("%s never changes within an entity, so future rows may leave it out", names)
     return [
-        replace(one, static=bool(marked)) for one, marked in zip(features, is_static, strict=True)
+        replace_fields(one, static=bool(marked))
+        for one, marked in zip(features, is_static, strict=True)
     ]
 
 

@@ -1,11 +1,16 @@
 """The default recipe's settings that depend on the table. Whatever the user gives wins."""
 
+import logging
 from typing import Any
 
 import numpy as np
 
 from duet_core.data.schema import Schema
+from duet_core.errors import DataError
 from duet_core.tables import Table
+from duet_core.training.dataset import Dataset
+
+log = logging.getLogger(__name__)
 
 # On hold-outs, one expert forecast as well as four, both as a student and on short tables.
 NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
@@ -18,6 +23,9 @@ _COST_OF_COVARIATES = 5  # their network takes as long as so many channels do
 _AS_MANY_SIMULATED = 3000
 _ONE_CYCLE = {"schedule": "cosine", "learning_rate": 0.003, "weight_decay": 0.05, "patience": 100}
 _ONE_CYCLE |= {"average_epochs": 0.0, "dropout": 0.0, "head_dropout": 0.0}
+_LONGEST, _LONGEST_WEEK = 512, 1024
+_LOOKBACK_SHARES = (0.19, 0.37, 0.67, 1.0)  # of the longest lookback
+_SHARES_OF_SHORT, _MOST_OF_SHORT = (0.5, 0.75, 1.0), 0.6
 
 
 def training_rows(table: Table, schema: Schema) -> int:
@@ -84,3 +92,43 @@ def suited_to_size(
     if known_columns and training >= 8192:  # their steps cost more, and larger ones score as well
         suited |= {"batch_size": 128, "learning_rate": 0.002, "epochs": 40}
     return suited
+
+
+def suited_lookbacks(dataset: Dataset, given: dict[str, Any], recipe: str = "default") -> list[int]:
+    """Return up to four lookbacks, in whole seasons, that leave most training rows as windows."""
+    table, horizon = dataset.table, given["horizon"]
+    rows = training_rows(table, dataset.schema)
+    short = recipe == "default" and is_varied(table, dataset.schema, given)
+    short = short and not table.known  # which simulated windows lack
+    season = table.axis.season or 1
+    week = 7 * season if table.axis.unit == "time" else season
+    wanted = max(_LONGEST, week if week <= _LONGEST_WEEK else 0, min(horizon, _LONGEST_WEEK))
+    longest = min(wanted, rows // 4)
+    if short:  # its windows are made up for, and it needs several seasons to see a pattern
+        longest = min(wanted, max(longest, min(max(6 * season, 24), int(_MOST_OF_SHORT * rows))))
+    limit = rows - horizon
+    if not table.options.pad:  # a lookback past an entity's length would leave it no forecast
+        lengths = np.diff(table.offsets)
+        limit = min(limit, lengths[lengths >= _LOOKBACK_SHARES[0] * longest].min(initial=rows))
+    longest = min(longest, rows if table.options.pad else limit)
+    limit = max(limit, longest)
+
+    def in_seasons(steps: float) -> int:
+        unit = week if steps >= week else season if longest >= 0.75 * season else 1
+        whole = max(round(steps / unit), 1) * unit
+        return int(max(whole if whole <= limit else steps, 2))
+
+    shares = _SHARES_OF_SHORT if short else _LOOKBACK_SHARES
+    shortest, *longer = sorted({in_seasons(share * longest) for share in shares})
+    return [shortest, *(one for one in longer if _has_windows(dataset, one, horizon))]
+
+
+def _has_windows(dataset: Dataset, lookback: int, horizon: int) -> bool:
+    try:
+        dataset.windows(lookback, horizon)
+    except DataError:
+        if not dataset.table.options.skip_invalid:
+            raise
+        log.info("left out lookback %d, which no stretch between the gaps holds", lookback)
+        return False
+    return True

@@ -1,29 +1,32 @@
-"""Distillation: training a DUET student to forecast as any other predictor does."""
+"""Distillation: having any predictor label windows, from which a DUET student learns."""
 
 import logging
 import math
 import time
+import timeit
+import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from msgspec.structs import replace as replace_fields
-from torch import Tensor
 
-from duet_core.config import RECIPES, ModelConfig, as_settings, resolve
-from duet_core.data.arrays import Floats
+from duet_core.config import ModelConfig, as_settings, resolve
+from duet_core.data.arrays import Floats, checksum
+from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
-from duet_core.model.duet import Output
-from duet_core.scoring.predictor import Predictor, forecast_windows
+from duet_core.errors import DataError
+from duet_core.files import writing
+from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training.augmentation import Augmenter
-from duet_core.training.batches import augmenter_for
+from duet_core.training.batches import SoftTargets, augmenter_for
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import training_on
-from duet_core.training.initial import seeded_weights
-from duet_core.training.soft_targets import SoftTargetBatches, SoftTargets
-from duet_core.training.trainer import TASK_LOSSES, Trainer
+from duet_core.training.fitting import Job, training_on
+from duet_core.training.setup import seeded_weights
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +36,9 @@ _MOST_WINDOWS, _MOST_VALUES = 50_000, 2**26
 _SETTINGS = {"dropout": 0.0, "head_dropout": 0.0, "learning_rate": 0.002, "batch_size": 64}
 _SETTINGS |= {"epochs": 8, "warmup_epochs": 0.0, "average_epochs": 0.0, "balance_weight": 0.0}
 _KEPT = ("loss", "scale", "window_loss", "augment")
-_DECISIONS = ("router.", "mask.")  # step functions, through which no error would teach
-_COPIED = (*_DECISIONS, "known.", "units.")
+_COPIED = ("router.", "mask.", "known.", "units.")
+_SECONDS_A_CALL, _SECONDS_BETWEEN_SAVES = 2, 15
+_SERIES_TIMED = 8
 
 
 def distill(
@@ -50,48 +54,34 @@ def distill(
     The students share one scaler, and the windows are as long as anyone reads. Every student
     ends by the `deadline`, which is on `time.monotonic`.
     """
-    seconds = _FOR_TARGETS * max(deadline - time.monotonic(), 0)
+    first, own = students[0], replace(windows, observed=None, places=None).compact()
+    augmenter = augmenter_for(first, own)
+    if not (augmenter or first.training.window_loss):  # a panel's sizes differ too much to mix so
+        own = _with_variations(replace(own, entity=None), first.scaler.mean)
+    labeller = Labeller(teacher, to_label(own, first.config, augmenter), first.config.quantiles)
     with training_on(device):
-        soft_targets = _soft_targets(teacher, windows, students[0], seconds)
+        soft_targets = labeller.label(after(_FOR_TARGETS, deadline))
     for student in students:
-        with training_on(device):
-            weights = _train_student(student, soft_targets, device, progress, deadline)
-        yield replace(student, weights=weights)
+        yield Job(student, windows, soft_targets=soft_targets).run(device, deadline, progress)
 
 
-def most_windows(config: ModelConfig) -> int:
-    """Return how many windows' targets fit in memory, and are worth having."""
-    return min(_MOST_WINDOWS, _MOST_VALUES // (config.horizon * config.channels * config.arrays))
+def after(share: float, deadline: float) -> float:
+    """Return the moment at which this share of the time up to a deadline will have passed."""
+    now = time.monotonic()
+    return now + share * max(deadline - now, 0)
 
 
-def _soft_targets(
-    teacher: Predictor, windows: Windows, student: Checkpoint, seconds: float
-) -> SoftTargets:
-    """Label as many windows as memory and about `seconds` allow."""
-    config, scaler = student.config, student.scaler
-    most = most_windows(config)
-    own = replace(windows, observed=None, places=None).compact()
-    if augmenter := augmenter_for(student, own):
-        own = sampled_windows(own, augmenter, most)
-    elif not student.training.window_loss:  # a panel's entities differ too much in size to mix so
-        own = _with_variations(replace(own, entity=None), scaler.mean)
-    if seconds < math.inf:
-        trial, start = own.drawn(max(own.batch_size // 2, 1)), time.monotonic()
-        forecast_windows(teacher, trial)
-        most = min(most, int(len(trial) * seconds / (time.monotonic() - start)))
-    own = own.drawn(max(most, 1))
-    return SoftTargets(own, forecast_windows(teacher, own, config.quantiles))
-
-
-def most_copies(windows: Windows) -> int:
-    """Return how many of these windows fit in memory, if each has rows of its own."""
-    return max(_MOST_VALUES // ((windows.lookback + windows.horizon) * windows.columns), 1)
-
-
-def sampled_windows(windows: Windows, augmenter: Augmenter, most: int) -> Windows:
-    """Draw windows as training does, and lay them end to end, each as an entity of its own."""
+def to_label(
+    windows: Windows, config: ModelConfig, augmenter: Augmenter | None, most: int = _MOST_WINDOWS
+) -> Windows:
+    """Return as many windows as fit in memory, in random order, and augmented as in training."""
     random = np.random.default_rng(0)
-    count = max(min(most, most_copies(windows) // 4), 1)  # sampling holds several copies
+    most = min(most, _MOST_VALUES // (config.horizon * config.channels * config.arrays))
+    copies = _MOST_VALUES // ((windows.lookback + windows.horizon) * windows.columns)
+    if augmenter is None:  # padded windows are copied one by one for training
+        count = most if windows.padding is None else min(most, copies)
+        return windows[random.permutation(len(windows))[: max(count, 1)]]
+    count = max(min(most, copies // 4), 1)  # sampling holds several copies
     numbers = np.resize(random.permutation(len(windows)), count)
     samples = [augmenter.sample(one, random) for one in np.array_split(numbers, count // 1024 + 1)]
     known = [one.known for one in samples if one.known is not None]
@@ -127,7 +117,7 @@ def init_student(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
     """Return an untrained student with these settings and whatever weights of the teacher fit."""
     kept = {name: getattr(teacher.training, name) for name in _KEPT}
     config, training = resolve(
-        RECIPES["default"] | as_settings(teacher.config) | kept | _SETTINGS | settings
+        as_settings(teacher.config) | kept | _SETTINGS | settings | {"schedule": "cosine"}
     )
     weights = seeded_weights(config, training.seed)
     fitting = {
@@ -142,42 +132,92 @@ def init_student(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
         config=config,
         training=training,
         weights=weights | fitting,
-        intervals=None,
         calibration=None,
         epochs=[],
         resume=None,
-        began_with=None,
     )
 
 
-class _StudentTrainer(Trainer):
-    """Learns the very function that it will be run as, from the error of every output."""
-
-    stochastic = False
-
-    def _loss(self, output: Output, outcomes: Tensor, unit: Tensor | None) -> Tensor:
-        stacked = output.forecast
-        if output.quantiles is not None:
-            stacked = torch.cat([stacked, output.quantiles.flatten(1, 2)], 1)
-        # In its own units a nearly flat window has huge errors, whose squares would drown the rest.
-        loss = TASK_LOSSES["mse" if unit is None else "mae"]
-        return self._mean(loss, stacked.float(), outcomes, unit)
-
-
-def _train_student(
-    student: Checkpoint,
-    soft_targets: SoftTargets,
-    device: torch.device,
-    progress: bool,
-    deadline: float,
-) -> dict[str, Tensor]:
-    model = student.module().to(device)
-    for name, weight in model.named_parameters():
-        weight.requires_grad_(not name.startswith(_DECISIONS))
-    batches = SoftTargetBatches(soft_targets, student, device)
-    trainer = _StudentTrainer(
-        model, replace_fields(student.training, schedule="cosine"), batches, deadline
+def checked_forecast(teacher: Predictor, batch: Windows, quantiles: tuple[float, ...]) -> Forecast:
+    """Return a teacher's point forecast and, if it gives them all, its quantiles."""
+    made = forecast_batch(teacher, batch, quantiles)
+    if not isinstance(made, Forecast):
+        raise DataError(f"the teacher must return a duet_core.Forecast, not {type(made).__name__}")
+    has_all = all(share in made.quantiles for share in quantiles)
+    kinds = (made.quantiles, made.sums)
+    made = Forecast(
+        made.point, *({q: one[q] for q in quantiles if one and has_all} for one in kinds)
     )
-    for loss in trainer.epochs(title="distillation epoch" if progress else None):
-        log.debug("distillation loss %.4f", loss)
-    return trainer.weights()
+    made = made.apply(lambda one: np.asarray(one, np.float32))
+    shape = (len(batch), batch.horizon, batch.values.shape[1])
+    for array in (made.point, *made.quantiles.values(), *made.sums.values()):
+        if array.shape != shape or not np.isfinite(array).all():
+            given = "a value that is not finite" if array.shape == shape else list(array.shape)
+            raise DataError(
+                "the teacher must give finite arrays of [batch, horizon, channels] = "
+                f"{list(shape)}, and it gave {given}"
+            )
+    return made
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """Has a teacher forecast `windows` in their order. A slow one's work is kept at `path`."""
+
+    teacher: Predictor
+    windows: Windows
+    quantiles: tuple[float, ...]
+    path: Path | None = None
+    identity: str = ""  # of the teacher, so that a resumed run never takes another's forecasts
+
+    @cached_property
+    def seconds_a_window(self) -> float:
+        """The teacher's speed. Timing it also checks what it returns."""
+        checked_forecast(self.teacher, self.windows[:1], self.quantiles)  # a first call is slow
+        trial = self.windows[: max(_SERIES_TIMED // self.windows.values.shape[1], 2)]
+        seconds = timeit.timeit(
+            partial(checked_forecast, self.teacher, trial, self.quantiles), number=1
+        )
+        return max(seconds / len(trial), 1e-9)
+
+    def label(self, deadline: float, resume: bool = False) -> SoftTargets:
+        """Label the first windows, as many as there is time for."""
+        parts = self._kept() if resume else []
+        done, saved_at = sum(map(len, parts)), time.monotonic()
+        size = self.windows.batch_size
+        if deadline < math.inf:  # otherwise no result may depend on the clock
+            size = int(np.clip(_SECONDS_A_CALL / self.seconds_a_window, 1, size))
+        try:
+            while done < len(self.windows) and (not parts or time.monotonic() < deadline):
+                batch = self.windows[done : done + size]
+                parts.append(checked_forecast(self.teacher, batch, self.quantiles).stacked())
+                done += len(batch)
+                if time.monotonic() > saved_at + _SECONDS_BETWEEN_SAVES:
+                    saved_at = self._save(parts)
+        finally:
+            self._save(parts)
+        return SoftTargets(self.windows[:done], np.concatenate(parts))
+
+    def _key(self) -> str:
+        windows = self.windows
+        data = checksum(windows.values, windows.known, windows.starts)
+        return repr((self.identity, windows.lookback, windows.horizon, self.quantiles, data))
+
+    def _save(self, parts: list[Floats]) -> float:
+        if parts and self.path:
+            with writing(self.path) as file:
+                np.savez(file, key=self._key(), targets=np.concatenate(parts))
+        return time.monotonic()
+
+    def _kept(self) -> list[Floats]:
+        if not (self.path and self.path.exists()):
+            return []
+        unreadable = suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+        with unreadable, np.load(self.path) as kept:
+            if kept["key"] == self._key():
+                log.info(
+                    "took %d of the teacher's forecasts from %s", len(kept["targets"]), self.path
+                )
+                return [kept["targets"]]
+        log.warning("%s is damaged, or of another teacher or table; labelling afresh", self.path)
+        return []

@@ -1,30 +1,26 @@
-"""The epochs of a run: keeping the best, stopping early, and saving after each."""
+"""A job, which is one model to train: its epochs, keeping the best, and saving after each."""
 
 import logging
 import math
-import zlib
+import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from duet_core.data.windows import Windows
-from duet_core.errors import DataError
 from duet_core.files import PathLike
 from duet_core.model.devices import without_tf32
-from duet_core.scoring.calibration import calibrate, note_missing_levels
-from duet_core.scoring.quantile_calibration import calibrate_quantiles, note_learned_quantiles
-from duet_core.training.batches import batches_for, scaled
+from duet_core.training.batches import Batches, SoftTargetBatches, SoftTargets, batches_for, scaled
 from duet_core.training.checkpoint import Checkpoint, Epoch
-from duet_core.training.setup import RunSetup
-from duet_core.training.soft_targets import SoftTargetBatches
 from duet_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+_MOST_VALIDATED = 2048
+_FEWEST_EPOCHS = 6  # that a job should have the time for, if need be on fewer windows
 
 
 @contextmanager
@@ -34,93 +30,93 @@ def training_on(device: torch.device) -> Iterator[None]:
         yield
 
 
-def with_intervals(checkpoint: Checkpoint, validation: Windows, device: torch.device) -> Checkpoint:
-    """Return the checkpoint with its intervals or quantiles calibrated on these windows."""
-    with without_tf32():
-        if not checkpoint.config.quantiles:
-            intervals = calibrate(checkpoint.predictor(device), validation, checkpoint.scaler)
-            return replace(checkpoint, intervals=intervals)
-        learned = checkpoint.as_learned().predictor(device)
-        calibration = calibrate_quantiles(learned, validation, checkpoint.config)
-    return replace(checkpoint, calibration=calibration)
-
-
-def note_uncalibrated(checkpoint: Checkpoint) -> None:
-    """Say which intervals or quantiles validation was too short to calibrate."""
-    config = checkpoint.config
-    if checkpoint.intervals is not None:
-        note_missing_levels(checkpoint.intervals, checkpoint.schema.channels, config.horizon)
-    if checkpoint.calibration is not None:
-        note_learned_quantiles(checkpoint.calibration, config)
-
-
-def trainer_for(start: RunSetup, device: torch.device, deadline: float = math.inf) -> Trainer:
-    """Return the trainer of a run's model, on its training windows and any soft targets."""
-    model = start.checkpoint
-    batches = batches_for(model, scaled(start.training, model.scaler), device)
-    soft_targets = None
-    if start.soft_targets is not None:
-        soft_targets = SoftTargetBatches(start.soft_targets, model, device)
-    return Trainer(model.module().to(device), model.training, batches, deadline, soft_targets)
-
-
-def fit(
-    start: RunSetup,
-    device: torch.device,
-    output: PathLike | None,
-    progress: bool,
-    deadline: float = math.inf,
-) -> Checkpoint:
-    """Train, and return the best epoch. Intervals take time, so only a saved one has them."""
-    best, config = start.checkpoint, start.checkpoint.training
-    trainer = trainer_for(start, device, deadline)
-    validation = scaled(start.validation, best.scaler)
-    training = trainer.batches.windows
-    fingerprint = checksum(training.values, training.known, validation.values, validation.known)
-    began_with = {"data": fingerprint, "weights": None} | (best.began_with or {})
-    best = replace(best, began_with=began_with)
-    if best.epochs:
-        if (best.resume or began_with)["data"] != fingerprint:
-            raise DataError(
-                "--resume needs the rows and split that the run began with, and these differ. "
-                "To fine-tune on new data, use --init"
-            )
-        if best.resume is None:  # it stopped early, and only its refit is left
-            return best
-        trainer.restore(best.resume)
-        log.info("resuming after epoch %d of %d", len(best.epochs), config.epochs)
-
-    for train_loss in trainer.epochs(len(best.epochs), "epoch" if progress else None):
-        epoch = Epoch(train_loss, trainer.validate(validation, best.schema.target_channels))
-        best = replace(best, epochs=[*best.epochs, epoch])
-        kept = best.kept_epoch == len(best.epochs)
-        if kept:
-            best = replace(best, weights=trainer.weights())
-        if kept and output is not None:
-            best = with_intervals(best, start.validation, device)
-        done = epochs_since_best(best.epochs) >= config.patience or trainer.out_of_time()
-        best = replace(best, resume=None if done else trainer.state() | {"data": fingerprint})
-        if output is not None:
-            best.save(output)
-        log.info(
-            "epoch %d: training loss %.4f, validation loss %.4f%s",
-            *(len(best.epochs), train_loss, epoch.validation_loss, " (kept)" if kept else ""),
-        )
-        if done:
-            break
-    return best
-
-
-def checksum(*arrays: NDArray[Any] | None) -> int:
-    """Return a number that tells whether a resumed run has the same data."""
-    total = 0
-    for array in arrays:
-        if array is not None:
-            total = zlib.crc32(np.ascontiguousarray(array).data, total)
-    return total
-
-
 def epochs_since_best(epochs: list[Epoch]) -> int:
     """Count the epochs after the one with the lowest validation loss."""
     losses = [epoch.validation_loss for epoch in epochs]
     return len(losses) - 1 - losses.index(min(losses))
+
+
+@dataclass(frozen=True)
+class Job:
+    """A checkpoint to train on raw windows. Without `validation`, it runs all of its epochs."""
+
+    checkpoint: Checkpoint
+    training: Windows
+    validation: Windows | None = None
+    soft_targets: SoftTargets | None = None  # with a weight of 1, it learns from these alone
+    output: PathLike | None = None  # to keep each better epoch in
+
+    def _trainer(self, device: torch.device, deadline: float = math.inf) -> Trainer:
+        model = self.checkpoint
+        soft = SoftTargetBatches(self.soft_targets, model, device) if self.soft_targets else None
+        module = model.module().to(device)
+        if soft and soft.weight == 1:
+            return Trainer(module, model.training, soft, deadline)
+        batches = batches_for(model, scaled(self.training, model.scaler), device)
+        return Trainer(module, model.training, batches, deadline, soft)
+
+    def step_seconds(self, device: torch.device) -> float:
+        """Time a plain training step here."""
+        model, size = self.checkpoint, self.checkpoint.training.batch_size
+        batches = Batches(scaled(self.training.exactly(size), model.scaler), device)
+        batch = batches.gather(batches.split(np.arange(size), size)[0])
+        with training_on(device):
+            trainer = Trainer(model.module().to(device), model.training, batches)
+            seconds: list[float] = []
+            while len(seconds) < 5 and sum(seconds[1:]) < 0.5:
+                seconds.append(timeit.timeit(lambda: float(trainer.step(*batch)), number=1))
+        return min(seconds)
+
+    def sized_for(self, seconds: float, device: torch.device) -> "Job":
+        """Return the job on fewer windows, if there is too little time for all."""
+        if seconds == math.inf:
+            return self
+        size, validation = self.checkpoint.training.batch_size, self.validation
+        if self.checkpoint.training.epoch_steps:  # its schedule fits itself to the deadline
+            return replace(self, validation=validation and validation.drawn(_MOST_VALIDATED))
+        passes = 1 if self.soft_targets is None else 2  # of the model, in each step
+        most = int(max(seconds / _FEWEST_EPOCHS / (passes * self.step_seconds(device)), 1) * size)
+        validation = validation and validation.drawn(max(most // 2, size))
+        return replace(self, training=self.training.drawn(most), validation=validation)
+
+    def run(
+        self, device: torch.device, deadline: float = math.inf, progress: bool = False
+    ) -> Checkpoint:
+        """Train until the `deadline`, which is on `time.monotonic`, and return the kept epoch."""
+        with training_on(device):
+            trainer = self._trainer(device, deadline)
+            if self.validation is not None:
+                return self._best_epoch(trainer, self.validation, "epoch" if progress else None)
+            for loss in trainer.epochs(title="epoch" if progress else None):
+                log.debug("training loss %.4f", loss)
+            return replace(self.checkpoint, weights=trainer.weights())
+
+    def _best_epoch(self, trainer: Trainer, validation: Windows, title: str | None) -> Checkpoint:
+        best, config = self.checkpoint, self.checkpoint.training
+        if best.epochs:
+            if best.resume is None:  # it stopped early, and only its refit is left
+                return best
+            trainer.restore(best.resume)
+            log.info("resuming after epoch %d of %d", len(best.epochs), config.epochs)
+        in_scale = scaled(validation, best.scaler)
+        for train_loss in trainer.epochs(len(best.epochs), title):
+            epoch = Epoch(train_loss, trainer.validate(in_scale, best.schema.target_channels))
+            best = replace(best, epochs=[*best.epochs, epoch])
+            if kept := best.kept_epoch == len(best.epochs):
+                best = replace(best, weights=trainer.weights())
+            if kept and self.output is not None:  # bands take time, so only a saved model has them
+                best = best.calibrated(validation, trainer.device)
+            done = epochs_since_best(best.epochs) >= config.patience
+            # An epoch that a deadline may cut short cannot be continued as if unbroken.
+            resumable = not done and trainer.deadline == math.inf
+            best = replace(best, resume=trainer.state() if resumable else None)
+            if self.output is not None:
+                best.save(self.output)
+            log.log(
+                logging.INFO if title or trainer.deadline == math.inf else logging.DEBUG,
+                "epoch %d: training loss %.4f, validation loss %.4f%s",
+                *(len(best.epochs), train_loss, epoch.validation_loss, " (kept)" if kept else ""),
+            )
+            if done:
+                break
+        return best

@@ -1,130 +1,35 @@
-"""From a user's table and settings to what a run starts from."""
+"""From a user's table and settings to a job, and the weights that it starts from."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from duet_core.config import as_settings, resolve, spelled
-from duet_core.data.features import cardinalities, from_columns
-from duet_core.data.names import match_key
-from duet_core.data.scaler import Scaler
-from duet_core.data.schema import Schema
-from duet_core.data.splits import Shares, Split
+from duet_core.config import ModelConfig, as_settings, resolve, spelled
+from duet_core.data.arrays import Floats, checksum
+from duet_core.data.features import cardinalities
+from duet_core.data.schema import Scaler
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, listing
-from duet_core.scoring.leakage import with_seen_times
-from duet_core.table_options import TableOptions
-from duet_core.tables import Source, Table, read_table, windows_in
-from duet_core.training.checkpoint import Checkpoint, keep_for_parity
-from duet_core.training.dataset import (
-    fit_scaler,
-    schema_of,
-    training_windows,
-    with_early_rows,
-    with_known,
-)
+from duet_core.model.duet import Duet
+from duet_core.training.batches import scaled
+from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.dataset import Dataset, fit_scaler
 from duet_core.training.defaults import suited_to_size, suited_to_table
-from duet_core.training.initial import fresh_weights, with_known_bounds
-from duet_core.training.outliers import note_far_values
-from duet_core.training.soft_targets import SoftTargets
+from duet_core.training.fitting import Job
 
 log = logging.getLogger(__name__)
 
 # Settings that may change although the weights, or the whole run, are carried on.
 _FREE_TO_FINE_TUNE = {"dropout", "head_dropout", "threshold", "noisy_gating", "non_negative"}
 _FREE_TO_RESUME = {"epochs", "patience"}
+StateDict = dict[str, torch.Tensor]
 
-
-@dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    """The arguments of `train` and `tune` that choose the data."""
-
-    split: Shares | None = None
-    rows: int | None = None
-    target: Sequence[str] | None = None
-    known: Sequence[str] | str | None = None
-    calendar: bool = False
-    holidays: str | None = None
-    table: TableOptions | None = None
-
-    @property
-    def known_names(self) -> tuple[str, ...]:
-        """The names of the covariate columns."""
-        return (self.known,) if isinstance(self.known, str) else tuple(self.known or ())
-
-
-@dataclass(frozen=True)
-class Dataset:
-    """A table, and what a model will remember of it."""
-
-    table: Table
-    schema: Schema
-    earlier: Checkpoint | None = None  # whose weights and scaler are carried on
-    _cut: dict[tuple[int, int, bool], tuple[Windows, Windows]] = field(default_factory=dict)
-
-    @classmethod
-    def read(
-        cls, data: Source, options: DataOptions, earlier: Checkpoint | None, split: Split
-    ) -> "Dataset":
-        """Read a table for training. `split` applies where the options name none."""
-        before = earlier.schema if earlier else None
-        if before is not None:
-            _check_same_known(before, options)
-        table = read_table(data, options.table, before, options.known_names)
-        table.check_rows(options.rows)
-        split = split.changed(options.split, options.rows)
-        if not all(split.shares[:2]):
-            raise ConfigError("training needs a training and a validation share above 0 in --split")
-        schema = schema_of(table, split, options.target or (before.targets if before else None))
-        if before is None and (table.known or options.calendar or options.holidays):
-            schema = with_known(schema, table, options.calendar, options.holidays)
-        table = replace(table, context=replace(table.context, schema=schema))
-        note_far_values(table, split)
-        return cls(table, schema, earlier)
-
-    def windows(self, lookback: int, horizon: int, early: bool = False) -> tuple[Windows, Windows]:
-        """Return the training and the validation windows. `early` adds padded training windows."""
-        key = lookback, horizon, early and not self.table.options.pad
-        if key not in self._cut:  # once, so that notes on gaps come once
-            split, table = self.schema.split, self.table.for_lookback(lookback)
-            training, validation = training_windows(table, lookback, horizon, split, early=key[2])
-            self._cut[key] = training, validation
-        return self._cut[key]
-
-    @property
-    def all_rows(self) -> Split:
-        """The split of a refit, which trains on every row."""
-        return Split((1.0, 0.0, 0.0), self.schema.split.rows)
-
-    def all_windows(self, lookback: int, horizon: int, early: bool = False) -> Windows:
-        """Return the windows that a refit trains on."""
-        table = self.table.for_lookback(lookback)
-        table = with_early_rows(table, lookback) if early else table
-        return windows_in(table, lookback, horizon, self.all_rows, "train")
-
-    def settings(self, given: dict[str, Any]) -> dict[str, Any]:
-        """`given`, with the sizes that the table fixes."""
-        channels = len(self.schema.channels)
-        if given.get("channels", channels) != channels:
-            raise ConfigError(
-                f"{spelled('channels')} is {given['channels']}, and the table has {channels}"
-            )
-        return given | {"channels": channels, "known_levels": cardinalities(self.schema.known)}
-
-
-def _check_same_known(schema: Schema, options: DataOptions) -> None:
-    own = [feature.name for feature in from_columns(schema.known)]
-    differs = options.known and {*map(match_key, options.known_names)} != {*map(match_key, own)}
-    region = schema.holidays.region if schema.holidays else ""
-    differs = differs or (options.holidays and options.holidays.upper() != region.upper())
-    if differs or (options.calendar and len(own) == len(schema.known)):
-        held = listing(feature.name for feature in schema.known) or "none"
-        raise ConfigError(
-            f"a checkpoint keeps its known values ({held}). For others, train a new model"
-        )
+# A flat window's spread, as shares of the usual variation at its level and of a small entity's.
+_OF_LEVEL, _OF_SMALL_ENTITY = 0.03, 0.02
+_MARGIN = 0.25  # of a known number's range, beyond which its effect grows no further
 
 
 def inherit(earlier: Checkpoint, given: dict[str, Any], resume: bool) -> dict[str, Any]:
@@ -141,51 +46,48 @@ def inherit(earlier: Checkpoint, given: dict[str, Any], resume: bool) -> dict[st
     return kept
 
 
-@dataclass(frozen=True)
-class RunSetup:
-    """An untrained checkpoint, and its raw windows."""
-
-    checkpoint: Checkpoint
-    training: Windows
-    validation: Windows
-    soft_targets: SoftTargets | None = None  # from an outside teacher
-
-
-def prepare(dataset: Dataset, given: dict[str, Any], recipe: str) -> RunSetup:
-    """Resolve the settings, cut the windows, and make the untrained checkpoint."""
-    table, earlier, settings = dataset.table, dataset.earlier, dataset.settings(given)
-    suited = {}
-    if recipe == "default" and earlier is None:
-        suited = suited_to_table(table, dataset.schema, given)
-    elif recipe == "default" and earlier:
-        suited = {"window_loss": earlier.training.window_loss}
-    config, training_config = resolve(suited | settings, recipe)
-    early = bool(training_config.augment)
-    training, validation = dataset.windows(config.lookback, config.horizon, early)
+def prepare(
+    dataset: Dataset, given: dict[str, Any], recipe: str, earlier: Checkpoint | None = None
+) -> Job:
+    """Resolve the settings and make the untrained model, or start from an `earlier` one."""
+    table, schema, channels = dataset.table, dataset.schema, len(dataset.schema.channels)
+    if given.get("channels", channels) != channels:
+        raise ConfigError(
+            f"{spelled('channels')} is {given['channels']}, and the table has {channels}"
+        )
+    settings = given | {"channels": channels, "cardinalities": cardinalities(schema.known)}
+    if recipe == "default" and earlier:
+        settings = {"window_loss": earlier.training.window_loss} | settings
+    elif recipe == "default":
+        settings = suited_to_table(table, schema, given) | settings
+    config, training_config = resolve(settings, recipe)
+    training, validation = dataset.windows_of(config, training_config)
     if recipe == "default":
         sized = suited_to_size(len(training), len(validation), config.horizon, bool(table.known))
-        _, training_config = resolve(sized | suited | settings, recipe)
+        _, training_config = resolve(sized | settings, recipe)
     if earlier:  # the router and the mask have learned this scaler's units
         scaler = earlier.scaler
         weights = with_known_bounds(earlier.weights, training, scaler, widen=True)
     else:
-        scaler = Scaler.identity(config.channels)
-        if training_config.scale:
-            scaler = fit_scaler(table, dataset.schema.split)
-        scaler = scaler.with_known(dataset.schema.known)
+        scaler = (
+            fit_scaler(table, schema.split) if training_config.scale else Scaler.identity(channels)
+        )
+        scaler = scaler.with_known(schema.known)
         weights = fresh_weights(config, training_config.seed, training, scaler)
-    checkpoint = Checkpoint(
-        config=config,
-        training=training_config,
-        weights=weights,
-        scaler=scaler,
-        schema=with_seen_times(dataset.schema, table, earlier.schema if earlier else None),
-        validation=keep_for_parity(validation),
+    model = Checkpoint(
+        config=config, training=training_config, weights=weights, scaler=scaler, schema=schema
     )
-    return RunSetup(checkpoint, training, validation)
+    began_with = {"data": fingerprint(dataset, model), "weights": earlier and earlier.weights}
+    return Job(replace(model, began_with=began_with), training, validation)
 
 
-def note_hazards(start: RunSetup) -> None:
+def fingerprint(dataset: Dataset, model: Checkpoint) -> int:
+    """Return a number that tells whether a resumed run has the rows that a model was given."""
+    parts = [scaled(one, model.scaler) for one in dataset.windows_of(model.config, model.training)]
+    return checksum(*(array for one in parts for array in (one.values, one.known)))
+
+
+def note_hazards(start: Job) -> None:
     """Say what will go wrong with counts and constant covariates, before the time is spent."""
     checkpoint, names = start.checkpoint, np.array(start.checkpoint.schema.channels)
     values = start.training.values[start.training.rows_used()]
@@ -209,3 +111,49 @@ def note_hazards(start: RunSetup) -> None:
             "%s has values below zero, which --non-negative never forecasts",
             listing(names[negative]),
         )
+
+
+def seeded_weights(config: ModelConfig, seed: int) -> StateDict:
+    """Return random weights, and leave the caller's generator alone."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        weights: StateDict = Duet(config).state_dict()
+    return weights
+
+
+def fresh_weights(config: ModelConfig, seed: int, training: Windows, scaler: Scaler) -> StateDict:
+    """Return untrained weights for raw windows. A covariate that never varies has no effect."""
+    weights = seeded_weights(config, seed)
+    if config.cardinalities:
+        weights["known.numbers.weight"][:, torch.from_numpy(training.constant_covariates())] = 0
+    if config.window_units:
+        mean, _ = training.entity_moments()
+        sizes = training.entity_sizes()[~np.isnan(mean[:, 0])]
+        variation = np.median(sizes / np.maximum(np.abs(mean[~np.isnan(mean[:, 0])]), sizes), 0)
+        floors = {
+            "units.zero": -scaler.mean / scaler.std,
+            "units.share": _OF_LEVEL * variation,
+            "units.least": _OF_SMALL_ENTITY
+            * np.quantile(sizes, 0.01, 0, method="lower")
+            / scaler.std,
+        }
+        weights |= {name: _tensor(value[:, None]) for name, value in floors.items()}
+    return with_known_bounds(weights, training, scaler, widen=False)
+
+
+def with_known_bounds(
+    weights: StateDict, training: Windows, scaler: Scaler, widen: bool
+) -> StateDict:
+    """Bound each known number a margin beyond these windows. `widen` keeps the old bounds too."""
+    if "known.low" not in weights or scaler.known is None or training.known is None:
+        return weights
+    seen = scaler.known.scale(training.known[training.rows_used()])
+    margin = _MARGIN * np.ptp(seen, axis=0)
+    low, high = _tensor(seen.min(0) - margin), _tensor(seen.max(0) + margin)
+    if widen:
+        low, high = low.minimum(weights["known.low"]), high.maximum(weights["known.high"])
+    return weights | {"known.low": low, "known.high": high}
+
+
+def _tensor(values: Floats) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32)

@@ -14,27 +14,25 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from duet_core.config import TrainConfig
+from duet_core.data.arrays import FORECAST, HISTORY, QUANTILES, Tensors
 from duet_core.data.forecast import Forecast
-from duet_core.data.tensors import FORECAST, HISTORY, QUANTILES, Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.model.duet import Duet, Output
 from duet_core.model.quantiles import running_mean
-from duet_core.scoring.metrics import HUBER_DELTA
 from duet_core.scoring.predictor import TensorPredictor
-from duet_core.scoring.scorer import Scorer
+from duet_core.scoring.scorer import HUBER_DELTA, Scorer
 from duet_core.training.augmentation import SIZE_SHARE
-from duet_core.training.batches import Batch, Batches
-from duet_core.training.soft_targets import SoftTargetBatches
+from duet_core.training.batches import Batches, SoftTargetBatches
 
 _STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device
 
 _WARMING = 0.15  # of the cosine schedule's one cycle
 _BELOW_ZERO = 0.3  # in the loss's units
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+LossFunction = Callable[[Tensor, Tensor], Tensor]
 
-TASK_LOSSES: dict[str, Loss] = {
+TASK_LOSSES: dict[str, LossFunction] = {
     "huber": partial(functional.huber_loss, delta=HUBER_DELTA),
     "mae": functional.l1_loss,
     "mse": functional.mse_loss,
@@ -70,9 +68,7 @@ def _learned(model: Duet) -> list[Tensor]:
 
 
 class Trainer:
-    """Trains `model` on scaled windows. `averaged` is the model to validate and keep."""
-
-    stochastic = True  # dropout, router noise and a sampled mask
+    """Trains `model` on outcomes, on soft targets or on both. `averaged` is the model to keep."""
 
     def __init__(
         self,
@@ -83,6 +79,11 @@ class Trainer:
         soft_targets: SoftTargetBatches | None = None,
     ) -> None:
         """An epoch stops short at the `deadline`, which is on `time.monotonic`."""
+        # Without outcomes, it learns the very function that it will be run as: it has no dropout,
+        # noise or sampled mask, and no error would teach its step functions.
+        self.stochastic = not isinstance(batches, SoftTargetBatches)
+        for decider in (model.router, model.mask):
+            decider.requires_grad_(self.stochastic)
         self.model, self.config, self.batches = model.train(self.stochastic), config, batches
         self.deadline, self.soft_targets = deadline, soft_targets
         self.device = model.head.weight.device
@@ -122,9 +123,11 @@ class Trainer:
         """One update. Returns the task loss, or NaN, without waiting for the device."""
         config = self.config
         output, unit = self._run(inputs, sizes)
-        loss = task = self._loss(output, outcomes, unit)
+        loss = task = (self._loss if self.stochastic else self._imitation)(output, outcomes, unit)
         if self.soft_targets is not None:
-            imitation = self._imitation_loss(self.soft_targets.draw(config.batch_size))
+            inputs, targets, sizes = self.soft_targets.draw(config.batch_size)
+            own, unit = self._run(inputs, sizes)
+            imitation = self._imitation(own, targets, unit)
             loss = torch.lerp(task, imitation, self.soft_targets.weight)
         if self.stochastic and (balance := output.routing.balance_loss) is not None:
             loss = loss.add(balance, alpha=config.balance_weight)
@@ -144,17 +147,17 @@ class Trainer:
             return output, None
         return output, inputs[HISTORY].std(1, correction=0, keepdim=True) + SIZE_SHARE * sizes
 
-    def _imitation_loss(self, soft_targets: Batch) -> Tensor:
+    def _imitation(self, output: Output, targets: Tensor, unit: Tensor | None) -> Tensor:
         """Return how far the model is from a teacher's point, and from any quantiles it gives."""
-        output, unit = self._run(soft_targets.inputs, soft_targets.sizes)
         horizon = self.model.config.horizon
-        point, quantiles = soft_targets.outcomes[:, :horizon], soft_targets.outcomes[:, horizon:]
-        of_point = TASK_LOSSES[self.config.loss if unit is None else "mae"]  # as in distillation
-        loss = self._mean(of_point, output.forecast.float(), point, unit)
+        point, quantiles = targets[:, :horizon], targets[:, horizon:]
+        # In its own units a nearly flat window has huge errors, whose squares would drown the rest.
+        distance = TASK_LOSSES["mse" if unit is None else "mae"]
+        loss = self._mean(distance, output.forecast.float(), point, unit)
         if output.quantiles is None or not quantiles.numel():
             return loss
-        own = output.quantiles.flatten(1, 2)[:, : quantiles.shape[1]]  # without running totals
-        return loss + 2 * self._mean(functional.l1_loss, own.float(), quantiles, unit)
+        own = output.quantiles.flatten(1, 2)[:, : quantiles.shape[1]]  # it may give no totals
+        return loss + 2 * self._mean(distance, own.float(), quantiles, unit)
 
     def _loss(self, output: Output, outcomes: Tensor, unit: Tensor | None) -> Tensor:
         """Return the task loss, plus twice the pinball loss of any quantiles."""
@@ -173,7 +176,9 @@ class Trainer:
         unit = None if unit is None else unit[:, None]
         return loss + 2 * len(kinds) * self._mean(pinball, output.quantiles.float(), targets, unit)
 
-    def _mean(self, loss: Loss, forecast: Tensor, outcomes: Tensor, unit: Tensor | None) -> Tensor:
+    def _mean(
+        self, loss: LossFunction, forecast: Tensor, outcomes: Tensor, unit: Tensor | None
+    ) -> Tensor:
         """Return the mean over the outcomes that are known; NaN marks the others."""
         if unit is not None:
             forecast, outcomes = forecast / unit, outcomes / unit
@@ -215,12 +220,8 @@ class Trainer:
         order = self.batches.split(numbers, config.batch_size)
         self.model.train(self.stochastic)
         losses = torch.zeros(len(order), device=self.device)
-        bar = {
-            "desc": f"{title} {finished + 1}",
-            "leave": False,
-            "disable": None if title else True,
-        }
-        for index in tqdm(range(len(order)), **bar):  # type: ignore[call-overload]
+        name, hidden = f"{title} {finished + 1}", None if title else True
+        for index in tqdm(range(len(order)), name, leave=False, disable=hidden):
             step = finished * self.steps_per_epoch + index + 1
             self.optimizer.param_groups[0]["lr"] = self.rate(finished, step)
             losses[index] = self.step(*self.batches.gather(order[index]))

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.calendar import HOLIDAY_NAMES
 from duet_core.data.features import Feature
 from duet_core.data.forecast import Forecast
-from duet_core.data.holidays import NAMES as HOLIDAY_NAMES
 from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike
 from duet_core.imports import require_extras

@@ -3,20 +3,24 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
+import pandas as pd
 import torch
+from msgspec.structs import replace as replace_fields
 
 from duet_core.config import ModelConfig
+from duet_core.data.schema import Schema
 from duet_core.errors import ConfigError, ParityError
-from duet_core.reports import Report
-from duet_core.scoring.ensemble import Ensemble
+from duet_core.scoring.leakage import note_seen_validation, with_seen_times
+from duet_core.scoring.predictor import Ensemble
 from duet_core.scoring.scorer import Scorer
-from duet_core.training.checkpoint import Checkpoint, keep_for_parity, longest_lookback
+from duet_core.tables import Source
+from duet_core.training.checkpoint import Checkpoint, longest_lookback
+from duet_core.training.dataset import DataOptions, Dataset
 from duet_core.training.defaults import NO_ROUTER
 from duet_core.training.distillation import distill, init_student
-from duet_core.training.fitting import training_on, with_intervals
-from duet_core.training.setup import Dataset
+from duet_core.training.fitting import training_on
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +36,7 @@ _SIZES: tuple[dict[str, Any], ...] = (
 )
 
 
-class Scored(Report, frozen=True):
+class Scored(TypedDict):
     """A teacher's or a student's line in the report."""
 
     name: str
@@ -68,7 +72,7 @@ class Compressor:
     def scored(self, name: str, model: Checkpoint, mse: float) -> Scored:
         """Return a model's line of the report."""
         increase = 100 * (mse / max(min(self.errors), 1e-30) - 1)
-        return Scored(name, mse, increase, model.config.parameters)
+        return Scored(name=name, mse=mse, mse_increase=increase, parameters=model.config.parameters)
 
     def smallest_student(
         self, work: Callable[[ModelConfig], int], limit: float, seed: int, progress: bool
@@ -80,7 +84,7 @@ class Compressor:
         # A student starts from a model that teaches it, and reads as far back.
         first, dataset = longest_lookback(self.used), self._dataset
         training, validation = dataset.windows(first.config.lookback, first.config.horizon)
-        first = replace(first, schema=dataset.schema, validation=keep_for_parity(validation))
+        first = replace(first, schema=dataset.schema, began_with=None)
         students = [init_student(first, {"heads": 1, "seed": seed} | sizes) for sizes in _SIZES]
         students = [one for one in students if work(one.config) < 0.9 * work(self.best.config)]
         if not students:
@@ -93,16 +97,67 @@ class Compressor:
             config = student.config
             name = f"width {config.width}, layers {config.layers}, experts {config.experts}"
             tried.append(self.scored(name, student, self._mse([student])))
-            log.info("%s: validation MSE %+.2f%%", name, tried[-1].mse_increase)
-            if tried[-1].mse_increase <= limit:
-                return with_intervals(student, validation, self._device), tried
+            log.info("%s: validation MSE %+.2f%%", name, tried[-1]["mse_increase"])
+            if tried[-1]["mse_increase"] <= limit:
+                return student.calibrated(validation, self._device, note=True), tried
         raise ParityError(_none_passed(tried, limit))
 
 
 def _none_passed(tried: list[Scored], limit: float) -> str:
-    closest = min(tried, key=lambda one: one.mse)
+    closest = min(tried, key=lambda one: one["mse"])
     return (
         f"no student is within {limit:g}% of the best teacher's validation MSE, so nothing was "
-        f"written. The closest ({closest.name}) is at {closest.mse_increase:+.2f}%; "
+        f"written. The closest ({closest['name']}) is at {closest['mse_increase']:+.2f}%; "
         "--max-mse-increase accepts more"
+    )
+
+
+def check_same_task(names: Sequence[str], teachers: Sequence[Checkpoint]) -> None:
+    """Refuse teachers whose forecasts cannot be averaged."""
+    first = _task(max(teachers, key=lambda one: one.schema.frequency is not None))
+    for name, teacher in zip(names, teachers, strict=True):
+        for what, value in _task(teacher).items():
+            is_unknown = what == "frequency" and None in (value, first[what])  # as after an import
+            if value != first[what] and not is_unknown:
+                raise ConfigError(f"{name} and the other teachers differ in their {what}")
+
+
+def _task(checkpoint: Checkpoint) -> dict[str, object]:
+    schema = checkpoint.schema
+    return {
+        "channels, or in their order": schema.channels,
+        "horizon": checkpoint.config.horizon,
+        "quantiles": (checkpoint.config.quantiles, checkpoint.config.sums),
+        "frequency": schema.frequency,
+        "--resample": schema.reading.resample if schema.reading else None,
+        "known values": [(one.name, one.kind, one.categories) for one in schema.known],
+        "holidays": schema.holidays.region if schema.holidays else None,
+        "calendar's time zone": schema.timezone,
+    }
+
+
+def read_dataset(data: Source, options: DataOptions, teachers: Sequence[Checkpoint]) -> Dataset:
+    """Read the table at the first teacher's split. A student has seen what any teacher has."""
+    dataset = Dataset.read(
+        data, options, longest_lookback(teachers).schema, teachers[0].schema.split
+    )
+    table, schema, seen = dataset.table, dataset.schema, dataset.schema
+    for teacher in (model.schema for model in teachers):
+        note_seen_validation(table, schema.split, teacher, "a teacher")
+        seen = _later(seen, with_seen_times(schema, table, teacher))
+    return replace(dataset, schema=seen)
+
+
+def _later(first: Schema, second: Schema) -> Schema:
+    """With the later of each end, which is not known if either is not."""
+
+    def later(*ends: str | None) -> str | None:
+        times = [end for end in ends if end]
+        return max(times, key=lambda end: pd.Timestamp(end).value) if all(ends) else None
+
+    return replace_fields(
+        first,
+        refit=first.refit or second.refit,
+        training_end=later(first.training_end, second.training_end),
+        validation_end=later(first.validation_end, second.validation_end),
     )

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from duet_core.data.features import from_columns
-from duet_core.data.provenance import Provenance
 from duet_core.training.defaults import NO_ROUTER
-from duet_core.training.setup import RunSetup
-from duet_core.training.soft_targets import SoftTargets
+from duet_core.training.fitting import Job
+from duet_core.training.run import Candidate
 
 MOST_CANDIDATES = 18  # a mean of more is hardly better
 _MANY_WINDOWS = 2048
@@ -24,23 +22,8 @@ _KINDS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """The settings of one model to try."""
-
-    kind: str
-    settings: dict[str, Any]
-    soft_targets: SoftTargets | None = None
-    origin: Provenance | None = None  # which names the soft targets' teacher
-
-    @property
-    def name(self) -> str:
-        """The candidate's name in notes and in the report."""
-        return f"{self.kind}, lookback {self.settings['lookback']}, seed {self.settings['seed']}"
-
-
 def candidates(
-    lookbacks: list[int], given: dict[str, Any], recipe: str, example: RunSetup
+    lookbacks: list[int], given: dict[str, Any], recipe: str, example: Job
 ) -> Iterator[Candidate]:
     """Yield every lookback of one kind, then of the next. What is `given` never changes.
 

@@ -16,8 +16,7 @@ from duet_export.backends.gpu.trt import (
 )
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
-from duet_export.formats.metadata import EngineInfo
-from duet_export.formats.signature import Signature
+from duet_export.formats.metadata import EngineInfo, Signature
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:

@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from duet_core.data.arrays import Float32
-from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, Tensors, select
+from duet_core.data.arrays import FORECAST, HISTORY, KNOWN, Float32, Tensors, select
 from duet_core.errors import BackendError, ParityError
-from duet_export.backends.lanes import WORTH_A_THREAD, run_in_lanes
-from duet_export.backends.runner import LoadedModel
+from duet_export.backends.runner import WORTH_A_THREAD, LoadedModel, run_in_lanes
 from duet_export.formats.file import ModelFile
-from duet_export.formats.library import split_library, this_machine
-from duet_export.graph.work import multiplications
+from duet_export.formats.framing import split_library, this_machine
+from duet_export.graph.weights import multiplications
 
 # ctypes passes an array by its address, whatever its length.
 _shared: Any = (ctypes.c_char * 0).from_buffer

@@ -19,11 +19,11 @@ from duet_export.backends.gpu.cuda_runner import (
     allocate_buffers,
     batch_sizes,
 )
+from duet_export.backends.onnx_cpu import check_signature, runtime_version, session_options
 from duet_export.backends.runner import LoadedModel
-from duet_export.backends.sessions import check_signature, runtime_version, session_options
 from duet_export.formats.file import ModelFile
-from duet_export.formats.signature import Signature
-from duet_export.graph.sizes import default_max_batch
+from duet_export.formats.metadata import Signature
+from duet_export.graph.mask_form import default_max_batch
 
 log = logging.getLogger(__name__)
 

@@ -11,17 +11,15 @@ from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.gpu.cuda import Gpu, Launch
 from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, batch_sizes
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.checkpoints import as_checkpoint
 from duet_export.formats.file import ModelFile
-from duet_export.formats.signature import Signature
-from duet_export.graph.mask_form import for_target
-from duet_export.graph.sizes import default_max_batch
+from duet_export.formats.metadata import Signature
+from duet_export.graph.mask_form import default_max_batch, for_target
 from duet_export.reference.describe import describe
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
     """Load a checkpoint onto a GPU."""
-    return captured_model(as_checkpoint(file), device)
+    return captured_model(file.checkpoint(), device)
 
 
 def captured_model(checkpoint: Checkpoint, device: str) -> LoadedModel:
@@ -36,7 +34,7 @@ def captured_model(checkpoint: Checkpoint, device: str) -> LoadedModel:
 
 
 class TorchProgram(Program):
-    """`module` takes the inputs as keywords, and gives the outputs by name."""
+    """`module` takes the inputs as keywords, and gives a tensor or the outputs in their order."""
 
     backend = "pytorch-cuda-graph"
 
@@ -53,6 +51,7 @@ class TorchProgram(Program):
     def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
         """Move the module to the GPU, and allocate its buffers."""
         self._device, self._inputs = torch.device("cuda", gpu.index), list(signature.inputs)
+        self._outputs = list(signature.outputs)
         self._stream = torch.cuda.ExternalStream(int(gpu.stream), self._device)
         with self._on_our_stream():
             self._module.to(self._device)
@@ -71,7 +70,9 @@ class TorchProgram(Program):
 
         def run() -> None:
             inputs = {name: self._buffers[name][:size] for name in self._inputs}
-            for name, result in self._module(**inputs).items():
+            results = self._module(**inputs)
+            results = results if isinstance(results, tuple) else (results,)
+            for name, result in zip(self._outputs, results, strict=True):
                 self._buffers[name][:size].copy_(result)
 
         graph = torch.cuda.CUDAGraph()

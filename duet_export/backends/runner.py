@@ -1,18 +1,25 @@
-"""The one protocol that every backend meets, and a runner together with its metadata."""
+"""The one protocol that every backend meets, and the sharing of a batch among cores."""
 
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from duet_core.data.arrays import Float32
+from duet_core.data.arrays import HISTORY, LOWER, UPPER, Float32, Tensors
 from duet_core.data.forecast import Forecast, interval_quantiles
-from duet_core.data.tensors import HISTORY, LOWER, UPPER, Tensors
+from duet_core.devices import available_threads
 from duet_core.errors import ParityError
 from duet_export.formats.metadata import Metadata
 from duet_export.formats.selftest import SelfTestResult, allowed_error
 
 BASELINE = "pytorch-literal"  # the backend that speed-ups are measured against
+# Multiplications that repay waking another core, about 0.2 ms of them.
+WORTH_A_THREAD = 8_000_000
 
 
 class Runner(Protocol):
@@ -61,7 +68,7 @@ class LoadedModel:
         scaler, made = metadata.scaling, Forecast.from_tensors(outputs, metadata.model.quantiles)
         for index, level in enumerate(metadata.levels):
             wanted = interval_quantiles([level])
-            expected = metadata.quantiles_of(made, inputs[HISTORY], wanted).interval(level)
+            expected = metadata.bands.around(made, inputs[HISTORY], wanted).interval(level)
             # Both are sums of the same terms, whose rounding the larger one shows.
             allowed = np.maximum(*(allowed_error(one, scaler) for one in expected)) * scaler.std
             for name, bound in zip((LOWER, UPPER), expected, strict=True):
@@ -88,3 +95,31 @@ class LoadedModel:
 
     def __exit__(self, *_: object) -> None:
         self.runner.close()
+
+
+def run_in_lanes(work: Callable[[slice], None], batch: int, size: int, lanes: int) -> None:
+    """Call `work` on each chunk of `size` windows, from this thread and `lanes - 1` others."""
+    starts = iter(range(0, batch, size))  # shared: each lane takes the next chunk
+
+    def drain() -> None:
+        for start in starts:
+            work(slice(start, start + size))
+
+    helpers = []
+    with suppress(RuntimeError):  # no new threads while Python shuts down
+        for _ in range(lanes - 1):
+            helpers.append(_helpers().submit(drain))
+    drain()
+    for helper in helpers:
+        if not helper.cancel():  # still queued behind other callers, with nothing left to do
+            helper.result()
+
+
+@cache
+def _helpers() -> ThreadPoolExecutor:
+    """Shared by every model. Its threads start on first need, and sleep when idle."""
+    return ThreadPoolExecutor(max(available_threads() - 1, 1), "duet-export")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_helpers.cache_clear)

@@ -1,30 +1,15 @@
 """Results go to stdout, and notes to stderr."""
 
 import json
-import re
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import click
 
-from duet_core.errors import OutputError
+from duet_core.errors import OutputError, printable
 
-Fields = dict[str, Any]  # a report, as --json prints it
-
-# Control characters, and those that end a line or turn the direction of text.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(value: Any) -> Any:
-    """`value`, with every text in it unable to steer a terminal."""
-    if isinstance(value, str):
-        return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], value)
-    if isinstance(value, dict):
-        return {printable(key): printable(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [printable(inner) for inner in value]
-    return value
+Report = TypeVar("Report", bound=Mapping[str, Any])  # a typed dict, which --json prints as it is
 
 
 def printable_lines(message: str) -> str:
@@ -54,7 +39,7 @@ def write_stdout(content: bytes) -> None:
         raise OutputError(f"cannot write to stdout: {error.strerror}") from error
 
 
-def emit(report: Fields, as_json: bool, lines: Callable[[Fields], Iterable[str]]) -> None:
+def emit(report: Report, as_json: bool, lines: Callable[[Report], Iterable[str]]) -> None:
     """Print a report as JSON, or as the text that `lines` makes of it."""
     text = (
         json.dumps(report, ensure_ascii=False) if as_json else "\n".join(lines(printable(report)))

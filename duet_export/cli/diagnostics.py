@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from duet_core.devices import available_threads
 from duet_core.errors import ConfigError
 from duet_core.table_options import TableOptions
 from duet_export.cli import options
@@ -35,10 +36,10 @@ def inspect(
             raise ConfigError(
                 "--plot shows what the model decides on real rows, so it needs --data"
             )
-        from duet_export.cli import plots
+        from duet_export.runtime import plots
 
         plots.check_plot(plot, model, data)
-    report = run(ModelFile.read(model), data, table).as_dict()
+    report = run(ModelFile.read(model), data, table)
     if plot:
         plots.plot_inspection(report, plot)
     emit(report, as_json, inspection_lines)
@@ -70,19 +71,17 @@ def bench(
     form that this machine can run is built through its gate, and the fastest is named.
     """
     from duet_core.files import check_writable, write_whole
-    from duet_export.workflows.bench.files import BenchOptions
-    from duet_export.workflows.bench.files import bench as run
+    from duet_export.workflows.bench import Bench
 
     if output:
         check_writable(output, *models, arguments["data"])
     if plot:
-        from duet_export.cli import plots
+        from duet_export.runtime import plots
 
         plots.check_plot(plot, *models, output)
-    wanted = BenchOptions(batches=sorted(set(batch)), devices=device, **arguments)
-    if every_form:
-        from duet_export.workflows.bench.forms import bench_all as run
-    report = run(models, wanted).as_dict()
+    threads = arguments.pop("threads") or available_threads()
+    wanted = Bench(batches=sorted(set(batch)), devices=device, threads=threads, **arguments)
+    report = wanted.every_form(models) if every_form else wanted.files(models)
     if output:
         write_whole(output, json.dumps(report, indent=1).encode())
     if plot:

@@ -56,7 +56,7 @@ def onnx(
     from duet_core.files import check_writable
     from duet_core.training.authors import import_checkpoint
     from duet_core.training.checkpoint import Checkpoint, is_ours, load_tensors
-    from duet_export.workflows.export.onnx_file import export_onnx
+    from duet_export.workflows.onnx_file import export_onnx
 
     output = output or _beside(checkpoint, arguments["precision"], ".onnx")
     importing = {
@@ -97,7 +97,7 @@ def onnx(
 @options.stack(_GRAPH, options.device, options.as_json, options.table)
 def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) -> None:
     """Build a TensorRT engine from a checkpoint or an ONNX file."""
-    from duet_export.workflows.export.engine import build_engine
+    from duet_export.workflows.engine import build_engine
 
     output = output or _beside(model, arguments["precision"], ".engine")
     emit(build_engine(model, output, **arguments), as_json, printing.engine_lines)
@@ -112,9 +112,9 @@ def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) ->
 @options.stack(_FUNCTION, options.as_json, options.table)
 def native(checkpoint: str, output: str | None, as_json: bool, **arguments: Any) -> None:
     """Compile a checkpoint to a verified C library that needs no runtime."""
-    from duet_export.formats.library import this_machine
+    from duet_export.formats.framing import this_machine
     from duet_export.native.compiler import suffix_for
-    from duet_export.workflows.export.library import build_library
+    from duet_export.workflows.library import build_library
 
     target = arguments["target"] or this_machine()
     if not output and (arguments["target"] or not arguments["source"]):
@@ -129,7 +129,7 @@ def native(checkpoint: str, output: str | None, as_json: bool, **arguments: Any)
 @options.stack(options.data, options.device, options.as_json, options.table)
 def verify(model: str, as_json: bool, **arguments: Any) -> None:
     """Check a file that is already written. Without --against this needs no PyTorch."""
-    from duet_export.workflows.export.verify import verify as run
+    from duet_export.workflows.verify import verify as run
 
     emit(run(model, **arguments), as_json, printing.verify_lines)
 
@@ -146,6 +146,6 @@ def verify(model: str, as_json: bool, **arguments: Any) -> None:
 @options.stack(options.device, options.as_json)
 def triton(model: str, output: str, as_json: bool, **arguments: Any) -> None:
     """Add a model to a Triton Inference Server repository, as its next version."""
-    from duet_export.workflows.triton.repository import write_triton_repository
+    from duet_export.workflows.triton import write_triton_repository
 
     emit(write_triton_repository(model, output, **arguments), as_json, printing.triton_lines)

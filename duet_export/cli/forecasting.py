@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from duet_core.errors import ConfigError
 from duet_core.files import check_writable, write_whole
 from duet_core.table_options import TableOptions
 from duet_export.cli import options
@@ -53,7 +52,7 @@ def predict(
     if output:
         check_writable(output, model, data, future)
     if plot:
-        from duet_export.cli import plots
+        from duet_export.runtime import plots
 
         plots.check_plot(plot, model, data, future, output)
     with open_model(model, **where) as loaded:
@@ -91,38 +90,12 @@ def predict(
 @options.schedule
 @options.stack(options.split, options.level, options.target, options.plot)
 @options.stack(options.device, options.threads, options.as_json, options.table)
-def evaluate(
-    model: str, data: str, by: tuple[str, ...], plot: str | None, as_json: bool, **given: Any
-) -> None:
+def evaluate(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
     """Score a model on every window of a table's test part, beside naive baselines."""
-    from duet_core.scoring.schedule import PERIODS, Schedule
-    from duet_core.scoring.selection import Scope, select_windows
-    from duet_export.backends.registry import open_model
-    from duet_export.runtime.predictor import ModelPredictor
-    from duet_export.workflows.evaluate import Figures, score
+    from duet_export.workflows.evaluate import evaluate as run
 
-    if plot:
-        from duet_export.cli import plots
-
-        plots.check_plot(plot, model, data)
-    if given["forecasts"]:
-        check_writable(given["forecasts"], model, data, plot)
-    of_scope = {key: given[key] for key in ("part", "split", "rows", "target", "from_time")}
-    scope = Scope(**of_scope, schedule=Schedule(given["every"], given["steps"]))
-    figures = Figures(
-        level=given["level"] or None,
-        season=given["season"],
-        periods=[unit for unit in PERIODS if unit in by],
-        min_coverage=given["min_coverage"],
-    )
-    with open_model(model, given["device"], given["threads"]) as loaded:
-        selection = select_windows(loaded.metadata.task, data, given["table"], scope)
-        if "entity" in by and selection.table.ids is None:
-            raise ConfigError("--by entity needs a panel: name its column with --id-column")
-        report = score(loaded, selection, figures, given["forecasts"]).as_dict()
-        if plot:
-            plots.plot_evaluation(report, selection, ModelPredictor(loaded), plot)
-    emit(report, as_json, partial(evaluation_lines, by=by))
+    report = run(level=level or None, **arguments)
+    emit(report, as_json, partial(evaluation_lines, by=arguments["by"]))
     if report["passed"] is False:
         raise SystemExit(WORSE)
 
@@ -160,6 +133,6 @@ def compare(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
 @options.stack(options.threads, options.as_json, options.table)
 def calibrate(as_json: bool, **arguments: Any) -> None:
     """Fit a checkpoint's or an ONNX file's intervals or quantiles to recent rows."""
-    from duet_export.workflows.calibrate.run import calibrate as run
+    from duet_export.workflows.calibrate import calibrate as run
 
     emit(run(**arguments), as_json, calibration_lines)

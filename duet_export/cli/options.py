@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from duet_core.table_options import CHOICES, TableOptions
+from duet_core.config import RECIPES, SETTINGS, Flag, choices, flags
+from duet_core.table_options import Names, TableOptions, Values
 
 Command = Callable[..., None]
 Decorator = Callable[[Any], Any]
@@ -33,44 +34,24 @@ def _delimiter(_: click.Context, __: click.Parameter, given: str | None) -> str 
     return "\t" if given in ("tab", "\\t") else given
 
 
-_TABLE = stack(
-    click.option("--time-column", metavar="NAME", help="The column of times."),
-    click.option("--id-column", metavar="A[,B]", help="The columns that name a panel's entities."),
-    names("--columns", "The channels to use."),
-    names("--exclude", "Columns to leave out."),
-    click.option("--series-column", metavar="NAME", help="A long table's column of channel names."),
-    click.option("--value-column", metavar="NAME", help="A long table's column of values."),
-    click.option("--fill", is_flag=True, help="Fill gaps with the last earlier value."),
-    click.option("--skip-invalid", is_flag=True, help="Skip windows and entities with gaps."),
-    click.option("--pad", is_flag=True, help="Pad entities that are shorter than the lookback."),
-    click.option(
-        "--duplicates", type=click.Choice(CHOICES["duplicates"]), help="What to keep of repeats."
-    ),
-    click.option("--ignore-time", is_flag=True, help="Take rows as consecutive steps."),
-    click.option("--timezone", metavar="ZONE", help="The times' zone, such as Europe/Berlin."),
-    click.option(
-        "--date-order",
-        type=click.Choice(CHOICES["date_order"]),
-        help="What is first in 01/02/2024.",
-    ),
-    click.option("--decimal", type=click.Choice(CHOICES["decimal"]), help="The decimal mark."),
-    click.option("--delimiter", metavar="CHAR", callback=_delimiter, help="One character, or tab."),
-    click.option("--header-row", type=int, metavar="LINE", help="The line of column names."),
-    click.option("--missing", multiple=True, metavar="VALUE", help="Stands for a gap; repeatable."),
-    click.option(
-        "--time-format", metavar="FORMAT", help="As in strftime; or steps, or spreadsheet."
-    ),
-    click.option("--hour-ending", is_flag=True, help="Hour 1 runs from 00:00 to 01:00."),
-    click.option(
-        "--times-across", is_flag=True, help="A row for each series, a column for each time."
-    ),
-    click.option(
-        "--resample", metavar="STEP[:HOW]", help="Snap to STEP; or bin by mean, sum or last."
-    ),
-    click.option("--sheet", metavar="NAME", help="The sheet of a workbook."),
-    click.option("--other-category", is_flag=True, help='Take an unseen category as "other".'),
-    click.option("--encoding", metavar="NAME", help="The text encoding.  [default: utf-8]"),
-)
+def _option(name: str, kind: Any, flag: Flag) -> Decorator:
+    """Return the option of a setting or a table flag, from its declaration."""
+    spelled = "--" + name.replace("_", "-")
+    if kind is bool and name in SETTINGS:  # whose default may be on
+        return click.option(f"{spelled}/--no-{spelled[2:]}", default=None, help=flag.help)
+    if kind is bool:
+        return click.option(spelled, is_flag=True, help=flag.help)
+    if kind == Names:
+        return names(spelled, flag.help)
+    parsed = {int: int, int | None: int, float: float}.get(kind, str)
+    return click.option(
+        spelled,
+        type=click.Choice(choices(kind)) if choices(kind) else parsed,
+        multiple=kind == Values,
+        callback=_delimiter if name == "delimiter" else None,
+        metavar=flag.metavar,
+        help=flag.help,
+    )
 
 
 def table(command: Command) -> Any:
@@ -81,7 +62,7 @@ def table(command: Command) -> Any:
         options = {field.name: arguments.pop(field.name) for field in fields(TableOptions)}
         command(table=TableOptions(**options), **arguments)
 
-    return _TABLE(gathered)
+    return stack(*(_option(name, *own) for name, own in flags(TableOptions).items()))(gathered)
 
 
 split = stack(
@@ -107,3 +88,20 @@ level = click.option(
 def output(help: str, **more: Any) -> Decorator:
     """Return the -o option."""
     return click.option("-o", "--output", metavar="PATH", help=help, **more)
+
+
+training = stack(
+    output("The checkpoint to write.", default="ckpt.pt", show_default=True),
+    *(_option(name, *own) for name, own in SETTINGS.items()),
+    click.option("--config", metavar="FILE", help="JSON settings, in our names or the authors'."),
+    click.option("--recipe", type=click.Choice(list(RECIPES)), default="default"),
+    names("--known", "Columns that are given for the future, and never forecast."),
+    click.option("--calendar", is_flag=True, help="Also read the hour, weekday and the like."),
+    click.option(
+        "--holidays", metavar="REGION", help="Also read its holidays, such as US or DE-BY."
+    ),
+    names("--target", "The channels that early stopping watches and forecasts report."),
+    click.option("--refit", is_flag=True, help="Then learn from the newest rows too."),
+    click.option("--init", metavar="CKPT", help="Fine-tune this checkpoint."),
+    *(split, device, threads, as_json),
+)

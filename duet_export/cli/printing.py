@@ -1,9 +1,20 @@
 """Reports as lines of text."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from duet_export.cli.console import Fields
+if TYPE_CHECKING:
+    from duet_core.tuning.run import Tuning
+    from duet_export.parity.gate import GateReport
+    from duet_export.workflows.bench import Benchmark
+    from duet_export.workflows.compress import Compression
+    from duet_export.workflows.engine import EngineReport
+    from duet_export.workflows.library import LibraryReport
+    from duet_export.workflows.onnx_file import ExportReport
+    from duet_export.workflows.triton import TritonReport
+    from duet_export.workflows.verify import VerifyReport
+
+Fields = Mapping[str, Any]  # a row of a table, or a part of a report that is read by a varying key
 
 
 def megabytes(size: int) -> str:
@@ -22,7 +33,12 @@ def table(rows: Sequence[Fields], labels: int = 1) -> str:
     return f"\n{text}"
 
 
-def _gate_lines(report: Fields) -> Iterator[str]:
+def pick(row: Fields, *keys: str) -> dict[str, Any]:
+    """Return some of a row's cells."""
+    return {key: row[key] for key in keys}
+
+
+def _gate_lines(report: "GateReport") -> Iterator[str]:
     if parity := report.get("parity"):
         yield (
             f"parity: largest error {parity['max_error']:.1e} in scaled units "
@@ -54,14 +70,12 @@ def _gate_lines(report: Fields) -> Iterator[str]:
     yield f"self-test: largest error {test['max_error']:.1e} on {test['windows']} windows"
 
 
-def export_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `onnx`."""
+def export_lines(report: "ExportReport") -> Iterator[str]:
     yield from _gate_lines(report)
     yield f"wrote {report['output']} ({report['precision']}, {megabytes(report['bytes'])})"
 
 
-def engine_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `tensorrt`."""
+def engine_lines(report: "EngineReport") -> Iterator[str]:
     yield from _gate_lines(report)
     output, (smallest, _, largest) = report["output"], report["batch"]
     yield (
@@ -79,12 +93,11 @@ def engine_lines(report: Fields) -> Iterator[str]:
         )
 
 
-def library_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `native`."""
+def library_lines(report: "LibraryReport") -> Iterator[str]:
     if gated := "self_test" in report:
         yield from _gate_lines(report)
     if report["output"]:
-        yield f"wrote {report['output']} ({report['target']}, {megabytes(report['bytes'])})"
+        yield f"wrote {report['output']} ({report['target']}, {megabytes(report['bytes'] or 0)})"
     yield f"wrote {', '.join(report['files'])}"
     if not report["ran"]:
         why = "the figures above are of the same source, built for this machine"
@@ -94,27 +107,23 @@ def library_lines(report: Fields) -> Iterator[str]:
         )
 
 
-def verify_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `verify`."""
+def verify_lines(report: "VerifyReport") -> Iterator[str]:
     yield from _gate_lines(report)
     yield f"{report['model']} passes"
 
 
-def triton_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `triton`."""
+def triton_lines(report: "TritonReport") -> Iterator[str]:
     yield f"wrote version {report['version']} of {report['folder']} ({report['backend']} backend)"
 
 
 def training_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `train`."""
     yield (
         f"wrote {report['output']}: epoch {report['kept_epoch']} of {report['epochs']}, "
         f"validation loss {report['validation_loss']:.4f}"
     )
 
 
-def tuning_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `tune`."""
+def tuning_lines(report: "Tuning") -> Iterator[str]:
     yield f"on {report['validation_windows']:,} validation windows, in scaled units:"
     rows = [*report["candidates"], *report["baselines"]]
     if report["blend"]:
@@ -124,7 +133,7 @@ def tuning_lines(report: Fields) -> Iterator[str]:
     yield table(
         [
             {"": row["name"].replace("_", " ")}
-            | {key: row[key] for key in shown}
+            | pick(row, *shown)
             | {"% of blend": round(100 * row["weight"], 1) or None}
             for row in rows
         ]
@@ -138,7 +147,7 @@ def tuning_lines(report: Fields) -> Iterator[str]:
             f"{teacher['validation_windows']:,} validation windows:"
         )
         columns = (*errors, "lookback", "latency_ms")
-        yield table([{"": row["name"]} | {k: row[k] for k in columns} for row in teacher["models"]])
+        yield table([{"": row["name"]} | pick(row, *columns) for row in teacher["models"]])
     yield (
         f"\nwrote {report['output']} in {report['seconds'] / 60:.1f} minutes: {what}. A forecast "
         f"needs {model['lookback']:,} rows of history"
@@ -150,15 +159,14 @@ def tuning_lines(report: Fields) -> Iterator[str]:
         )
 
 
-def compression_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `compress`."""
+def compression_lines(report: "Compression") -> Iterator[str]:
     yield f"on {report['windows']:,} validation windows, in scaled units:"
     yield table(
         [
             {"": role, "model": one["name"], "mse": one["mse"]}
             | {"% over the best teacher": one["mse_increase"], "weights": one["parameters"]}
-            for role, group in (("teacher", "teachers"), ("student", "tried"))
-            for one in report[group]
+            for role, group in (("teacher", report["teachers"]), ("student", report["tried"]))
+            for one in group
         ],
         2,
     )
@@ -176,7 +184,6 @@ def compression_lines(report: Fields) -> Iterator[str]:
 
 
 def inspection_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `inspect`."""
 
     def shown(value: Any) -> str:
         if isinstance(value, dict):
@@ -221,15 +228,14 @@ def inspection_lines(report: Fields) -> Iterator[str]:
         yield table([{"known": name, "rises by %": n} for name, n in found["mae_increase"].items()])
 
 
-def bench_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `bench`."""
+def bench_lines(report: "Benchmark") -> Iterator[str]:
     machine, rows = report["machine"], report["rows"]
     yield f"{machine['cpu']}, {machine['threads']} threads; GPU: {machine['gpu'] or 'none'}"
     on_gpu = any("device_p50_ms" in row for row in rows)
     yield table(
         [
-            {key: row[key] for key in ("model", "backend", "device", "precision", "batch")}
-            | {f"p{n} ms": row[f"p{n}_ms"] for n in (50, 95, 99)}
+            pick(row, "model", "backend", "device", "precision", "batch")
+            | {f"p{n} ms": row.get(f"p{n}_ms") for n in (50, 95, 99)}
             | ({"device ms": row.get("device_p50_ms")} if on_gpu else {})
             | {
                 "windows/s": round(row["windows_per_second"]),

@@ -1,9 +1,14 @@
 """Reports on accuracy, as lines of text."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from duet_export.cli.console import Fields
-from duet_export.cli.printing import table
+from duet_export.cli.printing import Fields, pick, table
+
+if TYPE_CHECKING:
+    from duet_export.workflows.calibrate import Calibration
+    from duet_export.workflows.compare import Comparison
+    from duet_export.workflows.evaluate import Evaluation
 
 _MOST_ROWS = 30
 _FIGURES = {"mse": "mse", "mae": "mae", "raw_mse": "raw_mse", "raw_mae": "raw_mae", "mase": "mase"}
@@ -19,7 +24,7 @@ _OF_INTERVALS = {
 _OF_QUANTILES = {"pinball": "pinball", "at or under %": "under"}
 
 
-def _pick(scores: Fields, headings: dict[str, str]) -> Fields:
+def _pick(scores: Fields, headings: dict[str, str]) -> dict[str, Any]:
     return {heading: scores[key] for heading, key in headings.items()}
 
 
@@ -37,7 +42,7 @@ def _seen_line(seen: Fields | None) -> str:
     )
 
 
-def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
+def evaluation_lines(report: "Evaluation", by: Sequence[str]) -> Iterator[str]:
     """Spell the report of `evaluate`, with the breakdowns in `by`."""
     start, end = report["period"]
     part = "" if report["part"] == "all" else f"{report['part']} "
@@ -46,7 +51,7 @@ def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
     if report["every"] > 1 or first > 1:
         yield f"An origin every {report['every']:,} rows; steps {first} to {last} are scored."
     yield _seen_line(report["seen"])
-    contenders = {"model": report} | report["baselines"]
+    contenders: Fields = {"model": report, **report["baselines"]}
     yield table(
         [{"": name.replace("_", " ")} | _pick(one, _FIGURES) for name, one in contenders.items()]
     )
@@ -59,30 +64,7 @@ def evaluation_lines(report: Fields, by: Sequence[str]) -> Iterator[str]:
         yield table([_quantile_row(report, share) for share in report["quantiles"]])
         yield f"mean pinball loss: {report['pinball']:.4g} (scaled)"
 
-    # Each breakdown stands beside the baseline that is best overall.
-    best = min(report["baselines"], key=lambda name: report["baselines"][name]["mae"])
-    if "channel" in by or (not by and 1 < len(report["channels"]) <= _MOST_ROWS):
-        yield _breakdown(
-            "channel",
-            report["channels"],
-            best,
-            {n: one["channels"] for n, one in intervals.items()},
-        )
-    if "step" in by:
-        steps = {name: _by_step(columns, first) for name, columns in report["steps"].items()}
-        groups = {
-            n: one | {"baselines": {best: steps[best][n]}} for n, one in steps["model"].items()
-        }
-        yield _breakdown(
-            "step", groups, best, {n: _by_step(one["steps"], first) for n, one in intervals.items()}
-        )
-    if "entity" in by:
-        yield _breakdown(
-            "entity", report["entities"], best, {n: one["entities"] for n, one in intervals.items()}
-        )
-    for unit, periods in report["periods"].items():
-        held = {n: {name: one["intervals"][n] for name, one in periods.items()} for n in intervals}
-        yield _breakdown(unit, periods, best, held)
+    yield from _breakdowns(report, by)
     if report["passed"] is not None:
         yield _coverage_verdict(report)
 
@@ -96,19 +78,18 @@ def _defeats(report: Fields) -> Iterator[str]:
             )
 
 
-def _coverage_verdict(report: Fields) -> str:
+def _coverage_verdict(report: "Evaluation") -> str:
     (level,), limit = report["intervals"], report["min_coverage"]
     if report["passed"]:
         return f"\nThe {level}% interval covers at least {limit:g}%."
-    groups = {"all rows": report}
-    for unit, periods in report["periods"].items():
-        groups |= {f"{unit} {name}": one for name, one in periods.items()}
-    held = {name: one["intervals"][level]["coverage"] or 0 for name, one in groups.items()}
+    from duet_export.workflows.evaluate import held_in_each_period
+
+    held = {name: one or 0 for name, one in held_in_each_period(report).items()}
     worst = min(held, key=held.__getitem__)
     return f"\nFAILED: the {level}% interval covers {held[worst]:.1f}% in {worst}, under {limit:g}%"
 
 
-def _quantile_row(report: Fields, share: str) -> Fields:
+def _quantile_row(report: "Evaluation", share: str) -> Fields:
     row = {"quantile": share} | _pick(report["quantiles"][share], _OF_QUANTILES)
     if of_total := report["sum_quantiles"].get(share):
         row |= {f"total: {name}": one for name, one in _pick(of_total, _OF_QUANTILES).items()}
@@ -120,31 +101,47 @@ def _by_step(columns: Fields, first: int) -> Fields:
     return {str(step): dict(zip(columns, row, strict=True)) for step, row in enumerate(rows, first)}
 
 
-def _breakdown(title: str, groups: Fields, baseline: str, coverages: Fields) -> str:
-    rows = []
-    for name, scores in groups.items():
-        row = {title: name} | _pick(scores, _FIGURES)
-        row[f"{baseline.replace('_', ' ')} raw_mae"] = scores["baselines"][baseline]["raw_mae"]
-        row |= {f"% within {level}": held[name]["coverage"] for level, held in coverages.items()}
-        rows.append(row | ({"windows": scores["windows"]} if "windows" in scores else {}))
-    return table(rows)
+def _breakdowns(report: Fields, by: Sequence[str]) -> Iterator[str]:
+    """Each stands beside the baseline that is best overall."""
+    best = min(report["baselines"], key=lambda name: report["baselines"][name]["mae"])
+    intervals, first = report["intervals"].items(), report["scored_steps"][0]
+
+    def breakdown(title: str, groups: Fields, coverages: Fields) -> str:
+        rows = []
+        for name, scores in groups.items():
+            row = {title: name} | _pick(scores, _FIGURES)
+            row[f"{best.replace('_', ' ')} raw_mae"] = scores["baselines"][best]["raw_mae"]
+            row |= {f"% within {n}": held[name]["coverage"] for n, held in coverages.items()}
+            rows.append(row | ({"windows": scores["windows"]} if "windows" in scores else {}))
+        return table(rows)
+
+    if "channel" in by or (not by and 1 < len(report["channels"]) <= _MOST_ROWS):
+        yield breakdown("channel", report["channels"], {n: one["channels"] for n, one in intervals})
+    if "step" in by:
+        own, other = (_by_step(report["steps"][name], first) for name in ("model", best))
+        groups = {n: one | {"baselines": {best: other[n]}} for n, one in own.items()}
+        yield breakdown("step", groups, {n: _by_step(one["steps"], first) for n, one in intervals})
+    if "entity" in by:
+        yield breakdown("entity", report["entities"], {n: one["entities"] for n, one in intervals})
+    for unit, periods in report["periods"].items():
+        held = {
+            n: {name: one["intervals"][n] for name, one in periods.items()} for n, _ in intervals
+        }
+        yield breakdown(unit, periods, held)
 
 
-def _percent(change: Fields) -> Fields:
+def _percent(change: Fields) -> dict[str, Any]:
     low, high = change["interval"] or (None, None)
     return {"change %": change["change"], "95% from": low, "to": high}
 
 
-def comparison_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `compare`."""
+def comparison_lines(report: "Comparison") -> Iterator[str]:
     start, end = report["period"]
     windows = f"{report['windows']:,} windows of {report['horizon']} steps"
     yield f"{windows}, {start} to {end}, in OLD's scaled units"
     rows = []
-    for name in ("old", "new"):
-        one = report[name]
-        row = {"": name.upper(), "model": one["model"], "mse": one["mse"], "mae": one["mae"]}
-        row["pinball"] = one["pinball"]
+    for name, one in (("OLD", report["old"]), ("NEW", report["new"])):
+        row = {"": name} | pick(one, "model", "mse", "mae", "pinball")
         row |= {f"% within {level}": held["coverage"] for level, held in one["intervals"].items()}
         seen = one["seen"]["windows"] if one["seen"] else "not known"
         rows.append(row | {"ms": one["latency_ms"], "windows seen": seen})
@@ -164,7 +161,7 @@ def comparison_lines(report: Fields) -> Iterator[str]:
         yield f"{outcome} the limit of {report['max_increase']:+g}%"
 
 
-def _verdict(report: Fields) -> str:
+def _verdict(report: "Comparison") -> str:
     if report["change"] is None:
         return "OLD has no error on these rows, and NEW has"
     metric = "pinball loss" if report["metric"] == "pinball" else report["metric"].upper()
@@ -176,14 +173,13 @@ def _verdict(report: Fields) -> str:
     return f"{change} (95% interval {low:+.2f}% to {high:+.2f}%): {meaning}"
 
 
-def calibration_lines(report: Fields) -> Iterator[str]:
-    """Spell the report of `calibrate`."""
+def calibration_lines(report: "Calibration") -> Iterator[str]:
     start, end = report["period"]
     yield f"{report['windows']:,} windows, {start} to {end}"
     rows = [
         {"": when, "interval": f"{level}%"} | _pick(one, _OF_INTERVALS)
-        for when in ("before", "after")
-        for level, one in report[when].items()
+        for when, intervals in (("before", report["before"]), ("after", report["after"]))
+        for level, one in intervals.items()
     ]
     if rows:
         yield table(rows, 2)

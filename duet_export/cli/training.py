@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from duet_core.errors import ConfigError, OutputError
-from duet_export.cli import options, settings
+from duet_export.cli import options
 from duet_export.cli.console import emit, note
 from duet_export.cli.printing import compression_lines, training_lines, tuning_lines
 
@@ -41,7 +41,7 @@ def sample(output: str, rows: int, known: bool, future: str | None) -> None:
 
 @click.command()
 @click.argument("data")
-@settings.training
+@options.training
 @click.option("--resume", is_flag=True, help="Continue the run in the output checkpoint.")
 @options.table
 def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> None:
@@ -69,7 +69,8 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
     show_default=True,
     help="The time limit.",
 )
-@settings.training
+@options.training
+@click.option("--candidates", type=click.IntRange(1), help="The most to train.  [default: 18]")
 @click.option("--resume", is_flag=True, help="Keep the model in the output as a candidate.")
 @click.option("--teacher", metavar="MODEL", help="Also learn from amazon/chronos-2, or a folder.")
 @options.table

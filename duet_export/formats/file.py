@@ -7,12 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+import duet_core
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike
-from duet_export.formats import library
-from duet_export.formats.checksum import judge
-from duet_export.formats.metadata import METADATA_KEY, Metadata
-from duet_export.formats.protobuf import metadata_entries
+from duet_export.formats.framing import (
+    MAGIC,
+    METADATA_KEY,
+    SUFFIXES,
+    Checksum,
+    judge,
+    metadata_entries,
+    split_library,
+)
+from duet_export.formats.metadata import Metadata
 
 Kind = Literal["checkpoint", "onnx", "engine", "library"]
 ModelSource = PathLike | bytes
@@ -44,7 +51,7 @@ class ModelFile:
         path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         if content.startswith((b"PK", b"\x80")):  # a zip archive, or a bare pickle
             return cls("checkpoint", content, path)
-        if content.startswith(library.MAGIC) or _is_named_as_library(path):
+        if content.startswith(MAGIC) or _is_named_as_library(path):
             _check_trusted(path, trust)
             return cls("library", content, path)
         is_plan = content[1:4] == b"trt" or Path(path or "").suffix in (".engine", ".plan", ".trt")
@@ -69,6 +76,10 @@ class ModelFile:
         """The device that the file runs on unless another is named."""
         return "cuda" if self.kind == "engine" else "cpu"
 
+    def checkpoint(self) -> "duet_core.Checkpoint":
+        """Load the checkpoint that it is, which needs PyTorch."""
+        return duet_core.Checkpoint.load(self.content, self.name)
+
     @property
     def metadata(self) -> Metadata:
         """An exported file's metadata. A checkpoint's comes from `reference.describe`."""
@@ -90,18 +101,17 @@ class ModelFile:
         metadata = Metadata.from_json(json, name)
         if self.sidecar is not None:
             self._check_plan(metadata)
-        if metadata.checksum is None:  # every file that was written with a floor had one
-            return metadata, metadata.distance_floor is not None
-        verdict = judge(covered, metadata.checksum)
+        verdict = judge(covered, metadata.checksum or Checksum())
         if verdict == "damaged":
             raise ModelFileError(
                 f"{name} is damaged: it does not match its checksum. Copy or export it again"
             )
-        return metadata, verdict == "edited"
+        # The first release wrote neither a checksum nor a floor.
+        return metadata, verdict == "edited" and bool(metadata.checksum or metadata.distance_floor)
 
     def _library_metadata(self) -> Metadata:
         """Any change refuses a library, since its self-test could not run without running it."""
-        if parts := library.split_library(self.content):
+        if parts := split_library(self.content):
             metadata = Metadata.from_json(parts[1], self.name)
             checksum = metadata.checksum
             if metadata.library and checksum and judge(self.content, checksum) == "whole":
@@ -137,14 +147,14 @@ class ModelFile:
 
 
 def _is_named_as_library(path: str | None) -> bool:
-    return Path(path or "").suffix.lower() in library.SUFFIXES
+    return Path(path or "").suffix.lower() in SUFFIXES
 
 
 def _check_trusted(path: str | None, trust: bool | None) -> None:
     if path is not None and not _is_named_as_library(path):
         raise ModelFileError(
             f"{path} is a compiled library, and is not named as one. It can run any code, so it "
-            f"is opened only if its name ends in {', '.join(library.SUFFIXES)}"
+            f"is opened only if its name ends in {', '.join(SUFFIXES)}"
         )
     if not (trust is True or (trust is None and path)):
         raise ModelFileError(
@@ -162,3 +172,10 @@ def _read(source: ModelSource) -> bytes:
         return Path(source).read_bytes()
     except OSError as error:
         raise ModelFileError(f"cannot read {source}: {error.strerror}") from error
+
+
+def as_checkpoint(source: "duet_core.Checkpoint | ModelFile | PathLike") -> "duet_core.Checkpoint":
+    """Return a checkpoint, however it was given."""
+    if isinstance(source, str | os.PathLike):
+        source = ModelFile.read(source)
+    return source.checkpoint() if isinstance(source, ModelFile) else source

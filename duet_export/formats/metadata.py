@@ -1,7 +1,8 @@
 """What travels with a model: the JSON object in an ONNX file, or beside an engine."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import msgspec
@@ -9,28 +10,32 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from duet_core.config import ModelConfig
-from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.arrays import (
+    FORECAST,
+    HISTORY,
+    KNOWN,
+    LOWER,
+    QUANTILES,
+    SUM_QUANTILES,
+    UPPER,
+    Float32,
+    Floats,
+)
+from duet_core.data.bands import Bands, Intervals, QuantileCalibration
 from duet_core.data.features import cardinalities, from_columns
-from duet_core.data.forecast import Forecast, interval_level
-from duet_core.data.intervals import Intervals, filled_widening
-from duet_core.data.provenance import Provenance
-from duet_core.data.quantiles import QuantileCalibration, between
-from duet_core.data.scaler import Scaler
-from duet_core.data.schema import Schema, Task
-from duet_core.data.tensors import FORECAST, HISTORY, KNOWN, LOWER, QUANTILES, SUM_QUANTILES, UPPER
+from duet_core.data.schema import Provenance, Scaler, Schema, Task
 from duet_core.errors import ModelFileError
-from duet_export.formats.checksum import Checksum, sealed
+from duet_core.migrate import FORMAT_VERSION, upgraded
+from duet_export.formats.framing import Checksum, sealed
 from duet_export.formats.selftest import SelfTest
-from duet_export.formats.signature import Shapes, Signature
 
-FORMAT_VERSIONS = (1, 2, 3)
-METADATA_KEY = "duet_export"
 MAX_BATCH = 65_536
 
 Precision = Literal["fp32", "fp16", "int8"]
 Target = Literal["onnxruntime", "tensorrt"]
 Distances = Literal["direct", "gram", "float64"]
 Batch = Annotated[int, Meta(ge=1, le=MAX_BATCH)]
+Shapes = dict[str, tuple[int, ...]]  # of one window, by name
 
 
 class ScalerValues(Struct, frozen=True):
@@ -68,10 +73,47 @@ class LibraryInfo(Struct, frozen=True, kw_only=True):
     prefix: str  # of its functions' names
 
 
+@dataclass(frozen=True)
+class Signature:
+    """The shapes of one window's inputs and outputs, by name."""
+
+    inputs: Shapes
+    outputs: Shapes
+
+    @property
+    def tensors(self) -> Shapes:
+        """The inputs and the outputs together."""
+        return self.inputs | self.outputs
+
+    @property
+    def values(self) -> int:
+        """How many numbers go in and come out for one window."""
+        return sum(math.prod(shape) for shape in self.tensors.values())
+
+    @property
+    def stacked_outputs(self) -> dict[str, int | slice]:
+        """Where each output lies along the second axis of a library's one array of outputs."""
+        places: dict[str, int | slice] = {FORECAST: 0}
+        start = 1
+        for name, shape in list(self.outputs.items())[1:]:
+            places[name], start = slice(start, start + shape[0]), start + shape[0]
+        return places
+
+    @property
+    def stacked_shape(self) -> tuple[int, ...]:
+        """The shape of one window in that array."""
+        others = sum(shape[0] for name, shape in self.outputs.items() if name != FORECAST)
+        return (1 + others, *self.outputs[FORECAST])
+
+    def empty_outputs(self, batch: int) -> dict[str, Float32]:
+        """Allocate the outputs of a batch."""
+        return {name: np.empty((batch, *shape), np.float32) for name, shape in self.outputs.items()}
+
+
 class Metadata(Struct, frozen=True, kw_only=True):
     """All that a host needs to know of a model. The manual's page on formats lists the keys."""
 
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     written_by: str
     model: ModelConfig
     table: Schema
@@ -80,7 +122,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     target: Target = "onnxruntime"
     distances: Distances = "direct"
     split_distances: bool = False  # the float32 form is split products, not differences
-    distance_floor: Annotated[float, Meta(gt=0)] | None = None  # None in the first release's files
+    distance_floor: Annotated[float, Meta(gt=0)] | None = None  # as the graph was written
     limits: Limits | None = None
     intervals: Intervals | None = None
     calibration: QuantileCalibration | None = None  # of the learned quantiles
@@ -104,7 +146,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
             cells = len(self.intervals.levels) * config.horizon * config.channels
             if len(self.intervals.quantiles) != 4 * cells:
                 raise ValueError("the intervals do not fit the model's sizes")
-        if cardinalities(self.table.known) != config.known_levels:
+        if cardinalities(self.table.known) != config.cardinalities:
             raise ValueError("the known values and the sizes disagree")
         columns = config.channels + len(from_columns(self.table.known))
         if self.table.ranges is not None and len(self.table.ranges) != columns:
@@ -114,9 +156,6 @@ class Metadata(Struct, frozen=True, kw_only=True):
         if self.levels and self.intervals is None and not config.quantiles:
             raise ValueError("it has bounds, and no intervals")
         self.self_test.check_sizes(config)
-        needs_2 = config.needs_format_2 or self.table.needs_format_2 or self.levels
-        version = 3 if config.quantiles or self.table.holidays else 2 if needs_2 else 1
-        msgspec.structs.force_setattr(self, "format_version", version)
 
     @property
     def scaling(self) -> Scaler:
@@ -128,7 +167,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     @property
     def task(self) -> Task:
         """What the model forecasts."""
-        return Task(self.table, self.scaling, self.model.lookback, self.model.horizon)
+        return Task(self.table, self.model.lookback, self.model.horizon)
 
     @property
     def signature(self) -> Signature:
@@ -145,32 +184,10 @@ class Metadata(Struct, frozen=True, kw_only=True):
             outputs |= dict.fromkeys((LOWER, UPPER), (len(self.levels), *outputs[FORECAST]))
         return Signature(inputs, outputs)
 
-    def quantiles_of(
-        self,
-        made: Forecast,
-        history: Floats,
-        wanted: Sequence[float],
-        observed: Booleans | None = None,
-    ) -> Forecast:
-        """Return the model's forecast with the `wanted` quantiles, and NaN where there are none.
-
-        They lie between its learned ones or, for a point model, at its intervals' bounds. `made`
-        may stop short of the horizon.
-        """
-        if self.model.quantiles:
-            found = between(made, wanted)
-            if observed is not None:
-                found = found.widened(filled_widening(history, observed, self.model.horizon))
-        else:
-            std, steps, quantiles = np.array(self.scaler.std), made.point.shape[1], {}
-            for share in wanted:
-                quantiles[share] = made.point
-                if share != 0.5:
-                    assert self.intervals is not None
-                    half = self.intervals.half_width(history, std, interval_level(share), observed)
-                    quantiles[share] = made.point + np.sign(share - 0.5) * half[:, :steps]
-            found = Forecast(made.point, quantiles)
-        return self.clipped(found)
+    @property
+    def bands(self) -> Bands:
+        """The quantiles that the model can give."""
+        return Bands(self.model, self.table, np.array(self.scaler.std), self.intervals)
 
     def half_widths(self) -> Floats:
         """Return the raw half widths at a spread of 1, `[levels, horizon, channels]`."""
@@ -178,15 +195,13 @@ class Metadata(Struct, frozen=True, kw_only=True):
         tables = [self.intervals.quantile(level, self.model.channels) for level in self.levels]
         return np.asarray(np.stack(tables) * self.scaling.std)
 
-    def clipped(self, forecast: Forecast) -> Forecast:
-        """Return the forecast with nothing below zero, if the model promises that."""
-        return forecast.apply(partial(np.maximum, 0)) if self.model.non_negative else forecast
-
     def to_file(self, around: Callable[[bytes], bytes] = bytes) -> bytes:
         """A whole file with its checksum. `around` puts the JSON at the end of what else it has."""
         length = 0
         while True:  # the length counts its own digits
-            stamped = msgspec.structs.replace(self, checksum=Checksum(length))
+            stamped = msgspec.structs.replace(
+                self, format_version=FORMAT_VERSION, checksum=Checksum(length)
+            )
             content = around(msgspec.json.encode(stamped))
             if len(content) == length:
                 return sealed(content)
@@ -196,18 +211,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     def from_json(cls, text: str | bytes, name: str) -> "Metadata":
         """Parse metadata, and refuse any that is damaged or of a newer format."""
         try:
-            version = msgspec.json.decode(text, type=_Version).format_version
-            if version not in FORMAT_VERSIONS:
-                raise ModelFileError(
-                    f"{name} has metadata format {version}, and this release reads up to "
-                    f"format {FORMAT_VERSIONS[-1]}. Upgrade duet-export"
-                )
-            return msgspec.json.decode(text, type=cls)
-        except (msgspec.DecodeError, UnicodeError) as error:
+            stored = msgspec.json.decode(text)
+            return msgspec.convert(upgraded(stored, stored["format_version"], name), cls)
+        except (msgspec.MsgspecError, UnicodeError, KeyError, TypeError, AttributeError) as error:
             raise ModelFileError(f"{name} has damaged metadata: {error}") from error
-
-
-class _Version(Struct):
-    """The one key that every format has."""
-
-    format_version: int

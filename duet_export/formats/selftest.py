@@ -1,14 +1,14 @@
 """The self-test that a model file carries: synthetic windows and the eager model's forecasts."""
 
+from typing import TypedDict
+
 import numpy as np
 from msgspec import Struct
 
 from duet_core.config import ModelConfig
-from duet_core.data.arrays import Float32, Floats
-from duet_core.data.scaler import Scaler
-from duet_core.data.tensors import HISTORY, KNOWN, join
+from duet_core.data.arrays import HISTORY, KNOWN, Float32, Floats, join
+from duet_core.data.schema import Scaler
 from duet_core.errors import ParityError
-from duet_core.reports import Report
 
 TOLERANCE = 1e-4
 _MAX_WINDOWS = _MAX_FACTORS = 16
@@ -20,7 +20,7 @@ def allowed_error(expected: Floats, scaler: Scaler) -> Floats:
     return np.asarray(TOLERANCE * np.maximum(1, np.abs(scaler.scale(expected))) + 2 * float32_step)
 
 
-class SelfTestResult(Report, frozen=True):
+class SelfTestResult(TypedDict):
     """The figures of a self-test that passed."""
 
     windows: int
@@ -63,7 +63,7 @@ class SelfTest(Struct, frozen=True, kw_only=True):
 
     def check_sizes(self, config: ModelConfig) -> None:
         """Raise ValueError unless the test fits a model of these sizes."""
-        rows, features = config.lookback + config.horizon, len(config.known_levels)
+        rows, features = config.lookback + config.horizon, len(config.cardinalities)
         row_lengths = [features] * rows if features else []
         sound = (
             0 < len(self.windows) <= _MAX_WINDOWS
@@ -101,4 +101,6 @@ class SelfTest(Struct, frozen=True, kw_only=True):
                 f"units, {used:.3g} times the tolerance. The file is damaged, or this runtime "
                 "computes it wrongly"
             )
-        return SelfTestResult(len(self.windows), float(error.max()), float(used))
+        return SelfTestResult(
+            windows=len(self.windows), max_error=float(error.max()), tolerance_used=float(used)
+        )

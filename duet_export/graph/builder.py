@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-from duet_export.formats.signature import Shapes, Signature
+from duet_export.formats.metadata import Shapes, Signature
 
 # The first opset with LayerNormalization. Newer numbers would only shut out older runtimes.
 OPSET = 17

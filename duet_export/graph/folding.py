@@ -7,9 +7,9 @@ import numpy as np
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Float32, Floats
-from duet_core.data.quantiles import QuantileCalibration, calibration_matrix, gap_matrix
+from duet_core.data.bands import QuantileCalibration, calibration_matrix, gap_matrix
 from duet_core.model.constants import GAIN_EPSILON, MASKED_SCORE
-from duet_export.graph.weights import Folded, gain_sign
+from duet_export.graph.weights import Weights, picked
 
 if TYPE_CHECKING:
     from duet_core.training.checkpoint import Checkpoint
@@ -17,24 +17,19 @@ if TYPE_CHECKING:
 _Exact = dict[str, Floats]
 
 
-def fold(checkpoint: "Checkpoint") -> Folded:
+def fold(checkpoint: "Checkpoint") -> Weights:
     """Merge the trained weights into the fewest matrices that give the same function."""
     config = checkpoint.config
     # Transposed, so that every product below reads left to right.
     trained = {
         key: np.transpose(value.double().numpy()) for key, value in checkpoint.weights.items()
     }
-    folded = {
-        "router.hidden": trained["router.score.0.weight"],
-        "router.logits": trained["router.score.2.weight"],
-        "revin.gain": trained["revin.gain"][:, None],
-        "revin.shift": trained["revin.shift"][:, None],
-        "revin.inverse_gain": gain_sign(config) / (trained["revin.gain"][:, None] + GAIN_EPSILON),
-        **_experts(trained, config),
-    }
-    folded |= {key: value for key, value in trained.items() if key.startswith("known.")}
-    folded |= {key: value.T for key, value in trained.items() if key.startswith("units.")}
-    folded["mask.metric"] = trained["mask.metric"]
+    # A weight that needs no folding passes through under its own name.
+    folded = trained | _experts(trained, config)
+    folded["router.hidden"] = trained["router.score.0.weight"]
+    folded["router.logits"] = trained["router.score.2.weight"]
+    of_channels = [key for key in trained if key.startswith(("revin.", "units."))]
+    folded |= {key: trained[key].reshape(-1, 1) for key in of_channels}
     for index in range(config.layers):
         prefix = f"transformer.layers.{index}."
         layer = {k.removeprefix(prefix): v for k, v in trained.items() if k.startswith(prefix)}
@@ -45,8 +40,12 @@ def fold(checkpoint: "Checkpoint") -> Folded:
             bias = bias + trained["transformer.norm.bias"] @ weight
             weight = trained["transformer.norm.weight"][:, None] * weight
         folded |= {f"{name}.weight": weight, f"{name}.bias": bias}
-    arrays = {key: np.ascontiguousarray(value, np.float32) for key, value in folded.items()}
-    return Folded.from_arrays(arrays, config)
+    return picked(folded, config)
+
+
+def inverse_gain(weights: Weights) -> Floats:
+    """Return what undoes RevIN's gain."""
+    return 1 / (weights["revin.gain"].astype(np.float64) + GAIN_EPSILON)
 
 
 def _through_average(weight: Floats, window: int) -> Floats:
@@ -107,19 +106,6 @@ def _layer(layer: _Exact, config: ModelConfig) -> _Exact:
 def score_lift(config: ModelConfig) -> float:
     """What lifts a masked score to zero, so that masking is one product after the lift."""
     return -MASKED_SCORE / math.sqrt(config.width // config.heads)
-
-
-def with_hidden_width(weights: Folded, config: ModelConfig, width: int) -> Folded:
-    """The same function, with idle feed-forward units added or taken off again."""
-    axes = {"expand.weight": 1, "expand.bias": 0, "contract.weight": 0}
-    resized = weights.arrays()
-    for name, value in resized.items():
-        if (axis := axes.get(name.partition(".")[2])) is not None:
-            kept = value.take(range(min(width, value.shape[axis])), axis)
-            padding = [(0, 0)] * kept.ndim
-            padding[axis] = (0, width - kept.shape[axis])
-            resized[name] = np.pad(kept, padding)
-    return Folded.from_arrays(resized, config)
 
 
 def quantile_mix(config: ModelConfig, calibration: QuantileCalibration | None) -> Floats:

@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duet_core.data.tensors import KNOWN
+from duet_core.data.arrays import KNOWN
+from duet_core.data.features import one_hot_layout, true_when_valid
 from duet_core.model.constants import LEVEL_REACH
-from duet_core.model.one_hot import one_hot_layout, true_when_valid
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.precision import Float32Layers
-from duet_export.graph.weights import Affine
 
 
 class Effects(NamedTuple):
@@ -27,35 +26,35 @@ class KnownWriter:
     """Writes the covariates' effects, and the nodes that take them out and put them back."""
 
     def __init__(self, layers: Float32Layers, metadata: Metadata) -> None:
-        assert layers.weights.known is not None
-        self._layers, self._weights, self._config = layers, layers.weights.known, metadata.model
+        self._layers, self._config = layers, metadata.model
         self._effects = self._write_effects(metadata)
 
-    def _dense(self, rows: Value, layer: Affine) -> Value:
-        return rows.op("Gemm", *map(self._layers.exact, filter(None, (layer.weight, layer.bias))))
+    def _weight(self, name: str) -> Value:
+        return self._layers.exact(f"known.{name}")
+
+    def _dense(self, rows: Value, layer: str) -> Value:
+        return rows.op("Gemm", self._weight(f"{layer}.weight"), self._weight(f"{layer}.bias"))
 
     def _write_effects(self, metadata: Metadata) -> Effects:
         config, scaler = self._config, metadata.scaling.known
         assert scaler is not None
-        levels, steps = config.known_levels, config.lookback + config.horizon
+        levels, steps = config.cardinalities, config.lookback + config.horizon
         # A mean for every step, as ONNX Runtime is slow to repeat a short row.
         means = np.tile(scaler.mean, (steps, 1))
         centred = (self._layers.graph.input(KNOWN) - means).reshape(-1, len(levels))
         selector, positions = one_hot_layout(levels)
         hot = (centred @ selector).equals(positions).cast(np.float32)
-        weights, exact = self._weights, self._layers.exact
         # The constants are multiplied when the graph is loaded.
-        if weights.low is not None and weights.high is not None:
-            low, high = (exact(bound) * scaler.std for bound in (weights.low, weights.high))
+        if config.window_units:
+            low, high = (self._weight(bound) * scaler.std for bound in ("low", "high"))
             centred = centred.op("Max", low).op("Min", high)
         scales = (np.equal(levels, 0) / scaler.std)[:, None]
-        assert weights.numbers.bias is not None
         first = centred.op(
-            "Gemm", exact(weights.numbers.weight) * scales, exact(weights.numbers.bias)
+            "Gemm", self._weight("numbers.weight") * scales, self._weight("numbers.bias")
         )
-        first = hot.op("Gemm", exact(weights.categories.weight), first)
-        hidden = self._dense(first.relu(), weights.mix).relu()
-        by_step = self._dense(hidden, weights.effect).reshape(-1, steps, 2 * config.channels)
+        first = hot.op("Gemm", self._weight("categories.weight"), first)
+        hidden = self._dense(first.relu(), "mix").relu()
+        by_step = self._dense(hidden, "effect").reshape(-1, steps, 2 * config.channels)
         both = by_step.time_last(2 * config.channels, steps)
         shift, raw_log_scale = (
             both.slice(1, at, at + config.channels) for at in (0, config.channels)
@@ -90,27 +89,26 @@ class KnownWriter:
         Also return any change to the quantile head's output, `[batch, channels, rows, horizon]`.
         """
         config, effects = self._config, self._effects
-        weights, exact = self._weights, self._layers.exact
         channels, horizon, width = config.channels, config.horizon, config.known_width
         shift, raw_log_scale = self._ahead(effects.shift), self._ahead(effects.raw_log_scale)
         base = forecast * self._ahead(effects.factor) + shift
 
         average = np.full((1, config.lookback), 1 / config.lookback)  # faster than ReduceMean
-        past = average @ self._past(effects.hidden, 1) @ exact(weights.of_past.weight)
-        by_step = self._ahead(effects.hidden, 1) @ exact(weights.of_now.weight) + past
-        by_step = by_step + exact(weights.step).transpose(1, 0)
+        past = average @ self._past(effects.hidden, 1) @ self._weight("of_past.weight")
+        by_step = self._ahead(effects.hidden, 1) @ self._weight("of_now.weight") + past
+        by_step = by_step + self._weight("step").transpose(1, 0)
         lasts = (one.slice(2, config.lookback - 1, config.lookback) for one in (series, adjusted))
         level, spread = self._level(mean, std)
         summary = level.op("Concat", spread, *lasts, axis=-1)
-        by_channel = summary @ exact(weights.of_window.weight)
-        by_channel = by_channel + exact(weights.channel).transpose(1, 0)
+        by_channel = summary @ self._weight("of_window.weight")
+        by_channel = by_channel + self._weight("channel").transpose(1, 0)
 
         first, *others = (one.reshape(-1, 1) for one in (base, shift, raw_log_scale))
-        hidden = first.op("Concat", *others, axis=1) @ exact(weights.of_step.weight)
+        hidden = first.op("Concat", *others, axis=1) @ self._weight("of_step.weight")
         hidden = hidden.reshape(-1, channels, horizon, width)
         hidden = hidden + by_step.reshape(-1, 1, horizon, width)
         hidden = (hidden + by_channel.reshape(-1, channels, 1, width)).relu().reshape(-1, width)
-        correction = self._dense(self._dense(hidden, weights.deepen).relu(), weights.correction)
+        correction = self._dense(self._dense(hidden, "deepen").relu(), "correction")
         log_gaps = None
         if rows := config.gap_rows:
             by_row = correction.reshape(-1, channels, horizon, 1 + rows).transpose(0, 1, 3, 2)

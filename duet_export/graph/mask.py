@@ -2,15 +2,16 @@
 
 import numpy as np
 
+from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats
-from duet_core.model.constants import DISTANCE_EPSILON, MAX_PROBABILITY
+from duet_core.model.constants import DISTANCE_EPSILON, DISTANCE_FLOOR, MAX_PROBABILITY
 from duet_export.formats.metadata import Metadata
-from duet_export.graph.builder import Operand, Value
-from duet_export.graph.distances import direct, far_from_itself, half_gram
+from duet_export.graph.builder import Value
+from duet_export.graph.folding import half_fourier
 from duet_export.graph.mask_form import MaskForm, mask_form
 from duet_export.graph.precision import Float32Layers
-from duet_export.graph.spectrum import magnitudes
-from duet_export.graph.split_mask import split_keep
+from duet_export.graph.split_mask import diagonal, far_from_itself, split_keep
+from duet_export.graph.weights import count_segments
 
 MASK = "mask"  # the tensor's name, for looking inside a file
 
@@ -30,9 +31,8 @@ def channel_mask(layers: Float32Layers, metadata: Metadata, raw: Value, series: 
 
 def _keep(layers: Float32Layers, metadata: Metadata, series: Value) -> Value:
     config, form = metadata.model, mask_form(metadata)
-    assert layers.weights.metric is not None
     spectra = magnitudes(series.reshape(-1, config.lookback), config.lookback)
-    metric = layers.exact(layers.weights.metric, series.dtype)
+    metric = layers.exact("mask.metric", series.dtype)
     projected = (spectra @ metric).reshape(-1, config.channels, config.bins)
     if form is MaskForm.PAIRS:
         return _keep_by_pairs(metadata, projected)
@@ -46,10 +46,8 @@ def _keep(layers: Float32Layers, metadata: Metadata, series: Value) -> Value:
     # p > threshold without a division. The epsilon stays on its own side of the comparison,
     # because graph optimisers delete the addition of so small a number.
     reach = MAX_PROBABILITY / config.threshold
-    slack: Operand = (reach - 1) * DISTANCE_EPSILON * unit
-    if floor := metadata.distance_floor:
-        lengths = projected.reduce("SumSquare")
-        slack = (lengths + DISTANCE_EPSILON / floor) * ((reach - 1) * floor * unit)
+    lengths = projected.reduce("SumSquare") + DISTANCE_EPSILON / DISTANCE_FLOOR
+    slack = lengths * ((reach - 1) * DISTANCE_FLOOR * unit)
     return distances - nearest * reach < slack
 
 
@@ -74,6 +72,68 @@ def _keep_by_pairs(metadata: Metadata, projected: Value) -> Value:
 
     nearest = as_square(distance, 1e38 * identity).reduce("Min")
     reach = MAX_PROBABILITY / config.threshold
-    floor = (reach - 1) * (metadata.distance_floor or 0) * length
+    floor = (reach - 1) * DISTANCE_FLOOR * length
     epsilon = np.full(channels**2, (reach - 1) * DISTANCE_EPSILON / config.bins)
     return as_square((distance - floor) / reach, -epsilon / reach) < nearest
+
+
+def direct(projected: Value, config: ModelConfig) -> Value:
+    """Compute them from differences, which is sound in float32 and takes N^2 F values a window."""
+    channels = config.channels
+    left = projected.reshape(-1, channels, 1, config.bins)
+    right = projected.reshape(-1, 1, channels, config.bins)
+    return (left - right).reduce("SumSquare", keep=False)
+
+
+def half_gram(projected: Value, config: ModelConfig) -> Value:
+    """Compute half of each from a float64 Gram matrix. In float32 they would be noise."""
+    channels = config.channels
+    # The reshape keeps ONNX Runtime 1.17 from fusing a float64 kernel that it does not have.
+    turned = projected.transpose(0, 2, 1).reshape(-1, config.bins, channels)
+    gram = projected.cast(np.float64) @ turned.cast(np.float64)
+    # Norms from the same product, so that exact copies cancel exactly.
+    halves = diagonal(gram, channels) * 0.5
+    return halves.reshape(-1, channels, 1) - gram + halves.reshape(-1, 1, channels)
+
+
+def magnitudes(rows: Value, steps: int) -> Value:
+    """`[rows, steps]` to `[rows, steps // 2 + 1]`."""
+    # ONNX Runtime 1.17 would fuse the float64 transposes into a kernel that it does not have.
+    segments = count_segments(steps) if rows.dtype is np.float32 else None
+    if segments is None:
+        return _by_symmetry(rows, steps)
+    return _in_two_stages(rows, steps, segments)
+
+
+def _by_symmetry(rows: Value, steps: int) -> Value:
+    cosine, sine = half_fourier(steps)
+    half = len(cosine)
+    early, late = rows.slice(1, 0, half), rows.slice(1, -1, -half - 1, -1)
+    return _length((early + late) @ cosine, (early - late) @ sine)
+
+
+def _in_two_stages(rows: Value, steps: int, segments: int) -> Value:
+    """One Cooley-Tukey step: a transform across the segments, then one along them.
+
+    Bin k needs only frequency k % segments of the first. A real series needs only the lower
+    half of those, as the bins that they leave out mirror the ones that they give.
+    """
+    length, coarse = steps // segments, np.arange(segments // 2 + 1)
+    angles = 2 * np.pi * np.outer(coarse, np.arange(segments)) / segments
+    across = np.stack([np.cos(angles), -np.sin(angles)], 1).reshape(-1, segments)
+    columns = rows.transpose(1, 0).reshape(segments, -1)
+    parts = (across @ columns).reshape(len(coarse), 2 * length, -1)  # real steps, then imaginary
+
+    bins = coarse[:, None] + segments * np.arange(length)
+    angles = 2 * np.pi * bins[:, :, None] * np.arange(length) / steps
+    cosine, sine = np.cos(angles), np.sin(angles)
+    real = np.concatenate([cosine, sine], 2) @ parts
+    imaginary = np.concatenate([-sine, cosine], 2) @ parts
+
+    unordered = _length(real, imaginary).reshape(bins.size, -1)
+    _, order = np.unique(np.minimum(bins, steps - bins), return_index=True)
+    return unordered.op("Gather", rows.graph.constant(order, np.int32)).transpose(1, 0)
+
+
+def _length(real: Value, imaginary: Value) -> Value:
+    return (real * real + imaginary * imaginary).sqrt()

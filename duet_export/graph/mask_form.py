@@ -4,12 +4,15 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
+from duet_core.model.constants import DISTANCE_FLOOR
 from duet_export.formats.metadata import Metadata, Target
+from duet_export.graph.weights import largest_tensor
 
 _DIRECT_CHANNELS = 12  # up to here, differences cost less than a product
 _SPLIT_CHANNELS = 64  # beyond this, TensorRT's tensor of differences grows too large
 # With more channels, over 2% of windows hold a pair within float32's rounding of the threshold.
 _FLOAT32_CHANNELS = 400
+_LARGEST_TENSOR = 2**28  # float32 values: 1 GiB
 
 
 class MaskForm(Enum):
@@ -51,10 +54,17 @@ def for_target(metadata: Metadata, target: Target, finer: bool = False) -> Metad
 
     `finer` asks for more precision than float32 has, for channels that are nearly alike.
     """
-    channels = metadata.model.channels
+    channels, metadata = metadata.model.channels, replace(metadata, distance_floor=DISTANCE_FLOOR)
     if target == "tensorrt":  # which computes float64 in float32 without a word
         finer = finer or metadata.distances == "float64" or metadata.split_distances
-        split = (finer or channels > _SPLIT_CHANNELS) and metadata.distance_floor is not None
+        split = finer or channels > _SPLIT_CHANNELS
         return replace(metadata, target=target, distances="direct", split_distances=split)
     distances = "float64" if finer else "direct" if channels <= _DIRECT_CHANNELS else "gram"
     return replace(metadata, target=target, distances=distances, split_distances=False)
+
+
+def default_max_batch(metadata: Metadata) -> int:
+    """The largest power of two, up to 64, whose biggest tensor stays under 1 GiB."""
+    a_pair = metadata.model.bins * mask_form(metadata).by_differences
+    fitting = min(max(_LARGEST_TENSOR // largest_tensor(metadata.model, a_pair), 1), 64)
+    return 1 << (fitting.bit_length() - 1)

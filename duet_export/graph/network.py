@@ -8,18 +8,18 @@ import numpy as np
 import onnx
 
 from duet_core.config import ModelConfig
-from duet_core.data.tensors import HISTORY
-from duet_core.model.constants import VARIANCE_EPSILON
+from duet_core.data.arrays import HISTORY
+from duet_core.model.constants import GATE_EPSILON, VARIANCE_EPSILON
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
-from duet_export.graph.folding import split_mean
+from duet_export.graph.folding import inverse_gain, rank_matrix, split_mean
 from duet_export.graph.known import KnownWriter
 from duet_export.graph.mask import channel_mask
 from duet_export.graph.outputs import write_outputs
 from duet_export.graph.precision import Float32Layers
-from duet_export.graph.router import route
 from duet_export.graph.transformer import transform
-from duet_export.graph.weights import Units, gain_sign
+
+GATES = "gates"  # the tensor's name, for looking inside a file
 
 
 class _Moments(NamedTuple):
@@ -48,16 +48,16 @@ def _moments(series: Value, floor: Callable[[Value], Value] | None = None) -> _M
     return _Moments(centred, mean, variance, std)
 
 
-def _floor(layers: Float32Layers, units: Units, level: Value, mean: Value) -> Value:
+def _floor(layers: Float32Layers, level: Value, mean: Value) -> Value:
     """Write what is added to the variance of windows whose mean lies at `level + mean`."""
-    of_level = (level - layers.exact(units.zero) + mean) * layers.exact(units.share)
-    least = layers.exact(units.least)
+    of_level = (level - layers.exact("units.zero") + mean) * layers.exact("units.share")
+    least = layers.exact("units.least")
     return of_level * of_level + least * least
 
 
 def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
     """Between the first step and the last, series are `[batch, channels, time]`."""
-    graph, config, units = layers.graph, metadata.model, layers.weights.units
+    graph, config, units = layers.graph, metadata.model, metadata.model.window_units
     mean, std = metadata.scaling.mean[:, None], metadata.scaling.std[:, None]
 
     with graph.scope("scaler"):
@@ -69,14 +69,14 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
         changes, level = (raw - first) * (1 / std), (first - high - low) * (1 / std)
         series = changes + level
     with graph.scope("revin"):
-        window = _moments(changes, partial(_floor, layers, units, level) if units else None)
+        window = _moments(changes, partial(_floor, layers, level) if units else None)
         in_window_units = window.centred / window.std
     with graph.scope("router"):
         gates = route(layers, config, in_window_units if units else series)
     with graph.scope("mask"):
         mask = channel_mask(layers, metadata, raw, series) if config.channels > 1 else None
 
-    if not config.known_levels:
+    if not config.cardinalities:
         normalised, slope, offset, log_gaps = _duet(layers, config, window, gates, mask)
         spread = window.std
     else:
@@ -103,19 +103,19 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
 def _duet(
     layers: Float32Layers, config: ModelConfig, window: _Moments, gates: Value, mask: Value | None
 ) -> _Duet:
-    graph, weights = layers.graph, layers.weights
+    graph = layers.graph
     with graph.scope("experts"):
         tokens = _experts(layers, config, window.centred, window.std, gates)
     if config.has_layers:
         with graph.scope("transformer"):
             tokens = transform(layers, config, tokens, mask)
     with graph.scope("head"):
-        normalised = layers.dense(tokens, weights.head).cast(np.float32)
-        slope = window.std * (layers.exact(weights.inverse_gain) * gain_sign(config))
-        offset = window.mean - slope * layers.exact(weights.shift)
+        normalised = layers.dense(tokens, "head").cast(np.float32)
+        slope = window.std * inverse_gain(layers.weights)
+        offset = window.mean - slope * layers.exact("revin.shift")
         log_gaps = None
-        if weights.quantile_head is not None:
-            log_gaps = layers.dense(tokens, weights.quantile_head).cast(np.float32)
+        if config.quantiles:
+            log_gaps = layers.dense(tokens, "quantile_head").cast(np.float32)
             log_gaps = log_gaps.reshape(-1, config.channels, config.gap_rows, config.horizon)
         by_channel = normalised.reshape(-1, config.channels, config.horizon)
         return _Duet(by_channel, slope, offset, log_gaps)
@@ -125,20 +125,39 @@ def _experts(
     layers: Float32Layers, config: ModelConfig, centred: Value, spread: Value, gates: Value
 ) -> Value:
     """Every expert on every row in one product, then mixed by the gates."""
-    experts, gain = config.experts, layers.exact(layers.weights.gain)
+    experts, gain = config.experts, layers.exact("revin.gain")
     if layers.scales_rows:
         peak = centred.op("Abs").reduce("Max").op("Max", spread)
         centred, gain = centred / peak, gain * peak
     gain = gain / spread  # on the few gates, not on the long rows
-    outputs = layers.dense(
-        centred.reshape(-1, config.lookback).cast(layers.dtype), layers.weights.experts
-    )
+    outputs = layers.dense(centred.reshape(-1, config.lookback).cast(layers.dtype), "experts")
 
     gates = gates.reshape(-1, config.channels if config.channel_independent else 1, experts)
     mixing = (gates * gain).reshape(-1, 1, experts).cast(layers.dtype)
     tokens = mixing @ outputs.reshape(-1, experts, config.width)
-    shifted = gates * layers.exact(layers.weights.shift)
+    shifted = gates * layers.exact("revin.shift")
     if not config.channel_independent:
         gates = gates + np.zeros((config.channels, 1))
     both = gates.op("Concat", shifted, axis=-1).reshape(-1, 2 * experts).cast(layers.dtype)
-    return tokens.reshape(-1, config.width) + both @ layers.narrowed(layers.weights.expert_offsets)
+    return tokens.reshape(-1, config.width) + both @ layers.exact("experts.offsets", layers.dtype)
+
+
+def route(layers: Float32Layers, config: ModelConfig, series: Value) -> Value:
+    """Gates `[rows, experts]` that are zero outside the top k."""
+    experts = config.experts
+    if config.channel_independent:
+        rows = series.reshape(-1, config.lookback)
+    else:
+        rows = series.reduce("Mean", 1, keep=False)
+    hidden = rows.op("Gemm", layers.exact("router.hidden")).relu()
+    logits = hidden.op("Gemm", layers.exact("router.logits"))
+    kept = logits.softmax()
+    if config.top_k < experts:
+        # An expert's rank is how many beat it. A later one must be strictly better, so ties go
+        # to the lowest index in every runtime, which TopK does not promise.
+        pairs = rank_matrix(experts)
+        later_wins = (logits.op("Gemm", pairs) > 0).cast(np.float32)
+        rank = later_wins.op("Gemm", -pairs.T, np.arange(experts))
+        kept = kept * (rank < config.top_k - 0.5).cast(np.float32)
+    total = kept.op("Gemm", np.ones((experts, experts)), np.full(experts, GATE_EPSILON))
+    return layers.graph.named(kept / total, GATES)

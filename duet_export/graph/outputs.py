@@ -3,9 +3,9 @@
 import numpy as np
 
 from duet_core.config import ModelConfig
+from duet_core.data.arrays import FORECAST, LOWER, QUANTILES, SUM_QUANTILES, UPPER
+from duet_core.data.bands import interpolation
 from duet_core.data.forecast import interval_quantiles
-from duet_core.data.quantiles import interpolation
-from duet_core.data.tensors import FORECAST, LOWER, QUANTILES, SUM_QUANTILES, UPPER
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import quantile_mix
@@ -65,7 +65,7 @@ def _bounds_from_quantiles(metadata: Metadata, quantiles: Value) -> dict[str, Va
 
 
 def _conformal_bounds(metadata: Metadata, forecast: Value, variance: Value) -> dict[str, Value]:
-    """`[batch, levels, horizon, channels]`, as `Metadata.quantiles_of` gives them."""
+    """`[batch, levels, horizon, channels]`, as `Bands.around` gives them."""
     config, intervals = metadata.model, metadata.intervals
     assert intervals is not None
     spread = (variance.sqrt() + intervals.floor).reshape(-1, 1, 1, config.channels)

@@ -1,15 +1,84 @@
-"""How the heavy layers are written at each precision."""
+"""How the heavy layers are written at each precision, and how int8 weights are chosen."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from duet_core.data.tensors import HISTORY
+from duet_core.data.arrays import HISTORY, Float32, Floats, Integers
 from duet_core.model.constants import NORM_EPSILON
 from duet_export.graph.builder import FP16_SCALES_OPSET, OPSET, Builder, Operand, Value
-from duet_export.graph.quantization import QuantizedLayer
-from duet_export.graph.weights import Affine, Folded, Weight
+from duet_export.graph.weights import Weights
+
+# CPUs without VNNI add two uint8 x int8 products in 16 bits: 2 * 255 * 64 still fits.
+_CPU_WEIGHT_LEVELS = 64
+_GPU_WEIGHT_LEVELS = 127
+_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    """A dense layer's int8 weights, and the scales of its input and its outputs."""
+
+    input_step: float
+    input_zero: int
+    weight: Integers
+    weight_steps: Floats  # one per output
+
+
+class InputStatistics:
+    """The range and second moments of what one layer reads."""
+
+    def __init__(self) -> None:
+        self.low = self.high = 0.0
+        self.moments: Floats = np.zeros(())
+
+    def add(self, rows: Float32) -> None:
+        """Take in a batch of the layer's input."""
+        self.low, self.high = min(self.low, float(rows.min())), max(self.high, float(rows.max()))
+        self.moments = self.moments + (rows.T @ rows).astype(np.float64)
+
+
+def quantize(weight: Floats, inputs: InputStatistics, for_tensorrt: bool) -> QuantizedLayer:
+    """Choose a layer's scales, and round its weights."""
+    largest = np.abs(weight).max(0)
+    if for_tensorrt:  # which takes no zero point
+        limit, zero = _GPU_WEIGHT_LEVELS, 0
+        step = float(_as_fp16(np.array(max(-inputs.low, inputs.high) / 127)))
+        weight_steps = _as_fp16(largest / limit)
+    else:
+        step = max(inputs.high - inputs.low, 1e-6) / 255
+        limit, zero = _CPU_WEIGHT_LEVELS, round(-inputs.low / step)
+        weight_steps = np.maximum(largest, 1e-12) / limit
+    levels = _round_with_feedback(weight / weight_steps, inputs.moments, limit)
+    return QuantizedLayer(step, zero, levels, weight_steps)
+
+
+def _as_fp16(steps: Floats) -> Floats:
+    """As the graph will hold them, and never subnormal, which a GPU may flush to zero."""
+    return np.maximum(steps, np.finfo(np.float16).tiny).astype(np.float16).astype(np.float32)
+
+
+def _round_with_feedback(exact: Floats, moments: Floats, limit: int) -> Integers:
+    """Round one input's weights at a time, moving the error onto correlated later inputs.
+
+    This is the GPTQ update (Frantar et al., 2022). Neighbouring time steps are strongly
+    correlated, so most of the error cancels.
+    """
+    damping = 0.01 * np.diag(moments).mean() + 1e-12
+    spread = np.linalg.cholesky(np.linalg.inv(moments + damping * np.eye(len(moments))))
+    spread = spread / np.diag(spread)
+    levels = exact.astype(np.float64)
+    for start in range(0, len(levels), _BLOCK):
+        stop = min(start + _BLOCK, len(levels))
+        errors = np.empty_like(levels[start:stop])
+        for row in range(start, stop):
+            wanted = levels[row] - spread[row, start:row] @ errors[: row - start]
+            levels[row] = wanted.round().clip(-limit, limit)
+            errors[row - start] = wanted - levels[row]
+        levels[stop:] -= spread[stop:, start:stop] @ errors
+    return levels.astype(np.int8)
 
 
 class Float32Layers:
@@ -19,36 +88,33 @@ class Float32Layers:
     scales_rows = False  # whether the experts' input must be scaled to [-1, 1] row by row
     opset = OPSET
 
-    def __init__(self, weights: Folded, for_tensorrt: bool = False) -> None:
+    def __init__(self, weights: Weights, for_tensorrt: bool = False) -> None:
         self.graph, self.weights, self.for_tensorrt = Builder(self.opset), weights, for_tensorrt
         self.inputs: dict[str, Value] = {}  # what feeds each dense layer
 
-    def exact(self, weight: Weight, dtype: DTypeLike = np.float32) -> Value:
+    def exact(self, name: str, dtype: DTypeLike = np.float32) -> Value:
         """Write a weight that is never narrowed."""
-        return self.graph.constant(weight.values, dtype, weight.name)
+        return self.graph.constant(self.weights[name], dtype, name)
 
-    def narrowed(self, weight: Weight) -> Value:
-        """Write a weight in the type that this precision computes in."""
-        return self.exact(weight, self.dtype)
-
-    def dense(self, rows: Value, layer: Affine) -> Value:
+    def dense(self, rows: Value, layer: str) -> Value:
         """Write a dense layer."""
-        self.inputs[layer.name] = rows
-        return self._biased(rows @ self.narrowed(layer.weight), layer)
+        self.inputs[layer] = rows
+        return self._biased(rows @ self.exact(f"{layer}.weight", self.dtype), layer)
 
-    def norm(self, rows: Value, layer: Affine | None) -> Value:
+    def norm(self, rows: Value, layer: str | None) -> Value:
         """Write a LayerNorm, which has no gain or shift if there is no `layer`."""
         # TensorRT ignores `stash_type`, and normalises in the type that it is given.
         dtype = np.float32 if self.for_tensorrt else self.dtype
-        width = len(self.weights.head.weight.values)
+        width = len(self.weights["head.weight"])
         affine: list[Operand] = [np.ones(width), np.zeros(width)]  # its parser needs both in full
-        if layer is not None and layer.bias is not None:
-            affine = [self.exact(layer.weight, dtype), self.exact(layer.bias, dtype)]
+        if layer is not None:
+            affine = [self.exact(f"{layer}.{part}", dtype) for part in ("weight", "bias")]
         normalised = rows.cast(dtype).op("LayerNormalization", *affine, epsilon=NORM_EPSILON)
         return normalised.cast(self.dtype)
 
-    def _biased(self, product: Value, layer: Affine) -> Value:
-        return product if layer.bias is None else product + self.narrowed(layer.bias)
+    def _biased(self, product: Value, layer: str) -> Value:
+        bias = f"{layer}.bias"
+        return product + self.exact(bias, self.dtype) if bias in self.weights else product
 
 
 class Float16Layers(Float32Layers):
@@ -70,23 +136,23 @@ class Int8Layers(CalibrationLayers):
     levels_type: DTypeLike = np.uint8
 
     def __init__(
-        self, weights: Folded, layers: Mapping[str, QuantizedLayer], for_tensorrt: bool = False
+        self, weights: Weights, layers: Mapping[str, QuantizedLayer], for_tensorrt: bool = False
     ) -> None:
         super().__init__(weights, for_tensorrt)
         self._layers = layers
         self._quantized: dict[str, Value] = {}  # query, key and value share one input
         self._one: Value | None = None
 
-    def dense(self, rows: Value, layer: Affine) -> Value:
+    def dense(self, rows: Value, layer: str) -> Value:
         """Write a dense layer, in int8 if it was calibrated."""
-        if layer.name not in self._layers:
+        if layer not in self._layers:
             return super().dense(rows, layer)
-        graph, int8 = self.graph, self._layers[layer.name]
+        graph, int8 = self.graph, self._layers[layer]
         step = graph.constant(int8.input_step, self.dtype, f"{rows.name}/step")
         zero = graph.constant(int8.input_zero, self.levels_type, f"{rows.name}/zero")
         if rows.name not in self._quantized:
             self._quantized[rows.name] = self._quantize(rows, step, zero)
-        weight = graph.constant(int8.weight, np.int8, layer.weight.name)
+        weight = graph.constant(int8.weight, np.int8, f"{layer}.weight")
         return self._biased(self._product(self._quantized[rows.name], zero, weight, int8), layer)
 
     def _quantize(self, rows: Value, step: Value, zero: Value) -> Value:

@@ -6,7 +6,6 @@ from duet_core.config import ModelConfig
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import score_lift
 from duet_export.graph.precision import Float32Layers
-from duet_export.graph.weights import Attention, Layer
 
 
 def transform(
@@ -17,32 +16,33 @@ def transform(
         mask = mask.cast(layers.dtype)
         if config.heads > 1:
             mask = mask.reshape(-1, 1, config.channels, config.channels)
-    for index, layer in enumerate(layers.weights.layers):
-        with layers.graph.scope(f"layer{index}"):
+    for layer in map("layer{}".format, range(config.layers)):
+        with layers.graph.scope(layer):
             tokens = _layer(layers, config, layer, tokens, mask)
     # The last norm's affine step is in the head's weights.
     return layers.norm(tokens, None)
 
 
 def _layer(
-    layers: Float32Layers, config: ModelConfig, layer: Layer, tokens: Value, mask: Value | None
+    layers: Float32Layers, config: ModelConfig, layer: str, tokens: Value, mask: Value | None
 ) -> Value:
-    if mask is not None and (attention := layer.attention) is not None:
+    if mask is not None:
         attend = _one_head if config.heads == 1 else _many_heads
-        mixed = attend(layers, config, attention, tokens, mask).reshape(-1, config.width)
-        tokens = layers.norm(tokens + layers.dense(mixed, attention.out), attention.norm)
-    hidden = layers.dense(tokens, layer.expand)
+        mixed = attend(layers, config, layer, tokens, mask).reshape(-1, config.width)
+        tokens = layers.norm(
+            tokens + layers.dense(mixed, f"{layer}.out"), f"{layer}.attention_norm"
+        )
+    hidden = layers.dense(tokens, f"{layer}.expand")
     hidden = hidden.relu() if config.activation == "relu" else gelu(hidden)
-    return layers.norm(tokens + layers.dense(hidden, layer.contract), layer.output_norm)
+    return layers.norm(tokens + layers.dense(hidden, f"{layer}.contract"), f"{layer}.output_norm")
 
 
 def _one_head(
-    layers: Float32Layers, config: ModelConfig, layer: Attention, tokens: Value, mask: Value
+    layers: Float32Layers, config: ModelConfig, layer: str, tokens: Value, mask: Value
 ) -> Value:
-    assert layer.row is not None
     shape = (-1, config.channels, config.width)
-    query = layers.dense(tokens, layer.query).reshape(*shape)
-    lift = layers.dense(tokens, layer.row).reshape(-1, config.channels, 1)
+    query = layers.dense(tokens, f"{layer}.query").reshape(*shape)
+    lift = layers.dense(tokens, f"{layer}.row").reshape(-1, config.channels, 1)
     windows = tokens.reshape(*shape)
     scores = query @ windows.transpose(0, 2, 1)
     # A softmax ignores a shift of its row, and after this one a masked score is zero.
@@ -50,12 +50,10 @@ def _one_head(
 
 
 def _many_heads(
-    layers: Float32Layers, config: ModelConfig, layer: Attention, tokens: Value, mask: Value
+    layers: Float32Layers, config: ModelConfig, layer: str, tokens: Value, mask: Value
 ) -> Value:
     shape = (-1, config.channels, config.heads, config.width // config.heads)
-    assert layer.key is not None
-    assert layer.value is not None
-    parts = (layer.query, layer.key, layer.value)
+    parts = (f"{layer}.{name}" for name in ("query", "key", "value"))
     query, key, value = (layers.dense(tokens, part).reshape(*shape) for part in parts)
     scores = query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1)
     attention = ((scores + score_lift(config)) * mask).softmax()

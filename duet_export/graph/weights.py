@@ -1,204 +1,154 @@
-"""The folded model, whole: every weight that a graph reads, with its shape.
+"""The one table of a folded model's weights, and the work and the memory that follow from it.
 
-Matrices are `[inputs, outputs]`, so every product reads left to right. A weight's name is the one
-that it has in ONNX files, from which released models are read back.
+The ONNX writer, the reader of ONNX files and the C writer all go by it. Matrices are
+`[inputs, outputs]`, so every product reads left to right. Names are those in released ONNX files.
 """
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from duet_core.config import ModelConfig
-from duet_core.data.arrays import Float32
+from duet_core.data.arrays import Float32, Floats
 from duet_core.errors import ModelFileError
 
+Weights = dict[str, Float32]
 
-@dataclass(frozen=True)
-class Weight:
-    """One float32 array, and its name."""
-
-    name: str
-    values: Float32
+# ONNX Runtime cuts longer sums into blocks that can differ between columns. Copies of a channel
+# would then no longer get the very same spectrum.
+_LONGEST_SUM = 128
+_WORTH_TWO_STAGES = 3  # times less arithmetic, to pay for two transposes
 
 
-@dataclass(frozen=True)
-class Affine:
-    """A dense layer, `rows @ weight + bias`, or a LayerNorm's gain and shift."""
+class Entry(NamedTuple):
+    """One weight. In its name, `{}` stands for the number of a layer."""
 
     name: str
-    weight: Weight
-    bias: Weight | None
+    shape: tuple[int, ...]
+    rows: int = 0  # how many a window multiplies by it, if it is a dense layer
+    biased: bool = False  # whether NAME.bias goes with NAME.weight
+    copies: int = 1  # in this model: one for each layer, or none if it lacks the block
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each copy."""
+        return [self.name.format(index) for index in range(self.copies)]
 
 
-@dataclass(frozen=True)
-class Attention:
-    """Attention over the channels. With one head, the tokens are their own keys and values."""
-
-    query: Affine  # [width, width], already scaled
-    key: Affine | None  # [width, width]; with several heads, as is the next
-    value: Affine | None  # [width, width]
-    row: Affine | None  # [width, 1]; with one head, what is added to a whole row of scores
-    out: Affine  # [width, width]
-    norm: Affine  # [width]
+def bias_of(name: str) -> str:
+    """Return the name of the bias that may go with a weight."""
+    return name.removesuffix(".weight") + ".bias"
 
 
-@dataclass(frozen=True)
-class Layer:
-    """One layer of the transformer."""
-
-    attention: Attention | None  # one channel has nothing to attend to
-    expand: Affine  # [width, ff_width]
-    contract: Affine  # [ff_width, width]
-    output_norm: Affine  # [width]
+def _block(copies: int, *entries: Entry) -> Iterator[Entry]:
+    return (entry._replace(copies=int(copies)) for entry in entries)
 
 
-@dataclass(frozen=True)
-class Units:
-    """The floor under a window's variance, as in `duet_core.model.revin.WindowUnits`."""
-
-    zero: Weight  # [channels, 1], as are the next two
-    share: Weight
-    least: Weight
-
-
-@dataclass(frozen=True)
-class Covariates:
-    """The networks around DUET that read the values known ahead. `hidden` is `known_width`."""
-
-    numbers: Affine  # [features, hidden]
-    categories: Affine  # [categories + 1, hidden]
-    mix: Affine  # [hidden, hidden]
-    effect: Affine  # [hidden, 2 * channels]
-    of_step: Affine  # [3, hidden]
-    of_window: Affine  # [4, hidden]
-    of_now: Affine  # [hidden, hidden]
-    of_past: Affine  # [hidden, hidden]
-    step: Weight  # [hidden, horizon]
-    channel: Weight  # [hidden, channels]
-    deepen: Affine  # [hidden, hidden]
-    correction: Affine  # [hidden, 1 + gap_rows]
-    low: Weight | None  # [features]; with window units, the bounds of each scaled number
-    high: Weight | None
+def weight_table(config: ModelConfig) -> Iterator[Entry]:
+    """List every weight that any model has, in the order in which a forecast uses them."""
+    channels, width, experts = config.channels, config.width, config.experts
+    routed, a_channel = channels if config.channel_independent else 1, (channels, 1)
+    floor = (Entry(f"units.{name}", a_channel) for name in ("zero", "share", "least"))
+    yield from _block(config.window_units, *floor)
+    yield Entry("router.hidden", (config.lookback, config.router_width), routed)
+    yield Entry("router.logits", (config.router_width, experts), routed)
+    yield from _block(channels > 1, Entry("mask.metric", (config.bins, config.bins), channels))
+    yield from _block(bool(config.cardinalities), *_of_known_values(config))
+    bounds = (Entry(f"known.{name}", (len(config.cardinalities),)) for name in ("low", "high"))
+    yield from _block(bool(config.cardinalities) and config.window_units, *bounds)
+    yield Entry("revin.gain", a_channel)
+    yield Entry("revin.shift", a_channel)
+    yield Entry("experts.weight", (config.lookback, experts * width), channels)
+    yield Entry("experts.offsets", (2 * experts, width))  # their biases, then their column sums
+    yield from _of_layers(config)
+    yield Entry("head.weight", (width, config.horizon), channels, biased=True)
+    head = Entry("quantile_head.weight", (width, config.gap_rows * config.horizon), channels, True)
+    yield from _block(bool(config.quantiles), head)
 
 
-@dataclass(frozen=True)
-class Folded:
-    """Every weight of a model, in the order in which a forecast uses them."""
+def _of_layers(config: ModelConfig) -> Iterator[Entry]:
+    width, attending = config.width, config.layers * (config.channels > 1)
 
-    units: Units | None
-    router_hidden: Weight  # [lookback, router_width]
-    router_logits: Weight  # [router_width, experts]
-    metric: Weight | None  # [bins, bins]; one channel has no mask
-    gain: Weight  # [channels, 1], as are RevIN's next two
-    shift: Weight
-    inverse_gain: Weight  # times `gain_sign`
-    experts: Affine  # [lookback, experts * width]
-    expert_offsets: Weight  # [2 * experts, width]: each one's bias, then its column sums
-    layers: tuple[Layer, ...]
-    head: Affine  # [width, horizon], with the last LayerNorm's gain and shift
-    quantile_head: Affine | None  # [width, gap_rows * horizon], likewise
-    known: Covariates | None
+    def part(name: str, *shape: int, biased: bool = True) -> Entry:
+        return Entry(f"layer{{}}.{name}.weight", shape, config.channels * (len(shape) > 1), biased)
 
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Float32], config: ModelConfig) -> "Folded":
-        """Pick the weights out by name, and check each one's shape against `config`."""
-        take, width, experts = _Taker(arrays), config.width, config.experts
-        several, gaps = config.channels > 1, config.gap_rows * config.horizon
-        layers = range(config.layers if config.has_layers else 0)
-        return cls(
-            units=take.units(config) if config.window_units else None,
-            router_hidden=take.weight("router.hidden", config.lookback, config.router_width),
-            router_logits=take.weight("router.logits", config.router_width, experts),
-            metric=take.weight("mask.metric", config.bins, config.bins) if several else None,
-            gain=take.weight("revin.gain", config.channels, 1),
-            shift=take.weight("revin.shift", config.channels, 1),
-            inverse_gain=take.weight("revin.inverse_gain", config.channels, 1),
-            experts=take.affine("experts", config.lookback, experts * width),
-            expert_offsets=take.weight("experts.offsets", 2 * experts, width),
-            layers=tuple(take.layer(f"layer{n}", config) for n in layers),
-            head=take.affine("head", width, config.horizon),
-            quantile_head=take.affine("quantile_head", width, gaps) if gaps else None,
-            known=take.covariates(config) if config.known_levels else None,
-        )
-
-    def arrays(self) -> dict[str, Float32]:
-        """Return every weight by name."""
-        return {weight.name: weight.values for weight in _weights_in(self)}
+    square = width, width
+    yield from _block(
+        attending, part("query", *square), part("out", *square), part("attention_norm", width)
+    )
+    # With one head the tokens are their own keys and values, and `row` lifts a row of scores.
+    yield from _block(attending * (config.heads == 1), part("row", width, 1)._replace(rows=0))
+    yield from _block(
+        attending * (config.heads > 1), part("key", *square), part("value", *square, biased=False)
+    )
+    yield from _block(
+        config.layers * config.has_layers,
+        part("expand", width, config.ff_width),
+        part("contract", config.ff_width, width),
+        part("output_norm", width),
+    )
 
 
-def gain_sign(config: ModelConfig) -> int:
-    """Return the sign with which a file holds RevIN's inverse gain.
-
-    Release 0.2 builds engines from a file's weights by its own arithmetic. Where that is another
-    function, the sign makes its gate fail plainly, even if the two differ only on rare windows.
-    """
-    return -1 if config.has_new_arithmetic else 1
-
-
-def _weights_in(part: object) -> Iterator[Weight]:
-    if isinstance(part, Weight):
-        yield part
-    elif isinstance(part, tuple):
-        for inner in part:
-            yield from _weights_in(inner)
-    elif is_dataclass(part):
-        yield from _weights_in(tuple(getattr(part, field.name) for field in fields(part)))
+def _of_known_values(config: ModelConfig) -> Iterator[Entry]:
+    features, width, channels = len(config.cardinalities), config.known_width, config.channels
+    steps, cells = config.lookback + config.horizon, config.horizon * channels
+    yield Entry("known.numbers.weight", (features, width), steps, biased=True)
+    yield Entry("known.categories.weight", (sum(config.cardinalities) + 1, width), steps)
+    yield Entry("known.mix.weight", (width, width), steps, biased=True)
+    yield Entry("known.effect.weight", (width, 2 * channels), steps, biased=True)
+    yield Entry("known.of_step.weight", (3, width), cells)
+    yield Entry("known.of_window.weight", (4, width), channels)
+    yield Entry("known.of_now.weight", (width, width), config.horizon)
+    yield Entry("known.of_past.weight", (width, width), 1)
+    yield Entry("known.step", (width, config.horizon))
+    yield Entry("known.channel", (width, channels))
+    yield Entry("known.deepen.weight", (width, width), cells, biased=True)
+    yield Entry("known.correction.weight", (width, 1 + config.gap_rows), cells, biased=True)
 
 
-@dataclass(frozen=True)
-class _Taker:
-    """Builds the parts of `Folded` from arrays by name."""
+def picked(arrays: Mapping[str, Floats], config: ModelConfig) -> Weights:
+    """Pick a model's weights out by name, without the idle units that a file may have added."""
+    weights = {}
+    for entry in weight_table(config):
+        shapes = dict.fromkeys(entry.names, entry.shape)
+        shapes |= {bias_of(name): entry.shape[-1:] for name in entry.names if entry.biased}
+        for name, shape in shapes.items():
+            stored = arrays.get(name, np.zeros(()))
+            if stored.ndim != len(shape) or np.less(stored.shape, shape).any():
+                raise ModelFileError(f"the weight {name!r} is absent, or its shape is not {shape}")
+            weights[name] = np.ascontiguousarray(stored[tuple(map(slice, shape))], np.float32)
+    return weights
 
-    arrays: Mapping[str, Float32]
 
-    def weight(self, name: str, *shape: int) -> Weight:
-        if name not in self.arrays or self.arrays[name].shape != shape:
-            raise ModelFileError(f"the weight {name!r} is absent, or its shape is not {shape}")
-        return Weight(name, self.arrays[name])
+def multiplications(config: ModelConfig) -> int:
+    """Count those in the matrix products that the graph runs for one window."""
+    total = sum(one.copies * one.rows * math.prod(one.shape) for one in weight_table(config))
+    a_channel = config.experts * config.width  # the gates' mixing
+    if config.channels > 1:
+        segments, steps = count_segments(config.lookback), config.lookback
+        a_channel += _two_stage_work(steps, segments) if segments else steps * config.bins
+        a_channel += config.channels * (config.bins + 2 * config.layers * config.width)
+    return total + config.channels * a_channel
 
-    def affine(self, name: str, *shape: int) -> Affine:
-        bias = self.weight(f"{name}.bias", shape[-1]) if f"{name}.bias" in self.arrays else None
-        return Affine(name, self.weight(f"{name}.weight", *shape), bias)
 
-    def units(self, config: ModelConfig) -> Units:
-        return Units(
-            *(self.weight(f"units.{one.name}", config.channels, 1) for one in fields(Units))
-        )
+def largest_tensor(config: ModelConfig, a_pair: int = 0) -> int:
+    """Count a window's values in it. `a_pair` is how many the mask holds for two channels."""
+    of_layers = max(one.rows * max(one.shape) for one in weight_table(config) if one.copies)
+    return max(of_layers, config.channels**2 * max(config.heads, 2, a_pair))
 
-    def attention(self, name: str, config: ModelConfig) -> Attention:
-        width, one_head = config.width, config.heads == 1
-        return Attention(
-            query=self.affine(f"{name}.query", width, width),
-            key=None if one_head else self.affine(f"{name}.key", width, width),
-            value=None if one_head else self.affine(f"{name}.value", width, width),
-            row=self.affine(f"{name}.row", width, 1) if one_head else None,
-            out=self.affine(f"{name}.out", width, width),
-            norm=self.affine(f"{name}.attention_norm", width),
-        )
 
-    def layer(self, name: str, config: ModelConfig) -> Layer:
-        hidden = len(self.arrays.get(f"{name}.contract.weight", ()))  # which a file may pad
-        return Layer(
-            attention=self.attention(name, config) if config.channels > 1 else None,
-            expand=self.affine(f"{name}.expand", config.width, hidden),
-            contract=self.affine(f"{name}.contract", hidden, config.width),
-            output_norm=self.affine(f"{name}.output_norm", config.width),
-        )
+def count_segments(steps: int) -> int | None:
+    """The cheapest way to cut a window into equal segments, if any way is worth it."""
+    work = {
+        count: _two_stage_work(steps, count)
+        for count in range(2, _LONGEST_SUM + 1)
+        if steps % count == 0 and 2 * steps // count <= _LONGEST_SUM
+    }
+    best = min(work, key=work.__getitem__, default=None)
+    return best if best and _WORTH_TWO_STAGES * work[best] <= steps**2 / 2 else None
 
-    def covariates(self, config: ModelConfig) -> Covariates:
-        levels, hidden = config.known_levels, config.known_width
-        return Covariates(
-            numbers=self.affine("known.numbers", len(levels), hidden),
-            categories=self.affine("known.categories", sum(levels) + 1, hidden),
-            mix=self.affine("known.mix", hidden, hidden),
-            effect=self.affine("known.effect", hidden, 2 * config.channels),
-            of_step=self.affine("known.of_step", 3, hidden),
-            of_window=self.affine("known.of_window", 4, hidden),
-            of_now=self.affine("known.of_now", hidden, hidden),
-            of_past=self.affine("known.of_past", hidden, hidden),
-            step=self.weight("known.step", hidden, config.horizon),
-            channel=self.weight("known.channel", hidden, config.channels),
-            deepen=self.affine("known.deepen", hidden, hidden),
-            correction=self.affine("known.correction", hidden, 1 + config.gap_rows),
-            low=self.weight("known.low", len(levels)) if config.window_units else None,
-            high=self.weight("known.high", len(levels)) if config.window_units else None,
-        )
+
+def _two_stage_work(steps: int, segments: int) -> int:
+    return (segments // 2 + 1) * (2 * steps + 4 * (steps // segments) ** 2)

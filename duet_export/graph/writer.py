@@ -1,39 +1,46 @@
-"""Whole ONNX files: the network at a precision, with its metadata."""
+"""Whole ONNX files: writing one at a precision, reading its weights, and recalibrating it."""
 
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx
+from msgspec.structs import replace as replace_fields
+from numpy.typing import ArrayLike
 from onnx import numpy_helper
 
-from duet_core.errors import ConfigError
+from duet_core.config import ModelConfig
+from duet_core.data.arrays import UPPER
+from duet_core.errors import ConfigError, ModelFileError
 from duet_core.version import __version__
 from duet_export.formats.file import ModelFile
-from duet_export.formats.metadata import METADATA_KEY, Metadata
-from duet_export.graph.folding import with_hidden_width
+from duet_export.formats.framing import METADATA_KEY
+from duet_export.formats.metadata import Metadata
+from duet_export.graph.folding import quantile_mix
 from duet_export.graph.mask_form import for_target
 from duet_export.graph.network import write_network
+from duet_export.graph.outputs import MIXES, UNCLIPPED
 from duet_export.graph.precision import (
     CalibrationLayers,
     Float16Layers,
     Float32Layers,
+    InputStatistics,
     Int8Layers,
     Int8PairLayers,
+    quantize,
 )
-from duet_export.graph.quantization import InputStatistics, quantize
-from duet_export.graph.weights import Folded
+from duet_export.graph.weights import Weights, picked
 
 # Tiny, or straight before the output, where an error is not averaged away.
 _KEPT_IN_FLOAT = ("row", "head")
 
 
 def write_onnx(
-    weights: Folded, metadata: Metadata, statistics: Mapping[str, InputStatistics] | None = None
+    weights: Weights, metadata: Metadata, statistics: Mapping[str, InputStatistics] | None = None
 ) -> bytes:
     """The file that `metadata` describes. int8 needs the `statistics` of each layer's input."""
-    weights = with_hidden_width(weights, metadata.model, _hidden_width(metadata))
-    model = write_network(_layers(weights, metadata, statistics or {}), metadata)
-    return serialised(model, metadata)
+    return serialised(
+        write_network(_layers(weights, metadata, statistics or {}), metadata), metadata
+    )
 
 
 def serialised(model: onnx.ModelProto, metadata: Metadata) -> bytes:
@@ -53,34 +60,36 @@ def serialised(model: onnx.ModelProto, metadata: Metadata) -> bytes:
 
 
 def _layers(
-    weights: Folded, metadata: Metadata, statistics: Mapping[str, InputStatistics]
+    weights: Weights, metadata: Metadata, statistics: Mapping[str, InputStatistics]
 ) -> Float32Layers:
-    for_tensorrt, arrays = metadata.target == "tensorrt", weights.arrays()
+    for_tensorrt = metadata.target == "tensorrt"
     if metadata.precision == "fp32":
-        return Float32Layers(weights)
+        return Float32Layers(weights if for_tensorrt else _with_idle_units(weights, metadata.model))
     if metadata.precision == "fp16" or for_tensorrt:
-        largest = max(np.abs(value).max() for value in arrays.values())
+        largest = max(np.abs(value).max() for value in weights.values())
         if largest > np.finfo(np.float16).max:
             raise ConfigError("some weights exceed the range of fp16; export in fp32")
     if metadata.precision == "fp16":
         return Float16Layers(weights, for_tensorrt)
     quantized = {
-        layer: quantize(arrays[f"{layer}.weight"], inputs, for_tensorrt)
+        layer: quantize(weights[f"{layer}.weight"], inputs, for_tensorrt)
         for layer, inputs in statistics.items()
     }
     return (Int8PairLayers if for_tensorrt else Int8Layers)(weights, quantized, for_tensorrt)
 
 
-def _hidden_width(metadata: Metadata) -> int:
+def _with_idle_units(weights: Weights, config: ModelConfig) -> Weights:
     """Rows a multiple of 4 KiB apart evict each other from a CPU's cache, so those get padding."""
-    width = metadata.model.ff_width
-    plain = (metadata.precision, metadata.target) == ("fp32", "onnxruntime")
-    return width + 16 if plain and width % 1024 == 0 else width
+    more, same = (0, 16 * (config.ff_width % 1024 == 0)), (0, 0)
+    added = {"expand.weight": [same, more], "expand.bias": [more], "contract.weight": [more, same]}
+    return {
+        name: np.pad(one, added.get(name.partition(".")[2], 0)) for name, one in weights.items()
+    }
 
 
-def write_calibration_graph(weights: Folded, metadata: Metadata) -> tuple[bytes, dict[str, str]]:
+def write_calibration_graph(weights: Weights, metadata: Metadata) -> tuple[bytes, dict[str, str]]:
     """A float32 graph that also gives the input of each int8 layer, and those tensors' names."""
-    layers = CalibrationLayers(with_hidden_width(weights, metadata.model, metadata.model.ff_width))
+    layers = CalibrationLayers(weights)
     model = write_network(layers, for_target(metadata, "onnxruntime"))
     tensors = {
         layer: rows.name
@@ -90,11 +99,11 @@ def write_calibration_graph(weights: Folded, metadata: Metadata) -> tuple[bytes,
     return with_outputs(model.SerializeToString(), set(tensors.values())), tensors
 
 
-def read_weights(content: bytes) -> Folded:
+def read_weights(content: bytes) -> Weights:
     """The folded weights in an fp32 file, from which any other graph can be written."""
     tensors = onnx.load_from_string(content).graph.initializer
-    arrays = {one.name: numpy_helper.to_array(one).astype(np.float32) for one in tensors}
-    return Folded.from_arrays(arrays, ModelFile("onnx", content).metadata.model)
+    arrays = {one.name: numpy_helper.to_array(one) for one in tensors}
+    return picked(arrays, ModelFile("onnx", content).metadata.model)
 
 
 def with_outputs(content: bytes, tensors: Iterable[str]) -> bytes:
@@ -106,3 +115,46 @@ def with_outputs(content: bytes, tensors: Iterable[str]) -> bytes:
         )
     extended: bytes = model.SerializeToString()
     return extended
+
+
+def with_calibration(content: bytes, metadata: Metadata) -> bytes:
+    """Return the file with this metadata, and with the constants that follow from it."""
+    model = onnx.load_from_string(content)
+    constants = {one.name: one for one in model.graph.initializer}
+    try:
+        for name, values in _calibrated_constants(model.graph, metadata).items():
+            shaped = np.asarray(values, np.float32).reshape(tuple(constants[name].dims))
+            constants[name].CopyFrom(numpy_helper.from_array(shaped, name))
+    except (KeyError, IndexError, ValueError) as error:
+        raise ModelFileError(
+            "another tool has rewritten this graph, so its calibration cannot be found. Calibrate "
+            "the file that duet-export wrote"
+        ) from error
+    others = [entry for entry in model.metadata_props if entry.key != METADATA_KEY]
+    del model.metadata_props[:]
+    model.metadata_props.extend(others)
+    return serialised(model, metadata)
+
+
+def _calibrated_constants(graph: onnx.GraphProto, metadata: Metadata) -> dict[str, ArrayLike]:
+    if metadata.model.quantiles:
+        return dict(zip(MIXES, quantile_mix(metadata.model, metadata.calibration), strict=False))
+    if not metadata.levels or metadata.intervals is None:
+        return {}
+    # Every release writes: upper = centre + reshape(spread + floor) * half_widths.
+    inputs_of = {node.output[0]: node.input for node in graph.node}
+    reshaped, half_widths = inputs_of[inputs_of[UPPER][1]]
+    _, floor = inputs_of[inputs_of[reshaped][0]]
+    return {half_widths: metadata.half_widths(), floor: metadata.intervals.floor}
+
+
+def as_learned(content: bytes, metadata: Metadata) -> tuple[bytes, dict[str, str]]:
+    """Return the file without its calibration, and the tensor that has each output unclipped."""
+    content = with_calibration(content, replace_fields(metadata, calibration=None))
+    tensors = {name: name for name in metadata.signature.outputs}
+    hidden = {
+        name: UNCLIPPED[name]
+        for name in tensors
+        if name in UNCLIPPED and metadata.model.non_negative
+    }
+    return with_outputs(content, hidden.values()), tensors | hidden

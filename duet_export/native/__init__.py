@@ -1,1 +1,1 @@
-"""Folded weights to C, and C to a library."""
+"""Weights weights to C, and C to a library."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from duet_core.devices import available_threads
 from duet_core.errors import BackendError, ConfigError
-from duet_export.formats.library import this_machine
+from duet_export.formats.framing import this_machine
 from duet_export.native.source import CSource
 
 # Zig's name for each. An old glibc, so that the library loads on older systems too.

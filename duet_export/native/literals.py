@@ -1,10 +1,12 @@
 """Python's values as C's literals."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from duet_core.data.arrays import Floats
 
 STRIP = 16  # floats, as in model.h
 _LINE_BYTES = 24
@@ -13,6 +15,10 @@ _LINE_BYTES = 24
 def padded(count: int) -> int:
     """Round a count of floats up to whole strips."""
     return -(-count // STRIP) * STRIP
+
+
+def _padded_rows(matrix: Floats) -> Floats:
+    return np.pad(matrix, [(0, 0), (0, padded(matrix.shape[1]) - matrix.shape[1])])
 
 
 def number(value: float) -> str:
@@ -30,22 +36,14 @@ def text(value: str) -> str:
     return "\n    ".join(f'"{line}"' for line in lines)
 
 
-def array(declaration: str, items: Iterable[str]) -> str:
+def array(declaration: str, items: Iterable[object]) -> str:
     """Define a constant array. An empty one gets a zero, since C has no empty arrays."""
-    return f"static {declaration}[] = {{{', '.join(items) or '0'}}};"
+    return f"static {declaration}[] = {braced(items)};"
 
 
-def initialiser(value: Any, indent: str = "") -> str:
-    """Spell nested mappings as structs, and lists as arrays. A member that is None is left out."""
-    if isinstance(value, Mapping):
-        members = [(f".{name} = ", one) for name, one in value.items() if one is not None]
-    elif isinstance(value, list):
-        members = [("", one) for one in value]
-    else:
-        return str(value)
-    inner = indent + "    "
-    lines = "".join(f"{inner}{name}{initialiser(one, inner)},\n" for name, one in members)
-    return f"{{\n{lines}{indent}}}"
+def braced(items: Iterable[object]) -> str:
+    """Spell the initialiser of an array or a struct."""
+    return f"{{{', '.join(map(str, items)) or '0'}}}"
 
 
 class Blob:
@@ -62,6 +60,17 @@ class Blob:
     def doubles(self, values: ArrayLike) -> str:
         """Store float64 values likewise."""
         return f"blob.doubles + {self._add(np.asarray(values, '<f8')) // 8}"
+
+    def rows(self, matrix: Floats) -> str:
+        """Store a matrix, with each row padded to whole strips."""
+        return self.floats(_padded_rows(np.atleast_2d(matrix)))
+
+    def dense(self, weight: Floats, bias: Floats | None = None) -> str:
+        """Store a dense layer strip by strip, and return its `Dense` struct."""
+        inputs, outputs = weight.shape
+        strips = _padded_rows(weight).reshape(inputs, -1, STRIP).transpose(1, 0, 2)
+        places = map(self.floats, (strips, np.zeros(outputs) if bias is None else bias))
+        return braced([*places, inputs, outputs])
 
     def _add(self, values: Any) -> int:
         start, size = self._size, 4 * padded(max(values.nbytes // 4, 1))

@@ -1,17 +1,27 @@
 """A model as two C files: the package's own source, with the sizes and the weights filled in."""
 
+import math
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import resources
 
+from duet_core.config import ModelConfig, as_settings
 from duet_core.errors import ConfigError
+from duet_core.model import constants
 from duet_export.formats.metadata import Metadata
-from duet_export.graph.weights import Folded
-from duet_export.native.sizes import private_sizes, public_sizes
+from duet_export.graph.folding import score_lift
+from duet_export.graph.weights import Weights
+from duet_export.native import literals
+from duet_export.native.literals import padded
 from duet_export.native.weights import write_constants
 
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
 _PREFIX = re.compile(r"\b(duet|DUET)(?=_|\.[ch]\b)")
+# Past these, ONNX Runtime is near the machine's limit already.
+MOST_WEIGHTS, MOST_CHANNELS = 5_000_000, 64
+_BYTES, _ALIGNMENT = {"float": 4, "double": 8, "bool": 1, "Moments": 36}, 64
+_ROWS_TOGETHER = 24  # which share each pass over the weights
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ def check_prefix(prefix: str) -> None:
         )
 
 
-def write_source(weights: Folded, metadata: Metadata) -> CSource:
+def write_source(weights: Weights, metadata: Metadata) -> CSource:
     """Join the package's C files into one, around this model's sizes and weights."""
     assert metadata.library is not None
     prefix = metadata.library.prefix
@@ -39,12 +49,15 @@ def write_source(weights: Folded, metadata: Metadata) -> CSource:
     def renamed(text: str) -> str:
         return _PREFIX.sub(lambda found: prefix if found[1].islower() else prefix.upper(), text)
 
+    members, constants_text = write_constants(weights, metadata)
     # The constants hold the user's own names, so they are never searched or renamed.
     written = {
         "duet.h": f'#include "{prefix}.h"',
         "public_sizes.h": renamed(public_sizes(metadata)),
         "sizes.h": private_sizes(metadata),
-        "weights.h": write_constants(weights, metadata),
+        "weight_members.h": members,
+        "scratch_members.h": _scratch(metadata)[0],
+        "weights.h": constants_text,
     }
 
     def expanded(name: str) -> str:
@@ -56,3 +69,119 @@ def write_source(weights: Folded, metadata: Metadata) -> CSource:
         )
 
     return CSource(prefix, expanded("duet.h"), expanded("duet.c"))
+
+
+def check_size(config: ModelConfig) -> None:
+    """Refuse a model that is too large to gain from being compiled."""
+    if config.parameters > MOST_WEIGHTS or config.channels > MOST_CHANNELS:
+        raise ConfigError(
+            f"native compiles models of up to {MOST_WEIGHTS:,} weights and {MOST_CHANNELS} "
+            f"channels, and this one has {config.parameters:,} and {config.channels}. ONNX Runtime "
+            "is as fast on larger ones: use duet-export onnx"
+        )
+
+
+def _windows(config: ModelConfig) -> int:
+    return max(_ROWS_TOGETHER // config.channels, 1)
+
+
+def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+    """Yield the C type, the names and the shape of the buffers that make up `Scratch`."""
+    config, windows = metadata.model, _windows(metadata.model)
+    channels, rows, known_row = (
+        config.channels,
+        windows * config.channels,
+        padded(config.known_width),
+    )
+    # C has no empty arrays, so a model without known values keeps one step of their buffers.
+    steps = config.lookback + config.horizon if config.cardinalities else 1
+    ahead = config.horizon if config.cardinalities else 1
+    of_a_row = {
+        "series gathered": config.lookback,
+        "router_hidden": config.router_width,
+        "gates": config.experts,
+        "sums differences": (config.lookback + 1) // 2,
+        "spectra projected": config.bins,
+        "tokens update query key value": config.width,
+        "hidden": config.ff_width,
+        "steps": config.horizon,
+        "gaps": max(config.gap_rows, 1) * config.horizon,
+        "shift raw_log_scale factor": steps,
+    }
+    yield from (("float", names, (rows, padded(size))) for names, size in of_a_row.items())
+    yield "float", "scores", (channels, padded(channels))
+    yield "float", "by_step", (windows, ahead, known_row)
+    yield "float", "known_in", (steps, padded(len(config.cardinalities) or 1))
+    yield "float", "known_first known_hidden", (steps, known_row)
+    yield "float", "known_out", (steps * padded(max(2 * channels, 1 + config.gap_rows)),)
+    yield "float", "test_outputs", (math.prod(metadata.signature.stacked_shape),)
+    yield "double", "exact_series exact_spectrum", (config.lookback,)
+    yield "double", "exact_projected", (channels, config.bins)
+    yield "double", "distances", (channels, channels)
+    yield "double", "lengths", (channels,)
+    yield "Moments", "moments", (rows,)
+    yield "bool", "attends", (rows, channels)
+
+
+def _scratch(metadata: Metadata) -> tuple[str, int]:
+    """Return the members of `Scratch`, and its bytes with room to align it."""
+    members, size = [], _ALIGNMENT
+    for kind, names, shape in _buffers(metadata):
+        for name in names.split():
+            axes = "".join(f"[{length}]" for length in shape)
+            members.append(f"    _Alignas({_ALIGNMENT}) {kind} {name}{axes};")
+            size += math.ceil(_BYTES[kind] * math.prod(shape) / _ALIGNMENT) * _ALIGNMENT
+    return "\n".join(members), size
+
+
+def _macros(values: Mapping[str, float | str]) -> str:
+    spelled = {
+        k: one if isinstance(one, str) else literals.number(one) for k, one in values.items()
+    }
+    return "\n".join(f"#define {name} {value}" for name, value in spelled.items())
+
+
+def public_sizes(metadata: Metadata) -> str:
+    """Return the header's macros."""
+    config = metadata.model
+    sizes = {
+        "LOOKBACK": config.lookback,
+        "HORIZON": config.horizon,
+        "CHANNELS": config.channels,
+        "KNOWN": len(config.cardinalities),
+        "QUANTILES": len(config.quantiles),
+        "SUM_QUANTILES": len(config.quantiles) * config.sums,
+        "LEVELS": len(metadata.levels),
+        "SCRATCH_BYTES": _scratch(metadata)[1],
+    }
+    return _macros({f"DUET_{name}": size for name, size in sizes.items()})
+
+
+def private_sizes(metadata: Metadata) -> str:
+    """Return the macros and the small tables that the kernel is compiled with."""
+    config = metadata.model
+    in_float32 = {
+        "VARIANCE_EPSILON": constants.VARIANCE_EPSILON,
+        "GATE_EPSILON": constants.GATE_EPSILON,
+        "NORM_EPSILON": constants.NORM_EPSILON,
+        "LEVEL_REACH": constants.LEVEL_REACH,
+        "SCORE_LIFT": score_lift(config),
+        "INTERVAL_FLOOR": metadata.intervals.floor if metadata.intervals else 0,
+    }
+    macros: dict[str, float | str] = {
+        **{name.upper(): one for name, one in as_settings(config).items() if isinstance(one, int)},
+        "THRESHOLD": config.threshold,
+        "GAP_ROWS": config.gap_rows,
+        "WINDOWS": _windows(config),
+        "LAYERS": config.layers * config.has_layers,
+        "GELU": config.activation == "gelu",
+        "KNOWN": len(config.cardinalities),
+        "QUANTILES": len(config.quantiles),
+        "LEVELS": len(metadata.levels),
+        "DISTANCE_EPSILON": constants.DISTANCE_EPSILON,
+        "DISTANCE_FLOOR": constants.DISTANCE_FLOOR,
+        "MAX_PROBABILITY": constants.MAX_PROBABILITY,
+        **{name: f"{float(value)!r}f" for name, value in in_float32.items()},
+    }
+    categories = literals.array("const int CATEGORIES", config.cardinalities)
+    return f"{_macros(macros)}\n{categories}"

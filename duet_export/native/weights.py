@@ -1,153 +1,116 @@
-"""Folded weights, and the data of the helpers and the self-test, as C constants."""
+"""The table of weights as a C struct, and the data of the helpers and the self-test."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Container
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from duet_core.data import calendar, holidays
-from duet_core.data.arrays import Floats
+from duet_core.data.arrays import HISTORY, KNOWN
+from duet_core.data.bands import interpolation
+from duet_core.data.calendar import CALENDAR_NAMES, MOST_COUNTED
 from duet_core.data.forecast import interval_quantiles
-from duet_core.data.quantiles import interpolation
 from duet_core.data.schema import Schema
-from duet_core.data.tensors import HISTORY, KNOWN
 from duet_export.formats.metadata import Metadata
 from duet_export.formats.selftest import WorkedCase, allowed_error
-from duet_export.graph.folding import half_fourier, quantile_mix
-from duet_export.graph.weights import Affine, Covariates, Folded, Layer, Weight, gain_sign
+from duet_export.graph.folding import half_fourier, inverse_gain, quantile_mix
+from duet_export.graph.weights import Entry, Weights, bias_of, weight_table
 from duet_export.native import literals
-from duet_export.native.literals import STRIP, Blob, padded
+from duet_export.native.literals import Blob
 
-Members = dict[str, Any]  # of a struct in model.h, by name
+_FLOATS = "const float *{}"
+_PARTICULAR = {
+    **dict.fromkeys(("mean", "std", "circle"), "const double *{}"),
+    **dict.fromkeys(("cosines", "sines", "known_numbers"), "Dense {}"),
+    **dict.fromkeys(("inverse_gain", "quantile_mix", "bounds"), _FLOATS),
+    **dict.fromkeys(("known_mean", "known_inverse_std", "known_categories"), _FLOATS),
+    "experts": "Dense {}[EXPERTS]",
+}
 
 
-def write_constants(weights: Folded, metadata: Metadata) -> str:
-    """Return the C text of everything that a model holds."""
+class _Member(NamedTuple):
+    """One member of the struct `Weights`, and where its values lie in the blob."""
+
+    declaration: str
+    value: str | list[str] | None  # a list for an array; None if the model lacks it
+
+
+def write_constants(weights: Weights, metadata: Metadata) -> tuple[str, str]:
+    """Return the C text of the struct's members, and of everything that a model holds."""
     blob = Blob()
-    members = _Packer(blob, metadata).model(weights)
+    members = _particular(blob, weights, metadata)
+    for entry in weight_table(metadata.model):
+        members = _from_table(blob, weights, entry, members) | members
+    values = [
+        f"    .{name} = {one if isinstance(one, str) else literals.braced(one)},\n"
+        for name, (_, one) in members.items()
+        if one
+    ]
     of_test = _self_test(blob, metadata)
-    json = msgspec.json.encode(metadata).decode()
     parts = [
         blob.definition(),
-        f"const Weights WEIGHTS = {literals.initialiser(members)};",
+        f"const Weights WEIGHTS = {{\n{''.join(values)}}};",
         *of_test,
         *_known_values(metadata.table),
         *_worked_case(metadata.table, metadata.self_test.worked_case),
-        f"static const char METADATA[] = {literals.text(json)};",
+        f"static const char METADATA[] = {literals.text(msgspec.json.encode(metadata).decode())};",
     ]
-    return "\n".join(parts)
+    declared = (f"    {kind.format(name)};" for name, (kind, _) in members.items())
+    return "\n".join(declared), "\n".join(parts)
 
 
-def _padded_rows(matrix: Floats) -> Floats:
-    return np.pad(matrix, [(0, 0), (0, padded(matrix.shape[1]) - matrix.shape[1])])
+def _from_table(
+    blob: Blob, weights: Weights, entry: Entry, written: Container[str]
+) -> dict[str, _Member]:
+    """`layer{}.query.weight` becomes `layer_query[LAYERS]`. Other matrices lie by their columns."""
+    name = entry.name.removesuffix(".weight").replace("{}", "").replace(".", "_")
+    if name in written:
+        return {}
+    if entry.rows:
+        dense = [blob.dense(weights[one], weights.get(bias_of(one))) for one in entry.names]
+        found = {name: ("Dense {}", dense)}
+    else:
+        found = {name: (_FLOATS, [blob.rows(weights[one].T) for one in entry.names])}
+        if entry.biased:
+            biases = [blob.floats(weights[bias_of(one)]) for one in entry.names]
+            found[f"{name}_bias"] = _FLOATS, biases
+    if "{}" in entry.name:
+        return {key: _Member(kind + "[SOME(LAYERS)]", own) for key, (kind, own) in found.items()}
+    return {key: _Member(kind, own[0] if own else None) for key, (kind, own) in found.items()}
 
 
-@dataclass(frozen=True)
-class _Packer:
-    """Lays weights out in the blob as the kernel reads them, and names the structs' members."""
-
-    blob: Blob
-    metadata: Metadata
-
-    def dense(self, weight: Floats, bias: Floats | None = None) -> str:
-        inputs, outputs = weight.shape
-        strips = _padded_rows(weight).reshape(inputs, -1, STRIP).transpose(1, 0, 2)
-        places = map(self.blob.floats, (strips, np.zeros(outputs) if bias is None else bias))
-        return f"{{{', '.join(places)}, {inputs}, {outputs}}}"
-
-    def affine(self, layer: Affine | None) -> str | None:
-        if layer is None:
-            return None
-        return self.dense(layer.weight.values, layer.bias.values if layer.bias else None)
-
-    def vector(self, weight: Weight | None) -> str | None:
-        return self.blob.floats(weight.values) if weight else None
-
-    def norm(self, layer: Affine) -> Members:
-        return {"gain": self.vector(layer.weight), "shift": self.vector(layer.bias)}
-
-    def model(self, weights: Folded) -> Members:
-        config, scaler = self.metadata.model, self.metadata.scaling
-        by_expert = np.split(weights.experts.weight.values, config.experts, 1)
-        biases = weights.expert_offsets.values[: config.experts]
-        members = {
-            "mean": self.blob.doubles(scaler.mean),
-            "std": self.blob.doubles(scaler.std),
-            "gain": self.vector(weights.gain),
-            "shift": self.vector(weights.shift),
-            "inverse_gain": self.blob.floats(gain_sign(config) * weights.inverse_gain.values),
-            "router_hidden": self.dense(weights.router_hidden.values),
-            "router_logits": self.dense(weights.router_logits.values),
-            "experts": list(map(self.dense, by_expert, biases)),
-            "layers": list(map(self.layer, weights.layers)) or None,
-            "head": self.affine(weights.head),
-            "quantile_head": self.affine(weights.quantile_head),
-            "known": weights.known and self.covariates(weights.known),
-        }
-        if units := weights.units:
-            members |= {one.name: self.vector(getattr(units, one.name)) for one in fields(units)}
-        return members | (self.mask(weights.metric) if weights.metric else {}) | self.outputs()
-
-    def mask(self, metric: Weight) -> Members:
-        steps = self.metadata.model.lookback
-        cosines, sines = half_fourier(steps)
+def _particular(blob: Blob, weights: Weights, metadata: Metadata) -> dict[str, _Member]:
+    """Return the constants that only C needs, and the weights that it reads in another way."""
+    config, scaler, steps = metadata.model, metadata.scaling, metadata.model.lookback
+    by_expert = np.split(weights["experts.weight"], config.experts, 1)
+    values: dict[str, Any] = {
+        "mean": blob.doubles(scaler.mean),
+        "std": blob.doubles(scaler.std),
+        "inverse_gain": blob.floats(inverse_gain(weights)),
+        "experts": list(map(blob.dense, by_expert, weights["experts.offsets"])),
+    }
+    if config.channels > 1:
+        values["cosines"], values["sines"] = map(blob.dense, half_fourier(steps))
         angles = 2 * np.pi * np.arange(steps) / steps
-        return {
-            "cosines": self.dense(cosines),
-            "sines": self.dense(sines),
-            "metric": self.dense(metric.values),
-            "circle": self.blob.doubles(np.stack([np.cos(angles), np.sin(angles)], 1)),
-        }
-
-    def layer(self, layer: Layer) -> Members:
-        members = {
-            "expand": self.affine(layer.expand),
-            "contract": self.affine(layer.contract),
-            "output_norm": self.norm(layer.output_norm),
-        }
-        if (attention := layer.attention) is None:
-            return members
-        products = ("query", "key", "value", "out")
-        return members | {
-            **{name: self.affine(getattr(attention, name)) for name in products},
-            "row_weight": attention.row and self.vector(attention.row.weight),
-            "row_bias": attention.row and self.vector(attention.row.bias),
-            "attention_norm": self.norm(attention.norm),
-        }
-
-    def covariates(self, known: Covariates) -> Members:
-        scaler, floats = self.metadata.scaling.known, self.blob.floats
-        assert scaler is not None
-        assert known.numbers.bias is not None
-        is_number = np.equal(self.metadata.model.known_levels, 0)[:, None]
-        categories = known.categories.weight.values  # whose last row is added at every valid step
-        bias = known.numbers.bias.values + categories[-1]
-        layers = ["mix", "effect", "of_step", "of_window", "of_now", "of_past", "deepen"]
-        return {
-            "mean": floats(scaler.mean),
-            "inverse_std": floats(1 / scaler.std),
-            "low": self.vector(known.low),
-            "high": self.vector(known.high),
-            "numbers": self.dense(known.numbers.weight.values * is_number, bias),
-            "categories": floats(_padded_rows(categories[:-1])),
-            **{name: self.affine(getattr(known, name)) for name in (*layers, "correction")},
-            "step": floats(_padded_rows(known.step.values.T)),
-            "channel": floats(_padded_rows(known.channel.values.T)),
-        }
-
-    def outputs(self) -> Members:
-        metadata, config, floats = self.metadata, self.metadata.model, self.blob.floats
-        members = {}
-        if config.quantiles:
-            members["quantile_mix"] = floats(quantile_mix(config, metadata.calibration))
-        if metadata.levels and config.quantiles:
-            shares = interval_quantiles(metadata.levels)
-            members["between"] = floats(interpolation(config.quantiles, shares[::2] + shares[1::2]))
-        elif metadata.levels:
-            members["half_widths"] = floats(metadata.half_widths())
-        return members
+        values["circle"] = blob.doubles(np.stack([np.cos(angles), np.sin(angles)], 1))
+    if scaler.known is not None:
+        values["known_mean"] = blob.floats(scaler.known.mean)
+        values["known_inverse_std"] = blob.floats(1 / scaler.known.std)
+        categories = weights["known.categories.weight"]  # whose last row every valid step adds
+        numbers = weights["known.numbers.weight"] * np.equal(config.cardinalities, 0)[:, None]
+        values["known_numbers"] = blob.dense(
+            numbers, weights["known.numbers.bias"] + categories[-1]
+        )
+        values["known_categories"] = blob.rows(categories[:-1])
+    if config.quantiles:
+        values["quantile_mix"] = blob.floats(quantile_mix(config, metadata.calibration))
+    if metadata.levels and config.quantiles:
+        shares = interval_quantiles(metadata.levels)
+        values["bounds"] = blob.floats(interpolation(config.quantiles, shares[::2] + shares[1::2]))
+    elif metadata.levels:
+        values["bounds"] = blob.floats(metadata.half_widths())
+    return {name: _Member(kind, values.get(name)) for name, kind in _PARTICULAR.items()}
 
 
 def _self_test(blob: Blob, metadata: Metadata) -> list[str]:
@@ -164,7 +127,7 @@ def _self_test(blob: Blob, metadata: Metadata) -> list[str]:
     }
     return [
         f"#define TEST_WINDOWS {len(expected)}\n#define TEST_CELLS {expected[0].size}",
-        literals.array("const int TEST_STEPS", map(str, test.steps)),
+        literals.array("const int TEST_STEPS", test.steps),
         *(f"static const float *const TEST_{k} = {blob.floats(one)};" for k, one in arrays.items()),
     ]
 
@@ -173,12 +136,12 @@ def _known_values(schema: Schema) -> list[str]:
     known, listed = schema.known, schema.holidays
     names = (literals.text(str(name)) for one in known for name in one.categories)
     of_calendar = (
-        calendar.NAMES.index(one.name) if one.kind == "calendar" else -1 for one in known
+        CALENDAR_NAMES.index(one.name) if one.kind == "calendar" else -1 for one in known
     )
     days = listed.days.tolist() if listed else []
     numbers = {
         "HOLIDAY_COUNT": len(days),
-        "MOST_HOLIDAYS": holidays.MOST_COUNTED,
+        "MOST_HOLIDAYS": MOST_COUNTED,
         "FIRST_HOLIDAY_YEAR": listed.first_year if listed else 0,
         "LAST_HOLIDAY_YEAR": listed.last_year if listed else 0,
         "HOLIDAY_SPAN": listed.span if listed else 0,
@@ -188,8 +151,8 @@ def _known_values(schema: Schema) -> list[str]:
         *(f"#define {name} {value}" for name, value in numbers.items()),
         literals.array("const char *const KNOWN_NAMES", (literals.text(one.name) for one in known)),
         literals.array("const char *const CATEGORY_NAMES", names),
-        literals.array("const int CALENDAR_VALUE", map(str, of_calendar)),
-        literals.array("const int HOLIDAYS", map(str, days)),
+        literals.array("const int CALENDAR_VALUE", of_calendar),
+        literals.array("const int HOLIDAYS", days),
     ]
 
 

@@ -6,17 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duet_core.data.arrays import Floats
-from duet_core.data.tensors import HISTORY, Tensors, chunks, select
+from duet_core.data.arrays import HISTORY, Floats, Tensors, chunks, select
 from duet_core.data.windows import Windows
 from duet_core.errors import ParityError
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.selftest import allowed_error
-from duet_export.parity.gate import BoundaryWindow, Parity
+from duet_export.parity.gate import BoundaryWindow, GateReport, Parity
 from duet_export.reference import probes
-from duet_export.reference.flips import MARGIN, explain
-from duet_export.reference.oracle import Oracle
+from duet_export.reference.oracle import MARGIN, Oracle, explain
 from duet_export.reference.probes import Probes
 
 _WORK = 4e11  # multiply-adds of the oracle to spend on real and ordinary windows
@@ -35,28 +33,24 @@ class ExactGate:
     checkpoint: Checkpoint
     real: Windows | None
 
-    def check(self, model: LoadedModel) -> Parity:
-        """Return the figures of a pass, or raise ParityError."""
+    def __call__(self, model: LoadedModel) -> GateReport:
         metadata, oracle = model.metadata, Oracle(self.checkpoint)
         comparison = _Comparison(model, oracle)
         count = int(np.clip(_WORK / oracle.work, 4, _MAX_WINDOWS))
         group = max(_GROUP_VALUES // metadata.signature.values, 3)
-        # A file that records no floor is held to the rules that it was written under.
-        strict = metadata.distance_floor is not None
-        cheap = min(int(_CHEAP_WORK / oracle.work), _MAX_CHEAP_WINDOWS) if strict else 0
+        cheap = min(int(_CHEAP_WORK / oracle.work), _MAX_CHEAP_WINDOWS)
 
         if self.real is not None:
             comparison.add_real(self.real.spread_out(max(count, cheap)), group)
         real_windows = comparison.windows
-        if strict:
-            _limit_excuses(list(comparison.flipped.values()), real_windows)
+        _limit_excuses(list(comparison.flipped.values()), real_windows)
         synthetic = probes.ordinary(metadata, max(count // 8, 2), seed=1)
         comparison.add_probes(synthetic + probes.degenerate(metadata), group)
         if not comparison.reached.all():
             idle = np.flatnonzero(~comparison.reached).tolist()
             comparison.add_probes(oracle.probes_for(idle), group)
 
-        return Parity(
+        parity = Parity(
             real_windows=real_windows,
             synthetic_windows=comparison.windows - real_windows,
             batch_sizes=sorted({1, 3, comparison.largest_batch}),
@@ -67,6 +61,7 @@ class ExactGate:
             experts_reached=np.flatnonzero(comparison.reached).tolist(),
             boundary_windows=list(comparison.flipped.values()),
         )
+        return GateReport(parity=parity)
 
 
 def _limit_excuses(flipped: list[BoundaryWindow], windows: int) -> None:
@@ -75,7 +70,7 @@ def _limit_excuses(flipped: list[BoundaryWindow], windows: int) -> None:
     if len(flipped) > allowed:
         raise ParityError(
             f"parity failed: rounding flips a decision in {len(flipped):,} of {windows:,} real "
-            f"windows, and at most {allowed} are excused. The first is {flipped[0].window}"
+            f"windows, and at most {allowed} are excused. The first is {flipped[0]['window']}"
         )
 
 

@@ -1,24 +1,18 @@
 """What a gate is, and the figures that a pass leaves."""
 
-import logging
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable
+from typing import NotRequired, TypedDict
 
 import numpy as np
-from msgspec import UNSET, UnsetType
 
-from duet_core.data.tensors import KNOWN, chunks
+from duet_core.data.arrays import KNOWN
 from duet_core.errors import ParityError
-from duet_core.reports import Report
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.metadata import Metadata
 from duet_export.formats.selftest import SelfTestResult
 from duet_export.reference import probes
 
-log = logging.getLogger(__name__)
 
-
-class BoundaryWindow(Report, frozen=True):
+class BoundaryWindow(TypedDict):
     """A window that passes only with a near-tie decided the other way."""
 
     window: str
@@ -28,7 +22,7 @@ class BoundaryWindow(Report, frozen=True):
     largest_margin: float
 
 
-class Parity(Report, frozen=True):
+class Parity(TypedDict):
     """The figures of the fp32 gate."""
 
     real_windows: int
@@ -42,55 +36,44 @@ class Parity(Report, frozen=True):
     boundary_windows: list[BoundaryWindow]
 
 
-class Accuracy(Report, frozen=True):
-    """The figures of the gate for fp16 and int8."""
+class Agreement(TypedDict):
+    """The largest distance of a channel from the model that this one was made from."""
 
     windows: int
+    rms: float
+    max_rms: float
+
+
+class Accuracy(Agreement):
+    """The figures of the gate for fp16 and int8."""
+
     mse: float
     fp32_mse: float
     mse_increase: float
     max_mse_increase: float
-    rms: float
     rms_channel: str
-    max_rms: float
-    pinball_increase: float | UnsetType = UNSET  # held to `max_mse_increase` too
+    pinball_increase: NotRequired[float]  # held to `max_mse_increase` too
 
 
-class Agreement(Report, frozen=True):
-    """The figures of an engine beside its ONNX file."""
-
-    windows: int
-    rms: float
-    max_rms: float
-
-
-class GateReport(Report, frozen=True, kw_only=True):
+class GateReport(TypedDict, total=False):
     """The figures of every gate that a model passed."""
 
-    parity: Parity | UnsetType = UNSET
-    accuracy: Accuracy | UnsetType = UNSET
-    agreement: Agreement | UnsetType = UNSET
+    parity: Parity
+    accuracy: Accuracy
+    agreement: Agreement
     self_test: SelfTestResult
 
 
-class Gate(Protocol):
-    """A test that a model must pass before it is written."""
-
-    def check(self, model: LoadedModel) -> Parity | Accuracy | Agreement:
-        """The figures of a pass, or ParityError."""
+# A test that a model must pass before it is written. It returns its figures, or raises ParityError.
+Gate = Callable[[LoadedModel], GateReport]
 
 
-def pass_gates(model: LoadedModel, gates: Sequence[Gate]) -> GateReport:
-    """Hold `model` to each gate, and then to its own self-test."""
-    figures = [gate.check(model) for gate in gates]
+def pass_gate(model: LoadedModel, gate: Gate | None) -> GateReport:
+    """Hold `model` to any gate, and then to its own self-test."""
+    figures = gate(model) if gate else GateReport()
     if model.metadata.table.known:
         _check_invalid_known(model)
-    return GateReport(
-        parity=next((one for one in figures if isinstance(one, Parity)), UNSET),
-        accuracy=next((one for one in figures if isinstance(one, Accuracy)), UNSET),
-        agreement=next((one for one in figures if isinstance(one, Agreement)), UNSET),
-        self_test=model.self_test(),
-    )
+    return figures | GateReport(self_test=model.self_test())
 
 
 def _check_invalid_known(model: LoadedModel) -> None:
@@ -100,22 +83,3 @@ def _check_invalid_known(model: LoadedModel) -> None:
     inputs[KNOWN][1, -1, -1] = -1 if model.metadata.table.known[-1].categories else np.inf
     if np.isnan(model.run(inputs).stacked()).mean((1, 2)).tolist() != [1, 1, 0]:
         raise ParityError("an invalid known value must give NaN in its own window, and only there")
-
-
-def check_finite(model: LoadedModel) -> None:
-    """Raise ParityError if a degenerate window has no finite forecast."""
-    odd, precision = probes.degenerate(model.metadata), model.metadata.precision
-    for name, window in zip(odd.names, chunks(odd.inputs, 1), strict=True):
-        if not np.isfinite(model.checked_run(window).stacked()).all():
-            raise ParityError(f"{precision} gives a value that is not finite on {name}")
-
-
-def note_if_floorless(name: str, metadata: Metadata) -> None:
-    """Warn of a file from before distances had a floor."""
-    if metadata.distance_floor is None:
-        log.warning(
-            "%s records no distance floor, so it is held to its own, older rule, under which "
-            "rounding can decide the mask on flags and one-hot columns. Export it again from "
-            "its checkpoint",
-            name,
-        )

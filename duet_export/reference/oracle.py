@@ -1,23 +1,31 @@
 """The literal eager model in float64: what every export is held to."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.arrays import Booleans, Floats, Tensors, chunks
 from duet_core.data.forecast import Forecast
-from duet_core.data.tensors import Tensors, chunks
 from duet_core.model.duet import Output, Overrides
+from duet_core.model.mask import ChannelMask, gram_distances
 from duet_core.training.checkpoint import Checkpoint
+from duet_export.graph.weights import largest_tensor
 from duet_export.reference.probes import Probes, raw_inputs
-from duet_export.reference.shortlist import ShortlistMask
 
 _LITERAL_WORK = 4e11  # multiply-adds a window: about half a minute on one core
 _SHORTLIST_WORK = 1e7
 _CHUNK_VALUES = 2**20
 _TRIALS = 2048
+# Far beyond what the Gram product can be off by: its error of about 1e-14 |u|^2 stands beside
+# a floor of 1e-10 |u|^2.
+_DOUBT = 0.005
+_PAIRS = 2**15  # at a time
+MARGIN = 1e-3
+_MAX_MISSES = 32
 
 
 @dataclass(frozen=True)
@@ -44,29 +52,22 @@ class Oracle:
         self._model = checkpoint.module(self.literal).double()
         self._raw = checkpoint.raw_module(self._model)
         self._pair_values = config.bins if self.literal else 1
-        if literal and checkpoint.distance_floor and pairwise_work > _SHORTLIST_WORK:
+        if literal and pairwise_work > _SHORTLIST_WORK:
             self._model.set_submodule("mask", ShortlistMask(self._model.mask, config.threshold))
             self.literal, self._pair_values = True, 1
 
     @torch.inference_mode()
     def _run(self, inputs: Tensors, given: Overrides) -> tuple[Floats, Output]:
-        raw, output = self._raw.run(**self._raw.tensors(inputs), given=given)
+        raw, output = self._raw.run(*self._raw.tensors(inputs), given=given)
         arrays = {name: one.numpy() for name, one in raw.items()}
         return Forecast.from_tensors(arrays, self.config.quantiles).stacked(), output
 
     def forecasts(self, inputs: Tensors) -> tuple[Floats, Booleans]:
         """The raw, stacked forecasts of a batch, and which experts it reached."""
         config = self.config
-        widest = max(
-            config.channels * self._pair_values,
-            config.lookback,
-            config.experts * config.width,
-            config.ff_width,
-        )
-        if config.known_levels:
-            widest = max(widest, (config.lookback + config.horizon) * config.known_width)
+        size = max(_CHUNK_VALUES // largest_tensor(config, self._pair_values), 1)
         parts, reached = [], np.zeros(config.experts, bool)
-        for chunk in chunks(inputs, max(_CHUNK_VALUES // (config.channels * widest), 1)):
+        for chunk in chunks(inputs, size):
             forecast, output = self._run(chunk, Overrides())
             parts.append(forecast)
             reached |= output.routing.chosen.any(0).numpy()
@@ -101,3 +102,89 @@ class Oracle:
         history = rows[:, :, None] + noise - noise.mean(2, keepdims=True)
         names = [f"a window for expert {expert}" for expert in found]
         return Probes(names, raw_inputs(config, self.scaler, history))
+
+
+class ShortlistMask(nn.Module):
+    """A float64 Gram product finds each channel's nearest and the pairs near the threshold.
+
+    Those are then computed as the paper defines them. The others cannot change sides.
+    """
+
+    def __init__(self, mask: ChannelMask, threshold: float) -> None:
+        super().__init__()
+        self.mask, self.threshold = mask, threshold
+
+    def forward(self, series: Tensor) -> Tensor:
+        """Return the probability that channel i attends to channel j."""
+        metric, spectra = self.mask.metric, torch.fft.rfft(series).abs()
+        projected = spectra @ metric.T
+        distances = gram_distances(projected)
+        rough = self.mask.probability(distances, projected)
+        decisive = (rough - self.threshold).abs() < _DOUBT
+        rough.diagonal(dim1=1, dim2=2).fill_(-1)
+        decisive.scatter_(2, rough.argmax(2, keepdim=True), True)
+        for pairs in decisive.nonzero().split(_PAIRS):
+            window, i, j = pairs.T
+            difference = spectra[window, i] - spectra[window, j]
+            distances[window, i, j] = (difference @ metric.T).square().sum(-1)
+        return self.mask.probability(distances, projected)
+
+
+class Flip(NamedTuple):
+    """Entries of `chosen` or `mask` to invert, in one row."""
+
+    margin: float
+    in_mask: bool
+    row: int
+    columns: list[int]
+
+
+def near_boundary(truth: Truth, threshold: float) -> Iterator[Flip]:
+    """Every decision that lies within MARGIN of going the other way."""
+    gaps = truth.shares[:, :, None] - truth.shares[:, None]
+    swappable = truth.chosen[:, :, None] & ~truth.chosen[:, None] & (gaps <= MARGIN)
+    for row, kept, dropped in swappable.nonzero().tolist():
+        yield Flip(float(gaps[row, kept, dropped]), False, row, [kept, dropped])
+    if truth.keep_probability is not None:
+        margins = (truth.keep_probability - threshold).abs().fill_diagonal_(1)
+        for row, column in (margins <= MARGIN).nonzero().tolist():
+            yield Flip(float(margins[row, column]), True, row, [column])
+
+
+def explain(
+    oracle: Oracle, truth: Truth, tolerance_used: Callable[[Floats], Floats]
+) -> list[Flip] | None:
+    """Near-boundary flips under which the model's forecast is within tolerance, or None.
+
+    Greedy: a flip is kept when it brings the model closer. Nothing is excused by the search
+    itself, only by the flipped model then meeting the full tolerance.
+    """
+    threshold, chosen = oracle.config.threshold, truth.chosen
+    mask = None if truth.keep_probability is None else truth.keep_probability > threshold
+    candidates = sorted(near_boundary(truth, threshold))
+    used, kept, misses = tolerance_used(truth.forecast), [], 0
+    while used.max() > 1:
+        if not candidates or misses == _MAX_MISSES:
+            return None
+        flip = _likeliest(candidates, used.max(0))
+        candidates.remove(flip)
+        new_chosen, new_mask = chosen.clone(), None if mask is None else mask.clone()
+        if flip.in_mask and new_mask is not None:
+            new_mask[flip.row, flip.columns] ^= True
+        elif chosen[flip.row, flip.columns].tolist() == [True, False]:
+            new_chosen[flip.row, flip.columns] ^= True
+        else:
+            continue  # an earlier swap already moved one of the two
+        trial = tolerance_used(oracle.forecast_deciding(truth.inputs, new_chosen, new_mask))
+        if np.square(trial).sum() < np.square(used).sum():
+            chosen, mask, used, misses = new_chosen, new_mask, trial, 0
+            kept.append(flip)
+        else:
+            misses += 1
+    return kept
+
+
+def _likeliest(candidates: list[Flip], used_by_channel: Floats) -> Flip:
+    """A flip shows most in its own channel: take the worst channel's, then the nearest to a tie."""
+    failing = np.where(used_by_channel > 1, used_by_channel, 0)
+    return max(candidates, key=lambda flip: failing[flip.row])

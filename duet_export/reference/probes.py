@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from duet_core.config import ModelConfig
-from duet_core.data.arrays import Float32, Floats
-from duet_core.data.scaler import Scaler
-from duet_core.data.tensors import HISTORY, KNOWN, Tensors, join
+from duet_core.data.arrays import HISTORY, KNOWN, Float32, Floats, Tensors, join
+from duet_core.data.schema import Scaler
 from duet_export.formats.metadata import Metadata
 
 HUGE_SPIKE = "a spike of 3,000"  # in the first channel
@@ -36,7 +35,7 @@ def raw_inputs(config: ModelConfig, scaler: Scaler, history: Floats) -> dict[str
 
 def ordinary_known(config: ModelConfig, count: int, generator: np.random.Generator) -> Floats:
     """Scaled known values: numbers of the usual size, and valid categories."""
-    levels = np.array(config.known_levels)
+    levels = np.array(config.cardinalities)
     shape = (count, config.lookback + config.horizon, len(levels))
     categories = generator.integers(np.maximum(levels, 1), size=shape)
     return np.where(levels > 0, categories, generator.normal(size=shape).round(2))
@@ -78,9 +77,8 @@ def degenerate(metadata: Metadata) -> Probes:
         "a spike of 30": spike,
         HUGE_SPIKE: huge,
         "a level shift": shifted,
+        **_equal_spectra(config, metadata.scaling, last),
     }
-    if metadata.distance_floor:  # a file without one was never held to these
-        scaled |= _equal_spectra(config, metadata.scaling, last)
     history = np.stack(list(scaled.values()))
     return Probes(list(scaled), raw_inputs(config, metadata.scaling, history))
 

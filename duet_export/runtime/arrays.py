@@ -1,27 +1,32 @@
 """Forecasting users' arrays: checks, blocks, and rolling forward."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from duet_core.config import MAX_STEPS
-from duet_core.data.arrays import Booleans, Float32
-from duet_core.data.features import invalid
-from duet_core.data.filling import carry_forward
-from duet_core.data.forecast import Forecast
-from duet_core.data.tensors import (
+from duet_core.data.arrays import (
     FORECAST,
     HISTORY,
     KNOWN,
-    QUANTILES,
-    SUM_QUANTILES,
+    LOWER,
+    UPPER,
+    Booleans,
+    Float32,
+    Floats,
+    Integers,
     Tensors,
     batch_size,
+    named,
     select,
 )
+from duet_core.data.features import invalid
+from duet_core.data.filling import carry_forward
+from duet_core.data.forecast import Forecast
 from duet_core.errors import ConfigError, DataError, listing
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
@@ -30,25 +35,22 @@ log = logging.getLogger(__name__)
 
 _FLOAT32 = np.dtype(np.float32)
 _BLOCK_VALUES = 2**19  # of input or output, converted and checked at a time
-_BLOCK = 64  # but at least this many windows, to keep every core or a GPU busy
+BLOCK = 64  # but at least this many windows, to keep every core or a GPU busy
 
 
-def as_inputs(metadata: Metadata, given: dict[str, Any], steps: int) -> tuple[dict[str, Any], bool]:
-    """Convert anything that NumPy takes for an array of numbers, and pass it to `latest_rows`."""
-    return latest_rows(metadata, {name: _numeric(one, name) for name, one in given.items()}, steps)
-
-
-def filled(
-    metadata: Metadata, given: dict[str, Any], steps: int
-) -> tuple[dict[str, Any], bool, Booleans]:
-    """Do as `as_inputs` does with the history's gaps filled, and mark the cells that were given."""
+def as_inputs(
+    metadata: Metadata, given: dict[str, Any], steps: int, fill: bool
+) -> tuple[dict[str, Any], bool, Booleans | None]:
+    """Return what `latest_rows` does and, if gaps are to be filled, which cells were given."""
     arrays = {name: _numeric(one, name) for name, one in given.items()}
-    with_gaps, _ = latest_rows(metadata, arrays, steps)
+    inputs, single = latest_rows(metadata, arrays, steps)
+    if not fill:
+        return inputs, single, None
     rows = arrays[HISTORY].shape[-2]
     for name, array in arrays.items():  # a known value that lies ahead is never made up
         past, ahead = np.split(array, [rows], axis=-2)
         arrays[name] = np.concatenate([carry_forward(past), ahead], axis=-2)
-    return *latest_rows(metadata, arrays, steps), ~np.isnan(with_gaps[HISTORY])
+    return *latest_rows(metadata, arrays, steps), ~np.isnan(inputs[HISTORY])
 
 
 def latest_rows(
@@ -115,43 +117,74 @@ def count_steps(metadata: Metadata, horizon: int | None) -> int:
     return int(horizon)
 
 
-def predict(model: LoadedModel, inputs: Tensors, horizon: int | None = None) -> Float32:
-    """Return `[batch, steps, channels]`. A `horizon` past the model's own rolls forward."""
+@dataclass(frozen=True)
+class ModelPredictor:
+    """A loaded model of any backend as a `Predictor`."""
+
+    model: LoadedModel
+
+    @property
+    def lookback(self) -> int:
+        """The number of rows of history that the model reads."""
+        return self.model.metadata.model.lookback
+
+    def forecast(
+        self,
+        history: Floats,
+        horizon: int,
+        *,
+        known: Floats | None = None,
+        observed: Booleans | None = None,
+        real_rows: Integers | None = None,
+        quantiles: Sequence[float] = (),
+    ) -> Forecast:
+        """Forecast `horizon` steps. Past the model's own it rolls forward, with no quantiles."""
+        blocks = in_blocks(
+            self.model, named(history, known), horizon, quantiles, observed, real_rows
+        )
+        return Forecast.combine(
+            [one for _, one in blocks], partial(np.concatenate, dtype=np.float32)
+        )
+
+
+def in_blocks(
+    model: LoadedModel,
+    inputs: Tensors,
+    steps: int,
+    quantiles: Sequence[float],
+    observed: Booleans | None = None,
+    real_rows: Integers | None = None,
+) -> Iterator[tuple[slice, Forecast]]:
+    """Forecast a block at a time, so that converting and checking take no memory that grows."""
     metadata = model.metadata
-    if horizon in (None, metadata.model.horizon):
-        return predict_output(model, inputs, FORECAST)
-    steps = count_steps(metadata, horizon)
     note_rolling(metadata, steps)
-    forecast = np.empty((batch_size(inputs), steps, metadata.model.channels), np.float32)
-    for span in _blocks(metadata, len(forecast)):
-        run = partial(_output, model, first=span.start, name=FORECAST)
-        forecast[span] = roll(metadata, run, select(inputs, span), steps, np.concatenate)
-    return forecast
+    size = max(_BLOCK_VALUES // (metadata.signature.values * (1 + 2 * len(quantiles))), BLOCK)
+    for start in range(0, batch_size(inputs), size):
+        span = slice(start, start + size)
+        block, run = select(inputs, span), partial(run_once, model, first=start)
+        if not quantiles:
+            yield span, Forecast(roll(metadata, run, block, steps, np.concatenate))
+            continue
+        made = Forecast.from_tensors(run(whole_horizon(metadata, block)), metadata.model.quantiles)
+        made = made.apply(lambda one: one[:, :steps])
+        marks: Any = (None if one is None else one[span] for one in (observed, real_rows))
+        yield span, metadata.bands.around(made, _float32(block[HISTORY]), quantiles, *marks)
 
 
-def predict_output(model: LoadedModel, inputs: Tensors, name: str) -> Float32:
-    """Return one of the model's outputs as it is, for its own horizon."""
-    batch = len(inputs[HISTORY])
-    if 0 < batch <= _BLOCK:  # the usual call, kept short
-        return _outputs(model, inputs, 0, (name,))[name]
-    found = np.empty((batch, *model.metadata.signature.outputs[name]), np.float32)
-    for span in _blocks(model.metadata, batch):
-        found[span] = _output(model, select(inputs, span), span.start, name)
-    return found
-
-
-def predict_learned(model: LoadedModel, inputs: Tensors, first: int) -> Forecast:
-    """Forecast the model's own horizon in one run, with any quantiles that it learned."""
-    signature, quantiles = model.metadata.signature, model.metadata.model.quantiles
-    if not batch_size(inputs):
-        return Forecast.from_tensors(signature.empty_outputs(0), quantiles)
-    learned = [name for name in (FORECAST, QUANTILES, SUM_QUANTILES) if name in signature.outputs]
-    return Forecast.from_tensors(_outputs(model, inputs, first, learned), quantiles)
-
-
-def _blocks(metadata: Metadata, batch: int) -> list[slice]:
-    size = max(_BLOCK_VALUES // metadata.signature.values, _BLOCK)
-    return [slice(start, start + size) for start in range(0, batch, size)]
+def run_once(model: LoadedModel, inputs: Tensors, first: int = 0) -> dict[str, Float32]:
+    """Run the model, and see that its forecasts are finite. `first` numbers the windows."""
+    inputs = {name: _float32(array) for name, array in inputs.items()}
+    outputs = model.runner(inputs)
+    # Any NaN or infinity reaches its channel's forecast through RevIN's mean, so checking the
+    # output covers the input too. A bound may be NaN where a channel has none.
+    for name, array in outputs.items():
+        if (
+            name not in (LOWER, UPPER)
+            and np.count_nonzero(finite := np.isfinite(array)) < array.size
+        ):
+            window = int(finite.reshape(len(finite), -1).all(1).argmin())
+            raise _not_finite(model.metadata, select(inputs, slice(window, None)), first + window)
+    return outputs
 
 
 def note_rolling(metadata: Metadata, steps: int) -> None:
@@ -180,7 +213,7 @@ def roll(
         piece = {HISTORY: history}
         if KNOWN in inputs:
             piece[KNOWN] = inputs[KNOWN][:, step : step + lookback + horizon, :]
-        pieces.append(run(whole_horizon(metadata, piece, concatenate)))
+        pieces.append(run(whole_horizon(metadata, piece, concatenate))[FORECAST])
     return (concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0])[:, :steps, :]
 
 
@@ -193,26 +226,6 @@ def whole_horizon(
         return inputs
     # No step reads a later one's values, so those past the last may be any valid ones.
     return {**inputs, KNOWN: concatenate([known, *[known[:, -1:, :]] * missing], axis=1)}
-
-
-def _output(model: LoadedModel, inputs: Tensors, first: int, name: str) -> Float32:
-    return _outputs(model, inputs, first, (name,))[name]
-
-
-def _outputs(
-    model: LoadedModel, inputs: Tensors, first: int, checked: Sequence[str]
-) -> dict[str, Float32]:
-    """Run the model once, and see that these outputs are finite. `first` numbers the windows."""
-    inputs = {name: _float32(array) for name, array in inputs.items()}
-    outputs = model.runner(inputs)
-    # Any NaN or infinity reaches its channel's forecast through RevIN's mean, so checking the
-    # output covers the input too.
-    for name in checked:
-        finite = np.isfinite(outputs[name])
-        if np.count_nonzero(finite) < finite.size:
-            window = int(finite.reshape(len(finite), -1).all(1).argmin())
-            raise _not_finite(model.metadata, select(inputs, slice(window, None)), first + window)
-    return outputs
 
 
 def _float32(array: Any) -> Float32:

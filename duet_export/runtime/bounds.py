@@ -7,8 +7,6 @@ import numpy as np
 
 from duet_core.config import listed_quantiles
 from duet_core.data.forecast import interval_level, interval_quantiles
-from duet_core.data.intervals import Intervals
-from duet_core.data.quantiles import interpolation
 from duet_core.errors import ConfigError, check_number, listing
 from duet_core.scoring.scorer import Asked
 from duet_export.formats.metadata import Metadata
@@ -27,13 +25,12 @@ def check_levels(
 ) -> None:
     """Refuse what the model's intervals do not reach, and name the `channels` that have none."""
     _check_horizon(metadata, horizon, "intervals", "the level")
-    if learned := metadata.model.quantiles:
-        for level in levels:
-            if not 0 < level < 100:
-                raise ConfigError(f"a level is a percentage between 0 and 100, got {level:g}")
-        interpolation(learned, interval_quantiles(levels))
+    if wrong := [level for level in levels if not 1 <= level < 100]:
+        raise ConfigError(f"a level is a percentage from 1 to 99, got {wrong[0]:g}")
+    metadata.bands.check([0.5, *interval_quantiles(levels)])
+    if (intervals := metadata.intervals) is None:
         return
-    intervals, names = _intervals(metadata), metadata.table.channels
+    names = metadata.table.channels
     wanted = range(len(names)) if channels is None else channels
     for level in levels:
         absent = np.isnan(intervals.quantile(level, len(names))[0])
@@ -47,24 +44,15 @@ def check_levels(
             log.warning("%s; those bounds are left empty", reason)
 
 
-def _intervals(metadata: Metadata) -> Intervals:
-    if metadata.intervals is None:
-        raise ConfigError(
-            "this model has no intervals, as it was imported without validation data. "
-            "Import it again with --data and --split"
-        )
-    return metadata.intervals
-
-
 def chosen_quantiles(
     metadata: Metadata, asked: Sequence[float] | str | None, horizon: int | None, sums: bool = False
 ) -> list[float]:
     """Return the quantiles that were asked for, in their order, or else all that it learned."""
     config = metadata.model
-    if not config.quantiles:
+    if asked is None and not config.quantiles:
         raise ConfigError(
-            "this is a point model, which has no quantiles. Train with --quantiles 0.1,0.5,0.9, or "
-            "ask for its interval at a level such as 80"
+            "this is a point model, which learned no quantiles. Name those that you want, such as "
+            "0.1,0.9, or train with --quantiles"
         )
     if sums and not config.sums:
         raise ConfigError("this model has no quantiles of running totals. Train with --sums")
@@ -74,7 +62,7 @@ def chosen_quantiles(
     shares = listed_quantiles(asked)
     if not shares:
         raise ConfigError("no quantile was given")
-    interpolation(config.quantiles, shares)
+    metadata.bands.check(shares)
     return shares
 
 
@@ -94,19 +82,12 @@ def as_levels(level: float | Sequence[float] | None) -> list[float]:
     return levels
 
 
-def highest_level(metadata: Metadata) -> float:
-    """Return the level of the widest interval that a model can give."""
-    if learned := metadata.model.quantiles:
-        return interval_level(max(learned[0], 1 - learned[-1]))
-    return max(metadata.intervals.levels, default=0) if metadata.intervals else 0
-
-
 def what_to_score(metadata: Metadata, levels: Sequence[float] | None, channels: list[int]) -> Asked:
     """Return the levels that were asked for or the usual ones, and the quantiles to score.
 
     A point model is scored on its median and its 80% interval's bounds, where it has them.
     """
-    highest = highest_level(metadata)
+    highest = metadata.bands.widest
     usual = _USUAL_QUANTILES if highest >= interval_level(_USUAL_QUANTILES[0]) else ()
     quantiles = metadata.model.quantiles or usual
     if levels is not None:

@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from duet_core.data.arrays import Booleans, Float32
+from duet_core.data.arrays import FORECAST, HISTORY, QUANTILES, SUM_QUANTILES, Float32, named
 from duet_core.data.encoding import encode_known
 from duet_core.data.forecast import interval_quantiles
-from duet_core.data.tensors import HISTORY, QUANTILES, SUM_QUANTILES, named
 from duet_core.errors import BackendError, ConfigError
 from duet_core.imports import require_extras
 from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
+from duet_export.formats.selftest import SelfTestResult
 from duet_export.runtime import arrays, bounds
-from duet_export.runtime.predictor import ModelPredictor
 
 if TYPE_CHECKING:
     from duet_core.table_options import TableOptions
@@ -109,9 +108,7 @@ class Forecaster:
             if fill:
                 raise ConfigError("fill=True takes arrays on the host, and this one is on a GPU")
             return on_device.predict(loaded_model(self), given, horizon)  # type: ignore[no-any-return]
-        inputs, single, _ = self._inputs(given, horizon, fill)
-        forecast = arrays.predict(loaded_model(self), inputs, horizon)
-        return forecast[0] if single else forecast
+        return self._forecast(given, horizon, fill)
 
     def predict_interval(
         self,
@@ -126,8 +123,9 @@ class Forecaster:
         if bounds.as_levels(level) != [level]:
             raise ConfigError(f"predict_interval takes one level, such as 80; got {level!r}")
         bounds.check_levels(self._metadata, [level], horizon)
-        found = self._quantiles(named(history, known), horizon, fill, interval_quantiles([level]))
-        return found[0], found[1]
+        shares = interval_quantiles([level])
+        both = self._forecast(named(history, known), horizon, fill, QUANTILES, shares)
+        return both[..., 0, :, :], both[..., 1, :, :]
 
     def predict_quantiles(
         self,
@@ -144,14 +142,10 @@ class Forecaster:
         With `sums`, step `h` is for the total of steps 1 to `h`.
         """
         shares = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
-        given = named(history, known)
-        if quantiles is None and horizon is None and not fill:  # the usual call, kept short
-            inputs, single, _ = self._inputs(given, None, False)
-            name = SUM_QUANTILES if sums else QUANTILES
-            found = arrays.predict_output(loaded_model(self), inputs, name)
-            return found[0] if single else found
-        found = self._quantiles(given, horizon, fill, shares, sums)
-        return np.ascontiguousarray(np.moveaxis(found, 0, -3))
+        as_learned, output = quantiles is None and not fill, SUM_QUANTILES if sums else QUANTILES
+        return self._forecast(
+            named(history, known), horizon, fill, output, () if as_learned else shares
+        )
 
     def predict_df(
         self,
@@ -183,9 +177,9 @@ class Forecaster:
         result = frames.forecast_table(loaded_model(self), frame, options, request)
         return result.polars(frame) if is_polars(frame) else result.frame()
 
-    def self_test(self) -> dict[str, Any]:
+    def self_test(self) -> SelfTestResult:
         """Run the model's synthetic self-test. Returns its figures, or raises ParityError."""
-        return loaded_model(self).self_test().as_dict()
+        return loaded_model(self).self_test()
 
     def close(self) -> None:
         """Release the model's memory now. Later calls raise BackendError."""
@@ -193,31 +187,30 @@ class Forecaster:
         if model is not None:
             model.runner.close()
 
-    def _inputs(
-        self, given: dict[str, Any], horizon: int | None, fill: bool
-    ) -> tuple[dict[str, Any], bool, Booleans | None]:
-        """Return the inputs, whether the batch axis was added, and which cells were not filled."""
-        steps = arrays.count_steps(self._metadata, horizon)
-        if fill:
-            return arrays.filled(self._metadata, given, steps)
-        return *arrays.as_inputs(self._metadata, given, steps), None
-
-    def _quantiles(
+    def _forecast(
         self,
         given: dict[str, Any],
         horizon: int | None,
         fill: bool,
-        shares: list[float],
-        sums: bool = False,
+        output: str = FORECAST,
+        shares: Sequence[float] = (),
     ) -> Float32:
-        """Return an array with the forecast's shape for each of these quantiles."""
-        inputs, single, observed = self._inputs(given, horizon, fill)
-        steps = arrays.count_steps(self._metadata, horizon)
-        predictor = ModelPredictor(loaded_model(self))
-        found = np.empty((len(shares), len(inputs[HISTORY]), steps, len(self.channels)), np.float32)
-        for span, made in predictor.in_blocks(inputs, steps, shares, observed):
-            found[:, span] = [(made.sums if sums else made.quantiles)[share] for share in shares]
-        return found[:, 0] if single else found
+        """Return one output. `shares` names other quantiles than those that the model gives."""
+        model, steps = loaded_model(self), arrays.count_steps(self._metadata, horizon)
+        inputs, single, observed = arrays.as_inputs(self._metadata, given, steps, fill)
+        is_plain = steps == self._metadata.model.horizon and not shares
+        if is_plain and 0 < len(inputs[HISTORY]) <= arrays.BLOCK:  # the usual call, kept short
+            found = arrays.run_once(model, inputs)[output]
+            return found[0] if single else found
+        shares = shares or (() if output == FORECAST else self.quantiles)
+        shape = len(inputs[HISTORY]), len(shares) or 1, steps, len(self.channels)
+        found = np.empty(shape, np.float32)
+        for span, made in arrays.in_blocks(model, inputs, steps, shares, observed):
+            kind = made.sums if output == SUM_QUANTILES else made.quantiles
+            for at, array in enumerate([kind[one] for one in shares] or [made.point]):
+                found[span, at] = array
+        found = found if shares else found[:, 0]
+        return found[0] if single else found
 
     def __enter__(self) -> Self:
         return self

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from duet_core.data.tensors import FORECAST, HISTORY
+from duet_core.data.arrays import FORECAST, HISTORY
 from duet_core.devices import gpu_index
 from duet_core.errors import DataError
 from duet_core.imports import require_extras
@@ -26,7 +26,7 @@ def predict(model: LoadedModel, given: dict[str, Any], horizon: int | None) -> A
 
     def run(inputs: Any) -> Any:
         packed = {name: _packed(xp, array) for name, array in inputs.items()}
-        return xp.from_dlpack(runner.on_device(packed, FORECAST))
+        return {FORECAST: xp.from_dlpack(runner.on_device(packed, FORECAST))}
 
     for name, array in given.items():
         if not xp.isdtype(array.dtype, ("integral", "real floating")):

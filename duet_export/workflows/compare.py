@@ -1,49 +1,55 @@
-"""Comparing two models on the same forecast origins, in the old one's scaled units."""
+"""Comparing two models on the same forecast origins, and saying how sure the difference is."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
-from msgspec import UNSET, UnsetType
 
 from duet_core.data.arrays import Floats
-from duet_core.data.forecast import interval_level
 from duet_core.errors import ConfigError, check_number
 from duet_core.files import PathLike
-from duet_core.reports import Report
-from duet_core.scoring.comparison import Change, PairedErrors
-from duet_core.scoring.origins import shared_origins
-from duet_core.scoring.ranges import note_unusual_windows
-from duet_core.scoring.schedule import Schedule, Steps
-from duet_core.scoring.scorer import Asked, Coverage, Errors, Figure, Scorer
-from duet_core.scoring.selection import Scope, Seen, Selection, count_seen
+from duet_core.scoring.backtest import BacktestOptions, Seen, Selection, StepRange
+from duet_core.scoring.predictor import forecast_batch
+from duet_core.scoring.scorer import Coverage, Errors, Figure
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
-from duet_export.backends.runner import LoadedModel
-from duet_export.runtime import arrays, bounds
 from duet_export.runtime.forecaster import Forecaster, opened
-from duet_export.runtime.predictor import ModelPredictor
 from duet_export.workflows import latency
+from duet_export.workflows.evaluate import backtests
 
 METRICS = ("mse", "mae", "pinball")
-_TIMING_SECONDS = 0.25
+_TIMING_SECONDS = 0.1
+# The 97.5% point under a Bartlett kernel, as a polynomial in its share of the sample (Kiefer and
+# Vogelsang, 2005). The normal 1.96 would be too sure of itself on a few horizons of data.
+_CRITICAL = np.polynomial.Polynomial([1.96, 2.9694, 0.4160, -0.5324])
+_FEWEST_HORIZONS = 3
 
 
-class ModelScore(Report, frozen=True):
+class Change(TypedDict):
+    """The change in percent of the old error. It is above zero where the new model is worse."""
+
+    change: Figure
+    interval: list[float] | None  # 95%; None with too few origins
+    old_error: Figure  # by the metric that is compared, as is the next
+    new_error: Figure
+
+
+class ModelScore(TypedDict):
     """One of the two models' figures."""
 
     model: str
     mse: float
     mae: float
-    intervals: dict[str, Coverage[Figure]]
+    intervals: dict[str, Coverage]
     pinball: Figure  # over the quantiles that both models can give
     latency_ms: float  # the median for one window
     seen: Seen | None
 
 
-class Comparison(Report, frozen=True):
+class Comparison(TypedDict):
     """The report of `compare`."""
 
     windows: int
@@ -57,7 +63,7 @@ class Comparison(Report, frozen=True):
     max_increase: float | None
     passed: bool | None  # None without a limit
     channels: dict[str, Change]
-    entities: dict[str, Change] | UnsetType = UNSET
+    entities: NotRequired[dict[str, Change]]
 
 
 def compare(
@@ -67,7 +73,7 @@ def compare(
     *,
     from_time: object = None,
     every: int = 1,
-    steps: Steps | None = None,
+    steps: StepRange | None = None,
     metric: str = "mse",
     max_increase: float | None = None,
     target: Sequence[str] | None = None,
@@ -75,7 +81,7 @@ def compare(
     device: str | None = None,
     threads: int | None = None,
     table: TableOptions | None = None,
-) -> dict[str, Any]:
+) -> Comparison:
     """Score two models on the same rows, by default those that neither has seen.
 
     The report's `passed` is False if the new model's `metric` is over `max_increase` percent worse.
@@ -83,103 +89,93 @@ def compare(
     check_number("--max-increase", max_increase, "a percentage")
     if metric not in METRICS:
         raise ConfigError(f"--metric must be one of {', '.join(METRICS)}; got {metric!r}")
+    options = BacktestOptions(target=target, from_time=from_time, every=every, steps=steps)
     with opened(old, device, threads) as first, opened(new, device, threads) as second:
-        models = [first, second]
-        scope = Scope(target=target, from_time=from_time, schedule=Schedule(every, steps))
-        selections = shared_origins(first.metadata.task, second.metadata.task, data, table, scope)
-        std = first.metadata.scaling.std[selections[0].channels]
-        pairs = list(zip(models, selections, strict=True))
-        asked = [bounds.what_to_score(one.metadata, level, own.channels) for one, own in pairs]
-        shares = _shared_quantiles(models, asked, metric)
+        tests = backtests([first, second], data, table, options, level)
+        if metric == "pinball" and not {*tests[0].asked.quantiles} - {0.5}:
+            raise ConfigError(
+                "--metric pinball needs an interval or quantiles that both models have"
+            )
         errors = [
-            _score(*pair, std, Asked(own.levels, shares))
-            for pair, own in zip(pairs, asked, strict=True)
+            replace(one.scorer, by_window=True).errors(one.predictor, one.asked) for one in tests
         ]
-        latencies = _latencies(models, selections)
-    sides = zip((old, new), models, selections, errors, latencies, strict=True)
+        calls = [partial(forecast_batch, one.predictor, one.selection.windows[:1]) for one in tests]
+        latencies = latency.median_ms(calls, _TIMING_SECONDS)
     scores = [
         ModelScore(
             model=str(name),
             mse=own.loss("mse"),
             mae=own.loss("mae"),
-            intervals=own.coverages(),
+            intervals=own.overall_coverage(),
             pinball=own.mean_pinball(),
             latency_ms=milliseconds,
-            seen=count_seen(selection, model.metadata.table),
+            seen=test.seen,
         )
-        for name, model, selection, own, milliseconds in sides
+        for name, test, own, milliseconds in zip((old, new), tests, errors, latencies, strict=True)
     ]
-    return _report(selections[0], errors, scores, metric, max_increase).as_dict()
-
-
-def _shared_quantiles(models: list[LoadedModel], asked: list[Asked], metric: str) -> list[float]:
-    """Return the quantiles of either model that the other can give too."""
-    highest = min(bounds.highest_level(one.metadata) for one in models)
-    shares = {q for one in asked for q in one.quantiles if interval_level(q) <= highest}
-    if metric == "pinball" and not shares - {0.5}:
-        raise ConfigError("--metric pinball needs an interval or quantiles that both models have")
-    return sorted(shares)
-
-
-def _score(model: LoadedModel, selection: Selection, old_std: Floats, asked: Asked) -> Errors:
-    note_unusual_windows(selection.table, model.metadata.task, selection.windows)
-    std = np.ones(len(selection.table.channels))
-    std[selection.channels] = old_std
-    scorer = Scorer(
-        selection.windows,
-        std,
-        selection.channels,
-        ("mse", "mae"),
-        by_window=True,
-        steps=selection.steps,
-    )
-    return scorer.errors(ModelPredictor(model), asked)
-
-
-def _latencies(models: list[LoadedModel], selections: Sequence[Selection]) -> list[float]:
-    windows = [selection.windows[:1] for selection in selections]
-    calls = [
-        partial(arrays.predict, model, window.inputs(), window.horizon)
-        for model, window in zip(models, windows, strict=True)
-    ]
-    return latency.median_ms(calls, _TIMING_SECONDS)
-
-
-def _report(
-    selection: Selection,
-    errors: list[Errors],
-    scores: list[ModelScore],
-    metric: str,
-    max_increase: float | None,
-) -> Comparison:
-    table, windows = selection.table, selection.windows
-    overlapping = math.ceil(selection.steps.stop / selection.schedule.every)
-    paired = PairedErrors(
-        errors[0], errors[1], table.step_of_row[windows.starts], overlapping, metric
-    )
-    overall, (old, new) = paired.change(), scores
-    before, after = overall.old_error or 0, overall.new_error or 0
-    entities = {}
-    if table.ids is not None:
-        scored, firsts, counts = np.unique(
-            windows.entities(), return_index=True, return_counts=True
-        )
-        for entity, first, count in zip(scored, firsts, counts, strict=True):
-            entities[table.ids[entity]] = paired.change(slice(first, first + count))
-    return Comparison(
-        windows=len(windows),
-        horizon=windows.horizon,
+    selection = tests[0].selection
+    change = _paired(errors, selection, metric, math.ceil(selection.steps.stop / every))
+    overall, everything = change(slice(None), slice(None)), slice(None)
+    before, after = overall["old_error"] or 0, overall["new_error"] or 0
+    report = Comparison(
+        windows=len(selection.windows),
+        horizon=selection.windows.horizon,
         period=selection.period,
-        old=old,
-        new=new,
+        old=scores[0],
+        new=scores[1],
         metric=metric,
-        change=overall.change,
-        interval=overall.interval,
         max_increase=max_increase,
         passed=None if max_increase is None else after <= before * (1 + max_increase / 100),
         channels={
-            name: paired.change(channels=slice(index, index + 1))
-            for index, name in enumerate(selection.names)
+            name: change(everything, slice(at, at + 1)) for at, name in enumerate(selection.names)
         },
-        entities=entities or UNSET,
+        change=overall["change"],
+        interval=overall["interval"],
     )
+    if (ids := selection.table.ids) is not None:
+        runs = zip(*np.unique(selection.windows.entities(), True, return_counts=True), strict=True)
+        report["entities"] = {
+            ids[one]: change(slice(at, at + n), everything) for one, at, n in runs
+        }
+    return report
+
+
+def _paired(
+    errors: list[Errors], selection: Selection, metric: str, overlapping: int
+) -> Callable[[slice, slice], Change]:
+    """Return the function that gives the change over some windows and channels."""
+    sums = [(one.pinball if metric == "pinball" else one.tally).by_window(metric) for one in errors]
+    sums.append(errors[0].tally.by_window("count"))
+    origins = selection.table.step_of_row[selection.origins]
+
+    def change(windows: slice, channels: slice) -> Change:
+        # Entities at one origin share the same luck, so their errors are added up first.
+        _, origin = np.unique(origins[windows], return_inverse=True)
+        old, new, cells = (np.bincount(origin, one[windows, channels].sum(1)) * 1.0 for one in sums)
+        if not cells.any():
+            return Change(change=None, interval=None, old_error=None, new_error=None)
+        before, after = float(old.sum() / cells.sum()), float(new.sum() / cells.sum())
+        percent = 100 * (after / before - 1) if before else None if after else 0.0
+        interval = None
+        if percent is not None and (margin := ratio_margin(new, old, overlapping)) is not None:
+            interval = [percent - 100 * margin, percent + 100 * margin]
+        return Change(change=percent, interval=interval, old_error=before, new_error=after)
+
+    return change
+
+
+def ratio_margin(new: Floats, old: Floats, horizon: int) -> float | None:
+    """Return half the 95% interval of `new.sum() / old.sum()`, or None with too few origins.
+
+    Each array holds one sum of errors for each forecast origin, in order of time. The variance is
+    Newey and West's, as in the Diebold-Mariano test.
+    """
+    origins = len(old)
+    if origins < _FEWEST_HORIZONS * max(horizon, 3) or not old.sum():
+        return None
+    bandwidth = min(max(3 * horizon, round(1.3 * np.sqrt(origins))), origins)
+    deviations = new - old * (new.sum() / old.sum())
+    # The Bartlett estimate is the mean square of all moving sums of that length.
+    running = np.cumsum(np.pad(deviations, bandwidth))
+    variance = np.square(running[bandwidth:] - running[:-bandwidth]).sum() / bandwidth
+    return float(_CRITICAL(bandwidth / origins) * np.sqrt(variance) / old.sum())

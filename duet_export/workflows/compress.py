@@ -2,41 +2,36 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
 
-from duet_core.data.provenance import Provenance, Teacher
+from duet_core.data.schema import Provenance, Teacher
 from duet_core.data.splits import Shares
 from duet_core.errors import ConfigError, check_number
 from duet_core.files import PathLike, claiming
 from duet_core.model.devices import torch_device
-from duet_core.reports import Report
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import note_uncalibrated
-from duet_core.training.setup import DataOptions
-from duet_core.tuning.compression import Compressor, Scored
-from duet_core.tuning.compression_teachers import check_same_task, read_dataset
-from duet_export.backends.literal import literal_model
+from duet_core.training.dataset import DataOptions
+from duet_core.tuning.compression import Compressor, Scored, check_same_task, read_dataset
+from duet_export.backends.pytorch import literal_model
 from duet_export.backends.registry import open_model
-from duet_export.formats.checkpoints import as_checkpoint
 from duet_export.formats.file import ModelFile
-from duet_export.graph.work import multiplications
+from duet_export.graph.weights import multiplications
 from duet_export.workflows import latency
-from duet_export.workflows.export.onnx_file import ungated_onnx
+from duet_export.workflows.onnx_file import ungated_onnx
 
 Model = Checkpoint | PathLike
 
-_TIMING_SECONDS = 0.5
+_TIMING_SECONDS = 0.1
 
 
-class Speed(Report, frozen=True):
+class Speed(TypedDict):
     """The student in ONNX Runtime on the CPU, beside the best teacher in two forms."""
 
     batch: int
@@ -45,7 +40,7 @@ class Speed(Report, frozen=True):
     over_exported: float
 
 
-class Compression(Report, frozen=True):
+class Compression(TypedDict):
     """The report of `compress`."""
 
     output: str
@@ -72,7 +67,7 @@ def compress(
     device: str = "cpu",
     seed: int = 0,
     progress: bool = False,
-) -> dict[str, Any]:
+) -> Compression:
     """Write the first student within `max_mse_increase` percent of the best single teacher.
 
     If none is, ParityError is raised and whatever was at `output` is untouched.
@@ -87,7 +82,6 @@ def compress(
         student, tried = compressor.smallest_student(
             multiplications, max_mse_increase, seed, progress
         )
-        note_uncalibrated(student)
         used = compressor.used
         shares = [any(one is other for other in used) / len(used) for one in teachers]
         pairs = zip(sources, shares, strict=True)
@@ -95,6 +89,15 @@ def compress(
         student = replace(student, origin=Provenance("compress", credited))
         student.save(output)
     files = [ungated_onnx(one) for one in (student, compressor.best)]
+    assert student.validation is not None
+    threads = torch.get_num_threads()
+    with open_model(files[0], None, threads) as own, open_model(files[1], None, threads) as big:
+        timed = [own, big, literal_model(compressor.best, "cpu")]
+        times = latency.at_usual_batches(timed, student.validation, _TIMING_SECONDS)
+    speed = [
+        Speed(batch=batch, ms=ms, over_eager=eager / ms, over_exported=exported / ms)
+        for batch, (ms, exported, eager) in times.items()
+    ]
     rated = zip(sources, teachers, compressor.errors, strict=True)
     return Compression(
         output=str(output),
@@ -105,8 +108,8 @@ def compress(
         student=tried[-1],
         bytes=len(files[0]),
         teacher_bytes=len(files[1]),
-        speed=list(_speeds(student, compressor.best, files)),
-    ).as_dict()
+        speed=speed,
+    )
 
 
 def _open_teachers(models: Sequence[Model]) -> tuple[list[Teacher], list[Checkpoint]]:
@@ -122,24 +125,6 @@ def _open_teachers(models: Sequence[Model]) -> tuple[list[Teacher], list[Checkpo
         if file.kind != "checkpoint":
             raise ConfigError(f"{file.name} is exported already; compress takes checkpoints")
         sources.append(Teacher(Path(model).name, 0, hashlib.sha256(file.content).hexdigest()))
-        checkpoints.append(as_checkpoint(file))
+        checkpoints.append(file.checkpoint())
     check_same_task([source.name for source in sources], checkpoints)
     return sources, checkpoints
-
-
-def _speeds(student: Checkpoint, teacher: Checkpoint, files: list[bytes]) -> Iterator[Speed]:
-    windows, threads = student.validation, torch.get_num_threads()
-    assert windows is not None
-    with (
-        open_model(files[0], None, threads) as own,
-        open_model(files[1], None, threads) as exported,
-    ):
-        models = [own, exported, literal_model(teacher, "cpu")]
-        for batch in (1, 64) if student.config.channels < 100 else (1,):
-            chosen = windows.exactly(batch)
-            calls = [
-                partial(model.run, chosen.with_lookback(model.metadata.model.lookback).inputs())
-                for model in models
-            ]
-            ms, exported_ms, eager_ms = latency.median_ms(calls, _TIMING_SECONDS)
-            yield Speed(batch, ms, eager_ms / ms, exported_ms / ms)

@@ -1,67 +1,76 @@
-"""The backtest: rolling-origin scores of a model on a table, beside naive baselines."""
+"""Rolling-origin scores of models on a table, and the report that puts one beside the baselines."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple, NotRequired
 
 import numpy as np
-from msgspec import UNSET, UnsetType
-from msgspec.structs import asdict, replace
 
+from duet_core.data.forecast import Forecast, interval_level
 from duet_core.data.splits import Part, Shares
+from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
-from duet_core.files import PathLike, check_writable
-from duet_core.reports import Report
+from duet_core.files import PathLike, check_writable, writing
+from duet_core.imports import require_extras
+from duet_core.scoring.backtest import (
+    PERIODS,
+    BacktestOptions,
+    Seen,
+    Selection,
+    StepRange,
+    count_seen,
+    periods_of,
+    select_windows,
+)
 from duet_core.scoring.baselines import MovingMean, Naive, naive_errors, naive_periods
-from duet_core.scoring.metrics import Breakdown
 from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.ranges import note_unusual_windows
-from duet_core.scoring.schedule import Periods, Schedule, Steps
 from duet_core.scoring.scorer import Asked, Coverage, Errors, Figure, QuantileScores, Scorer, Scores
-from duet_core.scoring.selection import Scope, Seen, Selection, count_seen, select_windows
 from duet_core.table_options import TableOptions
-from duet_core.tables import Source
+from duet_core.tables import Source, choose_format, frame_writer, times_as_given
 from duet_export.backends.runner import LoadedModel
 from duet_export.runtime import bounds
+from duet_export.runtime.arrays import ModelPredictor
 from duet_export.runtime.forecaster import Forecaster, opened
-from duet_export.runtime.predictor import ModelPredictor
-from duet_export.workflows.forecasts_file import recording
+from duet_export.runtime.frames import (
+    as_frame,
+    bound_columns,
+    entity_columns,
+    named_once,
+    time_name,
+    value_columns,
+)
+
+BREAKDOWNS = ("channel", "step", "entity", *PERIODS)
+Recorder = Callable[[Windows, Forecast], None]
+Columns = dict[str, list[Figure]]  # a list for each figure, with an entry for each step
 
 
-class Baseline(Scores[Figure], frozen=True):
+class Baseline(Scores):
     """A naive baseline's scores, and the rows that it repeats or averages."""
 
     season: int
 
 
-class GroupScores(Scores[Figure], frozen=True):
-    """The scores of one channel, beside the baselines' there."""
+class GroupScores(Scores):
+    """The scores of one channel, entity or period, beside the baselines' there."""
 
-    baselines: dict[str, Scores[Figure]]
-
-
-class EntityScores(GroupScores, frozen=True):
-    """The scores of one entity of a panel."""
-
-    windows: int
+    baselines: dict[str, Scores]
+    windows: NotRequired[int]  # of an entity
+    pinball: NotRequired[Figure]  # of a period, as is the next
+    intervals: NotRequired[dict[str, Coverage]]
 
 
-class PeriodScores(GroupScores, frozen=True):
-    """The scores of the outcomes in one day, week or month."""
-
-    pinball: Figure
-    intervals: dict[str, Coverage[Figure]]
-
-
-class IntervalScores(Coverage[Figure], frozen=True):
+class IntervalScores(Coverage):
     """One interval's figures, overall and by group."""
 
-    channels: dict[str, Coverage[Figure]]
-    steps: Coverage[list[Figure]]
-    entities: dict[str, Coverage[Figure]] | UnsetType = UNSET
+    channels: dict[str, Coverage]
+    steps: Columns
+    entities: NotRequired[dict[str, Coverage]]
 
 
-class Evaluation(Scores[Figure], frozen=True):
+class Evaluation(Scores):
     """The report of `evaluate`."""
 
     windows: int
@@ -70,7 +79,7 @@ class Evaluation(Scores[Figure], frozen=True):
     seen: Seen | None  # None where it is not known
     baselines: dict[str, Baseline]
     channels: dict[str, GroupScores]
-    steps: dict[str, Scores[list[Figure]]]
+    steps: dict[str, Columns]
     intervals: dict[str, IntervalScores]
     pinball: Figure  # the mean over `quantiles`, in scaled units
     quantiles: dict[str, QuantileScores]
@@ -78,29 +87,49 @@ class Evaluation(Scores[Figure], frozen=True):
     every: int
     scored_steps: list[int]  # the first and the last, counted from 1
     beaten_by: dict[str, str | None]  # for "mse" and "mae", the best baseline that does better
-    periods: dict[str, dict[str, PeriodScores]]  # by unit, and then by date
+    periods: dict[str, dict[str, GroupScores]]  # by unit, and then by date
     min_coverage: float | None
     passed: bool | None  # None without a limit
-    entities: dict[str, EntityScores] | UnsetType = UNSET
+    entities: NotRequired[dict[str, GroupScores]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Figures:
-    """What to measure on the selected windows."""
+class Backtest(NamedTuple):
+    """One model's part in a backtest."""
 
-    level: Sequence[float] | None = None
-    season: int | None = None
-    periods: Sequence[str] = ()
-    min_coverage: float | None = None
+    predictor: Predictor
+    selection: Selection
+    scorer: Scorer  # in the first model's scaled units
+    asked: Asked
+    seen: Seen | None
 
-    def __post_init__(self) -> None:
-        check_number("--min-coverage", self.min_coverage, "a percentage")
-        if self.min_coverage is None:
-            return
-        if not 0 <= self.min_coverage <= 100:
-            raise ConfigError(f"--min-coverage is a percentage, got {self.min_coverage:g}")
-        if len(bounds.as_levels(self.level)) != 1:
-            raise ConfigError("--min-coverage tests one interval, so give one --level, such as 80")
+
+def backtests(
+    models: Sequence[LoadedModel],
+    data: Source,
+    table: TableOptions | None,
+    options: BacktestOptions,
+    level: Sequence[float] | None,
+) -> list[Backtest]:
+    """Set models up to be scored on the same outcomes, and on the quantiles that all can give."""
+    described = [model.metadata for model in models]
+    selections = select_windows([one.task for one in described], data, table, options)
+    pairs = zip(described, selections, strict=True)
+    asked = [bounds.what_to_score(one, level, own.channels) for one, own in pairs]
+    widest = min(one.bands.widest for one in described) if models[1:] else 100
+    shares = sorted({q for one in asked for q in one.quantiles if interval_level(q) <= widest})
+    tests = []
+    for model, own, wanted in zip(models, selections, asked, strict=True):
+        note_unusual_windows(own.table, model.metadata.task, own.windows)
+        std = np.ones(len(own.table.channels))
+        std[own.channels] = described[0].scaling.std[selections[0].channels]
+        scorer, seen = (
+            Scorer(own.windows, std, own.channels, steps=own.steps),
+            count_seen(own, model.metadata.table),
+        )
+        tests.append(
+            Backtest(ModelPredictor(model), own, scorer, Asked(wanted.levels, shares), seen)
+        )
+    return tests
 
 
 def evaluate(
@@ -115,156 +144,200 @@ def evaluate(
     season: int | None = None,
     from_time: object = None,
     every: int = 1,
-    steps: Steps | None = None,
+    steps: StepRange | None = None,
     by: str | Sequence[str] = (),
     min_coverage: float | None = None,
     forecasts: PathLike | None = None,
+    plot: PathLike | None = None,
+    device: str | None = None,
+    threads: int | None = None,
     table: TableOptions | None = None,
-) -> dict[str, Any]:
+) -> Evaluation:
     """Score the windows of `part`. The split defaults to the model's own.
 
     A forecast is made `every` so many rows, and its `steps`, such as (13, 36), are scored. `by`
     names periods: "day", "week" or "month". `forecasts` is a table to write each forecast to.
     """
+    by = [by] if isinstance(by, str) else by
+    _check_figures(by, level, min_coverage)
+    if plot is not None:
+        with require_extras():
+            from duet_export.runtime import plots
+        plots.check_plot(plot, model, data)
     if forecasts is not None:
-        check_writable(forecasts, model, data)
-    schedule = Schedule(every, steps)
-    scope = Scope(
-        part=part, split=split, rows=rows, target=target, from_time=from_time, schedule=schedule
+        check_writable(forecasts, model, data, plot)
+    options = BacktestOptions(
+        part=part,
+        split=split,
+        rows=rows,
+        target=target,
+        from_time=from_time,
+        every=every,
+        steps=steps,
     )
-    periods = [by] if isinstance(by, str) else by
-    figures = Figures(level=level, season=season, periods=periods, min_coverage=min_coverage)
-    with opened(model) as loaded:
-        selection = select_windows(loaded.metadata.task, data, table, scope)
-        return score(loaded, selection, figures, forecasts).as_dict()
-
-
-def score(
-    model: LoadedModel, selection: Selection, figures: Figures, forecasts: PathLike | None = None
-) -> Evaluation:
-    """Score a loaded model and the baselines on the selected windows."""
-    table, windows, channels = selection.table, selection.windows, selection.channels
-    note_unusual_windows(table, model.metadata.task, windows)
-    seasons = naive_periods(table, windows, figures.season)
-    baselines: dict[str, Predictor] = {name: Naive(rows) for name, rows in seasons.items()}
-    baselines["moving_mean"] = MovingMean.suited_to(table, windows, figures.season)
-    periods = {unit: Periods.of(table, unit) for unit in figures.periods}
-    scorer = Scorer(
-        windows,
-        model.metadata.scaling.std,
-        channels,
-        naive_errors=naive_errors(table, windows, seasons.get("seasonal_naive", 1)),
-        steps=selection.steps,
-        periods={unit: one.of_row for unit, one in periods.items()},
-    )
-    predictors = {"model": ModelPredictor(model), **baselines}
-    asked = bounds.what_to_score(model.metadata, figures.level, channels)
-    written = Asked(asked.levels, model.metadata.model.quantiles)
-
-    with recording(forecasts, selection, written) as record:
-        errors = scorer.score(
-            predictors, {"model": asked}, lambda batch, made: record(batch, made["model"])
+    with opened(model, device, threads) as loaded:
+        (test,) = backtests([loaded], data, table, options, level)
+        read, windows = test.selection.table, test.selection.windows
+        if "entity" in by and read.ids is None:
+            raise ConfigError("--by entity needs a panel: name its column with --id-column")
+        seasons = naive_periods(read, windows, season)
+        baselines: dict[str, Predictor] = {name: Naive(one) for name, one in seasons.items()}
+        baselines["moving_mean"] = MovingMean.suited_to(read, windows, season)
+        periods = {unit: periods_of(read, unit) for unit in PERIODS if unit in by}
+        scorer = replace(
+            test.scorer,
+            naive_errors=naive_errors(read, windows, seasons.get("seasonal_naive", 1)),
+            periods={unit: of_row for unit, (_, of_row) in periods.items()},
         )
-        if not errors["model"].count:
-            raise DataError(
-                f"every value to be forecast in the {selection.part} part is a filled gap"
+        written = Asked(test.asked.levels, loaded.metadata.model.quantiles)
+        with recording(forecasts, test.selection, written) as record:
+            errors = scorer.score(
+                {"model": test.predictor, **baselines},
+                {"model": test.asked},
+                lambda batch, made: record(batch, made["model"]),
             )
-    seen = count_seen(selection, model.metadata.table)
-    report = _report(selection, errors, baselines, periods, seen)
-    return report if figures.min_coverage is None else _judged(report, figures.min_coverage)
+            if not errors["model"].count:
+                raise DataError(
+                    f"every value to be forecast in the {test.selection.part} part is a filled gap"
+                )
+        names = {unit: own for unit, (own, _) in periods.items()}
+        report = _report(test, errors, baselines, names, every, min_coverage)
+        if plot is not None:
+            plots.plot_evaluation(report, test.selection, test.predictor, plot)
+    return report
 
 
-def _judged(report: Evaluation, limit: float) -> Evaluation:
-    """Hold the one interval's coverage to the limit, overall and in every period."""
-    groups: list[Evaluation | PeriodScores] = [
-        report,
-        *(one for unit in report.periods.values() for one in unit.values()),
-    ]
-    held = [one.coverage for group in groups for one in group.intervals.values()]
-    passed = held[0] is not None and all(one >= limit for one in held if one is not None)
-    return replace(report, min_coverage=limit, passed=passed)
+def _check_figures(by: Sequence[str], level: Sequence[float] | None, limit: float | None) -> None:
+    if unknown := [one for one in by if one not in BREAKDOWNS]:
+        raise ConfigError(f"a period is one of {', '.join(PERIODS)}; got {unknown[0]!r}")
+    check_number("--min-coverage", limit, "a percentage")
+    if limit is not None and not 0 <= limit <= 100:
+        raise ConfigError(f"--min-coverage is a percentage, got {limit:g}")
+    if limit is not None and len(bounds.as_levels(level)) != 1:
+        raise ConfigError("--min-coverage tests one interval, so give one --level, such as 80")
 
 
 def _report(
-    selection: Selection,
+    test: Backtest,
     errors: dict[str, Errors],
     baselines: Mapping[str, Predictor],
-    periods: Mapping[str, Periods],
-    seen: Seen | None,
+    periods: Mapping[str, list[str]],
+    every: int,
+    min_coverage: float | None,
 ) -> Evaluation:
-    table, own = selection.table, errors["model"]
+    selection, own = test.selection, errors["model"]
 
-    def groups(by: Breakdown, names: Sequence[str]) -> dict[str, GroupScores]:
-        columns = {name: one.scores(by) for name, one in errors.items()}
+    def groups(by: str, names: Sequence[str]) -> dict[str, GroupScores]:
+        rows = {name: one.scores(by) for name, one in errors.items()}
         return {
             name: GroupScores(
-                **_at(columns["model"], index),
-                baselines={one: Scores(**_at(columns[one], index)) for one in baselines},
+                **rows["model"][at],  # type: ignore[typeddict-item]
+                baselines={one: rows[one][at] for one in baselines},
             )
-            for index, name in enumerate(names)
+            for at, name in enumerate(names)
         }
 
-    def coverages(by: Breakdown, level: str, names: Sequence[str]) -> dict[str, Coverage[Figure]]:
-        columns = own.coverages(by)[level]
-        return {name: Coverage(**_at(columns, index)) for index, name in enumerate(names)}
-
-    def by_period(unit: str, names: list[str]) -> dict[str, PeriodScores]:
-        scores, pinball, held = groups(unit, names), own.mean_pinball(unit), own.coverages(unit)
-        return {
-            name: PeriodScores(
-                **asdict(scores[name]),
-                pinball=pinball[index],
-                intervals={level: Coverage(**_at(one, index)) for level, one in held.items()},
-            )
-            for index, name in enumerate(names)
-            if scores[name].mse is not None
-        }
+    def by_period(unit: str) -> dict[str, GroupScores]:
+        scores, pinball, held = (
+            groups(unit, periods[unit]),
+            own.mean_pinball(unit),
+            own.coverages(unit),
+        )
+        for at, one in enumerate(scores.values()):
+            one.update({"pinball": pinball[at], "intervals": {n: held[n][at] for n in held}})
+        return {name: one for name, one in scores.items() if one["mse"] is not None}
 
     def best_baseline(metric: str) -> str | None:
         best = min(baselines, key=lambda name: errors[name].loss(metric))
         return best if errors[best].loss(metric) < own.loss(metric) else None
 
-    ids = [] if table.ids is None else table.ids.tolist()
-    counts = np.bincount(selection.windows.entities(), minlength=len(ids))
-    entities = {
-        name: EntityScores(**asdict(scores), windows=int(count))
-        for (name, scores), count in zip(groups("entity", ids).items(), counts, strict=False)
-    }
-    intervals = {
-        level: IntervalScores(
-            **asdict(overall),
-            channels=coverages("channel", level, selection.names),
-            steps=own.coverages("step")[level],
-            entities=coverages("entity", level, ids) or UNSET,
-        )
-        for level, overall in own.coverages().items()
-    }
-    return Evaluation(
-        **asdict(own.scores()),
+    by_channel, by_step = own.coverages("channel"), own.coverages("step")
+    report = Evaluation(
+        **own.scores()[0],  # type: ignore[typeddict-item]
         windows=len(selection.windows),
         part=selection.part,
         period=selection.period,
-        seen=seen,
+        seen=test.seen,
         baselines={
-            name: Baseline(**asdict(errors[name].scores()), season=baseline.lookback)
-            for name, baseline in baselines.items()
+            name: Baseline(**errors[name].scores()[0], season=one.lookback)
+            for name, one in baselines.items()
         },
         channels=groups("channel", selection.names),
-        steps={name: one.scores("step") for name, one in errors.items()},
-        intervals=intervals,
+        steps={name: _columns(one.scores("step")) for name, one in errors.items()},
+        intervals={
+            level: IntervalScores(
+                **overall,  # type: ignore[typeddict-item]
+                channels=dict(zip(selection.names, by_channel[level], strict=True)),
+                steps=_columns(by_step[level]),
+            )
+            for level, overall in own.overall_coverage().items()
+        },
         pinball=own.mean_pinball(),
         quantiles=own.quantile_scores(),
         sum_quantiles=own.quantile_scores(of_sums=True),
-        every=selection.schedule.every,
+        every=every,
         scored_steps=[selection.steps.start + 1, selection.steps.stop],
         beaten_by={metric: best_baseline(metric) for metric in ("mse", "mae")},
-        periods={unit: by_period(unit, one.names) for unit, one in periods.items()},
-        min_coverage=None,
+        periods={unit: by_period(unit) for unit in periods},
+        min_coverage=min_coverage,
         passed=None,
-        entities=entities or UNSET,
     )
+    if (ids := selection.table.ids) is not None:
+        report["entities"] = groups("entity", ids.tolist())
+        counts = np.bincount(selection.windows.entities(), minlength=len(ids))
+        for one, count in zip(report["entities"].values(), counts.tolist(), strict=True):
+            one["windows"] = count
+        for level, held in own.coverages("entity").items():
+            report["intervals"][level]["entities"] = dict(zip(ids, held, strict=True))
+    if min_coverage is not None:
+        overall, *others = held_in_each_period(report).values()
+        counted = [one for one in (overall, *others) if one is not None]
+        report["passed"] = overall is not None and min(counted) >= min_coverage
+    return report
 
 
-def _at(columns: Report, index: int) -> dict[str, Any]:
-    """Return one group's figures, out of a report that holds a list for each."""
-    return {name: getattr(columns, name)[index] for name in columns.__struct_fields__}
+def held_in_each_period(report: Evaluation) -> dict[str, Figure]:
+    """Return the coverage of a report's one interval, over all rows and then in every period."""
+    ((level, overall),) = report["intervals"].items()
+    return {"all rows": overall["coverage"]} | {
+        f"{unit} {name}": one["intervals"][level]["coverage"]
+        for unit, periods in report["periods"].items()
+        for name, one in periods.items()
+    }
+
+
+def _columns(rows: Sequence[Mapping[str, Any]]) -> Columns:
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+@contextmanager
+def recording(path: PathLike | None, selection: Selection, asked: Asked) -> Iterator[Recorder]:
+    """One row for each window and step. `cutoff` is the last time of the window's history."""
+    if path is None:
+        yield lambda *_: None
+        return
+    table, channels = selection.table, selection.channels
+    form = choose_format(path, None)
+    time_column = "row" if table.axis.unit == "row" else time_name(table)
+    step_name = "step" if "step" not in (time_column, *table.channels) else "steps ahead"
+
+    def record(batch: Windows, forecast: Forecast) -> None:
+        scored = np.arange(1, batch.horizon + 1)[selection.steps]
+        steps = np.tile(scored, len(batch))
+        cutoffs = (batch.starts + batch.lookback - 1).repeat(len(scored))
+        forecast = forecast.apply(lambda one: one[:, selection.steps])
+        cutoff, time = (
+            times_as_given(table, table.axis.times(table.ticks[rows]))
+            for rows in (cutoffs, cutoffs + steps)
+        )
+        columns = [
+            *entity_columns(table, table.entity_of_row[cutoffs]),
+            *[("cutoff", cutoff), (time_column, time), (step_name, steps)],
+            *value_columns(table, channels, forecast.point),
+            *value_columns(table, channels, batch.outcomes()[:, selection.steps], "-actual"),
+            *bound_columns(table, channels, forecast, asked),
+        ]
+        write(as_frame(named_once(columns)))
+
+    with writing(path) as file, frame_writer(file, form) as write:
+        yield record

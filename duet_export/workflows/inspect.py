@@ -1,50 +1,30 @@
 """What a model file holds, and what the model decides on real windows."""
 
-from typing import Any
+from typing import Any, TypedDict
 
+import msgspec
 import numpy as np
-from msgspec import UNSET, UnsetType
-from msgspec.structs import replace
 
 from duet_core.config import as_settings
+from duet_core.data.arrays import KNOWN, Tensors
 from duet_core.data.forecast import Forecast
-from duet_core.data.tensors import KNOWN, Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
 from duet_core.imports import require_extras
-from duet_core.reports import Report
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
 from duet_core.table_options import TableOptions
 from duet_export.backends.registry import checked_metadata, open_model
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.file import Kind, ModelFile
-from duet_export.formats.metadata import Metadata
+from duet_export.formats.file import ModelFile
 
 _MAX_CELLS = 2**26  # of masks, over all the windows looked at
 _MAX_SHUFFLED = 4096  # windows times channels
-_OF_GRAPHS_ALONE = (
-    "target",
-    "distances",
-    "split_distances",
-    "self_test",
-    "written_by",
-    "checksum",
-    "levels",
-)
+_OF_GRAPHS_ALONE = {"target", "distances", "split_distances", "self_test", "written_by", "levels"}
+_BULKY = {"intervals": "quantiles", "calibration": "factors", "holidays": "dates"}
 
 
-class Run(Report, frozen=True):
-    """How a checkpoint's training went."""
-
-    epochs_run: int
-    kept_epoch: int
-    validation_loss: float | None
-    resumable: bool
-    parity_windows: int
-
-
-class Decisions(Report, frozen=True):
+class Decisions(TypedDict):
     """How often each expert was chosen, and each channel attended to each other one."""
 
     windows: int
@@ -54,7 +34,7 @@ class Decisions(Report, frozen=True):
     attention: list[list[float]]
 
 
-class Importance(Report, frozen=True):
+class Importance(TypedDict):
     """The scaled MAE, and by how many percent it rises when a known value is another window's."""
 
     windows: int
@@ -63,69 +43,42 @@ class Importance(Report, frozen=True):
     learned: bool | None  # whether the model was trained on these windows; None if that is unknown
 
 
-class Inspection(Report, frozen=True):
-    """The report of `inspect`."""
-
-    file: str
-    kind: Kind
-    bytes: int
-    metadata: Metadata
-    training: dict[str, Any] | UnsetType = UNSET  # a checkpoint's settings, and its Run
-    decisions: Decisions | UnsetType = UNSET
-    importance: Importance | UnsetType = UNSET
-
-    def as_dict(self) -> dict[str, Any]:
-        """With the metadata's keys at the top, less its bulky arrays."""
-        own = super().as_dict()
-        metadata: dict[str, Any] = own.pop("metadata")
-        metadata["self_test"] = {"windows": len(self.metadata.self_test.windows)}
-        if self.metadata.intervals:
-            del metadata["intervals"]["quantiles"]
-        if self.metadata.table.holidays:
-            del metadata["table"]["holidays"]["dates"]
-        if self.metadata.calibration:
-            del metadata["calibration"]["factors"]
-        if self.kind == "checkpoint":
-            metadata = {key: one for key, one in metadata.items() if key not in _OF_GRAPHS_ALONE}
-        return {key: own.pop(key) for key in ("file", "kind", "bytes")} | metadata | own
-
-
-def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> Inspection:
-    """Describe a model file and, with `data`, what the model decides on it."""
+def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> dict[str, Any]:
+    """Return a file's metadata and, with `data`, what the model decides on it."""
+    report: dict[str, Any] = {"file": file.name, "kind": file.kind, "bytes": len(file.content)}
     if file.kind == "checkpoint":
-        found = _inspect_checkpoint(file)
+        checkpoint = file.checkpoint()
+        from duet_export.reference.describe import describe
+
+        metadata = describe(checkpoint)
+        stored = msgspec.to_builtins(metadata).items()
+        report |= {key: one for key, one in stored if key not in {*_OF_GRAPHS_ALONE, "checksum"}}
+        report["training"] = as_settings(checkpoint.training) | {
+            "epochs_run": len(checkpoint.epochs),
+            "kept_epoch": checkpoint.kept_epoch,
+            "validation_loss": checkpoint.validation_loss,
+            "resumable": checkpoint.resume is not None,
+            "parity_windows": len(checkpoint.validation or ()),
+        }
     else:
-        found = Inspection(file.name, file.kind, len(file.content), checked_metadata(file))
+        metadata = checked_metadata(file)
+        report |= msgspec.to_builtins(metadata)
+        report["self_test"] = {"windows": len(metadata.self_test.windows)}
+    for key, array in _BULKY.items():
+        (report.get(key) or report["table"].get(key) or {}).pop(array, None)
     if data is None:
-        return found
+        return report
     with require_extras():
         from duet_core.scoring.leakage import unlearned
         from duet_core.tables import read_table
-        from duet_export.workflows.real_windows import all_windows
-    metadata = found.metadata
+        from duet_export.workflows.pipeline import all_windows
     graph = _graph(file)
     table = read_table(data, options, metadata.table).for_lookback(metadata.model.lookback)
     windows = all_windows(table, metadata)
-    found = replace(found, decisions=_decisions(graph, windows))
-    if not metadata.table.known:
-        return found
-    return replace(found, importance=_importance(graph, *unlearned(table, windows, metadata.table)))
-
-
-def _inspect_checkpoint(file: ModelFile) -> Inspection:
-    with require_extras():
-        from duet_export.formats.checkpoints import as_checkpoint
-        from duet_export.reference.describe import describe
-    checkpoint = as_checkpoint(file)
-    run = Run(
-        epochs_run=len(checkpoint.epochs),
-        kept_epoch=checkpoint.kept_epoch,
-        validation_loss=checkpoint.validation_loss,
-        resumable=checkpoint.resume is not None,
-        parity_windows=len(checkpoint.validation or ()),
-    )
-    training = as_settings(checkpoint.training) | run.as_dict()
-    return Inspection(file.name, file.kind, len(file.content), describe(checkpoint), training)
+    report["decisions"] = _decisions(graph, windows)
+    if metadata.table.known:
+        report["importance"] = _importance(graph, *unlearned(table, windows, metadata.table))
+    return report
 
 
 def _graph(file: ModelFile) -> ModelFile:
@@ -134,18 +87,17 @@ def _graph(file: ModelFile) -> ModelFile:
         raise ConfigError(f"{what} hides its decisions; inspect its checkpoint or ONNX file")
     if file.kind == "onnx":
         return file
-    from duet_export.formats.checkpoints import as_checkpoint
-    from duet_export.workflows.export.onnx_file import ungated_onnx
+    from duet_export.workflows.onnx_file import ungated_onnx
 
-    return ModelFile("onnx", ungated_onnx(as_checkpoint(file)), file.path)
+    return ModelFile("onnx", ungated_onnx(file.checkpoint()), file.path)
 
 
 def _decisions(graph: ModelFile, windows: Windows) -> Decisions:
     """The share of rows that each expert takes, and of windows in which i attends to j."""
     with require_extras():
-        from duet_export.backends.sessions import cpu_session
+        from duet_export.backends.onnx_cpu import cpu_session
         from duet_export.graph.mask import MASK
-        from duet_export.graph.router import GATES
+        from duet_export.graph.network import GATES
         from duet_export.graph.writer import with_outputs
 
     config = graph.metadata.model
@@ -188,6 +140,5 @@ def _importance(graph: ModelFile, windows: Windows, learned: bool | None) -> Imp
         mae, *swapped = (mae_with_swapped(model, at) for at in (None, *range(len(schema.known))))
     increases = 100 * (np.array(swapped) - mae) / max(mae, 1e-30)
     ranked = np.argsort(-increases, kind="stable")
-    return Importance(
-        len(order), mae, {schema.known[at].name: float(increases[at]) for at in ranked}, learned
-    )
+    by_name = {schema.known[at].name: float(increases[at]) for at in ranked}
+    return Importance(windows=len(order), mae=mae, mae_increase=by_name, learned=learned)

@@ -21,7 +21,7 @@ const { root } = protobuf.parse(`syntax = "proto3";
   message Model { repeated Entry metadata = 14; }`);
 const entry = root.lookupType("Model").decode(bytes).metadata.find((e) => e.key === "duet_export");
 const meta = JSON.parse(entry?.value ?? "{}");
-if (![1, 2, 3].includes(meta.format_version)) throw new Error(`${modelPath} is not a model of format 1 to 3`);
+if (![1, 2, 3, 4].includes(meta.format_version)) throw new Error(`${modelPath} is not a model of format 1 to 4`);
 // Another length is an edit, which the self-test below vouches for. The same length must match.
 if (meta.checksum?.length === bytes.length && crc32(bytes.subarray(0, -11)) !== parseInt(meta.checksum.crc32, 16)) {
   throw new Error(`${modelPath} is damaged: it does not match its checksum`);

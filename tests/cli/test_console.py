@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from duet_core.training import initial
+from duet_core.training import setup as initial
 from tests.support import make_frame
 
 QUICK = ("--lookback", 24, "--horizon", 6, "--epochs", 1, "--batch-size", 64)

@@ -16,7 +16,7 @@ from duet_export.backends.onnx_cuda import OnnxProgram
 from duet_export.backends.pytorch_cuda import TorchProgram
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
-from duet_export.formats.signature import Signature
+from duet_export.formats.metadata import Signature
 from tests.export.backends.runner_contract import (
     TOY,
     ToyModule,
@@ -73,9 +73,11 @@ def test_a_reduced_engine_stays_within_its_limits(builder, precision, trained, t
 
 
 @pytest.mark.parametrize("kind", ["pt", "onnx"])
-def test_known_values_reach_the_gpu(request, park, kind):
+@pytest.mark.parametrize("model", ["park", "shops"])
+def test_known_values_quantiles_and_totals_reach_the_gpu(request, model, kind):
     request.getfixturevalue("torch_cuda" if kind == "pt" else "onnxruntime_cuda")
-    assert verify(getattr(park, kind), against=park.pt, device="cuda")["parity"]
+    files = request.getfixturevalue(model)
+    assert verify(getattr(files, kind), against=files.pt, device="cuda")["parity"]
 
 
 def test_an_engine_takes_known_values_and_gives_bounds(builder, park, tmp_path):

@@ -1,4 +1,4 @@
-"""Which of a table's columns, or of a long table's series, are its channels."""
+"""Which of a table's columns are its channels, and what its known columns hold."""
 
 import logging
 from collections import Counter
@@ -9,8 +9,10 @@ import pandas as pd
 
 from duet_core.config import MAX_CHANNELS
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.names import locate, match_key
+from duet_core.data.features import BLANKS, MAX_CATEGORIES, NO_EVENT, OTHER, Feature
+from duet_core.data.names import clean_name, locate, match_key
 from duet_core.errors import DataError, listing
+from duet_core.table_options import TableOptions
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.numbers import holds_words
@@ -113,3 +115,48 @@ def row_counters(values: Floats, entity: Integers) -> list[int]:
         if all_count or (each_counts.all() and sizes.max() >= _FEWEST_COUNTED):
             found.append(index)
     return found
+
+
+def discover(column: Column, options: TableOptions) -> Feature:
+    """Decide whether a column holds numbers or categories, and list any categories."""
+    if not holds_words(column, options, beside_one_number=True):
+        return Feature(column.name, "number")
+    if column.text.isin(BLANKS).mean() > 0.5:
+        log.info("%r is mostly empty, so an empty cell there means no event", column.name)
+        blank = NO_EVENT
+    else:
+        blank = ""
+    _, labels = _labels(column, options, blank)
+    spellings = {match_key(label): label for label in sorted(filter(None, labels), reverse=True)}
+    if len(spellings) > MAX_CATEGORIES:
+        raise DataError(
+            f"the known column {column.name!r} has {len(spellings):,} different texts, and the "
+            f"limit is {MAX_CATEGORIES}. Group the rare ones, or leave it out of --known"
+        )
+    other = () if OTHER in spellings else (OTHER,)
+    return Feature(column.name, "category", (*sorted(spellings.values()), *other))
+
+
+def category_indices(column: Column, feature: Feature, options: TableOptions) -> Floats:
+    """Return each cell's position among the categories, or NaN where it is empty."""
+    codes, labels = _labels(column, options, NO_EVENT if NO_EVENT in feature.categories else "")
+    positions = {label: feature.position(label) if label else np.nan for label in labels}
+    unseen = [label for label, at in positions.items() if at is None]
+    if unseen and not options.other_category:
+        row = int(np.argmax(codes == labels.index(unseen[0])))
+        raise DataError(
+            f"column {column.name!r} has {column.quote(row)}, which the model never saw; it knows "
+            f"{listing(feature.categories)}. To treat such values as {OTHER!r}, pass "
+            "--other-category"
+        )
+    if unseen:
+        log.warning("took %s in column %r as %r", listing(unseen), column.name, OTHER)
+        positions |= dict.fromkeys(unseen, feature.position(OTHER))
+    return np.asarray(np.array([positions[label] for label in labels], np.float64)[codes])
+
+
+def _labels(column: Column, options: TableOptions, blank: str) -> tuple[Integers, list[str]]:
+    """An empty label is a gap."""
+    codes, spellings = pd.factorize(column.text)
+    special = dict.fromkeys(BLANKS, blank) | dict.fromkeys(options.missing_texts, "")
+    return codes, [special.get(one, clean_name(one)) for one in spellings]

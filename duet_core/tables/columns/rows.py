@@ -13,11 +13,15 @@ from duet_core.data.features import Feature, from_columns
 from duet_core.data.names import locate, match_key
 from duet_core.data.schema import Schema
 from duet_core.errors import DataError, listing
-from duet_core.tables.columns.channels import choose_channels, row_counters, without_constant_text
-from duet_core.tables.columns.covariates import category_indices, discover
+from duet_core.tables.columns.channels import (
+    category_indices,
+    choose_channels,
+    discover,
+    row_counters,
+    without_constant_text,
+)
 from duet_core.tables.columns.entities import Entities, number_entities, number_series
-from duet_core.tables.columns.layout import Layout, find_layout
-from duet_core.tables.columns.melt import melt_if_across
+from duet_core.tables.columns.layout import Layout, find_layout, melt_if_across
 from duet_core.tables.columns.timecolumn import Times, read_times
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source, read_cells
@@ -42,6 +46,7 @@ class Rows:
     entities: Entities | None = None
     time_source: Column | None = None  # under the name to give back
     typed: bool = False  # whether the source's cells have types of their own
+    given: Booleans | None = None  # after a pivot, which cells had a row of the source
 
     @property
     def width(self) -> int:
@@ -61,15 +66,44 @@ class Rows:
         return np.asarray((self.column < len(self.channels)) & ~np.isnan(self.values[:, 0]))
 
     def take(self, which: Booleans | Integers) -> "Rows":
-        """Return some of the rows."""
-        return replace(
-            self,
-            values=self.values[which],
-            column=None if self.column is None else self.column[which],
-            entity=self.entity[which],
-            lines=self.lines[which],
-            times=None if self.times is None else self.times[which],
+        names = ("values", "column", "entity", "lines", "times", "given")
+        parts = {name: getattr(self, name) for name in names}
+        return replace(self, **{name: one[which] for name, one in parts.items() if one is not None})
+
+    def pivoted(self) -> "Rows":
+        """Return a long table as a wide one. A repeated time keeps a row for each repeat.
+
+        This comes after any resampling, since a list of events would be nearly empty if wide.
+        """
+        if self.column is None:
+            return self
+        time = 0 if self.times is None else pd.factorize(self.times)[0]
+        cells = pd.DataFrame({"entity": self.entity, "time": time, "column": self.column})
+        keep = np.ones(len(cells), bool)
+        if self.times is not None:  # a known column repeats its value beside every series
+            is_known = self.column >= len(self.channels)
+            keep = ~(is_known & cells.assign(value=self.values[:, 0]).duplicated().to_numpy())
+        rows, cells = self.take(keep), cells[keep]
+        assert rows.column is not None
+        repeat = cells.groupby(["entity", "time", "column"]).cumcount().to_numpy()
+        if (
+            self.times is not None
+            and (differs := (rows.column >= len(self.channels)) & (repeat > 0)).any()
+        ):
+            at = int(differs.argmax())
+            raise DataError(
+                f"the known column {self.known[rows.column[at] - len(self.channels)].name!r} has "
+                f"two values for one time ({rows.lines.name} {rows.lines[at]}). Keep one or, if "
+                "each series has its own, read the table as a panel with --id-column"
+            )
+        row = cells.groupby(["entity", "time", repeat], sort=False).ngroup().to_numpy()
+        firsts = np.unique(row, return_index=True)[1]
+        values, given = (
+            np.full((len(firsts), self.width), np.nan),
+            np.zeros((len(firsts), self.width), bool),
         )
+        values[row, rows.column], given[row, rows.column] = rows.values[:, 0], True
+        return replace(rows.take(firsts), values=values, column=None, given=given)
 
 
 def read_rows(source: Source, context: ReadContext, with_channels: bool = True) -> Rows:
@@ -92,7 +126,9 @@ def read_rows(source: Source, context: ReadContext, with_channels: bool = True) 
     entity: Integers = np.zeros(len(cells.lines), np.int64)
     entities = None
     if layout.ids:
-        names = [_spelling(one.name, schema.ids if schema else (), "id") for one in layout.ids]
+        names = [
+            _spelling(one.name, schema.id_columns if schema else (), "id") for one in layout.ids
+        ]
         entity, entities = number_entities(layout.ids, names, typed)
     if schema is None:
         layout = _for_training(cells, layout, entity, context)
@@ -106,9 +142,9 @@ def read_rows(source: Source, context: ReadContext, with_channels: bool = True) 
 
 def absent_ids(schema: Schema | None, present: Sequence[str]) -> list[str]:
     """Return the model's id columns that a table lacks, unless it has as many others."""
-    if schema is None or len(present) >= len(schema.ids):
+    if schema is None or len(present) >= len(schema.id_columns):
         return []
-    return [name for name in schema.ids if match_key(name) not in map(match_key, present)]
+    return [name for name in schema.id_columns if match_key(name) not in map(match_key, present)]
 
 
 def _without_blank_rows(cells: Cells, at_the_ends: bool) -> Cells:

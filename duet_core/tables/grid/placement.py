@@ -1,4 +1,4 @@
-"""Laying rows on the time grid, so that every gap shows."""
+"""Finding a table's frequency, and laying its rows on that grid so that every gap shows."""
 
 import logging
 from typing import NamedTuple
@@ -10,14 +10,153 @@ from duet_core.data.arrays import Floats, Integers
 from duet_core.errors import DataError
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.rows import Rows
-from duet_core.tables.grid.frequency import off_grid, stray_time
+from duet_core.tables.context import ReadContext
+from duet_core.tables.grid.resampling import Rule
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, INFINITE, OK
-from duet_core.tables.grid.timeaxis import TimeAxis
+from duet_core.tables.grid.timeaxis import DAY, TimeAxis, date_axis, number_axis
+from duet_core.tables.values.zones import local_times, micros
 
 log = logging.getLogger(__name__)
 
+_SECONDS = {"W": 604_800, "D": 86_400, "h": 3600, "min": 60, "s": 1}
+_MOST_STRAYS = 3
+_LONG_JUMP = 30  # steps
 _SPARE_CELLS = 10**7  # what a grid may hold beyond ten times the cells that were read
 _LARGEST = float(np.finfo(np.float32).max)
+
+
+def find_axis(rows: Rows, context: ReadContext, rule: Rule | None) -> tuple[TimeAxis, Integers]:
+    """Return the time axis that the rows lie on, and each row's tick on it."""
+    if rows.times is None or context.options.ignore_time:
+        axis, ticks = TimeAxis(), count_rows(rows)
+    elif isinstance(rows.times, pd.DatetimeIndex):
+        axis = date_axis(rows.times, rows.entity, context.frequency)
+        # Days without rows stay out of a working week, unless they are to add up to zero.
+        is_daily_level = rule and rule.span == DAY and rule.how != "sum"
+        keeps_its_week = axis.unit == "business day" and is_daily_level
+        if rule is not None and not keeps_its_week:
+            axis = rule.axis(rows.times)
+        if rule is None and axis.frequency != context.frequency:
+            _check_no_stray_weekday(rows, axis)
+        ticks = axis.ticks(rows.times)
+    else:
+        axis, ticks = number_axis(rows.times, rows.entity)
+    if not axis.step:
+        raise DataError(
+            "the time column needs two different times to show a frequency. To take the rows as "
+            "consecutive steps, pass --ignore-time"
+        )
+    return axis, ticks
+
+
+def _check_no_stray_weekday(rows: Rows, axis: TimeAxis) -> None:
+    """One Saturday among weekdays would otherwise make a gap of every other Saturday."""
+    if axis.unit not in ("day", "business day") or axis.step != 1:
+        return
+    assert isinstance(rows.times, pd.DatetimeIndex)
+    days = local_times(rows.times).astype("datetime64[D]").astype(np.int64)
+    present = days.min() + np.flatnonzero(np.bincount(days - days.min()))
+    counts = np.bincount(present % 7, minlength=7)
+    rare = (counts > 0) & (counts <= min(counts.max() // 5, _MOST_STRAYS))
+    if rare.any() and counts.max() >= 0.8 * (np.ptp(days) / 7):
+        row = int(rare[days % 7].argmax())
+        time = rows.times[row]
+        raise DataError(
+            f"{time.date()} on {rows.lines.name} {rows.lines[row]} is a {time.day_name()}, and "
+            "hardly any other row is. Remove such rows, or take the rows as consecutive steps "
+            "with --ignore-time"
+        )
+
+
+def count_rows(rows: Rows) -> Integers:
+    """Each row's number in its entity, from 1, in order of time if there are times."""
+    if rows.times is None and rows.entities is None:
+        return np.arange(1, len(rows.entity) + 1)
+    order = pd.Series(np.zeros(len(rows.entity)) if rows.times is None else rows.times)
+    return order.groupby(rows.entity).rank(method="first").to_numpy(np.int64)
+
+
+def check_frequency(axis: TimeAxis, context: ReadContext) -> None:
+    """Refuse a table whose frequency is not the model's, and warn if its clock may not be."""
+    expected, schema = context.frequency, context.schema
+    reads_clock = schema and any(one.kind == "calendar" for one in schema.known)
+    has_own_zone = axis.zone and not context.options.timezone
+    if reads_clock and has_own_zone and (axis.unit == "time" or axis.clock):
+        log.warning(
+            "the model learned its calendar from times with no zone, and these are in %s. If that "
+            "is not the clock of its training table, name that clock with --timezone",
+            axis.zone,
+        )
+    if expected is None or axis.frequency == expected:
+        return
+    if axis.frequency is None:
+        if not context.options.ignore_time:
+            log.warning("the table has no dates, so its rows are taken to be %s apart", expected)
+        return
+    raise DataError(
+        f"the model was trained on data at frequency {expected}, and this table is at "
+        f"{axis.frequency}. If it is finer, gather its rows with --resample, such as "
+        f"{expected}:mean; otherwise train a model on it"
+    )
+
+
+def off_grid(rows: Rows, axis: TimeAxis, ticks: Integers) -> DataError:
+    """Return the error that names a time which lies between the grid's steps."""
+    phase, entity = pd.Series(ticks % axis.step), rows.entity
+    # Blame the rarest phase, which need not be the one that differs from the first row.
+    rarest = phase.groupby([entity, phase.to_numpy()]).transform("size")
+    mixed = phase.groupby(entity).transform("nunique") > 1
+    row = int(rarest.where(mixed, len(ticks)).argmin())
+    where = f"{axis.describe(ticks[row])} is off the regular grid of the other times"
+    where += f" ({rows.lines.name} {rows.lines[row]})"
+    as_steps = "--ignore-time takes the rows as consecutive steps"
+    if axis.frequency is None:
+        return DataError(f"{where}. Correct it; or {as_steps}")
+    assert isinstance(rows.times, pd.DatetimeIndex)
+    seconds = np.median(np.diff(np.unique(micros(rows.times) / 1e6)))
+    step = _round_step(float(seconds))
+    return DataError(
+        f"{where}. For readings that come a little early or late, --resample {step} moves each to "
+        f"the nearest step. For events, choose a bin and how to gather them, as in --resample "
+        f"1h:sum. Otherwise {as_steps}"
+    )
+
+
+def _round_step(seconds: float) -> str:
+    """In the largest unit of which it is nearly a whole number."""
+    if seconds > 27 * _SECONDS["D"]:
+        return "M"
+    for unit, size in _SECONDS.items():
+        count = round(seconds / size)
+        if abs(count * size - seconds) < 0.05 * seconds:
+            return unit if count == 1 and unit.isupper() else f"{count}{unit}"
+    return f"{max(round(1000 * seconds), 1)}ms"
+
+
+def stray_time(rows: Rows, axis: TimeAxis, ticks: Integers) -> tuple[str, bool] | None:
+    """Describe a time that lies far from all others, and say whether it is the latest."""
+    distinct = np.unique(ticks)
+    jumps = np.diff(distinct)
+    at = int(jumps.argmax())
+    before, after = distinct[: at + 1], distinct[at + 1 :]
+    strays, others = (after, before) if len(after) <= len(before) else (before, after)
+    if (
+        len(strays) > _MOST_STRAYS
+        or len(others) < 3 * len(strays)
+        or jumps[at] < _LONG_JUMP * axis.step
+    ):
+        return None
+    edges = axis.times(distinct[at : at + 2])
+    most_of_a_year = axis.frequency is not None and (edges[1] - edges[0]).days > 200
+    if jumps[at] < np.ptp(others) and not most_of_a_year:
+        return None
+    row = int(np.argmax(ticks == strays[0]))
+    message = (
+        f"{axis.describe(strays[0])} on {rows.lines.name} {rows.lines[row]} lies far from the "
+        f"other times, which run from {axis.describe(others[0])} to {axis.describe(others[-1])}. "
+        "Correct it, or remove that row"
+    )
+    return message, strays is after
 
 
 class Grid(NamedTuple):
@@ -33,7 +172,8 @@ class Grid(NamedTuple):
 def place_on_grid(rows: Rows, axis: TimeAxis, ticks: Integers, options: TableOptions) -> Grid:
     """Put each row at its entity and time, and mark every cell that is a gap."""
     grid = _as_it_lies(rows, axis, ticks) or _scattered(rows, axis, ticks, options)
-    if grid.cells.min() >= -_LARGEST and grid.cells.max() <= _LARGEST:  # a NaN fails both
+    is_whole = grid.faults is None or not grid.faults.any()
+    if is_whole and grid.cells.min() >= -_LARGEST and grid.cells.max() <= _LARGEST:  # a NaN fails
         return grid._replace(faults=None)
     cells = grid.cells
     faults = np.zeros(cells.shape, np.uint8) if grid.faults is None else grid.faults
@@ -45,7 +185,7 @@ def place_on_grid(rows: Rows, axis: TimeAxis, ticks: Integers, options: TableOpt
 
 def _as_it_lies(rows: Rows, axis: TimeAxis, ticks: Integers) -> Grid | None:
     """The grid, if the rows come entity by entity and step by step, so that only blocks move."""
-    if rows.column is not None:
+    if rows.given is not None and not rows.given.all():
         return None
     starts = np.concatenate([[0], np.flatnonzero(rows.entity[1:] != rows.entity[:-1]) + 1])
     order = rows.entity[starts].argsort()
@@ -73,24 +213,27 @@ def _scattered(rows: Rows, axis: TimeAxis, ticks: Integers, options: TableOption
     offsets = np.concatenate([[0], np.cumsum((last - first) // axis.step + 1).clip(min=0)])
     stray = _check_span(rows, axis, ticks, int(offsets[-1]), options)
 
-    # A slot is a whole row of a wide table, or one cell of a long one.
     slot, values = offsets[entity] + step_of_row, rows.values
-    if rows.column is not None:
-        slot, values = _once_for_each_time(rows, slot * width + rows.column)
-    slots = int(offsets[-1]) * width // values.shape[1]
-    counts = np.bincount(slot, minlength=slots)
+    counts = np.bincount(slot, minlength=int(offsets[-1]))[:, None]
+    is_merged = counts.max() > 1
+    if rows.given is not None:
+        counts = np.zeros((len(counts), width), np.int32)
+        np.add.at(counts, slot, rows.given)
+    if is_merged:
+        groups = pd.DataFrame(values).groupby(slot)
+        merged = groups.agg(options.duplicates or "first")
+        for index, feature in enumerate(rows.known, len(rows.channels)):
+            if feature.kind == "category" and options.duplicates == "mean":  # which they lack
+                merged[index] = groups[index].last()
+        slot, values = merged.index.to_numpy(), merged.to_numpy()
     if options.duplicates and counts.max() > 1:
-        log.info("kept the %s of %d repeated times", options.duplicates, (counts > 1).sum())
-        slot, values = _merged(rows, slot, values, options.duplicates)
+        log.info("kept the %s of %d repeated times", options.duplicates, (counts > 1).any(1).sum())
         counts = counts.clip(max=1)
 
-    cells = np.full((slots, values.shape[1]), np.nan)
+    cells = np.full((len(counts), width), np.nan)
     cells[slot] = values
-    cells[counts > 1] = np.nan
-    faults = np.zeros(cells.shape, np.uint8)
-    faults[counts == 0] = ABSENT
-    faults[counts > 1] = DUPLICATE
-    return Grid(cells.reshape(-1, width), faults.reshape(-1, width), offsets, first, stray)
+    faults = np.select([counts == 0, counts > 1], [ABSENT, DUPLICATE], OK).astype(np.uint8)
+    return Grid(cells, np.broadcast_to(faults, cells.shape).copy(), offsets, first, stray)
 
 
 def _check_span(
@@ -112,32 +255,3 @@ def _check_span(
             "steps with --ignore-time"
         )
     return stray
-
-
-def _once_for_each_time(rows: Rows, slot: Integers) -> tuple[Integers, Floats]:
-    """In a long table, a known column repeats its value beside every series."""
-    assert rows.column is not None
-    is_known = rows.column >= len(rows.channels)
-    if not is_known.any():
-        return slot, rows.values
-    cells = pd.DataFrame({"slot": slot, "value": rows.values[:, 0]})
-    keep = ~(is_known & cells.duplicated().to_numpy())
-    differing = np.flatnonzero(keep)[(is_known & keep)[keep] & cells[keep].duplicated("slot")]
-    if len(differing):
-        name = rows.known[rows.column[differing[0]] - len(rows.channels)].name
-        raise DataError(
-            f"the known column {name!r} has two values for one time ({rows.lines.name} "
-            f"{rows.lines[differing[0]]}). If each series has its own, read the table as a panel "
-            "with --id-column"
-        )
-    return slot[keep], rows.values[keep]
-
-
-def _merged(rows: Rows, slot: Integers, values: Floats, how: str) -> tuple[Integers, Floats]:
-    groups = pd.DataFrame(values).groupby(slot)
-    merged = groups.agg(how)
-    if how == "mean" and rows.column is None:  # categories have none
-        for index, feature in enumerate(rows.known, len(rows.channels)):
-            if feature.kind == "category":
-                merged[index] = groups[index].last()
-    return merged.index.to_numpy(), merged.to_numpy()

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.features import Feature
+from duet_core.data.filling import FEWEST_ROWS
 from duet_core.data.names import locate
-from duet_core.data.padding import FEWEST_ROWS
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import touching
 from duet_core.errors import DataError, check_number, listing

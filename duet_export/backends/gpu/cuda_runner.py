@@ -9,12 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from duet_core.data.arrays import Float32
-from duet_core.data.tensors import Tensors, batch_size, select
+from duet_core.data.arrays import Float32, Tensors, batch_size, select
 from duet_core.errors import BackendError, DataError
 from duet_export.backends.gpu.cuda import CAPTURING, Gpu, Launch
 from duet_export.backends.gpu.dlpack import DeviceArray
-from duet_export.formats.signature import Signature
+from duet_export.formats.metadata import Signature
 
 Result = TypeVar("Result")
 

@@ -16,7 +16,7 @@ int duet_category(int column, const char *name) {
         names += CATEGORIES[earlier];
     for (int index = 0; index < CATEGORIES[column]; index++) {
         if (strcmp(name, names[index]) == 0)
-            return (int)WEIGHTS.known.mean[column] + index;
+            return (int)WEIGHTS.known_mean[column] + index;
     }
     return -1;
 }

@@ -17,15 +17,6 @@
 #include "model.h"
 
 #ifndef CHOOSE_KERNEL
-#include "vector.h"
-#include "dense.h"
-#include "revin.h"
-#include "router.h"
-#include "mask.h"
-#include "experts.h"
-#include "transformer.h"
-#include "known.h"
-#include "outputs.h"
 #include "forecast.h"
 #else
 #include "dispatch.h"

@@ -1,5 +1,15 @@
 /* The model from top to bottom, for up to WINDOWS windows. */
 
+#include "vector.h"
+#include "dense.h"
+#include "revin.h"
+#include "router.h"
+#include "mask.h"
+#include "experts.h"
+#include "transformer.h"
+#include "known.h"
+#include "outputs.h"
+
 bool KERNEL(int windows, const float *history, const float *known, float *outputs, Scratch *s) {
     if (windows < 1 || windows > WINDOWS)
         __builtin_unreachable(); /* which lets the compiler unroll the loops over rows */
@@ -12,8 +22,7 @@ bool KERNEL(int windows, const float *history, const float *known, float *output
         mask_channels(s, history, rows); /* attends [rows][CHANNELS] */
 
     for (int window = 0; window < windows; window++)
-        valid[window] =
-            KNOWN == 0 || find_effects(s, known + window * STEPS * KNOWN, &s->effects[window]);
+        valid[window] = KNOWN == 0 || find_effects(s, known + window * STEPS * KNOWN, window);
     for (int row = 0; KNOWN > 0 && row < rows; row++)
         remove_effects(s, row);
 

@@ -24,7 +24,7 @@ static void project(Scratch *s, int rows) {
         }
         s->spectra[row][0] = fabsf(s->moments[row].mean) * LOOKBACK;
     }
-    dense(s->projected, s->spectra, &WEIGHTS.metric, rows);
+    dense(s->projected, s->spectra, &WEIGHTS.mask_metric, rows);
 }
 
 /* Fills `distances` and `lengths`, both squared, for the window that starts at this row. */
@@ -50,7 +50,7 @@ static void project_exactly(Scratch *s, const float *history, int channel) {
         s->exact_series[step] = (raw - WEIGHTS.mean[channel]) / WEIGHTS.std[channel];
     }
     for (int bin = 0; bin < BINS; bin++) {
-        double real = 0, imaginary = 0;
+        double real = 0, imaginary = 0; /* `circle` has the cosine and the sine of each step */
         for (int step = 0, angle = 0; step < LOOKBACK; step++) {
             real += s->exact_series[step] * WEIGHTS.circle[2 * angle];
             imaginary += s->exact_series[step] * WEIGHTS.circle[2 * angle + 1];
@@ -59,7 +59,7 @@ static void project_exactly(Scratch *s, const float *history, int channel) {
         s->exact_spectrum[bin] = sqrt(real * real + imaginary * imaginary);
     }
     for (int out = 0; out < BINS; out++) {
-        const float *column = WEIGHTS.metric.weight + out / STRIP * BINS * STRIP + out % STRIP;
+        const float *column = WEIGHTS.mask_metric.weight + out / STRIP * BINS * STRIP + out % STRIP;
         double projected = 0;
         for (int bin = 0; bin < BINS; bin++)
             projected += s->exact_spectrum[bin] * column[bin * STRIP];

@@ -53,7 +53,7 @@ static void interpolate_bounds(float *out) {
         for (int quantile = 0; quantile < QUANTILES; quantile++)
             add_scaled(out + (DUET_LOWER_AT + bound) * CELLS,
                        out + (DUET_QUANTILES_AT + quantile) * CELLS,
-                       WEIGHTS.between[bound * QUANTILES + quantile], CELLS);
+                       WEIGHTS.bounds[bound * QUANTILES + quantile], CELLS);
     }
 }
 
@@ -63,7 +63,7 @@ static void conformal_bounds(const Moments *moments, float *out) {
         float spread = sqrtf(moments[channel].variance) + INTERVAL_FLOOR;
         for (int level = 0; level < LEVELS; level++) {
             for (int cell = channel; cell < CELLS; cell += CHANNELS) {
-                float half = spread * WEIGHTS.half_widths[level * CELLS + cell];
+                float half = spread * WEIGHTS.bounds[level * CELLS + cell];
                 out[(DUET_LOWER_AT + level) * CELLS + cell] = clipped(out[cell] - half);
                 out[(DUET_UPPER_AT + level) * CELLS + cell] = out[cell] + half;
             }

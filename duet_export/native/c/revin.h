@@ -28,8 +28,10 @@ static void read_history(Scratch *restrict s, const float *restrict history, int
 
         float floor = VARIANCE_EPSILON;
         if (WINDOW_UNITS) {
-            float of_level = (float)(mean - WEIGHTS.zero[channel]) * WEIGHTS.share[channel];
-            floor = of_level * of_level + WEIGHTS.least[channel] * WEIGHTS.least[channel];
+            float of_level =
+                (float)(mean - WEIGHTS.units_zero[channel]) * WEIGHTS.units_share[channel];
+            floor =
+                of_level * of_level + WEIGHTS.units_least[channel] * WEIGHTS.units_least[channel];
         }
         own->std = sqrtf(own->variance + floor);
         own->inner_mean = 0;
@@ -41,8 +43,8 @@ static void read_history(Scratch *restrict s, const float *restrict history, int
 static void normalise(Scratch *s, int rows) {
     for (int row = 0; row < rows; row++) {
         const Moments *own = &s->moments[row];
-        float slope = WEIGHTS.gain[row % CHANNELS] / (KNOWN > 0 ? own->inner_std : own->std);
-        float shift = WEIGHTS.shift[row % CHANNELS];
+        float slope = WEIGHTS.revin_gain[row % CHANNELS] / (KNOWN > 0 ? own->inner_std : own->std);
+        float shift = WEIGHTS.revin_shift[row % CHANNELS];
         for (int step = 0; step < LOOKBACK; step++)
             s->series[row][step] = s->series[row][step] * slope + shift;
     }
@@ -53,7 +55,7 @@ static void denormalise(Scratch *s, int rows) {
     for (int row = 0; row < rows; row++) {
         const Moments *own = &s->moments[row];
         float slope = own->inner_std * WEIGHTS.inverse_gain[row % CHANNELS];
-        float offset = own->inner_mean - slope * WEIGHTS.shift[row % CHANNELS];
+        float offset = own->inner_mean - slope * WEIGHTS.revin_shift[row % CHANNELS];
         for (int step = 0; step < HORIZON; step++)
             s->steps[row][step] = s->steps[row][step] * slope + offset;
     }

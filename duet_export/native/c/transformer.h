@@ -1,7 +1,7 @@
 /* The masked transformer, which mixes the tokens of each window's channels. */
 
-/* A LayerNorm of every token. Without `norm` it has no gain or shift. */
-INLINE void layer_norm(Scratch *s, const Norm *norm, int rows) {
+/* A LayerNorm of every token. Its gain and shift may be null. */
+INLINE void layer_norm(Scratch *s, const float *gain, const float *shift, int rows) {
     float scales[ROWS];
     for (int row = 0; row < rows; row++) {
         float mean = sum(s->tokens[row], WIDTH) / WIDTH;
@@ -13,20 +13,19 @@ INLINE void layer_norm(Scratch *s, const Norm *norm, int rows) {
     for (int row = 0; row < rows; row++) {
         for (int at = 0; at < WIDTH; at += LANES) {
             Vector unit = load(s->tokens[row] + at) * scales[row];
-            store(s->tokens[row] + at,
-                  norm ? unit * load(norm->gain + at) + load(norm->shift + at) : unit);
+            store(s->tokens[row] + at, gain ? unit * load(gain + at) + load(shift + at) : unit);
         }
     }
 }
 
-static void add_and_norm(Scratch *s, const Norm *norm, int rows) {
+static void add_and_norm(Scratch *s, const float *gain, const float *shift, int rows) {
     for (int row = 0; row < rows; row++)
         add_scaled(s->tokens[row], s->update[row], 1, PADDED(WIDTH));
-    layer_norm(s, norm, rows);
+    layer_norm(s, gain, shift, rows);
 }
 
 /* One head's attention within the window that starts at row `first`. It overwrites the queries. */
-static void attend(Scratch *s, const Layer *layer, int first, int head) {
+static void attend(Scratch *s, int layer, int first, int head) {
     float (*keys)[PADDED(WIDTH)] = (HEADS == 1 ? s->tokens : s->key) + first;
     float (*values)[PADDED(WIDTH)] = (HEADS == 1 ? s->tokens : s->value) + first;
     const int start = head * HEAD_WIDTH;
@@ -35,7 +34,8 @@ static void attend(Scratch *s, const Layer *layer, int first, int head) {
         /* A softmax ignores a shift of its row, and after this one a masked score is zero. */
         float lift = SCORE_LIFT;
         if (HEADS == 1)
-            lift = dot(s->tokens[first + i], layer->row_weight, WIDTH) + layer->row_bias[0];
+            lift = dot(s->tokens[first + i], WEIGHTS.layer_row[layer], WIDTH) +
+                   WEIGHTS.layer_row_bias[layer][0];
         for (int j = 0; j < CHANNELS; j++) {
             if (s->attends[first + i][j])
                 s->scores[i][j] =
@@ -51,37 +51,38 @@ static void attend(Scratch *s, const Layer *layer, int first, int head) {
     }
 }
 
-static void attention(Scratch *s, const Layer *layer, int rows) {
-    dense(s->query, s->tokens, &layer->query, rows);
+static void attention(Scratch *s, int layer, int rows) {
+    dense(s->query, s->tokens, &WEIGHTS.layer_query[layer], rows);
     if (HEADS > 1) {
-        dense(s->key, s->tokens, &layer->key, rows);
-        dense(s->value, s->tokens, &layer->value, rows);
+        dense(s->key, s->tokens, &WEIGHTS.layer_key[layer], rows);
+        dense(s->value, s->tokens, &WEIGHTS.layer_value[layer], rows);
     }
     for (int first = 0; first < rows; first += CHANNELS) {
         for (int head = 0; head < HEADS; head++)
             attend(s, layer, first, head);
     }
-    dense(s->update, s->query, &layer->out, rows);
-    add_and_norm(s, &layer->attention_norm, rows);
+    dense(s->update, s->query, &WEIGHTS.layer_out[layer], rows);
+    add_and_norm(s, WEIGHTS.layer_attention_norm[layer], WEIGHTS.layer_attention_norm_bias[layer],
+                 rows);
 }
 
-static void feed_forward(Scratch *s, const Layer *layer, int rows) {
-    dense(s->hidden, s->tokens, &layer->expand, rows);
+static void feed_forward(Scratch *s, int layer, int rows) {
+    dense(s->hidden, s->tokens, &WEIGHTS.layer_expand[layer], rows);
     for (int row = 0; row < rows; row++) {
         if (GELU)
             apply(gelu, s->hidden[row], PADDED(FF_WIDTH));
         else
             apply(relu, s->hidden[row], PADDED(FF_WIDTH));
     }
-    dense(s->update, s->hidden, &layer->contract, rows);
-    add_and_norm(s, &layer->output_norm, rows);
+    dense(s->update, s->hidden, &WEIGHTS.layer_contract[layer], rows);
+    add_and_norm(s, WEIGHTS.layer_output_norm[layer], WEIGHTS.layer_output_norm_bias[layer], rows);
 }
 
 static void transform(Scratch *s, int rows) {
     for (int index = 0; index < LAYERS; index++) {
         if (CHANNELS > 1)
-            attention(s, &WEIGHTS.layers[index], rows);
-        feed_forward(s, &WEIGHTS.layers[index], rows);
+            attention(s, index, rows);
+        feed_forward(s, index, rows);
     }
-    layer_norm(s, NULL, rows); /* its gain and shift are in the heads' weights */
+    layer_norm(s, NULL, NULL, rows); /* its gain and shift are in the heads' weights */
 }

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from duet_core.data.scaler import Scaler
+from duet_core.data.schema import Scaler
 from duet_core.data.splits import Split
 from duet_core.errors import ConfigError
 

@@ -63,19 +63,22 @@ def test_a_training_step_matches_in_losses_and_gradients(case, literal):
     torch.testing.assert_close(output.routing.balance_loss, step["balance_loss"], **close)
     expected = {our_key(k[5:]): v for k, v in step.items() if k.startswith("grad/")}
     actual = {k: p.grad for k, p in model.named_parameters() if p.grad is not None}
-    assert actual.keys() == expected.keys()  # an idle expert has no gradient in either
-    for key, gradient in actual.items():
-        torch.testing.assert_close(gradient, expected[key].view_as(gradient), **close)
+    # An idle expert has no gradient under sparse dispatch, and one of zero under dense.
+    idle = actual.keys() - expected.keys()
+    assert not (literal and idle)
+    assert not any(actual[key].any() for key in idle)
+    for key, gradient in expected.items():
+        torch.testing.assert_close(actual[key], gradient.view_as(actual[key]), **close)
 
 
 def test_the_floor_acts_at_inference_and_not_in_training():
-    mask = random_checkpoint().module().double().mask
+    mask = random_checkpoint().module(literal=True).double().mask
     series = torch.randn(1, 1, 24, dtype=torch.float64) * (
         1 + torch.tensor([[0], [1e-7], [3e-6]]).double()
     )
     series = 100 * series
-    assert (mask(series, literal=True) > 0.5).all()
-    assert (mask.train()(series, literal=True) > 0.5)[0, 0].tolist() == [True, True, False]
+    assert (mask(series) > 0.5).all()
+    assert (mask.train()(series) > 0.5)[0, 0].tolist() == [True, True, False]
 
 
 def test_fast_distances_give_the_literal_gradient_at_exact_copies():
@@ -83,8 +86,8 @@ def test_fast_distances_give_the_literal_gradient_at_exact_copies():
     series = torch.randn(2, 5, 24, dtype=torch.float64)[:, [0, 0, 1, 2, 3]]
     gradients = []
     for literal in (True, False):
-        mask = checkpoint.module().double().mask
-        mask(series, literal).sum().backward()
+        mask = checkpoint.module(literal).double().mask
+        mask(series).sum().backward()
         gradients.append(mask.metric.grad)
     torch.testing.assert_close(*gradients)
 

@@ -9,13 +9,13 @@ import torch
 from duet_core.data.forecast import Forecast
 from duet_core.data.splits import Split
 from duet_core.scoring.baselines import Naive
-from duet_core.scoring.comparison import PairedErrors
-from duet_core.scoring.ensemble import Ensemble
-from duet_core.scoring.predictor import forecast_windows
+from duet_core.scoring.predictor import Ensemble, forecast_windows
 from duet_core.scoring.scorer import Asked, Scorer
 from duet_core.training import distillation
+from duet_core.training.dataset import DataOptions, Dataset
 from duet_core.training.defaults import NO_ROUTER
-from duet_core.training.setup import DataOptions, Dataset, prepare
+from duet_core.training.setup import prepare
+from duet_export.workflows.compare import ratio_margin
 from tests.support import TINY, make_frame
 
 NOISE = 0.5  # of the table
@@ -48,14 +48,15 @@ def scorer(dataset):
 
 def test_it_is_scored_as_theory_says(scorer):
     errors = scorer.errors(MeanOfSeasons(), Asked(levels=[80]))
-    assert errors.scores().mse == pytest.approx(NOISE**2 * (1 + 1 / 4), rel=0.06)
-    assert errors.coverages()["80"].coverage == pytest.approx(80, abs=3)
+    assert errors.scores()[0]["mse"] == pytest.approx(NOISE**2 * (1 + 1 / 4), rel=0.06)
+    assert errors.overall_coverage()["80"]["coverage"] == pytest.approx(80, abs=3)
 
 
 def test_it_is_compared_with_a_baseline_of_another_lookback(scorer):
     errors = scorer.score({"old": Naive(12), "new": MeanOfSeasons()})
-    change = PairedErrors(errors["old"], errors["new"], scorer.windows.starts, 6).change()
-    assert change.interval[0] < 100 * (1.25 / 2 - 1) < change.interval[1] < 0
+    old, new = (errors[name].tally.by_window("mse").sum(1) for name in ("old", "new"))
+    ratio, margin = new.sum() / old.sum(), ratio_margin(new, old, 6)
+    assert ratio - margin < 1.25 / 2 < ratio + margin < 1
 
 
 def test_an_ensemble_gives_each_member_its_own_history(scorer):

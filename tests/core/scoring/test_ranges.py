@@ -9,10 +9,9 @@ from duet_core.data.schema import Task
 from duet_core.data.splits import Split
 from duet_core.scoring.ranges import note_unusual_windows
 from duet_core.tables import windows_in
-from duet_core.training.dataset import fit_scaler
-from duet_core.training.setup import DataOptions, Dataset
+from duet_core.training.dataset import DataOptions, Dataset
 from duet_export import Forecaster, compare, evaluate
-from tests.support import FIXTURES, edit_metadata, make_frame, shared
+from tests.support import FIXTURES, make_frame, shared
 
 
 def with_value(frame, rows, value, column="a"):
@@ -28,13 +27,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("stores_ranges", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_every_way_of_reading_a_table_warns(case, stores_ranges, trained, cli, tmp_path, caplog):
+def test_every_way_of_reading_a_table_warns(case, trained, cli, caplog):
     change, phrase = CASES[case]
     model, frame = trained.onnx, change(trained.frame)
-    if not stores_ranges:
-        model = edit_metadata(model, tmp_path / "m.onnx", lambda m: m["table"].pop("ranges"))
     frame.to_csv("t.csv", index=False)
     assert phrase in cli("predict", model, "t.csv").stderr
     for run in (
@@ -47,12 +43,10 @@ def test_every_way_of_reading_a_table_warns(case, stores_ranges, trained, cli, t
         assert phrase in caplog.text
 
 
-def test_a_released_file_warns_by_its_mean_and_std(caplog):
+def test_a_file_that_records_no_ranges_is_not_checked(caplog):
     model = Forecaster.load(FIXTURES / "format-1/fp32.onnx")
-    model.predict_df(make_frame(100))
-    assert "unlike training" not in caplog.text
-    model.predict_df(with_value(make_frame(100), [-1], -9999))
-    assert "'a' holds -9999" in caplog.text
+    assert model.predict_df(make_frame(100).assign(a=5000.0)).a.between(4990, 5010).all()
+    assert caplog.text == ""
 
 
 def test_growth_and_arrays_stay_quiet(trained, caplog):
@@ -83,7 +77,7 @@ def share_with_a_finding(source, lookback, horizon, known=(), split=None, **tabl
     options = DataOptions(known=known, table=TableOptions(**table), split=split)
     dataset = Dataset.read(source, options, None, Split())
     table, schema = dataset.table, dataset.schema
-    task = Task(schema, fit_scaler(table, schema.split), lookback, horizon)
+    task = Task(schema, lookback, horizon)
     return note_unusual_windows(
         table, task, windows_in(table, lookback, horizon, schema.split, "test")
     )

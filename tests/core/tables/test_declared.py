@@ -9,10 +9,10 @@ import pytest
 from duet_core import TableOptions
 from duet_core.data.splits import Split
 from duet_core.errors import ConfigError, DataError
+from duet_core.scoring.ranges import note_far_values
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
 from duet_core.training.dataset import schema_of
-from duet_core.training.outliers import note_far_values
 from tests.support import make_frame
 
 HOURLY = make_frame(72, start="2023-05-20", names=["in", "out"])
@@ -149,7 +149,6 @@ def test_a_doubt_names_its_flag_and_the_model_remembers_it_and_still_reads_a_cle
     assert "--fill" not in str(refusal.value)
     table = read(source, **options)
     schema = schema_of(table, Split(), None)
-    assert schema.needs_format_2
     for one in (table, read(source, schema), read(csv(clean), schema), read(clean, schema)):
         assert_same(one, clean)
 

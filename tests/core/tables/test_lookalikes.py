@@ -8,10 +8,10 @@ import pytest
 from duet_core import TableOptions, train
 from duet_core.data.splits import Split
 from duet_core.errors import ConfigError, DataError
+from duet_core.scoring.ranges import note_far_values
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
 from duet_core.training.dataset import schema_of, with_known
-from duet_core.training.outliers import note_far_values
 from duet_export import Forecaster
 from tests.core.tables.test_declared import HOURLY, csv, read, spelled
 from tests.support import TINY, make_frame

@@ -47,7 +47,6 @@ def test_the_decimal_mark_is_remembered_whether_given_or_found(
     schema = learned(text(training, delimiter), **options)
     assert values(text([later] * 3, delimiter), schema) == [meant] * 3
     assert values(text([meant, 0.25]), schema) == [meant, 0.25]
-    assert not schema.needs_format_2
 
 
 def test_a_decimal_comma_leaves_a_clean_file_of_three_decimals_alone():

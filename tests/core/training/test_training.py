@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from duet_core import Checkpoint, TableOptions, train
-from duet_core.config import AUTHORS_DEFAULTS, as_settings, read_settings, resolve
+from duet_core.config import as_settings, read_settings, resolve
 from duet_core.data.windows import Windows
 from duet_core.errors import BackendError, ConfigError, DataError, ModelFileError, OutputError
 from duet_core.training.batches import Batches
@@ -130,7 +130,8 @@ def test_training_drops_windows_that_touch_a_gap_only_on_request(caplog):
 def test_settings_win_over_the_config_which_wins_over_the_recipe():
     config = {"seq_len": 12, "pred_len": 9, "horizon": 4, "d_model": 8, "num_epochs": 7, "CI": 0}
     checkpoint = train(FRAME, config=config, recipe="authors", epochs=1, d_ff=8)
-    assert as_settings(checkpoint.config, checkpoint.training) == AUTHORS_DEFAULTS | {
+    authors = as_settings(*resolve({"lookback": 1, "horizon": 1, "channels": 1}, "authors"))
+    assert as_settings(checkpoint.config, checkpoint.training) == authors | {
         "lookback": 12,
         "horizon": 4,
         "channels": 3,
@@ -150,7 +151,7 @@ def test_settings_win_over_the_config_which_wins_over_the_recipe():
         ({"lookback": 10**9}, "<= 16384"),
         ({"channels": 10**6}, "<= 10000"),
         ({"width": 16384, "ff_width": 16384}, "the limit is"),
-        ({"loss": "l3"}, "choose from huber, mae, mse"),
+        ({"loss": "l3"}, "choose from mae, mse, huber"),
         ({"lr": float("nan")}, "learning_rate"),
         ({"seq_len": 3, "lookback": 4}, "given twice"),
     ],
@@ -173,7 +174,7 @@ def test_schedules_follow_the_authors():
 def test_a_checkpoint_is_plain_data_with_a_bounded_stretch_of_rows(tmp_path):
     train(make_frame(5000), tmp_path / "m.pt", split="0.1,0.9,0", epochs=1, **TINY)
     content = torch.load(tmp_path / "m.pt", weights_only=True)
-    assert content["format_version"] == 1
+    assert content["format_version"] == 4
     assert content["validation_rows"].shape == (4096 + 29, 3)
 
 
@@ -193,7 +194,7 @@ def test_damaged_and_newer_checkpoints_are_refused(trained, tmp_path):
     content = torch.load(trained.pt, weights_only=True)
     absurd = content["header"].replace('"width":16', '"width":8192')
     for change, phrase in (
-        ({"format_version": 4}, "Upgrade"),
+        ({"format_version": 5}, "Upgrade"),
         ({"header": absurd}, "settings need"),
     ):
         torch.save(content | change, tmp_path / "m.pt")

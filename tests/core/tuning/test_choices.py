@@ -5,9 +5,11 @@ import pytest
 from duet_core import TableOptions
 from duet_core.data.forecast import Forecast
 from duet_core.data.splits import Split
-from duet_core.training.lookbacks import suited_lookbacks
-from duet_core.training.setup import DataOptions, Dataset, prepare
-from duet_core.tuning import leaderboard, plan
+from duet_core.training.dataset import DataOptions, Dataset
+from duet_core.training.defaults import suited_lookbacks
+from duet_core.training.setup import prepare
+from duet_core.tuning import plan
+from duet_core.tuning.blend import select_members
 from tests.support import make_frame
 
 
@@ -52,7 +54,7 @@ def test_validation_drops_a_failure_and_keeps_what_is_only_a_little_worse():
 
     def chosen(points):
         forecasts = [Forecast(one) for one in points]
-        return leaderboard.select_members(forecasts, lambda one: np.abs(one.point).mean(), 0.02)
+        return select_members(forecasts, lambda one: np.abs(one.point).mean(), 0.02)
 
     assert chosen(noises) == [1, 3, 0]
     assert chosen([size * noises[1] for size in (1.0, 1.01, 1.2)]) == [0, 1]  # no mean helps these

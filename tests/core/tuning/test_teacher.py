@@ -10,12 +10,10 @@ from duet_core import Checkpoint, Forecast, tune
 from duet_core.data.splits import Split
 from duet_core.errors import BackendError, ConfigError, DataError
 from duet_core.scoring.predictor import forecast_windows
-from duet_core.training import distillation
-from duet_core.training.refitting import refit
-from duet_core.training.setup import DataOptions, Dataset, prepare
-from duet_core.training.soft_targets import SoftTargets
-from duet_core.tuning import plan, run
-from duet_core.tuning.jobs import Job
+from duet_core.training.batches import SoftTargets
+from duet_core.training.dataset import DataOptions, Dataset
+from duet_core.training.fitting import Job
+from duet_core.training.setup import prepare
 from duet_core.tuning.teaching import OutsideTeacher
 from tests.support import TINY
 
@@ -27,12 +25,7 @@ FRAME = pd.DataFrame(
 # A model this large learns the noise of so few rows by heart, unless a teacher holds it back.
 SETTINGS = TINY | {"width": 64, "ff_width": 128, "dropout": 0.0, "epochs": 10, "tie_tolerance": 0.9}
 SETTINGS |= {"learning_rate": 0.01, "schedule": "cosine", "minutes": 30, "split": "0.7,0.3,0"}
-
-
-@pytest.fixture(autouse=True)
-def one_candidate(monkeypatch):
-    """With time to spare and no ensemble, nothing depends on the machine's speed."""
-    monkeypatch.setattr(run, "_SECONDS_FOR_ENSEMBLE", np.inf)
+SETTINGS |= {"candidates": 1}  # with time to spare and no blend, nothing depends on the clock
 
 
 class Seasonal:
@@ -78,12 +71,8 @@ def test_a_bad_teacher_counts_for_nothing(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gain", [1, -3])
-def test_a_blend_records_how_much_of_it_is_the_teachers(tmp_path, monkeypatch, gain):
-    monkeypatch.setattr(run, "_why_no_ensemble", lambda *_: None)
-    monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 2000)
-    monkeypatch.setattr(plan, "MOST_CANDIDATES", 2)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    report = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(gain), **SETTINGS)
+def test_a_blend_records_how_much_of_it_is_the_teachers(tmp_path, gain):
+    report = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(gain), **SETTINGS | {"candidates": 2})
     *_, half, most = (one["weight"] for one in report["candidates"])
     assert report["teacher"]["weight"] == pytest.approx(0.5 * half + 0.8 * most)
     assert (report["teacher"]["weight"] > 0) == (gain == 1)
@@ -97,7 +86,7 @@ def test_its_forecasts_survive_an_interruption_and_serve_the_refit(tmp_path, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(OutsideTeacher, "teach", interrupt)
+        patch.setattr(OutsideTeacher, "report", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(), **SETTINGS)
     teacher = Seasonal()
@@ -108,26 +97,34 @@ def test_its_forecasts_survive_an_interruption_and_serve_the_refit(tmp_path, mon
 
 
 @pytest.mark.parametrize("quantiles", [{}, {0.1: 1.0, 0.5: 3.0, 0.9: 7.0}])
-def test_soft_targets_pull_a_model_to_the_teachers_point_and_quantiles(quantiles):
+@pytest.mark.parametrize("weight", [1.0, 0.999])
+def test_soft_targets_pull_a_model_to_the_teachers_point_and_quantiles(quantiles, weight):
     dataset = Dataset.read(FRAME, DataOptions(), None, Split())
     settings = TINY | {"quantiles": (0.1, 0.5, 0.9), "sums": True, "learning_rate": 0.03}
     start = prepare(dataset, settings | {"epochs": 6, "schedule": "cosine"}, "default")
     ones = np.ones_like(start.training.future())
     taught = Forecast(3 * ones, {share: value * ones for share, value in quantiles.items()})
-    start = replace(start, soft_targets=SoftTargets(start.training, taught, 1.0))
-    student = replace(start.checkpoint, weights=refit(start, 6, torch.device("cpu"), False))
+    start = replace(start, soft_targets=SoftTargets(start.training, taught.stacked(), weight))
+    student = replace(start, validation=None).run(torch.device("cpu"))
     made = forecast_windows(student.predictor(), start.validation)
     assert made.point.mean() == pytest.approx(3, abs=0.2)
     for share, value in quantiles.items():
         assert made.quantiles[share].mean() == pytest.approx(value, abs=0.3)
 
 
-def test_varied_windows_of_a_short_table_still_mark_their_padding(tmp_path):
-    dataset = Dataset.read(FRAME[:200], DataOptions(), None, Split())
-    model = prepare(dataset, {"lookback": 24, "horizon": 6}, "default").checkpoint
-    outside = OutsideTeacher.plan(Seasonal(), dataset, model, tmp_path / "m.pt", np.inf)
-    observed = outside.labeller.windows.history_observed()
-    assert len(observed) > 200
+def test_augmented_windows_of_a_short_table_still_mark_their_padding(tmp_path):
+    marks = []
+
+    class Noting(Seasonal):
+        def forecast(self, history, horizon, observed=None, **_):
+            marks.append(observed)
+            if sum(map(len, marks)) > 200:  # more than the table has
+                raise KeyboardInterrupt
+            return super().forecast(history, horizon)
+
+    with pytest.raises(KeyboardInterrupt):
+        tune(FRAME[:200], tmp_path / "m.pt", teacher=Noting(), lookback=24, horizon=6, minutes=0.02)
+    observed = np.concatenate(marks)
     assert observed[:, -1].all()
     assert 0 < observed[:, 0].mean() < 1
 
@@ -137,7 +134,7 @@ def test_a_resumed_model_that_was_taught_is_refitted_as_taught(tmp_path, monkeyp
     first = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(), **SETTINGS)["teacher"]["weight"]
     targets, run_job = [], Job.run
     monkeypatch.setattr(
-        Job, "run", lambda job, until: targets.append(job.start.soft_targets) or run_job(job, until)
+        Job, "run", lambda job, *more: targets.append(job.soft_targets) or run_job(job, *more)
     )
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     weak = SETTINGS | {"epochs": 1, "learning_rate": 1e-5}

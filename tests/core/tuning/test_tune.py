@@ -8,17 +8,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from duet_core import Checkpoint, TableOptions, train, tune
 from duet_core.training import distillation
-from duet_core.tuning import leaderboard, plan, search
-from duet_export import ConfigError, DataError, Forecaster, evaluate, export_onnx
+from duet_core.training.run import Run
+from duet_export import DataError, Forecaster, evaluate, export_onnx
 from tests.support import SMALL, make_frame
 
 # Every run ends by its epochs, long before its time, so no result depends on the clock.
-QUICK = SMALL | {"horizon": 6, "epochs": 4, "learning_rate": 0.005, "minutes": 60}
+QUICK = SMALL | {"horizon": 6, "epochs": 4, "learning_rate": 0.005, "minutes": 60, "candidates": 4}
 
 
 @pytest.fixture(autouse=True)
-def few_candidates_in_this_process(monkeypatch):
-    monkeypatch.setattr(plan, "MOST_CANDIDATES", 4)
+def in_this_process(monkeypatch):
     monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 2000)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -56,15 +55,9 @@ def test_no_choice_reads_the_test_part_and_a_refit_does(tmp_path):
     refitted = tune(other, tmp_path / "m.pt", refit=True, **QUICK)
     assert report["result"] == "student"
     assert report["blend"] == refitted["blend"]
-    assert report["blend"].keys() >= {
-        "name",
-        "mse",
-        "mae",
-        "lookback",
-        "epochs",
-        "seconds",
-        "weight",
-    }
+    assert sum(
+        one["weight"] for one in report["candidates"] + report["baselines"]
+    ) == pytest.approx(1)
     assert same_weights(tmp_path / "plain.pt", refitted["before_refit"])
     assert not same_weights(tmp_path / "plain.pt", tmp_path / "m.pt")
     assert Checkpoint.load(tmp_path / "m.pt").schema.training_end == other.date.max().isoformat()
@@ -86,7 +79,9 @@ def test_a_random_walk_leans_on_the_last_value(tmp_path):
     assert report["baselines"][0]["weight"] == 0.5
     # Half of the student's forecast is the last value, so it strays less than its teachers do.
     path = tmp_path / "alone.pt"
-    settings = {name: value for name, value in QUICK.items() if name != "minutes"}
+    settings = {
+        name: value for name, value in QUICK.items() if name not in ("minutes", "candidates")
+    }
     train(frame, path, **settings | {"epochs": 2, "lookback": report["model"]["lookback"]})
     windows = sliding_window_view(frame[["a", "b", "c"]].to_numpy(), 256, axis=0).mT
     student, alone = (
@@ -115,11 +110,11 @@ def test_an_interrupted_run_leaves_a_model_to_resume_from(tmp_path, monkeypatch)
 
     frame, path = make_frame(500), tmp_path / "m.pt"
     with monkeypatch.context() as patched:
-        patched.setattr(leaderboard.Leaderboard, "add", interrupt)
+        patched.setattr(Run, "_record", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tune(frame, path, **QUICK)
     assert Forecaster.load(path).predict_df(frame, level=50).notna().all().all()
-    with pytest.raises(ConfigError, match="these differ"):
+    with pytest.raises(DataError, match="these differ"):
         tune(make_frame(600), path, resume=True, **QUICK)
     assert tune(frame, path, resume=True, **QUICK)["candidates"][0]["name"] == "resumed"
 
@@ -130,8 +125,8 @@ def test_bad_arguments_are_named_before_the_table_is_read(cli):
 
 
 def test_a_refit_that_runs_out_of_time_is_not_shipped(tmp_path, monkeypatch, caplog):
-    refit = search.Search.refitted_weights
-    monkeypatch.setattr(search.Search, "refitted_weights", lambda *given: refit(*given[:2], 0.0))
+    refit = Run.refit
+    monkeypatch.setattr(Run, "refit", lambda *given: refit(*given[:3], deadline=0.0))
     report = tune(make_frame(100), tmp_path / "m.pt", refit=True, **QUICK | {"epochs": 20})
     assert report["before_refit"] is None
     assert "is not refitted" in caplog.text

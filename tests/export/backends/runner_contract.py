@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from duet_core.data.tensors import select
+from duet_core.data.arrays import select
 from duet_export.formats.file import ModelFile
-from duet_export.formats.signature import Signature
+from duet_export.formats.metadata import Signature
 from duet_export.graph.builder import Builder
 from duet_export.parity.exact import ExactGate
 from duet_export.reference import probes
@@ -22,7 +22,8 @@ def toy(left, right):
 
 
 class ToyModule(torch.nn.Module):
-    forward = staticmethod(toy)
+    def forward(self, **inputs):
+        return tuple(toy(**inputs).values())
 
 
 def toy_onnx():
@@ -44,7 +45,7 @@ def check_toy_runner(runner):
 
 def check_against_float64(model, checkpoint):
     """The gate raises on a fault. The comparison after it does not trust the gate."""
-    ExactGate(checkpoint, checkpoint.validation).check(model)
+    ExactGate(checkpoint, checkpoint.validation)(model)
     inputs = probes.ordinary(model.metadata, 4, seed=11).inputs
     expected = forecast(checkpoint.module(literal=True).double(), checkpoint.scaler, **inputs)
     assert_parity(model.runner(inputs)["forecast"], expected, checkpoint.scaler)

@@ -12,10 +12,10 @@ from duet_export.backends import engine, onnx_cuda
 from duet_export.backends.gpu import cuda, trt
 from duet_export.backends.gpu.cuda_runner import CudaRunner, batch_sizes
 from duet_export.backends.gpu.trt import RuntimeCache
+from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.backends.registry import open_model
-from duet_export.backends.sessions import cpu_session
 from duet_export.formats.file import ModelFile
-from duet_export.workflows.export import engine as building
+from duet_export.workflows import engine as building
 from tests.export.backends.runner_contract import TOY, check_model, check_toy_runner, toy
 from tests.export.backends.stand_ins import (
     INFO,

@@ -22,7 +22,7 @@ def test_files_that_are_not_ours_or_not_whole_are_named(trained, tmp_path):
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [
-        (lambda m: m.update(format_version=4), "Upgrade duet-export"),
+        (lambda m: m.update(format_version=5), "Upgrade duet-export"),
         (lambda m: m["model"].update(lookback=10**12), "<= 16384"),
         (lambda m: m["model"].update(channels=9000), "disagree"),
         (lambda m: m["self_test"].update(steps=[99]), "self-test does not fit"),

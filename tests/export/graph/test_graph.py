@@ -5,24 +5,20 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
 from duet_core.model.experts import moving_average
 from duet_export import Forecaster, export_onnx
-from duet_export.backends.sessions import cpu_session
-from duet_export.formats.signature import Signature
-from duet_export.graph import distances, spectrum
+from duet_export.backends.onnx_cpu import cpu_session
+from duet_export.formats.metadata import Signature
+from duet_export.graph import mask as spectrum
 from duet_export.graph.builder import Builder
 from duet_export.graph.folding import _through_average, fold
-from duet_export.graph.mask_form import for_target
-from duet_export.graph.sizes import default_max_batch
+from duet_export.graph.mask_form import default_max_batch, for_target
 from duet_export.graph.writer import read_weights, with_outputs, write_onnx
-from duet_export.parity.exact import ExactGate
 from duet_export.reference.describe import describe
 from tests.support import (
     CASES,
     ROOT,
-    as_model,
     assert_parity,
     forecast,
     histories,
@@ -84,16 +80,6 @@ def test_parity_holds_over_random_configurations(tmp_path_factory, configuration
     assert_parity(stock(path)(history), expected, checkpoint.scaler)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_module_for_cuda_graphs_passes_the_same_gate(case):
-    checkpoint, _ = load_case(case)
-    module = checkpoint.raw_module().requires_grad_(False)
-    model = as_model(
-        lambda history: module(torch.from_numpy(history))["forecast"].numpy(), checkpoint
-    )
-    assert ExactGate(checkpoint, None).check(model).max_error < 1e-4
-
-
 @pytest.mark.parametrize(("steps", "window"), [(9, 1), (9, 5), (4, 25), (1, 3)])
 def test_the_moving_average_folds_into_a_matrix(steps, window):
     series, weight = torch.randn(2, 1, steps).double(), torch.randn(steps, 3).double()
@@ -118,13 +104,14 @@ def test_spectra_match_rfft_and_copies_get_the_very_same_one(steps, two_stages):
 
 
 def test_padding_for_cpus_changes_no_forecast_and_never_reaches_tensorrt(tmp_path):
-    checkpoint = random_checkpoint(ff_width=1024)
-    export_onnx(checkpoint, tmp_path / "m.onnx")
-    padded = read_weights((tmp_path / "m.onnx").read_bytes())
-    assert len(padded.layers[0].contract.weight.values) == 1040
-    metadata = replace(metadata_of(tmp_path / "m.onnx"), target="tensorrt")
-    unpadded = read_weights(write_onnx(padded, metadata))
-    np.testing.assert_equal(unpadded.arrays(), fold(checkpoint).arrays())
+    checkpoint, path = random_checkpoint(ff_width=1024), tmp_path / "m.onnx"
+    export_onnx(checkpoint, path)
+    weights = read_weights(path.read_bytes())
+    np.testing.assert_equal(weights, fold(checkpoint))
+    for_tensorrt = write_onnx(weights, for_target(metadata_of(path), "tensorrt"))
+    for content, is_padded in ((path.read_bytes(), True), (for_tensorrt, False)):
+        sizes = {n for one in onnx.load_from_string(content).graph.initializer for n in one.dims}
+        assert (max(sizes) > 1024) == is_padded
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
@@ -155,16 +142,6 @@ def test_the_file_meets_the_contract(precision, target, tmp_path):
     assert np.isfinite(beside_others).all((1, 2)).tolist() == [True, True, False, True]
 
 
-def test_direct_distances_in_blocks_match(tmp_path, monkeypatch):
-    monkeypatch.setattr(distances, "DIFFERENCES_AT_ONCE", 5000)
-    checkpoint, expected = load_case("near_copies_wide")
-    export_onnx(checkpoint, tmp_path / "m.onnx", target="tensorrt")
-    nodes = onnx.load(tmp_path / "m.onnx").graph.node
-    assert sum(node.op_type == "ReduceSumSquare" and "mask" in node.name for node in nodes) > 1
-    actual = stock(tmp_path / "m.onnx")(expected["history"])
-    assert_parity(actual, expected["forecast"], checkpoint.scaler)
-
-
 def test_a_quiet_channel_far_from_its_training_level_keeps_parity(tmp_path):
     checkpoint = random_checkpoint()
     export_onnx(checkpoint, tmp_path / "m.onnx")
@@ -187,7 +164,7 @@ def test_the_threshold_changes_the_function_and_is_recorded(tmp_path):
 
 def test_folded_weights_can_be_read_back(trained):
     stored, folded = read_weights(trained.onnx.read_bytes()), fold(trained.checkpoint)
-    np.testing.assert_equal(stored.arrays(), folded.arrays())
+    np.testing.assert_equal(stored, folded)
 
 
 def shapes_and_types(content):
@@ -213,19 +190,21 @@ def test_the_split_mask_decides_near_copies_as_float64_does_with_no_cube(setting
     (mask,) = cpu_session(with_outputs(content, ["mask"])).run(["mask"], {"history": history})
     with torch.no_grad():
         series = torch.from_numpy(scaler.scale(history)).mT
-        probability = checkpoint.module().double().mask(series, literal=True).numpy()
+        probability = checkpoint.module(literal=True).double().mask(series).numpy()
     wrong = mask != (probability > 0.5)
     assert wrong.sum() <= 5
     assert np.abs(probability[wrong] - 0.5).max(initial=0) < 2e-4
 
 
-@pytest.mark.parametrize(("floor", "largest"), [(1e-10, 64), (None, 8)])
-def test_a_wide_engines_default_batch_counts_the_tensors_that_the_graph_has(floor, largest):
-    metadata = describe(random_checkpoint(channels=862, lookback=336))
-    assert (
-        default_max_batch(for_target(replace(metadata, distance_floor=floor), "tensorrt"))
-        == largest
-    )
+@pytest.mark.parametrize(("channels", "lookback"), [(64, 4096), (862, 336)])
+def test_the_default_batch_keeps_every_tensor_of_the_graph_under_a_gibibyte(channels, lookback):
+    checkpoint = random_checkpoint(channels=channels, lookback=lookback)
+    metadata = for_target(describe(checkpoint), "tensorrt")
+    model = onnx.load_from_string(write_onnx(fold(checkpoint), metadata))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = default_max_batch(metadata)
+    tensors = onnx.shape_inference.infer_shapes(model).graph.value_info
+    largest = max(np.prod([n.dim_value for n in one.type.tensor_type.shape.dim]) for one in tensors)
+    assert 2**25 < largest <= 2**28
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

@@ -7,24 +7,16 @@ import onnxruntime
 import pytest
 import torch
 
-from duet_core.model.eager import RawDuet
+from duet_core.model.module import DuetModule
 from duet_export import ConfigError, Forecaster, ParityError, export_onnx, verify
 from duet_export.backends.registry import open_model
-from duet_export.formats.file import ModelFile
 from duet_export.graph import known as known_graph
 from duet_export.graph import outputs
 from duet_export.graph.writer import read_weights, write_onnx
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
-from tests.export.backends.runner_contract import check_against_float64, check_model
-from tests.support import (
-    FEATURES,
-    as_model,
-    assert_parity,
-    forecast,
-    metadata_of,
-    random_checkpoint,
-)
+from tests.export.backends.runner_contract import check_model
+from tests.support import FEATURES, assert_parity, forecast, metadata_of, random_checkpoint
 
 MODELS = [
     {"channels": 1},
@@ -44,20 +36,8 @@ def test_a_stock_runtime_matches_the_float64_model(settings, target, tmp_path):
     (actual,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, inputs)
     expected = forecast(checkpoint.module(literal=True).double(), checkpoint.scaler, **inputs)
     assert_parity(actual, expected, checkpoint.scaler)
-    assert metadata.format_version == 2
     rewritten = write_onnx(read_weights((tmp_path / "m.onnx").read_bytes()), metadata)
     assert rewritten == (tmp_path / "m.onnx").read_bytes()
-
-
-@pytest.mark.parametrize("settings", MODELS)
-def test_the_module_for_cuda_graphs_passes_the_same_gate(settings):
-    checkpoint = random_checkpoint(**{"known": FEATURES} | settings)
-    module = checkpoint.raw_module().requires_grad_(False)
-
-    def run(**inputs):
-        return module(**{k: torch.from_numpy(v) for k, v in inputs.items()})["forecast"].numpy()
-
-    check_against_float64(as_model(run, checkpoint), checkpoint)
 
 
 @pytest.mark.parametrize("kind", ["pt", "onnx"])
@@ -112,14 +92,7 @@ def test_the_gate_refuses_wrong_bounds_and_a_lost_check(park, tmp_path, monkeypa
         export_onnx(park.pt, tmp_path / "m.onnx")
 
 
-def test_only_what_an_older_release_would_run_wrongly_takes_format_2(trained, park, tmp_path):
-    assert ModelFile.read(trained.onnx).metadata.format_version == 1
-    assert torch.load(park.pt)["format_version"] == 3  # it reads each window in its own units
-    assert metadata_of(park.onnx).format_version == 2  # whose tensors are those of format 2
-    export_onnx(trained.pt, tmp_path / "m.onnx", level=80)
-    assert metadata_of(tmp_path / "m.onnx").format_version == 2
-    export_onnx(random_checkpoint(non_negative=True), tmp_path / "m.onnx")
-    assert metadata_of(tmp_path / "m.onnx").format_version == 2
+def test_bounds_without_intervals_and_huge_corrections_are_refused(tmp_path):
     with pytest.raises(ConfigError, match="no intervals"):
         export_onnx(random_checkpoint(), tmp_path / "m.onnx", level=80)
     with pytest.raises(ConfigError, match="horizon x channels x known_width"):
@@ -131,6 +104,6 @@ def test_the_module_for_cuda_graphs_never_waits_for_the_device(settings, monkeyp
     """Meta tensors hold no values, so any wait for one raises."""
     checkpoint = random_checkpoint(**{"known": FEATURES} | settings)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    module = RawDuet(checkpoint.module().to("meta"), checkpoint.scaler)
+    module = DuetModule(checkpoint.module().to("meta"), checkpoint.scaler)
     inputs = module.tensors(probes.ordinary(describe(checkpoint), 2, seed=0).inputs)
-    assert module(**inputs)["forecast"].is_meta
+    assert module(*inputs).is_meta

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ from duet_export import (
     build_library,
 )
 from duet_export.formats.file import ModelFile
-from duet_export.formats.library import split_library, with_metadata
+from duet_export.formats.framing import framed, split_library
 from duet_export.native import compiler, weights
 from duet_export.runtime.forecaster import loaded_model
 from tests.support import FIXTURES, assert_parity, python, random_checkpoint
@@ -130,7 +131,7 @@ def test_code_is_opened_only_when_trusted_named_and_whole(cli, library, park, mo
         cli("verify", "m.so", fails="damaged")
     metadata = ModelFile.read(library).metadata
     other = replace_fields(metadata, library=replace_fields(metadata.library, target="wasm"))
-    Path("m.so").write_bytes(with_metadata(split_library(content)[0], other))
+    Path("m.so").write_bytes(other.to_file(partial(framed, split_library(content)[0])))
     cli("verify", "m.so", fails="was built for wasm")
     cli("verify", "libm.so", fails="cannot read libm.so")
 

@@ -13,8 +13,7 @@ import pandas as pd
 
 from duet_core import train
 from duet_export import Forecaster, ParityError, export_onnx
-from duet_export.reference.flips import near_boundary
-from duet_export.reference.oracle import Oracle
+from duet_export.reference.oracle import Oracle, near_boundary
 from tests.support import SMALL
 
 ROWS = 700

@@ -7,7 +7,11 @@ import pandas as pd
 import pytest
 
 from duet_core import train
+from duet_core.errors import ParityError
+from duet_core.training.checkpoint import Checkpoint
 from duet_export import Forecaster, export_onnx, verify
+from duet_export.graph.mask_form import for_target
+from duet_export.graph.writer import read_weights, write_onnx
 from tests.export.parity.degenerate_tables import compare_on_every_window
 from tests.support import FIXTURES, TINY, assert_parity, forecast, make_frame, metadata_of
 
@@ -53,15 +57,19 @@ def test_copies_at_the_very_floor_fall_back_to_a_finer_mask_and_say_so(tmp_path,
     frame = frame.assign(**{f"a{n}": frame.a + generator.normal(0, 3e-5, 1500) for n in range(30)})
     checkpoint = train(frame, epochs=1, **TINY)
     assert export_onnx(checkpoint, tmp_path / "m.onnx")["distances"] == "float64"
-    assert "channels 'a', 'a0'" in caplog.text
+    assert "too alike for float32" in caplog.text
     parity = export_onnx(checkpoint, tmp_path / "t.onnx", target="tensorrt")["parity"]
     assert metadata_of(tmp_path / "t.onnx").split_distances
     assert "split float32" in caplog.text
     assert len(parity["boundary_windows"]) <= 2
 
 
-def test_a_released_file_is_verified_under_its_own_rule_with_a_note(caplog):
-    folder = FIXTURES / "format-1"
-    parity = verify(folder / "fp32.onnx", against=folder / "model.pt")["parity"]
-    assert "Export it again" in caplog.text
-    assert (parity["real_windows"], parity["synthetic_windows"]) == (256, 32 + 7)
+def test_a_file_without_the_floor_fails_todays_gate_and_its_rebuild_passes():
+    old, checkpoint = (
+        FIXTURES / "format-1/fp32.onnx",
+        Checkpoint.load(FIXTURES / "format-1/model.pt"),
+    )
+    with pytest.raises(ParityError, match="three equal spikes"):
+        verify(old, against=checkpoint)
+    rebuilt = write_onnx(read_weights(old.read_bytes()), for_target(metadata_of(old), "tensorrt"))
+    assert verify(rebuilt, against=checkpoint)["parity"]["tolerance_used"] <= 1

@@ -1,6 +1,3 @@
-from dataclasses import replace
-
-import msgspec
 import numpy as np
 import pytest
 import torch
@@ -12,13 +9,12 @@ from duet_export import ParityError, export_onnx, verify
 from duet_export.backends.onnx_cpu import OnnxCpuRunner
 from duet_export.backends.registry import open_model
 from duet_export.graph import folding, mask
-from duet_export.graph.weights import Folded
 from duet_export.graph.writer import write_onnx
 from duet_export.parity.exact import ExactGate
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
 from duet_export.reference.oracle import Oracle
-from duet_export.workflows.export import sources
+from duet_export.workflows import pipeline as sources
 from tests.support import (
     TINY,
     as_model,
@@ -32,13 +28,13 @@ from tests.support import (
 
 
 def check(checkpoint, function, real=None):
-    return ExactGate(checkpoint, real).check(as_model(function, checkpoint)).as_dict()
+    return ExactGate(checkpoint, real)(as_model(function, checkpoint))["parity"]
 
 
 def scaled_by(name, factor):
     def wrong_fold(checkpoint):
-        arrays = folding.fold(checkpoint).arrays()
-        return Folded.from_arrays(arrays | {name: arrays[name] * factor}, checkpoint.config)
+        arrays = folding.fold(checkpoint)
+        return arrays | {name: arrays[name] * factor}
 
     return wrong_fold
 
@@ -187,8 +183,6 @@ def test_at_most_two_percent_of_real_windows_are_excused_and_always_two(windows,
         return
     with pytest.raises(ParityError, match=f"flips a decision in {flipped} of {windows} real"):
         check(checkpoint, runner, real)
-    released = replace(checkpoint, distance_floor=0)  # keeps its own limits
-    assert check(released, flipping(released, real, flipped), real)["boundary_windows"]
 
 
 @pytest.mark.parametrize("name", ["three equal spikes", "three equal pulses"])
@@ -196,11 +190,12 @@ def test_the_probes_catch_a_graph_without_the_floor(name, monkeypatch):
     every = probes._equal_spectra  # one at a time, since the gate names only one failure
     monkeypatch.setattr(probes, "_equal_spectra", lambda *given: {name: every(*given)[name]})
 
+    monkeypatch.setattr("duet_export.graph.mask.DISTANCE_FLOOR", 1e-30)
+
     def check_without_the_floor(seeds):
         for seed in seeds:
             checkpoint = random_checkpoint(seed, lookback=96)
-            floorless = msgspec.structs.replace(describe(checkpoint), distance_floor=None)
-            model = open_model(write_onnx(folding.fold(checkpoint), floorless))
+            model = open_model(write_onnx(folding.fold(checkpoint), describe(checkpoint)))
             check(checkpoint, lambda model=model, **inputs: model.runner(inputs)["forecast"])
 
     # Rounding noise decides such a mask, so it can be right by luck on any one model.

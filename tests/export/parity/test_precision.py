@@ -13,7 +13,7 @@ from duet_export import (
     export_onnx,
     verify,
 )
-from duet_export.parity.low_precision import split_for_calibration
+from duet_export.parity.tolerance import split_for_calibration
 from duet_export.workflows import latency
 from tests.support import (
     TINY,

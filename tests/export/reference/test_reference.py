@@ -10,9 +10,7 @@ from duet_export.backends.runner import LoadedModel
 from duet_export.formats.selftest import allowed_error
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
-from duet_export.reference.flips import explain
-from duet_export.reference.oracle import Oracle
-from duet_export.reference.shortlist import ShortlistMask
+from duet_export.reference.oracle import Oracle, ShortlistMask, explain
 from tests.support import forecast, histories, metadata_of, random_checkpoint
 
 
@@ -57,7 +55,7 @@ def test_a_self_test_passes_its_own_model_and_no_other(trained):
         trained.checkpoint, weights=weights | {"head.bias": weights["head.bias"] + 0.01}
     )
     metadata = metadata_of(trained.onnx)
-    assert LoadedModel(eager_model(trained.checkpoint).runner, metadata).self_test().windows == 4
+    assert LoadedModel(eager_model(trained.checkpoint).runner, metadata).self_test()["windows"] == 4
     with pytest.raises(ParityError, match="the self-test failed"):
         LoadedModel(eager_model(other).runner, metadata).self_test()
 
@@ -67,9 +65,9 @@ def test_the_shortlist_decides_every_pair_as_the_literal_mask_does():
     windows = probes.degenerate(describe(checkpoint)).inputs["history"]
     windows = np.concatenate([windows, histories(checkpoint, 4)])
     series = torch.from_numpy(checkpoint.scaler.scale(windows)).mT
-    mask = checkpoint.module().double().mask
+    mask = checkpoint.module(literal=True).double().mask
     with torch.inference_mode():
-        literal, shortlisted = mask(series, True), ShortlistMask(mask, 0.5)(series, True)
+        literal, shortlisted = mask(series), ShortlistMask(mask, 0.5)(series)
     assert torch.equal(literal > 0.5, shortlisted > 0.5)
     close = (literal - 0.5).abs() < 0.002
     assert close.sum() > 50

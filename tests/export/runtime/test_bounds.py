@@ -90,7 +90,7 @@ def test_a_dead_sensor_has_no_interval_and_json_says_null(cli, trained, dead):
 
 def test_a_short_table_says_which_levels_it_cannot_calibrate(trained, tmp_path, caplog):
     train(make_frame(200), tmp_path / "m.pt", init=trained.pt, epochs=1)
-    assert "at 95, 98, 99 percent: these need 24, 54, 104 validation rows" in caplog.text
+    assert "at 95, 98, 99 percent: calibrating all of them needs 104 validation rows" in caplog.text
     assert "and there are 20" in caplog.text
     caplog.set_level("INFO")
     assert list(evaluate(tmp_path / "m.pt", trained.frame)["intervals"]) == ["80"]

@@ -76,7 +76,6 @@ def with_value(value):
         (with_value(np.nan), r"holds nan .*channel 'c', window 1, row -4"),
         (with_value(-np.inf), "holds -inf"),
         (with_value(1e300), "holds inf as float32"),
-        (with_value(1e30), r"most extreme input is 1e\+30"),
         (np.ma.masked_equal(with_value(7), 7), "holds nan"),
     ],
 )
@@ -200,3 +199,8 @@ def test_eight_threads_get_the_single_threaded_answers_in_flat_memory(trained):
         before = psutil.Process().memory_info().rss
         assert sum(pool.map(work, [1250] * 8)) == 10_000
         assert psutil.Process().memory_info().rss - before < 16 * 2**20
+
+
+def test_an_input_that_overflows_the_graph_is_named(trained):
+    with pytest.raises(DataError, match=r"most extreme input is 1e\+30"):
+        trained.forecaster.predict(with_value(1e30))

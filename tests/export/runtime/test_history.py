@@ -58,7 +58,7 @@ def test_static_columns_come_from_the_history(shops, tmp_path):
 
 def test_holidays_are_listed_in_the_file_and_end_with_an_error(holiday_park):
     metadata, model = metadata_of(holiday_park.onnx), Forecaster.load(holiday_park.onnx)
-    assert (metadata.format_version, metadata.table.holidays.region) == (3, "DE-BY")
+    assert metadata.table.holidays.region == "DE-BY"
 
     def encoded(*times):
         columns = {"temperature": [0], "weather": ["other"], "holiday": [0]}

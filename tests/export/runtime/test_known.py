@@ -12,11 +12,9 @@ import pytest
 from duet_core import TableOptions, train
 from duet_core.data.calendar import calendar_value, supported
 from duet_export import ConfigError, DataError, Forecaster, evaluate, export_onnx
-from duet_export.backends.registry import open_model
 from duet_export.graph.folding import fold
 from duet_export.graph.writer import write_onnx
 from duet_export.reference.describe import describe
-from duet_export.runtime import arrays
 from tests.support import FEATURES, TINY, make_frame, python, random_checkpoint
 
 
@@ -254,7 +252,7 @@ def test_a_huge_or_infinite_known_value_is_blamed_on_its_own_column(park):
     inputs["known"] = inputs["known"].copy()
     inputs["known"][0, 3, 0] = 3e38
     with pytest.raises(DataError, match="known column 'price'"):
-        arrays.predict(open_model(write_onnx(fold(unbounded), describe(unbounded))), inputs)
+        Forecaster.load(write_onnx(fold(unbounded), describe(unbounded))).predict(**inputs)
     future.loc[future.index[1], "temperature"] = np.inf
     for given in (
         {"frame": park.frame, "future": future},

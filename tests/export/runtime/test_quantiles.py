@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from duet_core import train
-from duet_core.data.quantiles import normal_scores
+from duet_core.data.bands import normal_scores
 from duet_export import (
     ConfigError,
     DataError,
@@ -17,7 +17,6 @@ from duet_export import (
     export_onnx,
     verify,
 )
-from duet_export.formats.file import ModelFile
 from duet_export.graph import outputs
 from tests.support import FEATURES, TINY, assert_parity, calibrated, edit_weight, random_checkpoint
 
@@ -25,7 +24,6 @@ from tests.support import FEATURES, TINY, assert_parity, calibrated, edit_weight
 def test_the_file_has_ordered_quantiles_that_are_the_checkpoints(shops):
     eager, model = Forecaster.load(shops.pt), shops.forecaster
     assert model.quantiles == eager.quantiles == (0.1, 0.5, 0.9)
-    assert ModelFile.read(shops.onnx).metadata.format_version == 3
     for sums in (False, True):
         actual, expected = (
             one.predict_quantiles(shops.history, sums=sums) for one in (model, eager)

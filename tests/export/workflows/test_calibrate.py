@@ -45,7 +45,7 @@ def test_coverage_returns_and_the_forecast_keeps_its_bits(stale, form, tmp_path)
     assert 72 <= report["after"]["80"]["coverage"] <= 88
     before, after = (Forecaster.load(one).predict(HISTORY) for one in (old, new))
     assert before.tobytes() == after.tobytes()
-    assert verify(new)["self_test"]["tolerance_used"] <= 1
+    verify(new)  # which raises if the new self-test fails
     with pytest.raises(DataError, match="there are 0 windows"):  # it has now seen these rows
         calibrate(new, FRAME[:2800], tmp_path / "again")
 

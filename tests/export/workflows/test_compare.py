@@ -6,10 +6,10 @@ import pytest
 from click.testing import CliRunner
 
 from duet_core import TableOptions, train
-from duet_core.scoring.comparison import ratio_margin
 from duet_export import DataError, Forecaster, compare, evaluate
 from duet_export.cli import command
 from duet_export.workflows import compare as workflow
+from duet_export.workflows.compare import ratio_margin
 from tests.support import TINY, edit_metadata, python
 
 
@@ -39,7 +39,7 @@ def test_both_are_scored_on_the_rows_that_neither_has_seen_in_the_old_units(trai
         ]
         assert report[name]["mse"] == pytest.approx(np.square(errors).mean(), rel=1e-4)
         assert report[name]["seen"]["windows"] == 0
-    assert report["channels"]["c"]["new_mse"] == pytest.approx(
+    assert report["channels"]["c"]["new_error"] == pytest.approx(
         np.square(errors)[..., 0].mean(), rel=1e-4
     )
     assert 0 < report["interval"][0] < report["change"] < report["interval"][1]

@@ -1,0 +1,36 @@
+"""Upgrading files of earlier formats as they load. No other module knows those formats."""
+
+from typing import Any
+
+from duet_core.errors import ModelFileError
+
+FORMAT_VERSION = 4  # of checkpoints and of exported files' metadata, which is all that is written
+
+Json = dict[str, Any]
+
+
+def upgraded(header: Json, version: object, name: str) -> Json:
+    """Return a checkpoint's header, or an exported file's metadata, as today's format has it.
+
+    Formats 1 and 2 only lack keys, whose defaults keep the arithmetic that such a model had.
+    """
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ModelFileError(
+            f"{name} has format {version}, and this release reads up to format {FORMAT_VERSION}. "
+            "Upgrade duet-export"
+        )
+    return header if version == FORMAT_VERSION else _from_format_3(header)
+
+
+def _from_format_3(header: Json) -> Json:
+    model, table = header["model"], header.get("table") or header["schema"]
+    model["cardinalities"] = model.pop("known_levels", [])
+    one_id = table.pop("id_column", None)
+    table["id_columns"] = table.get("id_columns") or ([one_id] if one_id else [])
+    return header
+
+
+def began_with(content: Json) -> Json | None:
+    """Return what a checkpoint's run began with. Format 1 kept its checksum with the optimiser."""
+    resume = content["resume"] or {}
+    return content.get("began_with") or ({"data": resume["data"]} if "data" in resume else None)

@@ -1,0 +1,108 @@
+"""Choosing the blend of a run's candidates, and distilling it into one student."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+from msgspec.structs import replace as replace_fields
+
+from duet_core.data.forecast import Forecast
+from duet_core.data.schema import Provenance, Teacher
+from duet_core.scoring.baselines import Naive
+from duet_core.scoring.predictor import Ensemble, forecast_windows, mean_forecast
+from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.distillation import distill, init_student
+from duet_core.training.leaderboard import Trial
+from duet_core.training.run import Run
+from duet_core.tuning.plan import student_sizes
+
+_NAIVE_WEIGHT = 0.5  # of the blend, where the last value is as good as the models
+_NAIVE_IS_AS_GOOD = 0.03
+_FAILED = 0.25  # past the tolerance: such a candidate is left out, whatever it adds
+
+
+@dataclass(frozen=True)
+class Blend:
+    """The mean of some trials, moved towards the last value by `naive_weight`."""
+
+    members: list[Trial]
+    naive_weight: float = 0.0
+
+    @classmethod
+    def chosen(cls, run: Run) -> "Blend":
+        """Return the best blend. Seeds differ by luck, but a teacher may make a real difference."""
+        kinds = [
+            [one for one in run.trials if bool(one.soft_targets) == kind] for kind in (True, False)
+        ]
+        blends = [cls._among(pool, run.best) for pool in [run.trials, *kinds * all(kinds)]]
+        return min(blends, key=lambda one: run.judge.loss(one.forecast))
+
+    @classmethod
+    def _among(cls, trials: list[Trial], best: Trial) -> "Blend":
+        judge, forecasts = best.judge, [one.forecast for one in trials]
+        chosen = [trials[at] for at in select_members(forecasts, judge.loss, judge.slack)]
+        best_point = judge.loss(Forecast(best.forecast.point))
+        if judge.loss(Naive(1)) > best_point * (1 + _NAIVE_IS_AS_GOOD):
+            return cls(chosen)
+        # Nearly a random walk: most of what was learned is noise, and more from more history.
+        shortest = min(one.checkpoint.config.lookback for one in chosen)
+        return cls(
+            [one for one in chosen if one.checkpoint.config.lookback == shortest], _NAIVE_WEIGHT
+        )
+
+    @cached_property
+    def forecast(self) -> Forecast:
+        """Its forecast of the validation windows."""
+        last_value = forecast_windows(Naive(1), self.members[0].judge.scorer.windows).point
+        return mean_forecast([one.forecast for one in self.members], last_value, self.naive_weight)
+
+    def weight_of(self, trial: Trial) -> float:
+        """Return a trial's share."""
+        return (trial in self.members) * (1 - self.naive_weight) / len(self.members)
+
+    def origin(self) -> Provenance:
+        """Name all that it rests on. A member that had teachers passes its share on."""
+        shares: dict[Teacher, float] = defaultdict(float)
+        for member in self.members:
+            origin = member.checkpoint.origin
+            for one in origin.teachers if origin else [Teacher(member.name, 1.0)]:
+                shares[replace_fields(one, weight=0.0)] += one.weight * self.weight_of(member)
+        if self.naive_weight:
+            shares[Teacher("last_value", 0.0)] += self.naive_weight
+        return Provenance("tune", tuple(replace_fields(one, weight=w) for one, w in shares.items()))
+
+    def student(
+        self, run: Run, deadline: float, refitted: list[Checkpoint] | None = None
+    ) -> Checkpoint:
+        """Distil the members on the training rows, or their `refitted` twins on all rows."""
+        models, settings = refitted or [one.checkpoint for one in self.members], run.given
+        # Of two that read as much, the one that learned from augmented windows passes that on.
+        longest = max(models, key=lambda one: (one.config.lookback, one.training.augment))
+        # Candidates that are all alike have a student of their size, which starts from one of them.
+        if run.options.recipe == "default" and longest.training.schedule != "cosine":
+            settings = student_sizes(longest.config.horizon, run.given)
+        configs = longest.config, longest.training
+        windows = (
+            run.dataset.all_windows(*configs) if refitted else run.dataset.windows_of(*configs)[0]
+        )
+        teacher = Ensemble(
+            [one.as_learned().predictor(run.device) for one in models], self.naive_weight
+        )
+        students = [replace(init_student(longest, settings), origin=self.origin())]
+        return next(distill(teacher, students, windows, run.device, run.options.progress, deadline))
+
+
+def select_members(
+    forecasts: Sequence[Forecast], loss: Callable[[Forecast], float], slack: float
+) -> list[int]:
+    """The most candidates, best first, whose mean is within `slack` of the best such mean."""
+    own = np.array([loss(one) for one in forecasts])
+    limit = own.min() * (1 + slack + _FAILED)
+    order = [int(index) for index in own.argsort(kind="stable") if own[index] <= limit]
+    total, means = forecasts[0].apply(np.zeros_like), []
+    for count, index in enumerate(order, 1):
+        total = Forecast.combine([total, forecasts[index]], lambda pair: pair[0] + pair[1])
+        means.append(loss(total.apply(partial(np.multiply, 1 / count))))
+    return order[: np.flatnonzero(np.array(means) <= min(means) * (1 + slack))[-1] + 1]

@@ -1,1 +1,0 @@
-"""This package measures the latency of model files."""

@@ -1,1 +1,0 @@
-"""Fitting a model's intervals or quantiles to recent rows, where it is served."""

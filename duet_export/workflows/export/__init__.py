@@ -1,1 +1,0 @@
-"""This package turns a checkpoint into a verified file. Start at `pipeline.py`."""

@@ -1,0 +1,262 @@
+"""The one export pipeline: source -> folded weights -> graph -> gate. It needs no PyTorch."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, get_args
+
+import numpy as np
+from msgspec.structs import replace
+
+from duet_core.data.arrays import Tensors
+from duet_core.data.windows import Windows
+from duet_core.errors import ConfigError, DataError, ParityError, check_number
+from duet_core.files import PathLike
+from duet_core.imports import require_extras
+from duet_core.table_options import TableOptions
+from duet_core.tables import Source, Table, read_table, windows_in
+from duet_export.backends.onnx_cpu import cpu_session
+from duet_export.backends.registry import open_model
+from duet_export.formats.file import ModelFile, as_checkpoint
+from duet_export.formats.metadata import Limits, Metadata, Precision, Target
+from duet_export.graph.folding import fold
+from duet_export.graph.mask_form import for_target
+from duet_export.graph.precision import InputStatistics
+from duet_export.graph.weights import Weights
+from duet_export.graph.writer import read_weights, write_calibration_graph, write_onnx
+from duet_export.parity.gate import Gate, GateReport, pass_gate
+from duet_export.parity.tolerance import ToleranceGate, split_for_calibration
+from duet_export.reference import probes
+from duet_export.runtime.bounds import as_levels, check_levels
+from duet_export.workflows import latency
+
+if TYPE_CHECKING:
+    from duet_core.training.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_TIMING_SECONDS = 0.04
+
+
+@dataclass(frozen=True)
+class GraphOptions:
+    """The flags that shape a graph and its gate."""
+
+    target: Target
+    precision: Precision | None = None  # None is the source's own
+    threshold: float | None = None
+    level: float | Sequence[float] | None = None
+    data: Source | None = None
+    table: TableOptions | None = None
+    max_mse_increase: float | None = None
+    max_rms: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *get_args(Precision)):
+            raise ConfigError(
+                f"precision must be one of {get_args(Precision)}, got {self.precision!r}"
+            )
+        if self.target not in get_args(Target):
+            raise ConfigError(f"--for must be one of {get_args(Target)}, got {self.target!r}")
+        check_number("--max-mse-increase", self.max_mse_increase)
+        check_number("--max-rms", self.max_rms)
+        if not all(0 < value < np.inf for value in self.given_limits.values()):
+            raise ConfigError("--max-mse-increase and --max-rms must be above 0")
+
+    @property
+    def given_limits(self) -> dict[str, float]:
+        """The limits for low precision that the user set."""
+        limits = {"max_mse_increase": self.max_mse_increase, "max_rms": self.max_rms}
+        return {name: float(value) for name, value in limits.items() if value is not None}
+
+    def limits(self) -> Limits | None:
+        """Return the limits of a low precision, or None for fp32."""
+        if self.precision in ("fp16", "int8"):
+            return Limits(**self.given_limits)
+        if self.given_limits:
+            raise ConfigError(
+                "--max-mse-increase and --max-rms are for fp16 and int8; fp32 is fixed"
+            )
+        return None
+
+    def with_levels(self, metadata: Metadata) -> Metadata:
+        """Return the metadata with the levels whose bounds the graph should give."""
+        levels = sorted(set(as_levels(self.level)))
+        if not levels:
+            return metadata
+        check_levels(metadata, levels)
+        return replace(metadata, levels=tuple(map(float, levels)))
+
+    def real_windows(self, metadata: Metadata) -> Windows | None:
+        """Return the windows of --data, if it was given."""
+        if self.data is None:
+            return None
+        scored = self.precision in ("fp16", "int8")
+        return read_windows(self.data, self.table, metadata, with_future=scored)
+
+
+@dataclass(frozen=True)
+class ExportSource:
+    """What a graph is written from, and what it is then tested against."""
+
+    weights: Weights | bytes  # or, for an fp16 or int8 file, the finished graph
+    metadata: Metadata
+    real: Windows | None
+    gate: Gate  # holds a graph of the source's own precision to the source
+
+
+def open_source(model: "Checkpoint | PathLike", options: GraphOptions) -> ExportSource:
+    """Open a checkpoint or an ONNX file for export."""
+    file = ModelFile.read(model) if isinstance(model, str | os.PathLike) else None
+    if file is not None and file.kind != "checkpoint":
+        return _from_onnx(file, options)
+    return checkpoint_source(file or model, options)
+
+
+def checkpoint_source(
+    model: "Checkpoint | ModelFile | PathLike", options: GraphOptions
+) -> ExportSource:
+    """Fold a checkpoint, and set up its gate."""
+    with require_extras():
+        from duet_export.parity.exact import ExactGate
+        from duet_export.reference.describe import describe
+    checkpoint = as_checkpoint(model).at_threshold(options.threshold)
+    metadata = options.with_levels(describe(checkpoint))
+    real = options.real_windows(metadata) or checkpoint.validation
+    return ExportSource(fold(checkpoint), metadata, real, ExactGate(checkpoint, real))
+
+
+def _from_onnx(file: ModelFile, options: GraphOptions) -> ExportSource:
+    """The ONNX file passed its own gate, so it is what an engine is compared with."""
+    if file.kind != "onnx":
+        what = "an engine already" if file.kind == "engine" else "a compiled library"
+        raise ConfigError(f"{file.name} is {what}; build from a checkpoint or ONNX file")
+    if options.threshold is not None:
+        raise ConfigError("an ONNX file's threshold is fixed; build from the checkpoint instead")
+    metadata = options.with_levels(file.metadata)
+    if metadata.precision != "fp32":
+        _check_buildable_as_it_is(file, options)
+    real = options.real_windows(metadata)
+    weights = read_weights(file.content) if metadata.precision == "fp32" else file.content
+    return ExportSource(
+        weights, metadata, real, ToleranceGate(open_model(file), real, scored=False)
+    )
+
+
+def _check_buildable_as_it_is(file: ModelFile, options: GraphOptions) -> None:
+    metadata = file.metadata
+    suits_tensorrt = metadata.precision == "fp16" or metadata.target == "tensorrt"
+    unchanged = options.precision in (None, metadata.precision) and not options.given_limits
+    unchanged = unchanged and options.with_levels(metadata).levels == metadata.levels
+    if not (suits_tensorrt and metadata.distances == "direct" and unchanged):
+        raise ConfigError(
+            f"{file.name} is fixed as {metadata.precision} for {metadata.target}. Build from the "
+            "checkpoint or an fp32 ONNX file, or export it again with --for tensorrt"
+        )
+
+
+@dataclass(frozen=True)
+class Graph:
+    """An ONNX file that passed its gate, which anything built from it must pass too."""
+
+    content: bytes
+    metadata: Metadata
+    gate: Gate
+    report: GateReport
+
+
+def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
+    """Write the graph and pass it through its gate in ONNX Runtime, or raise ParityError."""
+    if isinstance(source.weights, bytes):
+        return _gated(source.weights, source.metadata, source.gate)
+    plain = for_target(source.metadata, options.target)
+    limits = options.limits()
+    if limits is None:
+        return _fp32(source.weights, plain, source)
+
+    wanted = replace(plain, precision=options.precision, limits=limits)
+    calibration, scored = split_for_calibration(source.real, wanted)  # fails before the slow part
+    fp32 = _fp32(source.weights, plain, source)
+    wanted = replace(fp32.metadata, precision=wanted.precision, limits=limits)
+    statistics = None
+    if wanted.precision == "int8":
+        # Odd windows widen the ranges a little, so that they are not clipped in production.
+        batches = [
+            *(one.inputs() for one in calibration.batches()),
+            probes.degenerate(wanted).inputs,
+        ]
+        statistics = _calibrate(source.weights, wanted, batches)
+    content = write_onnx(source.weights, wanted, statistics)
+    reduced = _gated(content, wanted, ToleranceGate(open_model(fp32.content), scored))
+    if wanted.precision == "int8" and wanted.target == "onnxruntime":
+        _note_if_slower(content, fp32.content, scored)
+    report = fp32.report | reduced.report
+    return Graph(content, wanted, reduced.gate, report)
+
+
+def _note_if_slower(int8: bytes, fp32: bytes, windows: Windows) -> None:
+    """Small models, and CPUs without integer dot products, gain nothing from int8."""
+    with open_model(int8) as reduced, open_model(fp32) as full:
+        timed = latency.at_usual_batches([reduced, full], windows, _TIMING_SECONDS, 2)
+    slower = [f"{a / b:.2f} times as long at batch {n}" for n, (a, b) in timed.items() if a > b]
+    if slower:
+        log.warning("int8 is slower than fp32 on this machine: it takes %s", " and ".join(slower))
+
+
+def _gated(content: bytes, metadata: Metadata, gate: Gate) -> Graph:
+    with open_model(content) as model:
+        return Graph(content, metadata, gate, pass_gate(model, gate))
+
+
+def _fp32(weights: Weights, metadata: Metadata, source: ExportSource) -> Graph:
+    """The graph with the usual mask or, where only that passes, with a finer one."""
+    try:
+        return _gated(write_onnx(weights, metadata), metadata, source.gate)
+    except ParityError:
+        finer, fallback = for_target(metadata, metadata.target, finer=True), None
+        if finer != metadata and metadata.model.channels > 1:
+            with suppress(ParityError):  # the first failure is the one to report
+                fallback = _gated(write_onnx(weights, finer), finer, source.gate)
+        if fallback is None:
+            raise
+    log.warning(
+        "some channels are too alike for float32 to rank, so the mask is computed in %s, which is "
+        "slower. Leaving out the redundant ones avoids that",
+        "split float32" if finer.split_distances else "float64",
+    )
+    return fallback
+
+
+def _calibrate(
+    weights: Weights, metadata: Metadata, batches: Iterable[Tensors]
+) -> dict[str, InputStatistics]:
+    """What each int8 layer reads, over these batches."""
+    content, tensor_of = write_calibration_graph(weights, metadata)
+    session = cpu_session(content)
+    seen = {tensor: InputStatistics() for tensor in tensor_of.values()}
+    for batch in batches:
+        for tensor, rows in zip(seen, session.run(list(seen), batch), strict=True):
+            seen[tensor].add(rows)
+    experts = seen[tensor_of["experts"]]
+    experts.low, experts.high = -1.0, 1.0  # true of any window
+    return {layer: seen[tensor] for layer, tensor in tensor_of.items()}
+
+
+def read_windows(
+    data: Source, options: TableOptions | None, metadata: Metadata, with_future: bool = False
+) -> Windows:
+    """Read a table as the model does, and return all of its windows."""
+    table = read_table(data, options, metadata.table).for_lookback(metadata.model.lookback)
+    return all_windows(table, metadata, with_future).interleaved()
+
+
+def all_windows(table: Table, metadata: Metadata, with_future: bool = False) -> Windows:
+    """Return every window of a table, with its future if that is needed."""
+    config, schema = metadata.model, metadata.table
+    horizon = config.horizon if with_future or schema.known else 0
+    windows = windows_in(table, config.lookback, horizon, schema.split, "all")
+    if not len(windows):
+        raise DataError(f"--data has no run of {config.lookback + horizon:,} rows to make a window")
+    return windows

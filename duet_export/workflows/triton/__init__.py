@@ -1,1 +1,0 @@
-"""This package writes model repositories for Triton Inference Server."""
