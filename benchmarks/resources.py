@@ -70,7 +70,7 @@ def overhead(path: str) -> dict[str, float]:
     return {"bare us": times[0], "added us": times[1] - times[0]}
 
 
-def training_step(shape: str, batch: int, literal: bool) -> dict[str, float]:
+def training_step(shape: str, batch: int, reference: bool) -> dict[str, float]:
     import torch
 
     from benchmarks.shapes import make_checkpoint
@@ -82,7 +82,7 @@ def training_step(shape: str, batch: int, literal: bool) -> dict[str, float]:
     windows = checkpoint.validation.spread_out(batch)
     scaled = replace(windows, values=checkpoint.scaler.scale(windows.values).astype(np.float32))
     batches = Batches(scaled, torch.device("cpu"))
-    trainer = Trainer(checkpoint.module(literal), checkpoint.training, batches)
+    trainer = Trainer(checkpoint.module(reference), checkpoint.training, batches)
     trainer.optimizer.param_groups[0]["lr"] = 1e-4
     step = wall_clock(trainer.step, *batches.gather(torch.arange(batch)))
     before = _reset_peak()
@@ -149,8 +149,10 @@ def main(folder: Path) -> None:
     wide = export("2,000 channels", "traffic", channels=2000)
     record("inference, 2,000 channels", _fresh(inference, wide, 1))
     for shape, batch in (("electricity", 4), ("etth1", 32)):
-        for name, literal in (("literal", True), ("ours", False)):
-            record(f"training step, {shape}, {name}", _fresh(training_step, shape, batch, literal))
+        for name, reference in (("literal", True), ("ours", False)):
+            record(
+                f"training step, {shape}, {name}", _fresh(training_step, shape, batch, reference)
+            )
     small = export("width 64", "etth1", width=64, ff_width=128, router_width=64)
     for rows in (17_420, 174_200):
         times = pd.date_range("2000-01-01", periods=rows, freq="h", name="date")

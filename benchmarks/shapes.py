@@ -7,12 +7,12 @@ import torch
 from msgspec.structs import replace
 
 from duet_core.config import ModelConfig, resolve
-from duet_core.data.features import Feature, cardinalities
+from duet_core.data.known import Feature, cardinalities
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.defaults import NO_ROUTER
+from duet_core.training.setup import NO_ROUTER
 from duet_export.graph.weights import multiplications
 
 _NAMES = ("channels", "lookback", "width", "ff_width", "layers", "heads")

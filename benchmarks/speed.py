@@ -1,4 +1,4 @@
-"""Inference speed at every shape, against eager PyTorch, two peers and the machine's limit.
+"""Inference speed at every shape, against eager PyTorch, three peers and the machine's limit.
 
 python -m benchmarks.speed [--device cuda] [--shape NAME]... [--no-peers]
 python -m benchmarks.speed --rivals FOLDER   # other forecasters on ETTh1.csv; see rivals.py
@@ -25,7 +25,7 @@ from duet_core.training.checkpoint import Checkpoint
 from duet_export import DuetError, Forecaster, build_engine, build_library, export_onnx
 from duet_export.backends.gpu.cuda_runner import CudaRunner
 from duet_export.backends.onnx_cpu import cpu_session
-from duet_export.backends.pytorch import cuda_seconds, eager_model, literal_model
+from duet_export.backends.pytorch import cuda_seconds, eager_model, reference_model
 from duet_export.backends.pytorch_cuda import TorchProgram, captured_model
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
 from duet_export.formats.metadata import Signature
@@ -70,9 +70,23 @@ def openvino_runner(path: Path, threads: int) -> Callable[[Any], Any]:
 
 def compiled_runner(checkpoint: Checkpoint, device: str) -> Any:
     torch.compiler.reset()
-    module = checkpoint.module(literal=True)
+    module = checkpoint.module(reference=True)
     module.compile()
-    return literal_model(checkpoint, device, module)
+    return reference_model(checkpoint, device, module)
+
+
+def aot_inductor_runner(checkpoint: Checkpoint, device: str, folder: Path) -> Callable[..., Any]:
+    """The public module, exported with a dynamic batch and compiled ahead of time."""
+    module = checkpoint.to_module().to(device).requires_grad_(False)
+    example = checkpoint.validation.spread_out(2).inputs().values()
+    tensors = tuple(torch.from_numpy(one).to(device) for one in example)
+    batch = [{0: torch.export.Dim.DYNAMIC} for _ in tensors]
+    program = torch.export.export(module, tensors, dynamic_shapes=batch)
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "aoti.pt2"))
+    compiled = torch._inductor.aoti_load_package(path)
+    return lambda **inputs: (
+        compiled(*(torch.from_numpy(one).to(device) for one in inputs.values())).cpu().numpy()
+    )
 
 
 def compiled_cuda_graph(checkpoint: Checkpoint, device: str, batches: list[int]) -> LoadedModel:
@@ -110,7 +124,7 @@ def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) 
         )
         return Forecaster.load(folder / "model.engine", device=device)
 
-    makers: Makers = {"baseline": partial(literal_model, checkpoint, device)}
+    makers: Makers = {"baseline": partial(reference_model, checkpoint, device)}
     if device == "cpu":
         makers["our eager"] = partial(eager_model, checkpoint)
         makers["native"] = native
@@ -132,6 +146,7 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
         makers = contenders(checkpoint, Path(folder), device, threads)
         if peers:
             makers["torch.compile"] = partial(compiled_runner, checkpoint, device)
+            makers["aotinductor"] = partial(aot_inductor_runner, checkpoint, device, Path(folder))
         if peers and device == "cpu":
             makers["openvino"] = partial(openvino_runner, Path(folder) / "fp32.onnx", threads)
         for name, make in makers.items():

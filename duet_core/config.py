@@ -133,7 +133,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return self.channels > 1 or self.feed_forward
 
     @property
-    def gap_rows(self) -> int:
+    def increments(self) -> int:
         """The quantile head's outputs for each step: one more than the quantiles, for each kind."""
         return (len(self.quantiles) + 1) * (1 + self.sums) if self.quantiles else 0
 
@@ -152,7 +152,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """The number of weights in the matrices, which dwarf the biases."""
         per_layer = self.width * (4 * self.width + 2 * self.ff_width)
         encoders = 2 * self.lookback * (self.experts * self.width + self.router_width)
-        heads = self.width * self.horizon * (1 + self.gap_rows)
+        heads = self.width * self.horizon * (1 + self.increments)
         return encoders + self.bins**2 + self.layers * per_layer + heads
 
 
@@ -221,7 +221,6 @@ def spelled(name: str) -> str:
 
 
 def read_json_object(path: PathLike) -> dict[str, Any]:
-    """Read a file that holds one JSON object."""
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         return msgspec.json.decode(text, type=dict[str, Any])
@@ -280,5 +279,4 @@ def resolve(
 
 
 def as_settings(*configs: ModelConfig | TrainConfig) -> dict[str, Any]:
-    """Flatten configs into one mapping of settings."""
     return {k: v for config in configs for k, v in msgspec.structs.asdict(config).items()}

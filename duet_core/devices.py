@@ -9,7 +9,6 @@ from duet_core.errors import ConfigError
 
 
 def gpu_index(device: str) -> int | None:
-    """The GPU that `device` names, or None for the CPU."""
     match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))
     if match is None:
         raise ConfigError(f"unknown device {device!r}; expected cpu, cuda or cuda:N")

@@ -131,7 +131,6 @@ def staged(path: PathLike, content: bytes) -> Iterator[None]:
 
 
 def write_whole(path: PathLike, content: bytes | memoryview) -> None:
-    """Write a file whole, or leave the old one untouched."""
     with writing(path) as file:
         file.write(content)
 

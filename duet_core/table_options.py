@@ -64,7 +64,6 @@ class TableOptions:
 
     @property
     def missing_texts(self) -> tuple[str, ...]:
-        """The values of `missing`, each as text."""
         given = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
         return tuple(str(value).strip() for value in (() if given is None else given))
 

@@ -14,7 +14,7 @@ import torch
 
 from duet_core import Checkpoint, import_checkpoint
 from duet_core.config import resolve
-from duet_core.data.features import Feature, cardinalities
+from duet_core.data.known import Feature, cardinalities
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Duet
@@ -114,7 +114,7 @@ def forecast(module, scaler, history, **more):
 
 
 def scaled_input(module, scaler, history):
-    dtype = module.head.weight.dtype if module.literal else torch.float64
+    dtype = module.head.weight.dtype if module.reference else torch.float64
     return torch.from_numpy(scaler.scale(history)).to(dtype)
 
 

@@ -21,7 +21,6 @@ Tensors = Mapping[str, Float32]
 
 
 def named(history: Any, known: Any) -> dict[str, Any]:
-    """Return a model's inputs by name, as they are."""
     return {HISTORY: history} if known is None else {HISTORY: history, KNOWN: known}
 
 
@@ -33,23 +32,19 @@ def as_tensors(history: Floats, known: Floats | None) -> dict[str, Float32]:
 
 
 def batch_size(tensors: Tensors) -> int:
-    """Return the number of windows in these tensors."""
     return len(next(iter(tensors.values())))
 
 
 def select(tensors: Tensors, which: slice | Integers) -> dict[str, Float32]:
-    """Return some of the windows of every tensor."""
     return {name: array[which] for name, array in tensors.items()}
 
 
 def chunks(tensors: Tensors, size: int) -> Iterator[dict[str, Float32]]:
-    """Cut tensors into batches of at most `size` windows."""
     for start in range(0, batch_size(tensors), size):
         yield select(tensors, slice(start, start + size))
 
 
 def join(parts: Sequence[Tensors]) -> dict[str, Float32]:
-    """Concatenate batches of tensors."""
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

@@ -31,17 +31,17 @@ def normal_scores(quantiles: Sequence[float]) -> Floats:
 
 
 def _outwards(quantiles: Sequence[float]) -> Floats:
-    """Return the matrix that adds up gaps from the median outwards, `[quantiles, quantiles]`."""
+    """Return the matrix that adds increments from the median outwards, `[quantiles, quantiles]`."""
     median, (row, column) = quantiles.index(0.5), np.indices((len(quantiles),) * 2)
     above, below = (median < column) & (column <= row), (row <= column) & (column < median)
     return np.asarray(above * 1.0 - below)
 
 
-def gap_matrix(config: ModelConfig) -> Floats:
-    """Return the map from the head's gaps to each quantile's distance from the point forecast.
+def increment_matrix(config: ModelConfig) -> Floats:
+    """Return the map from the head's increments to each quantile's distance from the point.
 
-    It is `[kinds * quantiles, gap_rows]`, where the kinds are single steps and then running means.
-    The median lies its own gap above the point forecast, less the kind's last gap.
+    It is `[kinds * quantiles, increments]`, where the kinds are single steps and then running
+    means. The median lies its own increment above the point, less the kind's last one.
     """
     count = len(config.quantiles)
     block = np.hstack([_outwards(config.quantiles), -np.ones((count, 1))])
@@ -52,8 +52,8 @@ def gap_matrix(config: ModelConfig) -> Floats:
 class QuantileCalibration(Struct, frozen=True, kw_only=True):
     """How validation widened or narrowed each learned quantile.
 
-    `factors` is `[kinds][quantiles][channels]`. Each multiplies its quantile's gap from the next
-    one towards the median. The median's own entry shifts them all, in widths of the whole band.
+    `factors` is `[kinds][quantiles][channels]`. Each multiplies its quantile's increment from the
+    next one towards the median. The median's own entry shifts them all, in widths of the band.
     """
 
     windows: int
@@ -71,21 +71,21 @@ def calibration_matrix(config: ModelConfig, calibration: QuantileCalibration | N
     matrix = np.tile(np.eye(count * (1 + config.sums)), (config.channels, 1, 1))
     identity = np.eye(count)
     sides = np.sign(np.arange(count) - median)
-    gaps = sides[:, None] * (identity - identity[np.arange(count) - sides])
+    increments = sides[:, None] * (identity - identity[np.arange(count) - sides])
     for kind, factors in enumerate(np.array(calibration.factors) if calibration else []):
         centre = identity[median] + factors[median][:, None] * (identity[-1] - identity[0])
         own = slice(kind * count, (kind + 1) * count)
-        widened = _outwards(config.quantiles) @ (factors.T[:, :, None] * gaps)
+        widened = _outwards(config.quantiles) @ (factors.T[:, :, None] * increments)
         matrix[:, own, own] = centre[:, None] + widened
     return matrix
 
 
-def interpolation(learned: Sequence[float], wanted: Sequence[float]) -> Floats:
-    """Return the weights of the `learned` quantiles in each `wanted` one, `[wanted, learned]`.
+def interpolation(learned: Sequence[float], quantile_levels: Sequence[float]) -> Floats:
+    """Return the weights of the `learned` quantiles at each level, `[quantile_levels, learned]`.
 
     They are linear in the normal score, and so exact for a normal distribution.
     """
-    scores, at = normal_scores(learned), normal_scores(wanted)
+    scores, at = normal_scores(learned), normal_scores(quantile_levels)
     return np.stack([np.interp(at, scores, unit) for unit in np.eye(len(learned))], 1)
 
 
@@ -99,7 +99,7 @@ def stored_level(level: float) -> int:
     return min(one for one in LEVELS if one >= level)
 
 
-def own_spread(history: Floats, observed: Booleans | None, horizon: int) -> Floats:
+def history_std(history: Floats, observed: Booleans | None, horizon: int) -> Floats:
     """Each history's standard deviation, `[batch, 1, channels]`; NaN where too much is filled."""
     spread = history.std(1, keepdims=True, dtype=np.float64)
     if observed is None:
@@ -113,7 +113,7 @@ def own_spread(history: Floats, observed: Booleans | None, horizon: int) -> Floa
 def _filled_widening(history: Floats, observed: Booleans, horizon: int) -> Floats:
     """Return how much wider filled cells make a band, or NaN where too much is filled."""
     share_observed = np.maximum(observed.mean(1, keepdims=True), 1 - _MOST_FILLED)
-    return np.where(np.isnan(own_spread(history, observed, horizon)), np.nan, 1 / share_observed)
+    return np.where(np.isnan(history_std(history, observed, horizon)), np.nan, 1 / share_observed)
 
 
 def _stale(observed: Booleans) -> Integers:
@@ -154,10 +154,12 @@ class Bands:
             return interval_level(max(learned[0], 1 - learned[-1]))
         return max(self.intervals.levels, default=0) if self.intervals else 0
 
-    def check(self, wanted: Sequence[float]) -> None:
+    def check(self, quantile_levels: Sequence[float]) -> None:
         """Refuse quantiles that the model cannot give, and say what would give them."""
-        learned, level = self.config.quantiles, max(map(interval_level, wanted))
-        if learned and (beyond := [one for one in wanted if not learned[0] <= one <= learned[-1]]):
+        learned, level = self.config.quantiles, max(map(interval_level, quantile_levels))
+        if learned and (
+            beyond := [one for one in quantile_levels if not learned[0] <= one <= learned[-1]]
+        ):
             listed = ",".join(f"{share:g}" for share in sorted({*learned, *beyond}))
             raise ConfigError(
                 f"this model's quantiles run from {learned[0]:g} to {learned[-1]:g}, and this "
@@ -183,21 +185,27 @@ class Bands:
         self,
         made: Forecast,
         history: Floats,
-        wanted: Sequence[float],
+        quantile_levels: Sequence[float],
         observed: Booleans | None = None,
         real_rows: Integers | None = None,
     ) -> Forecast:
-        """Return a forecast with the `wanted` quantiles and the median, NaN where there are none.
+        """Return a forecast with these quantiles and the median, and NaN where there are none.
 
         They widen where the history was filled in, or padded before its `real_rows`.
         """
-        config, reading, shares = self.config, self.schema.reading, sorted({*wanted, 0.5})
-        if real_rows is not None and observed is not None:  # padding is not a gap
+        config, reading, quantile_levels = (
+            self.config,
+            self.schema.reading,
+            sorted({*quantile_levels, 0.5}),
+        )
+        if real_rows is not None and observed is not None:  # padding is not an increment
             observed = observed | is_padding(config.lookback, real_rows)
         if config.quantiles:
-            found = _interpolated(made, shares)
+            found = _interpolated(made, quantile_levels)
         else:
-            offsets = {one: self._offset(one, history, observed) for one in shares if one != 0.5}
+            offsets = {
+                one: self._offset(one, history, observed) for one in quantile_levels if one != 0.5
+            }
             steps = made.point.shape[1]
             quantiles = {one: made.point + own[:, :steps] for one, own in offsets.items()}
             found = Forecast(made.point, quantiles | {0.5: made.point})
@@ -217,20 +225,20 @@ class Bands:
         if observed is not None:  # a history that ends in filled cells is forecasting further
             further = np.minimum(np.arange(horizon)[:, None] + _stale(observed), horizon - 1)
             table = np.maximum(table, table[further, np.arange(len(self.std))])
-        unit = own_spread(history, observed, horizon) + self.intervals.floor * self.std
+        unit = history_std(history, observed, horizon) + self.intervals.floor * self.std
         return np.asarray(np.sign(quantile - 0.5) * table * unit)
 
     def _clipped(self, forecast: Forecast) -> Forecast:
         return forecast.apply(partial(np.maximum, 0)) if self.config.non_negative else forecast
 
 
-def _interpolated(forecast: Forecast, wanted: list[float]) -> Forecast:
-    if wanted == list(forecast.quantiles):
+def _interpolated(forecast: Forecast, quantile_levels: list[float]) -> Forecast:
+    if quantile_levels == list(forecast.quantiles):
         return forecast
-    weights = interpolation(list(forecast.quantiles), wanted)
+    weights = interpolation(list(forecast.quantiles), quantile_levels)
 
     def mixed(kind: Mapping[float, Floats]) -> dict[float, Floats]:
         arrays = np.tensordot(weights, np.stack(list(kind.values())), 1) if kind else ()
-        return dict(zip(wanted, arrays, strict=False))
+        return dict(zip(quantile_levels, arrays, strict=False))
 
     return Forecast(forecast.point, mixed(forecast.quantiles), mixed(forecast.sums))

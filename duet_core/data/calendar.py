@@ -11,7 +11,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.features import Feature
+from duet_core.data.known import Feature
 from duet_core.errors import ConfigError, DataError
 from duet_core.imports import require_extras
 
@@ -51,12 +51,11 @@ class Holidays(Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def features(self) -> list[Feature]:
-        """The covariates that they give."""
         counts = _OF_DAYS if self.span == 1 else _OF_LONGER_ROWS
         return [Feature(name, "calendar", tuple(range(count))) for name, count in counts.items()]
 
     def value(self, name: str, times: Any) -> Integers:
-        """Return one of those covariates at these times on the local clock."""
+        """Return one of those known values at these times on the local clock."""
         years = times.astype("datetime64[Y]").astype(np.int64) + 1970
         if (outside := (years < self.first_year) | (years > self.last_year)).any():
             raise DataError(
@@ -147,7 +146,7 @@ def calendar_value(name: str, times: Wall, holidays: Holidays | None = None) -> 
 
 
 def calendar_values(features: Sequence[Feature], times: Wall, holidays: Holidays | None) -> Floats:
-    """Return the calendar's covariates at these times, `[*times.shape, calendar features]`."""
+    """Return the calendar's known values at these times, `[*times.shape, calendar features]`."""
     names = [feature.name for feature in features if feature.kind == "calendar"]
     return np.stack([calendar_value(name, times, holidays) for name in names], -1).astype(
         np.float32

@@ -8,14 +8,14 @@ import numpy as np
 
 from duet_core.data.arrays import Float32
 from duet_core.data.calendar import Wall, calendar_value, named_zone
-from duet_core.data.features import Feature
+from duet_core.data.known import Feature
 from duet_core.data.names import locate
 from duet_core.data.schema import Schema
 from duet_core.errors import DataError, listing
 
 
 def encode_known(schema: Schema, columns: Mapping[str, Any], times: Any) -> Float32:
-    """Build the covariates' array from named columns and, for a calendar, the times."""
+    """Build the known values' array from named columns and, for a calendar, the times."""
     if not schema.known:
         raise DataError("this model has no known values")
     names, parts, wall = list(columns), [], None

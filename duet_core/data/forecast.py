@@ -26,7 +26,6 @@ class Forecast:
         return self.quantiles[lower], self.quantiles[upper]
 
     def apply(self, change: Callable[[Floats], Floats]) -> "Forecast":
-        """Return the forecast with `change` applied to each of its arrays."""
         return Forecast.combine([self], lambda arrays: change(arrays[0]))
 
     def moved(self, change: Floats) -> "Forecast":

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from duet_core.data.arrays import Floats
 from duet_core.data.calendar import Holidays
-from duet_core.data.features import Feature
+from duet_core.data.known import Feature
 from duet_core.data.names import locate
 from duet_core.data.splits import Split
 
@@ -32,11 +32,9 @@ class Scaler:
 
     @classmethod
     def identity(cls, channels: int) -> "Scaler":
-        """Return the scaler that changes nothing."""
         return cls(np.zeros(channels), np.ones(channels))
 
     def with_known(self, features: Sequence[Feature]) -> "Scaler":
-        """Return this scaler together with that of the covariates."""
         if not features:
             return self
         mean, std = np.array([(feature.mean, feature.std) for feature in features], np.float64).T
@@ -60,7 +58,7 @@ class Teacher(Struct, frozen=True):
     revision: str | None = None  # of a pretrained model: its commit, or its weights' SHA-256
 
 
-class Provenance(Struct, frozen=True):
+class Origin(Struct, frozen=True):
     """The command that made a student, and its teachers. Files keep it under the key `origin`."""
 
     command: Literal["tune", "compress"]
@@ -115,7 +113,7 @@ class Schema(Struct, frozen=True, kw_only=True):
     timezone: str | None = None  # of the calendar's clock
     holidays: Holidays | None = None
     reading: SavedReadOptions | None = None
-    ranges: tuple[Range, ...] | None = None  # of the channels, then of the covariate columns
+    ranges: tuple[Range, ...] | None = None  # of the channels, then of the known columns
 
     @property
     def target_channels(self) -> list[int]:
@@ -124,7 +122,6 @@ class Schema(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def unnamed(cls, channels: int) -> "Schema":
-        """Return the schema of a model whose channels have no names."""
         return cls(channels=tuple(f"channel_{index}" for index in range(channels)), named=False)
 
 

@@ -59,7 +59,7 @@ class Windows:
         padded = sliding_window_view(self.padding, self.lookback)[self.starts]
         return np.asarray(self.lookback - padded.sum(1))
 
-    def covariates(self) -> Floats | None:
+    def known_values(self) -> Floats | None:
         """Return the values that are known ahead, for the history's rows and then the future's."""
         if self.known is None:
             return None
@@ -69,7 +69,7 @@ class Windows:
         """Return the windows with any padding filled in, each in rows of its own if need be."""
         if self.padding is None:
             return replace(self, observed=None)
-        return Windows.end_to_end(self.past(), self.future(), self.covariates())
+        return Windows.end_to_end(self.past(), self.future(), self.known_values())
 
     @classmethod
     def end_to_end(cls, history: Floats, future: Floats, known: Floats | None) -> "Windows":
@@ -86,12 +86,10 @@ class Windows:
         )
 
     def history(self) -> Float32:
-        """Return each window's history, as a model takes it."""
         return np.ascontiguousarray(self.past(), np.float32)
 
     def inputs(self) -> dict[str, Float32]:
-        """Return the named tensors that a model takes to forecast these windows."""
-        return as_tensors(self.past(), self.covariates())
+        return as_tensors(self.past(), self.known_values())
 
     def history_observed(self) -> Booleans | None:
         """Mark the history's cells that were not filled in, if any cell was."""
@@ -100,7 +98,6 @@ class Windows:
         return np.asarray(self.observed[self.starts[:, None] + np.arange(self.lookback)])
 
     def future(self) -> Floats:
-        """Return the rows that follow each history."""
         return self._take(self.values, self.lookback, self.horizon)
 
     def outcomes(self) -> Floats:
@@ -142,7 +139,7 @@ class Windows:
 
     @property
     def columns(self) -> int:
-        """The number of channels and covariates together."""
+        """The number of channels and known values together."""
         return int(self.values.shape[1] + (0 if self.known is None else self.known.shape[1]))
 
     @property
@@ -198,8 +195,8 @@ class Windows:
         ]
         return np.where(varies, spread, usual)
 
-    def constant_covariates(self) -> Booleans:
-        """Mark the covariates that have one value in all of these windows."""
+    def constant_known(self) -> Booleans:
+        """Mark the known values that have one value in all of these windows."""
         assert self.known is not None
         used = self.known[self.rows_used()]
         return np.asarray((used == used[0]).all(0))

@@ -10,4 +10,4 @@ DISTANCE_FLOOR = 1e-10  # at inference, times a channel's own squared length
 MAX_PROBABILITY = 0.99
 MASKED_SCORE = -math.log(1e10)
 NORM_EPSILON = 1e-5
-LEVEL_REACH = 3.0  # in standard deviations: past this, the covariates' correction ignores a level
+LEVEL_REACH = 3.0  # in standard deviations: past this, the known values' correction ignores a level

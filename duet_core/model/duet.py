@@ -41,22 +41,22 @@ NO_OVERRIDES = Overrides()
 class Duet(nn.Module):
     """Maps scaled `[batch, lookback, channels]` to scaled `[batch, horizon, channels]`.
 
-    With `literal`, distances come from pairwise differences as the paper defines them, and every
+    With `reference`, distances come from pairwise differences as the paper defines them, and every
     layer is PyTorch's own. That form is the oracle for exports and the baseline for speed; the
     default gives the same function for far less work. A float64 history gets a float64 mask.
     """
 
-    def __init__(self, config: ModelConfig, literal: bool = False) -> None:
+    def __init__(self, config: ModelConfig, reference: bool = False) -> None:
         super().__init__()
         self.config = config
-        self.literal = literal
+        self.reference = reference
         self.router = Router(config)
         self.revin = RevIN(config.channels)
-        self.experts = Experts(config, literal)
-        self.mask = ChannelMask(config, literal)
-        self.transformer = ChannelTransformer(config, literal)
+        self.experts = Experts(config, reference)
+        self.mask = ChannelMask(config, reference)
+        self.transformer = ChannelTransformer(config, reference)
         self.head = nn.Linear(config.width, config.horizon)
-        self.head_dropout = Dropout(config.head_dropout, literal)
+        self.head_dropout = Dropout(config.head_dropout, reference)
         self.known = Known(config) if config.cardinalities else None
         self.units = WindowUnits(config.channels) if config.window_units else None
         self.quantile_head = QuantileHead(config) if config.quantiles else None
@@ -109,7 +109,7 @@ class Duet(nn.Module):
         """Return the routing, and the mask's probabilities and the mask."""
         config = self.config
         # These are step functions, so they stay out of mixed precision. They read the history
-        # with the covariates' effects still in it, so that no rounding of those can flip them.
+        # with the known values' effects still in it, so that no rounding of those can flip them.
         with full_precision(routed):
             rows = routed.flatten(0, 1) if config.channel_independent else routed.mean(1)
             routing = self.router(rows, given.router_noise, given.chosen)

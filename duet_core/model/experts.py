@@ -23,10 +23,10 @@ def moving_average(series: Tensor, window: int) -> Tensor:
 class Expert(nn.Module):
     """One linear map of the trend and one of the rest, which add up to a token."""
 
-    def __init__(self, config: ModelConfig, literal: bool) -> None:
+    def __init__(self, config: ModelConfig, reference: bool) -> None:
         super().__init__()
-        self.seasonal = Linear(config.lookback, config.width, literal)
-        self.trend = Linear(config.lookback, config.width, literal)
+        self.seasonal = Linear(config.lookback, config.width, reference)
+        self.trend = Linear(config.lookback, config.width, reference)
         if not config.window_units:  # the authors' start, from which all units learn alike at first
             nn.init.constant_(self.seasonal.weight, 1 / config.lookback)
             nn.init.constant_(self.trend.weight, 1 / config.lookback)
@@ -42,25 +42,24 @@ class Experts(nn.ModuleList):
 
     averaging: Tensor | None  # the moving average as a matrix, where that is faster
 
-    def __init__(self, config: ModelConfig, literal: bool) -> None:
-        super().__init__(Expert(config, literal) for _ in range(config.experts))
+    def __init__(self, config: ModelConfig, reference: bool) -> None:
+        super().__init__(Expert(config, reference) for _ in range(config.experts))
         self.window, self.width = config.moving_average, config.width
-        self.literal = literal
+        self.reference = reference
         self.large = config.lookback * config.experts * config.width > _SMALL
         matrix = None
-        if not literal and config.lookback <= _LONGEST_MATRIX:
+        if not reference and config.lookback <= _LONGEST_MATRIX:
             identity = torch.eye(config.lookback, dtype=torch.float64)[None]
             matrix = moving_average(identity, self.window)[0].float()
         self.register_buffer("averaging", matrix, persistent=False)
 
     def forward(self, series: Tensor, gates: Tensor) -> Tensor:
-        """Return the experts' tokens, mixed by the gates."""
         if self.averaging is None or series.dtype == torch.float64:
             trend = moving_average(series, self.window)
         else:
             trend = series @ self.averaging
         # On a GPU, finding each expert's rows would wait for the device.
-        is_sparse = self.literal or (self.large and series.is_cpu)
+        is_sparse = self.reference or (self.large and series.is_cpu)
         return (self._sparse if is_sparse else self._dense)(series, trend, gates)
 
     def _sparse(self, series: Tensor, trend: Tensor, gates: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Linear and dropout layers that train faster on a CPU. With `literal` they are PyTorch's own."""
+"""Linear and dropout layers that train faster on a CPU. With `reference` they are PyTorch's own."""
 
 import numpy as np
 import torch
@@ -21,13 +21,12 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 class Linear(nn.Linear):
     """A dense layer that trains faster on large batches."""
 
-    def __init__(self, inputs: int, outputs: int, literal: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, reference: bool) -> None:
         super().__init__(inputs, outputs)
-        self.literal = literal
+        self.reference = reference
 
     def forward(self, input: Tensor) -> Tensor:
-        """Apply the layer."""
-        if self.literal or not self.training:
+        if self.reference or not self.training:
             return super().forward(input)
         return linear(input, self.weight, self.bias)
 
@@ -35,13 +34,13 @@ class Linear(nn.Linear):
 class Dropout(nn.Dropout):
     """Dropout with a faster random generator on the CPU."""
 
-    def __init__(self, rate: float, literal: bool) -> None:
+    def __init__(self, rate: float, reference: bool) -> None:
         super().__init__(rate)
-        self.literal = literal
+        self.reference = reference
 
     def forward(self, input: Tensor) -> Tensor:
         """Drop values at random while training."""
-        if self.literal or not (self.training and self.p and input.is_cpu):
+        if self.reference or not (self.training and self.p and input.is_cpu):
             return super().forward(input)
         # PyTorch's CPU generator is slow, so it only seeds NumPy's. Each 64-bit draw then decides
         # four values.

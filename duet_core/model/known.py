@@ -1,8 +1,8 @@
-"""Covariates, which are values known ahead, around an unchanged DUET.
+"""Known values, which are values known ahead, around an unchanged DUET.
 
-Each step's covariates give every channel a shift and a factor. They are taken out of the history,
+Each step's known values give every channel a shift and a factor. They are taken out of the history,
 and put back on the forecast, which a small network then corrects step by step. A step's forecast
-reads no later step's covariates. Series here are in units of their window's own spread.
+reads no later step's known values. Series here are in units of their window's own spread.
 """
 
 from typing import NamedTuple
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Booleans
-from duet_core.data.features import one_hot_layout, true_when_valid
+from duet_core.data.known import one_hot_layout, true_when_valid
 from duet_core.model.constants import LEVEL_REACH
 from duet_core.model.revin import Moments
 
 
 class Effects(NamedTuple):
-    """What the covariates do to each channel at each step."""
+    """What the known values do to each channel at each step."""
 
     hidden: Tensor  # [batch, steps, width]
     shift: Tensor  # [batch, channels, steps], as are the next two
@@ -29,7 +29,7 @@ class Effects(NamedTuple):
 
 
 class Known(nn.Module):
-    """The covariates' networks. Their last layers start at zero, and so change nothing."""
+    """The known values' networks. Their last layers start at zero, and so change nothing."""
 
     selector: Tensor
     positions: Tensor
@@ -61,14 +61,14 @@ class Known(nn.Module):
         self.step = nn.Parameter(torch.zeros(config.horizon, width))
         self.channel = nn.Parameter(torch.zeros(config.channels, width))
         self.deepen = nn.Linear(width, width)
-        # The step's correction, and then what is added to the logarithm of each quantile's gap.
-        self.correction = _zero(nn.Linear(width, 1 + config.gap_rows))
+        # The step's correction, and then what is added to each increment's logarithm.
+        self.correction = _zero(nn.Linear(width, 1 + config.increments))
         if config.window_units:
             self.register_buffer("low", torch.full((len(levels),), -3.0))
             self.register_buffer("high", torch.full((len(levels),), 3.0))
 
     def freeze(self, features: Booleans) -> None:
-        """Keep the weights of these covariates as they are. A constant one would learn a bias."""
+        """Keep the weights of these known values as they are. A constant one would learn a bias."""
         if features.any():
             learns = torch.tensor(~features, dtype=torch.float32, device=self.selector.device)
             of_categories = 1 - (1 - learns) @ self.selector
@@ -76,7 +76,7 @@ class Known(nn.Module):
             self.categories.weight.register_hook(lambda gradient: gradient * of_categories)
 
     def effects(self, known: Tensor) -> Effects:
-        """Compute the effects of scaled covariates, in which a category is its position."""
+        """Compute the effects of scaled known values, in which a category is its position."""
         hot = (known @ self.selector == self.positions).to(known.dtype)
         numbers = known.clamp(self.low, self.high) if self.config.window_units else known
         first = self.numbers(numbers * self.is_number) + self.categories(hot)
@@ -88,7 +88,7 @@ class Known(nn.Module):
         )
 
     def remove(self, series: Tensor, effects: Effects) -> Tensor:
-        """Take the covariates' effects out of a history."""
+        """Take the known values' effects out of a history."""
         past = slice(self.config.lookback)
         return (series - effects.shift[..., past]) / effects.factor[..., past]
 

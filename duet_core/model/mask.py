@@ -9,7 +9,7 @@ from duet_core.model.constants import DISTANCE_EPSILON, DISTANCE_FLOOR, MAX_PROB
 _BLOCK_VALUES = 2**25
 
 
-def literal_distances(spectra: Tensor, metric: Tensor) -> Tensor:
+def reference_distances(spectra: Tensor, metric: Tensor) -> Tensor:
     """`||A (s_i - s_j)||^2` as defined, in blocks of rows so that wide models fit in memory."""
     blocks = spectra.split(max(1, _BLOCK_VALUES // spectra.numel()), dim=1)
     return torch.cat(
@@ -31,10 +31,10 @@ class ChannelMask(nn.Module):
 
     fourier: Tensor | None  # the transform as a matrix, for tracers that have no complex numbers
 
-    def __init__(self, config: ModelConfig, literal: bool = False) -> None:
+    def __init__(self, config: ModelConfig, reference: bool = False) -> None:
         super().__init__()
         self.metric = nn.Parameter(torch.randn(config.bins, config.bins))
-        self.literal, self.floor = literal, DISTANCE_FLOOR
+        self.reference, self.floor = reference, DISTANCE_FLOOR
         self.register_buffer("fourier", None, persistent=False)
 
     def forward(self, series: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class ChannelMask(nn.Module):
         metric = self.metric.to(series.dtype)
         projected = spectra @ metric.T
         distances = (
-            literal_distances(spectra, metric) if self.literal else gram_distances(projected)
+            reference_distances(spectra, metric) if self.reference else gram_distances(projected)
         )
         return self.probability(distances, projected)
 

@@ -80,8 +80,8 @@ class DuetModule(nn.Module):
     ) -> tuple[dict[str, Tensor], Output]:
         """Return the raw float64 outputs by name, and the model's own output in scaled units."""
         # Float32 cannot rank channels that agree to five digits. Training does not need to, and
-        # the literal model is the baseline for speed, so those stay in the weights' type.
-        config, is_plain = self.model.config, self.training or self.model.literal
+        # the reference model is the baseline for speed, so those stay in the weights' type.
+        config, is_plain = self.model.config, self.training or self.model.reference
         dtype = self.model.head.weight.dtype if is_plain else torch.float64
         (mean, std), (known_mean, known_std) = self.moments.unbind(), self.known_moments.unbind()
         if known is not None:
@@ -103,7 +103,6 @@ class DuetModule(nn.Module):
         return raw, output
 
     def tensors(self, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
-        """Copy the history and any known values to the model's device."""
         copy = partial(torch.tensor, device=self.moments.device)
         return copy(inputs[HISTORY]), copy(inputs[KNOWN]) if KNOWN in inputs else None
 

@@ -59,9 +59,7 @@ class RevIN(nn.Module):
         self.shift = nn.Parameter(torch.zeros(channels))
 
     def forward(self, normalised: Tensor) -> Tensor:
-        """Apply the gain and the shift."""
         return torch.addcmul(self.shift[:, None], normalised, self.gain[:, None])
 
     def restore(self, forecast: Tensor) -> Tensor:
-        """Undo them on a forecast."""
         return (forecast - self.shift[:, None]) / (self.gain[:, None] + GAIN_EPSILON)

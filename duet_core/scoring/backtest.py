@@ -84,12 +84,10 @@ class Selection:
 
     @property
     def names(self) -> list[str]:
-        """The names of the scored channels."""
         return [self.table.channels[channel] for channel in self.channels]
 
     @property
     def origins(self) -> Integers:
-        """The row of each window's first step."""
         return self.windows.starts + self.windows.lookback
 
     @property

@@ -39,7 +39,6 @@ class MovingMean:
         return cls(min(4 * season, windows.lookback // season * season or windows.lookback))
 
     def forecast(self, history: Floats, horizon: int, **_: object) -> Forecast:
-        """Repeat the history's mean."""
         return Forecast(history.mean(1, keepdims=True).repeat(horizon, 1))
 
 

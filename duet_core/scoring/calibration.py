@@ -12,7 +12,7 @@ from duet_core.data.bands import (
     Bands,
     Intervals,
     QuantileCalibration,
-    own_spread,
+    history_std,
     windows_needed,
 )
 from duet_core.data.schema import Scaler
@@ -31,8 +31,8 @@ _MAX_SCORES = 2**25
 _MANY_CELLS, _FEW_LEVELS = 250_000, (50, 80, 95, 99)
 _MOST_VALUES = 2**22
 # The evidence, in outcomes that do not overlap, at which validation counts as much as the model.
-_FOR_GAPS, _FOR_MEDIAN, _FOR_ONE_CHANNEL = 4, 200, 50
-_FACTORS = 0.1, 20.0  # the most that a gap may shrink and grow
+_FOR_INCREMENTS, _FOR_MEDIAN, _FOR_ONE_CHANNEL = 4, 200, 50
+_FACTORS = 0.1, 20.0  # the most that an increment may shrink and grow
 
 
 def _stored_levels(cells: int) -> tuple[int, ...]:
@@ -96,7 +96,7 @@ def _offsets(predictor: Predictor, windows: Windows, scaler: Scaler) -> Interval
     spreads = np.empty((channels, len(windows)), np.float32)
     for span in windows.spans():
         batch = windows[span]
-        spread = own_spread(batch.history(), batch.history_observed(), horizon)
+        spread = history_std(batch.history(), batch.history_observed(), horizon)
         spreads[:, span] = (spread[:, 0] / scaler.std).T
         residual = np.abs(forecast_batch(predictor, batch).point - batch.outcomes()) / scaler.std
         residuals[..., span] = residual.transpose(1, 2, 0)
@@ -153,7 +153,7 @@ def _quantile_factors(
     """
     horizons = len(windows) / windows.horizon + len(np.unique(windows.entities()))
     drawn = windows.drawn(
-        max(_MOST_VALUES // (config.horizon * config.channels * config.gap_rows), 200)
+        max(_MOST_VALUES // (config.horizon * config.channels * config.increments), 200)
     )
     forecast, outcomes = forecast_windows(predictor, drawn), drawn.outcomes()
     kinds = [(forecast.quantiles, outcomes), (forecast.sums, outcomes.cumsum(1))]
@@ -168,27 +168,29 @@ def _factors(
     learned: Floats, outcomes: Floats, config: ModelConfig, horizons: float, windows: int
 ) -> Floats:
     """Work from the median outwards. `learned` is `[quantiles, windows, horizon, channels]`."""
-    shares = config.quantiles
+    quantile_levels = config.quantiles
     # Where a quantile will be clipped to zero, its outcome says nothing of the factor.
     counted = np.where((learned <= 0) & config.non_negative, np.nan, outcomes)
-    median, channels = shares.index(0.5), outcomes.shape[2]
-    factors, calibrated = np.ones((len(shares), channels)), learned.astype(np.float64)
+    median, channels = quantile_levels.index(0.5), outcomes.shape[2]
+    factors, calibrated = np.ones((len(quantile_levels), channels)), learned.astype(np.float64)
     band = calibrated[-1] - calibrated[0]
     factors[median] = 0
-    if len(shares) > 1:
+    if len(quantile_levels) > 1:
         shift = _quantile(counted[median] - learned[median], band, 0.5, horizons)
         factors[median] = np.nan_to_num(shift) * _weight(horizons * channels, _FOR_MEDIAN)
         calibrated[median] += factors[median] * band
-    for index in (*range(median + 1, len(shares)), *range(median - 1, -1, -1)):
+    for index in (*range(median + 1, len(quantile_levels)), *range(median - 1, -1, -1)):
         side = 1 if index > median else -1
-        gap = learned[index] - learned[index - side]
-        if windows >= windows_needed(shares[index]):
+        increment = learned[index] - learned[index - side]
+        if windows >= windows_needed(quantile_levels[index]):
             beyond = side * (counted[index] - calibrated[index - side])
-            wanted = _quantile(beyond, side * gap, 0.5 + abs(shares[index] - 0.5), horizons)
+            wanted = _quantile(
+                beyond, side * increment, 0.5 + abs(quantile_levels[index] - 0.5), horizons
+            )
             factor = np.nan_to_num(wanted, nan=1).clip(*_FACTORS)
-            factors[index] = factor ** _weight(horizons * channels**0.5, _FOR_GAPS)
+            factors[index] = factor ** _weight(horizons * channels**0.5, _FOR_INCREMENTS)
             factors[index] *= math.sqrt(1 + 1 / horizons)  # for what so few rows leave unsure
-        calibrated[index] = calibrated[index - side] + factors[index] * gap
+        calibrated[index] = calibrated[index - side] + factors[index] * increment
     return factors
 
 

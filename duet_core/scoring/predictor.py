@@ -12,7 +12,7 @@ from duet_core.data.windows import Windows
 
 
 class Predictor(Protocol):
-    """Anything that forecasts NumPy arrays: a checkpoint, a file, a baseline or an ensemble."""
+    """Anything that forecasts NumPy arrays: a checkpoint, a file, a baseline or a blend."""
 
     @property
     def lookback(self) -> int:
@@ -30,7 +30,7 @@ class Predictor(Protocol):
     ) -> Forecast:
         """Forecast `horizon` steps from `history`, `[batch, lookback, channels]`, in raw units.
 
-        `known` holds any covariates, `[batch, lookback + horizon, features]`. `observed` is False
+        `known` holds any known values, `[batch, lookback + horizon, features]`. `observed` is False
         where the history was filled in or padded, and `real_rows` counts the rows that follow any
         padding. `quantiles` lists the probabilities to give. Later releases may pass further
         keywords, so end the arguments with `**_`.
@@ -59,7 +59,7 @@ def forecast_batch(
     return predictor.forecast(
         own.past(),
         own.horizon,
-        known=own.covariates(),
+        known=own.known_values(),
         observed=own.history_observed(),
         real_rows=None if own.padding is None else own.real_rows(),
         quantiles=quantiles,
@@ -78,7 +78,7 @@ def forecast_windows(
 
 
 @dataclass(frozen=True)
-class Ensemble:
+class WeightedMean:
     """The mean of the `members`, moved towards the last value by `naive_weight`."""
 
     members: Sequence[Predictor]
@@ -86,7 +86,6 @@ class Ensemble:
 
     @property
     def lookback(self) -> int:
-        """The longest lookback among the members."""
         return max(member.lookback for member in self.members)
 
     def forecast(

@@ -146,7 +146,7 @@ _WORDING = {
     "small": ("reaches only {0:.7g} in {1} rows", "Check the units, and --decimal"),
     "stuck": (
         "stays at {0:.7g} for {1} rows",
-        "It always varied then, so the reading may be stuck",
+        "It always augmented then, so the reading may be stuck",
     ),
 }
 
@@ -155,13 +155,13 @@ def note_unusual_windows(table: Table, task: Task, windows: Windows) -> float:
     """Check every window of a backtest, and return the share that have a finding."""
     check, found = RangeCheck(table, task), 0
     for batch in windows.batches():
-        inputs = batch.history(), batch.covariates(), batch.history_observed()
+        inputs = batch.history(), batch.known_values(), batch.history_observed()
         found += int(check.add(batch.entities(), *inputs).sum())
     # The last outcomes are in no window's history, and a sentinel there would spoil the scores.
     last = windows[np.flatnonzero(np.diff(windows.starts, append=-1) != 1)]
     for batch in last.batches():
         whole = replace(batch, lookback=batch.lookback + batch.horizon, horizon=0)
-        check.add(whole.entities(), whole.history(), whole.covariates(), whole.history_observed())
+        check.add(whole.entities(), whole.history(), whole.known_values(), whole.history_observed())
     check.warn()
     return found / len(windows)
 

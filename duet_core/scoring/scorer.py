@@ -52,7 +52,7 @@ def interval_score(width: Floats, outside: Floats, level: float) -> Floats:
     return np.asarray(width + outside * 200 / (100 - level))
 
 
-class Tally:
+class Accumulator:
     """Sums of named `[batch, horizon, channels]` quantities, by step, channel and other groups."""
 
     def __init__(
@@ -67,7 +67,7 @@ class Tally:
         self._keeps_windows = by_window
 
     def add(self, groups: Groups, counted: Booleans, **quantities: Floats | Booleans) -> None:
-        """Add the `counted` cells of each quantity. Their number is tallied as "count"."""
+        """Add the `counted` cells of each quantity. Their number is kept as "count"."""
         everything = counted.all()
         for name, values in {**quantities, "count": counted}.items():
             cells = values if everything else np.where(counted, values, 0)
@@ -89,7 +89,7 @@ class Tally:
         return ratio(self.total(name, by, unit), self.total("count", by))
 
     def by_window(self, name: str) -> Floats:
-        """Return the sums over the steps, `[windows, channels]`, if the tally keeps them."""
+        """Return the sums over the steps, `[windows, channels]`, if the sums keeps them."""
         return np.concatenate(self._by_window[name])
 
 
@@ -129,7 +129,7 @@ class QuantileScores(TypedDict):
 
 
 @dataclass(frozen=True)
-class Asked:
+class QuantileRequest:
     """The intervals and quantiles to score. With no `quantiles`, those are the forecast's own."""
 
     levels: Sequence[float] = ()
@@ -167,14 +167,14 @@ class Scorer:
     def score(
         self,
         predictors: Mapping[str, Predictor | Forecast],
-        asked: Mapping[str, Asked] | None = None,
+        asked: Mapping[str, QuantileRequest] | None = None,
         each_batch: Callable[[Windows, Mapping[str, Forecast]], None] | None = None,
     ) -> dict[str, "Errors"]:
         """Score each predictor, and the intervals and quantiles that are `asked` of it by name.
 
         A forecast of all the windows may stand in for the predictor that made it.
         """
-        wanted = {name: (asked or {}).get(name, Asked()) for name in predictors}
+        wanted = {name: (asked or {}).get(name, QuantileRequest()) for name in predictors}
         errors = {name: Errors(self, wanted[name]) for name in predictors}
         for span in self.windows.spans():
             batch = self.windows[span]
@@ -193,28 +193,29 @@ class Scorer:
                 each_batch(batch, forecasts)
         return errors
 
-    def errors(self, predictor: Predictor | Forecast, asked: Asked | None = None) -> "Errors":
-        """Score one predictor."""
-        return self.score({"": predictor}, {"": asked or Asked()})[""]
+    def errors(
+        self, predictor: Predictor | Forecast, asked: QuantileRequest | None = None
+    ) -> "Errors":
+        return self.score({"": predictor}, {"": asked or QuantileRequest()})[""]
 
 
 class Errors:
     """The running sums of one predictor's errors, and the figures that follow from them."""
 
-    def __init__(self, scorer: Scorer, asked: Asked) -> None:
+    def __init__(self, scorer: Scorer, asked: QuantileRequest) -> None:
         self._scorer, self._std = scorer, scorer.std[scorer.channels]
         windows = scorer.windows
         entities = 1 if windows.entity is None else int(windows.entity[-1]) + 1
         periods = {by: int(one.max()) + 1 for by, one in scorer.periods.items()}
         groups = {"entity": entities} | periods
         sizes = len(range(windows.horizon)[scorer.steps]), len(self._std), groups
-        self.tally = Tally(*sizes, scorer.by_window)
-        self._over_naive = Tally(*sizes)
-        self._intervals = {level: Tally(*sizes) for level in asked.levels}
+        self.point = Accumulator(*sizes, scorer.by_window)
+        self._over_naive = Accumulator(*sizes)
+        self._intervals = {level: Accumulator(*sizes) for level in asked.levels}
         self._asked = asked
-        self.pinball = Tally(*sizes, scorer.by_window)  # the mean over the quantiles
-        self._quantiles: dict[float, Tally] = defaultdict(lambda: Tally(*sizes))
-        self._sums: dict[float, Tally] = defaultdict(lambda: Tally(*sizes))
+        self.pinball = Accumulator(*sizes, scorer.by_window)  # the mean over the quantiles
+        self._quantiles: dict[float, Accumulator] = defaultdict(lambda: Accumulator(*sizes))
+        self._of_totals: dict[float, Accumulator] = defaultdict(lambda: Accumulator(*sizes))
 
     def add(self, groups: Groups, forecast: Forecast, outcomes: Floats) -> None:
         """Add a batch. NaN marks an outcome that is not known."""
@@ -228,16 +229,16 @@ class Errors:
         unit = self._std if scorer.sizes is None else scorer.sizes[entity][:, None, scorer.channels]
         known, error = ~np.isnan(outcomes), (forecast.point - outcomes) / unit
         scaled = outcomes / unit
-        self.tally.add(groups, known, **{m: METRICS[m](error, scaled) for m in scorer.metrics})
+        self.point.add(groups, known, **{m: METRICS[m](error, scaled) for m in scorer.metrics})
         if scorer.naive_errors is not None:
             scale = scorer.naive_errors[entity][:, None, scorer.channels] / self._std
             self._over_naive.add(groups, known & ~np.isnan(scale), mase=np.abs(error) / scale)
-        for level, tally in self._intervals.items():
+        for level, sums in self._intervals.items():
             lower, upper = forecast.interval(level)
             width = (upper - lower) / self._std
             outside = np.maximum(np.maximum(lower - outcomes, outcomes - upper), 0) / self._std
             score = interval_score(width, outside, level)
-            tally.add(
+            sums.add(
                 groups,
                 known & ~np.isnan(width),
                 held=outside == 0,
@@ -256,29 +257,33 @@ class Errors:
         totals: Floats | None,
         unit: Floats,
     ) -> None:
-        def add(tally: Tally, share: float, quantile: Floats, actual: Floats) -> Floats:
+        def add(sums: Accumulator, share: float, quantile: Floats, actual: Floats) -> Floats:
             loss = pinball((quantile - actual) / unit, share)
-            tally.add(groups, ~np.isnan(loss), pinball=loss, under=actual <= quantile)
+            sums.add(groups, ~np.isnan(loss), pinball=loss, under=actual <= quantile)
             return loss
 
-        shares = self._asked.quantiles or ([] if self._intervals else list(forecast.quantiles))
-        if losses := [add(self._quantiles[q], q, forecast.quantiles[q], outcomes) for q in shares]:
+        quantile_levels = self._asked.quantiles or (
+            [] if self._intervals else list(forecast.quantiles)
+        )
+        if losses := [
+            add(self._quantiles[q], q, forecast.quantiles[q], outcomes) for q in quantile_levels
+        ]:
             mean = np.mean(losses, 0)
             self.pinball.add(groups, ~np.isnan(mean), pinball=mean)
         if totals is not None:
-            for share in shares:
-                add(self._sums[share], share, forecast.sums[share], totals)
+            for share in quantile_levels:
+                add(self._of_totals[share], share, forecast.sums[share], totals)
 
     @property
     def count(self) -> int:
         """The number of outcomes that were scored."""
-        return int(self.tally.total("count"))
+        return int(self.point.total("count"))
 
     def loss(self, metric: str) -> float:
         """Return the mean of one metric. It is NaN if a forecast was."""
         if not self.count:
             raise DataError("every value to be forecast is a filled gap")
-        return float(self.tally.mean(metric))
+        return float(self.point.mean(metric))
 
     def objective(self, metric: str) -> float:
         """Return what training minimises: the loss, plus twice any quantiles' pinball loss."""
@@ -291,14 +296,14 @@ class Errors:
     def quantile_scores(self, of_sums: bool = False) -> dict[str, QuantileScores]:
         """Return each quantile's figures. Those of sums are for the last step's total."""
         by, found = "step" if of_sums else None, {}
-        for share, one in (self._sums if of_sums else self._quantiles).items():
+        for share, one in (self._of_totals if of_sums else self._quantiles).items():
             figures = _by_group(pinball=one.mean("pinball", by), under=100 * one.mean("under", by))
             found[f"{share:g}"] = figures[-1]
         return found
 
     def scores(self, by: Breakdown | None = None) -> list[Scores]:
         """Return the point forecast's figures for each group. Without `by` there is one."""
-        mean, total, std = self.tally.mean, self.tally.total, self._std
+        mean, total, std = self.point.mean, self.point.total, self._std
         size = total("size", by, std)
         return _by_group(
             mse=mean("mse", by),
@@ -314,18 +319,17 @@ class Errors:
         """Return each interval's figures likewise, under its level as text."""
         return {
             f"{level:g}": _by_group(
-                coverage=100 * tally.mean("held", by),
-                width=tally.mean("width", by),
-                raw_width=tally.mean("width", by, self._std),
-                score=tally.mean("score", by),
-                below=100 * tally.mean("below", by),
-                above=100 * tally.mean("above", by),
+                coverage=100 * sums.mean("held", by),
+                width=sums.mean("width", by),
+                raw_width=sums.mean("width", by, self._std),
+                score=sums.mean("score", by),
+                below=100 * sums.mean("below", by),
+                above=100 * sums.mean("above", by),
             )
-            for level, tally in self._intervals.items()
+            for level, sums in self._intervals.items()
         }
 
     def overall_coverage(self) -> dict[str, Coverage]:
-        """Return each interval's figures over all windows."""
         return {level: overall for level, (overall,) in self.coverages().items()}
 
 

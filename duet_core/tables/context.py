@@ -24,7 +24,6 @@ class ReadContext:
 
     @cached_property
     def remembered(self) -> SavedReadOptions:
-        """How the model's table was read in training."""
         return (self.schema and self.schema.reading) or SavedReadOptions()
 
     @cached_property
@@ -44,7 +43,6 @@ class ReadContext:
 
     @property
     def known(self) -> tuple[str, ...]:
-        """The names of the covariate columns."""
         if self.schema is None:
             return self.new_known
         return tuple(one.name for one in self.schema.known if one.kind != "calendar")

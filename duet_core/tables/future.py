@@ -10,7 +10,7 @@ from msgspec.structs import replace as replace_fields
 
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers
 from duet_core.data.calendar import Wall, calendar_values, named_zone
-from duet_core.data.features import Feature
+from duet_core.data.known import Feature
 from duet_core.errors import ConfigError, DataError, listing
 from duet_core.tables.columns.rows import Rows, read_rows
 from duet_core.tables.context import ReadContext
@@ -28,7 +28,6 @@ def _features(table: Table) -> tuple[Feature, ...]:
 
 
 def local_clock(table: Table, ticks: Integers, zone: str | None) -> Wall:
-    """Return these ticks as times on the local clock of `zone`."""
     if table.axis.frequency is None:
         raise DataError(
             "the calendar needs dates, and this table has none, or --ignore-time sets them aside"
@@ -48,7 +47,7 @@ def _with_calendar(table: Table, columns: Floats, ticks: Integers) -> Float32:
 
 
 def known_values(table: Table) -> Float32 | None:
-    """Return the covariates of every row, `[rows, features]`, if the model has any."""
+    """Return the known values of every row, `[rows, features]`, if the model has any."""
     if not _features(table):
         return None
     return _with_calendar(table, table.cells[:, len(table.channels) :], table.ticks)
@@ -57,7 +56,7 @@ def known_values(table: Table) -> Float32 | None:
 def known_ahead(
     table: Table, entities: Integers, lookback: int, steps: int, future: Source | None
 ) -> tuple[Float32 | None, Booleans]:
-    """Return the covariates around each history's end, `[entities, lookback + steps, features]`.
+    """Return the known values around each history's end, `[entities, lookback + steps, features]`.
 
     Also mark the entities that have them all. The others are an error without --skip-invalid.
     """

@@ -31,7 +31,7 @@ def read_table(
     """Read a source into a table.
 
     With a model's `schema`, its columns are picked out by name. Without one, `known` names the
-    covariate columns.
+    known columns.
     """
     context = ReadContext(checked(options), schema, tuple(known))
     options = context.options

@@ -73,7 +73,6 @@ def pad_short_entities(table: Table, lookback: int) -> Table:
 
 
 def latest_windows(table: Table, lookback: int) -> Windows:
-    """Each entity's last `lookback` rows."""
     lengths = np.diff(table.offsets)
     starts = table.offsets[1:] - lookback
     short = lengths < lookback

@@ -42,7 +42,6 @@ def _as_text(cell: object) -> object:
 
 
 def encode(frame: pd.DataFrame, form: str) -> bytes:
-    """Return a frame as the bytes of a file."""
     buffer = io.BytesIO()
     with frame_writer(buffer, form) as write:
         write(frame)

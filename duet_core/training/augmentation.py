@@ -36,14 +36,13 @@ class Augmenter:
         if simulated:
             steps = windows.lookback + windows.horizon
             histories = windows.drawn(256).past().transpose(0, 2, 1).reshape(-1, windows.lookback)
-            # A made-up season would contradict the calendar, so with covariates there is none.
+            # A made-up season would contradict the calendar, so with known values there is none.
             shapes = season_shapes(histories, windows.season) if windows.known is None else None
             count = min(_MOST_SIMULATED, _SIMULATED_VALUES // steps)
             simulator = Simulator(count, steps, np.random.default_rng(seed))
             self._pool = simulator.series(shapes).astype(np.float32)
 
     def sample(self, which: Integers, random: np.random.Generator) -> Sample:
-        """Return these windows, varied."""
         batch = self._windows[which]
         lookback, sizes = batch.lookback, self._sizes[batch.entities(), None]
         rows = np.concatenate([batch.past(), batch.outcomes()], 1)
@@ -55,7 +54,7 @@ class Augmenter:
             shorter = FEWEST_ROWS * (real / FEWEST_ROWS) ** random.random(len(real))
             real = np.where(random.random(len(real)) < _CROPPED, shorter.astype(np.int64), real)
             history = pad_start(history, np.maximum(real, 1), batch.season)
-        return Sample(history, batch.covariates(), rows[:, lookback:], sizes)
+        return Sample(history, batch.known_values(), rows[:, lookback:], sizes)
 
     def _mixed(
         self, rows: Floats, sizes: Floats, random: np.random.Generator

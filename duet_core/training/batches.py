@@ -60,7 +60,6 @@ class Batches:
         return torch.split(torch.from_numpy(np.asarray(order)).to(self.home), size)
 
     def gather(self, which: Tensor) -> Batch:
-        """Return the windows with these numbers."""
         lookback, horizon = self.windows.lookback, self.windows.horizon
         starts = self._starts.index_select(0, which)
         inputs = {HISTORY: self._stretches(self._values, starts, lookback)}
@@ -76,14 +75,13 @@ class Batches:
 
 
 class AugmentedBatches(Batches):
-    """Batches that are varied or padded on the host, and then copied to the device."""
+    """Batches that are augmented or padded on the host, and then copied to the device."""
 
     def __init__(self, windows: Windows, device: torch.device, augmenter: Augmenter) -> None:
         self.windows, self._device, self.home = windows, device, torch.device("cpu")
         self._augmenter = augmenter
 
     def gather(self, which: Tensor) -> Batch:
-        """Return variations of the windows with these numbers."""
         # Seeded by PyTorch, which each epoch seeds, so that a resumed run draws the same.
         random = np.random.default_rng(int(torch.randint(2**62, ())))
         sample = self._augmenter.sample(which.numpy(), random)
@@ -105,7 +103,6 @@ def augmenter_for(checkpoint: Checkpoint, windows: Windows) -> Augmenter | None:
 
 
 def batches_for(checkpoint: Checkpoint, windows: Windows, device: torch.device) -> Batches:
-    """Return the batches that a model trains on, from its scaled windows."""
     augmenter = augmenter_for(checkpoint, windows)
     return AugmentedBatches(windows, device, augmenter) if augmenter else Batches(windows, device)
 
@@ -142,11 +139,9 @@ class SoftTargetBatches(Batches):
         self._targets = torch.from_numpy(targets).to(self.home)
 
     def gather(self, which: Tensor) -> Batch:
-        """Return the soft targets with these numbers."""
         batch = super().gather(which)
         targets = self._targets.index_select(0, which)
         return batch._replace(outcomes=targets.to(batch.outcomes.device))
 
     def draw(self, count: int) -> Batch:
-        """Return so many soft targets at random."""
         return self.gather(torch.randint(len(self.windows), (count,), device=self.home))

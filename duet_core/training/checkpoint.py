@@ -18,8 +18,8 @@ from torch import Tensor
 
 from duet_core.config import ModelConfig, TrainConfig
 from duet_core.data.bands import Bands, Intervals, QuantileCalibration
-from duet_core.data.features import cardinalities
-from duet_core.data.schema import Provenance, Scaler, Schema
+from duet_core.data.known import cardinalities
+from duet_core.data.schema import Origin, Scaler, Schema
 from duet_core.data.splits import Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, ModelFileError, check_number, listing
@@ -56,7 +56,7 @@ class _Header(msgspec.Struct):
     schema: Schema
     intervals: Intervals | None
     epochs: list[Epoch]
-    origin: Provenance | None = None
+    origin: Origin | None = None
     calibration: QuantileCalibration | None = None
 
 
@@ -74,13 +74,13 @@ class Checkpoint:
     calibration: QuantileCalibration | None = field(default=None, repr=False)
     epochs: list[Epoch] = field(default_factory=list, repr=False)
     resume: dict[str, Any] | None = field(default=None, repr=False)
-    origin: Provenance | None = field(default=None, repr=False)
+    origin: Origin | None = field(default=None, repr=False)
     # What resuming and refitting need: a checksum of the run's rows, and --init's weights.
     began_with: dict[str, Any] | None = field(default=None, repr=False)
 
-    def module(self, literal: bool = False) -> Duet:
+    def module(self, reference: bool = False) -> Duet:
         """A fresh copy of the model on the CPU, in evaluation mode."""
-        model = _skeleton(self.config, literal)
+        model = _skeleton(self.config, reference)
         model.load_state_dict({k: v.clone() for k, v in self.weights.items()}, assign=True)
         return model.eval()
 
@@ -170,11 +170,9 @@ class Checkpoint:
 
     @property
     def validation_loss(self) -> float | None:
-        """The validation loss of the kept epoch, if any epoch ran."""
         return self.epochs[self.kept_epoch - 1].validation_loss if self.epochs else None
 
     def at_threshold(self, threshold: float | None) -> "Checkpoint":
-        """Return the model with another threshold for its mask, if one is given."""
         if threshold is None:
             return self
         check_number("the threshold", threshold)
@@ -189,7 +187,6 @@ class Checkpoint:
         write_whole(path, self.to_bytes())
 
     def to_bytes(self) -> bytes:
-        """Return the content of its file."""
         header = _Header(
             self.config, *(getattr(self, name) for name in _Header.__struct_fields__[1:])
         )
@@ -271,9 +268,9 @@ def _unpack(content: dict[str, Any], config: ModelConfig) -> Windows:
     return Windows(lookback=config.lookback, horizon=config.horizon, **arrays)
 
 
-def _skeleton(config: ModelConfig, literal: bool = False) -> Duet:
+def _skeleton(config: ModelConfig, reference: bool = False) -> Duet:
     with torch.random.fork_rng([]):
-        return Duet(config, literal)
+        return Duet(config, reference)
 
 
 def check_weights(weights: dict[str, Tensor], config: ModelConfig) -> None:

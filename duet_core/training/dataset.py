@@ -11,7 +11,7 @@ from msgspec.structs import replace as replace_fields
 
 from duet_core.config import ModelConfig, TrainConfig
 from duet_core.data.calendar import look_up, supported
-from duet_core.data.features import MAX_FEATURES, NO_EVENT, Feature, from_columns
+from duet_core.data.known import MAX_FEATURES, NO_EVENT, Feature, from_columns
 from duet_core.data.names import locate, match_key
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.splits import Shares, Split
@@ -39,7 +39,6 @@ class DataOptions:
 
     @property
     def known_names(self) -> tuple[str, ...]:
-        """The names of the covariate columns."""
         return (self.known,) if isinstance(self.known, str) else tuple(self.known or ())
 
 
@@ -80,7 +79,6 @@ class Dataset:
         return self._cut[key]
 
     def windows_of(self, config: ModelConfig, training: TrainConfig) -> tuple[Windows, Windows]:
-        """Return those of a model with these settings."""
         return self.windows(config.lookback, config.horizon, bool(training.augment))
 
     @property
@@ -98,7 +96,6 @@ class Dataset:
         return replace_fields(seen, refit=True, ranges=ranges, split=self.schema.split)
 
     def all_windows(self, config: ModelConfig, training: TrainConfig) -> Windows:
-        """Return the windows that a refit trains on."""
         table = self.table.for_lookback(config.lookback)
         table = with_early_rows(table, config.lookback) if training.augment else table
         return windows_in(table, config.lookback, config.horizon, self.all_rows, "train")
@@ -117,7 +114,7 @@ def _check_same_known(schema: Schema, options: DataOptions) -> None:
 
 
 def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Schema:
-    """Return what a model remembers of a table. A fine-tuned model keeps its covariates."""
+    """Return what a model remembers of a table. A fine-tuned model keeps its known values."""
     chosen = locate(targets, table.channels, "channel") if targets else None
     options, earlier = table.options, table.context.schema
     ids = () if table.entities is None else tuple(table.entities.keys)
@@ -143,7 +140,7 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
 
 
 def with_known(schema: Schema, table: Table, calendar: bool, region: str | None = None) -> Schema:
-    """Add the covariates to `schema`: the table's columns, its calendar and its holidays."""
+    """Add the known values to `schema`: the table's columns, its calendar and its holidays."""
     training = table.rows_in(schema.split, "train")
     if not training.any():
         raise DataError(f"the table has only {table.steps} time steps, too few to train on")

@@ -31,7 +31,6 @@ def training_on(device: torch.device) -> Iterator[None]:
 
 
 def epochs_since_best(epochs: list[Epoch]) -> int:
-    """Count the epochs after the one with the lowest validation loss."""
     losses = [epoch.validation_loss for epoch in epochs]
     return len(losses) - 1 - losses.index(min(losses))
 

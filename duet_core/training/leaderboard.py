@@ -48,7 +48,6 @@ class Judge:
 
     @classmethod
     def of(cls, model: Checkpoint, windows: Windows, device: torch.device) -> "Judge":
-        """Return the judge of models like this one, on a sample of these windows."""
         loss, channels = model.training.loss, model.schema.target_channels
         scorer = Scorer.for_validation(windows, model.scaler.std, channels, loss)
         return cls(
@@ -63,7 +62,6 @@ class Judge:
         return float(np.clip(0.5 / horizons, 0.02, 0.15))
 
     def loss(self, forecast: Predictor | Forecast) -> float:
-        """Return the validation loss."""
         scorer = replace(self.scorer, metrics=[self.metric], sizes=self.sizes)
         return scorer.errors(forecast).objective(self.metric)
 
@@ -93,11 +91,9 @@ class Trial:
 
     @cached_property
     def loss(self) -> float:
-        """Its validation loss."""
         return self.judge.loss(self.forecast)
 
     def row(self, weight: float = 0.0) -> ModelRow:
-        """Return its line of the report."""
         model, seconds = self.checkpoint, round(self.seconds, 1)
         figures = {"lookback": model.config.lookback, "epochs": len(model.epochs) or None}
         return self.judge.row(self.name, self.forecast, seconds=seconds, weight=weight, **figures)

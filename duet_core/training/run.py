@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace as replace_fields
 
 from duet_core.config import Settings, as_settings, read_settings, resolve, spelled
-from duet_core.data.schema import Provenance
+from duet_core.data.schema import Origin
 from duet_core.data.splits import Split
 from duet_core.errors import ConfigError, DataError
 from duet_core.files import PathLike, claiming, keeping_previous
@@ -24,7 +24,6 @@ from duet_core.tables import Source
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
 from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.defaults import suited_lookbacks
 from duet_core.training.distillation import after
 from duet_core.training.fitting import Job
 from duet_core.training.leaderboard import Judge, ModelRow, Trial, model_row
@@ -34,6 +33,7 @@ from duet_core.training.setup import (
     inherit,
     note_hazards,
     prepare,
+    suited_lookbacks,
     with_known_bounds,
 )
 from duet_core.training.workers import JobResult, available_workers, run_jobs
@@ -65,11 +65,10 @@ class Candidate:
     kind: str
     settings: dict[str, Any]
     soft_targets: SoftTargets | None = None
-    origin: Provenance | None = None  # which names the soft targets' teacher
+    origin: Origin | None = None  # which names the soft targets' teacher
 
     @property
     def name(self) -> str:
-        """The candidate's name in notes and in the report."""
         lookback, seed = self.settings["lookback"], self.settings.get("seed", 0)
         return f"{self.kind}, lookback {lookback}, seed {seed}"
 
@@ -319,7 +318,6 @@ class Run:
 
 
 def before_refit(output: PathLike) -> Path:
-    """Return the path at which the model from before a refit is kept."""
     path = Path(output)
     return path.with_name(f"{path.stem}.before-refit{path.suffix}")
 

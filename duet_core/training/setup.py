@@ -9,15 +9,15 @@ import torch
 
 from duet_core.config import ModelConfig, as_settings, resolve, spelled
 from duet_core.data.arrays import Floats, checksum
-from duet_core.data.features import cardinalities
-from duet_core.data.schema import Scaler
+from duet_core.data.known import cardinalities
+from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, listing
+from duet_core.errors import ConfigError, DataError, listing
 from duet_core.model.duet import Duet
+from duet_core.tables import Table
 from duet_core.training.batches import scaled
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.dataset import Dataset, fit_scaler
-from duet_core.training.defaults import suited_to_size, suited_to_table
 from duet_core.training.fitting import Job
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,20 @@ StateDict = dict[str, torch.Tensor]
 # A flat window's spread, as shares of the usual variation at its level and of a small entity's.
 _OF_LEVEL, _OF_SMALL_ENTITY = 0.03, 0.02
 _MARGIN = 0.25  # of a known number's range, beyond which its effect grows no further
+# On hold-outs, one expert forecast as well as four, both as a student and on short tables.
+NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
+
+_SHORT_ROWS = 2000  # in the training part of the median entity
+_SPARSE = 0.3  # the share of zeros at which counts are too sparse to mix
+_SERIES_IN_A_BATCH = 192
+_COST_OF_KNOWN = 5  # their network takes as long as so many channels do
+# With so many real windows, times channels, half of a batch is simulated.
+_AS_MANY_SIMULATED = 3000
+_ONE_CYCLE = {"schedule": "cosine", "learning_rate": 0.003, "weight_decay": 0.05, "patience": 100}
+_ONE_CYCLE |= {"average_epochs": 0.0, "dropout": 0.0, "head_dropout": 0.0}
+_LONGEST, _LONGEST_WEEK = 512, 1024
+_LOOKBACK_SHARES = (0.19, 0.37, 0.67, 1.0)  # of the longest lookback
+_SHARES_OF_SHORT, _MOST_OF_SHORT = (0.5, 0.75, 1.0), 0.6
 
 
 def inherit(earlier: Checkpoint, given: dict[str, Any], resume: bool) -> dict[str, Any]:
@@ -88,7 +102,7 @@ def fingerprint(dataset: Dataset, model: Checkpoint) -> int:
 
 
 def note_hazards(start: Job) -> None:
-    """Say what will go wrong with counts and constant covariates, before the time is spent."""
+    """Say what will go wrong with counts and constant known values, before the time is spent."""
     checkpoint, names = start.checkpoint, np.array(start.checkpoint.schema.channels)
     values = start.training.values[start.training.rows_used()]
     is_target = np.isin(names, checkpoint.schema.targets or names)
@@ -100,7 +114,7 @@ def note_hazards(start: Job) -> None:
             "up to too little; --loss mse aims at the mean",
             listing(names[sparse]),
         )
-    if checkpoint.schema.known and (constant := start.training.constant_covariates()).any():
+    if checkpoint.schema.known and (constant := start.training.constant_known()).any():
         log.warning(
             "%s never changes in the training part, so training cannot learn an effect of it. If "
             "it changes later, move those rows into training with --split, or pass --refit",
@@ -122,10 +136,10 @@ def seeded_weights(config: ModelConfig, seed: int) -> StateDict:
 
 
 def fresh_weights(config: ModelConfig, seed: int, training: Windows, scaler: Scaler) -> StateDict:
-    """Return untrained weights for raw windows. A covariate that never varies has no effect."""
+    """Return untrained weights for raw windows. A known value that never varies has no effect."""
     weights = seeded_weights(config, seed)
     if config.cardinalities:
-        weights["known.numbers.weight"][:, torch.from_numpy(training.constant_covariates())] = 0
+        weights["known.numbers.weight"][:, torch.from_numpy(training.constant_known())] = 0
     if config.window_units:
         mean, _ = training.entity_moments()
         sizes = training.entity_sizes()[~np.isnan(mean[:, 0])]
@@ -157,3 +171,109 @@ def with_known_bounds(
 
 def _tensor(values: Floats) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float32)
+
+
+def training_rows(table: Table, schema: Schema) -> int:
+    """Return the length of the median entity's training part."""
+    rows = np.bincount(table.entity_of_row, table.rows_in(schema.split, "train"))
+    return int(np.median(rows[rows > 0])) if rows.any() else 0
+
+
+def can_be_augmented(table: Table, schema: Schema, given: dict[str, Any]) -> bool:
+    """Tell whether the series can be mixed with others, and with simulated ones."""
+    if "epochs" in given:  # which counts passes over the table as it is
+        return False
+    values = table.values[table.rows_in(schema.split, "train")]
+    return not (values.size and (values == 0).mean() > _SPARSE)
+
+
+def is_augmented(table: Table, schema: Schema, given: dict[str, Any]) -> bool:
+    """Tell whether the series are too short to learn from alone, and can be augmented."""
+    return training_rows(table, schema) < _SHORT_ROWS and can_be_augmented(table, schema, given)
+
+
+def suited_to_table(table: Table, schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that follow from the kind of table, for a model that starts afresh."""
+    channels, is_panel = len(schema.channels), len(table.first_ticks) > 1
+    varies = is_augmented(table, schema, given)
+    is_plain = channels > 1 and not (is_panel or schema.known or table.options.pad)
+    if is_plain and not (varies or given.get("quantiles")):
+        return {}  # the table that DUET was made for
+    suited: dict[str, Any] = {"window_units": True, "feed_forward": channels == 1}
+    suited |= {"known_level": not is_panel, "window_loss": is_panel, "head_dropout": 0.0}
+    if varies:
+        suited |= suited_to_augmenting(table, schema, given)
+    if varies and table.known:  # they tell the rows apart, which are then soon learned by heart
+        suited |= {"epoch_steps": 100, "tie_tolerance": 0.05}
+    return suited
+
+
+def suited_to_augmenting(table: Table, schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a small model that learns from augmented windows, in one cycle."""
+    channels = len(schema.channels)
+    series = int(table.rows_in(schema.split, "train").sum()) * channels
+    simulated = max(_AS_MANY_SIMULATED / (_AS_MANY_SIMULATED + series), 0.3)
+    windows = _SERIES_IN_A_BATCH // (channels + _COST_OF_KNOWN * bool(schema.known))
+    suited: dict[str, Any] = _ONE_CYCLE | {"epochs": 8, "epoch_steps": 300, "tie_tolerance": 0.25}
+    suited |= {"augment": round(min(simulated, 0.95), 2), "batch_size": max(windows, 8)}
+    suited |= {"window_loss": True, "width": 96, "ff_width": 192}
+    if not given.keys() & NO_ROUTER.keys():
+        suited |= NO_ROUTER
+    if suited["width"] % int(given.get("heads", 1)):
+        del suited["width"]
+    return suited
+
+
+def suited_to_size(
+    training: int, validation: int, horizon: int, known_columns: bool
+) -> dict[str, Any]:
+    """Return the default recipe's settings that depend on how many windows there are."""
+    suited = {
+        # A short table would otherwise get too few steps before the rate decays.
+        "batch_size": 32 if training >= 4096 else 16 if training >= 1024 else 8,
+        # A few overlapping windows often favour an early, undertrained epoch by chance.
+        "tie_tolerance": 0.05 if validation < 10 * horizon else 0.0,
+    }
+    if known_columns and training >= 8192:  # their steps cost more, and larger ones score as well
+        suited |= {"batch_size": 128, "learning_rate": 0.002, "epochs": 40}
+    return suited
+
+
+def suited_lookbacks(dataset: Dataset, given: dict[str, Any], recipe: str = "default") -> list[int]:
+    """Return up to four lookbacks, in whole seasons, that leave most training rows as windows."""
+    table, horizon = dataset.table, given["horizon"]
+    rows = training_rows(table, dataset.schema)
+    short = recipe == "default" and is_augmented(table, dataset.schema, given)
+    short = short and not table.known  # which simulated windows lack
+    season = table.axis.season or 1
+    week = 7 * season if table.axis.unit == "time" else season
+    wanted = max(_LONGEST, week if week <= _LONGEST_WEEK else 0, min(horizon, _LONGEST_WEEK))
+    longest = min(wanted, rows // 4)
+    if short:  # its windows are made up for, and it needs several seasons to see a pattern
+        longest = min(wanted, max(longest, min(max(6 * season, 24), int(_MOST_OF_SHORT * rows))))
+    limit = rows - horizon
+    if not table.options.pad:  # a lookback past an entity's length would leave it no forecast
+        lengths = np.diff(table.offsets)
+        limit = min(limit, lengths[lengths >= _LOOKBACK_SHARES[0] * longest].min(initial=rows))
+    longest = min(longest, rows if table.options.pad else limit)
+    limit = max(limit, longest)
+
+    def in_seasons(steps: float) -> int:
+        unit = week if steps >= week else season if longest >= 0.75 * season else 1
+        whole = max(round(steps / unit), 1) * unit
+        return int(max(whole if whole <= limit else steps, 2))
+
+    shares = _SHARES_OF_SHORT if short else _LOOKBACK_SHARES
+    shortest, *longer = sorted({in_seasons(share * longest) for share in shares})
+    return [shortest, *(one for one in longer if _has_windows(dataset, one, horizon))]
+
+
+def _has_windows(dataset: Dataset, lookback: int, horizon: int) -> bool:
+    try:
+        dataset.windows(lookback, horizon)
+    except DataError:
+        if not dataset.table.options.skip_invalid:
+            raise
+        log.info("left out lookback %d, which no stretch between the gaps holds", lookback)
+        return False
+    return True

@@ -39,10 +39,10 @@ TASK_LOSSES: dict[str, LossFunction] = {
 }
 
 
-def pinball_loss(quantiles: Tensor, outcomes: Tensor, shares: Tensor) -> Tensor:
+def pinball_loss(quantiles: Tensor, outcomes: Tensor, quantile_levels: Tensor) -> Tensor:
     """Return the mean loss whose minimum lies at the quantiles with these probabilities."""
     error = outcomes - quantiles
-    return (error * (shares - (error < 0).to(error.dtype))).mean()
+    return (error * (quantile_levels - (error < 0).to(error.dtype))).mean()
 
 
 def scheduled_rate(config: TrainConfig, finished_epochs: int) -> float:
@@ -89,7 +89,7 @@ class Trainer:
         self.device = model.head.weight.device
         self.averaged = copy.deepcopy(model) if config.average_epochs else model
         if model.known is not None:
-            model.known.freeze(batches.windows.constant_covariates())
+            model.known.freeze(batches.windows.constant_known())
         self._weights: list[Tensor] = _learned(model)
         self._averaged_weights: list[Tensor] = _learned(self.averaged)
         self.optimizer = torch.optim.Adam(
@@ -102,8 +102,8 @@ class Trainer:
         one_pass = math.ceil(len(batches.windows) / config.batch_size)
         self.steps_per_epoch = config.epoch_steps or one_pass
         self.began = time.monotonic()
-        shares = model.config.quantiles * (1 + model.config.sums)
-        self._shares = torch.tensor(shares, device=self.device).view(-1, 1, 1)
+        quantile_levels = model.config.quantiles * (1 + model.config.sums)
+        self._quantile_levels = torch.tensor(quantile_levels, device=self.device).view(-1, 1, 1)
 
     def state(self) -> dict[str, Any]:
         """Return a copy of all that a resumed run needs."""
@@ -114,7 +114,6 @@ class Trainer:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Continue from a saved `state`."""
         self.averaged.load_state_dict(state["averaged"])
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
@@ -172,7 +171,7 @@ class Trainer:
             # Learned as lying below, it is clipped to exactly zero, and no other quantile moves.
             is_zero = targets <= (units.zero + units.least / 10).mT
             targets = targets - is_zero * _BELOW_ZERO * (1 if unit is None else unit[:, None])
-        pinball = partial(pinball_loss, shares=self._shares)
+        pinball = partial(pinball_loss, quantile_levels=self._quantile_levels)
         unit = None if unit is None else unit[:, None]
         return loss + 2 * len(kinds) * self._mean(pinball, output.quantiles.float(), targets, unit)
 
@@ -253,7 +252,6 @@ class Trainer:
         return (1 + math.cos(math.pi * (done - _WARMING) / (1 - _WARMING))) / 2
 
     def out_of_time(self) -> bool:
-        """Tell whether the deadline has passed."""
         return time.monotonic() >= self.deadline
 
     def _check_steps(self, losses: Tensor, finished: int) -> None:

@@ -1,1 +1,1 @@
-"""This package finds a model without settings, by distilling an ensemble of candidates."""
+"""This package finds a model without settings, by distilling a blend of candidates."""

@@ -1,26 +1,76 @@
-"""Choosing the blend of a run's candidates, and distilling it into one student."""
+"""The candidates that `tune` tries, their blend, and its distillation into one student."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace as replace_fields
 
 from duet_core.data.forecast import Forecast
-from duet_core.data.schema import Provenance, Teacher
+from duet_core.data.known import from_columns
+from duet_core.data.schema import Origin, Teacher
 from duet_core.scoring.baselines import Naive
-from duet_core.scoring.predictor import Ensemble, forecast_windows, mean_forecast
+from duet_core.scoring.predictor import WeightedMean, forecast_windows, mean_forecast
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.distillation import distill, init_student
+from duet_core.training.fitting import Job
 from duet_core.training.leaderboard import Trial
-from duet_core.training.run import Run
-from duet_core.tuning.plan import student_sizes
+from duet_core.training.run import Candidate, Run
+from duet_core.training.setup import NO_ROUTER
 
+MOST_CANDIDATES = 18  # a mean of more is hardly better
+_MANY_WINDOWS = 2048
+
+# Each kind is a change to the default recipe. Their errors differ, which is what a mean needs.
+_KINDS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "steady": {"layers": 1, "dropout": 0.4, "batch_size": 64, "learning_rate": 0.0015}
+    | {"epochs": 14, "patience": 3},
+    "broad": {"width": 128, "ff_width": 256},
+    "wide": {"width": 256, "ff_width": 512, "layers": 1, "dropout": 0.15, "learning_rate": 0.0005},
+}
 _NAIVE_WEIGHT = 0.5  # of the blend, where the last value is as good as the models
 _NAIVE_IS_AS_GOOD = 0.03
 _FAILED = 0.25  # past the tolerance: such a candidate is left out, whatever it adds
+
+
+def planned_candidates(
+    lookbacks: list[int], given: dict[str, Any], recipe: str, example: Job
+) -> Iterator[Candidate]:
+    """Yield every lookback of one kind, then of the next. What is `given` never changes.
+
+    `example` is the default model of the table, which shows what kind of table it is.
+    """
+    model = example.checkpoint
+    if recipe != "default" or model.training.schedule == "cosine":
+        kinds = ["default"]
+    elif from_columns(model.schema.known):  # their effects take many epochs to learn
+        kinds = ["default", "default", "broad"]
+    elif len(example.training) >= _MANY_WINDOWS:
+        kinds = ["steady", "default", "steady"]
+    else:
+        kinds = ["wide", "broad"]
+    first_seed = int(given.get("seed", 0)) * MOST_CANDIDATES
+    rounds = min(MOST_CANDIDATES // len(lookbacks), 8)
+    for number in range(rounds * len(lookbacks)):
+        turn, which = divmod(number, len(lookbacks))
+        kind, seed = kinds[turn % len(kinds)], (first_seed + number) % 2**32
+        settings = _KINDS[kind] | given | {"lookback": lookbacks[which], "seed": seed}
+        if settings.get("width", 64) % int(given.get("heads", 1)):
+            kind, settings = "default", given | {"lookback": lookbacks[which], "seed": seed}
+        yield Candidate(kind, settings)
+
+
+def student_sizes(horizon: int, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the student's settings. A token far narrower than the horizon would lose detail."""
+    heads = given.get("heads", 1)
+    width = math.ceil((128 if horizon <= 192 else 256) / heads) * heads
+    routing = {} if given.keys() & NO_ROUTER.keys() else NO_ROUTER
+    return {"width": width, "ff_width": 2 * width, "layers": 2} | routing | given
 
 
 @dataclass(frozen=True)
@@ -54,15 +104,13 @@ class Blend:
 
     @cached_property
     def forecast(self) -> Forecast:
-        """Its forecast of the validation windows."""
         last_value = forecast_windows(Naive(1), self.members[0].judge.scorer.windows).point
         return mean_forecast([one.forecast for one in self.members], last_value, self.naive_weight)
 
     def weight_of(self, trial: Trial) -> float:
-        """Return a trial's share."""
         return (trial in self.members) * (1 - self.naive_weight) / len(self.members)
 
-    def origin(self) -> Provenance:
+    def origin(self) -> Origin:
         """Name all that it rests on. A member that had teachers passes its share on."""
         shares: dict[Teacher, float] = defaultdict(float)
         for member in self.members:
@@ -71,7 +119,7 @@ class Blend:
                 shares[replace_fields(one, weight=0.0)] += one.weight * self.weight_of(member)
         if self.naive_weight:
             shares[Teacher("last_value", 0.0)] += self.naive_weight
-        return Provenance("tune", tuple(replace_fields(one, weight=w) for one, w in shares.items()))
+        return Origin("tune", tuple(replace_fields(one, weight=w) for one, w in shares.items()))
 
     def student(
         self, run: Run, deadline: float, refitted: list[Checkpoint] | None = None
@@ -87,7 +135,7 @@ class Blend:
         windows = (
             run.dataset.all_windows(*configs) if refitted else run.dataset.windows_of(*configs)[0]
         )
-        teacher = Ensemble(
+        teacher = WeightedMean(
             [one.as_learned().predictor(run.device) for one in models], self.naive_weight
         )
         students = [replace(init_student(longest, settings), origin=self.origin())]

@@ -12,8 +12,8 @@ import torch
 
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.data.calendar import HOLIDAY_NAMES
-from duet_core.data.features import Feature
 from duet_core.data.forecast import Forecast
+from duet_core.data.known import Feature
 from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike
 from duet_core.imports import require_extras
@@ -48,10 +48,10 @@ class Chronos:
         inputs = [{"target": window.T.astype(np.float32)} for window in history]
         for window, values in zip(inputs, () if known is None else known, strict=False):
             window |= self._covariates(values, history.shape[1])
-        shares = sorted({0.5, *quantiles})
-        made, _ = self.pipeline.predict_quantiles(inputs, horizon, shares)
+        quantile_levels = sorted({0.5, *quantiles})
+        made, _ = self.pipeline.predict_quantiles(inputs, horizon, quantile_levels)
         by_quantile = np.sort(torch.stack(made).float().cpu().numpy()).transpose(3, 0, 2, 1)
-        found = dict(zip(shares, by_quantile, strict=True))
+        found = dict(zip(quantile_levels, by_quantile, strict=True))
         return Forecast(found[0.5], {share: found[share] for share in quantiles})
 
     def _covariates(self, values: Floats, lookback: int) -> dict[str, Any]:

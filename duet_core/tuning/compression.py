@@ -13,14 +13,14 @@ from duet_core.config import ModelConfig
 from duet_core.data.schema import Schema
 from duet_core.errors import ConfigError, ParityError
 from duet_core.scoring.leakage import note_seen_validation, with_seen_times
-from duet_core.scoring.predictor import Ensemble
+from duet_core.scoring.predictor import WeightedMean
 from duet_core.scoring.scorer import Scorer
 from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint, longest_lookback
 from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.defaults import NO_ROUTER
 from duet_core.training.distillation import distill, init_student
 from duet_core.training.fitting import training_on
+from duet_core.training.setup import NO_ROUTER
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +66,10 @@ class Compressor:
 
     def _mse(self, models: Sequence[Checkpoint]) -> float:
         with training_on(self._device):
-            ensemble = Ensemble([one.predictor(self._device) for one in models])
+            ensemble = WeightedMean([one.predictor(self._device) for one in models])
             return self.scorer.errors(ensemble).loss("mse")
 
     def scored(self, name: str, model: Checkpoint, mse: float) -> Scored:
-        """Return a model's line of the report."""
         increase = 100 * (mse / max(min(self.errors), 1e-30) - 1)
         return Scored(name=name, mse=mse, mse_increase=increase, parameters=model.config.parameters)
 
@@ -92,7 +91,7 @@ class Compressor:
                 "the best teacher is as small as the smallest student; export it as it is"
             )
         tried = []
-        teacher = Ensemble([one.as_learned().predictor(self._device) for one in self.used])
+        teacher = WeightedMean([one.as_learned().predictor(self._device) for one in self.used])
         for student in distill(teacher, students, training, self._device, progress):
             config = student.config
             name = f"width {config.width}, layers {config.layers}, experts {config.experts}"

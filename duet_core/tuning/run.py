@@ -14,8 +14,7 @@ from duet_core.tables import Source
 from duet_core.training.distillation import after
 from duet_core.training.leaderboard import ModelRow, Trial
 from duet_core.training.run import FOR_CANDIDATES, Candidate, Run, before_refit
-from duet_core.tuning import plan
-from duet_core.tuning.blend import Blend
+from duet_core.tuning.blend import MOST_CANDIDATES, Blend, planned_candidates
 from duet_core.tuning.teaching import OutsideTeacher, Teaching, labels_path
 
 log = logging.getLogger(__name__)
@@ -47,7 +46,7 @@ def tune(
     output: PathLike,
     *,
     minutes: float = 10,
-    candidates: int = plan.MOST_CANDIDATES,
+    candidates: int = MOST_CANDIDATES,
     teacher: Predictor | PathLike | None = None,
     **keywords: Any,
 ) -> Tuning:
@@ -72,7 +71,9 @@ def tune(
 
         reason = _why_no_blend(run, candidates, deadline - time.monotonic())
         if reason is None:
-            planned = list(plan.candidates(lookbacks, run.given, run.options.recipe, run.longest))
+            planned = list(
+                planned_candidates(lookbacks, run.given, run.options.recipe, run.longest)
+            )
             log.info("up to %d candidates, at lookbacks %s", len(planned[:candidates]), lookbacks)
         else:
             middle = {"lookback": lookbacks[(len(lookbacks) - 1) // 2], "seed": 0}

@@ -15,17 +15,22 @@ import torch
 from msgspec.structs import replace as replace_fields
 
 from duet_core.data.forecast import Forecast
-from duet_core.data.schema import Provenance, Teacher
+from duet_core.data.schema import Origin, Teacher
 from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import PathLike
 from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training.augmentation import Augmenter
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.defaults import can_be_varied, is_varied, suited_to_varying, training_rows
 from duet_core.training.distillation import Labeller, checked_forecast, to_label
 from duet_core.training.leaderboard import Judge, ModelRow
 from duet_core.training.run import Candidate, Run
+from duet_core.training.setup import (
+    can_be_augmented,
+    is_augmented,
+    suited_to_augmenting,
+    training_rows,
+)
 from duet_core.tuning.chronos import Chronos, load_chronos
 
 log = logging.getLogger(__name__)
@@ -33,7 +38,7 @@ log = logging.getLogger(__name__)
 _WEIGHTS = (0.5, 0.8)  # of the soft targets in a candidate's loss
 _MOST_FOR_LABELS, _FOR_REPORT = 0.33, 0.04  # of the time
 _SECONDS_OF_SLACK = 5
-_MOST_VARIED = 10_000  # windows that a teacher labels on a short table
+_MOST_AUGMENTED = 10_000  # windows that a teacher labels on a short table
 _SIMULATED = 0.1  # the share of them that are made up whole
 _EPOCH_STEPS = 200  # on a long table; with more, a student learns its soft targets by heart
 
@@ -92,7 +97,7 @@ class OutsideTeacher:
         training = replace(training, places=None)
         if is_short:  # the teacher has time for more windows than the table has
             augmenter = Augmenter(training, _SIMULATED, crops=False, seed=0)
-            windows = to_label(training, config, augmenter, _MOST_VARIED)
+            windows = to_label(training, config, augmenter, _MOST_AUGMENTED)
         else:
             windows = to_label(training, config, None)
         path = labels_path(run.output) if run.output else None
@@ -120,8 +125,8 @@ class OutsideTeacher:
         run, settings = self._run, {}
         kind = run.dataset.table, run.dataset.schema, run.given
         is_free = run.options.recipe == "default" and run.earlier is None
-        if is_free and can_be_varied(*kind) and not is_varied(*kind):
-            settings = suited_to_varying(*kind) | {"epoch_steps": _EPOCH_STEPS}
+        if is_free and can_be_augmented(*kind) and not is_augmented(*kind):
+            settings = suited_to_augmenting(*kind) | {"epoch_steps": _EPOCH_STEPS}
         twins = run.candidates * (len(_WEIGHTS) if len(run.candidates) == 1 else 1)
         lookbacks = len({twin.settings["lookback"] for twin in twins})
         for number, twin in enumerate(twins):
@@ -133,7 +138,7 @@ class OutsideTeacher:
                 replace_fields(self._record, weight=weight),
                 Teacher(student.name, 1 - weight),
             )
-            yield replace(student, origin=Provenance("tune", teachers))
+            yield replace(student, origin=Origin("tune", teachers))
 
     def _share_of(self, model: Checkpoint) -> float:
         teachers = model.origin.teachers if model.origin else ()

@@ -20,7 +20,6 @@ from duet_export.formats.metadata import EngineInfo, Signature
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
-    """Load an engine onto a GPU."""
     metadata = file.metadata
     info = metadata.engine
     assert info is not None
@@ -43,7 +42,6 @@ class EngineProgram(Program):
         self._cache: RuntimeCache | None = None
 
     def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
-        """Deserialise the engine, and allocate its buffers."""
         self._gpu, self._signature = gpu, signature
         info, name = self._info, self._file.name
         if info.builder == "rtx":

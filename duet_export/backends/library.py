@@ -12,14 +12,14 @@ import numpy as np
 
 from duet_core.data.arrays import FORECAST, HISTORY, KNOWN, Float32, Tensors, select
 from duet_core.errors import BackendError, ParityError
-from duet_export.backends.runner import WORTH_A_THREAD, LoadedModel, run_in_lanes
+from duet_export.backends.runner import WORTH_A_THREAD, LoadedModel, run_on_workers
 from duet_export.formats.file import ModelFile
 from duet_export.formats.framing import split_library, this_machine
 from duet_export.graph.weights import multiplications
 
 # ctypes passes an array by its address, whatever its length.
 _shared: Any = (ctypes.c_char * 0).from_buffer
-_CHUNKS_A_LANE = 4
+_CHUNKS_A_WORKER = 4
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
@@ -82,10 +82,10 @@ class LibraryRunner:
         if self._threads == 1 or batch <= self._worth_a_thread:
             self._run(inputs, outputs)
         else:
-            lanes = min(self._threads, math.ceil(batch / self._worth_a_thread))
-            size = max(math.ceil(batch / (_CHUNKS_A_LANE * lanes)), self._worth_a_thread)
-            run_in_lanes(
-                lambda part: self._run(select(inputs, part), outputs[part]), batch, size, lanes
+            workers = min(self._threads, math.ceil(batch / self._worth_a_thread))
+            size = max(math.ceil(batch / (_CHUNKS_A_WORKER * workers)), self._worth_a_thread)
+            run_on_workers(
+                lambda part: self._run(select(inputs, part), outputs[part]), batch, size, workers
             )
         if len(self._arrays) == 1:
             return {FORECAST: outputs[:, 0]}
@@ -107,5 +107,4 @@ class LibraryRunner:
             raise ParityError("the library's own self-test failed")
 
     def close(self) -> None:
-        """Release the scratch memory."""
         self._idle_scratch = []

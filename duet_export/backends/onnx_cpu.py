@@ -13,7 +13,7 @@ import onnxruntime
 from duet_core.data.arrays import Float32, Tensors, batch_size, select
 from duet_core.devices import available_threads
 from duet_core.errors import BackendError, ModelFileError
-from duet_export.backends.runner import WORTH_A_THREAD, LoadedModel, run_in_lanes
+from duet_export.backends.runner import WORTH_A_THREAD, LoadedModel, run_on_workers
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Signature
 from duet_export.graph.weights import multiplications
@@ -25,7 +25,6 @@ _ALWAYS_WHOLE = 3  # so that the gate shows a real batch to even the widest grap
 
 
 def session_options(threads: int | None) -> Any:
-    """Return our options for an ONNX Runtime session with so many threads."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or available_threads()
     options.log_severity_level = 4  # its errors reach us as exceptions
@@ -39,7 +38,6 @@ def session_options(threads: int | None) -> Any:
 
 
 def runtime_version() -> tuple[int, ...]:
-    """Return ONNX Runtime's major and minor version."""
     return tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
@@ -69,7 +67,6 @@ def check_signature(session: Any, signature: Signature, name: str) -> None:
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
-    """Load an ONNX file for the CPU."""
     metadata = file.metadata
     rows = int(np.clip(_CHUNK_VALUES // metadata.model.lookback, *_CHUNK_ROWS))
     chunk = max(rows // metadata.model.channels, 1)
@@ -127,22 +124,21 @@ class OnnxCpuRunner:
         if batch <= self._whole:
             return self._run(self._session(self._own_threads), inputs)
         outputs = self._signature.empty_outputs(batch)
-        lanes = min(self._threads, batch, math.ceil(batch * self._work / WORTH_A_THREAD))
-        if lanes < self._own_threads:  # too few windows for all the threads
-            lanes = 1
-        rounds = math.ceil(batch / (self._chunk * lanes))
-        size = math.ceil(batch / (rounds * lanes))
-        session = self._session(self._own_threads if lanes == 1 else 1)
+        workers = min(self._threads, batch, math.ceil(batch * self._work / WORTH_A_THREAD))
+        if workers < self._own_threads:  # too few windows for all the threads
+            workers = 1
+        rounds = math.ceil(batch / (self._chunk * workers))
+        size = math.ceil(batch / (rounds * workers))
+        session = self._session(self._own_threads if workers == 1 else 1)
 
         def run_chunk(span: slice) -> None:
             for name, array in self._run(session, select(inputs, span)).items():
                 outputs[name][span] = array
 
-        run_in_lanes(run_chunk, batch, size, lanes)
+        run_on_workers(run_chunk, batch, size, workers)
         return outputs
 
     def close(self) -> None:
-        """Drop the sessions."""
         with self._lock:
             self._sessions = {}
 

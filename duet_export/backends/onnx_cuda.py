@@ -33,7 +33,6 @@ _FIRST_WITH_SOUND_GRAPHS = (1, 30)
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
-    """Load an ONNX file onto a GPU."""
     metadata = file.metadata
     if _PROVIDER not in onnxruntime.get_available_providers():
         raise BackendError(

@@ -1,4 +1,4 @@
-"""A checkpoint's eager model: the fast form, and the literal one that speed-ups are measured by."""
+"""A checkpoint's eager model: the fast form, and the reference that speed-ups are over."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,7 +20,6 @@ _CHUNK_ROWS = 4096
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
-    """Load a checkpoint for the CPU."""
     return eager_model(file.checkpoint())
 
 
@@ -42,7 +41,6 @@ class EagerRunner:
         self._run, self._signature, self._chunk = run, signature, chunk
 
     def __call__(self, inputs: Tensors) -> dict[str, Float32]:
-        """Run a batch, and return its outputs in float32."""
         outputs = self._signature.empty_outputs(batch_size(inputs))
         with np.errstate(all="ignore"):  # the caller reports values that are not finite
             for start in range(0, batch_size(inputs), self._chunk):
@@ -55,9 +53,9 @@ class EagerRunner:
         """Nothing is held but memory."""
 
 
-def literal_model(checkpoint: Checkpoint, device: str, module: Duet | None = None) -> LoadedModel:
-    """Load the literal model. `module` stands in for it, as a compiled copy may."""
-    module = (module or checkpoint.module(literal=True)).to(torch_device(device))
+def reference_model(checkpoint: Checkpoint, device: str, module: Duet | None = None) -> LoadedModel:
+    """Load the reference model. `module` stands in for it, as a compiled copy may."""
+    module = (module or checkpoint.module(reference=True)).to(torch_device(device))
     plain = eager_model(checkpoint, module)
     plain.runner.backend = BASELINE
     if device == "cpu":

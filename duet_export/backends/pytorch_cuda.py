@@ -18,12 +18,10 @@ from duet_export.reference.describe import describe
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
-    """Load a checkpoint onto a GPU."""
     return captured_model(file.checkpoint(), device)
 
 
 def captured_model(checkpoint: Checkpoint, device: str) -> LoadedModel:
-    """Capture a checkpoint's model on a GPU."""
     torch_device(device)  # names a CPU-only build, which the driver would not
     metadata = describe(checkpoint)
     with torch.inference_mode(False):  # or a host's mode would lock the buffers
@@ -66,7 +64,6 @@ class TorchProgram(Program):
 
     @torch.inference_mode(False)
     def capture(self, size: int) -> Launch:
-        """Capture one batch size as a CUDA graph."""
 
         def run() -> None:
             inputs = {name: self._buffers[name][:size] for name in self._inputs}

@@ -59,7 +59,6 @@ class LoadedModel:
     device: str = "cpu"
 
     def run(self, inputs: Tensors) -> Forecast:
-        """Forecast inputs that are already checked and contiguous."""
         return Forecast.from_tensors(self.runner(inputs), self.metadata.model.quantiles)
 
     def checked_run(self, inputs: Tensors) -> Forecast:
@@ -97,9 +96,9 @@ class LoadedModel:
         self.runner.close()
 
 
-def run_in_lanes(work: Callable[[slice], None], batch: int, size: int, lanes: int) -> None:
-    """Call `work` on each chunk of `size` windows, from this thread and `lanes - 1` others."""
-    starts = iter(range(0, batch, size))  # shared: each lane takes the next chunk
+def run_on_workers(work: Callable[[slice], None], batch: int, size: int, workers: int) -> None:
+    """Call `work` on each chunk of `size` windows, from this thread and `workers - 1` others."""
+    starts = iter(range(0, batch, size))  # shared: each worker takes the next chunk
 
     def drain() -> None:
         for start in starts:
@@ -107,7 +106,7 @@ def run_in_lanes(work: Callable[[slice], None], batch: int, size: int, lanes: in
 
     helpers = []
     with suppress(RuntimeError):  # no new threads while Python shuts down
-        for _ in range(lanes - 1):
+        for _ in range(workers - 1):
             helpers.append(_helpers().submit(drain))
     drain()
     for helper in helpers:

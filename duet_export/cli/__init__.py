@@ -17,7 +17,7 @@ from duet_core.imports import require_extras
 from duet_core.version import __version__
 from duet_export.cli import diagnostics as looking
 from duet_export.cli import exporting, forecasting, training
-from duet_export.cli.console import printable_lines
+from duet_export.cli.printing import printable_lines
 
 _NO_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
 

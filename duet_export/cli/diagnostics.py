@@ -9,8 +9,7 @@ from duet_core.devices import available_threads
 from duet_core.errors import ConfigError
 from duet_core.table_options import TableOptions
 from duet_export.cli import options
-from duet_export.cli.console import emit
-from duet_export.cli.printing import bench_lines, inspection_lines
+from duet_export.cli.printing import bench_lines, emit, inspection_lines
 
 
 @click.command()

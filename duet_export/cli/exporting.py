@@ -7,7 +7,7 @@ import click
 
 from duet_core.errors import ConfigError
 from duet_export.cli import options, printing
-from duet_export.cli.console import emit
+from duet_export.cli.printing import emit
 
 _PRECISIONS = click.Choice(["fp32", "fp16", "int8"])
 _FUNCTION = options.stack(

@@ -8,7 +8,7 @@ import click
 from duet_core.files import check_writable, write_whole
 from duet_core.table_options import TableOptions
 from duet_export.cli import options
-from duet_export.cli.console import emit, note, write_stdout
+from duet_export.cli.printing import emit, note, write_stdout
 from duet_export.cli.scores import calibration_lines, comparison_lines, evaluation_lines
 
 WORSE = 3  # an exit code of its own: 1 is an error, and 2 a mistake in the arguments

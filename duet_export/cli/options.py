@@ -26,7 +26,6 @@ def _split_names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) 
 
 
 def names(flag: str, help: str) -> Decorator:
-    """Return an option that takes names, separated by commas."""
     return click.option(flag, multiple=True, metavar="A,B", callback=_split_names, help=help)
 
 
@@ -86,7 +85,6 @@ level = click.option(
 
 
 def output(help: str, **more: Any) -> Decorator:
-    """Return the -o option."""
     return click.option("-o", "--output", metavar="PATH", help=help, **more)
 
 

@@ -1,7 +1,13 @@
-"""Reports as lines of text."""
+"""Reports as lines of text. Results go to stdout, and notes to stderr."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from duet_core.errors import OutputError, printable
 
 if TYPE_CHECKING:
     from duet_core.tuning.run import Tuning
@@ -14,11 +20,46 @@ if TYPE_CHECKING:
     from duet_export.workflows.triton import TritonReport
     from duet_export.workflows.verify import VerifyReport
 
+
+Report = TypeVar("Report", bound=Mapping[str, Any])  # a typed dict, which --json prints as it is
 Fields = Mapping[str, Any]  # a row of a table, or a part of a report that is read by a varying key
 
 
+def printable_lines(message: str) -> str:
+    """Escape a message's control characters, apart from its line breaks."""
+    return "\n".join(printable(message.split("\n")))
+
+
+def note(message: str) -> None:
+    click.echo(printable_lines(message), err=True)
+
+
+def write_stdout(content: bytes) -> None:
+    """Write all of `content` to stdout, or raise OutputError."""
+    if sys.stdout is None:
+        raise OutputError("cannot write to stdout, which is closed")
+    # Past Python's buffer, which would keep what failed and fail again at exit.
+    stream = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
+    rest = memoryview(content)
+    try:
+        sys.stdout.flush()
+        while rest:
+            rest = rest[stream.write(rest) or 0 :]
+    except BrokenPipeError:
+        raise  # as in `| head`, which click ends quietly
+    except OSError as error:
+        raise OutputError(f"cannot write to stdout: {error.strerror}") from error
+
+
+def emit(report: Report, as_json: bool, lines: Callable[[Report], Iterable[str]]) -> None:
+    """Print a report as JSON, or as the text that `lines` makes of it."""
+    text = (
+        json.dumps(report, ensure_ascii=False) if as_json else "\n".join(lines(printable(report)))
+    )
+    write_stdout(f"{text}\n".encode(errors="replace"))
+
+
 def megabytes(size: int) -> str:
-    """Spell a number of bytes."""
     return f"{size / 1e6:.2f} MB"
 
 
@@ -34,7 +75,6 @@ def table(rows: Sequence[Fields], labels: int = 1) -> str:
 
 
 def pick(row: Fields, *keys: str) -> dict[str, Any]:
-    """Return some of a row's cells."""
     return {key: row[key] for key in keys}
 
 
@@ -174,7 +214,7 @@ def compression_lines(report: "Compression") -> Iterator[str]:
     for one in report["speed"]:
         yield (
             f"batch {one['batch']}: {one['ms']:.3g} ms once exported, "
-            f"{one['over_eager']:.1f} times as fast as the literal eager teacher and "
+            f"{one['over_eager']:.1f} times as fast as the reference eager teacher and "
             f"{one['over_exported']:.1f} times its ONNX file"
         )
     yield (

@@ -10,8 +10,7 @@ import click
 
 from duet_core.errors import ConfigError, OutputError
 from duet_export.cli import options
-from duet_export.cli.console import emit, note
-from duet_export.cli.printing import compression_lines, training_lines, tuning_lines
+from duet_export.cli.printing import compression_lines, emit, note, training_lines, tuning_lines
 
 
 @click.command()

@@ -26,7 +26,6 @@ ModelSource = PathLike | bytes
 
 
 def sidecar_path(engine: PathLike) -> Path:
-    """Return the path of the JSON file beside an engine."""
     return Path(f"{os.fspath(engine)}.json")
 
 
@@ -175,7 +174,6 @@ def _read(source: ModelSource) -> bytes:
 
 
 def as_checkpoint(source: "duet_core.Checkpoint | ModelFile | PathLike") -> "duet_core.Checkpoint":
-    """Return a checkpoint, however it was given."""
     if isinstance(source, str | os.PathLike):
         source = ModelFile.read(source)
     return source.checkpoint() if isinstance(source, ModelFile) else source

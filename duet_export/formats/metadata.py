@@ -22,8 +22,8 @@ from duet_core.data.arrays import (
     Floats,
 )
 from duet_core.data.bands import Bands, Intervals, QuantileCalibration
-from duet_core.data.features import cardinalities, from_columns
-from duet_core.data.schema import Provenance, Scaler, Schema, Task
+from duet_core.data.known import cardinalities, from_columns
+from duet_core.data.schema import Origin, Scaler, Schema, Task
 from duet_core.errors import ModelFileError
 from duet_core.migrate import FORMAT_VERSION, upgraded
 from duet_export.formats.framing import Checksum, sealed
@@ -82,7 +82,6 @@ class Signature:
 
     @property
     def tensors(self) -> Shapes:
-        """The inputs and the outputs together."""
         return self.inputs | self.outputs
 
     @property
@@ -106,7 +105,6 @@ class Signature:
         return (1 + others, *self.outputs[FORECAST])
 
     def empty_outputs(self, batch: int) -> dict[str, Float32]:
-        """Allocate the outputs of a batch."""
         return {name: np.empty((batch, *shape), np.float32) for name, shape in self.outputs.items()}
 
 
@@ -127,7 +125,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     intervals: Intervals | None = None
     calibration: QuantileCalibration | None = None  # of the learned quantiles
     levels: tuple[float, ...] = ()  # of the bounds that the graph gives
-    origin: Provenance | None = None
+    origin: Origin | None = None
     self_test: SelfTest
     engine: EngineInfo | None = None
     library: LibraryInfo | None = None
@@ -159,19 +157,16 @@ class Metadata(Struct, frozen=True, kw_only=True):
 
     @property
     def scaling(self) -> Scaler:
-        """The scaler of the channels and the covariates."""
         return Scaler(np.array(self.scaler.mean), np.array(self.scaler.std)).with_known(
             self.table.known
         )
 
     @property
     def task(self) -> Task:
-        """What the model forecasts."""
         return Task(self.table, self.model.lookback, self.model.horizon)
 
     @property
     def signature(self) -> Signature:
-        """The names and shapes of the model's tensors."""
         config = self.model
         inputs: Shapes = {HISTORY: (config.lookback, config.channels)}
         outputs: Shapes = {FORECAST: (config.horizon, config.channels)}
@@ -186,7 +181,6 @@ class Metadata(Struct, frozen=True, kw_only=True):
 
     @property
     def bands(self) -> Bands:
-        """The quantiles that the model can give."""
         return Bands(self.model, self.table, np.array(self.scaler.std), self.intervals)
 
     def half_widths(self) -> Floats:

@@ -36,7 +36,6 @@ class Factors(Struct, frozen=True, omit_defaults=True):
     known: list[list[float]] | None = None  # [lookback + horizon, features], as it is
 
     def inputs(self) -> dict[str, Float32]:
-        """Return the window as a batch of one."""
         products = (np.outer(t, c) for t, c in zip(self.time, self.channel, strict=True))
         inputs = {HISTORY: np.asarray(sum(products), np.float32)[None]}
         if self.known is not None:
@@ -79,7 +78,6 @@ class SelfTest(Struct, frozen=True, kw_only=True):
             raise ValueError("the self-test does not fit the model's sizes")
 
     def inputs(self) -> dict[str, Float32]:
-        """Return all the windows as one batch."""
         return join([factors.inputs() for factors in self.windows])
 
     @property

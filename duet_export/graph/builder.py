@@ -60,7 +60,6 @@ class Value:
         return self.op("Greater", other).typed(np.bool_)
 
     def equals(self, other: "Operand") -> "Value":
-        """Compare for equality."""
         return self.op("Equal", other).typed(np.bool_)
 
     def typed(self, dtype: DTypeLike) -> "Value":
@@ -78,7 +77,6 @@ class Value:
         return self.op("Reshape", self.graph.constant(shape, np.int64))
 
     def transpose(self, *order: int) -> "Value":
-        """Reorder the axes."""
         return self.op("Transpose", perm=order)
 
     def time_last(self, channels: int, steps: int) -> "Value":
@@ -88,7 +86,6 @@ class Value:
         return self.transpose(0, 2, 1).reshape(-1, channels, steps)
 
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Value":
-        """Take part of one axis."""
         bounds = (self.graph.constant([n], np.int64) for n in (start, stop, axis, step))
         return self.op("Slice", *bounds)
 
@@ -99,11 +96,9 @@ class Value:
         return self.op(f"Reduce{how}", self.graph.constant([axis], np.int64), keepdims=int(keep))
 
     def sqrt(self) -> "Value":
-        """Take the square root."""
         return self.op("Sqrt")
 
     def relu(self) -> "Value":
-        """Clip at zero."""
         return self.op("Relu")
 
     def softmax(self) -> "Value":
@@ -131,7 +126,6 @@ class Builder:
         self._scope = outer
 
     def input(self, name: str) -> Value:
-        """Return one of the graph's inputs."""
         return Value(self, name, np.float32)
 
     def constant(
@@ -145,7 +139,6 @@ class Builder:
     def node(
         self, operator: str, inputs: list[Value], dtype: DTypeLike, attributes: Mapping[str, Any]
     ) -> Value:
-        """Add a node, and return its result."""
         name = f"{self._scope}/{operator}_{len(self._nodes)}"
         taken = [value.name for value in inputs]
         self._nodes.append(helper.make_node(operator, taken, [name], name, **attributes))

@@ -7,7 +7,7 @@ import numpy as np
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Float32, Floats
-from duet_core.data.bands import QuantileCalibration, calibration_matrix, gap_matrix
+from duet_core.data.bands import QuantileCalibration, calibration_matrix, increment_matrix
 from duet_core.model.constants import GAIN_EPSILON, MASKED_SCORE
 from duet_export.graph.weights import Weights, picked
 
@@ -44,7 +44,6 @@ def fold(checkpoint: "Checkpoint") -> Weights:
 
 
 def inverse_gain(weights: Weights) -> Floats:
-    """Return what undoes RevIN's gain."""
     return 1 / (weights["revin.gain"].astype(np.float64) + GAIN_EPSILON)
 
 
@@ -109,11 +108,14 @@ def score_lift(config: ModelConfig) -> float:
 
 
 def quantile_mix(config: ModelConfig, calibration: QuantileCalibration | None) -> Floats:
-    """Return the map from the head's gaps to the calibrated quantiles' distances from their centre.
+    """Return the map from the head's increments to the calibrated quantiles' offsets.
 
-    It is `[kinds, channels, quantiles, quantiles + 1]`, since each kind reads only its own gaps.
+    It is `[kinds, channels, quantiles, quantiles + 1]`, as each kind reads only its own.
     """
-    mix, count = calibration_matrix(config, calibration) @ gap_matrix(config), len(config.quantiles)
+    mix, count = (
+        calibration_matrix(config, calibration) @ increment_matrix(config),
+        len(config.quantiles),
+    )
     kinds = 1 + config.sums
     by_kind = mix.reshape(config.channels, kinds, count, kinds, count + 1)
     return np.stack([by_kind[:, kind, :, kind] for kind in range(kinds)])

@@ -1,11 +1,11 @@
-"""The covariates' networks of `duet_core.model.known` as ONNX nodes, always in float32."""
+"""The known values' networks of `duet_core.model.known` as ONNX nodes, always in float32."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from duet_core.data.arrays import KNOWN
-from duet_core.data.features import one_hot_layout, true_when_valid
+from duet_core.data.known import one_hot_layout, true_when_valid
 from duet_core.model.constants import LEVEL_REACH
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
@@ -13,7 +13,7 @@ from duet_export.graph.precision import Float32Layers
 
 
 class Effects(NamedTuple):
-    """What the covariates do to each channel at each step."""
+    """What the known values do to each channel at each step."""
 
     hidden: Value  # [batch, steps, width]
     shift: Value  # [batch, channels, steps], as are the next two
@@ -23,7 +23,7 @@ class Effects(NamedTuple):
 
 
 class KnownWriter:
-    """Writes the covariates' effects, and the nodes that take them out and put them back."""
+    """Writes the known values' effects, and the nodes that take them out and put them back."""
 
     def __init__(self, layers: Float32Layers, metadata: Metadata) -> None:
         self._layers, self._config = layers, metadata.model
@@ -78,7 +78,7 @@ class KnownWriter:
         return value.slice(axis, config.lookback, config.lookback + config.horizon)
 
     def remove(self, series: Value) -> Value:
-        """Take the covariates' effects out of a history."""
+        """Take the known values' effects out of a history."""
         return (series - self._past(self._effects.shift)) / self._past(self._effects.factor)
 
     def restore(
@@ -109,11 +109,13 @@ class KnownWriter:
         hidden = hidden + by_step.reshape(-1, 1, horizon, width)
         hidden = (hidden + by_channel.reshape(-1, channels, 1, width)).relu().reshape(-1, width)
         correction = self._dense(self._dense(hidden, "deepen").relu(), "correction")
-        log_gaps = None
-        if rows := config.gap_rows:
+        log_increments = None
+        if rows := config.increments:
             by_row = correction.reshape(-1, channels, horizon, 1 + rows).transpose(0, 1, 3, 2)
-            correction, log_gaps = by_row.slice(2, 0, 1), by_row.slice(2, 1, 1 + rows)
-        return base + correction.reshape(-1, channels, horizon) + effects.nan_if_invalid, log_gaps
+            correction, log_increments = by_row.slice(2, 0, 1), by_row.slice(2, 1, 1 + rows)
+        return base + correction.reshape(
+            -1, channels, horizon
+        ) + effects.nan_if_invalid, log_increments
 
     def _level(self, mean: Value, std: Value) -> tuple[Value, Value]:
         """Return what the correction reads of the window's mean and spread."""

@@ -37,7 +37,6 @@ class MaskForm(Enum):
 
 
 def mask_form(metadata: Metadata) -> MaskForm:
-    """Return the form of the graph that `metadata` describes."""
     channels, recorded = metadata.model.channels, metadata.distances
     few = channels <= _DIRECT_CHANNELS
     if metadata.split_distances:

@@ -37,7 +37,7 @@ class _Duet(NamedTuple):
     normalised: Value  # [batch, channels, horizon]
     slope: Value  # with the next, it undoes RevIN
     offset: Value
-    log_gaps: Value | None  # [batch, channels, gap_rows, horizon]
+    log_increments: Value | None  # [batch, channels, increments, horizon]
 
 
 def _moments(series: Value, floor: Callable[[Value], Value] | None = None) -> _Moments:
@@ -77,26 +77,28 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
         mask = channel_mask(layers, metadata, raw, series) if config.channels > 1 else None
 
     if not config.cardinalities:
-        normalised, slope, offset, log_gaps = _duet(layers, config, window, gates, mask)
+        normalised, slope, offset, log_increments = _duet(layers, config, window, gates, mask)
         spread = window.std
     else:
         with graph.scope("known"):
             known = KnownWriter(layers, metadata)
             adjusted = known.remove(in_window_units)
             inner = _moments(adjusted)
-            normalised, slope, offset, log_gaps = _duet(layers, config, inner, gates, mask)
+            normalised, slope, offset, log_increments = _duet(layers, config, inner, gates, mask)
             summary = window.mean + level, window.std, in_window_units, adjusted
             normalised, change = known.restore(normalised * slope + offset, *summary)
-            if log_gaps is not None and change is not None:
-                log_gaps = log_gaps + change
+            if log_increments is not None and change is not None:
+                log_increments = log_increments + change
             slope, offset, spread = window.std, window.mean, inner.std * window.std
 
     with graph.scope("output"):
         # RevIN and the scaler are undone together, as one slope and one offset a channel.
-        point, gaps = normalised * (slope * std) + (offset * std + first), None
-        if log_gaps is not None:
-            gaps = log_gaps.op("Exp") * (spread * std).reshape(-1, config.channels, 1, 1)
-        outputs = write_outputs(metadata, point, gaps, window.variance)
+        point, increments = normalised * (slope * std) + (offset * std + first), None
+        if log_increments is not None:
+            increments = log_increments.op("Exp") * (spread * std).reshape(
+                -1, config.channels, 1, 1
+            )
+        outputs = write_outputs(metadata, point, increments, window.variance)
     return graph.model(metadata.signature, outputs)
 
 
@@ -113,12 +115,14 @@ def _duet(
         normalised = layers.dense(tokens, "head").cast(np.float32)
         slope = window.std * inverse_gain(layers.weights)
         offset = window.mean - slope * layers.exact("revin.shift")
-        log_gaps = None
+        log_increments = None
         if config.quantiles:
-            log_gaps = layers.dense(tokens, "quantile_head").cast(np.float32)
-            log_gaps = log_gaps.reshape(-1, config.channels, config.gap_rows, config.horizon)
+            log_increments = layers.dense(tokens, "quantile_head").cast(np.float32)
+            log_increments = log_increments.reshape(
+                -1, config.channels, config.increments, config.horizon
+            )
         by_channel = normalised.reshape(-1, config.channels, config.horizon)
-        return _Duet(by_channel, slope, offset, log_gaps)
+        return _Duet(by_channel, slope, offset, log_increments)
 
 
 def _experts(

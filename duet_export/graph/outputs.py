@@ -16,16 +16,16 @@ UNCLIPPED = {QUANTILES: "unclipped_quantiles", SUM_QUANTILES: "unclipped_sum_qua
 
 
 def write_outputs(
-    metadata: Metadata, point: Value, gaps: Value | None, variance: Value
+    metadata: Metadata, point: Value, increments: Value | None, variance: Value
 ) -> dict[str, Value]:
-    """Write every output from the raw `point`, `[batch, channels, horizon]`, and any raw `gaps`.
+    """Write every output from the raw `point`, `[batch, channels, horizon]`, and `increments`.
 
     `variance` is that of each scaled history.
     """
     outputs = {FORECAST: _clipped(point.transpose(0, 2, 1), metadata.model)}
-    if gaps is not None:
-        outputs |= _quantiles(metadata, point, gaps)
-    if metadata.levels and gaps is not None:
+    if increments is not None:
+        outputs |= _quantiles(metadata, point, increments)
+    if metadata.levels and increments is not None:
         outputs |= _bounds_from_quantiles(metadata, outputs[QUANTILES])
     elif metadata.levels:
         outputs |= _conformal_bounds(metadata, outputs[FORECAST], variance)
@@ -37,16 +37,18 @@ def _clipped(raw: Value, config: ModelConfig) -> Value:
     return (raw + raw.op("Abs")) * 0.5 if config.non_negative else raw
 
 
-def _quantiles(metadata: Metadata, point: Value, gaps: Value) -> dict[str, Value]:
+def _quantiles(metadata: Metadata, point: Value, increments: Value) -> dict[str, Value]:
     config, horizon = metadata.model, metadata.model.horizon
     graph, rows = point.graph, len(config.quantiles) + 1
     matrices = quantile_mix(config, metadata.calibration)
     mix = [graph.constant(one, name=name) for name, one in zip(MIXES, matrices, strict=False)]
     centre = point.reshape(-1, config.channels, 1, horizon)
-    kinds = {QUANTILES: centre + mix[0] @ (gaps.slice(2, 0, rows) if config.sums else gaps)}
+    kinds = {
+        QUANTILES: centre + mix[0] @ (increments.slice(2, 0, rows) if config.sums else increments)
+    }
     if config.sums:
-        # The head's gaps are those of running means.
-        of_totals = gaps.slice(2, rows, 2 * rows) * np.arange(1, horizon + 1)
+        # The head's increments are those of running means.
+        of_totals = increments.slice(2, rows, 2 * rows) * np.arange(1, horizon + 1)
         totals = centre.op("CumSum", graph.constant(3, np.int64))
         kinds[SUM_QUANTILES] = totals + mix[1] @ of_totals
     kinds = {name: one.transpose(0, 2, 3, 1) for name, one in kinds.items()}

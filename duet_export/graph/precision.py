@@ -35,7 +35,6 @@ class InputStatistics:
         self.moments: Floats = np.zeros(())
 
     def add(self, rows: Float32) -> None:
-        """Take in a batch of the layer's input."""
         self.low, self.high = min(self.low, float(rows.min())), max(self.high, float(rows.max()))
         self.moments = self.moments + (rows.T @ rows).astype(np.float64)
 
@@ -97,7 +96,6 @@ class Float32Layers:
         return self.graph.constant(self.weights[name], dtype, name)
 
     def dense(self, rows: Value, layer: str) -> Value:
-        """Write a dense layer."""
         self.inputs[layer] = rows
         return self._biased(rows @ self.exact(f"{layer}.weight", self.dtype), layer)
 

@@ -61,7 +61,6 @@ class DoubleFloat(NamedTuple):
 
 
 def to_multiple(value: Value, step: Value) -> Value:
-    """Round to the nearest multiple of `step`."""
     return (value / step).op("Round") * step
 
 
@@ -73,7 +72,6 @@ def row_step(rows: Value) -> Value:
 
 
 def power_of_two_above(values: Floats) -> Floats:
-    """Return the smallest power of two above each value."""
     return np.asarray(np.ldexp(1.0, np.frexp(values)[1]))
 
 

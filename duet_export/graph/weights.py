@@ -33,12 +33,10 @@ class Entry(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """The name of each copy."""
         return [self.name.format(index) for index in range(self.copies)]
 
 
 def bias_of(name: str) -> str:
-    """Return the name of the bias that may go with a weight."""
     return name.removesuffix(".weight") + ".bias"
 
 
@@ -64,7 +62,9 @@ def weight_table(config: ModelConfig) -> Iterator[Entry]:
     yield Entry("experts.offsets", (2 * experts, width))  # their biases, then their column sums
     yield from _of_layers(config)
     yield Entry("head.weight", (width, config.horizon), channels, biased=True)
-    head = Entry("quantile_head.weight", (width, config.gap_rows * config.horizon), channels, True)
+    head = Entry(
+        "quantile_head.weight", (width, config.increments * config.horizon), channels, True
+    )
     yield from _block(bool(config.quantiles), head)
 
 
@@ -105,7 +105,7 @@ def _of_known_values(config: ModelConfig) -> Iterator[Entry]:
     yield Entry("known.step", (width, config.horizon))
     yield Entry("known.channel", (width, channels))
     yield Entry("known.deepen.weight", (width, width), cells, biased=True)
-    yield Entry("known.correction.weight", (width, 1 + config.gap_rows), cells, biased=True)
+    yield Entry("known.correction.weight", (width, 1 + config.increments), cells, biased=True)
 
 
 def picked(arrays: Mapping[str, Floats], config: ModelConfig) -> Weights:

@@ -107,7 +107,6 @@ def read_weights(content: bytes) -> Weights:
 
 
 def with_outputs(content: bytes, tensors: Iterable[str]) -> bytes:
-    """The file with these float32 tensors as further outputs."""
     model = onnx.load_from_string(content)
     for name in tensors:
         model.graph.output.append(

@@ -31,7 +31,6 @@ _INSTALL = "the 'native' extra: pip install \".[native]\" in a clone of duet-exp
 
 
 def suffix_for(target: str) -> str:
-    """Return how the name of a library for this target ends."""
     system = target.rpartition("-")[2]
     return {"wasm": ".wasm", "macos": ".dylib", "windows": ".dll"}.get(system, ".so")
 

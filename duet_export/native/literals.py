@@ -13,7 +13,6 @@ _LINE_BYTES = 24
 
 
 def padded(count: int) -> int:
-    """Round a count of floats up to whole strips."""
     return -(-count // STRIP) * STRIP
 
 
@@ -58,7 +57,6 @@ class Blob:
         return f"blob.floats + {self._add(np.asarray(values, '<f4')) // 4}"
 
     def doubles(self, values: ArrayLike) -> str:
-        """Store float64 values likewise."""
         return f"blob.doubles + {self._add(np.asarray(values, '<f8')) // 8}"
 
     def rows(self, matrix: Floats) -> str:

@@ -105,7 +105,7 @@ def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         "tokens update query key value": config.width,
         "hidden": config.ff_width,
         "steps": config.horizon,
-        "gaps": max(config.gap_rows, 1) * config.horizon,
+        "increments": max(config.increments, 1) * config.horizon,
         "shift raw_log_scale factor": steps,
     }
     yield from (("float", names, (rows, padded(size))) for names, size in of_a_row.items())
@@ -113,7 +113,7 @@ def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     yield "float", "by_step", (windows, ahead, known_row)
     yield "float", "known_in", (steps, padded(len(config.cardinalities) or 1))
     yield "float", "known_first known_hidden", (steps, known_row)
-    yield "float", "known_out", (steps * padded(max(2 * channels, 1 + config.gap_rows)),)
+    yield "float", "known_out", (steps * padded(max(2 * channels, 1 + config.increments)),)
     yield "float", "test_outputs", (math.prod(metadata.signature.stacked_shape),)
     yield "double", "exact_series exact_spectrum", (config.lookback,)
     yield "double", "exact_projected", (channels, config.bins)
@@ -142,7 +142,6 @@ def _macros(values: Mapping[str, float | str]) -> str:
 
 
 def public_sizes(metadata: Metadata) -> str:
-    """Return the header's macros."""
     config = metadata.model
     sizes = {
         "LOOKBACK": config.lookback,
@@ -171,7 +170,7 @@ def private_sizes(metadata: Metadata) -> str:
     macros: dict[str, float | str] = {
         **{name.upper(): one for name, one in as_settings(config).items() if isinstance(one, int)},
         "THRESHOLD": config.threshold,
-        "GAP_ROWS": config.gap_rows,
+        "INCREMENTS": config.increments,
         "WINDOWS": _windows(config),
         "LAYERS": config.layers * config.has_layers,
         "GELU": config.activation == "gelu",

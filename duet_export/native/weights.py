@@ -106,8 +106,10 @@ def _particular(blob: Blob, weights: Weights, metadata: Metadata) -> dict[str, _
     if config.quantiles:
         values["quantile_mix"] = blob.floats(quantile_mix(config, metadata.calibration))
     if metadata.levels and config.quantiles:
-        shares = interval_quantiles(metadata.levels)
-        values["bounds"] = blob.floats(interpolation(config.quantiles, shares[::2] + shares[1::2]))
+        quantile_levels = interval_quantiles(metadata.levels)
+        values["bounds"] = blob.floats(
+            interpolation(config.quantiles, quantile_levels[::2] + quantile_levels[1::2])
+        )
     elif metadata.levels:
         values["bounds"] = blob.floats(metadata.half_widths())
     return {name: _Member(kind, values.get(name)) for name, kind in _PARTICULAR.items()}
@@ -121,7 +123,7 @@ def _self_test(blob: Blob, metadata: Metadata) -> list[str]:
     count = np.where(array > len(config.quantiles), step + 1, 1)[:, None]
     arrays = {
         "HISTORY": inputs[HISTORY],
-        "COVARIATES": inputs.get(KNOWN, np.zeros(0)),
+        "KNOWN": inputs.get(KNOWN, np.zeros(0)),
         "EXPECTED": expected * count,
         "ALLOWED": allowed_error(expected, scaler) * scaler.std * count,
     }

@@ -1,4 +1,4 @@
-"""The fp32 gate: every value within tolerance of the literal model, at several batch sizes."""
+"""The fp32 gate: every value within tolerance of the reference model, at several batch sizes."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -54,7 +54,7 @@ class ExactGate:
             real_windows=real_windows,
             synthetic_windows=comparison.windows - real_windows,
             batch_sizes=sorted({1, 3, comparison.largest_batch}),
-            oracle="literal" if oracle.literal else "float64 Gram",
+            oracle="literal" if oracle.reference else "float64 Gram",
             max_error=comparison.max_error,
             tolerance_used=comparison.tolerance_used,
             experts=oracle.config.experts,

@@ -7,7 +7,7 @@ import numpy as np
 from duet_core.data.arrays import Floats
 from duet_core.data.calendar import named_zone
 from duet_core.data.encoding import encode_known, wall_clock
-from duet_core.data.features import Feature, from_columns
+from duet_core.data.known import Feature, from_columns
 from duet_core.data.schema import Schema
 from duet_core.model.constants import DISTANCE_FLOOR
 from duet_core.training.checkpoint import Checkpoint
@@ -40,7 +40,7 @@ def describe(checkpoint: Checkpoint) -> Metadata:
 
 def _make_self_test(checkpoint: Checkpoint) -> SelfTest:
     config = checkpoint.config
-    oracle, generator = Oracle(checkpoint, literal=False), np.random.default_rng(2)
+    oracle, generator = Oracle(checkpoint, reference=False), np.random.default_rng(2)
     count = 4 if config.channels <= 64 else 2
     rows = config.horizon * config.arrays
     kept = int(np.clip(_VALUES // (count * config.channels), config.arrays, rows))

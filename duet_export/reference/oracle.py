@@ -1,4 +1,4 @@
-"""The literal eager model in float64: what every export is held to."""
+"""The reference eager model in float64: what every export is held to."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from duet_core.training.checkpoint import Checkpoint
 from duet_export.graph.weights import largest_tensor
 from duet_export.reference.probes import Probes, raw_inputs
 
-_LITERAL_WORK = 4e11  # multiply-adds a window: about half a minute on one core
+_REFERENCE_WORK = 4e11  # multiply-adds a window: about half a minute on one core
 _SHORTLIST_WORK = 1e7
 _CHUNK_VALUES = 2**20
 _TRIALS = 2048
@@ -29,7 +29,7 @@ _MAX_MISSES = 32
 
 
 @dataclass(frozen=True)
-class Truth:
+class ReferenceOutput:
     """What the model computes and decides for one window."""
 
     inputs: Tensors  # a batch of one
@@ -40,21 +40,21 @@ class Truth:
 
 
 class Oracle:
-    """A checkpoint's literal model in float64."""
+    """A checkpoint's reference model in float64."""
 
-    def __init__(self, checkpoint: Checkpoint, literal: bool = True) -> None:
+    def __init__(self, checkpoint: Checkpoint, reference: bool = True) -> None:
         config = checkpoint.config
         self.config, self.scaler = config, checkpoint.scaler
         pairwise_work = (config.channels * config.bins) ** 2
-        self.literal = literal and pairwise_work <= _LITERAL_WORK
+        self.reference = reference and pairwise_work <= _REFERENCE_WORK
         # What sets the number of windows that a gate takes.
-        self.work = config.channels * config.parameters + pairwise_work * self.literal
-        self._model = checkpoint.module(self.literal).double()
+        self.work = config.channels * config.parameters + pairwise_work * self.reference
+        self._model = checkpoint.module(self.reference).double()
         self._raw = checkpoint.raw_module(self._model)
-        self._pair_values = config.bins if self.literal else 1
-        if literal and pairwise_work > _SHORTLIST_WORK:
+        self._pair_values = config.bins if self.reference else 1
+        if reference and pairwise_work > _SHORTLIST_WORK:
             self._model.set_submodule("mask", ShortlistMask(self._model.mask, config.threshold))
-            self.literal, self._pair_values = True, 1
+            self.reference, self._pair_values = True, 1
 
     @torch.inference_mode()
     def _run(self, inputs: Tensors, given: Overrides) -> tuple[Floats, Output]:
@@ -73,11 +73,13 @@ class Oracle:
             reached |= output.routing.chosen.any(0).numpy()
         return np.concatenate(parts), reached
 
-    def truth(self, window: Tensors) -> Truth:
+    def truth(self, window: Tensors) -> ReferenceOutput:
         """Return the forecast of one window, with the decisions behind it."""
         forecast, output = self._run(window, Overrides())
         keep = None if output.keep_probability is None else output.keep_probability[0]
-        return Truth(window, forecast[0], output.routing.shares, output.routing.chosen, keep)
+        return ReferenceOutput(
+            window, forecast[0], output.routing.shares, output.routing.chosen, keep
+        )
 
     def forecast_deciding(self, window: Tensors, chosen: Tensor, mask: Tensor | None) -> Floats:
         """One window's raw forecast under these decisions, in place of the model's own."""
@@ -139,7 +141,7 @@ class Flip(NamedTuple):
     columns: list[int]
 
 
-def near_boundary(truth: Truth, threshold: float) -> Iterator[Flip]:
+def near_boundary(truth: ReferenceOutput, threshold: float) -> Iterator[Flip]:
     """Every decision that lies within MARGIN of going the other way."""
     gaps = truth.shares[:, :, None] - truth.shares[:, None]
     swappable = truth.chosen[:, :, None] & ~truth.chosen[:, None] & (gaps <= MARGIN)
@@ -152,7 +154,7 @@ def near_boundary(truth: Truth, threshold: float) -> Iterator[Flip]:
 
 
 def explain(
-    oracle: Oracle, truth: Truth, tolerance_used: Callable[[Floats], Floats]
+    oracle: Oracle, truth: ReferenceOutput, tolerance_used: Callable[[Floats], Floats]
 ) -> list[Flip] | None:
     """Near-boundary flips under which the model's forecast is within tolerance, or None.
 

@@ -24,9 +24,9 @@ from duet_core.data.arrays import (
     named,
     select,
 )
-from duet_core.data.features import invalid
 from duet_core.data.filling import carry_forward
 from duet_core.data.forecast import Forecast
+from duet_core.data.known import invalid
 from duet_core.errors import ConfigError, DataError, listing
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata

@@ -8,7 +8,7 @@ import numpy as np
 from duet_core.config import listed_quantiles
 from duet_core.data.forecast import interval_level, interval_quantiles
 from duet_core.errors import ConfigError, check_number, listing
-from duet_core.scoring.scorer import Asked
+from duet_core.scoring.scorer import QuantileRequest
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime.arrays import count_steps
 
@@ -59,11 +59,11 @@ def chosen_quantiles(
     _check_horizon(metadata, horizon, "quantiles", "the quantiles")
     if asked is None:
         return list(config.quantiles)
-    shares = listed_quantiles(asked)
-    if not shares:
+    quantile_levels = listed_quantiles(asked)
+    if not quantile_levels:
         raise ConfigError("no quantile was given")
-    metadata.bands.check(shares)
-    return shares
+    metadata.bands.check(quantile_levels)
+    return quantile_levels
 
 
 def _check_horizon(metadata: Metadata, horizon: int | None, what: str, request: str) -> None:
@@ -82,7 +82,9 @@ def as_levels(level: float | Sequence[float] | None) -> list[float]:
     return levels
 
 
-def what_to_score(metadata: Metadata, levels: Sequence[float] | None, channels: list[int]) -> Asked:
+def what_to_score(
+    metadata: Metadata, levels: Sequence[float] | None, channels: list[int]
+) -> QuantileRequest:
     """Return the levels that were asked for or the usual ones, and the quantiles to score.
 
     A point model is scored on its median and its 80% interval's bounds, where it has them.
@@ -92,10 +94,10 @@ def what_to_score(metadata: Metadata, levels: Sequence[float] | None, channels: 
     quantiles = metadata.model.quantiles or usual
     if levels is not None:
         check_levels(metadata, as_levels(levels), channels=channels)
-        return Asked(as_levels(levels), quantiles)
+        return QuantileRequest(as_levels(levels), quantiles)
     reached = [level for level in _USUAL_LEVELS if level <= highest]
     if metadata.model.quantiles:
-        return Asked(reached or [highest] * (highest > 0), quantiles)
+        return QuantileRequest(reached or [highest] * (highest > 0), quantiles)
     for level in _USUAL_LEVELS[len(reached) :]:
         log.info("no coverage at %d%%: the model has no intervals at that level", level)
-    return Asked(reached, quantiles)
+    return QuantileRequest(reached, quantiles)

@@ -123,8 +123,8 @@ class Forecaster:
         if bounds.as_levels(level) != [level]:
             raise ConfigError(f"predict_interval takes one level, such as 80; got {level!r}")
         bounds.check_levels(self._metadata, [level], horizon)
-        shares = interval_quantiles([level])
-        both = self._forecast(named(history, known), horizon, fill, QUANTILES, shares)
+        quantile_levels = interval_quantiles([level])
+        both = self._forecast(named(history, known), horizon, fill, QUANTILES, quantile_levels)
         return both[..., 0, :, :], both[..., 1, :, :]
 
     def predict_quantiles(
@@ -141,10 +141,10 @@ class Forecaster:
 
         With `sums`, step `h` is for the total of steps 1 to `h`.
         """
-        shares = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
+        quantile_levels = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
         as_learned, output = quantiles is None and not fill, SUM_QUANTILES if sums else QUANTILES
         return self._forecast(
-            named(history, known), horizon, fill, output, () if as_learned else shares
+            named(history, known), horizon, fill, output, () if as_learned else quantile_levels
         )
 
     def predict_df(
@@ -193,23 +193,23 @@ class Forecaster:
         horizon: int | None,
         fill: bool,
         output: str = FORECAST,
-        shares: Sequence[float] = (),
+        quantile_levels: Sequence[float] = (),
     ) -> Float32:
-        """Return one output. `shares` names other quantiles than those that the model gives."""
+        """Return one output. `quantile_levels` names others than the model's own quantiles."""
         model, steps = loaded_model(self), arrays.count_steps(self._metadata, horizon)
         inputs, single, observed = arrays.as_inputs(self._metadata, given, steps, fill)
-        is_plain = steps == self._metadata.model.horizon and not shares
+        is_plain = steps == self._metadata.model.horizon and not quantile_levels
         if is_plain and 0 < len(inputs[HISTORY]) <= arrays.BLOCK:  # the usual call, kept short
             found = arrays.run_once(model, inputs)[output]
             return found[0] if single else found
-        shares = shares or (() if output == FORECAST else self.quantiles)
-        shape = len(inputs[HISTORY]), len(shares) or 1, steps, len(self.channels)
+        quantile_levels = quantile_levels or (() if output == FORECAST else self.quantiles)
+        shape = len(inputs[HISTORY]), len(quantile_levels) or 1, steps, len(self.channels)
         found = np.empty(shape, np.float32)
-        for span, made in arrays.in_blocks(model, inputs, steps, shares, observed):
+        for span, made in arrays.in_blocks(model, inputs, steps, quantile_levels, observed):
             kind = made.sums if output == SUM_QUANTILES else made.quantiles
-            for at, array in enumerate([kind[one] for one in shares] or [made.point]):
+            for at, array in enumerate([kind[one] for one in quantile_levels] or [made.point]):
                 found[span, at] = array
-        found = found if shares else found[:, 0]
+        found = found if quantile_levels else found[:, 0]
         return found[0] if single else found
 
     def __enter__(self) -> Self:

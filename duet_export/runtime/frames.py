@@ -11,13 +11,13 @@ import pandas as pd
 import pyarrow as pa
 
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers
-from duet_core.data.bands import own_spread
+from duet_core.data.bands import history_std
 from duet_core.data.filling import is_padding
 from duet_core.data.forecast import Forecast, interval_quantiles
 from duet_core.data.names import match_key
 from duet_core.errors import DataError, listing
 from duet_core.scoring.ranges import RangeCheck
-from duet_core.scoring.scorer import Asked
+from duet_core.scoring.scorer import QuantileRequest
 from duet_core.table_options import TableOptions
 from duet_core.tables import (
     Source,
@@ -48,11 +48,10 @@ class TableForecast:
     channels: list[int]  # those to report
     history: Float32
     forecast: Forecast
-    asked: Asked  # the intervals and quantiles to report
+    asked: QuantileRequest  # the intervals and quantiles to report
 
     @property
     def steps(self) -> int:
-        """The number of steps that were forecast."""
         return int(self.forecast.point.shape[1])
 
     def times(self, steps: Integers) -> "pd.Index[Any]":
@@ -80,7 +79,6 @@ class TableForecast:
         )
 
     def frame(self) -> pd.DataFrame:
-        """Return the forecast as a pandas frame."""
         return as_frame(self._columns())
 
     def polars(self, source: Any) -> Any:
@@ -119,25 +117,22 @@ def as_frame(columns: dict[str, Any]) -> pd.DataFrame:
 
 
 def time_name(table: Table) -> str:
-    """Return the name of the forecast's time column."""
     if table.axis.unit != "row" and table.time_column is not None:
         return table.time_column
     return "step" if "step" not in table.channels else "forecast step"
 
 
 def entity_columns(table: Table, entities: Integers) -> Columns:
-    """Return the id columns, with a row for each of these entities."""
     keys = {} if table.entities is None else table.entities.keys
     return [(name, values.take(entities)) for name, values in keys.items()]
 
 
 def value_columns(table: Table, channels: list[int], values: Floats, suffix: str = "") -> Columns:
-    """Return a column for each reported channel."""
     return [(table.channels[index] + suffix, values[..., index].ravel()) for index in channels]
 
 
 def bound_columns(
-    table: Table, channels: list[int], forecast: Forecast, asked: Asked
+    table: Table, channels: list[int], forecast: Forecast, asked: QuantileRequest
 ) -> Iterator[tuple[str, Any]]:
     """Yield the columns of each channel's bounds, its quantiles, and those of its totals."""
     for channel in channels:
@@ -175,7 +170,7 @@ def forecast_table(
 ) -> TableForecast:
     """Read a table, and forecast past the end of each of its entities."""
     metadata = model.metadata
-    shares = _quantiles(metadata, request)
+    quantile_levels = _quantiles(metadata, request)
     table = pad_short_entities(read_table(source, options, metadata.table), metadata.model.lookback)
     channels = table.reported(request.target)
     if request.levels:
@@ -196,18 +191,19 @@ def forecast_table(
         known=known,
         observed=observed,
         real_rows=None if windows.padding is None else windows.real_rows(),
-        quantiles=[*shares, *interval_quantiles(levels)],
+        quantiles=[*quantile_levels, *interval_quantiles(levels)],
     )
-    result = TableForecast(table, entities, channels, history, forecast, Asked(levels, shares))
+    result = TableForecast(
+        table, entities, channels, history, forecast, QuantileRequest(levels, quantile_levels)
+    )
     _note_ended_entities(result)
-    if (levels or shares) and observed is not None:
+    if (levels or quantile_levels) and observed is not None:
         not_filled = observed | is_padding(windows.lookback, windows.real_rows())
         _note_filled_bands(result, not_filled, metadata.model.horizon)
     return result
 
 
 def _quantiles(metadata: Metadata, request: Request) -> list[float]:
-    """Return the quantiles to report."""
     config = metadata.model
     if request.quantiles is not None:
         return sorted(bounds.chosen_quantiles(metadata, request.quantiles, request.horizon))
@@ -240,7 +236,7 @@ def _note_ended_entities(result: TableForecast) -> None:
 def _note_filled_bands(result: TableForecast, observed: Booleans, horizon: int) -> None:
     table, channels = result.table, result.channels
     names = np.array(table.channels)[channels]
-    empty = np.isnan(own_spread(result.history, observed, horizon))[:, 0, channels]
+    empty = np.isnan(history_std(result.history, observed, horizon))[:, 0, channels]
     widened = ~observed[..., channels].all(1) & ~empty
     for cells, outcome in ((widened, "widened"), (empty, "left empty")):
         if cells.any():

@@ -15,7 +15,7 @@ from duet_core.data.forecast import interval_quantiles
 from duet_core.errors import ConfigError, printable
 from duet_core.files import PathLike, check_writable, write_whole
 from duet_core.scoring.predictor import Predictor, forecast_batch
-from duet_core.scoring.scorer import Asked
+from duet_core.scoring.scorer import QuantileRequest
 
 if TYPE_CHECKING:
     from duet_core.scoring.backtest import Selection
@@ -59,7 +59,7 @@ def _on_the_wall(times: Any) -> Any:
     return times.tz_localize(None) if getattr(times, "tz", None) else times
 
 
-def _bands(asked: Asked) -> dict[str, Sequence[float]]:
+def _bands(asked: QuantileRequest) -> dict[str, Sequence[float]]:
     """Name the pairs of quantiles to shade, from the narrowest: the intervals, or else all."""
     if asked.levels:
         return {f"{level:g}% interval": interval_quantiles([level]) for level in asked.levels}
@@ -150,7 +150,7 @@ def _plot_periods(of_errors: Any, of_coverage: Any, unit: str, periods: dict[str
 
 
 def plot_inspection(report: Mapping[str, Any], path: PathLike) -> None:
-    """Draw the experts' shares, the attention and the covariates' importance."""
+    """Draw the experts' shares, the attention and the known values' importance."""
     found, importance = report["decisions"], report.get("importance")
     names, shares = printable(found["channels"]), found["expert_share"]
     with _figure(path, 15 if importance else 11, 6) as figure:

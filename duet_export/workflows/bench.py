@@ -73,7 +73,7 @@ class Form:
     file: Callable[[], ModelFile]
     command: str = ""  # that makes it
     batch: int | None = None  # the only size that it is timed at
-    is_baseline: bool = False  # whether it is a checkpoint's literal eager model
+    is_baseline: bool = False  # whether it is a checkpoint's reference eager model
 
 
 class _Contender(NamedTuple):
@@ -161,11 +161,11 @@ class Bench:
             checkpoint = file.checkpoint()
             import torch
 
-            from duet_export.backends.pytorch import literal_model
+            from duet_export.backends.pytorch import reference_model
 
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.threads)
-            model = literal_model(checkpoint, form.device)
+            model = reference_model(checkpoint, form.device)
         else:
             model = stack.enter_context(open_model(file, form.device, self.threads))
         # A first run compiles, captures and allocates, and so may fail.

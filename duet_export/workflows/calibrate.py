@@ -19,7 +19,7 @@ from duet_core.scoring.backtest import Selection
 from duet_core.scoring.leakage import rows_to_calibrate_on, with_calibration_rows
 from duet_core.scoring.predictor import Predictor, TensorPredictor
 from duet_core.scoring.ranges import note_unusual_windows
-from duet_core.scoring.scorer import Asked, Coverage, Scorer
+from duet_core.scoring.scorer import Coverage, QuantileRequest, Scorer
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, read_table, windows_over
 from duet_core.version import __version__
@@ -132,7 +132,7 @@ def _fitted(metadata: Metadata, learned: Predictor, windows: Windows) -> Metadat
 def _coverage(model: LoadedModel, windows: Windows, channels: list[int]) -> dict[str, Coverage]:
     levels = bounds.what_to_score(model.metadata, None, channels).levels
     scorer = Scorer(windows, model.metadata.scaling.std, channels, ["mae"])
-    return scorer.errors(ModelPredictor(model), Asked(levels)).overall_coverage()
+    return scorer.errors(ModelPredictor(model), QuantileRequest(levels)).overall_coverage()
 
 
 def _changed(file: ModelFile, new: Metadata) -> bytes:

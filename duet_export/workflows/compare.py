@@ -144,8 +144,8 @@ def _paired(
     errors: list[Errors], selection: Selection, metric: str, overlapping: int
 ) -> Callable[[slice, slice], Change]:
     """Return the function that gives the change over some windows and channels."""
-    sums = [(one.pinball if metric == "pinball" else one.tally).by_window(metric) for one in errors]
-    sums.append(errors[0].tally.by_window("count"))
+    sums = [(one.pinball if metric == "pinball" else one.point).by_window(metric) for one in errors]
+    sums.append(errors[0].point.by_window("count"))
     origins = selection.table.step_of_row[selection.origins]
 
     def change(windows: slice, channels: slice) -> Change:

@@ -9,7 +9,7 @@ from typing import TypedDict
 
 import torch
 
-from duet_core.data.schema import Provenance, Teacher
+from duet_core.data.schema import Origin, Teacher
 from duet_core.data.splits import Shares
 from duet_core.errors import ConfigError, check_number
 from duet_core.files import PathLike, claiming
@@ -19,7 +19,7 @@ from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.dataset import DataOptions
 from duet_core.tuning.compression import Compressor, Scored, check_same_task, read_dataset
-from duet_export.backends.pytorch import literal_model
+from duet_export.backends.pytorch import reference_model
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.graph.weights import multiplications
@@ -86,13 +86,13 @@ def compress(
         shares = [any(one is other for other in used) / len(used) for one in teachers]
         pairs = zip(sources, shares, strict=True)
         credited = tuple(Teacher(one.name, share, one.sha256) for one, share in pairs)
-        student = replace(student, origin=Provenance("compress", credited))
+        student = replace(student, origin=Origin("compress", credited))
         student.save(output)
     files = [ungated_onnx(one) for one in (student, compressor.best)]
     assert student.validation is not None
     threads = torch.get_num_threads()
     with open_model(files[0], None, threads) as own, open_model(files[1], None, threads) as big:
-        timed = [own, big, literal_model(compressor.best, "cpu")]
+        timed = [own, big, reference_model(compressor.best, "cpu")]
         times = latency.at_usual_batches(timed, student.validation, _TIMING_SECONDS)
     speed = [
         Speed(batch=batch, ms=ms, over_eager=eager / ms, over_exported=exported / ms)

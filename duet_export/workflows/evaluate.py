@@ -26,7 +26,15 @@ from duet_core.scoring.backtest import (
 from duet_core.scoring.baselines import MovingMean, Naive, naive_errors, naive_periods
 from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.ranges import note_unusual_windows
-from duet_core.scoring.scorer import Asked, Coverage, Errors, Figure, QuantileScores, Scorer, Scores
+from duet_core.scoring.scorer import (
+    Coverage,
+    Errors,
+    Figure,
+    QuantileRequest,
+    QuantileScores,
+    Scorer,
+    Scores,
+)
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, choose_format, frame_writer, times_as_given
 from duet_export.backends.runner import LoadedModel
@@ -99,7 +107,7 @@ class Backtest(NamedTuple):
     predictor: Predictor
     selection: Selection
     scorer: Scorer  # in the first model's scaled units
-    asked: Asked
+    asked: QuantileRequest
     seen: Seen | None
 
 
@@ -116,7 +124,9 @@ def backtests(
     pairs = zip(described, selections, strict=True)
     asked = [bounds.what_to_score(one, level, own.channels) for one, own in pairs]
     widest = min(one.bands.widest for one in described) if models[1:] else 100
-    shares = sorted({q for one in asked for q in one.quantiles if interval_level(q) <= widest})
+    quantile_levels = sorted(
+        {q for one in asked for q in one.quantiles if interval_level(q) <= widest}
+    )
     tests = []
     for model, own, wanted in zip(models, selections, asked, strict=True):
         note_unusual_windows(own.table, model.metadata.task, own.windows)
@@ -127,7 +137,13 @@ def backtests(
             count_seen(own, model.metadata.table),
         )
         tests.append(
-            Backtest(ModelPredictor(model), own, scorer, Asked(wanted.levels, shares), seen)
+            Backtest(
+                ModelPredictor(model),
+                own,
+                scorer,
+                QuantileRequest(wanted.levels, quantile_levels),
+                seen,
+            )
         )
     return tests
 
@@ -189,7 +205,7 @@ def evaluate(
             naive_errors=naive_errors(read, windows, seasons.get("seasonal_naive", 1)),
             periods={unit: of_row for unit, (_, of_row) in periods.items()},
         )
-        written = Asked(test.asked.levels, loaded.metadata.model.quantiles)
+        written = QuantileRequest(test.asked.levels, loaded.metadata.model.quantiles)
         with recording(forecasts, test.selection, written) as record:
             errors = scorer.score(
                 {"model": test.predictor, **baselines},
@@ -311,7 +327,9 @@ def _columns(rows: Sequence[Mapping[str, Any]]) -> Columns:
 
 
 @contextmanager
-def recording(path: PathLike | None, selection: Selection, asked: Asked) -> Iterator[Recorder]:
+def recording(
+    path: PathLike | None, selection: Selection, asked: QuantileRequest
+) -> Iterator[Recorder]:
     """One row for each window and step. `cutoff` is the last time of the window's history."""
     if path is None:
         yield lambda *_: None

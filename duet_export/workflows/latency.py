@@ -124,7 +124,6 @@ class Machine(TypedDict):
 
 
 def machine(threads: int, gpu_index: int = 0) -> Machine:
-    """Describe this machine, and its GPU if it has one."""
     cpu = _cpu_info()
     gpu: str | None
     driver_cuda: str | None

@@ -90,7 +90,6 @@ class GraphOptions:
         return replace(metadata, levels=tuple(map(float, levels)))
 
     def real_windows(self, metadata: Metadata) -> Windows | None:
-        """Return the windows of --data, if it was given."""
         if self.data is None:
             return None
         scored = self.precision in ("fp16", "int8")
@@ -108,7 +107,6 @@ class ExportSource:
 
 
 def open_source(model: "Checkpoint | PathLike", options: GraphOptions) -> ExportSource:
-    """Open a checkpoint or an ONNX file for export."""
     file = ModelFile.read(model) if isinstance(model, str | os.PathLike) else None
     if file is not None and file.kind != "checkpoint":
         return _from_onnx(file, options)
@@ -247,7 +245,6 @@ def _calibrate(
 def read_windows(
     data: Source, options: TableOptions | None, metadata: Metadata, with_future: bool = False
 ) -> Windows:
-    """Read a table as the model does, and return all of its windows."""
     table = read_table(data, options, metadata.table).for_lookback(metadata.model.lookback)
     return all_windows(table, metadata, with_future).interleaved()
 

@@ -204,7 +204,6 @@ def _files(file: ModelFile, backend: str) -> dict[str, bytes]:
 
 
 def model_config(signature: Signature, labels: Labels, serving: Serving) -> str:
-    """Return the text of a model's config.pbtxt."""
     backend, gpu = serving.backend, serving.gpu
     place = "kind: KIND_CPU" if gpu is None else f"kind: KIND_GPU gpus: [ {gpu} ]"
     lines = [

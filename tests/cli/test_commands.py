@@ -121,8 +121,8 @@ def test_bench_compares_what_runs_and_lists_what_does_not(cli, trained, scripted
     )
     assert text.stdout.count("not available") == 3
     report = json.loads(Path("b.json").read_text())
-    literal, _, fp32, int8 = report["rows"]
-    assert (literal["backend"], literal["speedup"], literal["max_error"]) == (
+    reference, _, fp32, int8 = report["rows"]
+    assert (reference["backend"], reference["speedup"], reference["max_error"]) == (
         "pytorch-literal",
         1,
         0,

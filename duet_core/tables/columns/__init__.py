@@ -1,1 +1,1 @@
-"""The third stage of reading finds the time, the entities, the channels and the covariates."""
+"""The third stage of reading finds the time, the entities, the channels and the known values."""

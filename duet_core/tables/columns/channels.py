@@ -9,7 +9,7 @@ import pandas as pd
 
 from duet_core.config import MAX_CHANNELS
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.features import BLANKS, MAX_CATEGORIES, NO_EVENT, OTHER, Feature
+from duet_core.data.known import BLANKS, MAX_CATEGORIES, NO_EVENT, OTHER, Feature
 from duet_core.data.names import clean_name, locate, match_key
 from duet_core.errors import DataError, listing
 from duet_core.table_options import TableOptions

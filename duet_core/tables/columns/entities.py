@@ -45,7 +45,6 @@ class Entities:
         return theirs.get_indexer(ours)
 
     def take(self, which: Integers) -> "Entities":
-        """Return some of the entities."""
         keys = {name: values[which] for name, values in self.keys.items()}
         return Entities(keys, [text.take(which) for text in self.texts])
 

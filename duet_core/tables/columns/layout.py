@@ -55,7 +55,6 @@ class TimeColumns:
 
     @property
     def all(self) -> list[Column]:
-        """Every one of these columns."""
         return [self.main, *filter(None, [self.clock]), *self.parts.values()]
 
 
@@ -101,7 +100,6 @@ def find_layout(cells: Cells, context: ReadContext) -> Layout:
 
 
 def without(columns: Sequence[Column], taken: Sequence[Column | None]) -> list[Column]:
-    """Return the columns that are not among those `taken`."""
     gone = {id(column) for column in taken}
     return [column for column in columns if id(column) not in gone]
 

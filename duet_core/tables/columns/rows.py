@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Booleans, Floats, Integers
-from duet_core.data.features import Feature, from_columns
+from duet_core.data.known import Feature, from_columns
 from duet_core.data.names import locate, match_key
 from duet_core.data.schema import Schema
 from duet_core.errors import DataError, listing
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Rows:
-    """A table's rows as numbers: channels, then covariates. A long table has one cell a row."""
+    """A table's rows as numbers: channels, then known values. A long table has one cell a row."""
 
     values: Floats  # [rows, columns], or [rows, 1] beside `column`
     column: Integers | None
@@ -50,7 +50,6 @@ class Rows:
 
     @property
     def width(self) -> int:
-        """The number of channels and covariates."""
         return len(self.channels) + len(self.known)
 
     @property
@@ -60,7 +59,6 @@ class Rows:
 
     @property
     def has_value(self) -> Booleans:
-        """Which rows hold a value of some channel."""
         if self.column is None:
             return np.asarray(~np.isnan(self.values[:, : len(self.channels)]).all(1))
         return np.asarray((self.column < len(self.channels)) & ~np.isnan(self.values[:, 0]))

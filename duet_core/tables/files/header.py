@@ -32,7 +32,6 @@ class TextRow(NamedTuple):
 
     @property
     def filled(self) -> int:
-        """The number of cells that are not empty."""
         return sum(map(bool, self.cells))
 
     @property

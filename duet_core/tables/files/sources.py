@@ -30,7 +30,6 @@ def is_polars(source: Source) -> bool:
 
 
 def read_cells(source: Source, context: ReadContext) -> Cells:
-    """Read any source into named columns of cells."""
     options = context.options
     if is_polars(source):
         if not hasattr(source, "collect_schema"):
@@ -107,12 +106,10 @@ def _cells(names: list[Any], columns: list[Any], rows: int) -> Cells:
 
 
 def is_workbook(content: bytes) -> bool:
-    """Tell whether these bytes begin as a spreadsheet's file does."""
     return content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))  # xlsx and ods; xls
 
 
 def sheet_as_csv(content: bytes, context: ReadContext) -> str:
-    """Return the chosen sheet of a workbook as CSV text."""
     with require_extras():
         import python_calamine as calamine
     try:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Booleans, Integers
-from duet_core.data.features import NO_EVENT, Feature
+from duet_core.data.known import NO_EVENT, Feature
 from duet_core.errors import ConfigError, DataError, listing
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.grid.timeaxis import DAY, TimeAxis
@@ -48,7 +48,6 @@ class Rule:
 
     @property
     def in_days(self) -> bool:
-        """Whether a step is a whole number of days."""
         return self.span % DAY == 0
 
     def clock(self, times: pd.DatetimeIndex) -> Integers:
@@ -78,7 +77,6 @@ class Rule:
         return start, end
 
     def axis(self, times: pd.DatetimeIndex) -> TimeAxis:
-        """Return the time axis of the resampled table."""
         if self.months:
             return TimeAxis("month", self.months, times.tz)
         if self.in_days:
@@ -111,7 +109,7 @@ def resample(rows: Rows, rule: Rule, whole_bins: bool = True, fill: bool = False
     binned = _gathered(rows.take(in_order[keep[in_order]]), rule.how)
     if not whole_bins or rule.how != "sum" or rows.entities is None:
         return binned
-    # An empty bin has no covariates, so only --fill can carry those on.
+    # An empty bin has no known values, so only --fill can carry those on.
     may_run_on = np.full(len(rows.entities), fill or not rows.known)
     may_run_on[rows.entity[~keep & (start > start[keep].min()) & (end <= end[keep].max())]] = False
     return with_quiet_entities(binned, may_run_on, int(np.median(end - start)))

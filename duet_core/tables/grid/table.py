@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Floats, Integers
-from duet_core.data.features import Feature
 from duet_core.data.filling import FEWEST_ROWS
+from duet_core.data.known import Feature
 from duet_core.data.names import locate
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import touching
@@ -53,12 +53,11 @@ class Table:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The names of the channels, and then of the covariate columns."""
+        """The names of the channels, and then of the known columns."""
         return (*self.channels, *(feature.name for feature in self.known))
 
     @property
     def options(self) -> TableOptions:
-        """The options that the table was read with."""
         return self.context.options
 
     @property
@@ -68,12 +67,10 @@ class Table:
 
     @property
     def time_column(self) -> str | None:
-        """The name of the time column, if there is one."""
         return None if self.time_source is None else self.time_source.name
 
     @cached_property
     def entity_of_row(self) -> Integers:
-        """The number of each row's entity."""
         return np.repeat(np.arange(len(self.first_ticks)), np.diff(self.offsets))
 
     @cached_property
@@ -84,7 +81,6 @@ class Table:
 
     @cached_property
     def last_ticks(self) -> Integers:
-        """The time of each entity's last row."""
         return np.asarray(self.first_ticks + (np.diff(self.offsets) - 1) * self.axis.step)
 
     @cached_property
@@ -152,7 +148,6 @@ class Table:
         return str(RowPlaces(self)[np.array([row])][0])
 
     def rows_in(self, split: Split, part: Part) -> Booleans:
-        """Mark the rows that lie in one part of a split."""
         start, stop = split.bounds(self.steps, part)
         return (self.step_of_row >= start) & (self.step_of_row < stop)
 
@@ -206,7 +201,6 @@ class Table:
         return self.padded(lookback - FEWEST_ROWS) if self.options.pad else self
 
     def touch_gaps(self, starts: Integers, length: int) -> Booleans:
-        """Mark the windows that hold an unfilled gap."""
         if self.faults is None:
             return np.zeros(len(starts), bool)
         return touching(~self.complete, starts, length)

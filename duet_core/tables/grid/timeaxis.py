@@ -71,7 +71,6 @@ class TimeAxis:
         return wall.tz_localize(self.zone, ambiguous=summer, nonexistent="shift_forward")
 
     def ticks(self, times: pd.DatetimeIndex) -> Integers:
-        """Convert times that lie on this axis to ticks."""
         if self.unit == "time":
             return micros(times)
         days = local_times(times).astype("datetime64[D]")
@@ -93,13 +92,11 @@ class TimeAxis:
         return np.busday_offset(last, 0, roll="backward")
 
     def texts(self, ticks: Integers) -> list[str]:
-        """Spell these ticks for a message."""
         if self.unit == "row":
             return [f"row {tick}" for tick in ticks]
         return [str(time).removesuffix(" 00:00:00") for time in self.times(ticks)]
 
     def describe(self, tick: int) -> str:
-        """Spell one tick for a message."""
         return self.texts(np.array([tick]))[0]
 
 

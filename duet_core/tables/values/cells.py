@@ -74,11 +74,9 @@ class Column:
         return [cell for cell in head.arrow_text.to_pylist() if cell]
 
     def take(self, rows: Booleans | Integers, lines: "pd.Index[Any]") -> "Column":
-        """Return some of the cells, which stand on these lines."""
         return Column(self.name, self.values[rows], lines)
 
     def with_values(self, values: Any) -> "Column":
-        """Return a column of this name with other cells."""
         return replace(self, given=values)
 
     def place(self, row: int) -> str:
@@ -100,10 +98,8 @@ class Cells:
 
     @property
     def names(self) -> list[str]:
-        """The columns' names."""
         return [column.name for column in self.columns]
 
     def take(self, rows: Booleans) -> "Cells":
-        """Return some of the rows."""
         lines = self.lines[rows]
         return Cells([column.take(rows, lines) for column in self.columns], lines, self.delimiter)

@@ -65,12 +65,10 @@ _NO_YEAR = r"(?:[A-Za-z]{3,9}\.?[- ]\d\d?|\d\d?\.?[- ][A-Za-z]{3,9})(?:,? \d\d?:
 
 
 def looks_like_date(cell: str) -> bool:
-    """Tell whether a cell is spelled like a date."""
     return bool(_DATE_LIKE.match(cell)) and not _THOUSANDS.fullmatch(cell)
 
 
 def is_typed_time(column: Column) -> bool:
-    """Tell whether a column came with a type for times."""
     return column.kind == "M" or isinstance(column.values.dtype, pd.PeriodDtype)
 
 

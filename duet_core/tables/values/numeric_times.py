@@ -89,7 +89,6 @@ def dates_from_numbers(
 
 
 def spreadsheet_dates(numbers: Floats) -> pd.DatetimeIndex:
-    """Convert a spreadsheet's day numbers to timestamps."""
     if np.abs(numbers).max() > 100_000:
         raise DataError(f"{np.abs(numbers).max():g} is too large for a spreadsheet's day number")
     return pd.to_datetime((numbers * 86_400).round(), unit="s", origin="1899-12-30")

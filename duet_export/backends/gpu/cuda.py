@@ -126,7 +126,6 @@ class Gpu:
         return handle
 
     def on_close(self, release: Callable[[], object]) -> None:
-        """Have `release` called when this object closes."""
         self._owned.callback(release)
 
     def allocate(self, size: int) -> int:
@@ -142,15 +141,12 @@ class Gpu:
         return array.reshape(shape)
 
     def upload(self, address: int, array: Float32) -> None:
-        """Queue a copy from the host to the GPU."""
         call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
 
     def download(self, array: Float32, address: int) -> None:
-        """Queue a copy from the GPU to the host."""
         call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        """Queue a copy within the GPU."""
         call("cuMemcpyDtoDAsync", target, source, size, self.stream)
 
     def hand_out(self, shape: tuple[int, ...]) -> DeviceArray:

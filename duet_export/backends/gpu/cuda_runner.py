@@ -49,7 +49,6 @@ class Program(ABC):
 
 
 def allocate_buffers(gpu: Gpu, signature: Signature, batch: int) -> dict[str, int]:
-    """Allocate a buffer for each tensor, and return their addresses."""
     shapes = signature.tensors
     return {name: gpu.allocate(4 * batch * math.prod(shape)) for name, shape in shapes.items()}
 

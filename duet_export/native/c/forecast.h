@@ -32,7 +32,8 @@ bool KERNEL(int windows, const float *history, const float *known, float *output
         transform(s, rows);
     dense(s->steps, s->tokens, &WEIGHTS.head, rows); /* [rows][HORIZON] */
     if (QUANTILES > 0)
-        dense(s->gaps, s->tokens, &WEIGHTS.quantile_head, rows); /* [rows][GAP_ROWS * HORIZON] */
+        dense(s->increments, s->tokens, &WEIGHTS.quantile_head,
+              rows); /* [rows][INCREMENTS * HORIZON] */
     denormalise(s, rows);
 
     for (int row = 0; KNOWN > 0 && row < rows; row++)

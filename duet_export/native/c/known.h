@@ -1,9 +1,9 @@
-/* Covariates, which are values known ahead. Their effects are taken out of the history and put
+/* Known values. Their effects are taken out of the history and put
  * back on the forecast, which a small network then corrects. */
 
 enum { KNOWN_ROW = PADDED(KNOWN_WIDTH) };
 
-/* Runs the first layer on one window's covariates, and returns whether all are valid. */
+/* Runs the first layer on one window's known values, and returns whether all are valid. */
 static bool embed(Scratch *restrict s, const float *restrict known) {
     int invalid = 0;
     for (int step = 0; step < STEPS; step++) {
@@ -39,7 +39,7 @@ INLINE Vector bounded_factor(Vector x) {
     return exponential(2 - 4 / (exponential(x) + 1));
 }
 
-/* Computes one window's effects, and returns whether its covariates are valid. */
+/* Computes one window's effects, and returns whether its known values are valid. */
 static bool find_effects(Scratch *s, const float *known, int window) {
     const int first = window * CHANNELS;
     bool valid = embed(s, known);
@@ -96,7 +96,7 @@ static void summarise(const Moments *own, float *summary) {
     summary[3] = own->last_adjusted;
 }
 
-/* Puts the effects on a row's forecast, and corrects it and the logarithms of its gaps. */
+/* Puts the effects on a row's forecast, and corrects it and the logarithms of its increments. */
 static void restore_effects(Scratch *s, int row) {
     const int channel = row % CHANNELS;
     float summary[STRIP], by_channel[KNOWN_ROW], *steps = s->steps[row];
@@ -120,9 +120,9 @@ static void restore_effects(Scratch *s, int row) {
     apply(relu, (float *)s->known_hidden, HORIZON * KNOWN_ROW);
     dense(s->known_out, s->known_hidden, &WEIGHTS.known_correction, HORIZON);
     for (int step = 0; step < HORIZON; step++) {
-        const float *corrections = s->known_out + step * PADDED(1 + GAP_ROWS);
+        const float *corrections = s->known_out + step * PADDED(1 + INCREMENTS);
         steps[step] += corrections[0];
-        for (int gap = 0; gap < GAP_ROWS; gap++)
-            s->gaps[row][gap * HORIZON + step] += corrections[1 + gap];
+        for (int increment = 0; increment < INCREMENTS; increment++)
+            s->increments[row][increment * HORIZON + step] += corrections[1 + increment];
     }
 }

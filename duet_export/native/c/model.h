@@ -38,7 +38,7 @@ typedef struct {
     float change; /* its mean, counted from there */
     float mean, variance, std;
     float inner_mean, inner_std; /* of what the experts read, in units of `std` */
-    float last, last_adjusted;   /* its newest value, with and without the covariates' effects */
+    float last, last_adjusted;   /* its newest value, with and without the known values' effects */
 } Moments;
 
 typedef struct {

@@ -12,14 +12,14 @@ INLINE void write_channel(float *restrict array, const float *restrict steps) {
 
 /* Writes a row's quantiles of single steps (kind 0) or of running totals (kind 1). */
 static void write_quantiles(Scratch *s, int row, int kind, float unit, float *out) {
-    const float *gaps = s->gaps[row] + kind * (QUANTILES + 1) * HORIZON;
+    const float *increments = s->increments[row] + kind * (QUANTILES + 1) * HORIZON;
     for (int quantile = 0; quantile < QUANTILES; quantile++) {
         int index = (kind * CHANNELS + row % CHANNELS) * QUANTILES + quantile;
         const float *mix = WEIGHTS.quantile_mix + index * (QUANTILES + 1);
         float steps[HORIZON] = {0};
-        for (int gap = 0; gap <= QUANTILES; gap++)
-            add_scaled(steps, gaps + gap * HORIZON, mix[gap], HORIZON);
-        /* The second kind's gaps are those of running means. */
+        for (int increment = 0; increment <= QUANTILES; increment++)
+            add_scaled(steps, increments + increment * HORIZON, mix[increment], HORIZON);
+        /* The second kind's increments are those of running means. */
         for (int step = 0; step < HORIZON; step++)
             steps[step] = s->steps[row][step] + steps[step] * unit * (float)(kind ? step + 1 : 1);
         write_channel(out + (DUET_QUANTILES_AT + kind * QUANTILES + quantile) * CELLS, steps);
@@ -36,7 +36,7 @@ static void write_row(Scratch *s, int row, float *out) {
         steps[step] = steps[step] * slope + offset;
     write_channel(out, steps);
     if (QUANTILES > 0) {
-        apply(exponential, s->gaps[row], PADDED(GAP_ROWS * HORIZON));
+        apply(exponential, s->increments[row], PADDED(INCREMENTS * HORIZON));
         write_quantiles(s, row, 0, own->inner_std * slope, out);
     }
     if (DUET_SUM_QUANTILES > 0) {

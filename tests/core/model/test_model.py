@@ -23,9 +23,9 @@ from tests.support import (
 @pytest.mark.parametrize("literal", [True, False])
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("floor", [0, DISTANCE_FLOOR])
-def test_matches_the_authors_in_float64(case, literal, floor):
+def test_matches_the_authors_in_float64(case, reference, floor):
     checkpoint, expected = load_case(case)
-    model = checkpoint.module(literal).double()
+    model = checkpoint.module(reference).double()
     model.mask.floor = floor
     with torch.no_grad():
         output = model(scaled_input(model, checkpoint.scaler, expected["history"]))
@@ -48,9 +48,9 @@ def test_matches_the_authors_in_float32(case):
 
 @pytest.mark.parametrize("literal", [True, False])
 @pytest.mark.parametrize("case", ["toy", "one_head_odd_lookback"])
-def test_a_training_step_matches_in_losses_and_gradients(case, literal):
+def test_a_training_step_matches_in_losses_and_gradients(case, reference):
     step = {k: torch.from_numpy(v) for k, v in np.load(case_folder(case) / "train.npz").items()}
-    model = load_case(case)[0].module(literal).double().train()
+    model = load_case(case)[0].module(reference).double().train()
     output = model(
         step["history"].double(), given=Overrides(step["router_noise"], step["gumbel_noise"])
     )
@@ -65,14 +65,14 @@ def test_a_training_step_matches_in_losses_and_gradients(case, literal):
     actual = {k: p.grad for k, p in model.named_parameters() if p.grad is not None}
     # An idle expert has no gradient under sparse dispatch, and one of zero under dense.
     idle = actual.keys() - expected.keys()
-    assert not (literal and idle)
+    assert not (reference and idle)
     assert not any(actual[key].any() for key in idle)
     for key, gradient in expected.items():
         torch.testing.assert_close(actual[key], gradient.view_as(actual[key]), **close)
 
 
 def test_the_floor_acts_at_inference_and_not_in_training():
-    mask = random_checkpoint().module(literal=True).double().mask
+    mask = random_checkpoint().module(reference=True).double().mask
     series = torch.randn(1, 1, 24, dtype=torch.float64) * (
         1 + torch.tensor([[0], [1e-7], [3e-6]]).double()
     )
@@ -85,8 +85,8 @@ def test_fast_distances_give_the_literal_gradient_at_exact_copies():
     checkpoint = random_checkpoint(channels=5)
     series = torch.randn(2, 5, 24, dtype=torch.float64)[:, [0, 0, 1, 2, 3]]
     gradients = []
-    for literal in (True, False):
-        mask = checkpoint.module(literal).double().mask
+    for reference in (True, False):
+        mask = checkpoint.module(reference).double().mask
         mask(series).sum().backward()
         gradients.append(mask.metric.grad)
     torch.testing.assert_close(*gradients)
@@ -110,7 +110,7 @@ def test_the_sampler_keeps_a_pair_as_often_as_gumbel_softmax_would():
 
 def test_fast_dropout_drops_its_rate_and_keeps_the_mean():
     torch.manual_seed(0)
-    output = kernels.Dropout(0.3, literal=False)(torch.ones(333, 1001))
+    output = kernels.Dropout(0.3, reference=False)(torch.ones(333, 1001))
     assert (output == 0).float().mean().item() == pytest.approx(0.3, abs=0.005)
     assert output.mean().item() == pytest.approx(1, abs=0.01)
 

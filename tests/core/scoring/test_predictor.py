@@ -9,12 +9,11 @@ import torch
 from duet_core.data.forecast import Forecast
 from duet_core.data.splits import Split
 from duet_core.scoring.baselines import Naive
-from duet_core.scoring.predictor import Ensemble, forecast_windows
-from duet_core.scoring.scorer import Asked, Scorer
+from duet_core.scoring.predictor import WeightedMean, forecast_windows
+from duet_core.scoring.scorer import QuantileRequest, Scorer
 from duet_core.training import distillation
 from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.defaults import NO_ROUTER
-from duet_core.training.setup import prepare
+from duet_core.training.setup import NO_ROUTER, prepare
 from duet_export.workflows.compare import ratio_margin
 from tests.support import TINY, make_frame
 
@@ -47,14 +46,14 @@ def scorer(dataset):
 
 
 def test_it_is_scored_as_theory_says(scorer):
-    errors = scorer.errors(MeanOfSeasons(), Asked(levels=[80]))
+    errors = scorer.errors(MeanOfSeasons(), QuantileRequest(levels=[80]))
     assert errors.scores()[0]["mse"] == pytest.approx(NOISE**2 * (1 + 1 / 4), rel=0.06)
     assert errors.overall_coverage()["80"]["coverage"] == pytest.approx(80, abs=3)
 
 
 def test_it_is_compared_with_a_baseline_of_another_lookback(scorer):
     errors = scorer.score({"old": Naive(12), "new": MeanOfSeasons()})
-    old, new = (errors[name].tally.by_window("mse").sum(1) for name in ("old", "new"))
+    old, new = (errors[name].point.by_window("mse").sum(1) for name in ("old", "new"))
     ratio, margin = new.sum() / old.sum(), ratio_margin(new, old, 6)
     assert ratio - margin < 1.25 / 2 < ratio + margin < 1
 
@@ -63,7 +62,7 @@ def test_an_ensemble_gives_each_member_its_own_history(scorer):
     members = [MeanOfSeasons(), Naive(12)]
     first, second, last, mean = (
         forecast_windows(one, scorer.windows).point
-        for one in (*members, Naive(1), Ensemble(members, naive_weight=0.2))
+        for one in (*members, Naive(1), WeightedMean(members, naive_weight=0.2))
     )
     np.testing.assert_allclose(mean, 0.4 * first + 0.4 * second + 0.2 * last, rtol=1e-6)
 

@@ -6,7 +6,7 @@ import pytest
 
 from duet_core import Checkpoint, TableOptions, train
 from duet_core.training import distillation
-from duet_core.training.defaults import NO_ROUTER
+from duet_core.training.setup import NO_ROUTER
 from duet_core.tuning import compression
 from duet_export import ConfigError, DataError, Forecaster, compare, compress, evaluate
 from tests.support import TINY, make_frame

@@ -6,10 +6,8 @@ from duet_core import TableOptions
 from duet_core.data.forecast import Forecast
 from duet_core.data.splits import Split
 from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.defaults import suited_lookbacks
-from duet_core.training.setup import prepare
-from duet_core.tuning import plan
-from duet_core.tuning.blend import select_members
+from duet_core.training.setup import prepare, suited_lookbacks
+from duet_core.tuning.blend import planned_candidates, select_members
 from tests.support import make_frame
 
 
@@ -41,7 +39,7 @@ def test_given_settings_are_in_every_candidate_and_seeds_differ():
     given = {"horizon": 6, "width": 24, "dropout": 0.25}
     example = prepare(dataset(make_frame(400)), {"lookback": 24, "epochs": 1} | given, "default")
     first, second = (
-        list(plan.candidates([24, 48], given | {"seed": seed}, "default", example))
+        list(planned_candidates([24, 48], given | {"seed": seed}, "default", example))
         for seed in (0, 1)
     )
     assert all(given.items() <= one.settings.items() for one in first)

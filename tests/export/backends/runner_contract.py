@@ -47,7 +47,7 @@ def check_against_float64(model, checkpoint):
     """The gate raises on a fault. The comparison after it does not trust the gate."""
     ExactGate(checkpoint, checkpoint.validation)(model)
     inputs = probes.ordinary(model.metadata, 4, seed=11).inputs
-    expected = forecast(checkpoint.module(literal=True).double(), checkpoint.scaler, **inputs)
+    expected = forecast(checkpoint.module(reference=True).double(), checkpoint.scaler, **inputs)
     assert_parity(model.runner(inputs)["forecast"], expected, checkpoint.scaler)
 
 

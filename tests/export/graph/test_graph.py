@@ -76,7 +76,7 @@ def test_parity_holds_over_random_configurations(tmp_path_factory, configuration
     path = tmp_path_factory.mktemp("graph") / "m.onnx"
     export_onnx(checkpoint, path)
     history = histories(checkpoint, 3)
-    expected = forecast(checkpoint.module(literal=True).double(), checkpoint.scaler, history)
+    expected = forecast(checkpoint.module(reference=True).double(), checkpoint.scaler, history)
     assert_parity(stock(path)(history), expected, checkpoint.scaler)
 
 
@@ -190,7 +190,7 @@ def test_the_split_mask_decides_near_copies_as_float64_does_with_no_cube(setting
     (mask,) = cpu_session(with_outputs(content, ["mask"])).run(["mask"], {"history": history})
     with torch.no_grad():
         series = torch.from_numpy(scaler.scale(history)).mT
-        probability = checkpoint.module(literal=True).double().mask(series).numpy()
+        probability = checkpoint.module(reference=True).double().mask(series).numpy()
     wrong = mask != (probability > 0.5)
     assert wrong.sum() <= 5
     assert np.abs(probability[wrong] - 0.5).max(initial=0) < 2e-4

@@ -34,7 +34,7 @@ def test_a_stock_runtime_matches_the_float64_model(settings, target, tmp_path):
     metadata = metadata_of(tmp_path / "m.onnx")
     inputs = probes.ordinary(metadata, 5, seed=9).inputs
     (actual,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, inputs)
-    expected = forecast(checkpoint.module(literal=True).double(), checkpoint.scaler, **inputs)
+    expected = forecast(checkpoint.module(reference=True).double(), checkpoint.scaler, **inputs)
     assert_parity(actual, expected, checkpoint.scaler)
     rewritten = write_onnx(read_weights((tmp_path / "m.onnx").read_bytes()), metadata)
     assert rewritten == (tmp_path / "m.onnx").read_bytes()

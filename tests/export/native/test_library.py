@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace as replace_fields
 
-from duet_core.data.features import Feature
+from duet_core.data.known import Feature
 from duet_export import (
     ConfigError,
     DataError,

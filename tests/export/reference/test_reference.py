@@ -65,10 +65,10 @@ def test_the_shortlist_decides_every_pair_as_the_literal_mask_does():
     windows = probes.degenerate(describe(checkpoint)).inputs["history"]
     windows = np.concatenate([windows, histories(checkpoint, 4)])
     series = torch.from_numpy(checkpoint.scaler.scale(windows)).mT
-    mask = checkpoint.module(literal=True).double().mask
+    mask = checkpoint.module(reference=True).double().mask
     with torch.inference_mode():
-        literal, shortlisted = mask(series), ShortlistMask(mask, 0.5)(series)
-    assert torch.equal(literal > 0.5, shortlisted > 0.5)
-    close = (literal - 0.5).abs() < 0.002
+        reference, shortlisted = mask(series), ShortlistMask(mask, 0.5)(series)
+    assert torch.equal(reference > 0.5, shortlisted > 0.5)
+    close = (reference - 0.5).abs() < 0.002
     assert close.sum() > 50
-    torch.testing.assert_close(shortlisted[close], literal[close], rtol=1e-12, atol=0)
+    torch.testing.assert_close(shortlisted[close], reference[close], rtol=1e-12, atol=0)

@@ -7,7 +7,7 @@ import pytest
 
 from duet_core import Checkpoint, import_checkpoint, train
 from duet_core.training import distillation
-from duet_core.training.defaults import NO_ROUTER
+from duet_core.training.setup import NO_ROUTER
 from duet_core.tuning import compression
 from duet_export import ConfigError, ParityError, compress, evaluate, export_onnx
 from duet_export.workflows import compress as workflow

@@ -38,12 +38,12 @@ class Feature(Struct, frozen=True):
 
 
 def from_columns(features: Sequence[Feature]) -> list[Feature]:
-    """Return the covariates that a table must bring. They come before the calendar's."""
+    """Return the known values that a table must bring. They come before the calendar's."""
     return [feature for feature in features if feature.kind != "calendar"]
 
 
 def cardinalities(features: Sequence[Feature]) -> tuple[int, ...]:
-    """Return how many categories each covariate has, which is 0 for a number."""
+    """Return how many categories each known value has, which is 0 for a number."""
     return tuple(len(feature.categories) for feature in features)
 
 
