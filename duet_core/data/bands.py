@@ -81,7 +81,7 @@ def calibration_matrix(config: ModelConfig, calibration: QuantileCalibration | N
 
 
 def interpolation(learned: Sequence[float], quantile_levels: Sequence[float]) -> Floats:
-    """Return the weights of the `learned` quantiles at each level, `[quantile_levels, learned]`.
+    """Return the weights of the `learned` quantiles at each level, `[levels, learned]`.
 
     They are linear in the normal score, and so exact for a normal distribution.
     """

@@ -146,7 +146,7 @@ _WORDING = {
     "small": ("reaches only {0:.7g} in {1} rows", "Check the units, and --decimal"),
     "stuck": (
         "stays at {0:.7g} for {1} rows",
-        "It always augmented then, so the reading may be stuck",
+        "It always varied then, so the reading may be stuck",
     ),
 }
 

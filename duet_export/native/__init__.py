@@ -1,1 +1,1 @@
-"""Weights weights to C, and C to a library."""
+"""Folded weights to C, and C to a library."""

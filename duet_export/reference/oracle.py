@@ -1,4 +1,4 @@
-"""The reference eager model in float64: what every export is held to."""
+"""The reference model in float64: what every export is held to."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -271,7 +271,6 @@ def test_rtx_cannot_build_for_turing_so_that_gpu_is_refused(cli, trained, monkey
     cli(*flags, fails="no float32 matrix product for the RTX 2080")
 
 
-def test_a_released_file_builds_under_its_own_rule(tmp_path, caplog):
+def test_an_engine_of_the_oldest_format_gets_the_floor_under_its_distances(tmp_path):
     build_engine(FIXTURES / "format-1/fp32.onnx", tmp_path / "m.engine", builder="rtx")
-    assert metadata_of(tmp_path / "m.engine").distance_floor is None
-    assert "Export it again" in caplog.text
+    assert metadata_of(tmp_path / "m.engine").distance_floor > 0

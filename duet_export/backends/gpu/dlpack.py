@@ -15,7 +15,7 @@ import numpy as np
 from duet_core.errors import DataError
 
 _CUDA = 2  # DLPack's number for the device type
-_FLOAT32 = (2, 32, 1)  # code, bits, workers
+_FLOAT32 = (2, 32, 1)  # code, bits, lanes
 
 
 class _Tensor(ctypes.Structure):
@@ -28,7 +28,7 @@ class _Tensor(ctypes.Structure):
         ("ndim", ctypes.c_int32),
         ("code", ctypes.c_uint8),
         ("bits", ctypes.c_uint8),
-        ("workers", ctypes.c_uint16),
+        ("lanes", ctypes.c_uint16),
         ("shape", ctypes.POINTER(ctypes.c_int64)),
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
@@ -88,7 +88,7 @@ class DeviceArray:
             size == 1 or tensor.strides[axis] == math.prod(shape[axis + 1 :])
             for axis, size in enumerate(shape)
         )
-        if (tensor.code, tensor.bits, tensor.workers) != _FLOAT32 or not packed:
+        if (tensor.code, tensor.bits, tensor.lanes) != _FLOAT32 or not packed:
             raise DataError(
                 f"a {type(array).__name__} on the GPU must be contiguous float32; convert it there"
             )

@@ -20,7 +20,7 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("literal", [True, False])
+@pytest.mark.parametrize("reference", [True, False])
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("floor", [0, DISTANCE_FLOOR])
 def test_matches_the_authors_in_float64(case, reference, floor):
@@ -46,7 +46,7 @@ def test_matches_the_authors_in_float32(case):
     assert_parity(actual, expected["forecast"], checkpoint.scaler)
 
 
-@pytest.mark.parametrize("literal", [True, False])
+@pytest.mark.parametrize("reference", [True, False])
 @pytest.mark.parametrize("case", ["toy", "one_head_odd_lookback"])
 def test_a_training_step_matches_in_losses_and_gradients(case, reference):
     step = {k: torch.from_numpy(v) for k, v in np.load(case_folder(case) / "train.npz").items()}
@@ -81,7 +81,7 @@ def test_the_floor_acts_at_inference_and_not_in_training():
     assert (mask.train()(series) > 0.5)[0, 0].tolist() == [True, True, False]
 
 
-def test_fast_distances_give_the_literal_gradient_at_exact_copies():
+def test_fast_distances_give_the_reference_gradient_at_exact_copies():
     checkpoint = random_checkpoint(channels=5)
     series = torch.randn(2, 5, 24, dtype=torch.float64)[:, [0, 0, 1, 2, 3]]
     gradients = []

@@ -60,7 +60,7 @@ def test_a_self_test_passes_its_own_model_and_no_other(trained):
         LoadedModel(eager_model(other).runner, metadata).self_test()
 
 
-def test_the_shortlist_decides_every_pair_as_the_literal_mask_does():
+def test_the_shortlist_decides_every_pair_as_the_reference_mask_does():
     checkpoint = random_checkpoint(channels=90, lookback=96)
     windows = probes.degenerate(describe(checkpoint)).inputs["history"]
     windows = np.concatenate([windows, histories(checkpoint, 4)])

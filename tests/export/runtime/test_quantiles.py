@@ -80,11 +80,13 @@ def test_bad_quantiles_are_refused(cli, shops, given, phrase):
     cli("predict", shops.onnx, shops.csv, "--quantiles", given, fails=phrase)
 
 
-def test_a_point_model_has_no_quantiles(cli, trained):
+def test_a_point_model_gives_the_quantiles_that_are_named(cli, trained):
     assert trained.forecaster.quantiles == ()
     with pytest.raises(ConfigError, match="point model"):
         trained.forecaster.predict_quantiles(trained.history)
-    cli("predict", trained.onnx, trained.csv, "--quantiles", "0.9", fails="point model")
+    printed = cli("predict", trained.onnx, trained.csv, "--quantiles", "0.9", "--level", 80).stdout
+    frame, name = pd.read_csv(io.StringIO(printed)), trained.forecaster.channels[0]
+    assert frame[f"{name}-q-90"].equals(frame[f"{name}-hi-80"])
     cli("train", trained.csv, "--horizon", 7, "--sums", fails="--quantiles")
 
 
