@@ -123,7 +123,7 @@ def _self_test(blob: Blob, metadata: Metadata) -> list[str]:
     count = np.where(array > len(config.quantiles), step + 1, 1)[:, None]
     arrays = {
         "HISTORY": inputs[HISTORY],
-        "KNOWN": inputs.get(KNOWN, np.zeros(0)),
+        "FEATURES": inputs.get(KNOWN, np.zeros(0)),
         "EXPECTED": expected * count,
         "ALLOWED": allowed_error(expected, scaler) * scaler.std * count,
     }

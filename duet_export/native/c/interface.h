@@ -42,8 +42,9 @@ int duet_self_test(void *scratch) {
     float *outputs = aligned(scratch)->test_outputs;
     bool passed = encodes_worked_case();
     for (int window = 0; window < TEST_WINDOWS; window++) {
-        passed &= duet_forecast(1, TEST_HISTORY + window * LOOKBACK * CHANNELS,
-                                TEST_KNOWN + window * STEPS * KNOWN, outputs, scratch) == DUET_OK;
+        passed &=
+            duet_forecast(1, TEST_HISTORY + window * LOOKBACK * CHANNELS,
+                          TEST_FEATURES + window * STEPS * KNOWN, outputs, scratch) == DUET_OK;
         for (int at = 0; at < TEST_CELLS; at++) {
             int stored = window * TEST_CELLS + at;
             float actual = outputs[TEST_STEPS[at / CHANNELS] * CHANNELS + at % CHANNELS];
