@@ -7,36 +7,26 @@ from duet_core.imports import lazy_attributes
 from duet_core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from duet_core.data.forecast import Forecast
-    from duet_core.scoring.predictor import Predictor
-    from duet_core.table_options import TableOptions
-    from duet_core.training.authors import import_checkpoint
-    from duet_core.training.checkpoint import Checkpoint
-    from duet_core.training.run import train
-    from duet_core.tuning.run import tune
+    from duet_core.data.forecast import Forecast as Forecast
+    from duet_core.scoring.predictor import Predictor as Predictor
+    from duet_core.table_options import TableOptions as TableOptions
+    from duet_core.training.authors import import_checkpoint as import_checkpoint
+    from duet_core.training.checkpoint import Checkpoint as Checkpoint
+    from duet_core.training.run import train as train
+    from duet_core.tuning.run import tune as tune
 
-__all__ = [
-    "Checkpoint",
-    "Forecast",
-    "Predictor",
-    "TableOptions",
-    "import_checkpoint",
-    "train",
-    "tune",
-]
+_HOMES = {
+    "Checkpoint": "duet_core.training.checkpoint",
+    "Forecast": "duet_core.data.forecast",
+    "Predictor": "duet_core.scoring.predictor",
+    "TableOptions": "duet_core.table_options",
+    "import_checkpoint": "duet_core.training.authors",
+    "train": "duet_core.training.run",
+    "tune": "duet_core.tuning.run",
+}
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
-    __getattr__ = lazy_attributes(
-        __name__,
-        {
-            "Checkpoint": "duet_core.training.checkpoint",
-            "Forecast": "duet_core.data.forecast",
-            "Predictor": "duet_core.scoring.predictor",
-            "TableOptions": "duet_core.table_options",
-            "import_checkpoint": "duet_core.training.authors",
-            "train": "duet_core.training.run",
-            "tune": "duet_core.tuning.run",
-        },
-    )
+    __all__ = list(_HOMES)
+    __getattr__ = lazy_attributes(__name__, _HOMES)

@@ -52,11 +52,10 @@ def choices(kind: Any) -> tuple[str, ...]:
 def listed_quantiles(given: object) -> list[float]:
     """Return distinct quantiles in the order given, from numbers or from text such as 0.1,0.9."""
     advice = "--quantiles takes shares strictly between 0 and 1, such as 0.1,0.5,0.9"
-    parts: Any = given.split(",") if isinstance(given, str) else given
+    several = given if isinstance(given, Iterable) else [given]
+    parts: Any = given.split(",") if isinstance(given, str) else several
     try:
-        shares = [
-            round(float(one), 6) for one in (parts if isinstance(parts, Iterable) else [parts])
-        ]
+        shares = [round(float(one), 6) for one in parts]
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{advice}; got {given!r}") from error
     if outside := [share for share in shares if not 0 < share < 1]:
@@ -94,7 +93,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     dropout: Annotated[Share, Flag("In the transformer.")] = 0.2
     head_dropout: Annotated[Share, Flag("On the forecast.", "fc_dropout")] = 0.2
     threshold: Annotated[Threshold, Flag("Of the channel mask.")] = 0.5
-    non_negative: Annotated[bool, Flag("Clip forecasts and bounds at zero.")] = False
+    non_negative: Annotated[bool, Flag("Clip at zero.  [default: channels that rest on it]")] = (
+        False
+    )
+    clipped_channels: tuple[Annotated[int, Meta(ge=0)], ...] = ()  # without non_negative too
     # For each known value, how many categories it has; 0 for a number.
     cardinalities: tuple[Annotated[int, Meta(ge=0, le=1024)], ...] = ()
     known_width: Annotated[Count, Meta(le=1024), Flag("Of the known values' layers.")] = 32
@@ -126,6 +128,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             raise ConfigError(
                 f"these sizes need {self.parameters:,} weights; the limit is {MAX_PARAMETERS:,}"
             )
+
+    @property
+    def clipped(self) -> list[bool]:
+        """Whether each channel's forecasts and bounds are clipped at zero."""
+        chosen = set(self.clipped_channels)
+        return [self.non_negative or index in chosen for index in range(self.channels)]
 
     @property
     def has_layers(self) -> bool:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from duet_core.errors import ConfigError
 
+WORTH_A_THREAD = 8_000_000  # multiplications
+
 
 def gpu_index(device: str) -> int | None:
     match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))

@@ -2,11 +2,14 @@
 
 import filecmp
 import logging
+import operator
 import os
+import re
 import shlex
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import reduce
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +20,15 @@ log = logging.getLogger(__name__)
 
 
 PathLike = str | os.PathLike[str]
+_KINDS = {  # how each kind of output begins, in every release
+    "checkpoint": rb"PK.{,1000}duet-export checkpoint",
+    "ONNX file": rb"\x08.*\n\x0bduet_export\x12",
+    "library": rb'(?![\x08{]|PK).*\x0bduet_export\{"',
+    "C file": rb"/\* A DUET forecaster, compiled by duet-export",
+    "engine": rb".trt",
+    "engine's metadata": rb'\{\s*"format_version"',
+    "benchmark": rb'\{\s*"machine"',
+}
 
 
 def _temporary_beside(path: Path) -> Path:
@@ -42,8 +54,13 @@ def _is_same_file(one: object, target: Path) -> bool:
     return target.samefile(one) if both_exist else Path(one).resolve() == target
 
 
-def check_writable(path: PathLike, *inputs: object) -> None:
-    """Fail now, before long work, if `path` cannot be written or is one of the `inputs`."""
+def check_writable(
+    path: PathLike, *inputs: object, kind: str | None = None, force: bool = False
+) -> None:
+    """Fail now, before long work, if `path` cannot be written or is one of the `inputs`.
+
+    Without `force`, an output of some `kind` may replace only a file of that kind.
+    """
     target = Path(path).resolve()
     if any(_is_same_file(one, target) for one in inputs):
         raise OutputError(f"{path} is also an input; choose another output with -o")
@@ -53,18 +70,45 @@ def check_writable(path: PathLike, *inputs: object) -> None:
         raise OutputError(f"cannot write {path}: it is read-only")
     probe = _temporary_beside(target)
     with reporting_output(path):
+        if kind and not force and holds_something(path) and not is_of_kind(path, kind):
+            raise of_another_kind(path, kind)
         try:
             probe.touch()
         finally:  # also if a signal lands in between
             probe.unlink(missing_ok=True)
 
 
+def holds_something(path: PathLike) -> bool:
+    return Path(path).is_file() and Path(path).stat().st_size > 0
+
+
+def is_of_kind(path: PathLike, kind: str) -> bool:
+    content = Path(path).read_bytes() if holds_something(path) else b""
+    return bool(re.match(_KINDS[kind], content, re.DOTALL))
+
+
+def of_another_kind(path: PathLike, kind: str) -> OutputError:
+    advice = "Choose another output, or replace it with --force"
+    return OutputError(f"{path} exists, and is no {kind} of duet-export's. {advice}")
+
+
+def permissions(*sources: object) -> int:
+    """Return the most that a file made from these may allow. Only a path has any to pass on."""
+    paths = [one for one in sources if isinstance(one, str | os.PathLike) and Path(one).exists()]
+    return reduce(operator.and_, (Path(one).stat().st_mode for one in paths), 0o666) | 0o600
+
+
+def before_refit(output: PathLike) -> Path:
+    path = Path(output)
+    return path.with_name(f"{path.stem}.before-refit{path.suffix}")
+
+
 @contextmanager
-def claiming(path: PathLike, *inputs: object) -> Iterator[None]:
+def claiming(path: PathLike, *inputs: object, kind: str, force: bool) -> Iterator[None]:
     """Check that `path` can be written, and refuse any other run that wants it meanwhile."""
     from filelock import FileLock, Timeout  # an install for arrays alone lacks it
 
-    check_writable(path, *inputs)
+    check_writable(path, *inputs, kind=kind, force=force)
     target = Path(path).resolve()
     marker = target.with_name(f".{target.name[:100]}.lock")
     lock = FileLock(marker, timeout=0)
@@ -84,15 +128,15 @@ def claiming(path: PathLike, *inputs: object) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_previous(path: PathLike) -> Iterator[None]:
-    """Keep a copy of the file at `path` while a run writes over it, and after a run that fails."""
+def keeping_previous(path: PathLike, is_superseded: Callable[[Path], bool]) -> Iterator[None]:
+    """Keep a copy of the file at `path` until a run has ended, and has superseded it."""
     target = Path(path)
     if not target.exists():
         yield
         return
     names = (f"{target.stem}.previous{f'-{n}' * (n > 1)}{target.suffix}" for n in count(1))
     copy = next(one for one in map(target.with_name, names) if not one.exists())
-    write_whole(copy, target.read_bytes())
+    write_whole(copy, target.read_bytes(), permissions(target))
     log.info("until this run ends, the earlier %s is kept as %s", path, copy)
     try:
         yield
@@ -102,11 +146,14 @@ def keeping_previous(path: PathLike) -> Iterator[None]:
         else:
             log.warning("this run did not end, so the earlier %s stays as %s", path, copy)
         raise
-    copy.unlink(missing_ok=True)
+    if is_superseded(copy):
+        copy.unlink(missing_ok=True)
+    else:
+        log.info("the earlier %s was a model of other channels, and stays as %s", path, copy)
 
 
 @contextmanager
-def writing(path: PathLike) -> Iterator[BinaryIO]:
+def writing(path: PathLike, allowed: int = 0o777) -> Iterator[BinaryIO]:
     """Yield a file to stream into. It replaces `path` only if the block succeeds."""
     from boltons.fileutils import atomic_save  # an install for arrays alone lacks it
 
@@ -115,6 +162,7 @@ def writing(path: PathLike) -> Iterator[BinaryIO]:
     temporary = _temporary_beside(target)
     try:
         with reporting_output(path), atomic_save(str(target), part_file=temporary.name) as file:
+            temporary.chmod(temporary.stat().st_mode & allowed)
             yield file
     finally:  # which it leaves if the last flush fails
         temporary.unlink(missing_ok=True)
@@ -130,8 +178,8 @@ def staged(path: PathLike, content: bytes) -> Iterator[None]:
         yield
 
 
-def write_whole(path: PathLike, content: bytes | memoryview) -> None:
-    with writing(path) as file:
+def write_whole(path: PathLike, content: bytes | memoryview, allowed: int = 0o777) -> None:
+    with writing(path, allowed) as file:
         file.write(content)
 
 

@@ -44,6 +44,10 @@ def require_extras(**smaller: str) -> Iterator[None]:
             f"this needs {package}, which is not installed. Install the '{extra}' extra: "
             f'pip install ".[{extra}]" in a clone of duet-export'
         ) from error
+    except ImportError as error:
+        if "pyarrow requires NumPy" not in str(error):  # which it does not declare
+            raise
+        raise BackendError(f'{error}. Upgrade NumPy, or run: pip install "pyarrow<26"') from error
 
 
 def lazy_attributes(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:

@@ -3,66 +3,44 @@
 import logging
 from typing import TYPE_CHECKING
 
-from duet_core.errors import (
-    BackendError,
-    ConfigError,
-    DataError,
-    DuetError,
-    ModelFileError,
-    OutputError,
-    ParityError,
-)
+from duet_core.errors import BackendError as BackendError
+from duet_core.errors import ConfigError as ConfigError
+from duet_core.errors import DataError as DataError
+from duet_core.errors import DuetError as DuetError
+from duet_core.errors import ModelFileError as ModelFileError
+from duet_core.errors import OutputError as OutputError
+from duet_core.errors import ParityError as ParityError
 from duet_core.imports import lazy_attributes
-from duet_core.version import __version__
+from duet_core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from duet_export.runtime.forecaster import Forecaster
-    from duet_export.workflows.calibrate import calibrate
-    from duet_export.workflows.compare import compare
-    from duet_export.workflows.compress import compress
-    from duet_export.workflows.engine import build_engine
-    from duet_export.workflows.evaluate import evaluate
-    from duet_export.workflows.library import build_library
-    from duet_export.workflows.onnx_file import export_onnx
-    from duet_export.workflows.triton import write_triton_repository
-    from duet_export.workflows.verify import verify
+    from duet_export.runtime.forecaster import Forecaster as Forecaster
+    from duet_export.workflows.calibrate import calibrate as calibrate
+    from duet_export.workflows.compare import compare as compare
+    from duet_export.workflows.compress import compress as compress
+    from duet_export.workflows.engine import build_engine as build_engine
+    from duet_export.workflows.evaluate import evaluate as evaluate
+    from duet_export.workflows.library import build_library as build_library
+    from duet_export.workflows.onnx_file import export_onnx as export_onnx
+    from duet_export.workflows.triton import write_triton_repository as write_triton_repository
+    from duet_export.workflows.verify import verify as verify
 
-__all__ = [
-    "BackendError",
-    "ConfigError",
-    "DataError",
-    "DuetError",
-    "Forecaster",
-    "ModelFileError",
-    "OutputError",
-    "ParityError",
-    "__version__",
-    "build_engine",
-    "build_library",
-    "calibrate",
-    "compare",
-    "compress",
-    "evaluate",
-    "export_onnx",
-    "verify",
-    "write_triton_repository",
-]
+_HOMES = {
+    "Forecaster": "duet_export.runtime.forecaster",
+    "build_engine": "duet_export.workflows.engine",
+    "build_library": "duet_export.workflows.library",
+    "calibrate": "duet_export.workflows.calibrate",
+    "compare": "duet_export.workflows.compare",
+    "compress": "duet_export.workflows.compress",
+    "evaluate": "duet_export.workflows.evaluate",
+    "export_onnx": "duet_export.workflows.onnx_file",
+    "verify": "duet_export.workflows.verify",
+    "write_triton_repository": "duet_export.workflows.triton",
+}
+_ERRORS = [DuetError, *DuetError.__subclasses__()]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
-    __getattr__ = lazy_attributes(
-        __name__,
-        {
-            "Forecaster": "duet_export.runtime.forecaster",
-            "build_engine": "duet_export.workflows.engine",
-            "build_library": "duet_export.workflows.library",
-            "calibrate": "duet_export.workflows.calibrate",
-            "compare": "duet_export.workflows.compare",
-            "compress": "duet_export.workflows.compress",
-            "evaluate": "duet_export.workflows.evaluate",
-            "export_onnx": "duet_export.workflows.onnx_file",
-            "verify": "duet_export.workflows.verify",
-            "write_triton_repository": "duet_export.workflows.triton",
-        },
-    )
+    __all__ = [*(one.__name__ for one in _ERRORS), "__version__", *_HOMES]
+    __getattr__ = lazy_attributes(__name__, _HOMES)

@@ -14,9 +14,9 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from duet_core import TableOptions, train
-from duet_core.tables.sample import known_sample
 from duet_export import Forecaster, export_onnx
 from duet_export.cli import command
+from duet_export.workflows.sample import known_sample
 from tests.support import TINY, make_frame
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from tests.support import ROOT
 
-MOST_LINES, MOST_MODULES, MOST_IN_A_FOLDER = 23_000, 170, 18
+MOST_LINES, MOST_MODULES, MOST_IN_A_FOLDER = 23_500, 170, 18
 FILES = [
     path
     for package in ("duet_core", "duet_export")

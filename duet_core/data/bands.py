@@ -193,12 +193,9 @@ class Bands:
 
         They widen where the history was filled in, or padded before its `real_rows`.
         """
-        config, reading, quantile_levels = (
-            self.config,
-            self.schema.reading,
-            sorted({*quantile_levels, 0.5}),
-        )
-        if real_rows is not None and observed is not None:  # padding is not an increment
+        config, reading = self.config, self.schema.reading
+        quantile_levels = sorted({*quantile_levels, 0.5})
+        if real_rows is not None and observed is not None:  # padding is not a gap
             observed = observed | is_padding(config.lookback, real_rows)
         if config.quantiles:
             found = _interpolated(made, quantile_levels)
@@ -218,10 +215,8 @@ class Bands:
 
     def _offset(self, quantile: float, history: Floats, observed: Booleans | None) -> Floats:
         assert self.intervals is not None
-        table, horizon = (
-            self.intervals.quantile(interval_level(quantile), len(self.std)),
-            self.config.horizon,
-        )
+        table = self.intervals.quantile(interval_level(quantile), len(self.std))
+        horizon = self.config.horizon
         if observed is not None:  # a history that ends in filled cells is forecasting further
             further = np.minimum(np.arange(horizon)[:, None] + _stale(observed), horizon - 1)
             table = np.maximum(table, table[further, np.arange(len(self.std))])
@@ -229,7 +224,9 @@ class Bands:
         return np.asarray(np.sign(quantile - 0.5) * table * unit)
 
     def _clipped(self, forecast: Forecast) -> Forecast:
-        return forecast.apply(partial(np.maximum, 0)) if self.config.non_negative else forecast
+        if not any(clipped := self.config.clipped):
+            return forecast
+        return forecast.apply(partial(np.maximum, np.where(clipped, 0, -np.inf).astype(np.float32)))
 
 
 def _interpolated(forecast: Forecast, quantile_levels: list[float]) -> Forecast:

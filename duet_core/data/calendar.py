@@ -1,6 +1,8 @@
 """The calendar and public holidays as known values, on the local clock and in NumPy alone."""
 
+import warnings
 import zoneinfo
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, tzinfo
 from functools import cached_property
@@ -97,17 +99,24 @@ def look_up(region: str, times: Any) -> Holidays:
     span = max(round(np.median(np.diff(distinct)) / np.timedelta64(1, "D")), 1)
     if span > 100:
         raise DataError("--holidays needs rows that are a quarter apart at most")
-    start, end = (
-        int(year) for year in distinct[[0, -1]].astype("datetime64[Y]").astype(int) + 1970
-    )
+    start, end = (day.year for day in distinct[[0, -1]].astype("datetime64[D]").tolist())
     # Padded histories reach back before the table, by up to its own length.
     first, last = start - (end - start) - 2, max(end, date.today().year) + YEARS_AHEAD
-    found = holidays.country_holidays(country, spelled.get(subdivision), range(first - 1, last + 2))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the years that it lists in part, which are cut below
+        years = range(first - 1, last + 2)
+        found = holidays.country_holidays(country, spelled.get(subdivision), years)
+    counts = Counter(day.year for day in found)
+    if not counts[end]:
+        raise DataError(f"no holidays of {region} are on record for {end}; use a --known column")
+    # Lunar holidays are listed only some years ahead.
+    last = next((year for year in range(end, last) if counts[year + 1] < 0.6 * counts[year]), last)
+    week = (distinct[-1].astype("datetime64[D]") - np.arange(7)).tolist()
     return Holidays(
         region="-".join(filter(None, (country, spelled.get(subdivision)))),
         first_year=first,
         last_year=last,
-        weekend=tuple(sorted(found.weekend)),
+        weekend=tuple(sorted(day.weekday() for day in week if found.is_weekend(day))),
         span=span,
         dates=tuple(sorted(found)),
     )
@@ -148,9 +157,8 @@ def calendar_value(name: str, times: Wall, holidays: Holidays | None = None) -> 
 def calendar_values(features: Sequence[Feature], times: Wall, holidays: Holidays | None) -> Floats:
     """Return the calendar's known values at these times, `[*times.shape, calendar features]`."""
     names = [feature.name for feature in features if feature.kind == "calendar"]
-    return np.stack([calendar_value(name, times, holidays) for name in names], -1).astype(
-        np.float32
-    )
+    values = [calendar_value(name, times, holidays) for name in names]
+    return np.stack(values, -1).astype(np.float32)
 
 
 def supported(times: Wall) -> list[Feature]:

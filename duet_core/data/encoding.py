@@ -26,7 +26,7 @@ def encode_known(schema: Schema, columns: Mapping[str, Any], times: Any) -> Floa
             continue
         if times is None:
             raise DataError(f"the model reads the calendar's {feature.name}, so it needs times=")
-        wall = wall_clock(times, schema.timezone) if wall is None else wall
+        wall = wall_clock(times, schema) if wall is None else wall
         parts.append(calendar_value(feature.name, wall, schema.holidays))
     if len(shapes := {part.shape for part in parts}) > 1:
         raise DataError(f"the known columns and the times differ in shape: {sorted(shapes)}")
@@ -51,15 +51,17 @@ def _column(feature: Feature, values: Any) -> Any:
     return np.array(positions)[codes].reshape(np.shape(values))
 
 
-def wall_clock(times: Any, zone: str | None) -> Wall:
+def wall_clock(times: Any, schema: Schema) -> Wall:
     """A time with an offset is moved to the model's zone. Any other is on its clock already."""
     if getattr(getattr(times, "dtype", None), "time_zone", None):  # NumPy would get Polars' in UTC
         times = times.to_list()
     array = np.asarray(times)
     try:
         if array.dtype.kind != "M":
-            local = [_on_the_clock(time, zone) for time in array.ravel().tolist()]
+            local = [_on_the_clock(time, schema) for time in array.ravel().tolist()]
             array = np.array(local, "datetime64[us]").reshape(array.shape)
+    except DataError:
+        raise
     except (ValueError, TypeError) as error:
         raise DataError(f"times must be datetime64, datetimes or ISO 8601 text: {error}") from error
     if np.isnat(array).any():
@@ -67,8 +69,10 @@ def wall_clock(times: Any, zone: str | None) -> Wall:
     return array
 
 
-def _on_the_clock(time: Any, zone: str | None) -> datetime:
+def _on_the_clock(time: Any, schema: Schema) -> datetime:
     moment = time if isinstance(time, datetime) else datetime.fromisoformat(str(time))
-    if zone is not None and moment.tzinfo is not None:
-        moment = moment.astimezone(named_zone(zone))
+    if moment.tzinfo is not None and schema.timezone is not None:
+        moment = moment.astimezone(named_zone(schema.timezone))
+    elif moment.tzinfo is not None and (moment.hour or moment.minute):
+        schema.check_zone(str(moment.tzinfo), "give them on that clock, without a zone")
     return moment.replace(tzinfo=None)

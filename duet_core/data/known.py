@@ -13,6 +13,7 @@ from duet_core.data.names import match_key
 MAX_CATEGORIES = 100
 MAX_FEATURES = 256
 OTHER = "other"  # a category of every text column, for values that training never saw
+UNUSED = "(unused)"  # holds the place of a category that only a refit learns
 NO_EVENT = "(empty)"  # a category of a mostly empty text column, such as the holidays' names
 BLANKS = ("", "NA", "N/A", "NaN", "nan", "null", "NULL")  # "None" is a fine name for no holiday
 

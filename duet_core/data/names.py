@@ -11,17 +11,20 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def clean_name(name: object) -> str:
-    """Strip a name's padding, and any apostrophe that keeps it from being a formula."""
-    text = unicodedata.normalize("NFC", str(name)).strip(" \t\r\n\xa0\ufeff\u200b")
+    """Strip a name's padding."""
+    return unicodedata.normalize("NFC", str(name)).strip(" \t\r\n\xa0\ufeff\u200b")
+
+
+def unguarded(text: str) -> str:
+    """Take off any apostrophe that keeps a text from being a formula, to compare it."""
     return text[1:] if text[:1] == "'" and text[1:].startswith(FORMULA_STARTS) else text
 
 
 @lru_cache(maxsize=2**15)
 def match_key(name: Hashable) -> str:
     """Return the form under which two spellings of a name are equal."""
-    return " ".join(
-        unicodedata.normalize("NFKC", clean_name(name)).casefold().replace("_", " ").split()
-    )
+    plain = unicodedata.normalize("NFKC", unguarded(clean_name(name)))
+    return " ".join(plain.casefold().replace("_", " ").split())
 
 
 def locate(wanted: Sequence[str], present: Sequence[str], what: str = "column") -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from duet_core.data.calendar import Holidays
 from duet_core.data.known import Feature
 from duet_core.data.names import locate
 from duet_core.data.splits import Split
+from duet_core.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,15 @@ class Schema(Struct, frozen=True, kw_only=True):
     def target_channels(self) -> list[int]:
         """The places of the channels that are scored and reported by default."""
         return locate(self.targets or self.channels, self.channels)
+
+    def check_zone(self, zone: str, advice: str) -> None:
+        """Refuse times in a zone, if the calendar was learned on a clock that has no name."""
+        had_zone = datetime.fromisoformat(self.training_end or "2000-01-01").tzinfo is not None
+        if any(one.kind == "calendar" for one in self.known) and not (self.timezone or had_zone):
+            raise DataError(
+                f"the model learned its calendar from times with no zone, and these are in {zone}, "
+                f"which may be another clock; {advice}"
+            )
 
     @classmethod
     def unnamed(cls, channels: int) -> "Schema":

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 import torch
 
-from duet_core.devices import gpu_index
+from duet_core.config import ModelConfig
+from duet_core.devices import WORTH_A_THREAD, gpu_index
 from duet_core.errors import BackendError
 
 
@@ -20,6 +21,16 @@ def torch_device(device: str) -> torch.device:
     if index >= (count := torch.cuda.device_count()):
         raise BackendError(f"cannot use {device}: PyTorch sees {count} GPUs; check nvidia-smi")
     return torch.device("cuda", index)
+
+
+@contextmanager
+def suited_threads(config: ModelConfig) -> Iterator[None]:
+    """Give a small model one thread. More gain nothing, and crawl beside any other work."""
+    with ExitStack() as stack:
+        if config.parameters * config.channels < WORTH_A_THREAD and torch.get_num_threads() > 1:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
 
 
 def full_precision(like: torch.Tensor) -> AbstractContextManager[object]:

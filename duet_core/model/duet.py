@@ -99,9 +99,8 @@ class Duet(nn.Module):
         if self.quantile_head is not None:
             around = self.quantile_head.around(forecast, tokens, log_factors)
             quantiles = torch.addcmul(mean[..., None], around, std[..., None]).permute(0, 2, 3, 1)
-        return Output(
-            torch.addcmul(mean, forecast, std).transpose(-2, -1), routing, probability, quantiles
-        )
+        forecast = torch.addcmul(mean, forecast, std).transpose(-2, -1)
+        return Output(forecast, routing, probability, quantiles)
 
     def _decide(
         self, routed: Tensor, as_given: Tensor, given: Overrides

@@ -83,9 +83,8 @@ class Known(nn.Module):
         hidden = self.mix(first.relu()).relu()
         shift, raw_log_scale = self.effect(hidden).transpose(-2, -1).chunk(2, 1)
         nan_if_invalid = (hot.sum((1, 2), keepdim=True) - true_when_valid(self.config)).sqrt()
-        return Effects(
-            hidden, shift, raw_log_scale, (2 * (raw_log_scale / 2).tanh()).exp(), nan_if_invalid
-        )
+        factor = (2 * (raw_log_scale / 2).tanh()).exp()
+        return Effects(hidden, shift, raw_log_scale, factor, nan_if_invalid)
 
     def remove(self, series: Tensor, effects: Effects) -> Tensor:
         """Take the known values' effects out of a history."""
@@ -109,9 +108,8 @@ class Known(nn.Module):
         hidden = self.of_step(torch.stack([base, shift, raw_log_scale], -1))
         hidden = hidden + by_step[:, None] + by_channel[:, :, None]
         corrections: Tensor = self.correction(self.deepen(hidden.relu()).relu())
-        return base + corrections[..., 0] + effects.nan_if_invalid, corrections[..., 1:].transpose(
-            -2, -1
-        )
+        forecast = base + corrections[..., 0] + effects.nan_if_invalid
+        return forecast, corrections[..., 1:].transpose(-2, -1)
 
     def _level(self, window: Moments) -> tuple[Tensor, Tensor]:
         """Return what the correction reads of the window's mean and spread."""

@@ -21,7 +21,7 @@ from duet_core.data.bands import QuantileCalibration, calibration_matrix
 from duet_core.data.forecast import Forecast
 from duet_core.data.schema import Scaler
 from duet_core.errors import DataError
-from duet_core.model.devices import full_precision
+from duet_core.model.devices import full_precision, suited_threads
 from duet_core.model.duet import NO_OVERRIDES, Duet, Output, Overrides
 
 
@@ -35,6 +35,7 @@ class DuetModule(nn.Module):
     moments: Tensor  # [2, channels]: the means, and then the standard deviations
     known_moments: Tensor  # [2, features]
     calibration: Tensor  # [channels, rows, rows], if the model has quantiles
+    clipped: Tensor  # [channels]
     source: Any  # the checkpoint that it came from, less its weights and its rows
 
     def __init__(
@@ -44,6 +45,8 @@ class DuetModule(nn.Module):
         self.model, self.training = model, model.training
         for name, one in (("moments", scaler), ("known_moments", scaler.known or scaler)):
             self.register_buffer(name, torch.tensor(np.array([one.mean, one.std], np.float64)))
+        self.clips = any(model.config.clipped)
+        self.register_buffer("clipped", torch.tensor(model.config.clipped), persistent=False)
         if model.config.quantiles:
             matrix = calibration_matrix(model.config, calibration)
             self.register_buffer("calibration", torch.tensor(matrix))
@@ -91,15 +94,15 @@ class DuetModule(nn.Module):
         raw = {FORECAST: output.forecast * std + mean}
         if (scaled := output.quantiles) is not None:
             if not self.training:
-                scaled = (self.calibration @ scaled.double().permute(0, 3, 1, 2)).permute(
-                    0, 2, 3, 1
-                )
+                by_channel = scaled.double().permute(0, 3, 1, 2)
+                scaled = (self.calibration @ by_channel).permute(0, 2, 3, 1)
             raw[QUANTILES], *means = (scaled * std + mean).split(len(config.quantiles), 1)
             for one in means:
                 raw[SUM_QUANTILES] = one * torch.ones_like(one).cumsum(2)
-        if config.non_negative and not self.training:
+        if self.clips and not self.training:
             # Not clamp, which some runtimes let turn a NaN into zero.
-            raw = {name: (one + one.abs()) / 2 for name, one in raw.items()}
+            for name, one in raw.items():
+                raw[name] = torch.where(self.clipped, (one + one.abs()) / 2, one)
         return raw, output
 
     def tensors(self, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
@@ -109,7 +112,8 @@ class DuetModule(nn.Module):
     @torch.inference_mode()
     def arrays(self, inputs: Tensors) -> dict[str, Floats]:
         """Return the outputs for named arrays, in float64."""
-        raw, _ = self.run(*self.tensors(inputs))
+        with suited_threads(self.model.config):
+            raw, _ = self.run(*self.tensors(inputs))
         return {name: one.cpu().numpy() for name, one in raw.items()}
 
     def forecast(self, inputs: Tensors) -> Forecast:

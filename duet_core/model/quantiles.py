@@ -19,9 +19,8 @@ class QuantileHead(nn.Linear):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.width, config.increments * config.horizon)
         self.config = config
-        self.register_buffer(
-            "offsets", torch.tensor(increment_matrix(config)).float(), persistent=False
-        )
+        offsets = torch.tensor(increment_matrix(config)).float()
+        self.register_buffer("offsets", offsets, persistent=False)
         scores, median = normal_scores(config.quantiles), config.quantiles.index(0.5)
         increments = np.insert(_FIRST_SPREAD * np.diff(scores), median, _FIRST_MEDIAN_INCREMENT)
         increments = np.append(increments, _FIRST_MEDIAN_INCREMENT)[:, None]

@@ -24,10 +24,8 @@ class Attention(nn.Module):
 
     def forward(self, tokens: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         """`tokens` is `[batch * channels, width]`; the others are `[batch * heads, i, j]`."""
-        query, key, value = (
-            self._by_head(project(tokens), scale.shape[-1])
-            for project in (self.query, self.key, self.value)
-        )
+        projected = (project(tokens) for project in (self.query, self.key, self.value))
+        query, key, value = (self._by_head(one, scale.shape[-1]) for one in projected)
         scores = torch.addcmul(offset, torch.bmm(query, key.transpose(-2, -1)), scale)
         mixed = torch.bmm(self.dropout(scores.softmax(-1)), value)
         if self.heads > 1:

@@ -1,34 +1,30 @@
 """The one backtest: choosing the forecast origins at which any number of models are scored."""
 
 import logging
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypedDict, get_args
 
 import numpy as np
 import pandas as pd
 
+from duet_core import tables
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.names import locate
 from duet_core.data.schema import Schema, Task
 from duet_core.data.splits import Part, Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
+from duet_core.files import before_refit
 from duet_core.table_options import TableOptions
-from duet_core.tables import (
-    Source,
-    Table,
-    at_or_before,
-    local_clock,
-    read_table,
-    rereadable,
-    rows_from,
-    windows_over,
-)
+from duet_core.tables import Source, Table
 
 log = logging.getLogger(__name__)
 
+_DAY = 24 * 3600 * 10**6  # in ticks
 PERIODS = ("day", "week", "month")
 StepRange = str | Sequence[int]  # "13:36" or (13, 36), counted from 1 and with both ends
 
@@ -107,9 +103,9 @@ def select_windows(
     steps = options.span(horizon)  # refused before the table is read
     if any(task.horizon != horizon for task in tasks):
         log.warning("the horizons differ, so the first %d steps are compared", horizon)
-    source = rereadable(data)
+    source = tables.rereadable(data)
     first, *others = (
-        read_table(source(), table, one.schema).for_lookback(one.lookback) for one in tasks
+        tables.read_table(source(), table, one.schema).for_lookback(one.lookback) for one in tasks
     )
     kinds = {(one.axis.frequency, one.ids is None) for one in (first, *others)}
     if len(kinds) > 1:
@@ -117,13 +113,12 @@ def select_windows(
     channels = first.reported(options.target)
     part: Part = options.part if options.part and options.from_time is None else "all"
     inside, if_none = _rows_to_score(first, tasks, horizon, options)
-    windows = windows_over(first, tasks[0].lookback, horizon, inside, part)
+    windows = tables.windows_over(first, tasks[0].lookback, horizon, inside, part)
     if len(windows) and options.every > 1:
-        origins = first.step_of_row[windows.starts + windows.lookback]
-        start = (
-            first.step_of_row[inside] if options.part is None or options.from_time else origins
-        ).min()
-        windows = windows[np.flatnonzero((origins - start) % options.every == 0)]
+        origins = windows.starts + windows.lookback
+        rows = np.flatnonzero(inside) if options.part is None or options.from_time else origins
+        start = rows[first.step_of_row[rows].argmin()]
+        windows = windows[_on_schedule(first, origins, start, options.every)]
         if not len(windows):
             raise ConfigError(
                 f"--every {options.every} leaves no whole window. Start later with --from"
@@ -136,13 +131,24 @@ def select_windows(
     return selections
 
 
+def _on_schedule(table: Table, origins: Integers, first: int, every: int) -> Integers:
+    """Find the origins that lie `every` so many rows on. Whole days follow the local clock."""
+    interval, clock = every, table.step_of_row
+    if table.axis.unit == "time" and every * table.axis.step % _DAY == 0:
+        interval = every * table.axis.step
+        clock = tables.local_clock(table, table.ticks, None).view(np.int64)
+    is_due = (clock[origins] - clock[first]) % interval == 0
+    twice = pd.MultiIndex.from_arrays([table.entity_of_row[origins], clock[origins]]).duplicated()
+    return np.flatnonzero(is_due & ~twice)
+
+
 def _rows_to_score(
     table: Table, tasks: Sequence[Task], horizon: int, options: BacktestOptions
 ) -> tuple[Booleans, str]:
     """Return the rows whose outcomes count, and what to say if they hold no window."""
     lookback, end = tasks[0].lookback, table.axis.describe(table.last_ticks.max())
     if options.from_time is not None:
-        return rows_from(table, options.from_time), (
+        return tables.rows_from(table, options.from_time), (
             f"no window of {horizon} steps after {lookback} earlier ones lies from "
             f"{options.from_time} on; the table ends at {end}"
         )
@@ -173,9 +179,8 @@ def _joined_by(
     """Add another model's windows, and leave out the origins at which it has none."""
     first = selections[0]
     places, own_places = _places(first.table, table)
-    own = windows_over(
-        table, lookback, first.windows.horizon, own_places.isin(places[inside]), "all"
-    )
+    own_inside = own_places.isin(places[inside])
+    own = tables.windows_over(table, lookback, first.windows.horizon, own_inside, "all")
     own = own[np.flatnonzero(~own_places[own.starts + lookback].duplicated())]
     match = own_places[own.starts + lookback].get_indexer(places[first.origins])
     if (lost := match < 0).any() and not lost.all():
@@ -222,15 +227,15 @@ def _unseen(table: Table, old: Schema, new: Schema) -> Booleans:
         )
         inside = table.rows_in(old.split, "test")
     for end in filter(None, ends):
-        inside = inside & ~at_or_before(table, table.ticks, end)
+        inside = inside & ~tables.at_or_before(table, table.ticks, end)
     return inside
 
 
-def _places(*tables: Table) -> list[pd.MultiIndex]:
+def _places(*readings: Table) -> list[pd.MultiIndex]:
     """Each row's entity and time: on the wall clock, unless every table has a zone."""
-    on_the_wall = not all(table.axis.zone for table in tables)
+    on_the_wall = not all(table.axis.zone for table in readings)
     places = []
-    for table in tables:
+    for table in readings:
         ids, times = np.zeros(1) if table.ids is None else table.ids, table.axis.times(table.ticks)
         if on_the_wall and isinstance(times, pd.DatetimeIndex):
             times = times.tz_localize(None)
@@ -244,7 +249,7 @@ def periods_of(table: Table, unit: str) -> tuple[list[str], Integers]:
         raise ConfigError(
             f"--by {unit} needs dates; this table has none, or --ignore-time sets them aside"
         )
-    times = local_clock(table, table.ticks, None)
+    times = tables.local_clock(table, table.ticks, None)
     starts = times.astype("datetime64[M]" if unit == "month" else "datetime64[D]")
     if unit == "week":
         starts -= (starts.astype(np.int64) + 3) % 7  # 1970 began on a Thursday
@@ -264,17 +269,13 @@ class Seen(TypedDict):
 def count_seen(selection: Selection, schema: Schema) -> Seen | None:
     """Count the scored windows that the model has seen, and warn of any. None if unknown."""
     table, windows = selection.table, selection.windows
-    if schema.refit and not (selection.part == "all" and schema.training_end):
-        log.warning(
-            "this model, or one that it learned from, was trained on its test part too, as --refit "
-            "does; score the .before-refit model"
-        )
+    if schema.refit and selection.part == "all" and not schema.training_end:
+        log.warning("a refit has learned all of its table, and without dates these may be its rows")
     if not (schema.training_end and schema.validation_end and table.axis.frequency):
         return None
     origins = table.ticks[selection.origins]
-    trained, validated = (
-        at_or_before(table, origins, end) for end in (schema.training_end, schema.validation_end)
-    )
+    trained = tables.at_or_before(table, origins, schema.training_end)
+    validated = tables.at_or_before(table, origins, schema.validation_end)
     seen = Seen(
         training_end=schema.training_end,
         validation_end=schema.validation_end,
@@ -287,3 +288,17 @@ def count_seen(selection: Selection, schema: Schema) -> Seen | None:
             *(f"{seen['windows']:,}", f"{len(windows):,}"),
         )
     return seen
+
+
+def check_not_refitted(
+    selection: Selection, schema: Schema, seen: Seen | None, model: object
+) -> None:
+    """Refuse to score a refitted model on rows that it has learned."""
+    if schema.refit and (seen["training_windows"] if seen else selection.part != "all"):
+        path = Path(model) if isinstance(model, str | os.PathLike) else Path("NAME")
+        newer = f"rows after {schema.training_end}" if seen else "newer rows"
+        raise DataError(
+            "this model was refitted on these rows, or learned from one that was, so its scores "
+            f"would flatter it. Score {before_refit(path.with_suffix('.pt'))}, name {newer} with "
+            "--from, or pass --part train"
+        )

@@ -4,6 +4,7 @@ import logging
 import math
 
 import numpy as np
+from msgspec.structs import replace
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats, Integers
@@ -51,6 +52,22 @@ def calibrate(
     return _offsets(predictor, windows, scaler), None
 
 
+def widened(
+    intervals: Intervals | None,
+    calibration: QuantileCalibration | None,
+    config: ModelConfig,
+    factor: float,
+) -> tuple[Intervals | None, QuantileCalibration | None]:
+    """Return what `calibrate` gave, with every band so many times as wide."""
+    if intervals is not None:
+        offsets = np.frombuffer(intervals.quantiles, "<f4") * np.float32(factor)
+        return replace(intervals, quantiles=offsets.tobytes()), None
+    assert calibration is not None
+    stretch = np.where(np.equal(config.quantiles, 0.5), 1, factor)  # the median's is a shift
+    factors = np.array(calibration.factors) * stretch[:, None]
+    return None, replace(calibration, factors=factors.round(6).tolist())
+
+
 def note_uncalibrated(bands: Bands, calibration: QuantileCalibration | None) -> None:
     """Say which quantiles, and which channels, there were too few windows to calibrate."""
     config, intervals = bands.config, bands.intervals
@@ -58,9 +75,8 @@ def note_uncalibrated(bands: Bands, calibration: QuantileCalibration | None) -> 
         return
     if intervals is None:
         left = [share for share in config.quantiles if found.windows < windows_needed(share)]
-        what = (
-            f"the quantiles {', '.join(f'{one:g}' for one in left)} are given as they were learned"
-        )
+        listed = ", ".join(f"{one:g}" for one in left)
+        what = f"the quantiles {listed} are given as they were learned"
     else:
         stored = _stored_levels(config.horizon * config.channels)
         left = [level / 100 for level in stored if level not in intervals.levels]
@@ -152,9 +168,8 @@ def _quantile_factors(
     Overlapping windows say little, so with few rows each factor stays near what was learned.
     """
     horizons = len(windows) / windows.horizon + len(np.unique(windows.entities()))
-    drawn = windows.drawn(
-        max(_MOST_VALUES // (config.horizon * config.channels * config.increments), 200)
-    )
+    values_a_window = config.horizon * config.channels * config.increments
+    drawn = windows.drawn(max(_MOST_VALUES // values_a_window, 200))
     forecast, outcomes = forecast_windows(predictor, drawn), drawn.outcomes()
     kinds = [(forecast.quantiles, outcomes), (forecast.sums, outcomes.cumsum(1))]
     factors = [
@@ -170,7 +185,7 @@ def _factors(
     """Work from the median outwards. `learned` is `[quantiles, windows, horizon, channels]`."""
     quantile_levels = config.quantiles
     # Where a quantile will be clipped to zero, its outcome says nothing of the factor.
-    counted = np.where((learned <= 0) & config.non_negative, np.nan, outcomes)
+    counted = np.where((learned <= 0) & config.clipped, np.nan, outcomes)
     median, channels = quantile_levels.index(0.5), outcomes.shape[2]
     factors, calibrated = np.ones((len(quantile_levels), channels)), learned.astype(np.float64)
     band = calibrated[-1] - calibrated[0]
@@ -184,9 +199,8 @@ def _factors(
         increment = learned[index] - learned[index - side]
         if windows >= windows_needed(quantile_levels[index]):
             beyond = side * (counted[index] - calibrated[index - side])
-            wanted = _quantile(
-                beyond, side * increment, 0.5 + abs(quantile_levels[index] - 0.5), horizons
-            )
+            share = 0.5 + abs(quantile_levels[index] - 0.5)
+            wanted = _quantile(beyond, side * increment, share, horizons)
             factor = np.nan_to_num(wanted, nan=1).clip(*_FACTORS)
             factors[index] = factor ** _weight(horizons * channels**0.5, _FOR_INCREMENTS)
             factors[index] *= math.sqrt(1 + 1 / horizons)  # for what so few rows leave unsure

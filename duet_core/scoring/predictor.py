@@ -72,9 +72,8 @@ def forecast_windows(
     """Forecast any number of windows a batch at a time, and keep the results in float32."""
     batches = windows.with_lookback(predictor.lookback).batches()
     parts = (forecast_batch(predictor, batch, quantiles) for batch in batches)
-    return Forecast.combine(
-        [part.apply(lambda one: one.astype(np.float32)) for part in parts], np.concatenate
-    )
+    in_float32 = [part.apply(lambda one: one.astype(np.float32)) for part in parts]
+    return Forecast.combine(in_float32, np.concatenate)
 
 
 @dataclass(frozen=True)
@@ -102,9 +101,8 @@ class WeightedMean:
         for member in self.members:
             unread = self.lookback - member.lookback
             own = None if known is None else known[:, unread:]
-            parts.append(
-                member.forecast(history[:, unread:], horizon, known=own, quantiles=quantiles)
-            )
+            made = member.forecast(history[:, unread:], horizon, known=own, quantiles=quantiles)
+            parts.append(made)
         return mean_forecast(parts, history[:, -1:], self.naive_weight)
 
 

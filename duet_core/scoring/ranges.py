@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Booleans, Floats, Integers
+from duet_core.data.limits import BELOW_ZERO, rounded_outward
 from duet_core.data.schema import Range, Task
-from duet_core.data.splits import Split
 from duet_core.data.windows import Windows
 from duet_core.tables import Table
 
@@ -18,13 +18,10 @@ log = logging.getLogger(__name__)
 
 _FAR = 4  # widths of the training range; growth and seasons stay well inside that
 _TOO_SMALL = 10  # times below the small values of training
-_BELOW_ZERO = -50.0  # in a column that never was, this far is a sentinel and no cold day
-_SENTINELS = (-99.0, -999.0, -999.9, -9999.0, -32768.0, -99999.0, -999999.0)
 _OFTEN_FLAT = 0.25  # with this share of repeated values, a column is a flag or a sparse count
 _MOST_NAMED = 5
 _FEWEST_DISTINCT = 8  # flags and small counts have no bulk to lie far from
-# How many widths of the bulk away a value must be, if it stands once and if it repeats.
-_FAR_IF_ONCE, _FAR_IF_REPEATED = 20, 2
+_FAR_FROM_BULK = 20  # widths of it
 
 
 def measure_ranges(
@@ -41,7 +38,8 @@ def measure_ranges(
         low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
         changes = np.flatnonzero(np.concatenate([[True], ~repeats[:, index], [True]]))
         varies = repeats[:, index].sum() < _OFTEN_FLAT * len(column)
-        own = Range(low, high, float(small[index]), int(np.diff(changes).max()) if varies else None)
+        longest = int(np.diff(changes).max()) if varies else None
+        own = Range(*rounded_outward(low, high), float(f"{small[index]:.1e}"), longest)
         ranges.append(_joined(own, earlier[index]) if earlier else own)
     return tuple(ranges)
 
@@ -54,20 +52,19 @@ def _joined(one: Range, other: Range) -> Range:
 
 @lru_cache(maxsize=256)
 def _limits(ranges: tuple[Range, ...]) -> tuple[Floats, ...]:
-    """Return each column's usual low, its lowest and highest, its least size and longest run."""
-    low, high, small, flat = np.array(
-        [(one.low, one.high, one.small, one.flat or np.inf) for one in ranges]
-    ).T
+    """Return each column's lowest and highest value, its least size and its longest run."""
+    rows = [(one.low, one.high, one.small, one.flat or np.inf) for one in ranges]
+    low, high, small, flat = np.array(rows).T
     with np.errstate(invalid="ignore"):
         margin = _FAR * (high - low) + 1e-6 * np.abs(high)
-    lowest = np.maximum(low - margin, np.where(low >= 0, _BELOW_ZERO, -np.inf))
-    return low, lowest, high + margin, small / _TOO_SMALL, flat
+    lowest = np.maximum(low - margin, np.where(low >= 0, BELOW_ZERO, -np.inf))
+    return lowest, high + margin, small / _TOO_SMALL, flat
 
 
 class RangeCheck:
     """Collects the windows whose values are unlike those of training, and warns once of each kind.
 
-    It never refuses, since the world may really have changed.
+    The world may really have changed, so only `InputCheck` refuses.
     """
 
     def __init__(self, table: Table, task: Task) -> None:
@@ -87,11 +84,9 @@ class RangeCheck:
         if table.known and known is not None:
             columns = known[..., : len(table.known)]
             least, most = np.hstack([least, columns.min(1)]), np.hstack([most, columns.max(1)])
-        low, lowest, highest, too_small, flat = _limits(self._ranges)
+        lowest, highest, too_small, flat = _limits(self._ranges)
         size = np.maximum(most, -least)
         below, above = least < lowest, most > highest
-        if least.min(initial=0) <= max(_SENTINELS):
-            below |= (least < low) & np.isin(least, np.array(_SENTINELS, least.dtype))
         kinds = {
             "far": (below | above, np.where(below, least, most)),
             "small": ((size < too_small) & (size > 0), most),
@@ -134,7 +129,12 @@ class RangeCheck:
             if rest := len(findings) - len(parts):
                 parts.append(f"{rest:,} more columns do too")
             where = self._table.in_entities(np.array(sorted(self._entities[kind])))
-            log.warning("unlike training%s: %s. %s", where, "; ".join(parts), advice)
+            log.warning(
+                "unlike training%s: %s. %s",
+                where,
+                "; ".join(parts),
+                advice.format(*findings.values()),
+            )
 
 
 _WORDING = {
@@ -146,7 +146,8 @@ _WORDING = {
     "small": ("reaches only {0:.7g} in {1} rows", "Check the units, and --decimal"),
     "stuck": (
         "stays at {0:.7g} for {1} rows",
-        "It always varied then, so the reading may be stuck",
+        "It always varied then. If it has really stopped, the forecast stands; if that value "
+        "means no reading, pass --missing {0:.7g}",
     ),
 }
 
@@ -166,44 +167,18 @@ def note_unusual_windows(table: Table, task: Task, windows: Windows) -> float:
     return found / len(windows)
 
 
-def note_far_values(table: Table, split: Split) -> None:
-    """Warn of any value in the training or validation part that may be a sentinel."""
-    rows = np.flatnonzero(table.rows_in(split, "train") | table.rows_in(split, "validation"))
-    found, cells = [], table.measured[rows]
-    categories = {feature.name for feature in table.known if feature.kind == "category"}
-    for index, name in enumerate(table.columns):
-        if name in categories:
+def note_far_values(table: Table) -> None:
+    """Warn of a value that lies so far from its column's others that it may be a mistake."""
+    for name, column in zip(table.columns, table.measured.T, strict=True):
+        distinct = np.unique(column[~np.isnan(column)])
+        if len(distinct) < _FEWEST_DISTINCT:
             continue
-        column = cells[:, index]
-        if (value := _far_value(column)) is not None:
-            found.append((name, value, rows[column == value]))
-    for name, value, where in found[:_MOST_NAMED]:
-        log.warning(
-            "%s %r has %.10g at %s%s, far from its other values. If that stands for a missing "
-            "value, pass --missing %.10g",
-            "channel" if name in table.channels else "known column",
-            *(name, value, table.place(where[0])),
-            f" and {len(where) - 1:,} more times" if len(where) > 1 else "",
-            value,
-        )
-    if rest := found[_MOST_NAMED:]:
-        log.warning("%d more columns have such a value", len(rest))
-
-
-def _far_value(column: Floats) -> float | None:
-    distinct, counts = np.unique(column[~np.isnan(column)], return_counts=True)
-    if len(distinct) < _FEWEST_DISTINCT:
-        return None
-    # Of the distinct values, so that a sentinel stays outside however often it repeats.
-    trimmed = max(len(distinct) // 20, 1)
-    low, high = distinct[trimmed], distinct[-1 - trimmed]
-    for end, neighbour, edge in ((0, 1, low), (-1, -2, high)):
-        value, gap = distinct[end], abs(distinct[end] - distinct[neighbour])
-        alone_below_zero = end == 0 and value <= -1 and distinct[neighbour] >= 0
-        stands_apart = gap > _FAR_IF_REPEATED * (high - low) or (alone_below_zero and gap > 50)
-        # Zero is what a closed shop sells, however far that is from its usual day.
-        if value != 0 and counts[end] > 1 and stands_apart:
-            return float(value)
-        if value != 0 and abs(value - edge) > _FAR_IF_ONCE * (high - low):
-            return float(value)
-    return None
+        trimmed = max(len(distinct) // 20, 1)
+        low, high = distinct[trimmed], distinct[-1 - trimmed]
+        value = max(distinct[[0, -1]], key=lambda one: max(low - one, one - high) * bool(one))
+        if value and max(low - value, value - high) > _FAR_FROM_BULK * (high - low):
+            log.warning(
+                "%r has %.10g at %s, far from its other values. If that is no reading, pass "
+                "--missing %.10g",
+                *(name, value, table.place(int(np.argmax(column == value))), value),
+            )

@@ -9,7 +9,6 @@ from duet_core.tables.files.sources import Source, is_polars, rereadable
 from duet_core.tables.future import known_ahead, local_clock
 from duet_core.tables.grid.table import Table
 from duet_core.tables.reader import read_table
-from duet_core.tables.sample import known_sample, sample_table
 from duet_core.tables.windowing import (
     at_or_before,
     latest_windows,
@@ -29,14 +28,12 @@ __all__ = [
     "frame_writer",
     "is_polars",
     "known_ahead",
-    "known_sample",
     "latest_windows",
     "local_clock",
     "pad_short_entities",
     "read_table",
     "rereadable",
     "rows_from",
-    "sample_table",
     "times_as_given",
     "windows_in",
     "windows_over",

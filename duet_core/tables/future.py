@@ -115,7 +115,8 @@ def _read_future(table: Table, source: Source) -> Rows:
     try:
         rows = read_rows(source, context, with_channels=False)
         if context.options.resample and rows.times is not None:
-            rows = resample(rows, Rule.parse(context.options.resample), whole_bins=False)
+            rule = Rule.parse(context.options.resample)
+            rows, _ = resample(rows, rule, options, whole_bins=False)
         return rows.pivoted()
     except DataError as error:
         raise DataError(f"in the future rows: {error}") from error
@@ -170,9 +171,8 @@ def _comparable_times(table: Table, ticks: Integers, rows: Rows) -> tuple[Intege
     wanted = pd.DatetimeIndex(axis.times(ticks.ravel()))
     if wanted.tz is not None and times.tz is not None and axis.unit == "time":
         wanted, times = wanted.tz_convert("UTC"), times.tz_convert("UTC")
-    return local_times(wanted).view(np.int64).reshape(ticks.shape), local_times(times).view(
-        np.int64
-    )
+    wanted_ticks, given_ticks = (local_times(one).view(np.int64) for one in (wanted, times))
+    return wanted_ticks.reshape(ticks.shape), given_ticks
 
 
 def _owners(table: Table, rows: Rows) -> Integers:

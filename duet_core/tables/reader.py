@@ -3,21 +3,26 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from duet_core.data.filling import carry_forward
+from duet_core.data.limits import SENTINEL_ADVICE, sentinels
 from duet_core.data.names import match_key
 from duet_core.data.schema import Schema
+from duet_core.errors import DataError
 from duet_core.table_options import TableOptions, checked
 from duet_core.tables.columns.rows import Rows, read_rows
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source
+from duet_core.tables.future import local_clock
 from duet_core.tables.grid.gaps import closed_times
 from duet_core.tables.grid.placement import check_frequency, find_axis, place_on_grid
 from duet_core.tables.grid.resampling import Rule, resample
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, OK, Table
+from duet_core.tables.grid.timeaxis import WEEK
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +41,14 @@ def read_table(
     context = ReadContext(checked(options), schema, tuple(known))
     options = context.options
     rule = Rule.parse(options.resample) if options.resample else None
-    rows = read_rows(source, context)
+    rows, sentinel = _without_sentinels(read_rows(source, context), context)
     if rule is not None and not context.given.resample and rule.is_finer_than(rows):
         rule = None  # so that its frequency is refused, and no bins are made up
+    is_regular = False
     if rule is not None and (rows.times is not None or context.given.resample):
-        rows = resample(rows, rule, fill=options.fill)
+        if sentinel and rule.how:  # no bin may lose a value by a guess
+            raise DataError(f"{sentinel}. Otherwise name it with --missing")
+        rows, is_regular = resample(rows, rule, options)
     rows = rows.pivoted()
     axis, ticks = find_axis(rows, context, rule)
     grid = place_on_grid(rows, axis, ticks, options)
@@ -54,6 +62,7 @@ def read_table(
         time_source=rows.time_source,
         typed=rows.typed,
         context=context,
+        sentinel=sentinel,
         ignored_ends=_last_times(rows) if options.ignore_time and rows.known else None,
     )
     _match_percentages(table)
@@ -62,8 +71,27 @@ def read_table(
     if table.known or not options.fill:
         table = _without_trailing_rows(table, as_future=bool(table.known))
     if rule is not None and rule.how == "sum":
-        _zero_empty_bins(table)
+        _zero_empty_bins(table, is_regular)
     return _filled(table) if options.fill else table
+
+
+def _without_sentinels(rows: Rows, context: ReadContext) -> tuple[Rows, str | None]:
+    """Empty each cell that stands for a missing value, and describe the first."""
+    learned = context.schema.ranges if context.schema else None
+    if rows.column is None:
+        found = sentinels(rows.values, learned)
+    else:
+        found = np.zeros(rows.values.shape, bool)
+        for column, own in pd.Series(rows.column).groupby(rows.column).indices.items():
+            found[own] = sentinels(rows.values[own], learned and [learned[cast(int, column)]])
+    if not found.any():
+        return rows, None
+    row, at = np.argwhere(found)[0]
+    names = [*rows.channels, *(one.name for one in rows.known)]
+    name = names[at if rows.column is None else rows.column[row]]
+    first = f"{name!r} has {rows.values[row, at]:.10g} on {rows.lines.name} {rows.lines[row]}"
+    log.warning("%s; such cells are gaps (%s in all)", first, f"{found.sum():,}")
+    return replace(rows, values=np.where(found, np.nan, rows.values)), f"{first}. {SENTINEL_ADVICE}"
 
 
 def _match_percentages(table: Table) -> None:
@@ -116,12 +144,18 @@ def _without_trailing_rows(table: Table, as_future: bool) -> Table:
     return replace(history, ahead=ahead)
 
 
-def _zero_empty_bins(table: Table) -> None:
-    """No event in a bin is a sum of zero."""
+def _zero_empty_bins(table: Table, is_regular: bool) -> None:
+    """No event in a bin is a sum of zero. Of regular rows, that holds only at closed times."""
     assert table.faults is not None
     faults = table.faults[:, : len(table.channels)]
-    if (empty := faults == ABSENT).any():
-        log.warning("%s bins have no row, so their sum is 0", f"{empty.any(1).sum():,}")
+    empty = faults == ABSENT
+    if is_regular:
+        times = local_clock(table, table.ticks, None).view(np.int64)
+        phase = table.ticks % 12 if table.axis.unit == "month" else times % WEEK
+        alike = pd.DataFrame(empty).groupby([table.entity_of_row, phase])
+        empty &= (alike.transform("sum") > np.maximum(alike.transform("count") / 2, 1)).to_numpy()
+    if empty.any():
+        log.info("%s bins have no row, so their sum is 0", f"{empty.any(1).sum():,}")
         table.values[empty], faults[empty] = 0, OK
 
 

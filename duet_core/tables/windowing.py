@@ -11,6 +11,7 @@ from duet_core.data.splits import Part, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.table_options import TableOptions
+from duet_core.tables.columns.timecolumn import compact_format
 from duet_core.tables.context import ReadContext
 from duet_core.tables.future import known_values
 from duet_core.tables.grid.gaps import gap_message, has_repeats
@@ -18,7 +19,6 @@ from duet_core.tables.grid.table import RowPlaces, Table
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.dates import to_timestamps
 from duet_core.tables.values.numbers import looks_like_number, to_numbers
-from duet_core.tables.values.numeric_times import compact_format
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,9 @@ def windows_over(
     firsts = np.minimum(starts + lookback, ends)  # with no horizon, the last row of history
     starts = starts[one_entity & inside[firsts] & inside[ends]]
 
-    broken = table.touch_gaps(starts, length)
+    broken, whole = table.touch_gaps(starts, length), (np.zeros(1, np.int64), len(table.cells))
+    if len(table.cells) < length and table.faults is not None and has_repeats(table, *whole):
+        raise DataError(gap_message(table, *whole, False))  # which is why the rows are so few
     if broken.any():
         # A series that starts late has nothing to fill from; --fill accepts losing its start.
         unfillable = table.options.fill and not has_repeats(table, starts[broken], length)

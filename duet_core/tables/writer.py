@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,8 +17,8 @@ import pyarrow.parquet as pq
 from duet_core.data.names import FORMULA_STARTS
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike
+from duet_core.tables.columns.timecolumn import as_integers
 from duet_core.tables.grid.table import Table
-from duet_core.tables.values.numeric_times import as_integers
 
 FORMATS = ("csv", "tsv", "parquet", "json")
 # The csv module quotes a cell only for the line breaks in its row ending, so this has both. No
@@ -38,7 +39,8 @@ def choose_format(path: PathLike | None, asked: str | None) -> str:
 
 def _as_text(cell: object) -> object:
     """Keep a spreadsheet from running text as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
+    is_formula = isinstance(cell, str) and cell.startswith(FORMULA_STARTS)
+    return f"'{cell}" if is_formula and not re.fullmatch(r"[-+]\d+(\.\d+)?", str(cell)) else cell
 
 
 def encode(frame: pd.DataFrame, form: str) -> bytes:

@@ -25,7 +25,7 @@ from duet_core.data.names import clean_name
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.splits import Part, Shares, Split
 from duet_core.errors import ConfigError, ModelFileError
-from duet_core.files import PathLike
+from duet_core.files import PathLike, permissions
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, read_table, windows_in
 from duet_core.training.checkpoint import (
@@ -106,7 +106,9 @@ def import_checkpoint(
     loaded = read_table(data, table, schema)
     loaded.check_rows(rows)
     parts = checkpoint.schema.split
-    checkpoint = replace(checkpoint, schema=schema_of(loaded, parts, None))
+    checkpoint = replace(
+        checkpoint, schema=schema_of(loaded, parts, None), permissions=permissions(data)
+    )
     if train_config.scale and scaler is None:
         checkpoint = replace(checkpoint, scaler=fit_scaler(loaded, parts))
     # Without the split, no row is known to be held out: fit for parity, not for intervals.
@@ -226,8 +228,7 @@ def _read_scaler(source: Mapping[str, Any] | PathLike, channels: int) -> Scaler:
         mean, std = (np.array(values[key], np.float64) for key in ("mean", "std"))
     except (KeyError, TypeError, ValueError) as error:
         raise ConfigError(expected) from error
-    if not (mean.shape == std.shape == (channels,) and np.isfinite([mean, std]).all()):
-        raise ConfigError(expected)
-    if (std <= 0).any():
+    is_whole = mean.shape == std.shape == (channels,) and np.isfinite([mean, std]).all()
+    if not is_whole or (std <= 0).any():
         raise ConfigError(expected)
     return Scaler(mean, std)

@@ -23,7 +23,7 @@ from duet_core.data.schema import Origin, Scaler, Schema
 from duet_core.data.splits import Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, ModelFileError, check_number, listing
-from duet_core.files import PathLike, write_whole
+from duet_core.files import PathLike, permissions, write_whole
 from duet_core.migrate import FORMAT_VERSION, began_with, upgraded
 from duet_core.model.devices import without_tf32
 from duet_core.model.duet import Duet
@@ -77,6 +77,7 @@ class Checkpoint:
     origin: Origin | None = field(default=None, repr=False)
     # What resuming and refitting need: a checksum of the run's rows, and --init's weights.
     began_with: dict[str, Any] | None = field(default=None, repr=False)
+    permissions: int = field(default=0o666, repr=False)  # at most, as it holds rows of its table
 
     def module(self, reference: bool = False) -> Duet:
         """A fresh copy of the model on the CPU, in evaluation mode."""
@@ -127,7 +128,13 @@ class Checkpoint:
         options = DataOptions(split=split, rows=rows, table=table)
         dataset = Dataset.read(data, options, source.schema, source.schema.split)
         _, validation = dataset.windows(source.config.lookback, source.config.horizon)
-        trained = replace(source, weights=weights, schema=dataset.schema, epochs=[])
+        trained = replace(
+            source,
+            weights=weights,
+            schema=dataset.schema,
+            epochs=[],
+            permissions=dataset.permissions,
+        )
         return trained.calibrated(validation, note=True)
 
     def calibrated(
@@ -155,7 +162,9 @@ class Checkpoint:
     def as_learned(self) -> "Checkpoint":
         """Return the model without its clip and its calibration, as a student must learn it."""
         return replace(
-            self, config=replace_fields(self.config, non_negative=False), calibration=None
+            self,
+            config=replace_fields(self.config, non_negative=False, clipped_channels=()),
+            calibration=None,
         )
 
     @property
@@ -184,7 +193,7 @@ class Checkpoint:
 
     def save(self, path: PathLike) -> None:
         """Write the checkpoint, whole or not at all."""
-        write_whole(path, self.to_bytes())
+        write_whole(path, self.to_bytes(), self.permissions)
 
     def to_bytes(self) -> bytes:
         header = _Header(
@@ -214,10 +223,11 @@ class Checkpoint:
         if not is_ours(content):
             raise ModelFileError(
                 f"{name} was not written by duet-export. If it holds weights from the DUET "
-                "authors' code, import it: duet-export onnx FILE --config CONFIG.json"
+                "authors' code, import it: duet-export onnx FILE --config CONFIG.json "
+                "--save-checkpoint ckpt.pt"
             )
         try:
-            return cls._from_content(content, name)
+            return replace(cls._from_content(content, name), permissions=permissions(source))
         except (KeyError, TypeError, ValueError, AttributeError, msgspec.MsgspecError) as error:
             raise ModelFileError(f"{name} is damaged: {error}") from error
 

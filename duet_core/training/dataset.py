@@ -11,12 +11,14 @@ from msgspec.structs import replace as replace_fields
 
 from duet_core.config import ModelConfig, TrainConfig
 from duet_core.data.calendar import look_up, supported
-from duet_core.data.known import MAX_FEATURES, NO_EVENT, Feature, from_columns
+from duet_core.data.known import MAX_FEATURES, NO_EVENT, OTHER, UNUSED, Feature, from_columns
+from duet_core.data.limits import check_precision
 from duet_core.data.names import locate, match_key
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.splits import Shares, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, listing
+from duet_core.files import permissions
 from duet_core.scoring.leakage import with_seen_times
 from duet_core.scoring.ranges import measure_ranges, note_far_values
 from duet_core.table_options import TableOptions
@@ -36,6 +38,7 @@ class DataOptions:
     calendar: bool = False
     holidays: str | None = None
     table: TableOptions | None = None
+    refit: bool = False
 
     @property
     def known_names(self) -> tuple[str, ...]:
@@ -48,6 +51,8 @@ class Dataset:
 
     table: Table
     schema: Schema
+    permissions: int = 0o666  # of its file
+    whole: "Dataset | None" = None  # for a refit, with the categories that only it will learn
     _cut: dict[tuple[int, int, bool], tuple[Windows, Windows]] = field(default_factory=dict)
 
     @classmethod
@@ -66,8 +71,33 @@ class Dataset:
         if before is None and (table.known or options.calendar or options.holidays):
             schema = with_known(schema, table, options.calendar, options.holidays)
         table = replace(table, context=replace(table.context, schema=schema))
-        note_far_values(table, split)
-        return cls(table, with_seen_times(schema, table, before))
+        note_far_values(table)
+        for entity in np.split(table.values, table.offsets[1:-1]):
+            check_precision(entity, table.channels)
+        whole = cls(table, with_seen_times(schema, table, before), permissions(data))
+        return whole if before or not table.known else whole._with_learned_categories(options.refit)
+
+    def _with_learned_categories(self, refit: bool) -> "Dataset":
+        """Take a category that the training part lacks as "other". A refit keeps its place."""
+        table, features = self.table, list(self.schema.known)
+        cells, training = table.cells.copy(), table.rows_in(self.schema.split, "train")
+        for index, feature in enumerate(table.known):
+            column = cells[:, len(table.channels) + index]
+            names = np.array(feature.categories, object)
+            is_late = ~np.isin(np.arange(len(names)), column[training])
+            is_late &= ~np.isin(list(map(match_key, names)), (OTHER, NO_EVENT))
+            if not is_late.any():
+                continue
+            log.info("the training part lacks %s in %r", listing(names[is_late]), feature.name)
+            names[is_late] = UNUSED
+            listed = tuple(names if refit else names[~is_late])
+            features[index] = replace_fields(features[index], categories=listed)
+            places = np.arange(len(names)) if refit else np.cumsum(~is_late) - 1
+            places[is_late] = places[list(map(match_key, names)).index(OTHER)]
+            column[~np.isnan(column)] = places[column[~np.isnan(column)].astype(int)]
+        schema = replace_fields(self.schema, known=tuple(features))
+        table = replace(table, cells=cells, context=replace(table.context, schema=schema))
+        return Dataset(table, schema, self.permissions, self if refit else None)
 
     def windows(self, lookback: int, horizon: int, early: bool = False) -> tuple[Windows, Windows]:
         """Return the training and the validation windows. `early` adds padded training windows."""
@@ -93,10 +123,11 @@ class Dataset:
         )
         learned = self.table.rows_in(self.all_rows, "train")
         ranges = measure_ranges(self.table, learned, self.schema.ranges)
-        return replace_fields(seen, refit=True, ranges=ranges, split=self.schema.split)
+        known = (self.whole or self).schema.known
+        return replace_fields(seen, refit=True, ranges=ranges, split=self.schema.split, known=known)
 
     def all_windows(self, config: ModelConfig, training: TrainConfig) -> Windows:
-        table = self.table.for_lookback(config.lookback)
+        table = (self.whole or self).table.for_lookback(config.lookback)
         table = with_early_rows(table, config.lookback) if training.augment else table
         return windows_in(table, config.lookback, config.horizon, self.all_rows, "train")
 
@@ -170,6 +201,12 @@ def with_known(schema: Schema, table: Table, calendar: bool, region: str | None 
         features += [cycle for cycle in cycles if cycle.name not in taken]
         clock = f", on the clock of {zone}" if zone else ""
         log.info("calendar: %s%s", ", ".join(cycle.name for cycle in cycles), clock)
+    has_clock = table.axis.unit == "time" or table.axis.clock
+    if region and has_clock and str(table.axis.zone) == "UTC" and not table.options.timezone:
+        raise DataError(
+            f"the times are in UTC, and the holidays of {region} begin at its own midnight. Name "
+            "its clock with --timezone, as in --timezone Australia/Sydney"
+        )
     holidays = look_up(region, local_clock(table, table.ticks, zone)) if region else None
     if holidays is not None:
         features += [one for one in holidays.features if one.name not in taken]
@@ -207,15 +244,7 @@ def fit_scaler(table: Table, split: Split) -> Scaler:
     rows = table.values[table.rows_in(split, "train") & table.complete]
     if not len(rows):
         raise DataError("the training part of the table has no complete row to fit a scaler on")
-    scaler = Scaler.fit(rows)
-    varies = rows.min(0) < rows.max(0)
-    coarse = varies & (np.spacing(np.abs(scaler.mean).astype(np.float32)) > 0.01 * scaler.std)
-    if coarse.any():
-        log.warning(
-            "float32 is too coarse for the small changes of %s at their level; subtract the level",
-            listing(np.array(table.channels)[coarse]),
-        )
-    return scaler
+    return Scaler.fit(rows)
 
 
 def with_early_rows(table: Table, lookback: int) -> Table:

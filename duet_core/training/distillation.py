@@ -205,7 +205,7 @@ class Labeller:
 
     def _save(self, parts: list[Floats]) -> float:
         if parts and self.path:
-            with writing(self.path) as file:
+            with writing(self.path, 0o600) as file:
                 np.savez(file, key=self._key(), targets=np.concatenate(parts))
         return time.monotonic()
 

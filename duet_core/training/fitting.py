@@ -9,17 +9,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from msgspec.structs import replace as replace_fields
 
+from duet_core.config import TrainConfig
 from duet_core.data.windows import Windows
 from duet_core.files import PathLike
-from duet_core.model.devices import without_tf32
+from duet_core.model.devices import suited_threads, without_tf32
 from duet_core.training.batches import Batches, SoftTargetBatches, SoftTargets, batches_for, scaled
 from duet_core.training.checkpoint import Checkpoint, Epoch
 from duet_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_MOST_VALIDATED = 2048
+_MOST_VALIDATED, _MADE_UP = 2048, 1024  # windows
 _FEWEST_EPOCHS = 6  # that a job should have the time for, if need be on fewer windows
 
 
@@ -45,22 +47,29 @@ class Job:
     soft_targets: SoftTargets | None = None  # with a weight of 1, it learns from these alone
     output: PathLike | None = None  # to keep each better epoch in
 
+    @property
+    def settings(self) -> TrainConfig:
+        """Those of training, with a batch no larger than the windows can fill."""
+        own = self.checkpoint.training
+        most = max(len(self.training), _MADE_UP * bool(own.augment))
+        return replace_fields(own, batch_size=min(own.batch_size, most))
+
     def _trainer(self, device: torch.device, deadline: float = math.inf) -> Trainer:
         model = self.checkpoint
         soft = SoftTargetBatches(self.soft_targets, model, device) if self.soft_targets else None
         module = model.module().to(device)
         if soft and soft.weight == 1:
-            return Trainer(module, model.training, soft, deadline)
+            return Trainer(module, self.settings, soft, deadline)
         batches = batches_for(model, scaled(self.training, model.scaler), device)
-        return Trainer(module, model.training, batches, deadline, soft)
+        return Trainer(module, self.settings, batches, deadline, soft)
 
     def step_seconds(self, device: torch.device) -> float:
         """Time a plain training step here."""
-        model, size = self.checkpoint, self.checkpoint.training.batch_size
+        model, size = self.checkpoint, self.settings.batch_size
         batches = Batches(scaled(self.training.exactly(size), model.scaler), device)
         batch = batches.gather(batches.split(np.arange(size), size)[0])
-        with training_on(device):
-            trainer = Trainer(model.module().to(device), model.training, batches)
+        with training_on(device), suited_threads(self.checkpoint.config):
+            trainer = Trainer(model.module().to(device), self.settings, batches)
             seconds: list[float] = []
             while len(seconds) < 5 and sum(seconds[1:]) < 0.5:
                 seconds.append(timeit.timeit(lambda: float(trainer.step(*batch)), number=1))
@@ -70,7 +79,7 @@ class Job:
         """Return the job on fewer windows, if there is too little time for all."""
         if seconds == math.inf:
             return self
-        size, validation = self.checkpoint.training.batch_size, self.validation
+        size, validation = self.settings.batch_size, self.validation
         if self.checkpoint.training.epoch_steps:  # its schedule fits itself to the deadline
             return replace(self, validation=validation and validation.drawn(_MOST_VALIDATED))
         passes = 1 if self.soft_targets is None else 2  # of the model, in each step
@@ -82,7 +91,7 @@ class Job:
         self, device: torch.device, deadline: float = math.inf, progress: bool = False
     ) -> Checkpoint:
         """Train until the `deadline`, which is on `time.monotonic`, and return the kept epoch."""
-        with training_on(device):
+        with training_on(device), suited_threads(self.checkpoint.config):
             trainer = self._trainer(device, deadline)
             if self.validation is not None:
                 return self._best_epoch(trainer, self.validation, "epoch" if progress else None)

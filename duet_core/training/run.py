@@ -3,8 +3,9 @@
 import itertools
 import logging
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,32 +16,38 @@ from msgspec.structs import replace as replace_fields
 from duet_core.config import Settings, as_settings, read_settings, resolve, spelled
 from duet_core.data.schema import Origin
 from duet_core.data.splits import Split
-from duet_core.errors import ConfigError, DataError
-from duet_core.files import PathLike, claiming, keeping_previous
+from duet_core.data.windows import Windows
+from duet_core.errors import ConfigError, DataError, ModelFileError, OutputError
+from duet_core.files import (
+    PathLike,
+    before_refit,
+    check_writable,
+    claiming,
+    is_of_kind,
+    keeping_previous,
+)
 from duet_core.model.devices import torch_device
+from duet_core.scoring.calibration import widened
 from duet_core.scoring.leakage import note_seen_validation
+from duet_core.scoring.predictor import forecast_windows
 from duet_core.table_options import checked
-from duet_core.tables import Source
+from duet_core.tables import Source, windows_in
+from duet_core.training import setup
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
 from duet_core.training.dataset import DataOptions, Dataset
 from duet_core.training.distillation import after
 from duet_core.training.fitting import Job
 from duet_core.training.leaderboard import Judge, ModelRow, Trial, model_row
-from duet_core.training.setup import (
-    fingerprint,
-    fresh_weights,
-    inherit,
-    note_hazards,
-    prepare,
-    suited_lookbacks,
-    with_known_bounds,
-)
+from duet_core.training.setup import MOST_BIAS
 from duet_core.training.workers import JobResult, available_workers, run_jobs
 
 log = logging.getLogger(__name__)
 
 FOR_CANDIDATES = 0.72  # of the time; the rest is the student's
+_OF_THE_TASK = ("horizon", "quantiles", "sums", "loss")
+_TRIAL = {"epochs": 1, "epoch_steps": 200, "schedule": "cosine", "learning_rate": 0.003}
+_HORIZONS_TO_TRUST = 150  # with so many to learn from, a model's errors on them are half trusted
 _FEWEST_CALIBRATED = 200  # windows, which a 99% interval needs
 
 
@@ -54,8 +61,9 @@ class RunOptions(DataOptions):
     device: str = "cpu"
     init: PathLike | None = None
     resume: bool = False
-    refit: bool = False
     progress: bool = False
+    force: bool = False
+    teacher: Any = None  # for `tune` alone
 
 
 @dataclass(frozen=True)
@@ -78,9 +86,11 @@ def train(data: Source, output: PathLike | None = None, **keywords: Any) -> Chec
 
     The keywords are the command's flags: `split`, `rows`, `target`, `known`, `calendar`,
     `holidays`, `pad`, `table`, `config`, `recipe`, `device`, `init`, `resume`, `refit`, `progress`,
-    and any setting such as `lookback=96`. Settings win over `config`, which wins over the recipe.
+    `force`, and any setting such as `lookback=96`. Settings win over `config`, which wins over the
+    recipe.
     """
     with Run.opened(data, output, keywords, alone=True) as run:
+        run.choose_loss()
         run.train([Candidate("default", run.given | {"lookback": run.lookbacks[0]})])
         best = run.write(run.best.checkpoint)
         return (run.options.refit and run.refit(best, [run.best])) or best
@@ -95,16 +105,32 @@ class Run:
         cls, data: Source, output: PathLike | None, keywords: dict[str, Any], alone: bool
     ) -> Iterator["Run"]:
         """Claim the outputs, keep the files that they replace until the end, and read the table."""
-        settings, names = dict(keywords), [one.name for one in fields(RunOptions)]
-        options = RunOptions(**{name: settings.pop(name) for name in names if name in settings})
+        resumed = _left_behind(output, alone) if keywords.get("resume") else None
+        asked = {name: one for name, one in keywords.items() if one is not None}
+        names = [one.name for one in fields(RunOptions)]
+        own = {name: asked.pop(name) for name in names if name in asked}
+        settings = read_settings(own.get("config")) | read_settings(asked)
+        if alone and "teacher" in own:
+            raise ConfigError("only tune takes a teacher")
+        if resumed and not alone:  # a tuning run goes on as it was asked
+            earlier, task = resumed.began_with or {}, as_settings(resumed.config, resumed.training)
+            settings = {n: task[n] for n in _OF_THE_TASK} | earlier.get("settings", {}) | settings
+            own = earlier.get("options", {}) | own
+        own.setdefault("refit", not (alone or resumed or "split" in own))
+        options = RunOptions(**own)
+        inputs = data, options.config, options.init
+        outputs = [output, before_refit(output)][: 1 + options.refit] if output else []
         with ExitStack() as stack:
-            for path in (
-                [] if output is None else [output, before_refit(output)][: 1 + options.refit]
-            ):
-                stack.enter_context(claiming(path, data, options.config, options.init))
+            for path in outputs:
+                stack.enter_context(claiming(path, *inputs, kind="checkpoint", force=options.force))
                 if not options.resume:
-                    stack.enter_context(keeping_previous(path))
-            yield cls(data, output, options, settings, alone)
+                    stack.enter_context(keeping_previous(path, lambda copy: run.supersedes(copy)))
+            run = cls(data, output, options, settings, resumed, alone)
+            yield run
+        if output and not options.refit and is_of_kind(before_refit(output), "checkpoint"):
+            with suppress(OutputError):  # it is an earlier run's, and goes unless it is an input
+                check_writable(before_refit(output), *inputs)
+                before_refit(output).unlink()
 
     def __init__(
         self,
@@ -112,21 +138,20 @@ class Run:
         output: PathLike | None,
         options: RunOptions,
         settings: dict[str, Any],
+        resumed: Checkpoint | None,
         alone: bool,
     ) -> None:
         """A run `alone` has one candidate, which continues from the output if it resumes."""
         self.output, self.options, self.device = output, options, torch_device(options.device)
-        resumed = _left_behind(output) if options.resume else None
         self._continued = resumed if alone else None
         self.earlier = self._continued or (Checkpoint.load(options.init) if options.init else None)
-        self.given = self._checked(read_settings(options.config) | read_settings(settings))
+        self.given = self._checked(settings)
 
         before = resumed or self.earlier
         split = resumed.schema.split if resumed else Split()
-        of_data = replace(options, table=checked(options.table, pad=options.pad))
-        self.dataset = dataset = Dataset.read(
-            data, of_data, before.schema if before else None, split
-        )
+        reading = checked(options.table, pad=options.pad, other_category=options.resume)
+        schema = before.schema if before else None
+        self.dataset = dataset = Dataset.read(data, replace(options, table=reading), schema, split)
         if self.earlier and not resumed:
             note_seen_validation(
                 dataset.table, dataset.schema.split, self.earlier.schema, "--init's model"
@@ -134,11 +159,11 @@ class Run:
         if "lookback" in self.given:
             self.lookbacks = [self.given["lookback"]]
         else:
-            self.lookbacks = suited_lookbacks(dataset, self.given, options.recipe)[
+            self.lookbacks = setup.suited_lookbacks(dataset, self.given, options.recipe)[
                 : 1 if alone else None
             ]
             if alone:
-                log.warning("took a lookback of %d rows; --lookback sets another", *self.lookbacks)
+                log.info("took a lookback of %d rows; --lookback sets another", *self.lookbacks)
 
         self.longest = longest = self._job(self.given | {"lookback": self.lookbacks[-1]})
         model, channels = longest.checkpoint, len(dataset.schema.channels)
@@ -146,7 +171,7 @@ class Run:
         counted = "1 channel" if channels == 1 else f"{channels} channels"
         windows = f"{len(longest.training):,}", f"{len(longest.validation):,}"
         log.info("%s; %s training and %s validation windows", counted, *windows)
-        note_hazards(longest)
+        setup.note_hazards(longest)
         if options.refit:  # a gap in the newest rows fails now, before the time is spent
             dataset.all_windows(model.config, model.training)
         self.judge = Judge.of(model, longest.validation, self.device)
@@ -159,8 +184,10 @@ class Run:
 
     def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
         """Add an earlier model's settings, and refuse bad ones before the table is read."""
+        if given.get("non_negative") is False:
+            given = {"clipped_channels": ()} | given
         if self.earlier:
-            given = inherit(self.earlier, given, self._continued is not None) | given
+            given = setup.inherit(self.earlier, given, self._continued is not None) | given
         asked = as_settings(*resolve({"channels": 1, "lookback": 1} | given, self.options.recipe))
         if asked["mixed_precision"] and self.device.type != "cuda":
             raise ConfigError("mixed precision needs --device cuda")
@@ -185,17 +212,49 @@ class Run:
                 "state. --resume --refit runs a refit that is left; to train on from its weights, "
                 "use --init with another output"
             )
-        if (resumed.began_with or {}).get("data") != fingerprint(self.dataset, resumed):
+        if (resumed.began_with or {}).get("data") != setup.fingerprint(self.dataset, resumed):
             raise DataError(
                 "--resume needs the rows and split that the run began with, and these differ. "
                 "To fine-tune on new data, use --init"
             )
 
     def _job(self, settings: dict[str, Any]) -> Job:
-        job = prepare(self.dataset, settings, self.options.recipe, self.earlier)
+        job = setup.prepare(self.dataset, settings, self.options.recipe, self.earlier)
         if self._continued is None:
-            return job
+            options = {name: getattr(self.options, name) for name in ("refit", "recipe", "teacher")}
+            if (teacher := self.options.teacher) is not None:  # only a name can be kept
+                options["teacher"] = str(teacher) if isinstance(teacher, str | os.PathLike) else ""
+            asked = {"settings": self.given, "options": options}
+            began_with = (job.checkpoint.began_with or {}) | asked
+            return replace(job, checkpoint=replace(job.checkpoint, began_with=began_with))
         return replace(job, checkpoint=replace(self._continued, training=job.checkpoint.training))
+
+    def supersedes(self, path: Path) -> bool:
+        """Tell whether a file that the output replaced is no model of other channels."""
+        with suppress(ModelFileError):
+            is_alike = Checkpoint.load(path).schema.channels == self.dataset.schema.channels
+            return is_alike or ".before-refit." in path.name
+        return True
+
+    def choose_loss(self, deadline: float = math.inf) -> None:
+        """Aim at the mean, if a short trial's forecasts add up to too little on validation."""
+        is_open = self.options.recipe == "default" and not ("loss" in self.given or self.earlier)
+        if not (is_open and (skewed := setup.skewed_channels(self.dataset))):
+            return
+        job = self._job(self.given | {"lookback": self.lookbacks[0]} | _TRIAL)
+        trial, windows = (
+            replace(job, validation=None).run(self.device, deadline),
+            self.judge.scorer.windows,
+        )
+        outcomes = windows.outcomes()[..., skewed]
+        errors = (
+            forecast_windows(trial.predictor(self.device), windows).point[..., skewed] - outcomes
+        )
+        if (np.nansum(errors, (0, 1)) < -MOST_BIAS * np.nansum(outcomes, (0, 1))).any():
+            log.info("medians would add up to too little, so the loss is mse; --loss sets another")
+            self.given["loss"] = "mse"
+            self.longest = self._job(self.given | {"lookback": self.lookbacks[-1]})
+            self.judge = Judge.of(self.longest.checkpoint, windows, self.device)
 
     @property
     def best(self) -> Trial:
@@ -250,7 +309,7 @@ class Run:
         _, validation = self.dataset.windows(model.config.lookback, model.config.horizon)
         count = max(len(self.judge.scorer.windows), _FEWEST_CALIBRATED)
         model = model.calibrated(validation.drawn(count), self.device, note)
-        began_with = (model.began_with or {}) | {"data": fingerprint(self.dataset, model)}
+        began_with = (model.began_with or {}) | {"data": setup.fingerprint(self.dataset, model)}
         model = replace(model, validation=keep_for_parity(validation), began_with=began_with)
         if self.output is not None:
             model.save(self.output)
@@ -265,7 +324,7 @@ class Run:
     ) -> Checkpoint | None:
         """Train the members afresh on all rows, `blend` them, and keep the result in the output.
 
-        It takes over the bands of the `chosen` model. It is None if the deadline left it worse.
+        It is None if the deadline left it worse.
         """
         if self.output is not None:
             chosen.save(before_refit(self.output))
@@ -280,12 +339,27 @@ class Run:
                 raise done.result
             models[done.number] = done.result
         weights, schema = (blend(models) if blend else models[0]).weights, self.dataset.refitted()
-        refitted = replace(chosen, weights=weights, schema=schema, resume=None, began_with=None)
-        if deadline < math.inf and self._is_worse(refitted, chosen):
+        clipped = setup.never_negative(chosen.config.clipped_channels, schema)
+        config = replace_fields(chosen.config, clipped_channels=clipped)
+        refitted = replace(
+            chosen, config=config, weights=weights, schema=schema, resume=None, began_with=None
+        )
+        plain = chosen.config, replace_fields(chosen.training, augment=0.0)
+        every, (training, _) = self.dataset.all_windows(*plain), self.dataset.windows_of(*plain)
+        newest = every[np.flatnonzero(~np.isin(every.starts, training.starts))]
+        if deadline < math.inf and self._is_worse(refitted, chosen, newest):
             return None
+        refitted = self._recalibrated(refitted, chosen, newest, len(every))
         if self.output is not None:
             refitted.save(self.output)
         return refitted
+
+    def test_scores(self, model: Checkpoint) -> ModelRow | None:
+        """Score a model on the test part, if that has windows."""
+        sizes, split = (model.config.lookback, model.config.horizon), self.dataset.schema.split
+        windows = windows_in(self.dataset.table.for_lookback(sizes[0]), *sizes, split, "test")
+        judge = Judge.of(model, windows, self.device)
+        return judge.row("test part", model.predictor(self.device)) if len(windows) else None
 
     def _on_all_rows(self, trial: Trial) -> Job:
         """From the weights that the first command began with, however often it was resumed."""
@@ -293,20 +367,33 @@ class Run:
         training, _ = self.dataset.windows_of(model.config, config)
         windows = self.dataset.all_windows(model.config, config)
         first = (model.began_with or {}).get("weights")
-        first = first or fresh_weights(model.config, config.seed, training, model.scaler)
-        weights = with_known_bounds(first, windows, model.scaler, widen=True)
+        first = first or setup.fresh_weights(model.config, config.seed, training, model.scaler)
+        weights = setup.with_known_bounds(first, windows, model.scaler, widen=True)
         config = replace_fields(config, epochs=model.kept_epoch or config.epochs)
         return Job(
             replace(model, weights=weights, training=config), windows, None, trial.soft_targets
         )
 
-    def _is_worse(self, refitted: Checkpoint, chosen: Checkpoint) -> bool:
+    def _recalibrated(
+        self, refitted: Checkpoint, chosen: Checkpoint, newest: Windows, learned: int
+    ) -> Checkpoint:
+        """Fit a refit's bands to the `newest` windows, which it has learned, and widen them.
+
+        Its errors there are too small. The `chosen` model's on validation are honest, but stale
+        too. The fewer windows were `learned`, the nearer the bands come to those.
+        """
+        models = (one.predictor(self.device) for one in (chosen, refitted))
+        held_out, own = (self.judge.scorer.errors(one).loss("mae") for one in models)
+        distrust = _HORIZONS_TO_TRUST / (_HORIZONS_TO_TRUST + learned / newest.horizon)
+        factor = max(held_out / own if own else 1, 1) ** distrust
+        count = max(len(self.judge.scorer.windows), _FEWEST_CALIBRATED)
+        model = refitted.calibrated(newest.drawn(count), self.device)
+        intervals, calibration = widened(model.intervals, model.calibration, model.config, factor)
+        return replace(refitted, intervals=intervals, calibration=calibration)
+
+    def _is_worse(self, refitted: Checkpoint, chosen: Checkpoint, newest: Windows) -> bool:
         """Compare the two on the windows that only the refit has learned from."""
-        plain = chosen.config, replace_fields(chosen.training, augment=0.0)
-        every, (training, _) = self.dataset.all_windows(*plain), self.dataset.windows_of(*plain)
-        judge = Judge.of(
-            chosen, every[np.flatnonzero(~np.isin(every.starts, training.starts))], self.device
-        )
+        judge = Judge.of(chosen, newest, self.device)
         before, now = (judge.loss(one.predictor(self.device)) for one in (chosen, refitted))
         if is_worse := not now <= before * (1 + self.judge.slack):
             log.warning(
@@ -317,17 +404,14 @@ class Run:
         return is_worse
 
 
-def before_refit(output: PathLike) -> Path:
-    path = Path(output)
-    return path.with_name(f"{path.stem}.before-refit{path.suffix}")
-
-
-def _left_behind(output: PathLike | None) -> Checkpoint:
+def _left_behind(output: PathLike | None, alone: bool) -> Checkpoint:
     if output is None or not Path(output).exists():
         raise ConfigError(
             f"--resume continues the checkpoint at the output, and {output} is absent"
         )
     earlier = Checkpoint.load(output)
+    if earlier.schema.refit and not (alone or earlier.began_with) and before_refit(output).exists():
+        earlier = Checkpoint.load(before_refit(output))  # which can be validated beside new ones
     if earlier.began_with is None:
         state = "finished, refit and all" if earlier.schema.refit else "finished or imported"
         raise ConfigError(

@@ -1,15 +1,19 @@
 """From a user's table and settings to a job, and the weights that it starts from."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from duet_core.config import ModelConfig, as_settings, resolve, spelled
 from duet_core.data.arrays import Floats, checksum
 from duet_core.data.known import cardinalities
+from duet_core.data.limits import MARGIN, rounded_outward
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, listing
@@ -23,16 +27,18 @@ from duet_core.training.fitting import Job
 log = logging.getLogger(__name__)
 
 # Settings that may change although the weights, or the whole run, are carried on.
-_FREE_TO_FINE_TUNE = {"dropout", "head_dropout", "threshold", "noisy_gating", "non_negative"}
+_FREE_TO_FINE_TUNE = {"dropout", "head_dropout", "threshold", "noisy_gating"}
+_FREE_TO_FINE_TUNE |= {"non_negative", "clipped_channels"}
 _FREE_TO_RESUME = {"epochs", "patience"}
 StateDict = dict[str, torch.Tensor]
 
 # A flat window's spread, as shares of the usual variation at its level and of a small entity's.
 _OF_LEVEL, _OF_SMALL_ENTITY = 0.03, 0.02
-_MARGIN = 0.25  # of a known number's range, beyond which its effect grows no further
 # On hold-outs, one expert forecast as well as four, both as a student and on short tables.
 NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
 
+_NEAR_ZERO, _OFTEN = 0.05, 0.02  # as a share of a channel's high values, and of its rows
+MOST_BIAS = 0.05  # by which forecasts may add up to too little
 _SHORT_ROWS = 2000  # in the training part of the median entity
 _SPARSE = 0.3  # the share of zeros at which counts are too sparse to mix
 _SERIES_IN_A_BATCH = 192
@@ -70,10 +76,13 @@ def prepare(
             f"{spelled('channels')} is {given['channels']}, and the table has {channels}"
         )
     settings = given | {"channels": channels, "cardinalities": cardinalities(schema.known)}
-    if recipe == "default" and earlier:
-        settings = {"window_loss": earlier.training.window_loss} | settings
+    if earlier:
+        settings = as_settings(earlier.training) | {"mixed_precision": False} | settings
     elif recipe == "default":
         settings = suited_to_table(table, schema, given) | settings
+    is_open = recipe == "default" and "non_negative" not in given
+    clipped = given.get("clipped_channels", resting_on_zero(table, schema) if is_open else ())
+    settings["clipped_channels"] = never_negative(clipped, schema)
     config, training_config = resolve(settings, recipe)
     training, validation = dataset.windows_of(config, training_config)
     if recipe == "default":
@@ -92,7 +101,35 @@ def prepare(
         config=config, training=training_config, weights=weights, scaler=scaler, schema=schema
     )
     began_with = {"data": fingerprint(dataset, model), "weights": earlier and earlier.weights}
-    return Job(replace(model, began_with=began_with), training, validation)
+    return Job(
+        replace(model, began_with=began_with, permissions=dataset.permissions), training, validation
+    )
+
+
+def resting_on_zero(table: Table, schema: Schema) -> tuple[int, ...]:
+    """Return the channels that often lie at zero or near it, and counts that reach it."""
+    rows = table.rows_in(schema.split, "train") | table.rows_in(schema.split, "validation")
+    values = pd.DataFrame(table.values[rows])
+    is_often_near = (values <= _NEAR_ZERO * values.quantile(0.95)).mean() >= _OFTEN
+    is_count = (values.min() == 0) & (values.fillna(0) % 1 == 0).all()
+    return tuple(np.flatnonzero((is_often_near | is_count) & (values.min() >= 0)).tolist())
+
+
+def never_negative(channels: Sequence[int], schema: Schema) -> tuple[int, ...]:
+    """Return those of the channels that were never below zero in what a model has learned."""
+    return tuple(one for one in channels if schema.ranges and schema.ranges[one].low >= 0)
+
+
+def skewed_channels(dataset: Dataset) -> list[int]:
+    """Return the targets whose recent medians, at each step of a season, add up to too little."""
+    table, schema, season = dataset.table, dataset.schema, dataset.table.axis.season or 1
+    start, stop = schema.split.bounds(table.steps, "validation")
+    rows = (table.step_of_row >= min(start, stop - 16 * season)) & (table.step_of_row < stop)
+    channels = list(never_negative(schema.target_channels, schema))
+    values = pd.DataFrame(table.values[rows][:, channels])
+    alike = values.groupby([table.entity_of_row[rows], table.step_of_row[rows] % season])
+    is_skewed = alike.transform("median").sum() < (1 - MOST_BIAS) * values.sum()
+    return list(compress(channels, is_skewed))
 
 
 def fingerprint(dataset: Dataset, model: Checkpoint) -> int:
@@ -102,18 +139,9 @@ def fingerprint(dataset: Dataset, model: Checkpoint) -> int:
 
 
 def note_hazards(start: Job) -> None:
-    """Say what will go wrong with counts and constant known values, before the time is spent."""
+    """Say what will go wrong with constant known values or a clip, before the time is spent."""
     checkpoint, names = start.checkpoint, np.array(start.checkpoint.schema.channels)
     values = start.training.values[start.training.rows_used()]
-    is_target = np.isin(names, checkpoint.schema.targets or names)
-    is_flag = ((values == 0) | (values == 1)).all(0)
-    sparse = ((values == 0).mean(0) > 0.5) & is_target & (~is_flag | is_flag.all())
-    if sparse.any() and checkpoint.training.loss != "mse":
-        log.warning(
-            "most values of %s are zero. This loss aims at the median, so the forecasts will add "
-            "up to too little; --loss mse aims at the mean",
-            listing(names[sparse]),
-        )
     if checkpoint.schema.known and (constant := start.training.constant_known()).any():
         log.warning(
             "%s never changes in the training part, so training cannot learn an effect of it. If "
@@ -161,9 +189,10 @@ def with_known_bounds(
     """Bound each known number a margin beyond these windows. `widen` keeps the old bounds too."""
     if "known.low" not in weights or scaler.known is None or training.known is None:
         return weights
-    seen = scaler.known.scale(training.known[training.rows_used()])
-    margin = _MARGIN * np.ptp(seen, axis=0)
-    low, high = _tensor(seen.min(0) - margin), _tensor(seen.max(0) + margin)
+    seen = training.known[training.rows_used()].T
+    ranges = np.array([rounded_outward(float(one.min()), float(one.max())) for one in seen])
+    least, most = scaler.known.scale(ranges.T)
+    low, high = _tensor(least - MARGIN * (most - least)), _tensor(most + MARGIN * (most - least))
     if widen:
         low, high = low.minimum(weights["known.low"]), high.maximum(weights["known.high"])
     return weights | {"known.low": low, "known.high": high}

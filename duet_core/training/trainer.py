@@ -102,6 +102,7 @@ class Trainer:
         one_pass = math.ceil(len(batches.windows) / config.batch_size)
         self.steps_per_epoch = config.epoch_steps or one_pass
         self.began = time.monotonic()
+        self._clipped = torch.tensor(model.config.clipped, device=self.device)
         quantile_levels = model.config.quantiles * (1 + model.config.sums)
         self._quantile_levels = torch.tensor(quantile_levels, device=self.device).view(-1, 1, 1)
 
@@ -166,10 +167,10 @@ class Trainer:
         config = self.model.config
         kinds = [outcomes, running_mean(outcomes, 1)] if config.sums else [outcomes]
         targets = torch.stack(kinds, 1).repeat_interleave(len(config.quantiles), 1)
-        if config.non_negative and (units := self.model.units) is not None:
+        if any(config.clipped) and (units := self.model.units) is not None:
             # A quantile that is truly zero would hover around it, and be above it half the time.
             # Learned as lying below, it is clipped to exactly zero, and no other quantile moves.
-            is_zero = targets <= (units.zero + units.least / 10).mT
+            is_zero = (targets <= (units.zero + units.least / 10).mT) & self._clipped
             targets = targets - is_zero * _BELOW_ZERO * (1 if unit is None else unit[:, None])
         pinball = partial(pinball_loss, quantile_levels=self._quantile_levels)
         unit = None if unit is None else unit[:, None]

@@ -12,6 +12,7 @@ import torch
 
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.data.calendar import HOLIDAY_NAMES
+from duet_core.data.filling import FEWEST_ROWS
 from duet_core.data.forecast import Forecast
 from duet_core.data.known import Feature
 from duet_core.errors import BackendError, ConfigError
@@ -44,27 +45,31 @@ class Chronos:
     ) -> Forecast:
         """Forecast with the median as the point. Filled and padded cells go in as missing."""
         if observed is not None:
-            history = np.where(observed, history, np.nan)
+            # With no value to go by it would forecast zero, so such a channel keeps its filling.
+            history = np.where(
+                observed | (observed.sum(1, keepdims=True) < FEWEST_ROWS), history, np.nan
+            )
         inputs = [{"target": window.T.astype(np.float32)} for window in history]
         for window, values in zip(inputs, () if known is None else known, strict=False):
-            window |= self._covariates(values, history.shape[1])
+            window |= self._covariates(values, *history.shape[1:])
         quantile_levels = sorted({0.5, *quantiles})
         made, _ = self.pipeline.predict_quantiles(inputs, horizon, quantile_levels)
         by_quantile = np.sort(torch.stack(made).float().cpu().numpy()).transpose(3, 0, 2, 1)
         found = dict(zip(quantile_levels, by_quantile, strict=True))
         return Forecast(found[0.5], {share: found[share] for share in quantiles})
 
-    def _covariates(self, values: Floats, lookback: int) -> dict[str, Any]:
+    def _covariates(self, values: Floats, lookback: int, channels: int) -> dict[str, Any]:
         # It finds cycles in the history, so of the calendar it needs only the holidays.
-        columns = {
-            str(index): column.astype(str) if feature.categories else column
-            for index, (feature, column) in enumerate(zip(self.features, values.T, strict=True))
-            if feature.kind != "calendar" or feature.name in HOLIDAY_NAMES
-        }
-        return {
-            "past_covariates": {name: one[:lookback] for name, one in columns.items()},
-            "future_covariates": {name: one[lookback:] for name, one in columns.items()},
-        }
+        past, future = {}, {}
+        for index, (feature, column) in enumerate(zip(self.features, values.T, strict=True)):
+            if feature.kind == "calendar" and feature.name not in HOLIDAY_NAMES:
+                continue
+            # With several channels, it would number the categories by the whole batch's histories.
+            column = column.astype(str) if feature.categories and channels == 1 else column
+            past[str(index)], future[str(index)] = column[:lookback], column[lookback:]
+            if (column[:lookback] == column[0]).all():  # it would divide a change by no spread
+                future[str(index)] = np.full_like(column[lookback:], column[0])
+        return {"past_covariates": past, "future_covariates": future}
 
 
 def load_chronos(source: PathLike, device: torch.device) -> Chronos:

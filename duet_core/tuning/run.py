@@ -7,20 +7,20 @@ from functools import partial
 from typing import Any, Literal, TypedDict
 
 from duet_core.errors import ConfigError
-from duet_core.files import PathLike
+from duet_core.files import PathLike, before_refit
 from duet_core.scoring.baselines import Naive, naive_periods
 from duet_core.scoring.predictor import Predictor
 from duet_core.tables import Source
 from duet_core.training.distillation import after
 from duet_core.training.leaderboard import ModelRow, Trial
-from duet_core.training.run import FOR_CANDIDATES, Candidate, Run, before_refit
+from duet_core.training.run import FOR_CANDIDATES, Candidate, Run
 from duet_core.tuning.blend import MOST_CANDIDATES, Blend, planned_candidates
 from duet_core.tuning.teaching import OutsideTeacher, Teaching, labels_path
 
 log = logging.getLogger(__name__)
 
 _FOR_WORK = 0.95  # of the time; the rest calibrates the bands and writes the file
-_BEFORE_REFIT = 0.5
+_BEFORE_REFIT, _FOR_LOSS = 0.5, 0.05
 _FOR_UNTAUGHT = 0.35  # of the candidates' time, where a teacher's students get the rest
 _SECONDS_FOR_BLEND, _STEPS_FOR_BLEND, _WINDOWS_FOR_BLEND = 25, 2000, 64
 
@@ -33,6 +33,7 @@ class Tuning(TypedDict):
     result: Literal["student", "single"]
     reason: str | None  # why it is a single model
     model: ModelRow
+    held_out: ModelRow | None  # its scores on the test part, before a refit learned that
     blend: ModelRow | None
     candidates: list[ModelRow]
     baselines: list[ModelRow]  # the first is the last value's
@@ -53,16 +54,19 @@ def tune(
     """Write the best model that `minutes` and so many `candidates` allow to `output`.
 
     The other keywords are those of `train`. Only `horizon` is needed, and other settings stay
-    fixed. With `resume`, the model in `output` is one of the candidates. The result may also learn
-    from a `teacher`, which is a predictor, or the name or the folder of a Chronos-2 model.
+    fixed. Without a `split`, it is refitted on all rows. With `resume`, the model in `output` is a
+    candidate. A `teacher` is a predictor, or the name or the folder of a Chronos-2 model.
     """
     began = time.monotonic()
     if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise ConfigError(f"--minutes must be a number above 0, got {minutes!r}")
     if not (isinstance(candidates, int) and candidates > 0):
         raise ConfigError(f"--candidates must be a whole number above 0, got {candidates!r}")
-    with Run.opened(data, output, keywords, alone=False) as run:
+    with Run.opened(data, output, keywords | {"teacher": teacher}, alone=False) as run:
+        if (teacher := run.options.teacher) == "":
+            raise ConfigError("this run had a teacher; pass that object again as teacher=")
         end, share = began + _FOR_WORK * 60 * minutes, _BEFORE_REFIT if run.options.refit else 1
+        run.choose_loss(after(_FOR_LOSS, end))
         deadline, lookbacks = began + share * (end - began), run.lookbacks
         outside = None if teacher is None else OutsideTeacher(teacher, run, end)
         if outside is not None:  # a refit labels nothing again, so this comes off both halves
@@ -88,7 +92,7 @@ def tune(
         if reason is None:
             blend, result, reason = _distilled(run, deadline)
         if reason:
-            log.warning("this is a single model: %s", reason)
+            log.info("this is a single model: %s", reason)
         best = run.write(result.checkpoint)
         teaching = outside.report(best) if outside else None
         student = None if reason else partial(blend.student, run, end)
@@ -105,6 +109,7 @@ def tune(
         result="single" if reason else "student",
         reason=reason,
         model=result.row(),
+        held_out=run.test_scores(best) if refitted else None,
         blend=None if reason else run.judge.row("blend", blend.forecast),
         candidates=[one.row(blend.weight_of(one)) for one in run.trials]
         + [row for row, _ in run.failures],

@@ -19,18 +19,13 @@ from duet_core.data.schema import Origin, Teacher
 from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import PathLike
 from duet_core.scoring.predictor import Predictor, forecast_batch
+from duet_core.training import setup
 from duet_core.training.augmentation import Augmenter
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.distillation import Labeller, checked_forecast, to_label
 from duet_core.training.leaderboard import Judge, ModelRow
 from duet_core.training.run import Candidate, Run
-from duet_core.training.setup import (
-    can_be_augmented,
-    is_augmented,
-    suited_to_augmenting,
-    training_rows,
-)
 from duet_core.tuning.chronos import Chronos, load_chronos
 
 log = logging.getLogger(__name__)
@@ -84,7 +79,7 @@ class OutsideTeacher:
         self._run, self._record = run, Teacher(type(teacher).__name__, 0.0)
         config, is_short = model.config, bool(model.training.augment)
         if isinstance(teacher, Chronos):
-            rows = min(teacher.lookback, training_rows(dataset.table, dataset.schema) // 2)
+            rows = min(teacher.lookback, setup.training_rows(dataset.table, dataset.schema) // 2)
             teacher = replace(
                 teacher, lookback=max(rows, config.lookback), features=dataset.schema.known
             )
@@ -125,8 +120,8 @@ class OutsideTeacher:
         run, settings = self._run, {}
         kind = run.dataset.table, run.dataset.schema, run.given
         is_free = run.options.recipe == "default" and run.earlier is None
-        if is_free and can_be_augmented(*kind) and not is_augmented(*kind):
-            settings = suited_to_augmenting(*kind) | {"epoch_steps": _EPOCH_STEPS}
+        if is_free and setup.can_be_augmented(*kind) and not setup.is_augmented(*kind):
+            settings = setup.suited_to_augmenting(*kind) | {"epoch_steps": _EPOCH_STEPS}
         twins = run.candidates * (len(_WEIGHTS) if len(run.candidates) == 1 else 1)
         lookbacks = len({twin.settings["lookback"] for twin in twins})
         for number, twin in enumerate(twins):

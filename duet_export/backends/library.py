@@ -3,16 +3,19 @@
 import _ctypes
 import ctypes
 import math
+import shutil
 import tempfile
 import weakref
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from duet_core.data.arrays import FORECAST, HISTORY, KNOWN, Float32, Tensors, select
-from duet_core.errors import BackendError, ParityError
-from duet_export.backends.runner import WORTH_A_THREAD, LoadedModel, run_on_workers
+from duet_core.devices import WORTH_A_THREAD
+from duet_core.errors import BackendError, ModelFileError, ParityError
+from duet_export.backends.runner import LoadedModel, run_on_workers
 from duet_export.formats.file import ModelFile
 from duet_export.formats.framing import split_library, this_machine
 from duet_export.graph.weights import multiplications
@@ -27,8 +30,13 @@ def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
     return LoadedModel(LibraryRunner(file, threads), file.metadata)
 
 
-def _open(file: ModelFile) -> ctypes.CDLL:
+def _open(file: ModelFile, cleanup: ExitStack) -> ctypes.CDLL:
     """Open a private copy, so that what runs is what was checked, and never an earlier file."""
+    if not file.trusted:
+        raise ModelFileError(
+            f"{file.name} is a compiled library, which can run any code. If you trust where it "
+            "came from, pass --trust, or trust=True in Python"
+        )
     parts, built = split_library(file.content), file.metadata.library
     assert parts is not None
     assert built is not None
@@ -37,15 +45,20 @@ def _open(file: ModelFile) -> ctypes.CDLL:
             f"{file.name} was built for {built.target}, and this machine is {this_machine()}. "
             "Build it here with duet-export native"
         )
-    with tempfile.TemporaryDirectory(prefix="duet-export-", ignore_cleanup_errors=True) as folder:
-        try:
+    try:
+        with tempfile.TemporaryDirectory(
+            prefix="duet-export-", ignore_cleanup_errors=True
+        ) as folder:
             (copy := Path(folder, "model.so")).write_bytes(parts[0])
-            return ctypes.CDLL(str(copy))
-        except OSError as error:
-            raise BackendError(
-                f"cannot load {file.name}: {error}. Build it on this machine, and see that TMPDIR "
-                "names a folder from which programs may run"
-            ) from error
+            library = ctypes.CDLL(str(copy))
+    except OSError as error:
+        raise BackendError(
+            f"cannot load {file.name}: {error}. Build it on this machine, and see that TMPDIR "
+            "names a folder with room, from which programs may run"
+        ) from error
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)  # Windows keeps a loaded file
+    cleanup.callback(getattr(_ctypes, "FreeLibrary", None) or _ctypes.dlclose, library._handle)
+    return library
 
 
 def _address(array: Float32) -> Any:
@@ -59,9 +72,8 @@ class LibraryRunner:
     backend = "native"
 
     def __init__(self, file: ModelFile, threads: int) -> None:
-        library, metadata = _open(file), file.metadata
-        if hasattr(_ctypes, "dlclose"):  # once no call can be under way
-            weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        library, metadata = _open(file, cleanup := ExitStack()), file.metadata
+        weakref.finalize(self, cleanup.close).atexit = False  # once no call can be under way
         assert metadata.library is not None
         self._forecast, self._self_test, scratch_bytes = (
             library[f"{metadata.library.prefix}_{name}"]

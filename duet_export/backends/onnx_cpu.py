@@ -11,9 +11,9 @@ import numpy as np
 import onnxruntime
 
 from duet_core.data.arrays import Float32, Tensors, batch_size, select
-from duet_core.devices import available_threads
+from duet_core.devices import WORTH_A_THREAD, available_threads
 from duet_core.errors import BackendError, ModelFileError
-from duet_export.backends.runner import WORTH_A_THREAD, LoadedModel, run_on_workers
+from duet_export.backends.runner import LoadedModel, run_on_workers
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Signature
 from duet_export.graph.weights import multiplications
@@ -51,6 +51,11 @@ def cpu_session(content: bytes, threads: int | None = None, name: str = "the mod
     except Exception as error:  # its exception classes share no other base
         if "INVALID_PROTOBUF" in str(error) or "No graph" in str(error) or "opset in" in str(error):
             raise ModelFileError(f"{name} is truncated or damaged") from error
+        if b"\n\x08location\x12" in content:
+            raise ModelFileError(
+                f"another tool moved the weights of {name} to a side file. Save it as one file, as "
+                "with mlflow.onnx.log_model(..., save_as_external_data=False)"
+            ) from error
         raise ModelFileError(
             f"ONNX Runtime {onnxruntime.__version__} cannot load {name}: {error}"
         ) from error

@@ -11,14 +11,9 @@ import numpy as np
 import onnxruntime
 
 from duet_core.errors import BackendError, DuetError
+from duet_export.backends.gpu import cuda_runner
 from duet_export.backends.gpu.cuda import Gpu, Launch
-from duet_export.backends.gpu.cuda_runner import (
-    CudaRunner,
-    Program,
-    Result,
-    allocate_buffers,
-    batch_sizes,
-)
+from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, Result
 from duet_export.backends.onnx_cpu import check_signature, runtime_version, session_options
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
@@ -44,7 +39,7 @@ def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
             "ONNX Runtime has no GPU kernels that make this int8 graph fast. On a GPU use "
             "fp16, or build an int8 engine with duet-export tensorrt"
         )
-    sizes = batch_sizes(1, default_max_batch(metadata))
+    sizes = cuda_runner.batch_sizes(1, default_max_batch(metadata))
     runner = CudaRunner(OnnxProgram(file), device, metadata.signature, sizes)
     return LoadedModel(runner, metadata, device)
 
@@ -99,7 +94,7 @@ class OnnxProgram(Program):
     def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
         """Open the session, and allocate its buffers."""
         self._index, self._signature = gpu.index, signature
-        self.addresses = allocate_buffers(gpu, signature, largest)
+        self.addresses = cuda_runner.allocate_buffers(gpu, signature, largest)
         gpu.on_close(self._release)
         content, stream = self._file.content, int(gpu.stream)
         if not (graphs := runtime_version() >= _FIRST_WITH_SOUND_GRAPHS):

@@ -74,9 +74,14 @@ class TorchProgram(Program):
 
         graph = torch.cuda.CUDAGraph()
         with self._on_our_stream(), without_tf32(), torch.autocast("cuda", enabled=False):
-            for _ in range(3):  # cuBLAS and the compiler set up on first use
-                run()
-            self._stream.synchronize()
+            # cuBLAS and the compiler set up on first use. That is on another stream, so that our
+            # workspace lies in the graphs' own pool, which a host's torch.compile cannot free.
+            warming = torch.cuda.Stream(self._device)
+            warming.wait_stream(self._stream)
+            with torch.cuda.stream(warming):
+                for _ in range(3):
+                    run()
+            warming.synchronize()
             # Not torch.cuda.graph, which first waits on the whole device.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:

@@ -19,7 +19,6 @@ from duet_export.formats.selftest import SelfTestResult, allowed_error
 
 BASELINE = "pytorch-literal"  # the backend that speed-ups are measured against
 # Multiplications that repay waking another core, about 0.2 ms of them.
-WORTH_A_THREAD = 8_000_000
 
 
 class Runner(Protocol):

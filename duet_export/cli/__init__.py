@@ -91,6 +91,8 @@ for _one in (
 def main() -> None:
     """Run the command line."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    if sys.argv[1:2] != ["bench"]:  # threads that spin while they wait crawl beside other work
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if sys.stderr is None:  # closed by the caller, who wants no notes
         sys.stderr = io.StringIO()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files go too

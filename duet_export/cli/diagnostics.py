@@ -53,7 +53,8 @@ def inspect(
     "--all", "every_form", is_flag=True, help="Build and time every form of a checkpoint."
 )
 @options.output("Also write the results as JSON.")
-@options.stack(options.threads, options.data, options.plot, options.as_json, options.table)
+@options.stack(options.threads, options.data, options.plot, options.trust)
+@options.stack(options.as_json, options.table)
 def bench(
     models: tuple[str, ...],
     batch: tuple[int, ...],
@@ -62,6 +63,7 @@ def bench(
     output: str | None,
     plot: str | None,
     as_json: bool,
+    force: bool,
     **arguments: Any,
 ) -> None:
     """Compare latency across files, devices and batch sizes (--batch repeats; default 1, 64).
@@ -73,7 +75,7 @@ def bench(
     from duet_export.workflows.bench import Bench
 
     if output:
-        check_writable(output, *models, arguments["data"])
+        check_writable(output, *models, arguments["data"], kind="benchmark", force=force)
     if plot:
         from duet_export.runtime import plots
 

@@ -1,5 +1,6 @@
 """The onnx, tensorrt, native, verify and triton commands."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,13 @@ _GRAPH = options.stack(
     click.option("--max-mse-increase", type=float, help="fp16 and int8: percent.  [default: 0.5]"),
     click.option("--max-rms", type=float, help="fp16 and int8: from fp32.  [default: 0.03]"),
 )
+_IMPORTING = options.stack(
+    click.option("--config", metavar="FILE", help="Import: the authors' settings, as JSON."),
+    click.option("--scaler", metavar="FILE", help='Import: JSON with "mean" and "std".'),
+    options.names("--channels", "Import: the channels' names, in the model's order."),
+    click.option("--save-checkpoint", metavar="PATH", help="Import: also keep it as a checkpoint."),
+    options.split,
+)
 
 
 def _beside(model: str, precision: str | None, suffix: str) -> str:
@@ -40,46 +48,45 @@ def _beside(model: str, precision: str | None, suffix: str) -> str:
     "--for", "target", type=click.Choice(["onnxruntime", "tensorrt"]), default="onnxruntime"
 )
 @_GRAPH
-@click.option("--config", metavar="FILE", help="Import: the authors' hyper-parameters, as JSON.")
-@click.option("--scaler", metavar="FILE", help='Import: JSON with "mean" and "std".')
-@options.names("--channels", "Import: the channels' names, in the model's order.")
-@click.option("--save-checkpoint", metavar="PATH", help="Import: also keep it as a checkpoint.")
-@options.stack(options.split, options.as_json, options.table)
-def onnx(
-    checkpoint: str,
-    output: str | None,
-    save_checkpoint: str | None,
-    as_json: bool,
-    **arguments: Any,
-) -> None:
+@_IMPORTING
+@options.stack(options.as_json, options.table)
+def onnx(checkpoint: str, output: str | None, as_json: bool, **arguments: Any) -> None:
     """Export a checkpoint, ours or the DUET authors', to a verified ONNX file."""
-    from duet_core.files import check_writable
-    from duet_core.training.authors import import_checkpoint
-    from duet_core.training.checkpoint import Checkpoint, is_ours, load_tensors
     from duet_export.workflows.onnx_file import export_onnx
 
     output = output or _beside(checkpoint, arguments["precision"], ".onnx")
+    emit(_exported(export_onnx, checkpoint, output, arguments), as_json, printing.export_lines)
+
+
+def _exported(
+    export: Callable[..., Any], checkpoint: str, output: str | None, arguments: dict[str, Any]
+) -> Any:
+    """Export our checkpoint, or import the authors' file first."""
+    from duet_core.files import check_writable
+    from duet_core.training.authors import import_checkpoint
+    from duet_core.training.checkpoint import is_ours, load_tensors
+
     importing = {
         key: arguments.pop(key) for key in ("config", "scaler", "channels", "split", "rows")
     }
-    inputs = (checkpoint, arguments["data"], importing["config"], importing["scaler"])
-    check_writable(output, *inputs)
+    saved, data = arguments.pop("save_checkpoint"), arguments["data"]
+    inputs = (checkpoint, data, importing["config"], importing["scaler"])
+    if output:
+        check_writable(output, *inputs)
     if is_ours(load_tensors(checkpoint, checkpoint)):
-        given = importing | {"save-checkpoint": save_checkpoint}
+        given = importing | {"save-checkpoint": saved}
         if flags := [f"--{key}" for key, value in given.items() if value is not None]:
             raise ConfigError(f"{checkpoint} records its own settings, so drop {', '.join(flags)}")
-        model = Checkpoint.load(checkpoint)
-    else:
-        if save_checkpoint:
-            check_writable(save_checkpoint, output, *inputs)
-        if arguments["data"] == "-":
-            raise ConfigError("an import reads --data twice, so give it a path, not stdin")
-        data, table = arguments["data"], arguments["table"]
-        model = import_checkpoint(checkpoint, data=data, table=table, **importing)
-    report = export_onnx(model, output, **arguments)
-    if save_checkpoint:
-        model.save(save_checkpoint)
-    emit(report, as_json, printing.export_lines)
+        return export(checkpoint, output, **arguments)
+    if saved:
+        check_writable(saved, output, *inputs, kind="checkpoint", force=arguments["force"])
+    if data == "-":
+        raise ConfigError("an import reads --data twice, so give it a path, not stdin")
+    model = import_checkpoint(checkpoint, data=data, table=arguments["table"], **importing)
+    report = export(model, output, **arguments)
+    if saved:
+        model.save(saved)
+    return report
 
 
 @click.command()
@@ -109,7 +116,7 @@ def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) ->
 @click.option("--source", metavar="DIR", help="Write the two C files here; a library needs -o.")
 @click.option("--for", "target", metavar="TARGET", help="wasm, aarch64-linux or x86_64-linux.")
 @click.option("--prefix", default="duet", show_default=True, help="Of every name in the header.")
-@options.stack(_FUNCTION, options.as_json, options.table)
+@options.stack(_FUNCTION, _IMPORTING, options.as_json, options.table)
 def native(checkpoint: str, output: str | None, as_json: bool, **arguments: Any) -> None:
     """Compile a checkpoint to a verified C library that needs no runtime."""
     from duet_export.formats.framing import this_machine
@@ -120,13 +127,13 @@ def native(checkpoint: str, output: str | None, as_json: bool, **arguments: Any)
     if not output and (arguments["target"] or not arguments["source"]):
         tag = "" if target in ("wasm", this_machine()) else f".{target}"
         output = _beside(checkpoint, None, tag + suffix_for(target))
-    emit(build_library(checkpoint, output, **arguments), as_json, printing.library_lines)
+    emit(_exported(build_library, checkpoint, output, arguments), as_json, printing.library_lines)
 
 
 @click.command()
 @click.argument("model")
 @click.option("--against", metavar="CKPT", help="Also run the full gate against this checkpoint.")
-@options.stack(options.data, options.device, options.as_json, options.table)
+@options.stack(options.data, options.device, options.trust, options.as_json, options.table)
 def verify(model: str, as_json: bool, **arguments: Any) -> None:
     """Check a file that is already written. Without --against this needs no PyTorch."""
     from duet_export.workflows.verify import verify as run
@@ -136,7 +143,7 @@ def verify(model: str, as_json: bool, **arguments: Any) -> None:
 
 @click.command()
 @click.argument("model")
-@options.output("The model repository.", required=True)
+@options.output("The model repository.", False, required=True)
 @click.option("--name", help="The model's name in Triton.  [default: the file's]")
 @click.option("--backend", type=click.Choice(["onnxruntime", "tensorrt", "python"]))
 @click.option("--max-batch", type=int, help="1 turns batching off.  [default: up to 64]")

@@ -27,7 +27,7 @@ WORSE = 3  # an exit code of its own: 1 is an error, and 2 a mistake in the argu
     help="Quantiles to give, such as 0.2,0.8.  [default: any that the model learned]",
 )
 @options.stack(options.level, options.target, options.plot, options.device, options.threads)
-@options.table
+@options.stack(options.trust, options.table)
 def predict(
     model: str,
     data: str,
@@ -40,12 +40,13 @@ def predict(
     target: list[str] | None,
     plot: str | None,
     table: TableOptions,
+    force: bool,
     **where: Any,
 ) -> None:
     """Forecast past the end of a table (a path, or - for stdin)."""
     from duet_core.tables import choose_format, encode
-    from duet_export.backends.registry import open_model
-    from duet_export.runtime.frames import Request, forecast_table
+    from duet_export.runtime.forecaster import opened
+    from duet_export.runtime.frames import Request, check_is_forecast, forecast_table
 
     output = None if output == "-" else output
     form = choose_format(output, form)
@@ -55,9 +56,12 @@ def predict(
         from duet_export.runtime import plots
 
         plots.check_plot(plot, model, data, future, output)
-    with open_model(model, **where) as loaded:
+    with opened(model, **where) as loaded:
         request = Request(horizon, list(level), target, future, quantiles)
         result = forecast_table(loaded, data, table, request)
+    if output and not force:
+        steps = max(result.steps, loaded.metadata.model.horizon)
+        check_is_forecast(output, form, 2 * steps * len(result.table.first_ticks))
     content = encode(result.frame(), form)
     if plot:
         plots.plot_forecast(result, plot)
@@ -89,7 +93,8 @@ def predict(
 )
 @options.schedule
 @options.stack(options.split, options.level, options.target, options.plot)
-@options.stack(options.device, options.threads, options.as_json, options.table)
+@options.stack(options.device, options.threads, options.trust, options.force)
+@options.stack(options.as_json, options.table)
 def evaluate(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
     """Score a model on every window of a table's test part, beside naive baselines."""
     from duet_export.workflows.evaluate import evaluate as run
@@ -114,7 +119,7 @@ def evaluate(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
 @click.option("--metric", type=click.Choice(["mse", "mae", "pinball"]), default="mse")
 @options.schedule
 @options.stack(options.level, options.target, options.device, options.threads, options.as_json)
-@options.table
+@options.stack(options.trust, options.table)
 def compare(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
     """Score two models on the same rows, by default those that neither has seen."""
     from duet_export.workflows.compare import compare as run

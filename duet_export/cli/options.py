@@ -71,6 +71,8 @@ split = stack(
 device = click.option("--device", metavar="cpu|cuda[:N]", help="Where to run.")
 threads = click.option("--threads", type=click.IntRange(1), help="CPU threads.  [default: all]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+force = click.option("--force", is_flag=True, help="Replace a file of another kind.")
+trust = click.option("--trust", is_flag=True, help="Run a compiled library, which is code.")
 data = click.option("--data", metavar="TABLE", help="A table of real rows.")
 plot = click.option("--plot", metavar="FILE", help="Also draw a picture (png, svg or pdf).")
 from_time = click.option("--from", "from_time", metavar="TIME", help="Score from this time on.")
@@ -84,22 +86,23 @@ level = click.option(
 )
 
 
-def output(help: str, **more: Any) -> Decorator:
-    return click.option("-o", "--output", metavar="PATH", help=help, **more)
+def output(help: str, forcible: bool = True, **more: Any) -> Decorator:
+    path = click.option("-o", "--output", metavar="PATH", help=help, **more)
+    return stack(path, force) if forcible else path
 
 
 training = stack(
     output("The checkpoint to write.", default="ckpt.pt", show_default=True),
     *(_option(name, *own) for name, own in SETTINGS.items()),
     click.option("--config", metavar="FILE", help="JSON settings, in our names or the authors'."),
-    click.option("--recipe", type=click.Choice(list(RECIPES)), default="default"),
+    click.option("--recipe", type=click.Choice(list(RECIPES)), help="[default: default]"),
     names("--known", "Columns that are given for the future, and never forecast."),
     click.option("--calendar", is_flag=True, help="Also read the hour, weekday and the like."),
     click.option(
         "--holidays", metavar="REGION", help="Also read its holidays, such as US or DE-BY."
     ),
     names("--target", "The channels that early stopping watches and forecasts report."),
-    click.option("--refit", is_flag=True, help="Then learn from the newest rows too."),
+    click.option("--refit/--no-refit", default=None, help="Then learn from the newest rows too."),
     click.option("--init", metavar="CKPT", help="Fine-tune this checkpoint."),
     *(split, device, threads, as_json),
 )

@@ -168,6 +168,8 @@ def tuning_lines(report: "Tuning") -> Iterator[str]:
     rows = [*report["candidates"], *report["baselines"]]
     if report["blend"]:
         rows += [report["blend"], report["model"]]
+    if report["held_out"]:
+        rows.append(report["held_out"] | {"name": "the result, on the test part"})
     errors = ("mse", "mae", "pinball") if report["model"]["pinball"] else ("mse", "mae")
     shown = (*errors, "epochs", "seconds")
     yield table(
@@ -194,8 +196,7 @@ def tuning_lines(report: "Tuning") -> Iterator[str]:
     )
     if report["before_refit"]:
         yield (
-            "It was then refitted on all rows, and could be checked only on rows that it had "
-            f"learned. The scores are those of {report['before_refit']}"
+            f"It was then refitted on all rows. The scores are those of {report['before_refit']}"
         )
 
 
@@ -252,8 +253,14 @@ def inspection_lines(report: Fields) -> Iterator[str]:
         names, rows = found["channels"], []
         for index, shares in enumerate(found["attention"][:30]):
             ranked = sorted(set(range(len(names))) - {index}, key=lambda other: -shares[other])
-            most = [f"{names[other]} {shares[other]:.0%}" for other in ranked[:3] if shares[other]]
-            rows.append({"channel": names[index], "attends most to": ", ".join(most)})
+            most = [f"{names[other]} {shares[other]:.0%}" for other in ranked if shares[other]]
+            rows.append(
+                {
+                    "channel": names[index],
+                    "attends most to": ", ".join(most[:3])
+                    + (f" and {len(most) - 3} more" if most[3:] else ""),
+                }
+            )
         yield table(rows, 2)
     if found := report.get("importance"):
         whose = {

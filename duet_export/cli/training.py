@@ -14,14 +14,15 @@ from duet_export.cli.printing import compression_lines, emit, note, training_lin
 
 
 @click.command()
-@options.output("The table to write.", default="sample.csv", show_default=True)
+@options.output("The table to write.", False, default="sample.csv", show_default=True)
 @click.option("--rows", type=click.IntRange(1, 10**6), default=6000, show_default=True)
 @click.option("--known", is_flag=True, help="Write one with columns that are known ahead.")
 @click.option("--future", metavar="PATH", help="With --known: also write the next week's.")
 def sample(output: str, rows: int, known: bool, future: str | None) -> None:
     """Write a made-up hourly table to try things on."""
     from duet_core.files import check_writable, write_whole
-    from duet_core.tables import choose_format, encode, known_sample, sample_table
+    from duet_core.tables import choose_format, encode
+    from duet_export.workflows.sample import known_sample, sample_table
 
     if future and not known:
         raise ConfigError("--future writes known columns, so it needs --known")

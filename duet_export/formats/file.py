@@ -10,15 +10,8 @@ from typing import Literal
 import duet_core
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike
-from duet_export.formats.framing import (
-    MAGIC,
-    METADATA_KEY,
-    SUFFIXES,
-    Checksum,
-    judge,
-    metadata_entries,
-    split_library,
-)
+from duet_export.formats import framing
+from duet_export.formats.framing import MAGIC, METADATA_KEY, SUFFIXES, Checksum
 from duet_export.formats.metadata import Metadata
 
 Kind = Literal["checkpoint", "onnx", "engine", "library"]
@@ -37,22 +30,19 @@ class ModelFile:
     content: bytes = field(repr=False)
     path: str | None = None  # None if it was given as bytes
     sidecar: bytes | None = field(default=None, repr=False)  # an engine's JSON file
+    trusted: bool = False  # a library is code, and runs only if it is
 
     @classmethod
     def read(
-        cls, source: ModelSource, sidecar: ModelSource | None = None, trust: bool | None = None
+        cls, source: ModelSource, sidecar: ModelSource | None = None, trust: bool = False
     ) -> "ModelFile":
-        """Read a path or take bytes, and tell which kind of file they are.
-
-        A library is code, so it needs `trust`. By default a path that is named as one has it.
-        """
+        """Read a path or take bytes, and tell which kind of file they are."""
         content = _read(source)
         path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         if content.startswith((b"PK", b"\x80")):  # a zip archive, or a bare pickle
             return cls("checkpoint", content, path)
-        if content.startswith(MAGIC) or _is_named_as_library(path):
-            _check_trusted(path, trust)
-            return cls("library", content, path)
+        if content.startswith(MAGIC) or Path(path or "").suffix.lower() in SUFFIXES:
+            return cls("library", content, path, trusted=trust is True)
         is_plan = content[1:4] == b"trt" or Path(path or "").suffix in (".engine", ".plan", ".trt")
         if sidecar is None and not is_plan:
             return cls("onnx", content, path)
@@ -100,7 +90,7 @@ class ModelFile:
         metadata = Metadata.from_json(json, name)
         if self.sidecar is not None:
             self._check_plan(metadata)
-        verdict = judge(covered, metadata.checksum or Checksum())
+        verdict = framing.judge(covered, metadata.checksum or Checksum())
         if verdict == "damaged":
             raise ModelFileError(
                 f"{name} is damaged: it does not match its checksum. Copy or export it again"
@@ -110,10 +100,10 @@ class ModelFile:
 
     def _library_metadata(self) -> Metadata:
         """Any change refuses a library, since its self-test could not run without running it."""
-        if parts := split_library(self.content):
+        if parts := framing.split_library(self.content):
             metadata = Metadata.from_json(parts[1], self.name)
             checksum = metadata.checksum
-            if metadata.library and checksum and judge(self.content, checksum) == "whole":
+            if metadata.library and checksum and framing.judge(self.content, checksum) == "whole":
                 return metadata
         raise ModelFileError(
             f"{self.name} is damaged, was stripped or changed, or is no library of duet-export's. "
@@ -132,7 +122,7 @@ class ModelFile:
         if not self.content:
             raise ModelFileError(f"{self.name} is empty")
         try:
-            entries = metadata_entries(self.content)
+            entries = framing.metadata_entries(self.content)
         except ValueError as error:
             raise ModelFileError(
                 f"{self.name} is truncated, damaged, or not a checkpoint, ONNX file or engine"
@@ -143,23 +133,6 @@ class ModelFile:
                 "not written by duet-export"
             )
         return entries[METADATA_KEY.encode()]
-
-
-def _is_named_as_library(path: str | None) -> bool:
-    return Path(path or "").suffix.lower() in SUFFIXES
-
-
-def _check_trusted(path: str | None, trust: bool | None) -> None:
-    if path is not None and not _is_named_as_library(path):
-        raise ModelFileError(
-            f"{path} is a compiled library, and is not named as one. It can run any code, so it "
-            f"is opened only if its name ends in {', '.join(SUFFIXES)}"
-        )
-    if not (trust is True or (trust is None and path)):
-        raise ModelFileError(
-            f"{path or 'the model'} is a compiled library, which can run any code. If you trust "
-            "where it came from, load it with Forecaster.load(..., trust=True)"
-        )
 
 
 def _read(source: ModelSource) -> bytes:

@@ -34,7 +34,9 @@ def write_outputs(
 
 def _clipped(raw: Value, config: ModelConfig) -> Value:
     # Not Relu or Max, which some runtimes let turn a NaN into zero.
-    return (raw + raw.op("Abs")) * 0.5 if config.non_negative else raw
+    if (halves := np.where(config.clipped, 0.5, 0)).all():
+        return (raw + raw.op("Abs")) * 0.5
+    return raw * (1 - halves) + raw.op("Abs") * halves if halves.any() else raw
 
 
 def _quantiles(metadata: Metadata, point: Value, increments: Value) -> dict[str, Value]:
@@ -43,9 +45,8 @@ def _quantiles(metadata: Metadata, point: Value, increments: Value) -> dict[str,
     matrices = quantile_mix(config, metadata.calibration)
     mix = [graph.constant(one, name=name) for name, one in zip(MIXES, matrices, strict=False)]
     centre = point.reshape(-1, config.channels, 1, horizon)
-    kinds = {
-        QUANTILES: centre + mix[0] @ (increments.slice(2, 0, rows) if config.sums else increments)
-    }
+    of_steps = increments.slice(2, 0, rows) if config.sums else increments
+    kinds = {QUANTILES: centre + mix[0] @ of_steps}
     if config.sums:
         # The head's increments are those of running means.
         of_totals = increments.slice(2, rows, 2 * rows) * np.arange(1, horizon + 1)

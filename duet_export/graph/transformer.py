@@ -29,9 +29,8 @@ def _layer(
     if mask is not None:
         attend = _one_head if config.heads == 1 else _many_heads
         mixed = attend(layers, config, layer, tokens, mask).reshape(-1, config.width)
-        tokens = layers.norm(
-            tokens + layers.dense(mixed, f"{layer}.out"), f"{layer}.attention_norm"
-        )
+        tokens = tokens + layers.dense(mixed, f"{layer}.out")
+        tokens = layers.norm(tokens, f"{layer}.attention_norm")
     hidden = layers.dense(tokens, f"{layer}.expand")
     hidden = hidden.relu() if config.activation == "relu" else gelu(hidden)
     return layers.norm(tokens + layers.dense(hidden, f"{layer}.contract"), f"{layer}.output_norm")

@@ -62,9 +62,8 @@ def weight_table(config: ModelConfig) -> Iterator[Entry]:
     yield Entry("experts.offsets", (2 * experts, width))  # their biases, then their column sums
     yield from _of_layers(config)
     yield Entry("head.weight", (width, config.horizon), channels, biased=True)
-    head = Entry(
-        "quantile_head.weight", (width, config.increments * config.horizon), channels, True
-    )
+    shape = width, config.increments * config.horizon
+    head = Entry("quantile_head.weight", shape, channels, biased=True)
     yield from _block(bool(config.quantiles), head)
 
 

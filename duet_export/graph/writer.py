@@ -38,9 +38,8 @@ def write_onnx(
     weights: Weights, metadata: Metadata, statistics: Mapping[str, InputStatistics] | None = None
 ) -> bytes:
     """The file that `metadata` describes. int8 needs the `statistics` of each layer's input."""
-    return serialised(
-        write_network(_layers(weights, metadata, statistics or {}), metadata), metadata
-    )
+    layers = _layers(weights, metadata, statistics or {})
+    return serialised(write_network(layers, metadata), metadata)
 
 
 def serialised(model: onnx.ModelProto, metadata: Metadata) -> bytes:
@@ -109,9 +108,8 @@ def read_weights(content: bytes) -> Weights:
 def with_outputs(content: bytes, tensors: Iterable[str]) -> bytes:
     model = onnx.load_from_string(content)
     for name in tensors:
-        model.graph.output.append(
-            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
-        )
+        output = onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+        model.graph.output.append(output)
     extended: bytes = model.SerializeToString()
     return extended
 
@@ -151,9 +149,6 @@ def as_learned(content: bytes, metadata: Metadata) -> tuple[bytes, dict[str, str
     """Return the file without its calibration, and the tensor that has each output unclipped."""
     content = with_calibration(content, replace_fields(metadata, calibration=None))
     tensors = {name: name for name in metadata.signature.outputs}
-    hidden = {
-        name: UNCLIPPED[name]
-        for name in tensors
-        if name in UNCLIPPED and metadata.model.non_negative
-    }
+    clipped = tensors.keys() & UNCLIPPED.keys() if any(metadata.model.clipped) else set()
+    hidden = {name: UNCLIPPED[name] for name in sorted(clipped)}
     return with_outputs(content, hidden.values()), tensors | hidden

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from duet_core.devices import available_threads
 from duet_core.errors import BackendError, ConfigError
+from duet_core.files import reporting_output
 from duet_export.formats.framing import this_machine
 from duet_export.native.source import CSource
 
@@ -40,12 +41,14 @@ def find_compiler(target: str) -> list[str]:
     is_native = target == this_machine()
     if not is_native and target not in TARGETS:
         raise ConfigError(f"--for must be one of {', '.join(TARGETS)}, got {target!r}")
-    if is_native and (chosen := shlex.split(os.environ.get("CC", ""))):
-        return chosen
-    if is_native and (found := next(filter(shutil.which, ("cc", "gcc", "clang")), None)):
+    is_windows, has_zig = target.endswith("windows"), bool(find_spec("ziglang"))
+    if is_native and (chosen := shlex.split(os.environ.get("CC", ""), posix=not is_windows)):
+        return [word.strip('"') for word in chosen]
+    found = next(filter(shutil.which, ("cc", "gcc", "clang")), None)
+    if is_native and found and not (is_windows and has_zig):  # whose own compilers have quirks
         return [found]
-    if find_spec("ziglang"):
-        named = ["-target", TARGETS[target]] if target in TARGETS else []
+    if has_zig:  # without a target, it would use all of this processor's instructions
+        named = ["-target", TARGETS[target]] if target in TARGETS else ["-mcpu=baseline"]
         return [sys.executable, "-m", "ziglang", "cc", *named, "-s"]
     if not is_native:
         raise BackendError(f"building for {target} needs ziglang. Install {_INSTALL}")
@@ -55,30 +58,41 @@ def find_compiler(target: str) -> list[str]:
     )
 
 
-def compile_library(source: CSource, target: str, compiler: Sequence[str]) -> bytes:
+def compile_library(
+    source: CSource, target: str, compiler: Sequence[str], name: str = "model"
+) -> bytes:
     """Return the library's bytes. One for x86-64 holds a kernel for each set of instructions."""
     prefix = source.prefix
-    with tempfile.TemporaryDirectory(prefix="duet-export-") as folder:
+    with (
+        reporting_output("to the temporary folder (see TMPDIR)"),
+        tempfile.TemporaryDirectory(prefix="duet-export-") as folder,
+    ):
         Path(folder, f"{prefix}.h").write_text(source.header)
         Path(folder, f"{prefix}.c").write_text(source.code)
 
         def run(arguments: Sequence[str]) -> None:
             _run([*compiler, *FLAGS, *arguments], folder)
 
-        inputs, linking = [f"{prefix}.c"], ["-shared", "-fPIC"]
+        output, placing = f"model{suffix_for(target)}", ["-fPIC"]
+        if target.endswith("windows"):
+            # MinGW's GCC aligns the stack to less than its AVX spills need.
+            is_gcc = Path(compiler[0]).stem.endswith("cc")
+            placing = ["-Wa,-muse-unaligned-vector-move"] * is_gcc
+        inputs, linking = [f"{prefix}.c"], ["-shared", *placing]
+        if target.endswith("macos"):  # a program finds a dylib by the name recorded in it
+            linking.append(f"-Wl,-install_name,@rpath/{name}.dylib")
         if target == "wasm":
             exports = (f"-Wl,--export={prefix}_{name}" for name in (*_FUNCTIONS, "scratch_bytes"))
             linking = ["-msimd128", "-mexec-model=reactor", *exports]
         elif target.startswith("x86_64"):
             parts = {
-                f"{name}.o": ["-DKERNEL_ONLY", f"-DKERNEL={prefix}_{name}", *flags]
-                for name, flags in _X86_KERNELS.items()
+                f"{kernel}.o": ["-DKERNEL_ONLY", f"-DKERNEL={prefix}_{kernel}", *flags]
+                for kernel, flags in _X86_KERNELS.items()
             } | {"rest.o": ["-DCHOOSE_KERNEL"]}
-            steps = [[*flags, "-fPIC", "-c", *inputs, "-o", name] for name, flags in parts.items()]
+            steps = [[*flags, *placing, "-c", *inputs, "-o", part] for part, flags in parts.items()]
             with ThreadPoolExecutor(available_threads()) as pool:
                 list(pool.map(run, steps))
             inputs = list(parts)
-        output = f"model{suffix_for(target)}"
         run([*linking, *inputs, "-lm", "-o", output])
         if not Path(folder, output).exists():
             raise BackendError(f"the C compiler {compiler[0]} wrote nothing. Name another in CC")

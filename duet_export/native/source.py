@@ -88,11 +88,8 @@ def _windows(config: ModelConfig) -> int:
 def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     """Yield the C type, the names and the shape of the buffers that make up `Scratch`."""
     config, windows = metadata.model, _windows(metadata.model)
-    channels, rows, known_row = (
-        config.channels,
-        windows * config.channels,
-        padded(config.known_width),
-    )
+    channels, known_row = config.channels, padded(config.known_width)
+    rows = windows * channels
     # C has no empty arrays, so a model without known values keeps one step of their buffers.
     steps = config.lookback + config.horizon if config.cardinalities else 1
     ahead = config.horizon if config.cardinalities else 1
@@ -183,4 +180,5 @@ def private_sizes(metadata: Metadata) -> str:
         **{name: f"{float(value)!r}f" for name, value in in_float32.items()},
     }
     categories = literals.array("const int CATEGORIES", config.cardinalities)
-    return f"{_macros(macros)}\n{categories}"
+    clipped = literals.array("const int CLIPPED", list(map(int, config.clipped)))
+    return f"{_macros(macros)}\n{categories}\n{clipped}"

@@ -99,17 +99,15 @@ def _particular(blob: Blob, weights: Weights, metadata: Metadata) -> dict[str, _
         values["known_inverse_std"] = blob.floats(1 / scaler.known.std)
         categories = weights["known.categories.weight"]  # whose last row every valid step adds
         numbers = weights["known.numbers.weight"] * np.equal(config.cardinalities, 0)[:, None]
-        values["known_numbers"] = blob.dense(
-            numbers, weights["known.numbers.bias"] + categories[-1]
-        )
+        bias = weights["known.numbers.bias"] + categories[-1]
+        values["known_numbers"] = blob.dense(numbers, bias)
         values["known_categories"] = blob.rows(categories[:-1])
     if config.quantiles:
         values["quantile_mix"] = blob.floats(quantile_mix(config, metadata.calibration))
     if metadata.levels and config.quantiles:
         quantile_levels = interval_quantiles(metadata.levels)
-        values["bounds"] = blob.floats(
-            interpolation(config.quantiles, quantile_levels[::2] + quantile_levels[1::2])
-        )
+        lower_then_upper = quantile_levels[::2] + quantile_levels[1::2]
+        values["bounds"] = blob.floats(interpolation(config.quantiles, lower_then_upper))
     elif metadata.levels:
         values["bounds"] = blob.floats(metadata.half_widths())
     return {name: _Member(kind, values.get(name)) for name, kind in _PARTICULAR.items()}

@@ -119,9 +119,8 @@ class _Comparison:
         allowed = allowed_error(expected, self._scaler)
 
         for size in sorted({1, min(3, len(names)), len(names)}):
-            actual = np.concatenate(
-                [self._model.checked_run(one).stacked() for one in chunks(inputs, size)]
-            )
+            parts = [self._model.checked_run(one).stacked() for one in chunks(inputs, size)]
+            actual = np.concatenate(parts)
             if actual.shape != expected.shape or not np.isfinite(actual).all():
                 name = names[int(np.isfinite(actual).all((1, 2)).argmin())]
                 raise ParityError(f"parity failed on {name}: the forecast is not finite")

@@ -98,9 +98,8 @@ class ToleranceGate:
                 f"a channel is {rms:.4f} RMS from the ONNX file (limit {limits.max_rms:g})"
             )
         if not self.scored:
-            return GateReport(
-                agreement=Agreement(windows=len(squares), rms=rms, max_rms=limits.max_rms)
-            )
+            agreement = Agreement(windows=len(squares), rms=rms, max_rms=limits.max_rms)
+            return GateReport(agreement=agreement)
 
         increase = _percent(own.loss("mse"), fp32.loss("mse"))
         of_pinball = _percent(own.mean_pinball() or 0, fp32.mean_pinball() or 0)

@@ -102,7 +102,7 @@ def worked_case(schema: Schema) -> WorkedCase | None:
     columns = {one.name: _values(one, len(times)) for one in from_columns(schema.known)}
     return WorkedCase(
         times=texts,
-        local_times=np.datetime_as_string(wall_clock(texts, schema.timezone), "s").tolist(),
+        local_times=np.datetime_as_string(wall_clock(texts, schema), "s").tolist(),
         columns=columns,
         known=encode_known(schema, columns, texts).tolist(),
     )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from duet_core.data.arrays import Booleans, Floats, Tensors, chunks
 from duet_core.data.forecast import Forecast
+from duet_core.model.devices import suited_threads
 from duet_core.model.duet import Output, Overrides
 from duet_core.model.mask import ChannelMask, gram_distances
 from duet_core.training.checkpoint import Checkpoint
@@ -58,7 +59,8 @@ class Oracle:
 
     @torch.inference_mode()
     def _run(self, inputs: Tensors, given: Overrides) -> tuple[Floats, Output]:
-        raw, output = self._raw.run(*self._raw.tensors(inputs), given=given)
+        with suited_threads(self.config):
+            raw, output = self._raw.run(*self._raw.tensors(inputs), given=given)
         arrays = {name: one.numpy() for name, one in raw.items()}
         return Forecast.from_tensors(arrays, self.config.quantiles).stacked(), output
 
@@ -77,9 +79,8 @@ class Oracle:
         """Return the forecast of one window, with the decisions behind it."""
         forecast, output = self._run(window, Overrides())
         keep = None if output.keep_probability is None else output.keep_probability[0]
-        return ReferenceOutput(
-            window, forecast[0], output.routing.shares, output.routing.chosen, keep
-        )
+        routing = output.routing
+        return ReferenceOutput(window, forecast[0], routing.shares, routing.chosen, keep)
 
     def forecast_deciding(self, window: Tensors, chosen: Tensor, mask: Tensor | None) -> Floats:
         """One window's raw forecast under these decisions, in place of the model's own."""

@@ -27,6 +27,7 @@ from duet_core.data.arrays import (
 from duet_core.data.filling import carry_forward
 from duet_core.data.forecast import Forecast
 from duet_core.data.known import invalid
+from duet_core.data.limits import InputCheck
 from duet_core.errors import ConfigError, DataError, listing
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
@@ -39,18 +40,27 @@ BLOCK = 64  # but at least this many windows, to keep every core or a GPU busy
 
 
 def as_inputs(
-    metadata: Metadata, given: dict[str, Any], steps: int, fill: bool
+    metadata: Metadata, check: InputCheck, given: dict[str, Any], steps: int, fill: bool
 ) -> tuple[dict[str, Any], bool, Booleans | None]:
     """Return what `latest_rows` does and, if gaps are to be filled, which cells were given."""
     arrays = {name: _numeric(one, name) for name, one in given.items()}
-    inputs, single = latest_rows(metadata, arrays, steps)
-    if not fill:
-        return inputs, single, None
-    rows = arrays[HISTORY].shape[-2]
-    for name, array in arrays.items():  # a known value that lies ahead is never made up
-        past, ahead = np.split(array, [rows], axis=-2)
-        arrays[name] = np.concatenate([carry_forward(past), ahead], axis=-2)
-    return *latest_rows(metadata, arrays, steps), ~np.isnan(inputs[HISTORY])
+    (inputs, single), observed = latest_rows(metadata, arrays, steps), None
+    if fill:
+        arrays[HISTORY] = check.without_sentinels(arrays[HISTORY])
+        observed = ~np.isnan(latest_rows(metadata, arrays, steps)[0][HISTORY])
+        rows = arrays[HISTORY].shape[-2]
+        for name, array in arrays.items():  # a known value that lies ahead is never made up
+            past, ahead = np.split(array, [rows], axis=-2)
+            arrays[name] = np.concatenate([carry_forward(past), ahead], axis=-2)
+        inputs, _ = latest_rows(metadata, arrays, steps)
+    size = max(_BLOCK_VALUES // metadata.signature.values, BLOCK)
+    for first in range(0, len(inputs[HISTORY]), size):
+        check.check_history(inputs[HISTORY][first : first + size], first)
+        if KNOWN in inputs:
+            known = inputs[KNOWN][first : first + size]
+            if np.count_nonzero(beyond := check.beyond_range(known)):
+                raise DataError(check.describe_beyond(known, beyond))
+    return inputs, single, observed
 
 
 def latest_rows(
@@ -79,9 +89,8 @@ def _check_known(metadata: Metadata, given: dict[str, Any], steps: int) -> None:
         raise DataError("this model has no known values, so it takes no known=")
     *batch, rows, _ = given[HISTORY].shape
     # Any other number of rows would leave in doubt which of them go with the history.
-    allowed = [
-        (*batch, rows + ahead, len(names)) for ahead in (steps, max(steps, metadata.model.horizon))
-    ]
+    aheads = steps, max(steps, metadata.model.horizon)
+    allowed = [(*batch, rows + ahead, len(names)) for ahead in aheads]
     if KNOWN not in given or tuple(given[KNOWN].shape) not in allowed:
         got = list(given[KNOWN].shape) if KNOWN in given else "none"
         raise DataError(
@@ -139,12 +148,10 @@ class ModelPredictor:
         quantiles: Sequence[float] = (),
     ) -> Forecast:
         """Forecast `horizon` steps. Past the model's own it rolls forward, with no quantiles."""
-        blocks = in_blocks(
-            self.model, named(history, known), horizon, quantiles, observed, real_rows
-        )
-        return Forecast.combine(
-            [one for _, one in blocks], partial(np.concatenate, dtype=np.float32)
-        )
+        inputs = named(history, known)
+        blocks = in_blocks(self.model, inputs, horizon, quantiles, observed, real_rows)
+        join = partial(np.concatenate, dtype=np.float32)
+        return Forecast.combine([one for _, one in blocks], join)
 
 
 def in_blocks(
@@ -250,15 +257,6 @@ def _not_finite(metadata: Metadata, inputs: Tensors, number: int) -> DataError:
             f"{need} (window {number}, step {row - len(history) + 1})"
         )
     size = np.nan_to_num(np.abs(metadata.scaling.scale(history)), nan=np.inf)
-    if metadata.scaling.known is not None:
-        known = np.abs(metadata.scaling.known.scale(inputs[KNOWN][0]))
-        if known.max() > size.max():
-            row, column = np.unravel_index(known.argmax(), known.shape)
-            value, name = inputs[KNOWN][0, row, column], metadata.table.known[column].name
-            return DataError(
-                f"the forecast is not finite; the most extreme input is {value:g} (known column "
-                f"{name!r}, window {number}, step {row - len(history) + 1})"
-            )
     row, channel = np.unravel_index(size.argmax(), size.shape)
     value, from_the_end = history[row, channel], row - len(history)
     where = f"channel {metadata.table.channels[channel]!r}, window {number}, row {from_the_end}"

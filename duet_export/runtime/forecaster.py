@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from duet_core.data.arrays import FORECAST, HISTORY, QUANTILES, SUM_QUANTILES, Float32, named
 from duet_core.data.encoding import encode_known
 from duet_core.data.forecast import interval_quantiles
+from duet_core.data.limits import InputCheck
 from duet_core.errors import BackendError, ConfigError
 from duet_core.imports import require_extras
 from duet_export.backends.gpu.dlpack import gpu_of
@@ -31,7 +32,7 @@ class Forecaster:
         model = open_model(file, device, threads)
         self._model: LoadedModel | None = model
         self._metadata, self._device = model.metadata, model.device
-        self._file, self._threads = file, threads
+        self._file, self._threads, self._check = file, threads, InputCheck(model.metadata.task)
 
     @classmethod
     def load(
@@ -49,7 +50,7 @@ class Forecaster:
         a CPU. `metadata` is an engine's JSON file, if it is not beside the engine. A compiled
         library is code, so it loads only with `trust`.
         """
-        return cls(ModelFile.read(model, metadata, trust is True), device, threads)
+        return cls(ModelFile.read(model, metadata, trust), device, threads)
 
     @property
     def channels(self) -> tuple[str, ...]:
@@ -143,9 +144,8 @@ class Forecaster:
         """
         quantile_levels = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
         as_learned, output = quantiles is None and not fill, SUM_QUANTILES if sums else QUANTILES
-        return self._forecast(
-            named(history, known), horizon, fill, output, () if as_learned else quantile_levels
-        )
+        others = () if as_learned else quantile_levels
+        return self._forecast(named(history, known), horizon, fill, output, others)
 
     def predict_df(
         self,
@@ -197,7 +197,7 @@ class Forecaster:
     ) -> Float32:
         """Return one output. `quantile_levels` names others than the model's own quantiles."""
         model, steps = loaded_model(self), arrays.count_steps(self._metadata, horizon)
-        inputs, single, observed = arrays.as_inputs(self._metadata, given, steps, fill)
+        inputs, single, observed = arrays.as_inputs(self._metadata, self._check, given, steps, fill)
         is_plain = steps == self._metadata.model.horizon and not quantile_levels
         if is_plain and 0 < len(inputs[HISTORY]) <= arrays.BLOCK:  # the usual call, kept short
             found = arrays.run_once(model, inputs)[output]
@@ -239,9 +239,9 @@ def loaded_model(forecaster: Forecaster) -> LoadedModel:
 
 
 def opened(
-    model: Forecaster | ModelSource, device: str | None = None, threads: int | None = None
+    model: Forecaster | ModelSource, device: str | None, threads: int | None, trust: bool
 ) -> AbstractContextManager[LoadedModel]:
     """Open a file for the length of a `with` block. A caller's own Forecaster stays open."""
     if isinstance(model, Forecaster):
         return nullcontext(loaded_model(model))
-    return open_model(model, device, threads)
+    return open_model(ModelFile.read(model, trust=trust), device, threads)

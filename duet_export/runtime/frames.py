@@ -1,33 +1,30 @@
 """Tables in, and forecast frames out in the library and the types that they came in."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from duet_core import tables
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers
 from duet_core.data.bands import history_std
 from duet_core.data.filling import is_padding
 from duet_core.data.forecast import Forecast, interval_quantiles
+from duet_core.data.limits import InputCheck
 from duet_core.data.names import match_key
 from duet_core.errors import DataError, listing
+from duet_core.files import PathLike, holds_something, of_another_kind
 from duet_core.scoring.ranges import RangeCheck
 from duet_core.scoring.scorer import QuantileRequest
 from duet_core.table_options import TableOptions
-from duet_core.tables import (
-    Source,
-    Table,
-    known_ahead,
-    latest_windows,
-    pad_short_entities,
-    read_table,
-    times_as_given,
-)
+from duet_core.tables import Source, Table
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime import arrays, bounds
@@ -68,7 +65,7 @@ class TableForecast:
 
     def _columns(self) -> dict[str, Any]:
         table, horizon = self.table, self.steps
-        times = times_as_given(table, self.times(np.arange(1, horizon + 1)))
+        times = tables.times_as_given(table, self.times(np.arange(1, horizon + 1)))
         return named_once(
             [
                 *entity_columns(table, self.entities.repeat(horizon)),
@@ -89,11 +86,8 @@ class TableForecast:
         # Categories and enumerations come through Arrow as text.
         keys = self.table.entities.keys if self.table.entities else ()
         ids = {match_key(name): name for name in keys}
-        types: Any = {
-            ids[match_key(n)]: kind
-            for n, kind in source.collect_schema().items()
-            if match_key(n) in ids
-        }
+        given = {match_key(name): kind for name, kind in source.collect_schema().items()}
+        types: Any = {name: given[key] for key, name in ids.items() if key in given}
         return frame.cast(types) if types else frame
 
 
@@ -171,16 +165,21 @@ def forecast_table(
     """Read a table, and forecast past the end of each of its entities."""
     metadata = model.metadata
     quantile_levels = _quantiles(metadata, request)
-    table = pad_short_entities(read_table(source, options, metadata.table), metadata.model.lookback)
+    table = tables.pad_short_entities(
+        tables.read_table(source, options, metadata.table), metadata.model.lookback
+    )
     channels = table.reported(request.target)
     if request.levels:
         bounds.check_levels(metadata, request.levels, request.horizon, channels)
-    windows = latest_windows(table, metadata.model.lookback)
+    windows = tables.latest_windows(table, metadata.model.lookback)
     entities = np.searchsorted(table.offsets, windows.starts, "right") - 1
     steps, levels = arrays.count_steps(metadata, request.horizon), sorted(set(request.levels))
-    known, whole = known_ahead(table, entities, windows.lookback, steps, request.future)
-    if known is not None and not whole.all():
+    known, whole = tables.known_ahead(table, entities, windows.lookback, steps, request.future)
+    limits = InputCheck(metadata.task)
+    if known is not None:
+        whole &= _within_range(limits, table, entities, known, whole)
         windows, entities, known = windows[np.flatnonzero(whole)], entities[whole], known[whole]
+    limits.check_history(windows.past())
     history, observed = windows.history(), windows.history_observed()
     check = RangeCheck(table, metadata.task)
     check.add(entities, history, known, observed)
@@ -193,14 +192,29 @@ def forecast_table(
         real_rows=None if windows.padding is None else windows.real_rows(),
         quantiles=[*quantile_levels, *interval_quantiles(levels)],
     )
-    result = TableForecast(
-        table, entities, channels, history, forecast, QuantileRequest(levels, quantile_levels)
-    )
+    asked = QuantileRequest(levels, quantile_levels)
+    result = TableForecast(table, entities, channels, history, forecast, asked)
     _note_ended_entities(result)
     if (levels or quantile_levels) and observed is not None:
         not_filled = observed | is_padding(windows.lookback, windows.real_rows())
         _note_filled_bands(result, not_filled, metadata.model.horizon)
     return result
+
+
+def _within_range(
+    limits: InputCheck, table: Table, entities: Integers, known: Floats, whole: Booleans
+) -> Booleans:
+    """Mark the entities whose known numbers the model can follow. Others need --skip-invalid."""
+    beyond = limits.beyond_range(known) & whole[:, None, None]
+    if (refused := beyond.any((1, 2))).any():
+        where = table.in_entities(entities[refused])
+        reason = f"no forecast{where}: {limits.describe_beyond(known, beyond)}"
+        if not (whole & ~refused).any():
+            raise DataError(reason)
+        if not table.options.skip_invalid:
+            raise DataError(f"{reason}. To forecast the other entities, pass --skip-invalid")
+        log.warning("%s", reason)
+    return np.asarray(~refused)
 
 
 def _quantiles(metadata: Metadata, request: Request) -> list[float]:
@@ -245,3 +259,22 @@ def _note_filled_bands(result: TableForecast, observed: Booleans, horizon: int) 
                 "the intervals of %s%s are %s, as recent rows are filled in",
                 *(listing(names[cells.any(0)]), table.in_entities(entities), outcome),
             )
+
+
+def check_is_forecast(path: PathLike, form: str, most_rows: int = 0) -> None:
+    """Refuse to replace a table that is no forecast.
+
+    A bare one has its table's very columns, but few rows, whose values fill float32's digits.
+    """
+    if not holds_something(path):
+        return
+    readers: dict[str, Any] = {"parquet": pd.read_parquet, "json": pd.read_json}
+    try:
+        old = readers.get(form, partial(pd.read_csv, sep="\t" if form == "tsv" else ","))(path)
+    except (ValueError, OSError) as error:
+        raise of_another_kind(path, "forecast") from error
+    values = old.select_dtypes("floating").to_numpy(np.float64).ravel()
+    is_long = [abs(float(f"{one:.5g}") / one - 1) > 1e-9 for one in values[:1000] if one]
+    is_bare = len(old) <= most_rows and len(values) and 2 * sum(is_long) >= len(is_long)
+    if not (is_bare or any(re.search(r".-(actual|(lo|hi|q)-[\d.]+)$", str(one)) for one in old)):
+        raise of_another_kind(path, "forecast")

@@ -92,11 +92,12 @@ class Bench:
     seconds: float
     data: Any = None
     table: TableOptions | None = None
+    trust: bool = False
 
     def files(self, models: Sequence[PathLike]) -> Benchmark:
         """Time every model on every device. A checkpoint brings the eager baseline with it."""
         forms = []
-        for file in map(ModelFile.read, models):
+        for file in (ModelFile.read(one, trust=self.trust) for one in models):
             usable = [one for one in self.devices if file.kind != "engine" or one != "cpu"]
             for device in (usable if file.kind != "library" else []) or [file.default_device]:
                 form = Form(file.name, device, partial(replace, file))
@@ -111,11 +112,8 @@ class Bench:
         if len(models) > 1 or file.kind != "checkpoint":
             raise ConfigError("--all builds every form of one checkpoint, so name just that")
         with tempfile.TemporaryDirectory() as folder:
-            forms = [
-                one
-                for device in self.devices or ["cpu"]
-                for one in self._forms(file, device, Path(folder))
-            ]
+            devices = self.devices or ["cpu"]
+            forms = [one for device in devices for one in self._forms(file, device, Path(folder))]
             return self._timed(forms, (DuetError, RuntimeError))  # PyTorch raises the second
 
     def _forms(self, file: ModelFile, device: str, folder: Path) -> Iterator[Form]:
@@ -128,15 +126,11 @@ class Bench:
                     gpu_name(index)  # a missing GPU fails before the slow part
                 path, builder = folder / f"{name}{suffix}", getattr(duet_export, _BUILDERS[command])
                 builder(file.name, path, data=self.data, table=self.table, **flags)
-                return ModelFile.read(path)
+                return ModelFile.read(path, trust=True)
 
             given = (flags | {"data": self.data}).items()
-            words = [
-                one
-                for key, value in given
-                if value
-                for one in (f"--{key.replace('_', '-')}", str(value))
-            ]
+            pairs = [(f"--{key.replace('_', '-')}", str(value)) for key, value in given if value]
+            words = [word for pair in pairs for word in pair]
             line = command_line(["duet-export", command, file.name, *words])
             return Form(name, device, build, line, flags.get("opt_batch"))
 
@@ -149,10 +143,8 @@ class Bench:
             yield built("native", "native", suffix_for(this_machine()))
             return
         for precision, batch in itertools.product(("fp32", "fp16", "int8"), self.batches):
-            name, sizes = (
-                f"engine {precision} for batch {batch}",
-                {"opt_batch": batch, "max_batch": batch},
-            )
+            name = f"engine {precision} for batch {batch}"
+            sizes = {"opt_batch": batch, "max_batch": batch}
             yield built(name, "tensorrt", ".engine", precision=precision, **sizes, device=device)
 
     def _opened(self, form: Form, stack: ExitStack) -> _Contender:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from contextlib import suppress
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from duet_core.data.bands import stored_level, windows_needed
 from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, ParityError
-from duet_core.files import PathLike, claiming, write_whole
+from duet_core.files import PathLike, claiming, permissions, write_whole
 from duet_core.imports import require_extras
 from duet_core.scoring import calibration
 from duet_core.scoring.backtest import Selection
@@ -56,13 +56,15 @@ def calibrate(
     from_time: object = None,
     threads: int | None = None,
     table: TableOptions | None = None,
+    force: bool = False,
 ) -> Calibration:
     """Write a checkpoint or an ONNX file anew, with its intervals or quantiles fitted to `data`.
 
     By default it takes the rows that the model has not seen. The point forecast keeps its bits.
     """
-    with claiming(output, model, data):
-        file = ModelFile.read(model)
+    file = ModelFile.read(model)
+    kind = "checkpoint" if file.kind == "checkpoint" else "ONNX file"
+    with claiming(output, model, data, kind=kind, force=force):
         if file.kind in ("engine", "library"):
             source, command = ("onnx", "tensorrt") if file.kind == "engine" else ("pt", "native")
             raise ConfigError(
@@ -91,7 +93,7 @@ def calibrate(
                     after = _coverage(estimating, windows[later], selection.channels)
             calibration.note_uncalibrated(new.bands, new.calibration)
             new = replace(new, table=with_calibration_rows(new.table, read), written_by=__version__)
-            write_whole(output, _changed(file, new))
+            write_whole(output, _changed(file, new), permissions(model))
     period = selection.period
     return Calibration(
         output=str(output), windows=len(windows), period=period, before=before, after=after
@@ -138,12 +140,8 @@ def _coverage(model: LoadedModel, windows: Windows, channels: list[int]) -> dict
 def _changed(file: ModelFile, new: Metadata) -> bytes:
     """Return the file with the calibration and the schema of `new`."""
     if file.kind == "checkpoint":
-        return dataclasses.replace(
-            file.checkpoint(),
-            intervals=new.intervals,
-            calibration=new.calibration,
-            schema=new.table,
-        ).to_bytes()
+        bands: dict[str, Any] = {"intervals": new.intervals, "calibration": new.calibration}
+        return dataclasses.replace(file.checkpoint(), schema=new.table, **bands).to_bytes()
     test = new.self_test
     with (
         open_model(file, threads=1) as old,

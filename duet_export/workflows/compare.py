@@ -81,6 +81,7 @@ def compare(
     device: str | None = None,
     threads: int | None = None,
     table: TableOptions | None = None,
+    trust: bool = False,
 ) -> Comparison:
     """Score two models on the same rows, by default those that neither has seen.
 
@@ -90,7 +91,10 @@ def compare(
     if metric not in METRICS:
         raise ConfigError(f"--metric must be one of {', '.join(METRICS)}; got {metric!r}")
     options = BacktestOptions(target=target, from_time=from_time, every=every, steps=steps)
-    with opened(old, device, threads) as first, opened(new, device, threads) as second:
+    with (
+        opened(old, device, threads, trust) as first,
+        opened(new, device, threads, trust) as second,
+    ):
         tests = backtests([first, second], data, table, options, level)
         if metric == "pinball" and not {*tests[0].asked.quantiles} - {0.5}:
             raise ConfigError(

@@ -12,7 +12,7 @@ import torch
 from duet_core.data.schema import Origin, Teacher
 from duet_core.data.splits import Shares
 from duet_core.errors import ConfigError, check_number
-from duet_core.files import PathLike, claiming
+from duet_core.files import PathLike, claiming, permissions
 from duet_core.model.devices import torch_device
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
@@ -67,6 +67,7 @@ def compress(
     device: str = "cpu",
     seed: int = 0,
     progress: bool = False,
+    force: bool = False,
 ) -> Compression:
     """Write the first student within `max_mse_increase` percent of the best single teacher.
 
@@ -76,7 +77,7 @@ def compress(
     given = [models] if isinstance(models, Checkpoint | str | os.PathLike) else list(models)
     check_number("--max-mse-increase", max_mse_increase, "a percentage")
     options = DataOptions(split=split, rows=rows, target=target, table=table)
-    with claiming(output, data, *given):
+    with claiming(output, data, *given, kind="checkpoint", force=force):
         sources, teachers = _open_teachers(given)
         compressor = Compressor(teachers, read_dataset(data, options, teachers), where)
         student, tried = compressor.smallest_student(
@@ -86,7 +87,8 @@ def compress(
         shares = [any(one is other for other in used) / len(used) for one in teachers]
         pairs = zip(sources, shares, strict=True)
         credited = tuple(Teacher(one.name, share, one.sha256) for one, share in pairs)
-        student = replace(student, origin=Origin("compress", credited))
+        origin, allowed = Origin("compress", credited), permissions(data, *given)
+        student = replace(student, origin=origin, permissions=allowed)
         student.save(output)
     files = [ungated_onnx(one) for one in (student, compressor.best)]
     assert student.validation is not None

@@ -12,14 +12,9 @@ from duet_core.devices import gpu_index
 from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike, check_writable, command_line, staged, write_whole
 from duet_core.table_options import TableOptions
+from duet_export.backends.gpu import trt
 from duet_export.backends.gpu.cuda import Gpu
-from duet_export.backends.gpu.trt import (
-    BatchProfile,
-    BuildOptions,
-    build_plan,
-    check_rtx_runs_on,
-    choose_builder,
-)
+from duet_export.backends.gpu.trt import BatchProfile, BuildOptions
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, sidecar_path
 from duet_export.formats.metadata import EngineInfo, Metadata, Precision
@@ -67,6 +62,7 @@ def build_engine(
     table: TableOptions | None = None,
     max_mse_increase: float | None = None,
     max_rms: float | None = None,
+    force: bool = False,
 ) -> EngineReport:
     """Write a plain plan to `output` and its metadata to `output` + ".json".
 
@@ -77,22 +73,24 @@ def build_engine(
         "tensorrt", precision, threshold, level, data, table, max_mse_increase, max_rms
     )
     compatible = version_compatible, hardware_compatible
-    build = BuildOptions(choose_builder(builder), workspace_mib, timing_cache, *compatible)
-    for path in filter(None, (output, sidecar_path(output), build.timing_cache)):
-        check_writable(path, model, wanted.data)
+    build = BuildOptions(trt.choose_builder(builder), workspace_mib, timing_cache, *compatible)
+    check_writable(output, model, data, kind="engine", force=force)
+    check_writable(sidecar_path(output), model, data, kind="engine's metadata", force=force)
+    if timing_cache is not None:
+        check_writable(timing_cache, model, data)
     with ExitStack() as stack:
         gpu = _find_gpu(device, build.builder)
         if gpu is not None:
             stack.callback(gpu.close)
             if build.builder == "rtx":
-                check_rtx_runs_on(gpu.name, gpu.compute_capability)
+                trt.check_rtx_runs_on(gpu.name, gpu.compute_capability)
         graph = gated_graph(open_source(model, wanted), wanted)
         tuned = min_batch if opt_batch is None else opt_batch
         largest = max(default_max_batch(graph.metadata), tuned) if max_batch is None else max_batch
         batches = BatchProfile(min_batch, tuned, largest)
         if gpu is not None:
             stack.enter_context(gpu.current())
-        plan, version = build_plan(graph.content, graph.metadata.signature, batches, build)
+        plan, version = trt.build_plan(graph.content, graph.metadata.signature, batches, build)
 
     if build.builder == "rtx" and graph.metadata.precision == "int8":
         log.warning(

@@ -11,18 +11,10 @@ from duet_core.data.forecast import Forecast, interval_level
 from duet_core.data.splits import Part, Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
-from duet_core.files import PathLike, check_writable, writing
+from duet_core.files import PathLike, check_writable, permissions, writing
 from duet_core.imports import require_extras
-from duet_core.scoring.backtest import (
-    PERIODS,
-    BacktestOptions,
-    Seen,
-    Selection,
-    StepRange,
-    count_seen,
-    periods_of,
-    select_windows,
-)
+from duet_core.scoring import backtest
+from duet_core.scoring.backtest import PERIODS, BacktestOptions, Seen, Selection, StepRange
 from duet_core.scoring.baselines import MovingMean, Naive, naive_errors, naive_periods
 from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.ranges import note_unusual_windows
@@ -38,17 +30,9 @@ from duet_core.scoring.scorer import (
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, choose_format, frame_writer, times_as_given
 from duet_export.backends.runner import LoadedModel
-from duet_export.runtime import bounds
+from duet_export.runtime import bounds, frames
 from duet_export.runtime.arrays import ModelPredictor
 from duet_export.runtime.forecaster import Forecaster, opened
-from duet_export.runtime.frames import (
-    as_frame,
-    bound_columns,
-    entity_columns,
-    named_once,
-    time_name,
-    value_columns,
-)
 
 BREAKDOWNS = ("channel", "step", "entity", *PERIODS)
 Recorder = Callable[[Windows, Forecast], None]
@@ -120,31 +104,21 @@ def backtests(
 ) -> list[Backtest]:
     """Set models up to be scored on the same outcomes, and on the quantiles that all can give."""
     described = [model.metadata for model in models]
-    selections = select_windows([one.task for one in described], data, table, options)
+    selections = backtest.select_windows([one.task for one in described], data, table, options)
     pairs = zip(described, selections, strict=True)
     asked = [bounds.what_to_score(one, level, own.channels) for one, own in pairs]
     widest = min(one.bands.widest for one in described) if models[1:] else 100
-    quantile_levels = sorted(
-        {q for one in asked for q in one.quantiles if interval_level(q) <= widest}
-    )
+    wanted_by_any = {share for one in asked for share in one.quantiles}
+    quantile_levels = sorted(one for one in wanted_by_any if interval_level(one) <= widest)
     tests = []
     for model, own, wanted in zip(models, selections, asked, strict=True):
         note_unusual_windows(own.table, model.metadata.task, own.windows)
         std = np.ones(len(own.table.channels))
         std[own.channels] = described[0].scaling.std[selections[0].channels]
-        scorer, seen = (
-            Scorer(own.windows, std, own.channels, steps=own.steps),
-            count_seen(own, model.metadata.table),
-        )
-        tests.append(
-            Backtest(
-                ModelPredictor(model),
-                own,
-                scorer,
-                QuantileRequest(wanted.levels, quantile_levels),
-                seen,
-            )
-        )
+        scorer = Scorer(own.windows, std, own.channels, steps=own.steps)
+        request = QuantileRequest(wanted.levels, quantile_levels)
+        seen = backtest.count_seen(own, model.metadata.table)
+        tests.append(Backtest(ModelPredictor(model), own, scorer, request, seen))
     return tests
 
 
@@ -168,6 +142,8 @@ def evaluate(
     device: str | None = None,
     threads: int | None = None,
     table: TableOptions | None = None,
+    trust: bool = False,
+    force: bool = False,
 ) -> Evaluation:
     """Score the windows of `part`. The split defaults to the model's own.
 
@@ -182,6 +158,8 @@ def evaluate(
         plots.check_plot(plot, model, data)
     if forecasts is not None:
         check_writable(forecasts, model, data, plot)
+        if not force:
+            frames.check_is_forecast(forecasts, choose_format(forecasts, None))
     options = BacktestOptions(
         part=part,
         split=split,
@@ -191,22 +169,24 @@ def evaluate(
         every=every,
         steps=steps,
     )
-    with opened(model, device, threads) as loaded:
+    with opened(model, device, threads, trust) as loaded:
         (test,) = backtests([loaded], data, table, options, level)
         read, windows = test.selection.table, test.selection.windows
+        if part != "train":
+            backtest.check_not_refitted(test.selection, loaded.metadata.table, test.seen, model)
         if "entity" in by and read.ids is None:
             raise ConfigError("--by entity needs a panel: name its column with --id-column")
         seasons = naive_periods(read, windows, season)
         baselines: dict[str, Predictor] = {name: Naive(one) for name, one in seasons.items()}
         baselines["moving_mean"] = MovingMean.suited_to(read, windows, season)
-        periods = {unit: periods_of(read, unit) for unit in PERIODS if unit in by}
+        periods = {unit: backtest.periods_of(read, unit) for unit in PERIODS if unit in by}
         scorer = replace(
             test.scorer,
             naive_errors=naive_errors(read, windows, seasons.get("seasonal_naive", 1)),
             periods={unit: of_row for unit, (_, of_row) in periods.items()},
         )
         written = QuantileRequest(test.asked.levels, loaded.metadata.model.quantiles)
-        with recording(forecasts, test.selection, written) as record:
+        with recording(forecasts, test.selection, written, permissions(data)) as record:
             errors = scorer.score(
                 {"model": test.predictor, **baselines},
                 {"model": test.asked},
@@ -254,11 +234,8 @@ def _report(
         }
 
     def by_period(unit: str) -> dict[str, GroupScores]:
-        scores, pinball, held = (
-            groups(unit, periods[unit]),
-            own.mean_pinball(unit),
-            own.coverages(unit),
-        )
+        scores = groups(unit, periods[unit])
+        pinball, held = own.mean_pinball(unit), own.coverages(unit)
         for at, one in enumerate(scores.values()):
             one.update({"pinball": pinball[at], "intervals": {n: held[n][at] for n in held}})
         return {name: one for name, one in scores.items() if one["mse"] is not None}
@@ -328,7 +305,7 @@ def _columns(rows: Sequence[Mapping[str, Any]]) -> Columns:
 
 @contextmanager
 def recording(
-    path: PathLike | None, selection: Selection, asked: QuantileRequest
+    path: PathLike | None, selection: Selection, asked: QuantileRequest, allowed: int
 ) -> Iterator[Recorder]:
     """One row for each window and step. `cutoff` is the last time of the window's history."""
     if path is None:
@@ -336,7 +313,7 @@ def recording(
         return
     table, channels = selection.table, selection.channels
     form = choose_format(path, None)
-    time_column = "row" if table.axis.unit == "row" else time_name(table)
+    time_column = "row" if table.axis.unit == "row" else frames.time_name(table)
     step_name = "step" if "step" not in (time_column, *table.channels) else "steps ahead"
 
     def record(batch: Windows, forecast: Forecast) -> None:
@@ -349,13 +326,13 @@ def recording(
             for rows in (cutoffs, cutoffs + steps)
         )
         columns = [
-            *entity_columns(table, table.entity_of_row[cutoffs]),
+            *frames.entity_columns(table, table.entity_of_row[cutoffs]),
             *[("cutoff", cutoff), (time_column, time), (step_name, steps)],
-            *value_columns(table, channels, forecast.point),
-            *value_columns(table, channels, batch.outcomes()[:, selection.steps], "-actual"),
-            *bound_columns(table, channels, forecast, asked),
+            *frames.value_columns(table, channels, forecast.point),
+            *frames.value_columns(table, channels, batch.outcomes()[:, selection.steps], "-actual"),
+            *frames.bound_columns(table, channels, forecast, asked),
         ]
-        write(as_frame(named_once(columns)))
+        write(frames.as_frame(frames.named_once(columns)))
 
-    with writing(path) as file, frame_writer(file, form) as write:
+    with writing(path, allowed) as file, frame_writer(file, form) as write:
         yield record

@@ -1,5 +1,6 @@
 """What a model file holds, and what the model decides on real windows."""
 
+import logging
 from typing import Any, TypedDict
 
 import msgspec
@@ -17,6 +18,8 @@ from duet_core.table_options import TableOptions
 from duet_export.backends.registry import checked_metadata, open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
+
+log = logging.getLogger(__name__)
 
 _MAX_CELLS = 2**26  # of masks, over all the windows looked at
 _MAX_SHUFFLED = 4096  # windows times channels
@@ -76,7 +79,11 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> dict[st
     table = read_table(data, options, metadata.table).for_lookback(metadata.model.lookback)
     windows = all_windows(table, metadata)
     report["decisions"] = _decisions(graph, windows)
-    if metadata.table.known:
+    if metadata.table.known and len(windows) < windows.horizon + 8:
+        log.warning(
+            "%d windows are too few and too alike to show what known values add", len(windows)
+        )
+    elif metadata.table.known:
         report["importance"] = _importance(graph, *unlearned(table, windows, metadata.table))
     return report
 

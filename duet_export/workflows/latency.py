@@ -19,23 +19,10 @@ from duet_export.backends.gpu.cuda import driver_version, gpu_name
 from duet_export.backends.runner import LoadedModel
 
 Timer = Callable[[], float]  # does the work once, and returns the seconds that it took
-_PACKAGES = (
-    "numpy",
-    "torch",
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "tensorrt",
-    "tensorrt-rtx",
-    "openvino",
-    "cuda-bindings",
-    "nvidia-cuda-runtime",
-    "nvidia-cuda-runtime-cu12",
-    "nvidia-cublas",
-    "nvidia-cublas-cu12",
-    "nvidia-cudnn-cu12",
-    "nvidia-cudnn-cu13",
+_PACKAGES = re.compile(  # whose versions bear on speed
+    r"numpy|torch|openvino|cuda-bindings|onnxruntime(-gpu)?|tensorrt(-rtx)?"
+    r"|nvidia-(cuda-runtime|cublas|cudnn)(-cu\d+)?"
 )
-
 _VECTOR_FLAGS = {"avx2", "avx512f", "avx512_vnni", "amx_int8", "asimd", "asimddp", "sve"}
 
 
@@ -132,8 +119,8 @@ def machine(threads: int, gpu_index: int = 0) -> Machine:
     except BackendError:
         gpu = driver_cuda = None
     versions = {"python": platform.python_version(), "duet-export": __version__}
-    for package in _PACKAGES:
-        for installed in importlib.metadata.distributions(name=package):
+    for installed in importlib.metadata.distributions():
+        if _PACKAGES.fullmatch(package := str(installed.name).lower().replace("_", "-")):
             versions.setdefault(package, installed.version)
     return Machine(
         cpu=cpu.get("model name") or _arm_name(cpu) or platform.processor(),

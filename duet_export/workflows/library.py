@@ -7,8 +7,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from duet_core.errors import BackendError, ConfigError, OutputError
-from duet_core.files import PathLike, check_writable, claiming, reporting_output, write_whole
+from duet_core.errors import BackendError, ConfigError
+from duet_core.files import (
+    PathLike,
+    check_writable,
+    claiming,
+    reporting_output,
+    staged,
+    write_whole,
+)
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint
@@ -20,8 +27,6 @@ from duet_export.native.compiler import compile_library, find_compiler, suffix_f
 from duet_export.native.source import CSource, check_prefix, check_size, write_source
 from duet_export.parity.gate import Gate, GateReport, pass_gate
 from duet_export.workflows.pipeline import GraphOptions, checkpoint_source
-
-_OURS = "/* A DUET forecaster, compiled by duet-export"
 
 
 class LibraryReport(GateReport):
@@ -45,6 +50,7 @@ def build_library(
     level: float | Sequence[float] | None = None,
     data: Source | None = None,
     table: TableOptions | None = None,
+    force: bool = False,
 ) -> LibraryReport:
     """Write a library and its header to `output`, its C files to the folder `source`, or both.
 
@@ -58,22 +64,29 @@ def build_library(
     if output is not None and Path(output).suffix != suffix_for(target):
         raise ConfigError(f"a library for {target} must end in {suffix_for(target)}; got {output}")
     compiler = None if output is None else find_compiler(target)
-    texts = _text_files(output, source, prefix, checkpoint, data)
+    texts = [] if output is None else [Path(output).with_suffix(".h")]
+    if source is not None:
+        with reporting_output(source):
+            Path(source).mkdir(parents=True, exist_ok=True)
+        texts += [Path(source, prefix + suffix) for suffix in (".h", ".c")]
+    for path in texts:
+        check_writable(path, checkpoint, data, kind="C file", force=force)
     options = GraphOptions("onnxruntime", "fp32", threshold, level, data, table)
     with ExitStack() as stack:
         if output is not None:
-            stack.enter_context(claiming(output, checkpoint, data))
+            stack.enter_context(claiming(output, checkpoint, data, kind="library", force=force))
         model = checkpoint_source(checkpoint, options)
         check_size(model.metadata.model)
         assert isinstance(model.weights, dict)
         metadata = replace(model.metadata, library=LibraryInfo(target=target, prefix=prefix))
         code = write_source(model.weights, metadata)
-        content, figures = _gated_here(code, metadata, model.gate)
+        content, figures = _gated_here(code, metadata, model.gate, Path(output or "model").stem)
         ran = content is not None and target == this_machine()
         if compiler is not None and not ran:
             content = metadata.to_file(partial(framed, compile_library(code, target, compiler)))
-        for path in texts:
-            write_whole(path, (code.header if path.suffix == ".h" else code.code).encode())
+        for path in texts:  # all are on the disk before any replaces a file
+            text = code.header if path.suffix == ".h" else code.code
+            stack.enter_context(staged(path, text.encode()))
         if output is not None and content is not None:
             write_whole(output, content)
     return LibraryReport(
@@ -86,29 +99,15 @@ def build_library(
     )
 
 
-def _text_files(
-    output: PathLike | None, source: PathLike | None, prefix: str, *inputs: object
-) -> list[Path]:
-    """Return the C files to write. None may replace a file that someone else wrote."""
-    paths = [] if output is None else [Path(output).with_suffix(".h")]
-    if source is not None:
-        with reporting_output(source):
-            Path(source).mkdir(parents=True, exist_ok=True)
-        paths += [Path(source, prefix + suffix) for suffix in (".h", ".c")]
-    for path in paths:
-        check_writable(path, *inputs)
-        if path.exists() and not path.read_bytes().startswith(_OURS.encode()):
-            raise OutputError(f"{path} exists, and duet-export did not write it; move it first")
-    return paths
-
-
-def _gated_here(code: CSource, metadata: Metadata, gate: Gate) -> tuple[bytes | None, GateReport]:
+def _gated_here(
+    code: CSource, metadata: Metadata, gate: Gate, name: str
+) -> tuple[bytes | None, GateReport]:
     """Return a library for this machine and its gate's figures, if there is a compiler."""
     try:
         compiler = find_compiler(this_machine())
     except BackendError:  # only the source was asked for, and the report says that it has not run
         return None, {}
     here = replace(metadata, library=LibraryInfo(target=this_machine(), prefix=code.prefix))
-    content = here.to_file(partial(framed, compile_library(code, this_machine(), compiler)))
-    with open_model(ModelFile("library", content)) as loaded:
+    content = here.to_file(partial(framed, compile_library(code, this_machine(), compiler, name)))
+    with open_model(ModelFile("library", content, trusted=True)) as loaded:
         return content, pass_gate(loaded, gate)

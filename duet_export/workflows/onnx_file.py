@@ -37,6 +37,7 @@ def export_onnx(
     table: TableOptions | None = None,
     max_mse_increase: float | None = None,
     max_rms: float | None = None,
+    force: bool = False,
 ) -> ExportReport:
     """Write `output` if it passes its gate, and return the gate's figures.
 
@@ -45,7 +46,7 @@ def export_onnx(
     options = GraphOptions(
         target, precision, threshold, level, data, table, max_mse_increase, max_rms
     )
-    with claiming(output, checkpoint, options.data):
+    with claiming(output, checkpoint, options.data, kind="ONNX file", force=force):
         graph = gated_graph(checkpoint_source(checkpoint, options), options)
         write_whole(output, graph.content)
     return ExportReport(

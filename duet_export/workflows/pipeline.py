@@ -138,9 +138,8 @@ def _from_onnx(file: ModelFile, options: GraphOptions) -> ExportSource:
         _check_buildable_as_it_is(file, options)
     real = options.real_windows(metadata)
     weights = read_weights(file.content) if metadata.precision == "fp32" else file.content
-    return ExportSource(
-        weights, metadata, real, ToleranceGate(open_model(file), real, scored=False)
-    )
+    gate = ToleranceGate(open_model(file), real, scored=False)
+    return ExportSource(weights, metadata, real, gate)
 
 
 def _check_buildable_as_it_is(file: ModelFile, options: GraphOptions) -> None:
@@ -181,10 +180,8 @@ def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
     statistics = None
     if wanted.precision == "int8":
         # Odd windows widen the ranges a little, so that they are not clipped in production.
-        batches = [
-            *(one.inputs() for one in calibration.batches()),
-            probes.degenerate(wanted).inputs,
-        ]
+        batches: list[Tensors] = [one.inputs() for one in calibration.batches()]
+        batches.append(probes.degenerate(wanted).inputs)
         statistics = _calibrate(source.weights, wanted, batches)
     content = write_onnx(source.weights, wanted, statistics)
     reduced = _gated(content, wanted, ToleranceGate(open_model(fp32.content), scored))

@@ -30,13 +30,8 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Forecast the requests as one batch, or one by one if any is bad."""
-        each = [
-            {
-                name: triton.get_input_tensor_by_name(request, name).as_numpy()
-                for name in self.inputs
-            }
-            for request in requests
-        ]
+        tensor = triton.get_input_tensor_by_name
+        each = [{name: tensor(one, name).as_numpy() for name in self.inputs} for one in requests]
         try:
             outputs = self._run(
                 {name: np.concatenate([one[name] for one in each]) for name in self.inputs}

@@ -31,12 +31,13 @@ def verify(
     data: Any = None,
     table: TableOptions | None = None,
     device: str | None = None,
+    trust: bool = False,
 ) -> VerifyReport:
     """Run the model's self-test and, `against` its checkpoint, the whole export gate.
 
     Returns the figures of a pass, or raises ParityError.
     """
-    file = ModelFile.read(model)
+    file = ModelFile.read(model, trust=trust)
     if against is None and file.kind == "checkpoint":
         against = model
     if against is None and data is not None:

@@ -19,7 +19,7 @@ FILES = {
     "steady-price.csv": (
         "--known price",
         {},
-        "'price' holds 9.9, where training saw 12.89 to 12.9",
+        "'price' is 9.9 at step 1, and the model learned its effect only from 12.89 to 12.9",
     ),
     "new-item.csv": ("--id-column item --known promo", {}, "name 'pan', which the history lacks"),
     "totals-row.csv": ("", {"--missing": "Totals"}, "remove the row"),

@@ -66,13 +66,13 @@ def test_every_output_format_holds_the_exact_forecast(cli, trained, name, read):
 
 def test_users_text_stays_text(cli):
     names = ["=SUM(A1)", "$x^$ and $", "-5"]
-    panel = pd.concat(make_frame(300, names=names).assign(shop=shop) for shop in ("+1", "@b"))
+    panel = pd.concat(make_frame(300, names=names).assign(shop=shop) for shop in ("+a", "@b"))
     panel.to_csv("t.csv", index=False)
     cli("train", "t.csv", *QUICK, "--id-column", "shop")
     text = cli("predict", "ckpt.pt", "t.csv", "--plot", "p.svg", "--horizon", 24).stdout
-    assert text.splitlines()[0] == "shop,date,'=SUM(A1),$x^$ and $,'-5"
-    assert {line.split(",")[0] for line in text.splitlines()[1:]} == {"'+1", "'@b"}
-    assert cli("predict", "ckpt.pt", "-", stdin=text).stdout.count("'+1") == 6  # and reads back
+    assert text.splitlines()[0] == "shop,date,'=SUM(A1),$x^$ and $,-5"
+    assert {line.split(",")[0] for line in text.splitlines()[1:]} == {"'+a", "'@b"}
+    assert cli("predict", "ckpt.pt", "-", stdin=text).stdout.count("'+a") == 6  # and reads back
     assert "@b" in cli("evaluate", "ckpt.pt", "t.csv", "--plot", "e.svg", "--by", "entity").stdout
     cli("inspect", "ckpt.pt", "--data", "t.csv", "--plot", "i.svg")
     for picture in ("p.svg", "e.svg", "i.svg"):

@@ -67,7 +67,9 @@ def test_an_engine_matches_eager(builder, checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_a_reduced_engine_stays_within_its_limits(builder, precision, trained, tmp_path):
+@pytest.mark.parametrize("model", ["trained", "shops"])
+def test_a_reduced_engine_stays_within_its_limits(builder, precision, model, request, tmp_path):
+    trained = request.getfixturevalue(model)
     build_engine(trained.pt, tmp_path / "m.engine", builder=builder, precision=precision)
     assert verify(tmp_path / "m.engine", against=trained.pt)["accuracy"]["rms"] <= 0.03
 

@@ -64,6 +64,7 @@ GRAPHS = {
     },
     "gram, two-stage spectrum": {"channels": 20, "lookback": 512},
     "float64 spectrum": {"channels": 401, "lookback": 8},
+    "quantiles and totals": {"quantiles": (0.1, 0.5, 0.9), "sums": True, "clipped_channels": (1,)},
     "known values, clipped": {"known": FEATURES, "non_negative": True},
 }
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import onnx
 import pytest
 
+from duet_core.files import is_of_kind
 from duet_export import BackendError, build_engine, export_onnx
 from duet_export.backends.gpu import trt as plan
 from duet_export.backends.gpu.cuda import gpu_name
@@ -23,13 +24,13 @@ trt = pytest.importorskip("tensorrt_rtx")
 @pytest.fixture(autouse=True)
 def graphs(monkeypatch):
     """Every graph that reaches TensorRT. None may hold float64."""
-    seen = []
+    seen, build_plan = [], plan.build_plan
 
     def recording(content, *arguments):
         seen.append(onnx.shape_inference.infer_shapes(onnx.load_from_string(content)).graph)
-        return plan.build_plan(content, *arguments)
+        return build_plan(content, *arguments)
 
-    monkeypatch.setattr(engine, "build_plan", recording)
+    monkeypatch.setattr(plan, "build_plan", recording)
     yield seen
     for graph in seen:
         assert onnx.TensorProto.DOUBLE not in {
@@ -83,6 +84,18 @@ def test_engines_take_known_values_and_give_bounds(park, precision, tmp_path, gr
     assert "known:1x30x5" in report["trtexec"]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_engines_give_quantiles_and_totals(shops, precision, tmp_path, graphs):
+    build_engine(shops.pt, tmp_path / "m.engine", precision=precision, builder="rtx")
+    assert [tensor.name for tensor in graphs[0].output] == [
+        "forecast",
+        "quantiles",
+        "sum_quantiles",
+    ]
+    assert "CumSum" in {node.op_type for node in graphs[0].node}
+    assert is_of_kind(tmp_path / "m.engine", "engine")
+
+
 def test_a_wide_onnx_file_is_rewritten_without_float64(cli, no_gpu, graphs):
     checkpoint = random_checkpoint(channels=40, windows=300)
     assert export_onnx(checkpoint, "m.onnx")["distances"] == "gram"
@@ -99,7 +112,8 @@ def test_a_wide_onnx_file_is_rewritten_without_float64(cli, no_gpu, graphs):
 def test_an_fp32_file_converts_with_data_and_without_pytorch(trained, tmp_path):
     code = """if True:
         import sys
-        from duet_export import build_engine
+        from duet_core.files import is_of_kind
+from duet_export import build_engine
         report = build_engine(*sys.argv[1:3], precision="int8", data=sys.argv[3], builder="rtx")
         print(report["accuracy"]["windows"] >= 256, "torch" in sys.modules)
     """
@@ -214,7 +228,8 @@ def test_a_profile_covers_every_input():
 def test_real_onnxruntime_gpu_refuses_a_missing_gpu(environment, trained, no_gpu):
     code = """if True:
         import sys, onnxruntime
-        from duet_export import BackendError, Forecaster
+        from duet_core.files import is_of_kind
+from duet_export import BackendError, Forecaster
         from duet_export.backends.onnx_cuda import cuda_session
         assert "CUDAExecutionProvider" in onnxruntime.get_available_providers()
         content = open(sys.argv[1], "rb").read()

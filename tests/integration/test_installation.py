@@ -58,7 +58,7 @@ def test_an_install_from_git_has_the_c_source_to_build_a_library(installed, envi
     assert (
         python(code, *arguments, executable=environment("git") / "bin/python", cwd="/") == "True\n"
     )
-    assert "passes" in installed("git", "verify", library)
+    assert "passes" in installed("git", "verify", library, "--trust")
 
 
 @pytest.mark.parametrize("name", ["git", "oldest"])
@@ -153,3 +153,22 @@ def test_tables_read_alike_with_the_oldest_pandas_and_pyarrow(environment):
     """
     oldest = environment("oldest") / "bin/python"
     assert " passed" in python(code, Path(pytest.__file__).parents[1], executable=oldest, cwd=ROOT)
+
+
+def test_the_extras_work_at_their_lower_bounds(
+    installed, environment, trained, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("PYTHONPATH", str(environment("lowest")))
+    code = """if True:
+        import array_api_compat, cuda.bindings.driver, numpy, onnx
+        array_api_compat.array_namespace(numpy.zeros(1))
+        import duet_export.backends.gpu.cuda
+        print(onnx.__version__)
+    """
+    assert python(code, executable=environment("wheel") / "bin/python", cwd="/") == "1.17.0\n"
+    trained.frame.to_excel(book := tmp_path / "t.xlsx", index=False)
+    model, sizes = tmp_path / "m.pt", ("--horizon", 6, "--lookback", 24, "--epochs", 1)
+    installed("wheel", "tune", book, *sizes, "--candidates", 2, "--threads", 2, "-o", model)
+    installed("wheel", "onnx", model)
+    installed("wheel", "predict", model.with_suffix(".onnx"), book, "--plot", tmp_path / "p.png")
+    assert (tmp_path / "p.png").stat().st_size

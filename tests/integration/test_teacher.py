@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from duet_core import Checkpoint
-from duet_core.tables.sample import known_sample
+from duet_export.workflows.sample import known_sample
 
 pytestmark = pytest.mark.integration
 
@@ -20,7 +20,7 @@ def tune(environment, tmp_path):
     def run(teacher, **variables):
         command = [environment("wheel") / "bin/duet-export", "tune", "t.csv", "--teacher", teacher]
         command += ["--known=temperature,weather,holiday", "--quantiles=0.1,0.9", "--horizon=6"]
-        command += ["--lookback=24", "--epochs=3", "--minutes=60", "--json"]
+        command += ["--lookback=24", "--epochs=3", "--minutes=60", "--no-refit", "--json"]
         environ = os.environ | variables
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environ)
         assert "Traceback" not in done.stderr
@@ -51,3 +51,34 @@ def test_no_network_and_a_pickle_are_refused_before_training(tune, tmp_path):
         (tmp_path / "model" / name).write_text("{}")
     assert "only safetensors" in tune("model").stderr
     assert not (tmp_path / "ckpt.pt").exists()
+
+
+def test_labels_depend_on_no_batch_no_unseen_event_and_no_outage(environment):
+    code = """if True:
+        import dataclasses, numpy as np, torch
+        from duet_core.data.known import Feature
+        from duet_core.tuning.chronos import load_chronos
+
+        model = load_chronos("amazon/chronos-2", torch.device("cpu"))
+        history = 1000 + 10 * np.random.default_rng(0).normal(size=(2, 48, 2))
+        observed = np.ones(history.shape, bool)
+        observed[0, :, 1] = False
+        assert model.forecast(history, 6, observed=observed).point.min() > 900
+
+        model = dataclasses.replace(model, features=[Feature("event", "category", ("a", "b"))])
+        known = np.zeros((2, 54, 1), np.float32)
+        known[0, 50:] = known[1, 10:20] = 1
+
+        def high(count, known):
+            made = model.forecast(history[:count], 6, known=known[:count], quantiles=[0.9])
+            return made.quantiles[0.9][0]
+
+        np.testing.assert_allclose(high(1, known), high(2, known), atol=0.05)
+        np.testing.assert_allclose(high(1, known), high(1, 0 * known), atol=0.05)
+    """
+    done = subprocess.run(
+        [environment("wheel") / "bin/python", "-c", code], capture_output=True, text=True, cwd="/"
+    )
+    if "cannot download" in done.stderr:
+        pytest.skip("amazon/chronos-2 cannot be downloaded here")
+    assert done.returncode == 0, done.stderr

@@ -81,9 +81,8 @@ def without_constant_text(
 ) -> list[Column]:
     """Leave out text that never changes within an entity, such as a currency."""
     options = context.options
-    named = {
-        match_key(n) for n in (*(options.columns or ()), *(options.exclude or ()), *context.known)
-    }
+    given = (*(options.columns or ()), *(options.exclude or ()), *context.known)
+    named = set(map(match_key, given))
 
     def is_constant(column: Column) -> bool:
         if column.key in named or column.is_numeric or len(set(column.sample)) > entity.max() + 1:

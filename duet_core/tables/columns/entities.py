@@ -16,7 +16,7 @@ from duet_core.errors import DataError
 from duet_core.tables.values.cells import Column
 
 _WHOLE = r"^(0|-?[1-9]\d{0,14})$"  # reads back as it was written, in JSON too
-_MAY_NEED_TIDYING = r"^'|[^ -~]"
+_MAY_NEED_TIDYING = r"[^ -~]"
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,8 @@ class _Labels:
 
     def in_sorted_order(self) -> "_Labels":
         is_number = self.values.dtype.kind in "iuf"
-        order = np.asarray(
-            self.values.argsort() if is_number else pc.sort_indices(self.text), np.int64
-        )
+        indices = self.values.argsort() if is_number else pc.sort_indices(self.text)
+        order = np.asarray(indices, np.int64)
         self._run_codes = order.argsort()[self._run_codes]
         self.text, self.values = self.text.take(order), self.values[order]
         return self

@@ -14,30 +14,23 @@ from duet_core.data.names import locate, match_key
 from duet_core.errors import DataError, listing
 from duet_core.table_options import TIME_WORDS
 from duet_core.tables.context import ReadContext
+from duet_core.tables.values import dates
 from duet_core.tables.values.cells import Cells, Column
-from duet_core.tables.values.dates import (
-    TIME_NAMES,
-    holds_clock,
-    holds_dates,
-    looks_like_date,
-    to_timestamps,
-)
 from duet_core.tables.values.numbers import holds_words
 
 log = logging.getLogger(__name__)
 
-_CALENDAR = ("month", "day", "hour", "minute")
-_HOUR_NAMES = (
-    "hour",
-    "hr",
-    "he",
-    "hour ending",
-    "hourending",
-    "hour of day",
-    "heure",
-    "hora",
-    "stunde",
-)
+_HOUR_NAMES: tuple[str, ...] = ("hour", "hr", "he", "hour ending", "hourending", "hour of day")
+_HOUR_NAMES += ("heure", "hora", "stunde")
+# How each joins its year, and its digits. A period brings its own letter, as in M01 or Q01.
+PARTS_OF_A_YEAR = {
+    "week": ("-W", 2),
+    "quarter": ("Q", 1),
+    "day of year": ("-", 3),
+    "period": ("", 1),
+}
+_SPELLINGS = dict.fromkeys(("wk", "week number", "week no", "week of year", "iso week"), "week")
+_SPELLINGS |= {"qtr": "quarter", "doy": "day of year", "dayofyear": "day of year", "mm": "month"}
 _LONG_FORMS: tuple[tuple[str, str], ...] = (("cols", "data"), ("unique id", "y"))  # TFB, Nixtla
 _UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?|index|index level 0")
 _NUMBERED = re.compile(r"(\D*?)[ _]?(\d+)")  # d_1, Week 12, 2019
@@ -51,7 +44,7 @@ class TimeColumns:
 
     main: Column
     clock: Column | None = None  # a time of day as text, kept apart from its date
-    parts: dict[str, Column] = field(default_factory=dict)  # month, day, hour or minute, as numbers
+    parts: dict[str, Column] = field(default_factory=dict)  # of a year or a day, by their names
 
     @property
     def all(self) -> list[Column]:
@@ -67,16 +60,6 @@ class Layout:
     series: Column | None
     value: Column | None
     rest: list[Column]
-
-    def among(self, new: list[Column], old: list[Column]) -> "Layout":
-        """The same layout over `new`, the `old` columns with fewer rows."""
-        twin = {id(before): after for before, after in zip(old, new, strict=True)}
-        time = self.time
-        if time is not None:
-            parts = {name: twin[id(column)] for name, column in time.parts.items()}
-            time = TimeColumns(twin[id(time.main)], twin.get(id(time.clock)), parts)
-        ids, rest = ([twin[id(column)] for column in group] for group in (self.ids, self.rest))
-        return Layout(time, ids, twin.get(id(self.series)), twin.get(id(self.value)), rest)
 
 
 def find_layout(cells: Cells, context: ReadContext) -> Layout:
@@ -144,28 +127,33 @@ def _find_time(candidates: list[Column], context: ReadContext) -> Column | None:
     for column in candidates:
         if remembered and column.key == match_key(remembered):
             return column
-    likely = sorted(candidates, key=lambda column: column.key not in TIME_NAMES)
+    likely = sorted(candidates, key=lambda column: column.key not in dates.TIME_NAMES)
     form = context.given.time_format
     for column in likely:
-        if holds_dates(column) or (
+        if dates.holds_dates(column) or (
             form and form not in TIME_WORDS and _fits(column, context, form)
         ):
             return column
-    return next((one for name in TIME_NAMES for one in candidates if one.key == name), None)
+    return next((one for name in dates.TIME_NAMES for one in candidates if one.key == name), None)
 
 
 def _fits(column: Column, context: ReadContext, form: str) -> bool:
     first = column.take(np.arange(min(len(column.lines), 1)), column.lines[:1])
-    return not to_timestamps(first, context, form).hasnans
+    return not dates.to_timestamps(first, context, form).hasnans
 
 
 def _time_columns(main: Column, others: list[Column], labels: list[Column]) -> TimeColumns:
-    by_key = {column.key: column for column in others}
-    if main.key == "year" and "month" in by_key:
-        return TimeColumns(
-            main, parts={p: by_key[p] for p in takewhile(by_key.__contains__, _CALENDAR)}
-        )
-    clock = next(filter(holds_clock, others), None)
+    by_key = {_SPELLINGS.get(column.key, column.key): column for column in others}
+    if main.key == "period" and "year" in by_key and main.text.str.fullmatch(r"[MQ]\d\d?").all():
+        main, by_key["period"] = by_key["year"], main
+    finer = [name for name in PARTS_OF_A_YEAR if name in by_key and main.key == "year"][:1]
+    if main.key == "year" and "month" in by_key and ("day" in by_key or "week" not in finer):
+        finer = ["month", "day"] if "day" in by_key else ["month"]
+    if finer:
+        clock_parts = ("hour", "minute") if finer[-1].startswith("day") else ()
+        names = [*finer, *takewhile(by_key.__contains__, clock_parts)]
+        return TimeColumns(main, parts={name: by_key[name] for name in names})
+    clock = next(filter(dates.holds_clock, others), None)
     hour = next((by_key[name] for name in _HOUR_NAMES if name in by_key), None)
     if hour is None and "hours" in by_key and by_key["hours"].text.nunique() in (24, 25):
         hour = by_key["hours"]  # with other values, it is more likely an amount
@@ -175,11 +163,11 @@ def _time_columns(main: Column, others: list[Column], labels: list[Column]) -> T
     return TimeColumns(main, parts={"hour": hour} | minute)
 
 
-def _needs_hours(dates: Column, labels: list[Column]) -> bool:
+def _needs_hours(days: Column, labels: list[Column]) -> bool:
     """Whether these are bare dates, most of which a series has more than once."""
-    if dates.text.str.contains(r"[1-9]\d?:|:0?[1-9]").any():
+    if days.text.str.contains(r"[1-9]\d?:|:0?[1-9]").any():
         return False
-    keys = pd.DataFrame({index: column.text for index, column in enumerate([dates, *labels])})
+    keys = pd.DataFrame({index: column.text for index, column in enumerate([days, *labels])})
     return bool(keys.duplicated().mean() >= 0.4)
 
 
@@ -204,9 +192,7 @@ def melt_if_across(cells: Cells, context: ReadContext) -> tuple[Cells, ReadConte
     """Turn a table whose times run across into a long one. A doubtful case is an error."""
     given, schema = context.given.times_across, context.schema
     if not given and schema and schema.named:
-        has_channels = {match_key(name) for name in schema.channels} <= {
-            c.key for c in cells.columns
-        }
+        has_channels = set(map(match_key, schema.channels)) <= {one.key for one in cells.columns}
         if has_channels or schema.series_column:
             return cells, context
     timed, times = _timed_columns(cells, context)
@@ -226,24 +212,23 @@ def melt_if_across(cells: Cells, context: ReadContext) -> tuple[Cells, ReadConte
 
 
 def _is_time(column: Column) -> bool:
-    return column.key in TIME_NAMES or holds_dates(column)
+    return column.key in dates.TIME_NAMES or dates.holds_dates(column)
 
 
 def _timed_columns(cells: Cells, context: ReadContext) -> tuple[list[Column], Column]:
     """The columns whose names are times, and those times."""
     names = pd.Series(cells.names, dtype="string[pyarrow]")
     form = context.given.time_format or context.remembered.time_format
-    is_time = np.array([looks_like_date(name) for name in cells.names])
+    is_time = np.array([dates.looks_like_date(name) for name in cells.names])
     times_across = context.given.times_across or context.remembered.times_across
     if times_across and form and form not in TIME_WORDS:
-        is_time |= to_timestamps(Column("", names, names.index), context, form).notna()
+        is_time |= dates.to_timestamps(Column("", names, names.index), context, form).notna()
     title = "date"
     if is_time.sum() < 2:
         parts = names.str.extract(f"^{_NUMBERED.pattern}$")
         prefixes = parts[0].dropna()
-        is_time = (
-            (parts[0] == (prefixes.mode()[0] if len(prefixes) else "")).fillna(False).to_numpy(bool)
-        )
+        commonest = prefixes.mode()[0] if len(prefixes) else ""
+        is_time = (parts[0] == commonest).fillna(False).to_numpy(bool)
         title, names = "step", parts[1]
     timed = [column for column, chosen in zip(cells.columns, is_time, strict=True) if chosen]
     return timed, Column(title, names[is_time], names.index[is_time])
@@ -253,7 +238,7 @@ def _refuse_if_likely(timed: list[Column], labels: list[Column], context: ReadCo
     options = context.options
     if options.columns or options.time_column:
         return
-    if not looks_like_date(timed[0].name):
+    if not dates.looks_like_date(timed[0].name):
         # Numbered sensors look the same, but no column then gives each row a name of its own.
         names_rows = [one for one in labels if holds_words(one, options) and one.text.is_unique]
         prefix = _NUMBERED.sub(r"\1", timed[0].name).lower()

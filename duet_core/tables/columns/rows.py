@@ -22,7 +22,7 @@ from duet_core.tables.columns.channels import (
 )
 from duet_core.tables.columns.entities import Entities, number_entities, number_series
 from duet_core.tables.columns.layout import Layout, find_layout, melt_if_across
-from duet_core.tables.columns.timecolumn import Times, read_times
+from duet_core.tables.columns.timecolumn import Times, coarser_periods, read_times
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source, read_cells
 from duet_core.tables.values.cells import Cells, Column
@@ -96,10 +96,8 @@ class Rows:
             )
         row = cells.groupby(["entity", "time", repeat], sort=False).ngroup().to_numpy()
         firsts = np.unique(row, return_index=True)[1]
-        values, given = (
-            np.full((len(firsts), self.width), np.nan),
-            np.zeros((len(firsts), self.width), bool),
-        )
+        values = np.full((len(firsts), self.width), np.nan)
+        given = np.zeros(values.shape, bool)
         values[row, rows.column], given[row, rows.column] = rows.values[:, 0], True
         return replace(rows.take(firsts), values=values, column=None, given=given)
 
@@ -108,25 +106,26 @@ def read_rows(source: Source, context: ReadContext, with_channels: bool = True) 
     """Read a source as far as its rows. The future's rows have no channels."""
     cells = read_cells(source, context)
     cells, context = melt_if_across(_without_blank_rows(cells, at_the_ends=True), context)
-    layout = find_layout(cells, context)
-    # Without times, a blank row between others may be a missing step: keep it as a gap.
-    if layout.time or layout.ids or layout.series:
-        fewer = _without_blank_rows(cells, at_the_ends=False)
-        if fewer is not cells:
-            cells, layout = fewer, layout.among(fewer.columns, cells.columns)
+    fewer = _without_blank_rows(cells, at_the_ends=False)
+    layout = find_layout(fewer, context)
+    if layout.time and (coarser := coarser_periods(layout.time.main)) is not None:
+        cells = fewer.take(~coarser)
+    elif layout.time or layout.ids or layout.series:  # otherwise a blank row may be a missing step
+        cells = fewer
+    if cells is not fewer:
+        layout = find_layout(cells, context)
     if not len(cells.lines):
         raise DataError("the table has no rows of data")
 
     typed, schema = cells.delimiter is None, context.schema
-    absent = absent_ids(schema, [one.name for one in layout.ids]) if with_channels else []
+    absent = absent_ids(schema, [one.name for one in layout.ids]) if with_channels else None
     if absent and (context.options.resample or context.options.duplicates):
-        log.warning("the table lacks the id column %s, so its rows are merged", listing(absent))
+        raise DataError(f"the rows of all entities would be merged. {absent}")
     entity: Integers = np.zeros(len(cells.lines), np.int64)
     entities = None
     if layout.ids:
-        names = [
-            _spelling(one.name, schema.id_columns if schema else (), "id") for one in layout.ids
-        ]
+        remembered = schema.id_columns if schema else ()
+        names = [_spelling(one.name, remembered, "id") for one in layout.ids]
         entity, entities = number_entities(layout.ids, names, typed)
     if schema is None:
         layout = _for_training(cells, layout, entity, context)
@@ -138,11 +137,15 @@ def read_rows(source: Source, context: ReadContext, with_channels: bool = True) 
     return _with_times(rows, source_row, layout, context, cells.delimiter)
 
 
-def absent_ids(schema: Schema | None, present: Sequence[str]) -> list[str]:
-    """Return the model's id columns that a table lacks, unless it has as many others."""
+def absent_ids(schema: Schema | None, present: Sequence[str]) -> str | None:
+    """Say which of the model's id columns a table lacks, unless it has as many others."""
     if schema is None or len(present) >= len(schema.id_columns):
-        return []
-    return [name for name in schema.id_columns if match_key(name) not in map(match_key, present)]
+        return None
+    absent = [name for name in schema.id_columns if match_key(name) not in map(match_key, present)]
+    return (
+        f"The model tells entities apart by {listing(absent)}, which this table lacks. Add that "
+        "column, or name the one that takes its place with --id-column"
+    )
 
 
 def _without_blank_rows(cells: Cells, at_the_ends: bool) -> Cells:
@@ -213,9 +216,8 @@ def _with_static_columns(
     features = context.schema.known if context.schema else ()
     absent = [one.name for one in features if one.static and match_key(one.name) not in present]
     empty = np.full(len(cells.lines), "", object)
-    return replace(
-        layout, rest=[*layout.rest, *(Column(name, empty, cells.lines) for name in absent)]
-    )
+    added = [Column(name, empty, cells.lines) for name in absent]
+    return replace(layout, rest=[*layout.rest, *added])
 
 
 def _wide(

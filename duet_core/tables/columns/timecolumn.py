@@ -1,33 +1,48 @@
-"""From a table's time columns to each row's time."""
+"""From a table's time columns to each row's time: dates in parts, bare numbers and hours."""
 
 import logging
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from duet_core.data.arrays import Floats
+from duet_core.data.arrays import Booleans, Floats
 from duet_core.errors import DataError
 from duet_core.table_options import TIME_WORDS, TableOptions
-from duet_core.tables.columns.layout import TimeColumns
+from duet_core.tables.columns.layout import PARTS_OF_A_YEAR, TimeColumns
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.dates import holds_dates, is_typed_time, start_of_clock, to_timestamps
 from duet_core.tables.values.numbers import holds_words, to_numbers
-from duet_core.tables.values.numeric_times import (
-    compact_format,
-    dates_from_numbers,
-    spreadsheet_dates,
-)
+from duet_core.tables.values.zones import micros
 
 log = logging.getLogger(__name__)
 
 Times = pd.DatetimeIndex | Floats
+_PERIODS = (  # years, quarters and months
+    r"\d{4}(?:[- ]?M13)?",
+    r"\d{4}[- ]?[Qq][1-4]|[Qq][1-4][- ]\d{4}",
+    r"\d{4}(?:[- ][A-Za-z]{3,9}|[-/M]\d\d?|-M\d\d)|[A-Za-z]{3,9}[- ]\d{4}",
+)
+_YEAR = r"(?:19|20)\d\d"
+_MONTH = _YEAR + r"(?:0[1-9]|1[0-2])"
+_DAY = _MONTH + r"(?:0[1-9]|[12]\d|3[01])"
+_COMPACT = {
+    "%Y%m": _MONTH,
+    "%G%V": _YEAR + r"(?:0[1-9]|[1-4]\d|5[0-3])",
+    "%Y%m%d": _DAY,
+    "%Y%m%d%H": _DAY + r"(?:[01]\d|2[0-3])",
+    "%Y%m%d%H%M": _DAY + r"\d{4}",
+    "%Y%m%d%H%M%S": _DAY + r"\d{6}",
+}
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_IF_STEPS = "if they only count, pass --time-format steps"
 
 
 def read_times(columns: TimeColumns, context: ReadContext, delimiter: str | None) -> Times:
     """Return each row's time, as timestamps or as plain numbers."""
     column = _joined(columns)
-    form = _format_for(column, context)
+    form = "%Y-%j" if "day of year" in columns.parts else _format_for(column, context)
     times = _read(column, form, context, delimiter)
     if not isinstance(times, pd.DatetimeIndex):
         return times
@@ -43,12 +58,29 @@ def read_times(columns: TimeColumns, context: ReadContext, delimiter: str | None
     return _with_hours(times, columns, context, delimiter)
 
 
+def coarser_periods(column: Column) -> Booleans | None:
+    """Mark the rows of whole years or quarters that are published beside finer periods."""
+    if column.is_numeric or is_typed_time(column) or len("".join(column.sample[:1])) > 14:
+        return None
+    is_year, is_quarter, is_month = (
+        column.text.str.fullmatch(one).to_numpy(bool) for one in _PERIODS
+    )
+    coarser = (is_year & is_quarter.any()) | ((is_year | is_quarter) & is_month.any())
+    if (count := coarser.sum()) < 2:
+        return None
+    log.warning("left out %d rows of years or quarters, which lie beside finer periods", count)
+    return np.asarray(coarser)
+
+
 def _joined(columns: TimeColumns) -> Column:
     """One column for a date that is kept in several."""
-    main, parts = columns.main, columns.parts
+    main, parts = columns.main, {name: one.text for name, one in columns.parts.items()}
     if "month" in parts:
-        day = parts["day"].text if "day" in parts else "1"
-        return main.with_values(main.text + "-" + parts["month"].text + "-" + day)
+        return main.with_values(main.text + "-" + parts["month"] + "-" + parts.get("day", "1"))
+    for name in PARTS_OF_A_YEAR.keys() & parts.keys():
+        mark, digits = PARTS_OF_A_YEAR[name]
+        number = parts[name].str.replace(r"^[A-Za-z ]*0*", "", regex=True).str.zfill(digits)
+        return main.with_values(main.text + (mark or parts[name].str[:1]) + number)
     if columns.clock is not None:
         date = main.text.str.replace(r"[ T]00:00:00$", "", regex=True)
         return main.with_values(date + " " + start_of_clock(columns.clock))
@@ -159,3 +191,69 @@ def _runs_to_hour_24(column: Column, given: bool) -> bool:
         return False
     # Under a day of rows may hold no 24:00, so a remembered flag applies to any such hours.
     return bool(column.text.str.contains(r"[ T]24:00" if given else r"[ T]\d\d?:00").any())
+
+
+def compact_format(column: Column, dates_expected: bool) -> str | None:
+    """The format of dates written as bare digits, such as 20240131."""
+    if not (column.sample and column.sample[0].isdigit() and len(column.sample[0]) >= 6):
+        return None
+    cells = column.text[column.text != ""]
+    form = next((f for f, rule in _COMPACT.items() if cells.str.fullmatch(rule).all()), None)
+    if form is None or dates_expected or "date" in column.key or "week" in column.key:
+        return form
+    # Dates jump where a year or month ends, and a counter never does.
+    never_jumps = (np.diff(np.unique(cells.astype(np.int64))) == 1).all()
+    if never_jumps and (form == "%G%V" or "step" in column.key):
+        raise DataError(
+            f"the times in column {column.name!r}, from {column.sample[0]}, could count steps or "
+            f"be dates. Say which with --time-format steps or --time-format {form}"
+        )
+    return form
+
+
+def _unix_unit(numbers: Floats) -> str | None:
+    low, high = numbers.min(), numbers.max()
+    fitting = (unit for unit, per in _PER_SECOND.items() if 5e8 < low / per <= high / per < 4e9)
+    return next(fitting, None)
+
+
+def as_integers(times: pd.DatetimeIndex, column: Column) -> "pd.Index[Any] | None":
+    """`times` as the whole numbers of `column` spell them, if that loses nothing."""
+    if form := compact_format(column, dates_expected=True):
+        has_the_hour = "%H" in form or (times == times.normalize()).all()
+        return times.strftime(form).astype(np.int64) if has_the_hour else None
+    if (unit := _unix_unit(np.asarray(column.values, np.float64))) is None:
+        return None
+    whole, rest = np.divmod(micros(times) * 1000, 10**9 // _PER_SECOND[unit])
+    return None if rest.any() else pd.Index(whole.astype(np.int64))
+
+
+def dates_from_numbers(
+    numbers: Floats, column: Column, dates_expected: bool
+) -> pd.DatetimeIndex | None:
+    """Unix times, or dates that lost their spreadsheet format, if that is what these are."""
+    if unit := _unix_unit(numbers):
+        ticks = (numbers / _PER_SECOND[unit] * 1e6).round()
+        log.info("read the times as Unix time in %s; %s", unit, _IF_STEPS)
+        return pd.to_datetime(ticks.astype(np.int64), unit="us", utc=True)
+    if not 20_000 < numbers.min() <= numbers.max() < 80_000:
+        return None
+    if not (dates_expected or "date" in column.key):
+        if np.allclose(numbers, numbers.round(4), rtol=0, atol=1e-9):  # an hour is 0.041667
+            return None
+        steps = np.diff(np.unique((numbers * 86_400).round()))
+        seconds = float(np.median(steps)) if len(steps) else 3600
+        if 3600 % seconds and seconds % 3600:  # no clock steps like that
+            raise DataError(
+                f"the times in column {column.name!r}, from {column.sample[0]}, could be plain "
+                "numbers or a spreadsheet's days. Say which with --time-format steps or "
+                "--time-format spreadsheet"
+            )
+    log.info("read the times as a spreadsheet's day numbers; %s", _IF_STEPS)
+    return spreadsheet_dates(numbers)
+
+
+def spreadsheet_dates(numbers: Floats) -> pd.DatetimeIndex:
+    if np.abs(numbers).max() > 100_000:
+        raise DataError(f"{np.abs(numbers).max():g} is too large for a spreadsheet's day number")
+    return pd.to_datetime((numbers * 86_400).round(), unit="s", origin="1899-12-30")

@@ -12,13 +12,15 @@ import pandas as pd
 from duet_core.data.names import clean_name
 from duet_core.errors import DataError
 from duet_core.tables.context import ReadContext
-from duet_core.tables.files.header import TextRow, check_width, find_header
+from duet_core.tables.files.header import TextRow, find_header
 from duet_core.tables.values.cells import Cells, Column
+from duet_core.tables.values.numbers import looks_like_number
 
 log = logging.getLogger(__name__)
 
 _DELIMITERS = "\t;|"  # before a comma, which also stands inside numbers
 _SAMPLE_ROWS = 100
+_LONGEST_REMARK = 12  # words
 
 
 def decode(content: bytes, encoding: str | None) -> str:
@@ -44,8 +46,9 @@ def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Ce
     if not rows:
         raise DataError("the table is empty")
     header = find_header(rows, context.options)
-    check_width(header, rows, context)
     names, width = header.names, max(len(row.cells) for row in rows)
+    if delimiter == " ":  # a line may end in spaces, or far down in a remark of several words
+        names, width = names[: len(names) - (names[-1] == "")], width + _LONGEST_REMARK
 
     stream = io.StringIO(text)
     for _ in range(header.last_line):
@@ -67,12 +70,15 @@ def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Ce
         raise DataError(f"the table is malformed: {reason.rpartition(': ')[2].strip()}") from error
     lines = pd.RangeIndex(first, first + len(frame), name="line")
 
+    if delimiter == " ":
+        _check_aligned(frame, len(names), lines)
     for spare in frame.columns[len(names) :]:
         if (used := frame[spare].str.strip() != "").any():
+            line, cell = lines[int(used.argmax())], frame[spare][used].iloc[0]
             raise DataError(
-                f"line {lines[int(used.argmax())]} has more cells than the {len(names)} names on "
-                f"line {header.line}. Cells are split at {delimiter!r}: quote any that contain "
-                "it, or set --delimiter or --header-row"
+                f"line {line} has more cells than the {len(names)} names on line {header.line}, "
+                f"such as {cell!r}. Remove it; or, as cells are split at {delimiter!r}, quote any "
+                "that contain that, or set --delimiter or --header-row"
             )
     if delimiter != "," and names[-1].endswith(","):
         # A spreadsheet that took the file for a comma file pads its lines with commas.
@@ -81,6 +87,23 @@ def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Ce
         frame[len(names) - 1] = frame[len(names) - 1].str.rstrip(",")
     columns = [Column(clean_name(name), frame[index], lines) for index, name in enumerate(names)]
     return Cells(columns, lines, delimiter)
+
+
+def _check_aligned(frame: pd.DataFrame, width: int, lines: pd.RangeIndex) -> None:
+    """Refuse an empty cell, which spaces cannot place. Remove remarks after a row's last number."""
+    if (short := (frame[0] != "") & (frame[width - 1] == "")).any():
+        raise DataError(
+            f"line {lines[int(short.argmax())]} has too few cells, and spaces do not show which is "
+            "empty. Write NA there, or remove the line"
+        )
+    spare = frame.columns[width:]
+    is_remark = (frame[width] != "") & frame[width - 1].str.contains(r"\d|^-+$")
+    is_remark &= ~frame[spare].map(looks_like_number).any(axis=1)
+    if is_remark.any():
+        log.info(
+            "left out remarks at the ends of lines, such as %r", frame[width][is_remark].iloc[0]
+        )
+        frame.loc[is_remark, spare] = ""
 
 
 def _sample(text: str, delimiter: str, first_line: int = 1) -> list[TextRow]:
@@ -116,7 +139,21 @@ def _find_delimiter(text: str) -> str:
         split = [row for row in rows if len(row.cells) > 1]
         if 2 * len(split) > len(rows) and not _only_inside_cells(text, split[0].line):
             return delimiter
-    return ","
+    return " " if _is_aligned(text) else ","
+
+
+def _is_aligned(text: str) -> bool:
+    """Whether spaces alone split the rows into values, under as many names."""
+    rows = [line.split() for line in text[: 2**16].splitlines()[:_SAMPLE_ROWS] if line.strip()]
+    width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+    full = [row for row in rows if len(row) == width]
+    if width < 2 or any(re.search(r"\D,|,\D|,$|,\S*,", " ".join(row)) for row in full):
+        return False
+    # One column of numbers such as 1 234 can have a name of two words.
+    first, *rest = full[-1]
+    is_grouped = len(first) < 4 and all(re.match(r"\d{3}(\D|$)", cell) for cell in rest)
+    has_names = any(not any(map(looks_like_number, row)) for row in full)
+    return has_names and any(looks_like_number(row[-1]) for row in full) and not is_grouped
 
 
 def _only_inside_cells(text: str, first_line: int) -> bool:

@@ -6,20 +6,18 @@ from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
-from duet_core.config import MAX_CHANNELS
 from duet_core.data.names import match_key
 from duet_core.errors import DataError
 from duet_core.table_options import TableOptions
-from duet_core.tables.context import ReadContext
 from duet_core.tables.values.dates import TIME_NAMES, looks_like_date
 from duet_core.tables.values.numbers import is_missing, looks_like_number
 
 log = logging.getLogger(__name__)
 
 _NUMERIC = re.compile(r"[-+\u2212]?[.,]?\d[\d\s.,:/'+\-eETZ]*")  # a number or a numeric date
-_WORDS = re.compile(r"[^\d]{5,}")
-_LONGEST_PREAMBLE = 30  # rows
-_MOST_UNDER_THE_NAMES = 4  # rows of units and the like
+_WORDS = re.compile(r"(?i)(?!null$|none$)[^\d]{4,}")
+_MOST_UNITS = 4  # rows under the names, where no date tells a note from a row of marks
+_LONGEST_PREAMBLE = 30  # rows, above the names or below them
 
 
 class TextRow(NamedTuple):
@@ -148,7 +146,7 @@ def _descriptions(below: list[TextRow], options: TableOptions) -> list[TextRow]:
         at for row in last[-1:] for at, cell in enumerate(row.cells) if looks_like_date(cell)
     ]
     found: list[TextRow] = []
-    for row in below[:_MOST_UNDER_THE_NAMES]:
+    for row in below[:_LONGEST_PREAMBLE]:
         cells = [row.cells[column] for column in of_values if column < len(row.cells)]
         words = [
             c for c in cells if not (is_missing(c) or c in options.missing_texts or _is_value(c))
@@ -159,7 +157,7 @@ def _descriptions(below: list[TextRow], options: TableOptions) -> list[TextRow]:
         if not is_note and (is_data or any(_NUMERIC.fullmatch(cell) for cell in cells)):
             break
         found.append(row)
-    return found
+    return found if of_dates else found[:_MOST_UNITS]
 
 
 def _names_among(block: list[TextRow]) -> TextRow:
@@ -177,19 +175,3 @@ def _has_row_names(names: list[str], body: list[TextRow]) -> bool:
     counts_rows = labels == [str(first + number) for number in range(len(body))]
     are_names = all(row.quoted for row in body) or all(map(looks_like_date, labels))
     return counts_rows or (are_names and len(set(labels)) == len(labels))
-
-
-def check_width(header: Header, rows: list[TextRow], context: ReadContext) -> None:
-    """Refuse too many channels now, since reading that many columns takes long."""
-    options = context.options
-    picks_columns = context.schema or options.columns or options.times_across
-    if len(header.names) <= MAX_CHANNELS or picks_columns:
-        return
-    named = [*(options.exclude or ()), *context.known, options.time_column or ""]
-    others = {*TIME_NAMES, *map(match_key, named)}
-    numbers = sum(
-        looks_like_number(cell) and match_key(name) not in others
-        for name, cell in zip(header.names, rows[-1].cells, strict=False)
-    )
-    if numbers > MAX_CHANNELS and options.id_column is None:
-        raise DataError(f"the table has {numbers:,} channels; the limit is {MAX_CHANNELS:,}")

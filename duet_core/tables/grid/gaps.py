@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Booleans, Integers
+from duet_core.data.names import match_key
 from duet_core.data.windows import Windows, touching
 from duet_core.errors import listing
 from duet_core.tables.columns.rows import absent_ids
@@ -80,6 +81,8 @@ def gap_message(table: Table, starts: Integers, length: int, all_broken: bool | 
         message += f" ({shown.sum():,} such cells, in {listing(affected)})"
     if repeated.any():
         return f"{message}. {_advice_on_repeats(table)}"
+    if table.sentinel:
+        message += f". {table.sentinel}"
     if all_broken:
         message = f"every window touches a gap: {message}"
     if closed := closed_times(table):
@@ -92,12 +95,15 @@ def gap_message(table: Table, starts: Integers, length: int, all_broken: bool | 
 
 
 def _advice_on_repeats(table: Table) -> str:
-    ids = [] if table.entities is None else list(table.entities.keys)
-    if absent := absent_ids(table.context.schema, ids):
+    if match_key(table.time_column or "") == "year":
         return (
-            f"The model tells entities apart by {listing(absent)}, which this table lacks. Add "
-            "that column, or name the one that takes its place with --id-column"
+            "If another column holds a finer part of the year, name it month, quarter, week or "
+            f"day of year; or leave it out with --exclude, and then {_AS_STEPS}. If the rows are "
+            "a panel's, name its id with --id-column"
         )
+    ids = [] if table.entities is None else list(table.entities.keys)
+    if advice := absent_ids(table.context.schema, ids):
+        return advice
     if table.axis.zone is not None and table.axis.unit == "time" and _counts_to_24(table):
         return "The hours seem to run from 1 to 24; if hour 1 starts at 00:00, pass --hour-ending"
     panel = "name a panel's id with --id-column, " if table.ids is None else ""
@@ -124,9 +130,8 @@ def _advice_on_gaps(
         sparse = "Most of the grid has no rows: --resample gathers them, as in --resample D:sum"
         return [sparse, _AS_STEPS, *[_SKIP] * (all_broken is False)]
     # Filling needs an earlier value in the same entity.
-    last_value = np.maximum.accumulate(
-        np.where(np.isnan(table.cells), -1, np.arange(len(gaps))[:, None])
-    )
+    row_if_valued = np.where(np.isnan(table.cells), -1, np.arange(len(gaps))[:, None])
+    last_value = np.maximum.accumulate(row_if_valued)
     hopeless = gaps & (last_value < table.offsets[table.entity_of_row, None])
     advice = []
     if not touching(np.asarray(hopeless.any(1)), starts, length).all():

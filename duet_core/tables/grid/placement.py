@@ -77,16 +77,15 @@ def count_rows(rows: Rows) -> Integers:
 
 
 def check_frequency(axis: TimeAxis, context: ReadContext) -> None:
-    """Refuse a table whose frequency is not the model's, and warn if its clock may not be."""
+    """Refuse a table whose frequency is not the model's, or whose clock may not be."""
     expected, schema = context.frequency, context.schema
-    reads_clock = schema and any(one.kind == "calendar" for one in schema.known)
-    has_own_zone = axis.zone and not context.options.timezone
-    if reads_clock and has_own_zone and (axis.unit == "time" or axis.clock):
-        log.warning(
-            "the model learned its calendar from times with no zone, and these are in %s. If that "
-            "is not the clock of its training table, name that clock with --timezone",
-            axis.zone,
-        )
+    if (
+        schema
+        and axis.zone
+        and not context.options.timezone
+        and (axis.unit == "time" or axis.clock)
+    ):
+        schema.check_zone(str(axis.zone), "name the clock of its training table with --timezone")
     if expected is None or axis.frequency == expected:
         return
     if axis.frequency is None:

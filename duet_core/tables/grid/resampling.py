@@ -4,22 +4,25 @@ import logging
 import re
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from duet_core.data.arrays import Booleans, Integers
+from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.known import NO_EVENT, Feature
 from duet_core.errors import ConfigError, DataError, listing
+from duet_core.table_options import TableOptions
 from duet_core.tables.columns.rows import Rows
-from duet_core.tables.grid.timeaxis import DAY, TimeAxis
+from duet_core.tables.grid.timeaxis import DAY, WEEK, TimeAxis
 from duet_core.tables.values.zones import local_times, micros
 
 log = logging.getLogger(__name__)
 
-_SPANS = {"ms": 1000, "s": 10**6, "min": 60 * 10**6, "h": 3600 * 10**6, "d": DAY, "w": 7 * DAY}
+_SPANS = {"ms": 1000, "s": 10**6, "min": 60 * 10**6, "h": 3600 * 10**6, "d": DAY, "w": WEEK}
 _MONTHS = {"M": 1, "MS": 1, "Q": 3, "QS": 3, "Y": 12, "YS": 12}
 _MONDAY = 4 * DAY  # the first after 1970 began
+_FULL_ENOUGH = {"sum": 0.999, "mean": 0.5}  # the share of its usual rows that a bin needs
 _FEWEST_BINS = 3  # that show how a bin usually begins and ends
 _QUIET_BINS = 28  # a silence this long, or twice an entity's longest, is not yet a withdrawal
 
@@ -68,7 +71,7 @@ class Rule:
     def bins(self, wall: Integers) -> tuple[Integers, Integers]:
         """The start and the end of the bin around each time, all in microseconds."""
         if self.span:
-            start = wall - (wall - _MONDAY * (self.span % (7 * DAY) == 0)) % self.span
+            start = wall - (wall - _MONDAY * (self.span % WEEK == 0)) % self.span
             return start, start + self.span
         month = wall.astype("datetime64[us]").astype("datetime64[M]").astype(np.int64)
         first = month - month % self.months
@@ -84,35 +87,48 @@ class Rule:
         return TimeAxis("time", self.span, times.tz)
 
 
-def resample(rows: Rows, rule: Rule, whole_bins: bool = True, fill: bool = False) -> Rows:
-    """Move or gather the rows. With `whole_bins`, partial bins go and quiet entities run on."""
+def resample(
+    rows: Rows, rule: Rule, options: TableOptions, whole_bins: bool = True
+) -> tuple[Rows, bool]:
+    """Move or gather the rows, and tell whether they were regular readings and not events.
+
+    With `whole_bins`, partial bins go, short ones are gaps, and quiet entities run on.
+    """
     times = rows.times
     if not isinstance(times, pd.DatetimeIndex):
         raise DataError("--resample needs a column of dates; name it with --time-column")
     wall = rule.clock(times)
     start, end = rule.bins(wall)
-    target = start if rule.how else np.where(wall - start <= end - wall, start, end)
-    if rule.in_days:
-        moved = pd.DatetimeIndex(target.astype("datetime64[us]"))
-        moved = moved.tz_localize(times.tz, np.ones(len(moved), bool), "shift_forward")
-    else:  # from the instant, which keeps a repeated hour's two passes apart
-        moved = times.as_unit("us") + (target - wall).astype("timedelta64[us]")
-    rows = replace(rows, times=moved)
+
+    def moved(target: Integers) -> pd.DatetimeIndex:
+        if not rule.in_days:  # from the instant, which keeps a repeated hour's two passes apart
+            return times.as_unit("us") + (target - wall).astype("timedelta64[us]")
+        local = pd.DatetimeIndex(target.astype("datetime64[us]"))
+        return local.tz_localize(times.tz, np.ones(len(local), bool), "shift_forward")
+
     if rule.how is None:
-        return rows
-    keep = np.ones(len(wall), bool)
+        return replace(rows, times=moved(np.where(wall - start <= end - wall, start, end))), False
+    keep, fullness, starts = np.ones(len(wall), bool), None, moved(start)
+    if whole_bins and rule.how != "last":
+        phase = start % WEEK * bool(rule.span)
+        fullness = _fullness_of_bins(rows, start, micros(moved(end)) - micros(starts), phase)
+    if fullness is not None and rule.how == "sum":
+        rows, keep = _without_repeats(rows, options.duplicates)
+    rows, is_single = replace(rows, times=starts), keep
     if whole_bins:
         rows, keep = without_partial_bins(rows, wall, start, end, also_first=rule.how != "last")
     if not keep.any():
         raise DataError("the table does not fill one bin of --resample; choose a shorter step")
+    if fullness is not None:
+        rows = _without_short_bins(rows, keep[:, None] & (fullness < _FULL_ENOUGH[rule.how]))
     in_order = np.argsort(micros(times), kind="stable")
-    binned = _gathered(rows.take(in_order[keep[in_order]]), rule.how)
-    if not whole_bins or rule.how != "sum" or rows.entities is None:
-        return binned
+    binned = _gathered(rows.take(in_order[(keep & is_single)[in_order]]), rule.how)
+    if not whole_bins or rule.how != "sum" or rows.entities is None or fullness is not None:
+        return binned, fullness is not None
     # An empty bin has no known values, so only --fill can carry those on.
-    may_run_on = np.full(len(rows.entities), fill or not rows.known)
+    may_run_on = np.full(len(rows.entities), options.fill or not rows.known)
     may_run_on[rows.entity[~keep & (start > start[keep].min()) & (end <= end[keep].max())]] = False
-    return with_quiet_entities(binned, may_run_on, int(np.median(end - start)))
+    return with_quiet_entities(binned, may_run_on, int(np.median(end - start))), False
 
 
 def _gathered(rows: Rows, how: str) -> Rows:
@@ -138,9 +154,7 @@ def _gathered(rows: Rows, how: str) -> Rows:
         had_empty = pd.DataFrame(is_empty).groupby(keys, sort=False).any().to_numpy()
         column_of_cell = np.arange(rows.width) if binned.column is None else binned.column[:, None]
         values = np.where(np.isnan(values) & had_empty, no_event[column_of_cell], values)
-        is_category = np.array(
-            [False] * len(rows.channels) + [bool(one.categories) for one in rows.known]
-        )
+        is_category = np.pad([bool(one.categories) for one in rows.known], (len(rows.channels), 0))
         if mixed := int((is_category[column_of_cell] & (groups.nunique().to_numpy() > 1)).sum()):
             log.warning("%s bins hold several categories, and keep only the last", f"{mixed:,}")
     if how == "sum":
@@ -197,11 +211,12 @@ def _stops_early(group: Integers, time: Integers, end: Integers) -> Booleans:
         limit = np.quantile(gaps[gaps > 0], 0.95, method="higher") if gaps.any() else np.inf
     else:
         # A shop may close early on Saturdays, so a bin is held to those of its own weekday.
-        alike = others.groupby(bins["end"] % (7 * DAY))
-        own = 2 * alike.transform("max") - alike.transform("median")
-        limit = own.where(
-            alike.transform("count") >= _FEWEST_BINS, 2 * others.max() - others.median()
-        )
+        alike = others.groupby(bins["end"] % WEEK)
+        # Among many bins, the longest silence may be an outage.
+        longest = alike.transform("quantile", 0.95, "lower").where(alike.transform("count") >= 8)
+        own = 2 * longest.fillna(alike.transform("max")) - alike.transform("median")
+        overall = 2 * others.max() - others.median()
+        limit = own.where(alike.transform("count") >= _FEWEST_BINS, overall)
     return np.asarray((is_last & (bins["silence"] > limit)).to_numpy()[by_bin.ngroup()])
 
 
@@ -232,3 +247,64 @@ def with_quiet_entities(bins: Rows, may_run_on: Booleans, length: int) -> Rows:
     longer.values[len(time) :] = np.nan
     longer.values[len(time) :, : len(bins.channels)] = 0
     return longer
+
+
+def _fullness_of_bins(
+    rows: Rows, start: Integers, length: Integers, phase: Integers
+) -> Floats | None:
+    """Return the share of its usual cells that each cell's bin has, or None for a list of events.
+
+    A shop may close early on Saturdays, so a bin is held to those at its `phase` of the week.
+    """
+    frame = pd.DataFrame(
+        {"series": rows.series, "phase": phase, "start": start, "time": rows.times}
+    )
+    by_time, is_repeat = frame.groupby(["series", "time"]), frame.duplicated().to_numpy()
+    # Overlapping exports repeat a few times, or repeat them exactly.
+    are_copies = frame.assign(value=rows.values[:, 0]).duplicated().sum() >= 0.9 * is_repeat.sum()
+    if is_repeat.mean() > 0.2 and not (are_copies and by_time.size().max() <= 3):
+        return None
+    by_bin = frame.assign(length=length).groupby(["series", "phase", "start"])
+    bins = by_bin.agg(count=("time", "nunique"), length=("length", "first")).reset_index()
+    bins["rate"] = bins["count"] / bins["length"]  # as months and days of clock changes differ
+    alike, sizes = bins.groupby(["series", "phase"]), ["count", "rate"]
+    usual = alike[sizes].transform("median")
+    usual[alike["count"].transform("size") < 3] = bins.groupby("series")[sizes].transform("median")
+    is_regular = len(bins) > 3 and np.isclose(bins[sizes], usual, atol=0).any(1).mean() >= 0.85
+    if bins["count"].median() == 1:  # as for rare events, so hardly any bin may be absent
+        steps = alike["start"].diff().dropna()
+        is_regular = is_regular and len(steps) > 50 and (steps < 1.2 * steps.min()).mean() >= 0.99
+    if not is_regular:
+        return None
+    of_row = by_bin.ngroup().to_numpy()
+    share = np.maximum(*(bins[sizes] / usual).to_numpy().T)[of_row, None]
+    with_values = pd.DataFrame(~np.isnan(rows.values)).groupby(of_row).transform("mean")
+    return np.asarray(share * with_values)
+
+
+def _without_repeats(
+    rows: Rows, which: Literal["first", "last", "mean"] | None
+) -> tuple[Rows, Booleans]:
+    """Return the rows with one value for each time, and mark one row of each time."""
+    assert rows.times is not None
+    by_time = pd.DataFrame(rows.values).groupby([rows.series, rows.times])
+    is_first = by_time.cumcount().to_numpy() == 0
+    if is_first.all():
+        return rows, is_first
+    if which is None:
+        row = int(is_first.argmin())
+        raise DataError(
+            f"{rows.times[row]} is given more than once ({rows.lines.name} {rows.lines[row]}), and "
+            "would be summed twice. Keep one with --duplicates first, last or mean"
+        )
+    return replace(rows, values=by_time.transform(which).to_numpy()), is_first
+
+
+def _without_short_bins(rows: Rows, is_short: Booleans) -> Rows:
+    """Empty the channels' cells in short bins, so that those are gaps."""
+    assert rows.times is not None
+    column = np.arange(rows.width) if rows.column is None else rows.column[:, None]
+    is_short = is_short & (column < len(rows.channels)) & ~np.isnan(rows.values)
+    if len(short := rows.times[np.nonzero(is_short)[0]]):
+        log.warning("some bins lack rows, and are gaps; the latest is from %s", short.max())
+    return replace(rows, values=np.where(is_short, np.nan, rows.values))

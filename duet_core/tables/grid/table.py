@@ -42,6 +42,7 @@ class Table:
     typed: bool  # whether the source's cells have types of their own
     context: ReadContext
     stray: str | None = None  # about a first time that lies far before the others
+    sentinel: str | None = None  # about a value that was taken for a gap
     ahead: "Table | None" = None  # each entity's trailing rows that hold no channel's value
     ignored_ends: pd.Series | None = None  # each entity's last time, which --ignore-time set aside
     padding: Integers | None = None  # how many of each entity's first rows are only placeholders
@@ -98,9 +99,8 @@ class Table:
         """Marks the rows that are only placeholders, if there are any."""
         if self.padding is None:
             return None
-        return np.asarray(
-            np.arange(len(self.cells)) < (self.offsets[:-1] + self.padding)[self.entity_of_row]
-        )
+        first_real = self.offsets[:-1] + self.padding
+        return np.asarray(np.arange(len(self.cells)) < first_real[self.entity_of_row])
 
     @cached_property
     def complete(self) -> Booleans:

@@ -13,6 +13,7 @@ from duet_core.tables.values.zones import local_times, micros
 
 Unit = Literal["row", "number", "time", "day", "business day", "month"]
 DAY = 86_400_000_000  # ticks of the "time" unit are microseconds
+WEEK = 7 * DAY
 _SPANS = {"h": 3_600_000_000, "min": 60_000_000, "s": 1_000_000, "ms": 1000, "us": 1}
 _NAMES: dict[Unit, dict[str, int]] = {
     "time": {"W": 7 * DAY, "D": DAY} | _SPANS,
@@ -125,6 +126,8 @@ def date_axis(times: pd.DatetimeIndex, entity: Integers, expected: str | None) -
     """The axis that `times` lie on. `expected` settles short stretches."""
     wall = local_times(times).view(np.int64)
     clock = int(wall[0] % DAY)
+    if expected and len(times) == entity.max() + 1:  # single rows show no step
+        return _expected_axis(expected, times, clock)
     if (wall[:2] % DAY != clock).any() or (wall % DAY != clock).any():
         return TimeAxis("time", _usual_step(micros(times), entity), times.tz)
 
@@ -139,6 +142,14 @@ def date_axis(times: pd.DatetimeIndex, entity: Integers, expected: str | None) -
     if 0 < step < 7 and (week := _working_week(ticks, step, expected)):
         return TimeAxis("business day", 1, times.tz, clock, week=week)
     return TimeAxis("day", step, times.tz, clock)
+
+
+def _expected_axis(frequency: str, times: pd.DatetimeIndex, clock: int) -> TimeAxis:
+    count, name, week = re.findall(r"(\d*)([A-Za-z]+)\(?([^)]*)", frequency)[0]
+    unit: Unit = next((one for one in reversed(_NAMES) if name in _NAMES[one]), "business day")
+    step, day = int(count or 1) * _NAMES[unit].get(name, 1), int(times.day.max())
+    day = 31 if times.is_month_end.all() else day
+    return TimeAxis(unit, step, times.tz, clock * (unit != "time"), day, week=week or _WORKING_WEEK)
 
 
 def _working_week(days: Integers, step: int, expected: str | None) -> str | None:

@@ -53,7 +53,7 @@ _REWRITES = (
     (r"^(\d\d?) (\d\d?) (\d{4})\b", r"\1-\2-\3"),
     (r"(\d[ T]\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3"),
     (r"^(\d\d?)[-/](\d{4})$", r"\2-\1"),
-    (r"^(\d{4})[mM](\d\d?)$", r"\1-\2"),
+    (r"^(\d{4})-?[mM](\d\d?)$", r"\1-\2"),
     (r"^[qQ]([1-4])[- ](\d{4})$", r"\2Q\1"),
     (r"^(\d{4})[- ][qQ]([1-4])$", r"\1Q\2"),
     (r"^(\d{4})-?W(\d\d)$", r"\1-W\2-1"),
@@ -78,7 +78,10 @@ def holds_dates(column: Column) -> bool:
         return False
     if is_typed_time(column):
         return True
-    return 2 * sum(map(looks_like_date, column.sample)) > len(column.sample)
+    # Offices publish a series' years first, and its finer periods below them.
+    years = sum(len(cell) == 4 and cell.isdigit() for cell in column.sample)
+    years *= bool(years) and looks_like_date(str(column.values[-1]))
+    return 2 * (years + sum(map(looks_like_date, column.sample))) > len(column.sample)
 
 
 def holds_clock(column: Column) -> bool:

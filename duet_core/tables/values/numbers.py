@@ -1,5 +1,6 @@
 """Cells to numbers, whichever way their decimals and thousands are marked."""
 
+import logging
 import re
 import shlex
 from collections.abc import Sequence
@@ -9,14 +10,17 @@ import pandas as pd
 import pyarrow as pa
 
 from duet_core.data.arrays import Booleans, Floats
-from duet_core.errors import DataError
+from duet_core.errors import DataError, listing
 from duet_core.table_options import TableOptions
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 
+log = logging.getLogger(__name__)
+
 MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "?", "\\n"}
     | {"#div/0!", "#value!", "#num!", "#ref!", "-", "--", "\u2013", "\u2014", ".", "..", "..."}
+    | {"---", ":", "[x]", "[z]", "[c]", "(na)", "n.a.", "n/d"}  # as statistics offices write it
 )
 _TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _MARKS = {".": ",", ",": "."}  # decimal mark: thousands mark
@@ -28,6 +32,7 @@ _NUMBER = re.compile(
     "|true|false",
     re.IGNORECASE,
 )
+_FOOTNOTE = " ?[*#\u2020]+$"  # as after an estimate
 _TOTALS = re.compile(r"total|\bsum|gesamt|average|\bmean\b", re.IGNORECASE)
 _FEW = 0.1  # of a column's cells: too few to say how another column is written
 
@@ -100,6 +105,8 @@ def _record_marks(
     is_plain = mark == "." and delimiter != ";"
     if grouped or (not is_plain and having(rf"\d[{mark}]\d")):
         context.found.update(decimal=mark, delimiter=delimiter, thousands=grouped)
+    if marked := having(rf"\d{_FOOTNOTE}"):
+        log.info("left out the footnote marks after the numbers of %s", listing(marked))
     if percent := having("%$"):
         context.found["percent"] = (*context.found.get("percent", ()), *percent)
 
@@ -134,7 +141,7 @@ def _pattern(decimal: str) -> str:
 def _clean(cells: pd.Series, options: TableOptions) -> pd.Series:
     text = cells.mask(cells.isin(options.missing_texts))
     text = text.str.normalize("NFKC").str.lower().str.replace("\u2212", "-")
-    text = text.mask(text.isin(MISSING))
+    text = text.mask(text.isin(MISSING)).str.replace(rf"(\d){_FOOTNOTE}", r"\1", regex=True)
     if (text.isin(list(_TRUTHS)) | text.isna()).all():
         return text.replace(_TRUTHS)
     symbols = [symbol for symbol in _CURRENCIES if text.str.contains(symbol, regex=False).any()]

@@ -1,13 +1,13 @@
 /* The outputs in raw units: the forecast, and any quantiles and bounds. */
 
-INLINE float clipped(float raw) {
-    return NON_NEGATIVE ? (raw + fabsf(raw)) * 0.5f : raw; /* which hides no infinity */
+INLINE float clipped(int channel, float raw) {
+    return CLIPPED[channel] ? (raw + fabsf(raw)) * 0.5f : raw; /* which hides no infinity */
 }
 
 /* Writes one channel of an output array, whose channels lie side by side. */
-INLINE void write_channel(float *restrict array, const float *restrict steps) {
+INLINE void write_channel(int row, float *restrict array, const float *restrict steps) {
     for (int step = 0; step < HORIZON; step++)
-        array[step * CHANNELS] = clipped(steps[step]);
+        array[step * CHANNELS] = clipped(row % CHANNELS, steps[step]);
 }
 
 /* Writes a row's quantiles of single steps (kind 0) or of running totals (kind 1). */
@@ -22,7 +22,7 @@ static void write_quantiles(Scratch *s, int row, int kind, float unit, float *ou
         /* The second kind's increments are those of running means. */
         for (int step = 0; step < HORIZON; step++)
             steps[step] = s->steps[row][step] + steps[step] * unit * (float)(kind ? step + 1 : 1);
-        write_channel(out + (DUET_QUANTILES_AT + kind * QUANTILES + quantile) * CELLS, steps);
+        write_channel(row, out + (DUET_QUANTILES_AT + kind * QUANTILES + quantile) * CELLS, steps);
     }
 }
 
@@ -34,7 +34,7 @@ static void write_row(Scratch *s, int row, float *out) {
     float *steps = s->steps[row];
     for (int step = 0; step < HORIZON; step++)
         steps[step] = steps[step] * slope + offset;
-    write_channel(out, steps);
+    write_channel(row, out, steps);
     if (QUANTILES > 0) {
         apply(exponential, s->increments[row], PADDED(INCREMENTS * HORIZON));
         write_quantiles(s, row, 0, own->inner_std * slope, out);
@@ -64,7 +64,7 @@ static void conformal_bounds(const Moments *moments, float *out) {
         for (int level = 0; level < LEVELS; level++) {
             for (int cell = channel; cell < CELLS; cell += CHANNELS) {
                 float half = spread * WEIGHTS.bounds[level * CELLS + cell];
-                out[(DUET_LOWER_AT + level) * CELLS + cell] = clipped(out[cell] - half);
+                out[(DUET_LOWER_AT + level) * CELLS + cell] = clipped(channel, out[cell] - half);
                 out[(DUET_UPPER_AT + level) * CELLS + cell] = out[cell] + half;
             }
         }

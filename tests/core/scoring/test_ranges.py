@@ -7,6 +7,7 @@ import pytest
 from duet_core import TableOptions
 from duet_core.data.schema import Task
 from duet_core.data.splits import Split
+from duet_core.errors import DataError
 from duet_core.scoring.ranges import note_unusual_windows
 from duet_core.tables import windows_in
 from duet_core.training.dataset import DataOptions, Dataset
@@ -23,7 +24,7 @@ def with_value(frame, rows, value, column="a"):
 CASES = {
     "too large": (lambda f: f.assign(a=1000 * f.a), "'a' holds 2"),
     "too small": (lambda f: f.assign(a=f.a / 1000), "'a' reaches only 0.02"),
-    "sentinel": (lambda f: with_value(f, [-3], -9999), "'a' holds -9999, where training saw"),
+    "far below": (lambda f: with_value(f, [-3], -9876), "'a' holds -9876, where training saw"),
 }
 
 
@@ -61,8 +62,8 @@ def test_a_future_value_is_checked_too(park, caplog):
     park.forecaster.predict_df(park.frame, future=park.future)
     assert "unlike training" not in caplog.text
     future = with_value(park.future, [2], -9999, "temperature")
-    park.forecaster.predict_df(park.frame, future=future)
-    assert "'temperature' holds -9999" in caplog.text
+    with pytest.raises(DataError, match="'temperature' is -9999 at step 3"):
+        park.forecaster.predict_df(park.frame, future=future)
 
 
 def test_a_stuck_reading_warns_and_a_panel_gets_one_summary(trained, caplog):

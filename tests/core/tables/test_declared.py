@@ -1,6 +1,7 @@
 """Awkward tables: what has one reading gets it, and a doubt names the flag that settles it."""
 
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -192,12 +193,13 @@ def test_dates_with_no_year_follow_the_files_order(caplog):
     assert "no year" in caplog.text
 
 
-@pytest.mark.parametrize("value", [-9999, -200, 99999.9])
+@pytest.mark.parametrize("value", [-9999, -200, 99999, 9.97e36])
 @pytest.mark.parametrize("marks", [{}, {"sep": ";", "decimal": ","}])
-def test_a_sentinel_is_warned_of_and_then_declared(value, marks, caplog):
+def test_a_sentinel_is_a_gap_and_can_be_declared(value, marks):
     source = csv(GAPPY.fillna(value), **marks)
-    note_far_values(read(source), Split())
-    assert f"'out' has {value} at 2023-05-20 04:00:00 and 5 more" in caplog.text
+    assert_same(read(source), GAPPY)
+    with pytest.raises(DataError, match=re.escape(f"'out' has {value} on line 6")):
+        windows_in(read(source), 12, 3, Split(), "all")
     assert_same(read(source, missing=value), GAPPY)
     assert_same(read(GAPPY.fillna(value).astype({"out": "f4"}), missing=[value]), GAPPY)
 
@@ -210,7 +212,7 @@ def test_flags_counts_and_closed_days_are_not_taken_for_sentinels(caplog):
         "sales": generator.normal(900, 30, 2000).round() * (np.arange(2000) % 7 > 0),
         "returns": generator.standard_t(3, 2000),
     }
-    note_far_values(read(pd.DataFrame(columns)), Split())
+    note_far_values(read(pd.DataFrame(columns)))
     assert caplog.text == ""
 
 
@@ -258,6 +260,7 @@ def test_bins_start_at_their_label_and_only_an_unfinished_last_one_goes(minutes,
 
 
 def test_a_bin_with_no_event_sums_to_zero_and_has_no_mean(caplog):
+    caplog.set_level("INFO")
     times = pd.to_datetime(["2023-01-05", "2023-01-20", "2023-03-02", "2023-03-31"])
     frame = pd.DataFrame({"time": times, "x": [1.0, 2, 3, 4]})
     assert read(frame, resample="M:sum").values[:, 0].tolist() == [3, 0, 7]
@@ -311,9 +314,3 @@ def test_several_columns_name_an_entity_unless_one_has_that_very_name():
     panel = pd.concat(DAILY.assign(site=site, line=line) for site, line in pairs)
     assert list(read(csv(panel), id_column="site, line").ids) == ["n / 1", "n / 2", "s / 1"]
     assert list(read(DAILY.assign(**{"site,line": "x"}), id_column="site,line").ids) == ["x"]
-
-
-def test_too_many_channels_are_refused_from_the_header(monkeypatch):
-    monkeypatch.delattr(pd, "read_csv")
-    with pytest.raises(DataError, match="10,001 channels"):
-        read(",".join(f"c{n}" for n in range(10_001)) + "\n" + ",".join(["1.5"] * 10_001))

@@ -56,11 +56,12 @@ def test_a_sensor_that_stops_in_a_bin_loses_that_bin_and_gains_no_zero():
 @pytest.mark.parametrize("clock", ["0h", "13h"])
 def test_quiet_entities_sell_nothing_and_a_long_silence_is_a_withdrawal(clock, caplog):
     days = pd.date_range("2024-04-01", "2024-07-19") + pd.Timedelta(clock)
-    silences = {"busy": 0, "quiet": 2, "quieter": 5, "withdrawn": 60}
+    days = days[np.arange(len(days)) % 9 != 4]  # as in a list of sales, where days are absent
+    silences = {"busy": 0, "quiet": 2, "quieter": 4, "withdrawn": 53}
     frame = pd.concat(tens(days[: len(days) - n], id=name) for name, n in silences.items())
     table = read(frame, resample="D:sum", id_column="id")
-    assert table.axis.texts(table.last_ticks) == ["2024-07-19"] * 3 + ["2024-05-20"]
-    assert table.entity(2).values[-6:, 0].tolist() == [10, 0, 0, 0, 0, 0]
+    assert table.axis.texts(table.last_ticks) == ["2024-07-19"] * 3 + ["2024-05-21"]
+    assert table.entity(2).values[-5:, 0].tolist() == [10, 0, 0, 0, 0]
     assert "'withdrawn' have no rows at the table's end, and are taken as ended" in caplog.text
 
 

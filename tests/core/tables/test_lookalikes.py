@@ -49,9 +49,9 @@ def test_empty_rows_do_not_make_a_last_bin_whole(caplog):
     assert "seems unfinished" in caplog.text
 
 
-def test_a_sum_that_lacks_a_cell_is_noted(caplog):
-    read(pd.DataFrame({"time": HOURS, "x": [np.nan] + [1.0] * 479}), resample="D:sum")
-    assert "1 sums lack" in caplog.text
+def test_a_sum_that_lacks_a_cell_is_a_gap():
+    table = read(pd.DataFrame({"time": HOURS, "x": [np.nan] + [1.0] * 479}), resample="D:sum")
+    np.testing.assert_equal(table.values[:2, 0], [np.nan, 24])
 
 
 def test_bins_of_several_hours_keep_their_length_when_the_clocks_change():
@@ -116,9 +116,9 @@ def test_rare_events_are_categories_and_the_other_days_no_gaps(usual):
 
 def test_a_far_value_in_a_known_column_is_named(caplog):
     frame = make_frame(200)
-    frame.loc[[20, 30], "c"] = -9999
-    note_far_values(read_table(frame, known=["c"]), Split())
-    assert "known column 'c' has -9999" in caplog.text
+    frame.loc[[20, 30], "c"] = 123_456
+    note_far_values(read_table(frame, known=["c"]))
+    assert "'c' has 123456" in caplog.text
 
 
 def test_future_rows_that_are_taken_in_order_must_follow_the_history(tmp_path):
@@ -130,10 +130,13 @@ def test_future_rows_that_are_taken_in_order_must_follow_the_history(tmp_path):
         model.predict_df(frame[:300], future=plan[290:])
 
 
-def test_zoned_polars_times_give_the_local_calendar(park):
-    local = pd.Series(HOURS[:30].tz_localize("Australia/Melbourne"))
-    known = park.forecaster.encode_known(park.frame[:30], times=polars.from_pandas(local))
-    assert known[:3, park.forecaster.known.index("hour")].tolist() == [0, 1, 2]
+def test_zoned_polars_times_give_the_local_calendar(holiday_park):
+    model, local = (
+        Forecaster.load(holiday_park.onnx),
+        pd.Series(HOURS[:30].tz_localize("Europe/Berlin")),
+    )
+    known = model.encode_known(holiday_park.frame[:30], times=polars.from_pandas(local))
+    assert known[:3, model.known.index("hour")].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from duet_core import TableOptions
+from duet_core.data.encoding import encode_known
 from duet_core.data.splits import Split
 from duet_core.errors import DataError
 from duet_core.tables import latest_windows, read_table
@@ -86,23 +87,24 @@ def test_percentages_mean_the_same_in_a_csv_and_a_workbook(caplog):
     assert values(text(["0.5%", "0.2%"]), learned(text(signs))) == [0.5, 0.2]
 
 
-def test_a_calendar_with_no_zone_warns_of_times_that_have_one(caplog):
+def test_a_calendar_with_no_zone_refuses_times_that_have_one():
     frame = make_frame(300)
     table = read_table(frame)
     schema = with_known(schema_of(table, Split(), None), table, calendar=True)
     in_utc = frame.assign(date=frame.date.dt.tz_localize("Asia/Tokyo").dt.tz_convert("UTC"))
     read_table(frame, None, schema)
     read_table(in_utc, TableOptions(timezone="Asia/Tokyo"), schema)
-    assert "--timezone" not in caplog.text
-    read_table(in_utc, None, schema)
-    assert "name that clock with --timezone" in caplog.text
+    with pytest.raises(DataError, match="with --timezone"):
+        read_table(in_utc, None, schema)
+    with pytest.raises(DataError, match="without a zone"):
+        encode_known(schema, {}, in_utc.date)
 
 
-def test_an_absent_id_column_is_named_and_never_merges_entities_in_silence(caplog):
+def test_an_absent_id_column_is_named_and_never_merges_entities_in_silence():
     panel = pd.concat([make_frame(96).assign(store=name) for name in "xy"])
     bare = panel.drop(columns="store")
     with pytest.raises(DataError, match="by 'store', which this table lacks") as caught:
         latest_windows(read_table(bare, None, learned(panel, id_column="store")), 5)
     assert "--duplicates" not in str(caught.value)
-    read_table(bare, None, learned(panel, id_column="store", resample="D:sum"))
-    assert "lacks the id column 'store'" in caplog.text
+    with pytest.raises(DataError, match=r"would be merged.*'store'"):
+        read_table(bare, None, learned(panel, id_column="store", resample="D:sum"))

@@ -50,6 +50,7 @@ def test_the_refit_of_a_run_that_stopped_early_resumes_and_then_is_finished(tmp_
     with pytest.raises(ConfigError, match="--resume --refit runs a refit"):
         train(FRAME, path, resume=True)
     assert train(FRAME, path, resume=True, refit=True).schema.refit
+    (tmp_path / "m.before-refit.pt").unlink()  # from which tune would go on
     for run in (train, tune):
         with pytest.raises(ConfigError, match="is finished, refit and all"):
             run(FRAME, path, resume=True, refit=True, horizon=6)
@@ -63,7 +64,7 @@ def test_a_second_run_with_the_same_output_is_refused(trained, tmp_path):
         lambda: compress(trained.pt, path, data=FRAME),
         lambda: export_onnx(trained.pt, path),
     ]
-    with claiming(path):
+    with claiming(path, kind="checkpoint", force=False):
         for run in runs:
             with pytest.raises(OutputError, match="another run is writing"):
                 run()

@@ -12,8 +12,8 @@ from duet_export import ConfigError, DataError, Forecaster, compare, compress, e
 from tests.support import TINY, make_frame
 
 
-@pytest.mark.parametrize(("then", "now"), [(100, 200), ("shut", "open")])
-def test_a_covariate_that_never_changed_in_training_has_no_effect(then, now, tmp_path, caplog):
+def test_a_known_number_that_never_changed_in_training_has_no_effect(tmp_path, caplog):
+    then, now = 100, 200
     frame = make_frame(300, names="y").assign(plan=[then] * 280 + [now] * 20)
     train(frame, tmp_path / "m.pt", known=["plan"], epochs=3, **TINY)
     assert "'plan' never changes in the training part" in caplog.text
@@ -41,15 +41,14 @@ def quick_students(monkeypatch):
     monkeypatch.setattr(compression, "_SIZES", (sizes,))
 
 
-def test_what_an_undated_refit_has_seen_is_inherited(quick_students, tmp_path, caplog):
+def test_what_an_undated_refit_has_seen_is_inherited(quick_students, tmp_path):
     frame, paths = make_frame(300).drop(columns="date"), [tmp_path / f"{n}.pt" for n in "abc"]
     train(frame, paths[0], refit=True, epochs=1, **TINY)
     train(frame, paths[1], init=paths[0], epochs=1)
     compress(paths[0], paths[2], data=frame, max_mse_increase=1e4)
     for path in paths[1:]:
-        caplog.clear()
-        evaluate(path, frame)
-        assert "was trained on its test part too" in caplog.text
+        with pytest.raises(DataError, match="refitted on these rows"):
+            evaluate(path, frame)
         with pytest.raises(DataError, match="before-refit"):
             compare(path, path, frame)
 

@@ -94,9 +94,9 @@ def test_a_loss_that_is_not_finite_names_its_likely_cause():
     with pytest.raises(DataError, match="not finite.*learning rate"):
         train(FRAME, **TINY | {"learning_rate": 1e6, "loss": "mse", "warmup_epochs": 0})
     corrupt = FRAME.copy()
-    corrupt.loc[220, "a"] = 1e30
+    corrupt.loc[220, "a"] = 9e19
     with pytest.raises(DataError, match="not finite.*sentinel"):
-        train(corrupt, **TINY)
+        train(corrupt, **TINY, loss="mse")
 
 
 def test_too_few_rows_says_exactly_how_many_are_needed():
@@ -225,11 +225,15 @@ def test_a_refit_learns_from_the_newest_rows_and_keeps_the_model_to_score(tmp_pa
     )
     before = Checkpoint.load(tmp_path / "m.before-refit.pt")
     assert same_weights(before, train(frame, epochs=6, **TINY | {"learning_rate": 0.01}))
-    assert (refitted.intervals, refitted.epochs) == (before.intervals, before.epochs)
+    assert refitted.epochs == before.epochs
+    assert refitted.intervals != before.intervals
     assert (refitted.schema.refit, refitted.schema.training_end) == (True, "2024-01-25T23:00:00")
-    after, earlier = (evaluate(tmp_path / name, frame) for name in ("m.pt", "m.before-refit.pt"))
+    after, earlier = (
+        evaluate(tmp_path / name, frame, part="train", split="1,0,0")
+        for name in ("m.pt", "m.before-refit.pt")
+    )
     assert after["mse"] < earlier["mse"] / 2
-    assert (after["seen"]["windows"], earlier["seen"]["windows"]) == (after["windows"], 0)
+    assert after["seen"]["windows"] == after["windows"] > earlier["seen"]["windows"]
     assert "score the .before-refit model" in caplog.text
 
 

@@ -34,7 +34,9 @@ def same_weights(*paths):
 def test_the_result_is_an_ordinary_checkpoint_that_beats_the_baselines(cli):
     make_frame(500).to_csv("t.csv", index=False)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in QUICK.items()]
-    printed = cli("tune", "t.csv", *flags, "--threads", 2).stdout  # in worker processes
+    printed = cli(
+        "tune", "t.csv", *flags, "--threads", 2, "--no-refit"
+    ).stdout  # in worker processes
     assert all(part in printed for part in ("last value", "seasonal naive", "blend's student"))
     model = Checkpoint.load("ckpt.pt")
     assert (model.config.width, model.config.layers, model.training.epochs) == (16, 1, 4)
@@ -51,7 +53,7 @@ def test_the_result_is_an_ordinary_checkpoint_that_beats_the_baselines(cli):
 def test_no_choice_reads_the_test_part_and_a_refit_does(tmp_path):
     frame, other = make_frame(500), make_frame(500)
     other.loc[400:, ["a", "b", "c"]] *= -3
-    report = tune(frame, tmp_path / "plain.pt", **QUICK)
+    report = tune(frame, tmp_path / "plain.pt", refit=False, **QUICK)
     refitted = tune(other, tmp_path / "m.pt", refit=True, **QUICK)
     assert report["result"] == "student"
     assert report["blend"] == refitted["blend"]

@@ -118,9 +118,9 @@ def test_bench_all_builds_an_engine_for_each_batch(cli, trained, driver, monkeyp
     runner, built = open_model(trained.onnx).runner, []
     module = stand_in_tensorrt(on_the_host(driver, runner))
     monkeypatch.setattr(engine, "import_tensorrt", lambda _: module)
-    monkeypatch.setattr(building, "choose_builder", lambda _: "tensorrt")
+    monkeypatch.setattr(building.trt, "choose_builder", lambda _: "tensorrt")
     monkeypatch.setattr(
-        building, "build_plan", lambda *given: built.append(given[2]) or (PLAN, "11")
+        building.trt, "build_plan", lambda *given: built.append(given[2]) or (PLAN, "11")
     )
     flags = ("--all", "--device", "cuda", "--batch", 1, "--batch", 3, "--seconds", 0, "--json")
     report = json.loads(cli("bench", trained.pt, *flags).stdout)

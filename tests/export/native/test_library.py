@@ -27,6 +27,8 @@ from duet_export import (
 from duet_export.formats.file import ModelFile
 from duet_export.formats.framing import framed, split_library
 from duet_export.native import compiler, weights
+from duet_export.native.compiler import compile_library, find_compiler
+from duet_export.native.source import CSource
 from duet_export.runtime.forecaster import loaded_model
 from tests.support import FIXTURES, assert_parity, python, random_checkpoint
 
@@ -104,35 +106,36 @@ def test_it_needs_neither_onnxruntime_nor_torch(library):
 
 def test_every_command_takes_it(cli, library, park):
     park.future.to_csv("ahead.csv", index=False)
-    assert cli("predict", library, park.csv, "--future", "ahead.csv").stdout.count("\n") == 7
-    report = json.loads(cli("compare", park.onnx, library, park.csv, "--json").stdout)
+    assert (
+        cli("predict", library, park.csv, "--future", "ahead.csv", "--trust").stdout.count("\n")
+        == 7
+    )
+    report = json.loads(cli("compare", park.onnx, library, park.csv, "--json", "--trust").stdout)
     assert abs(report["change"]) < 1e-3
-    assert "seasonal naive" in cli("evaluate", library, park.csv).stdout
-    assert "passes" in cli("verify", library, "--against", park.pt).stdout
+    assert "seasonal naive" in cli("evaluate", library, park.csv, "--trust").stdout
+    assert "passes" in cli("verify", library, "--against", park.pt, "--trust").stdout
     assert "prefix: park" in cli("inspect", library).stdout
-    assert "native" in cli("bench", library, "--seconds", 0).stdout
+    assert "native" in cli("bench", library, "--trust", "--seconds", 0).stdout
     cli("triton", library, "-o", "models", fails="is a library")
     cli("calibrate", library, park.csv, "-o", "new.so", fails="duet-export native NEW.pt")
 
 
-def test_code_is_opened_only_when_trusted_named_and_whole(cli, library, park, monkeypatch):
+def test_code_is_opened_only_when_trusted_and_whole(cli, library, park, monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", lambda *_: pytest.fail("it was opened"))
     content = library.read_bytes()
     for source in (library, content):
         with pytest.raises(ModelFileError, match="trust=True"):
             Forecaster.load(source)
     Path("m.onnx").write_bytes(content)
-    cli("verify", "m.onnx", fails="is not named as one")
-    with pytest.raises(ModelFileError, match="is not named as one"):
-        Forecaster.load("m.onnx", trust=True)
+    cli("verify", "m.onnx", fails="--trust")
     flipped = content[:5000] + bytes([content[5000] ^ 1]) + content[5001:]
     for damaged in (flipped, content[:-20], content[:9000], content[:50] + content[51:], b""):
         Path("m.so").write_bytes(damaged)
-        cli("verify", "m.so", fails="damaged")
+        cli("verify", "m.so", "--trust", fails="damaged")
     metadata = ModelFile.read(library).metadata
     other = replace_fields(metadata, library=replace_fields(metadata.library, target="wasm"))
     Path("m.so").write_bytes(other.to_file(partial(framed, split_library(content)[0])))
-    cli("verify", "m.so", fails="was built for wasm")
+    cli("verify", "m.so", "--trust", fails="was built for wasm")
     cli("verify", "libm.so", fails="cannot read libm.so")
 
 
@@ -206,7 +209,7 @@ def test_mistakes_are_refused_before_anything_is_built(trained, tmp_path):
         (ConfigError, "must end in .so", {"output": tmp_path / "m.onnx"}),
         (ConfigError, "--prefix", {"output": tmp_path / "m.so", "prefix": "1-a"}),
         (ConfigError, "--for must be", {"output": tmp_path / "m.so", "target": "riscv"}),
-        (OutputError, "did not write it", {"output": tmp_path / "own.so"}),
+        (OutputError, "is no C file of", {"output": tmp_path / "own.so"}),
     ):
         with pytest.raises(error, match=phrase):
             build_library(trained.pt, **arguments)
@@ -220,3 +223,32 @@ def test_mistakes_are_refused_before_anything_is_built(trained, tmp_path):
 )
 def test_every_released_checkpoint_compiles(path, tmp_path):
     assert build_library(path, tmp_path / "m.so")["parity"]["tolerance_used"] < 1
+
+
+@pytest.mark.parametrize(
+    ("target", "compiler", "wanted", "unwanted"),
+    [
+        ("aarch64-macos", "clang", "-Wl,-install_name,@rpath/load.dylib", "-DCHOOSE_KERNEL"),
+        ("x86_64-windows", "gcc", "-Wa,-muse-unaligned-vector-move", "-fPIC"),
+        ("x86_64-windows", "clang", "-shared", "-fPIC"),
+    ],
+)
+def test_other_systems_get_the_flags_that_they_need(
+    target, compiler, wanted, unwanted, monkeypatch
+):
+    words = set()
+
+    def record(command, folder):
+        words.update(command)
+        Path(folder, command[-1]).touch()
+
+    monkeypatch.setattr("duet_export.native.compiler._run", record)
+    compile_library(CSource("duet", "", ""), target, [compiler], "load")
+    assert wanted in words
+    assert unwanted not in words
+
+
+def test_a_compiler_on_windows_keeps_its_backslashes(monkeypatch):
+    monkeypatch.setattr("duet_export.native.compiler.this_machine", lambda: "x86_64-windows")
+    monkeypatch.setenv("CC", r'"C:\my tools\gcc.exe" -m64')
+    assert find_compiler("x86_64-windows") == [r"C:\my tools\gcc.exe", "-m64"]

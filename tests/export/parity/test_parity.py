@@ -55,7 +55,7 @@ def test_a_wrong_graph_is_refused_and_nothing_is_lost(module, name, wrong, tmp_p
     existing.write_bytes(b"the model in production")
     for path in (existing, tmp_path / "new.onnx"):
         with pytest.raises(ParityError, match="times the tolerance"):
-            export_onnx(random_checkpoint(channels=7), path)
+            export_onnx(random_checkpoint(channels=7), path, force=True)
     assert list(tmp_path.iterdir()) == [existing]
     assert existing.read_bytes() == b"the model in production"
 
@@ -205,9 +205,9 @@ def test_the_probes_catch_a_graph_without_the_floor(name, monkeypatch):
 
 def test_training_and_a_refusal_both_name_an_outliers_channel_and_time(caplog):
     frame = make_frame(600)
-    frame.loc[440, "b"] = -9999
+    frame.loc[440, "b"] = -9876
     checkpoint = train(frame, epochs=1, **TINY)
-    assert "channel 'b' has -9999 at 2024-01-19 08:00:00, far from" in caplog.text
+    assert "'b' has -9876 at 2024-01-19 08:00:00, far from" in caplog.text
     exact = eager_function(checkpoint)
 
     def off_there(history):
@@ -215,5 +215,5 @@ def test_training_and_a_refusal_both_name_an_outliers_channel_and_time(caplog):
         result[history[:, :, 1].min(1) < -9000, :, 1] *= 1.01
         return result
 
-    with pytest.raises(ParityError, match="'b'.*outlier -9999 at 2024-01-19 08:00:00"):
+    with pytest.raises(ParityError, match="'b'.*outlier -9876 at 2024-01-19 08:00:00"):
         check(checkpoint, off_there, checkpoint.validation)

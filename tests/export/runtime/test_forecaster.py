@@ -202,5 +202,5 @@ def test_eight_threads_get_the_single_threaded_answers_in_flat_memory(trained):
 
 
 def test_an_input_that_overflows_the_graph_is_named(trained):
-    with pytest.raises(DataError, match=r"most extreme input is 1e\+30"):
+    with pytest.raises(DataError, match=r"holds 1e\+30 \(channel"):
         trained.forecaster.predict(with_value(1e30))

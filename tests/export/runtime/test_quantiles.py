@@ -171,7 +171,7 @@ def test_tune_compress_and_fine_tuning_keep_the_quantiles(cli, shops):
     cli("train", shops.csv, "--init", shops.pt, "--epochs", 1, "-o", "again.pt")
     train(shops.csv, "large.pt", epochs=3, **shops.options | {"width": 96, "pad": False})
     cli("compress", "large.pt", "--data", shops.csv, "--max-mse-increase", 20, "-o", "small.pt")
-    for path in ("ckpt.pt", "again.pt", "small.pt"):
+    for path in ("ckpt.before-refit.pt", "again.pt", "small.pt"):
         report = evaluate(path, shops.csv, level=[80])
         assert 70 < report["intervals"]["80"]["coverage"] < 90
         assert list(report["sum_quantiles"]) == ["0.1", "0.5", "0.9"]

@@ -110,12 +110,12 @@ def remembering(trained, path, **table):
 
 
 def test_models_that_read_the_outcomes_differently_are_refused(trained, tmp_path):
-    new = remembering(trained, tmp_path / "m.onnx", reading={"missing": ["-9999"]})
+    new = remembering(trained, tmp_path / "m.onnx", reading={"missing": ["-12"]})
     frame = trained.frame.copy()
-    frame.loc[1400, "b"] = -9999
+    frame.loc[1400, "b"] = -12
     with pytest.raises(DataError, match="'b' differently at 2024-02-28 08:00"):
         compare(trained.onnx, new, frame, table=TableOptions(fill=True))
-    alike = TableOptions(fill=True, missing=-9999)
+    alike = TableOptions(fill=True, missing=-12)
     assert compare(trained.onnx, new, frame, table=alike)["change"] == 0
 
 

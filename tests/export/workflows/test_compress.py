@@ -52,7 +52,7 @@ def test_nothing_is_written_if_no_student_passes(trained, teacher, tmp_path, mon
     monkeypatch.setattr(compression, "_SIZES", compression._SIZES[:1])
     (tmp_path / "s.pt").write_text("mine")
     with pytest.raises(ParityError, match="nothing was written"):
-        compress(teacher, tmp_path / "s.pt", data=trained.csv, max_mse_increase=-60)
+        compress(teacher, tmp_path / "s.pt", data=trained.csv, max_mse_increase=-60, force=True)
     assert (tmp_path / "s.pt").read_text() == "mine"
 
 

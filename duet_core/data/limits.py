@@ -1,0 +1,147 @@
+"""The inputs that a model cannot answer, in tables and arrays alike, and in NumPy alone."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.schema import Range, Task
+from duet_core.errors import DataError
+
+MARGIN = 0.25  # of a known number's range, beyond which a model follows it no further
+SENTINEL_ADVICE = "It seems to stand for a missing value; if it is real, change its last digit"
+# What loggers and archives write for no reading. Real price caps, such as 999.99, are not here.
+_CODES = [-99, -99.9, -99.99, -999.25, -999.99, -9999.99, -6999, -7777, -7999, -8888, -(2**15)]
+_CODES += [2**16 - 1, 2**32 - 1]
+_EITHER_SIGN = [999, 999.9, 9999, 9999.9, 99_999, 999_999, 9_999_999, 2**15 - 1, 2**31 - 1]
+_SENTINELS = np.sort([*_CODES, *_EITHER_SIGN, *np.negative(_EITHER_SIGN)]).astype(np.float32)
+_FILL_VALUE = 1e20  # and above, as in NetCDF
+_APART = 2  # widths of a column's range, beyond which such a value is no reading
+BELOW_ZERO = -50.0  # in a column that never was, this far is no cold day
+_LONGEST_SPACING = 0.25  # of float32, as a share of a column's usual change
+
+
+def rounded_outward(low: float, high: float) -> tuple[float, float]:
+    """Widen a range to two digits of its width, so that a file gives away no cell of a table."""
+    if not low < high:
+        return low, high
+    digits = 1 - math.floor(math.log10(high - low))
+    # Rounded first, or 0.3 as float32 would lie above 0.3.
+    least, most = (round(one * 10.0**digits, 3) for one in (low, high))
+    return math.floor(least) / 10.0**digits, math.ceil(most) / 10.0**digits
+
+
+def sentinels(values: Floats, learned: Sequence[Range] | None) -> Booleans:
+    """Mark the cells of `[..., rows, columns]` that stand for a missing value.
+
+    Such a cell holds a usual code, and lies far from its column's other values and learned range.
+    """
+    lowest, highest = (way.reduce(values, -2, keepdims=True) for way in (np.fmin, np.fmax))
+    if not ((lowest <= BELOW_ZERO) | _is_code(highest)).any():
+        return np.zeros(values.shape, bool)
+    # Any one value that keeps recurring far below zero, where no other is negative, is a code too.
+    is_lowest = (values <= BELOW_ZERO) & (values == lowest)
+    repeats = is_lowest.sum(-2, keepdims=True)
+    recurs = is_lowest & (repeats > 2) & (repeats == (values < 0).sum(-2, keepdims=True))
+    is_code = (_is_code(values) | recurs) & (np.abs(values) <= np.finfo(np.float32).max)
+    others = np.where(is_code | np.isinf(values), np.nan, values)
+    low, high = (way.reduce(others, -2, keepdims=True) for way in (np.fmin, np.fmax))
+    if learned:
+        low = np.fmin(low, [one.low for one in learned])
+        high = np.fmax(high, [one.high for one in learned])
+    least, most = _plausible(low, high)
+    return np.asarray(is_code & ((values < least) | (values > most)))
+
+
+def _is_code(values: Floats) -> Booleans:
+    with np.errstate(over="ignore"):
+        nearest = np.searchsorted(_SENTINELS, rounded := values.astype(np.float32))
+    is_listed = _SENTINELS.take(nearest, mode="clip") == rounded
+    return np.asarray(is_listed | (np.abs(rounded) >= _FILL_VALUE))
+
+
+def _plausible(low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    """Return the limits within which any value passes for a reading."""
+    reach = _APART * (high - low)
+    most = np.where(reach > 0, high + reach, np.maximum(np.abs(high) * 100, 500))
+    return np.where(low >= 0, np.maximum(low - reach, BELOW_ZERO), low - reach), most
+
+
+def check_precision(values: Floats, names: Sequence[str]) -> None:
+    """Refuse `[..., rows, columns]` if float32 would round a column's changes away."""
+    with np.errstate(all="ignore"):
+        rounded = values.astype(np.float32)
+        spacing, changes = np.spacing(np.abs(rounded[..., 1:, :])), np.abs(np.diff(values, axis=-2))
+        moves = changes > 1e-6 * spacing  # a smaller change is only float64's own rounding
+        lost = moves & (spacing > _LONGEST_SPACING * changes) & (rounded != values)[..., 1:, :]
+    if (coarse := lost.sum(-2) > np.maximum(moves.sum(-2) / 2, 2)).any():
+        *window, column = np.argwhere(coarse)[0]
+        level = np.nanmedian(values[(*window, ..., column)])
+        raise DataError(
+            f"{names[column]!r} lies near {level:.3g}, where a model's float32 moves in steps of "
+            f"{np.spacing(np.float32(abs(level))):.3g}, and its changes would be lost. Subtract "
+            "its level or, for a meter, forecast its differences"
+        )
+
+
+class InputCheck:
+    """Refuses the windows that a model cannot answer. Ordinary ones cost a few comparisons."""
+
+    def __init__(self, task: Task) -> None:
+        schema, self._lookback = task.schema, task.lookback
+        self._schema, channels = schema, len(schema.channels)
+        self._ranges = schema.ranges or (Range(-np.inf, np.inf, 0),) * channels
+        low, high = np.array([(one.low, one.high) for one in self._ranges]).T
+        # Laid out as a window is, which NumPy compares several times faster than a row.
+        limits = np.array(_plausible(low, high), np.float32)[:, None, :channels]
+        self._least, self._most = limits.repeat(task.lookback, 1)
+        self._low, self._high = np.full((2, len(schema.known)), [[-np.inf], [np.inf]])
+        for index, own in enumerate(self._ranges[channels:]):
+            if schema.known[index].kind == "number" and own.low < own.high:  # or it has no effect
+                self._low[index], self._high[index] = own.low, own.high
+        self._margin = MARGIN * (self._high - self._low)
+        self._lowest, self._highest = self._low - self._margin, self._high + self._margin
+
+    def without_sentinels(self, history: Floats) -> Floats:
+        """Return a history of any length, with NaN in place of each sentinel."""
+        learned = self._schema.ranges and self._ranges[: history.shape[-1]]
+        return np.where(sentinels(history, learned), np.nan, history)
+
+    def check_history(self, history: Floats, first: int = 0) -> None:
+        """Refuse `[batch, lookback, channels]` for a sentinel, or too little precision."""
+        if not np.count_nonzero((history < self._least) | (history > self._most)):
+            return
+        names = self._schema.channels
+        if (found := sentinels(history, self._ranges[: len(names)])).any():
+            window, row, channel = at = tuple(np.argwhere(found)[0])
+            raise DataError(
+                f"history holds {history[at]:.7g} (channel {names[channel]!r}, window "
+                f"{first + window}, row {row - self._lookback}). {SENTINEL_ADVICE}. fill=True "
+                "carries an earlier reading over it"
+            )
+        check_precision(history, names)
+
+    def beyond_range(self, known: Floats) -> Booleans:
+        """Mark the known numbers that lie too far out to follow, `[batch, steps ahead, features]`.
+
+        A level that much of the history shares is in the forecast already, so drift passes.
+        """
+        past, ahead = known[:, : self._lookback], known[:, self._lookback :]
+        beyond = (ahead < self._lowest) | (ahead > self._highest)
+        if np.count_nonzero(beyond):
+            low, high = np.quantile(past, [0.25, 0.75], axis=1, keepdims=True)
+            beyond &= (ahead < low - self._margin) | (ahead > high + self._margin)
+            beyond &= np.isfinite(ahead)  # which is refused by its own name
+        return np.asarray(beyond)
+
+    def describe_beyond(self, known: Floats, beyond: Booleans) -> str:
+        """Say what is wrong with the first known number that `beyond_range` has marked."""
+        window, step, column = np.argwhere(beyond)[0]
+        return (
+            f"the known column {self._schema.known[column].name!r} is "
+            f"{known[window, self._lookback + step, column]:.7g} at step {step + 1}, and the model "
+            f"learned its effect only from {self._low[column]:.6g} to {self._high[column]:.6g}. "
+            "Check its units, or train on rows that hold such values. To accept the forecast at "
+            "the edge of that range, clip the column to it"
+        )
