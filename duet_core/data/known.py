@@ -49,11 +49,11 @@ def cardinalities(features: Sequence[Feature]) -> tuple[int, ...]:
 
 
 def invalid(known: Floats, features: Sequence[Feature]) -> Booleans:
-    """Mark the raw cells, `[..., features]`, that are not finite or name no category."""
+    """Mark the raw cells, `[..., features]`, that are not finite, are huge or name no category."""
     levels = np.array(cardinalities(features))
     index = known - np.array([feature.mean for feature in features])
     is_category = (index == np.round(index)) & (index >= 0) & (index < levels)
-    return np.asarray(~np.where(levels > 0, is_category, np.isfinite(known)))
+    return np.asarray(~np.where(levels > 0, is_category, np.abs(known) < 1e30))
 
 
 def one_hot_layout(levels: Sequence[int]) -> tuple[Float32, Float32]:

@@ -37,21 +37,18 @@ def sentinels(values: Floats, learned: Sequence[Range] | None) -> Booleans:
 
     Such a cell holds a usual code, and lies far from its column's other values and learned range.
     """
-    lowest, highest = (way.reduce(values, -2, keepdims=True) for way in (np.fmin, np.fmax))
+    lowest, highest = (way.reduce(values, -2) for way in (np.fmin, np.fmax))
     if not ((lowest <= BELOW_ZERO) | _is_code(highest)).any():
         return np.zeros(values.shape, bool)
-    # Any one value that keeps recurring far below zero, where no other is negative, is a code too.
-    is_lowest = (values <= BELOW_ZERO) & (values == lowest)
-    repeats = is_lowest.sum(-2, keepdims=True)
-    recurs = is_lowest & (repeats > 2) & (repeats == (values < 0).sum(-2, keepdims=True))
-    is_code = (_is_code(values) | recurs) & (np.abs(values) <= np.finfo(np.float32).max)
+    is_code = _is_code(values) & (np.abs(values) <= np.finfo(np.float32).max)
     others = np.where(is_code | np.isinf(values), np.nan, values)
     low, high = (way.reduce(others, -2, keepdims=True) for way in (np.fmin, np.fmax))
     if learned:
         low = np.fmin(low, [one.low for one in learned])
         high = np.fmax(high, [one.high for one in learned])
     least, most = _plausible(low, high)
-    return np.asarray(is_code & ((values < least) | (values > most)))
+    # Beside one other value, such as a zero, it may be a fixed amount.
+    return np.asarray(is_code & (low < high) & ((values < least) | (values > most)))
 
 
 def _is_code(values: Floats) -> Booleans:
@@ -64,8 +61,7 @@ def _is_code(values: Floats) -> Booleans:
 def _plausible(low: Floats, high: Floats) -> tuple[Floats, Floats]:
     """Return the limits within which any value passes for a reading."""
     reach = _APART * (high - low)
-    most = np.where(reach > 0, high + reach, np.maximum(np.abs(high) * 100, 500))
-    return np.where(low >= 0, np.maximum(low - reach, BELOW_ZERO), low - reach), most
+    return np.where(low >= 0, np.maximum(low - reach, BELOW_ZERO), low - reach), high + reach
 
 
 def check_precision(values: Floats, names: Sequence[str]) -> None:
@@ -93,15 +89,16 @@ class InputCheck:
         self._schema, channels = schema, len(schema.channels)
         self._ranges = schema.ranges or (Range(-np.inf, np.inf, 0),) * channels
         low, high = np.array([(one.low, one.high) for one in self._ranges]).T
-        # Laid out as a window is, which NumPy compares several times faster than a row.
-        limits = np.array(_plausible(low, high), np.float32)[:, None, :channels]
-        self._least, self._most = limits.repeat(task.lookback, 1)
         self._low, self._high = np.full((2, len(schema.known)), [[-np.inf], [np.inf]])
         for index, own in enumerate(self._ranges[channels:]):
             if schema.known[index].kind == "number" and own.low < own.high:  # or it has no effect
                 self._low[index], self._high[index] = own.low, own.high
         self._margin = MARGIN * (self._high - self._low)
-        self._lowest, self._highest = self._low - self._margin, self._high + self._margin
+        # Laid out as one window is, which NumPy compares several times faster than a row.
+        limits = np.array(_plausible(low, high), np.float32)[:, None, None, :channels]
+        self._least, self._most = limits.repeat(task.lookback, 2)
+        limits = np.array([self._low - self._margin, self._high + self._margin], np.float32)
+        self._lowest, self._highest = limits[:, None, None].repeat(task.horizon, 2)
 
     def without_sentinels(self, history: Floats) -> Floats:
         """Return a history of any length, with NaN in place of each sentinel."""
@@ -127,13 +124,15 @@ class InputCheck:
 
         A level that much of the history shares is in the forecast already, so drift passes.
         """
-        past, ahead = known[:, : self._lookback], known[:, self._lookback :]
-        beyond = (ahead < self._lowest) | (ahead > self._highest)
+        ahead, lowest, highest = known[:, self._lookback :], self._lowest, self._highest
+        if ahead.shape[1] != lowest.shape[1]:  # another horizon
+            lowest, highest = lowest[:, :1], highest[:, :1]
+        beyond: Booleans = (ahead < lowest) | (ahead > highest)
         if np.count_nonzero(beyond):
-            low, high = np.quantile(past, [0.25, 0.75], axis=1, keepdims=True)
+            low, high = np.quantile(known[:, : self._lookback], [0.25, 0.75], 1, keepdims=True)
             beyond &= (ahead < low - self._margin) | (ahead > high + self._margin)
             beyond &= np.isfinite(ahead)  # which is refused by its own name
-        return np.asarray(beyond)
+        return beyond
 
     def describe_beyond(self, known: Floats, beyond: Booleans) -> str:
         """Say what is wrong with the first known number that `beyond_range` has marked."""

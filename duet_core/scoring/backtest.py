@@ -1,7 +1,6 @@
 """The one backtest: choosing the forecast origins at which any number of models are scored."""
 
 import logging
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -295,10 +294,11 @@ def check_not_refitted(
 ) -> None:
     """Refuse to score a refitted model on rows that it has learned."""
     if schema.refit and (seen["training_windows"] if seen else selection.part != "all"):
-        path = Path(model) if isinstance(model, str | os.PathLike) else Path("NAME")
+        kept = before_refit(Path(str(model)).with_suffix(".pt"))
+        earlier = kept if kept.exists() else "the .before-refit model"
         newer = f"rows after {schema.training_end}" if seen else "newer rows"
         raise DataError(
             "this model was refitted on these rows, or learned from one that was, so its scores "
-            f"would flatter it. Score {before_refit(path.with_suffix('.pt'))}, name {newer} with "
+            f"would flatter it. Score {earlier}, name {newer} with "
             "--from, or pass --part train"
         )

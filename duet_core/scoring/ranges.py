@@ -176,7 +176,8 @@ def note_far_values(table: Table) -> None:
         trimmed = max(len(distinct) // 20, 1)
         low, high = distinct[trimmed], distinct[-1 - trimmed]
         value = max(distinct[[0, -1]], key=lambda one: max(low - one, one - high) * bool(one))
-        if value and max(low - value, value - high) > _FAR_FROM_BULK * (high - low):
+        is_far = max(low - value, value - high) > _FAR_FROM_BULK * (high - low)
+        if value and (is_far or (value < BELOW_ZERO and distinct[1] >= 0)):
             log.warning(
                 "%r has %.10g at %s, far from its other values. If that is no reading, pass "
                 "--missing %.10g",

@@ -63,9 +63,8 @@ class Augmenter:
         mean, spread = _moments(rows[:, : windows.lookback])
 
         def simulated() -> Floats:
-            return self._pool[random.integers(len(self._pool), size=(count, channels))].swapaxes(
-                1, 2
-            )
+            drawn = random.integers(len(self._pool), size=(count, channels))
+            return self._pool[drawn].swapaxes(1, 2)
 
         def amount(most: float) -> Floats:
             shares = random.random((2, count, 1, 1), np.float32)

@@ -148,9 +148,8 @@ class Checkpoint:
             predictor = (self.as_learned() if self.config.quantiles else self).predictor(device)
             intervals, calibration = calibrate(predictor, windows, self.config, self.scaler)
         if note:
-            note_uncalibrated(
-                Bands(self.config, self.schema, self.scaler.std, intervals), calibration
-            )
+            bands = Bands(self.config, self.schema, self.scaler.std, intervals)
+            note_uncalibrated(bands, calibration)
         kept = keep_for_parity(windows)
         return replace(self, intervals=intervals, calibration=calibration, validation=kept)
 
@@ -161,11 +160,8 @@ class Checkpoint:
 
     def as_learned(self) -> "Checkpoint":
         """Return the model without its clip and its calibration, as a student must learn it."""
-        return replace(
-            self,
-            config=replace_fields(self.config, non_negative=False, clipped_channels=()),
-            calibration=None,
-        )
+        config = replace_fields(self.config, non_negative=False, clipped_channels=())
+        return replace(self, config=config, calibration=None)
 
     @property
     def kept_epoch(self) -> int:

@@ -38,7 +38,6 @@ class DataOptions:
     calendar: bool = False
     holidays: str | None = None
     table: TableOptions | None = None
-    refit: bool = False
 
     @property
     def known_names(self) -> tuple[str, ...]:
@@ -74,10 +73,9 @@ class Dataset:
         note_far_values(table)
         for entity in np.split(table.values, table.offsets[1:-1]):
             check_precision(entity, table.channels)
-        whole = cls(table, with_seen_times(schema, table, before), permissions(data))
-        return whole if before or not table.known else whole._with_learned_categories(options.refit)
+        return cls(table, with_seen_times(schema, table, before), permissions(data))
 
-    def _with_learned_categories(self, refit: bool) -> "Dataset":
+    def with_learned_categories(self, refit: bool) -> "Dataset":
         """Take a category that the training part lacks as "other". A refit keeps its place."""
         table, features = self.table, list(self.schema.known)
         cells, training = table.cells.copy(), table.rows_in(self.schema.split, "train")
@@ -118,9 +116,8 @@ class Dataset:
 
     def refitted(self) -> Schema:
         """Return the schema of a model that has learned from every row."""
-        seen = with_seen_times(
-            replace_fields(self.schema, split=self.all_rows), self.table, self.schema
-        )
+        whole = replace_fields(self.schema, split=self.all_rows)
+        seen = with_seen_times(whole, self.table, self.schema)
         learned = self.table.rows_in(self.all_rows, "train")
         ranges = measure_ranges(self.table, learned, self.schema.ranges)
         known = (self.whole or self).schema.known

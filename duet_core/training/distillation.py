@@ -175,9 +175,8 @@ class Labeller:
         """The teacher's speed. Timing it also checks what it returns."""
         checked_forecast(self.teacher, self.windows[:1], self.quantiles)  # a first call is slow
         trial = self.windows[: max(_SERIES_TIMED // self.windows.values.shape[1], 2)]
-        seconds = timeit.timeit(
-            partial(checked_forecast, self.teacher, trial, self.quantiles), number=1
-        )
+        call = partial(checked_forecast, self.teacher, trial, self.quantiles)
+        seconds = timeit.timeit(call, number=1)
         return max(seconds / len(trial), 1e-9)
 
     def label(self, deadline: float, resume: bool = False) -> SoftTargets:

@@ -50,9 +50,8 @@ class Judge:
     def of(cls, model: Checkpoint, windows: Windows, device: torch.device) -> "Judge":
         loss, channels = model.training.loss, model.schema.target_channels
         scorer = Scorer.for_validation(windows, model.scaler.std, channels, loss)
-        return cls(
-            scorer, device, loss, windows.entity_sizes() if model.training.window_loss else None
-        )
+        sizes = windows.entity_sizes() if model.training.window_loss else None
+        return cls(scorer, device, loss, sizes)
 
     @property
     def slack(self) -> float:

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import json
 from msgspec.structs import replace as replace_fields
 
 from duet_core.config import Settings, as_settings, read_settings, resolve, spelled
+from duet_core.data.known import Feature
 from duet_core.data.schema import Origin
 from duet_core.data.splits import Split
 from duet_core.data.windows import Windows
@@ -61,6 +63,7 @@ class RunOptions(DataOptions):
     device: str = "cpu"
     init: PathLike | None = None
     resume: bool = False
+    refit: bool = False
     progress: bool = False
     force: bool = False
     teacher: Any = None  # for `tune` alone
@@ -151,7 +154,12 @@ class Run:
         split = resumed.schema.split if resumed else Split()
         reading = checked(options.table, pad=options.pad, other_category=options.resume)
         schema = before.schema if before else None
-        self.dataset = dataset = Dataset.read(data, replace(options, table=reading), schema, split)
+        if schema and (reserved := resumed and (resumed.began_with or {}).get("known")):
+            schema = replace_fields(schema, known=json.decode(reserved, type=tuple[Feature, ...]))
+        dataset = Dataset.read(data, replace(options, table=reading), schema, split)
+        if dataset.table.known and (schema is None or reserved):
+            dataset = dataset.with_learned_categories(options.refit or schema is not None)
+        self.dataset = dataset
         if self.earlier and not resumed:
             note_seen_validation(
                 dataset.table, dataset.schema.split, self.earlier.schema, "--init's model"
@@ -159,9 +167,8 @@ class Run:
         if "lookback" in self.given:
             self.lookbacks = [self.given["lookback"]]
         else:
-            self.lookbacks = setup.suited_lookbacks(dataset, self.given, options.recipe)[
-                : 1 if alone else None
-            ]
+            suited = setup.suited_lookbacks(dataset, self.given, options.recipe)
+            self.lookbacks = suited[:1] if alone else suited
             if alone:
                 log.info("took a lookback of %d rows; --lookback sets another", *self.lookbacks)
 
@@ -224,7 +231,9 @@ class Run:
             options = {name: getattr(self.options, name) for name in ("refit", "recipe", "teacher")}
             if (teacher := self.options.teacher) is not None:  # only a name can be kept
                 options["teacher"] = str(teacher) if isinstance(teacher, str | os.PathLike) else ""
-            asked = {"settings": self.given, "options": options}
+            asked: dict[str, Any] = {"settings": self.given, "options": options}
+            if whole := self.dataset.whole:  # a resumed refit needs the names of its categories
+                asked["known"] = json.encode(whole.schema.known).decode()
             began_with = (job.checkpoint.began_with or {}) | asked
             return replace(job, checkpoint=replace(job.checkpoint, began_with=began_with))
         return replace(job, checkpoint=replace(self._continued, training=job.checkpoint.training))
@@ -242,14 +251,10 @@ class Run:
         if not (is_open and (skewed := setup.skewed_channels(self.dataset))):
             return
         job = self._job(self.given | {"lookback": self.lookbacks[0]} | _TRIAL)
-        trial, windows = (
-            replace(job, validation=None).run(self.device, deadline),
-            self.judge.scorer.windows,
-        )
+        predictor = replace(job, validation=None).run(self.device, deadline).predictor(self.device)
+        windows = self.judge.scorer.windows
         outcomes = windows.outcomes()[..., skewed]
-        errors = (
-            forecast_windows(trial.predictor(self.device), windows).point[..., skewed] - outcomes
-        )
+        errors = forecast_windows(predictor, windows).point[..., skewed] - outcomes
         if (np.nansum(errors, (0, 1)) < -MOST_BIAS * np.nansum(outcomes, (0, 1))).any():
             log.info("medians would add up to too little, so the loss is mse; --loss sets another")
             self.given["loss"] = "mse"
@@ -370,9 +375,8 @@ class Run:
         first = first or setup.fresh_weights(model.config, config.seed, training, model.scaler)
         weights = setup.with_known_bounds(first, windows, model.scaler, widen=True)
         config = replace_fields(config, epochs=model.kept_epoch or config.epochs)
-        return Job(
-            replace(model, weights=weights, training=config), windows, None, trial.soft_targets
-        )
+        untrained = replace(model, weights=weights, training=config)
+        return Job(untrained, windows, None, trial.soft_targets)
 
     def _recalibrated(
         self, refitted: Checkpoint, chosen: Checkpoint, newest: Windows, learned: int

@@ -76,7 +76,7 @@ def prepare(
             f"{spelled('channels')} is {given['channels']}, and the table has {channels}"
         )
     settings = given | {"channels": channels, "cardinalities": cardinalities(schema.known)}
-    if earlier:
+    if earlier and recipe == "default":
         settings = as_settings(earlier.training) | {"mixed_precision": False} | settings
     elif recipe == "default":
         settings = suited_to_table(table, schema, given) | settings
@@ -101,9 +101,8 @@ def prepare(
         config=config, training=training_config, weights=weights, scaler=scaler, schema=schema
     )
     began_with = {"data": fingerprint(dataset, model), "weights": earlier and earlier.weights}
-    return Job(
-        replace(model, began_with=began_with, permissions=dataset.permissions), training, validation
-    )
+    model = replace(model, began_with=began_with, permissions=dataset.permissions)
+    return Job(model, training, validation)
 
 
 def resting_on_zero(table: Table, schema: Schema) -> tuple[int, ...]:
@@ -121,14 +120,17 @@ def never_negative(channels: Sequence[int], schema: Schema) -> tuple[int, ...]:
 
 
 def skewed_channels(dataset: Dataset) -> list[int]:
-    """Return the targets whose recent medians, at each step of a season, add up to too little."""
+    """Return the targets whose medians, over like steps and over neighbours, add up too low."""
     table, schema, season = dataset.table, dataset.schema, dataset.table.axis.season or 1
     start, stop = schema.split.bounds(table.steps, "validation")
     rows = (table.step_of_row >= min(start, stop - 16 * season)) & (table.step_of_row < stop)
     channels = list(never_negative(schema.target_channels, schema))
     values = pd.DataFrame(table.values[rows][:, channels])
     alike = values.groupby([table.entity_of_row[rows], table.step_of_row[rows] % season])
-    is_skewed = alike.transform("median").sum() < (1 - MOST_BIAS) * values.sum()
+    of_like_steps, of_neighbours = alike.transform("median"), values.rolling(5, 1).median()
+    is_skewed = (
+        np.maximum(of_like_steps.sum(), of_neighbours.sum()) < (1 - MOST_BIAS) * values.sum()
+    )
     return list(compress(channels, is_skewed))
 
 

@@ -46,9 +46,8 @@ class Chronos:
         """Forecast with the median as the point. Filled and padded cells go in as missing."""
         if observed is not None:
             # With no value to go by it would forecast zero, so such a channel keeps its filling.
-            history = np.where(
-                observed | (observed.sum(1, keepdims=True) < FEWEST_ROWS), history, np.nan
-            )
+            is_unobserved = observed.sum(1, keepdims=True) < FEWEST_ROWS
+            history = np.where(observed | is_unobserved, history, np.nan)
         inputs = [{"target": window.T.astype(np.float32)} for window in history]
         for window, values in zip(inputs, () if known is None else known, strict=False):
             window |= self._covariates(values, *history.shape[1:])

@@ -129,10 +129,8 @@ class OutsideTeacher:
             own = {name: twin.settings[name] for name in ("lookback", "seed")}
             taught = replace(soft_targets, weight=weight)
             student = Candidate(f"taught {weight:.0%}", settings | run.given | own, taught)
-            teachers = (
-                replace_fields(self._record, weight=weight),
-                Teacher(student.name, 1 - weight),
-            )
+            teacher = replace_fields(self._record, weight=weight)
+            teachers = teacher, Teacher(student.name, 1 - weight)
             yield replace(student, origin=Origin("tune", teachers))
 
     def _share_of(self, model: Checkpoint) -> float:

@@ -59,10 +59,11 @@ def predict(
     with opened(model, **where) as loaded:
         request = Request(horizon, list(level), target, future, quantiles)
         result = forecast_table(loaded, data, table, request)
+    frame = result.frame()
     if output and not force:
-        steps = max(result.steps, loaded.metadata.model.horizon)
-        check_is_forecast(output, form, 2 * steps * len(result.table.first_ticks))
-    content = encode(result.frame(), form)
+        longer = max(loaded.metadata.model.horizon / result.steps, 1)
+        check_is_forecast(output, form, (round(longer * len(frame)), frame.shape[1]))
+    content = encode(frame, form)
     if plot:
         plots.plot_forecast(result, plot)
     if output:

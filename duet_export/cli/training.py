@@ -53,11 +53,8 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
     with _long_run(threads, if_stopped):
         checkpoint = run(output=output, progress=True, **_given(arguments))
     epochs, kept, loss = len(checkpoint.epochs), checkpoint.kept_epoch, checkpoint.validation_loss
-    emit(
-        {"output": output, "epochs": epochs, "kept_epoch": kept, "validation_loss": loss},
-        as_json,
-        training_lines,
-    )
+    report = {"output": output, "epochs": epochs, "kept_epoch": kept, "validation_loss": loss}
+    emit(report, as_json, training_lines)
 
 
 @click.command()

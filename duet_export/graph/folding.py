@@ -112,10 +112,8 @@ def quantile_mix(config: ModelConfig, calibration: QuantileCalibration | None) -
 
     It is `[kinds, channels, quantiles, quantiles + 1]`, as each kind reads only its own.
     """
-    mix, count = (
-        calibration_matrix(config, calibration) @ increment_matrix(config),
-        len(config.quantiles),
-    )
+    mix = calibration_matrix(config, calibration) @ increment_matrix(config)
+    count = len(config.quantiles)
     kinds = 1 + config.sums
     by_kind = mix.reshape(config.channels, kinds, count, kinds, count + 1)
     return np.stack([by_kind[:, kind, :, kind] for kind in range(kinds)])

@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _FLOAT32 = np.dtype(np.float32)
 _BLOCK_VALUES = 2**19  # of input or output, converted and checked at a time
+_CHECKED = 256  # windows at a time
 BLOCK = 64  # but at least this many windows, to keep every core or a GPU busy
 
 
@@ -53,13 +54,12 @@ def as_inputs(
             past, ahead = np.split(array, [rows], axis=-2)
             arrays[name] = np.concatenate([carry_forward(past), ahead], axis=-2)
         inputs, _ = latest_rows(metadata, arrays, steps)
-    size = max(_BLOCK_VALUES // metadata.signature.values, BLOCK)
-    for first in range(0, len(inputs[HISTORY]), size):
-        check.check_history(inputs[HISTORY][first : first + size], first)
-        if KNOWN in inputs:
-            known = inputs[KNOWN][first : first + size]
-            if np.count_nonzero(beyond := check.beyond_range(known)):
-                raise DataError(check.describe_beyond(known, beyond))
+    count = len(inputs[HISTORY])
+    for first in range(0, count, _CHECKED):
+        block = inputs if count <= _CHECKED else select(inputs, slice(first, first + _CHECKED))
+        check.check_history(block[HISTORY], first)
+        if KNOWN in block and np.count_nonzero(beyond := check.beyond_range(block[KNOWN])):
+            raise DataError(check.describe_beyond(block[KNOWN], beyond))
     return inputs, single, observed
 
 
@@ -251,7 +251,7 @@ def _not_finite(metadata: Metadata, inputs: Tensors, number: int) -> DataError:
         feature = metadata.table.known[column]
         last = feature.mean + len(feature.categories) - 1
         whole_number = f"a whole number from {feature.mean:g} to {last:g}"
-        need = whole_number if feature.categories else "finite"
+        need = whole_number if feature.categories else "finite, and of a usual size"
         return DataError(
             f"known holds {inputs[KNOWN][0, row, column]:g} for {feature.name!r}, which must be "
             f"{need} (window {number}, step {row - len(history) + 1})"

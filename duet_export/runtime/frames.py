@@ -165,9 +165,8 @@ def forecast_table(
     """Read a table, and forecast past the end of each of its entities."""
     metadata = model.metadata
     quantile_levels = _quantiles(metadata, request)
-    table = tables.pad_short_entities(
-        tables.read_table(source, options, metadata.table), metadata.model.lookback
-    )
+    table = tables.read_table(source, options, metadata.table)
+    table = tables.pad_short_entities(table, metadata.model.lookback)
     channels = table.reported(request.target)
     if request.levels:
         bounds.check_levels(metadata, request.levels, request.horizon, channels)
@@ -261,10 +260,10 @@ def _note_filled_bands(result: TableForecast, observed: Booleans, horizon: int) 
             )
 
 
-def check_is_forecast(path: PathLike, form: str, most_rows: int = 0) -> None:
-    """Refuse to replace a table that is no forecast.
+def check_is_forecast(path: PathLike, form: str, shape: tuple[int, ...] = (0, 0)) -> None:
+    """Refuse to replace a table that is no forecast. `shape` is that of a usual one.
 
-    A bare one has its table's very columns, but few rows, whose values fill float32's digits.
+    A bare forecast has its table's very columns, but few rows, of float32 values in full.
     """
     if not holds_something(path):
         return
@@ -273,8 +272,12 @@ def check_is_forecast(path: PathLike, form: str, most_rows: int = 0) -> None:
         old = readers.get(form, partial(pd.read_csv, sep="\t" if form == "tsv" else ","))(path)
     except (ValueError, OSError) as error:
         raise of_another_kind(path, "forecast") from error
-    values = old.select_dtypes("floating").to_numpy(np.float64).ravel()
-    is_long = [abs(float(f"{one:.5g}") / one - 1) > 1e-9 for one in values[:1000] if one]
-    is_bare = len(old) <= most_rows and len(values) and 2 * sum(is_long) >= len(is_long)
-    if not (is_bare or any(re.search(r".-(actual|(lo|hi|q)-[\d.]+)$", str(one)) for one in old)):
+    values = old.select_dtypes("floating").to_numpy().ravel()[:1000].astype(str).astype(float)
+    is_float32 = np.allclose(values.astype(np.float32).astype(str).astype(float), values, 1e-12, 0)
+    digits = 6 if old.shape == shape else 7  # which hardly any table's float32 values exceed
+    is_full = not np.allclose([float(f"{one:.{digits}g}") for one in values], values, 1e-12, 0)
+    is_bare = len(old) <= 2 * shape[0] and is_float32 and (is_full or not values.any())
+    bounded = {re.sub(r"-(lo|hi|q)-[\d.]+$", "", str(one)) for one in old}
+    is_backtest = "cutoff" in old and any(f"{one}-actual" in old for one in old)
+    if not ((is_bare and len(values)) or len(bounded) < old.shape[1] or is_backtest):
         raise of_another_kind(path, "forecast")

@@ -321,10 +321,8 @@ def recording(
         steps = np.tile(scored, len(batch))
         cutoffs = (batch.starts + batch.lookback - 1).repeat(len(scored))
         forecast = forecast.apply(lambda one: one[:, selection.steps])
-        cutoff, time = (
-            times_as_given(table, table.axis.times(table.ticks[rows]))
-            for rows in (cutoffs, cutoffs + steps)
-        )
+        ticks = table.ticks[cutoffs], table.ticks[cutoffs + steps]
+        cutoff, time = (times_as_given(table, table.axis.times(one)) for one in ticks)
         columns = [
             *frames.entity_columns(table, table.entity_of_row[cutoffs]),
             *[("cutoff", cutoff), (time_column, time), (step_name, steps)],

@@ -118,6 +118,7 @@ def test_only_learned_categories_are_known_or_listed(refit, tmp_path):
         exported(unlearned, tmp_path).predict_df(frame[:400], future=frame[400:])
     assert b"Acme" not in (tmp_path / "m.onnx").read_bytes()
     if refit:
+        tune(frame[:400], tmp_path / "m.pt", resume=True, candidates=1)
         assert len(Forecaster.load(tmp_path / "m.pt").predict_df(frame[:400], future=frame[400:]))
 
 
@@ -203,6 +204,8 @@ def test_an_output_replaces_only_its_own_kind(cli, trained):
     shutil.copy(trained.pt, "keep.pt")
     for name, rows in (("table.csv", 1500), ("short.csv", 6)):
         trained.frame[:rows].round(2).to_csv(name, index=False)
+    trained.frame[:12].assign(a=54321.87).round(2).to_csv("money.csv", index=False)
+    trained.frame.assign(**{"a-actual": 1}).to_csv("actual.csv", index=False)
     Path("keep.so").write_text("someone else's")
     for *arguments, victim in (
         ("onnx", trained.pt, "-o", "keep.pt"),
@@ -214,6 +217,8 @@ def test_an_output_replaces_only_its_own_kind(cli, trained):
         ("evaluate", trained.onnx, trained.csv, "--forecasts", "table.csv"),
         ("predict", trained.onnx, trained.csv, "-o", "table.csv"),
         ("predict", trained.onnx, trained.csv, "-o", "short.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "money.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "actual.csv"),
     ):
         before = Path(victim).read_bytes()
         cli(*arguments, victim, fails="--force")

@@ -9,7 +9,7 @@ import pandas as pd
 
 from duet_core.config import MAX_CHANNELS
 from duet_core.data.arrays import Floats, Integers
-from duet_core.data.known import BLANKS, MAX_CATEGORIES, NO_EVENT, OTHER, Feature
+from duet_core.data.known import BLANKS, MAX_CATEGORIES, NO_EVENT, OTHER, UNUSED, Feature
 from duet_core.data.names import clean_name, locate, match_key
 from duet_core.errors import DataError, listing
 from duet_core.table_options import TableOptions
@@ -145,8 +145,8 @@ def category_indices(column: Column, feature: Feature, options: TableOptions) ->
         row = int(np.argmax(codes == labels.index(unseen[0])))
         raise DataError(
             f"column {column.name!r} has {column.quote(row)}, which the model never saw; it knows "
-            f"{listing(feature.categories)}. To treat such values as {OTHER!r}, pass "
-            "--other-category"
+            f"{listing(one for one in feature.categories if one != UNUSED)}. To treat such values "
+            f"as {OTHER!r}, pass --other-category"
         )
     if unseen:
         log.warning("took %s in column %r as %r", listing(unseen), column.name, OTHER)

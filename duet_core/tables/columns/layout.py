@@ -30,7 +30,7 @@ PARTS_OF_A_YEAR = {
     "period": ("", 1),
 }
 _SPELLINGS = dict.fromkeys(("wk", "week number", "week no", "week of year", "iso week"), "week")
-_SPELLINGS |= {"qtr": "quarter", "doy": "day of year", "dayofyear": "day of year", "mm": "month"}
+_SPELLINGS |= {"qtr": "quarter", "doy": "day of year", "dayofyear": "day of year"}
 _LONG_FORMS: tuple[tuple[str, str], ...] = (("cols", "data"), ("unique id", "y"))  # TFB, Nixtla
 _UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?|index|index level 0")
 _NUMBERED = re.compile(r"(\D*?)[ _]?(\d+)")  # d_1, Week 12, 2019
@@ -147,7 +147,8 @@ def _time_columns(main: Column, others: list[Column], labels: list[Column]) -> T
     if main.key == "period" and "year" in by_key and main.text.str.fullmatch(r"[MQ]\d\d?").all():
         main, by_key["period"] = by_key["year"], main
     finer = [name for name in PARTS_OF_A_YEAR if name in by_key and main.key == "year"][:1]
-    if main.key == "year" and "month" in by_key and ("day" in by_key or "week" not in finer):
+    is_weekly = finer == ["week"] and not by_key["week"].text.str.fullmatch("[1-5]").all()
+    if main.key == "year" and "month" in by_key and ("day" in by_key or not is_weekly):
         finer = ["month", "day"] if "day" in by_key else ["month"]
     if finer:
         clock_parts = ("hour", "minute") if finer[-1].startswith("day") else ()

@@ -110,6 +110,11 @@ def read_rows(source: Source, context: ReadContext, with_channels: bool = True) 
     layout = find_layout(fewer, context)
     if layout.time and (coarser := coarser_periods(layout.time.main)) is not None:
         cells = fewer.take(~coarser)
+        for label in filter(None, [*layout.ids, layout.series]):
+            if lost := {*label.text} - {*label.text[~coarser]}:
+                raise DataError(
+                    f"{listing(lost)} has coarser periods than the rest; split the table"
+                )
     elif layout.time or layout.ids or layout.series:  # otherwise a blank row may be a missing step
         cells = fewer
     if cells is not fewer:

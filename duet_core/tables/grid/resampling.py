@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 _SPANS = {"ms": 1000, "s": 10**6, "min": 60 * 10**6, "h": 3600 * 10**6, "d": DAY, "w": WEEK}
 _MONTHS = {"M": 1, "MS": 1, "Q": 3, "QS": 3, "Y": 12, "YS": 12}
 _MONDAY = 4 * DAY  # the first after 1970 began
-_FULL_ENOUGH = {"sum": 0.999, "mean": 0.5}  # the share of its usual rows that a bin needs
 _FEWEST_BINS = 3  # that show how a bin usually begins and ends
 _QUIET_BINS = 28  # a silence this long, or twice an entity's longest, is not yet a withdrawal
 
@@ -109,10 +108,10 @@ def resample(
     if rule.how is None:
         return replace(rows, times=moved(np.where(wall - start <= end - wall, start, end))), False
     keep, fullness, starts = np.ones(len(wall), bool), None, moved(start)
-    if whole_bins and rule.how != "last":
+    if whole_bins and rule.how == "sum":
         phase = start % WEEK * bool(rule.span)
         fullness = _fullness_of_bins(rows, start, micros(moved(end)) - micros(starts), phase)
-    if fullness is not None and rule.how == "sum":
+    if fullness is not None:
         rows, keep = _without_repeats(rows, options.duplicates)
     rows, is_single = replace(rows, times=starts), keep
     if whole_bins:
@@ -120,7 +119,7 @@ def resample(
     if not keep.any():
         raise DataError("the table does not fill one bin of --resample; choose a shorter step")
     if fullness is not None:
-        rows = _without_short_bins(rows, keep[:, None] & (fullness < _FULL_ENOUGH[rule.how]))
+        rows = _without_short_bins(rows, keep[:, None] & (fullness < 0.999))
     in_order = np.argsort(micros(times), kind="stable")
     binned = _gathered(rows.take(in_order[(keep & is_single)[in_order]]), rule.how)
     if not whole_bins or rule.how != "sum" or rows.entities is None or fullness is not None:
@@ -259,10 +258,11 @@ def _fullness_of_bins(
     frame = pd.DataFrame(
         {"series": rows.series, "phase": phase, "start": start, "time": rows.times}
     )
-    by_time, is_repeat = frame.groupby(["series", "time"]), frame.duplicated().to_numpy()
-    # Overlapping exports repeat a few times, or repeat them exactly.
-    are_copies = frame.assign(value=rows.values[:, 0]).duplicated().sum() >= 0.9 * is_repeat.sum()
-    if is_repeat.mean() > 0.2 and not (are_copies and by_time.size().max() <= 3):
+    counts, repeats = frame.groupby(["series", "time"]).size(), frame.duplicated().sum()
+    # Overlapping exports repeat rows exactly, or repeat a few short stretches.
+    are_copies = frame.assign(value=rows.values[:, 0]).duplicated().sum() >= 0.9 * repeats
+    stretches = np.count_nonzero(np.diff(counts > 1, prepend=False)) / 2 / frame["series"].nunique()
+    if counts.max() > 3 or (not are_copies and (stretches > 3 or repeats > 0.2 * len(frame))):
         return None
     by_bin = frame.assign(length=length).groupby(["series", "phase", "start"])
     bins = by_bin.agg(count=("time", "nunique"), length=("length", "first")).reset_index()
@@ -270,14 +270,16 @@ def _fullness_of_bins(
     alike, sizes = bins.groupby(["series", "phase"]), ["count", "rate"]
     usual = alike[sizes].transform("median")
     usual[alike["count"].transform("size") < 3] = bins.groupby("series")[sizes].transform("median")
-    is_regular = len(bins) > 3 and np.isclose(bins[sizes], usual, atol=0).any(1).mean() >= 0.85
+    needed = 0.85 if length.min() < WEEK - DAY else 0.95  # many a week has a holiday
+    is_regular = len(bins) > 3 and np.isclose(bins[sizes], usual, atol=0).any(1).mean() >= needed
     if bins["count"].median() == 1:  # as for rare events, so hardly any bin may be absent
         steps = alike["start"].diff().dropna()
         is_regular = is_regular and len(steps) > 50 and (steps < 1.2 * steps.min()).mean() >= 0.99
     if not is_regular:
         return None
     of_row = by_bin.ngroup().to_numpy()
-    share = np.maximum(*(bins[sizes] / usual).to_numpy().T)[of_row, None]
+    fewest = ((usual["rate"] * bins["length"] + 1e-6) // 1).clip(1, usual["count"])
+    share = (bins["count"] / fewest).to_numpy()[of_row, None]
     with_values = pd.DataFrame(~np.isnan(rows.values)).groupby(of_row).transform("mean")
     return np.asarray(share * with_values)
 
@@ -295,7 +297,7 @@ def _without_repeats(
         row = int(is_first.argmin())
         raise DataError(
             f"{rows.times[row]} is given more than once ({rows.lines.name} {rows.lines[row]}), and "
-            "would be summed twice. Keep one with --duplicates first, last or mean"
+            "would be summed twice. Keep one with --duplicates, or name a clock with --timezone"
         )
     return replace(rows, values=by_time.transform(which).to_numpy()), is_first
 

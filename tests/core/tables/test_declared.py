@@ -193,7 +193,7 @@ def test_dates_with_no_year_follow_the_files_order(caplog):
     assert "no year" in caplog.text
 
 
-@pytest.mark.parametrize("value", [-9999, -200, 99999, 9.97e36])
+@pytest.mark.parametrize("value", [-9999, -99, 99999, 9.97e36])
 @pytest.mark.parametrize("marks", [{}, {"sep": ";", "decimal": ","}])
 def test_a_sentinel_is_a_gap_and_can_be_declared(value, marks):
     source = csv(GAPPY.fillna(value), **marks)

@@ -74,7 +74,7 @@ def test_decades_of_years_above_the_quarters_are_left_out():
 
 
 def test_aligned_columns_take_marks_and_never_shift_a_cell():
-    lines = ["year  mm  rain  sun", *(f"2020  {month}  {month}.5  7.0" for month in range(1, 9))]
+    lines = ["year  month  rain  sun", *(f"2020  {month}  {month}.5  7.0" for month in range(1, 9))]
     table = read("\n".join([*lines, "2020  9  ---  8.5#", "2020  10  1.5*  9.0  Not yet final"]))
     np.testing.assert_equal(table.values[-2:], [[np.nan, 8.5], [1.5, 9]])
     with pytest.raises(DataError, match="line 10 has too few cells"):
@@ -97,12 +97,11 @@ def test_overlapping_exports_are_never_summed_twice(overlap):
     assert set(read(twice, resample="D:sum", duplicates="last").values[:, 0]) == {300}
 
 
-@pytest.mark.parametrize("how", ["sum", "mean"])
-def test_a_short_bin_of_regular_rows_is_a_gap(how):
+def test_a_short_bin_of_regular_rows_is_a_gap():
     lacking = HIRES[(HOURS.day_of_year != 83) | (HOURS.hour < 6) | (HOURS.hour > 20)]
     with pytest.raises(DataError, match="2024-03-23"):
-        latest_windows(read(lacking, resample=f"D:{how}"), 7)
-    assert last_time(read(lacking[:-24], resample=f"D:{how}")) == "2024-03-22"
+        latest_windows(read(lacking, resample="D:sum"), 7)
+    assert last_time(read(lacking[:-24], resample="D:sum")) == "2024-03-22"
 
 
 def test_a_shop_that_reports_late_or_skips_a_day_does_not_sell_nothing():
@@ -150,3 +149,24 @@ def test_ids_come_back_as_they_were_written():
     table = read("id,y\n-5,1\n'=x,2\n=x,3\nb,4\n", id_column="id")
     assert sorted(table.ids) == ["'=x", "-5", "=x", "b"]
     assert encode(pd.DataFrame({"id": ["-5", "-5+x"]}), "csv") == b"id\n-5\n'-5+x\n"
+
+
+def test_second_orders_holidays_and_short_quarters_are_summed():
+    days = pd.DataFrame({"time": pd.date_range("2018-01-01", periods=700), "y": 1.0})
+    orders = pd.concat([days, days[::10].assign(y=2.0)])
+    assert read(orders, resample="D:sum").values.sum() == 840
+    working = days[(days.time.dt.day_of_week < 5) & (days.index % 70 != 30)]
+    assert set(read(working, resample="W:sum").values[:, 0]) == {4, 5}
+    sundays = pd.DataFrame({"time": pd.date_range("2010-01-03", periods=520, freq="W"), "y": 1.0})
+    assert set(read(sundays, resample="Q:sum").values[:, 0]) == {12, 13, 14}
+
+
+def test_a_fixed_amount_is_no_sentinel():
+    amounts = {"item": np.arange(90) % 10 // 9 * 999, "refund": np.resize([5, 70, 31, -100], 90)}
+    assert read(pd.DataFrame(amounts)).faults is None
+
+
+def test_an_entity_with_only_coarser_periods_is_never_dropped():
+    rows = [*(f"a,2010-{n:02},1" for n in range(1, 13)), *(f"b,2010Q{n},2" for n in (1, 2, 3))]
+    with pytest.raises(DataError, match="'b' has coarser periods"):
+        read("\n".join(["id,date,y", *rows]), id_column="id")

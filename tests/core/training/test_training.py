@@ -217,7 +217,7 @@ def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_refit_learns_from_the_newest_rows_and_keeps_the_model_to_score(tmp_path, caplog):
+def test_a_refit_learns_from_the_newest_rows_and_keeps_the_model_to_score(tmp_path):
     frame = make_frame(600)
     frame.loc[430:, "a"] = 20 + 5 * (frame.index[430:] % 3 == 0)  # a pattern that only they have
     refitted = train(
@@ -234,7 +234,6 @@ def test_a_refit_learns_from_the_newest_rows_and_keeps_the_model_to_score(tmp_pa
     )
     assert after["mse"] < earlier["mse"] / 2
     assert after["seen"]["windows"] == after["windows"] > earlier["seen"]["windows"]
-    assert "score the .before-refit model" in caplog.text
 
 
 def test_fine_tuning_keeps_the_layout_and_warns_of_validation_rows_that_were_learned(

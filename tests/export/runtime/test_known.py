@@ -234,7 +234,7 @@ def test_a_huge_or_infinite_known_value_is_blamed_on_its_own_column(park):
     inputs = unbounded.validation.inputs()
     inputs["known"] = inputs["known"].copy()
     inputs["known"][0, 3, 0] = 3e38
-    with pytest.raises(DataError, match="known column 'price'"):
+    with pytest.raises(DataError, match="for 'price', which must be finite"):
         Forecaster.load(write_onnx(fold(unbounded), describe(unbounded))).predict(**inputs)
     future.loc[future.index[1], "temperature"] = np.inf
     for given in (
