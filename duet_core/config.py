@@ -16,11 +16,14 @@ MAX_STEPS = 16_384
 MAX_PARAMETERS = 500_000_000  # 2 GB of float32: what one ONNX file can hold
 MAX_QUANTILES, MAX_SUMMED = 31, 2048
 MAX_CORRECTED = 2**22  # values that the known values' last layers hold for one window
+_SEASONAL_WEIGHTS = 79_000
+GRID = (0.005, 0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975, 0.995)  # the pretrained quantiles
 
 Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 Width = Annotated[int, Meta(ge=1, le=16_384)]
 Few = Annotated[int, Meta(ge=1, le=128)]
 Count = Annotated[int, Meta(ge=1)]
+Whole = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
 Threshold = Annotated[float, Meta(gt=0, lt=0.99)]
@@ -79,6 +82,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     lookback: Annotated[Steps, Flag("Rows of history that a forecast reads.", "seq_len")]
     horizon: Annotated[Steps, Flag("Steps to forecast.", "pred_len")]
     channels: Annotated[int, Meta(ge=1, le=MAX_CHANNELS)]
+    head: Annotated[Literal["seasonal", "linear"], Flag("Pretrained, or the paper's.")] = "linear"
+    season: Annotated[Steps, Flag("Rows in a season; 1 is none.  [default: from the table]")] = 1
+    long_season: Annotated[Whole, Flag("Rows in a week of days, or a year of weeks.")] = 0
+    body: Annotated[bool, Flag("Put DUET's experts and transformer under the head.")] = True
     width: Annotated[Width, Flag("Of a channel's token.", "d_model")] = 512
     ff_width: Annotated[Width, Flag("Of the feed-forward layers.", "d_ff")] = 2048
     layers: Annotated[Few, Flag("Of the channel transformer.", "e_layers")] = 2
@@ -104,9 +111,19 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     window_units: Annotated[bool, Flag("Read each window in its own units.")] = False
     feed_forward: Annotated[bool, Flag("With one channel, keep the feed-forward blocks.")] = False
     quantiles: Annotated[tuple[float, ...], Flag("Also learn these, such as 0.1,0.5,0.9.")] = ()
-    sums: Annotated[bool, Flag("With --quantiles: also those of running totals.")] = False
+    sums: Annotated[bool, Flag("Also the quantiles of running totals.")] = False
+    consistent_sums: bool = False  # a total's quantiles keep to what those of its steps imply
+    shows_quantiles: bool = True  # False where nobody asked for them, and they only give the bands
 
     def __post_init__(self) -> None:
+        if self.is_seasonal and not (self.window_units and self.quantiles):
+            raise ConfigError(
+                "the seasonal head needs window units and quantiles; try --head linear"
+            )
+        if not (self.body or self.is_seasonal):
+            raise ConfigError("the linear head reads DUET's body, so it cannot do without it")
+        if self.long_season % self.season or self.long_season == self.season:
+            raise ConfigError(f"--long-season must be two or more seasons of {self.season}, or 0")
         if self.width % self.heads:
             raise ConfigError(f"heads ({self.heads}) must divide width ({self.width})")
         if self.top_k > self.experts:
@@ -130,6 +147,23 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             )
 
     @property
+    def is_seasonal(self) -> bool:
+        return self.head == "seasonal"
+
+    @property
+    def has_mask(self) -> bool:
+        return self.body and self.channels > 1
+
+    @property
+    def grid(self) -> tuple[float, ...]:
+        """The quantiles that the head computes, from which the model's own are interpolated."""
+        return GRID if self.is_seasonal else self.quantiles
+
+    @property
+    def shown_quantiles(self) -> tuple[float, ...]:
+        return self.quantiles if self.shows_quantiles else ()
+
+    @property
     def clipped(self) -> list[bool]:
         """Whether each channel's forecasts and bounds are clipped at zero."""
         chosen = set(self.clipped_channels)
@@ -138,12 +172,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def has_layers(self) -> bool:
         """Whether the tokens pass the transformer, or at least its feed-forward blocks."""
-        return self.channels > 1 or self.feed_forward
+        return self.has_mask or (self.body and self.feed_forward)
 
     @property
     def increments(self) -> int:
         """The quantile head's outputs for each step: one more than the quantiles, for each kind."""
-        return (len(self.quantiles) + 1) * (1 + self.sums) if self.quantiles else 0
+        return (len(self.grid) + 1) * (1 + self.sums) if self.quantiles else 0
 
     @property
     def arrays(self) -> int:
@@ -160,8 +194,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """The number of weights in the matrices, which dwarf the biases."""
         per_layer = self.width * (4 * self.width + 2 * self.ff_width)
         encoders = 2 * self.lookback * (self.experts * self.width + self.router_width)
-        heads = self.width * self.horizon * (1 + self.increments)
-        return encoders + self.bins**2 + self.layers * per_layer + heads
+        heads = self.width * self.horizon * (1 if self.is_seasonal else 1 + self.increments)
+        body = encoders + self.bins**2 + self.layers * per_layer + heads
+        return body * self.body + _SEASONAL_WEIGHTS * self.is_seasonal
 
 
 class TrainConfig(Struct, frozen=True, kw_only=True):
@@ -171,20 +206,17 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
     learning_rate: Annotated[Rate, Flag("Adam's, at its highest.", "lr")] = 0.02
     schedule: Annotated[Schedule, Flag("How the rate falls.", "lradj")] = "type3"
     batch_size: Annotated[Count, Flag("Windows in a step.")] = 256
-    epochs: Annotated[Count, Flag("The most epochs to run.", "num_epochs")] = 100
+    epochs: Annotated[Whole, Flag("The most epochs; 0 trains nothing.", "num_epochs")] = 100
     patience: Annotated[Count, Flag("Stop after this many epochs without progress.")] = 10
-    seed: Annotated[int, Meta(ge=0, le=2**32 - 1), Flag("Of every random draw.")] = 0
+    seed: Annotated[Whole, Flag("Of every random draw.")] = 0
     scale: Annotated[bool, Flag("Standardise each channel.", "norm")] = True
     balance_weight: Annotated[Amount, Flag("Of the loss that spreads rows over experts.")] = 1.0
     clip_norm: Annotated[Amount, Flag("Clip gradients to this; 0 is off.")] = 0.0
     warmup_epochs: Annotated[Amount, Flag("The rate rises over this many.")] = 0.0
     average_epochs: Annotated[Amount, Flag("Memory of the average of weights that is kept.")] = 0.0
-    tie_tolerance: Annotated[Share, Flag("Keep a later epoch within this share of the best.")] = 0.0
     mixed_precision: Annotated[bool, Flag("Use bfloat16 on a GPU.")] = False
     weight_decay: Annotated[Amount, Flag("As in AdamW.")] = 0.0
     window_loss: Annotated[bool, Flag("Count each window's error in its own units.")] = False
-    augment: Annotated[Share, Flag("The share of simulated windows; real ones are mixed.")] = 0.0
-    epoch_steps: Annotated[int, Meta(ge=0), Flag("Steps in an epoch; 0 is one pass.")] = 0
 
 
 SETTINGS = flags(ModelConfig) | flags(TrainConfig)
@@ -192,6 +224,9 @@ SETTINGS = flags(ModelConfig) | flags(TrainConfig)
 RECIPES: dict[str, dict[str, Any]] = {
     "authors": {},
     "default": {
+        "head": "seasonal",
+        "consistent_sums": True,
+        "known_level": False,
         "width": 64,
         "ff_width": 128,
         "heads": 1,

@@ -27,6 +27,11 @@ def _from_format_3(header: Json) -> Json:
     model["cardinalities"] = model.pop("known_levels", [])
     one_id = table.pop("id_column", None)
     table["id_columns"] = table.get("id_columns") or ([one_id] if one_id else [])
+    if losses := [epoch["validation_loss"] for epoch in header.get("epochs", ())]:
+        # Its weights were those of the last epoch that tied with the best one so far.
+        tie = 1 + header["training"].get("tie_tolerance", 0)
+        kept = max(at for at, loss in enumerate(losses) if loss <= tie * min(losses[: at + 1]))
+        header |= {"kept_epoch": kept + 1, "validation_loss": losses[kept]}
     return header
 
 

@@ -30,7 +30,7 @@ ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 SYNTHETIC_CASES = sorted(path.name for path in (FIXTURES / "reference").iterdir())
 CASES = [*SYNTHETIC_CASES, "etth1_trained"]
-SMALL = {"width": 16, "ff_width": 16, "router_width": 8, "layers": 1}
+SMALL = {"head": "linear", "width": 16, "ff_width": 16, "router_width": 8, "layers": 1}
 # A small table trains at batch 8 by default. This takes a quarter of the steps, at twice the rate.
 TINY = SMALL | {"lookback": 24, "horizon": 6, "batch_size": 32, "learning_rate": 0.002}
 

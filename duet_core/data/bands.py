@@ -22,6 +22,7 @@ from duet_core.data.schema import Schema
 from duet_core.errors import ConfigError
 
 LEVELS = (50, 60, 70, 80, 85, 90, 95, 98, 99)
+_ROWS_FOR_A_SPREAD = 24
 _MOST_FILLED = 0.5  # of a history that still gets an interval
 
 
@@ -37,15 +38,23 @@ def _outwards(quantiles: Sequence[float]) -> Floats:
     return np.asarray(above * 1.0 - below)
 
 
+def grid_offsets(grid: Sequence[float]) -> Floats:
+    """Return the map from increments to each quantile's distance from the point.
+
+    The median lies its own increment above the point, less one more increment that comes last.
+    """
+    block = np.hstack([_outwards(grid), -np.ones((len(grid), 1))])
+    block[:, grid.index(0.5)] = 1
+    return block
+
+
 def increment_matrix(config: ModelConfig) -> Floats:
     """Return the map from the head's increments to each quantile's distance from the point.
 
     It is `[kinds * quantiles, increments]`, where the kinds are single steps and then running
-    means. The median lies its own increment above the point, less the kind's last one.
+    means.
     """
-    count = len(config.quantiles)
-    block = np.hstack([_outwards(config.quantiles), -np.ones((count, 1))])
-    block[:, config.quantiles.index(0.5)] = 1
+    block = interpolation(config.grid, config.quantiles) @ grid_offsets(config.grid)
     return np.kron(np.eye(1 + config.sums), block)
 
 
@@ -86,7 +95,11 @@ def interpolation(learned: Sequence[float], quantile_levels: Sequence[float]) ->
     They are linear in the normal score, and so exact for a normal distribution.
     """
     scores, at = normal_scores(learned), normal_scores(quantile_levels)
-    return np.stack([np.interp(at, scores, unit) for unit in np.eye(len(learned))], 1)
+    weights = np.stack([np.interp(at, scores, unit) for unit in np.eye(len(learned))], 1)
+    for end, inner in ((0, 1), (-1, -2)) if len(learned) > 1 else ():  # past an end, go straight on
+        beyond = np.maximum((at - scores[end]) / (scores[end] - scores[inner]), 0)
+        weights[:, [end, inner]] += np.outer(beyond, [1, -1])
+    return weights
 
 
 def windows_needed(quantile: float) -> int:
@@ -211,7 +224,29 @@ class Bands:
         if real_rows is not None:
             knows_padding = bool(config.quantiles and reading and reading.pad)
             found = self._clipped(found).widened(padded_widening(history, real_rows, knows_padding))
+            found = self._at_least_usual(found, history, real_rows)
         return self._clipped(found)
+
+    def _at_least_usual(self, forecast: Forecast, history: Floats, real: Integers) -> Forecast:
+        """A few rows say nothing of the spread, so the table's usual one sets the least band."""
+        if self.schema.spreads is None or real.min() >= _ROWS_FOR_A_SPREAD:
+            return forecast
+        constant, share = np.transpose(self.schema.spreads)
+        level = history.mean(1, keepdims=True, where=~is_padding(history.shape[1], real))
+        doubt = np.maximum(1 / real - 1 / _ROWS_FOR_A_SPREAD, 0)[:, None, None]
+        variance = doubt * (constant**2 + (share * level) ** 2)
+
+        def at_least(kind: Mapping[float, Floats], steps: Integers | int) -> dict[float, Floats]:
+            # Each step has its own noise, and all share the error of the level.
+            spread, found = np.sqrt(variance * (steps + steps**2)), {}
+            for (quantile, own), score in zip(kind.items(), normal_scores([*kind]), strict=True):
+                further = np.maximum if score > 0 else np.minimum
+                found[quantile] = further(own, kind[0.5] + score * spread)
+            return found
+
+        steps = np.arange(1, forecast.point.shape[1] + 1)[:, None]
+        kinds = at_least(forecast.quantiles, 1), at_least(forecast.sums, steps)
+        return Forecast(forecast.point, *kinds)
 
     def _offset(self, quantile: float, history: Floats, observed: Booleans | None) -> Floats:
         assert self.intervals is not None

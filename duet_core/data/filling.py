@@ -29,6 +29,8 @@ def pad_start(history: Floats, real: Integers, season: int) -> Floats:
     be told from its noise, and the mean stands in.
     """
     lookback = history.shape[1]
+    if real.min(initial=lookback) >= lookback:
+        return history
     steps, first = np.arange(lookback), (lookback - real)[:, None]
     is_real = steps >= first
     source = np.where(is_real, steps, first + (steps - first) % season).clip(max=lookback - 1)

@@ -116,6 +116,8 @@ class Schema(Struct, frozen=True, kw_only=True):
     holidays: Holidays | None = None
     reading: SavedReadOptions | None = None
     ranges: tuple[Range, ...] | None = None  # of the channels, then of the known columns
+    # An entity's usual spread in each channel: a constant, and a share of the entity's level.
+    spreads: tuple[tuple[float, float], ...] | None = None
 
     @property
     def target_channels(self) -> list[int]:

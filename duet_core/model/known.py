@@ -50,9 +50,9 @@ class Known(nn.Module):
         nn.init.uniform_(self.numbers.weight, -bound, bound)
         nn.init.uniform_(self.numbers.bias, -bound, bound)
         # Zero, so that a category that training never saw has no effect.
-        self.categories = _zero(nn.Linear(len(positions), width, bias=False))
+        self.categories = zeroed(nn.Linear(len(positions), width, bias=False))
         self.mix = nn.Linear(width, width)
-        self.effect = _zero(nn.Linear(width, 2 * config.channels))
+        self.effect = zeroed(nn.Linear(width, 2 * config.channels))
 
         self.of_step = nn.Linear(3, width, bias=False)
         self.of_window = nn.Linear(4, width, bias=False)
@@ -62,7 +62,7 @@ class Known(nn.Module):
         self.channel = nn.Parameter(torch.zeros(config.channels, width))
         self.deepen = nn.Linear(width, width)
         # The step's correction, and then what is added to each increment's logarithm.
-        self.correction = _zero(nn.Linear(width, 1 + config.increments))
+        self.correction = zeroed(nn.Linear(width, 1 + config.increments))
         if config.window_units:
             self.register_buffer("low", torch.full((len(levels),), -3.0))
             self.register_buffer("high", torch.full((len(levels),), 3.0))
@@ -123,7 +123,8 @@ class Known(nn.Module):
         return mean * fade, log_std.tanh() * fade
 
 
-def _zero(layer: nn.Linear) -> nn.Linear:
+def zeroed(layer: nn.Linear) -> nn.Linear:
+    """Return the layer with all of its weights at zero, so that at first it changes nothing."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer

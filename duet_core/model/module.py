@@ -23,6 +23,7 @@ from duet_core.data.schema import Scaler
 from duet_core.errors import DataError
 from duet_core.model.devices import full_precision, suited_threads
 from duet_core.model.duet import NO_OVERRIDES, Duet, Output, Overrides
+from duet_core.model.quantiles import consistent_totals
 
 
 class DuetModule(nn.Module):
@@ -50,13 +51,14 @@ class DuetModule(nn.Module):
         if model.config.quantiles:
             matrix = calibration_matrix(model.config, calibration)
             self.register_buffer("calibration", torch.tensor(matrix))
-        self.to(model.head.weight.device)
+        self.to(model.router.mix.device)
 
     def make_traceable(self) -> None:
         """Swap in the forms that depend on no data and need no complex numbers."""
         config = self.model.config
-        self.model.experts.large = False
-        if config.channels > 1:
+        if config.body:
+            self.model.experts.large = False
+        if config.has_mask:
             transform = torch.fft.rfft(torch.eye(config.lookback, dtype=torch.float64))
             self.model.mask.fourier = torch.cat([transform.real, transform.imag], 1)
 
@@ -85,7 +87,7 @@ class DuetModule(nn.Module):
         # Float32 cannot rank channels that agree to five digits. Training does not need to, and
         # the reference model is the baseline for speed, so those stay in the weights' type.
         config, is_plain = self.model.config, self.training or self.model.reference
-        dtype = self.model.head.weight.dtype if is_plain else torch.float64
+        dtype = self.model.router.mix.dtype if is_plain else torch.float64
         (mean, std), (known_mean, known_std) = self.moments.unbind(), self.known_moments.unbind()
         if known is not None:
             known = ((known - known_mean) / known_std).to(dtype)
@@ -103,6 +105,9 @@ class DuetModule(nn.Module):
             # Not clamp, which some runtimes let turn a NaN into zero.
             for name, one in raw.items():
                 raw[name] = torch.where(self.clipped, (one + one.abs()) / 2, one)
+        if config.sums and config.consistent_sums and not self.training:
+            kinds = raw[QUANTILES], raw[SUM_QUANTILES]
+            raw[SUM_QUANTILES] = consistent_totals(*kinds, self.clipped, config.horizon)
         return raw, output
 
     def tensors(self, inputs: Tensors) -> tuple[Tensor, Tensor | None]:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-from duet_core.data.bands import increment_matrix, normal_scores
+from duet_core.data.bands import normal_scores
 
 _FIRST_SPREAD = 0.6  # of the untrained quantiles, in units of the window's own spread
 _FIRST_MEDIAN_INCREMENT = 0.15
@@ -14,13 +14,8 @@ _FIRST_MEDIAN_INCREMENT = 0.15
 class QuantileHead(nn.Linear):
     """Maps a token to the logarithms of its increments. It starts as a normal distribution."""
 
-    offsets: Tensor  # [kinds * quantiles, increments]
-
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.width, config.increments * config.horizon)
-        self.config = config
-        offsets = torch.tensor(increment_matrix(config)).float()
-        self.register_buffer("offsets", offsets, persistent=False)
         scores, median = normal_scores(config.quantiles), config.quantiles.index(0.5)
         increments = np.insert(_FIRST_SPREAD * np.diff(scores), median, _FIRST_MEDIAN_INCREMENT)
         increments = np.append(increments, _FIRST_MEDIAN_INCREMENT)[:, None]
@@ -29,22 +24,31 @@ class QuantileHead(nn.Linear):
         nn.init.zeros_(self.weight)
         self.bias.data = torch.tensor(np.log(kinds).ravel()).float()
 
-    def around(self, point: Tensor, tokens: Tensor, log_factors: Tensor | float) -> Tensor:
-        """Return the quantiles of single steps, and then any of running means.
 
-        `point` is `[batch, channels, horizon]`, and the result is
-        `[batch, channels, kinds * quantiles, horizon]`.
-        """
-        shape = -1, self.config.channels, self.config.increments, self.config.horizon
-        increments = (self(tokens).view(shape) + log_factors).exp()
-        centres = [point.detach()]  # which its own loss trains
-        if self.config.sums:
-            centres.append(running_mean(centres[0], -1))
-        centre = torch.stack(centres, 2).repeat_interleave(len(self.config.quantiles), 2)
-        quantiles: Tensor = centre + self.offsets @ increments
-        return quantiles
+def around(point: Tensor, offsets: Tensor, config: ModelConfig) -> Tensor:
+    """Return the quantiles of single steps, and then any of running means.
+
+    `point` is `[batch, channels, horizon]`. `offsets` and the result are
+    `[batch, channels, kinds * quantiles, horizon]`.
+    """
+    centres = [point.detach()]  # which its own loss trains
+    if config.sums:
+        centres.append(running_mean(centres[0], -1))
+    return torch.stack(centres, 2).repeat_interleave(len(config.quantiles), 2) + offsets
 
 
 def running_mean(series: Tensor, axis: int) -> Tensor:
     """Return the mean of the first 1, 2, 3 and so on steps along an axis."""
     return series.cumsum(axis) / torch.ones_like(series).cumsum(axis)
+
+
+def consistent_totals(steps: Tensor, totals: Tensor, clipped: Tensor, horizon: int) -> Tensor:
+    """Mend the quantiles of totals. Both kinds are `[batch, quantiles, horizon, channels]`.
+
+    A total of one step is that step. A total of values that are never negative is at least its
+    last step, and at least every earlier total.
+    """
+    totals = torch.cat([steps[:, :, :1], totals[:, :, 1:]], 2)
+    padded = nn.functional.pad(totals.maximum(steps).float(), (0, 0, horizon - 1, 0))
+    rising = nn.functional.max_pool2d(padded, (horizon, 1), 1)  # not every tracer has cummax
+    return torch.where(clipped, rising + 0 * totals, totals)  # pooling may drop a NaN

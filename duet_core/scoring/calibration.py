@@ -71,10 +71,10 @@ def widened(
 def note_uncalibrated(bands: Bands, calibration: QuantileCalibration | None) -> None:
     """Say which quantiles, and which channels, there were too few windows to calibrate."""
     config, intervals = bands.config, bands.intervals
-    if (found := intervals or calibration) is None:
+    if (found := intervals or calibration) is None or config.is_seasonal:  # which is pretrained
         return
     if intervals is None:
-        left = [share for share in config.quantiles if found.windows < windows_needed(share)]
+        left = [share for share in config.shown_quantiles if found.windows < windows_needed(share)]
         listed = ", ".join(f"{one:g}" for one in left)
         what = f"the quantiles {listed} are given as they were learned"
     else:
@@ -204,6 +204,8 @@ def _factors(
             factor = np.nan_to_num(wanted, nan=1).clip(*_FACTORS)
             factors[index] = factor ** _weight(horizons * channels**0.5, _FOR_INCREMENTS)
             factors[index] *= math.sqrt(1 + 1 / horizons)  # for what so few rows leave unsure
+        elif index - side != median:  # too far out to measure, so it follows its neighbour
+            factors[index] = factors[index - side]
         calibrated[index] = calibrated[index - side] + factors[index] * increment
     return factors
 

@@ -62,12 +62,13 @@ def _windows(table: Table, starts: Integers, lookback: int, horizon: int) -> Win
     return replace(windows, padding=table.is_padding, season=table.axis.season or 1)
 
 
-def pad_short_entities(table: Table, lookback: int) -> Table:
-    """With --pad, extend each entity that is shorter than the lookback, and name it."""
+def pad_short_entities(table: Table, lookback: int, is_usual: bool = False) -> Table:
+    """With --pad, extend each entity that is shorter than the lookback. Name it unless usual."""
     missing = lookback - np.diff(table.offsets)
     if not (table.options.pad and (missing > 0).any()):
         return table
-    log.warning(
+    log.log(
+        logging.DEBUG if is_usual else logging.WARNING,
         "the history%s has fewer than %d rows, so it is padded, and its intervals are wider",
         *(table.in_entities(np.flatnonzero(missing > 0)), lookback),
     )

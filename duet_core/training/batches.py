@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from duet_core.data.arrays import HISTORY, KNOWN, Float32, Floats, Integers, as_tensors
+from duet_core.data.arrays import HISTORY, KNOWN, Float32, Integers
+from duet_core.data.filling import FEWEST_ROWS, pad_start
 from duet_core.data.schema import Scaler
 from duet_core.data.windows import Windows
-from duet_core.training.augmentation import Augmenter
 from duet_core.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
 _SHARE_OF_FREE_MEMORY = 0.25
+_CROPPED = 0.15  # the share of padded batches' histories that are cut short
 
 
 def scaled(windows: Windows, scaler: Scaler) -> Windows:
@@ -74,37 +75,17 @@ class Batches:
         return rows.unfold(0, length, 1)[starts].contiguous().to(self._device).mT
 
 
-class AugmentedBatches(Batches):
-    """Batches that are augmented or padded on the host, and then copied to the device."""
-
-    def __init__(self, windows: Windows, device: torch.device, augmenter: Augmenter) -> None:
-        self.windows, self._device, self.home = windows, device, torch.device("cpu")
-        self._augmenter = augmenter
+class PaddedBatches(Batches):
+    """Batches whose histories are padded on the host. Some are cut short, as young ones are."""
 
     def gather(self, which: Tensor) -> Batch:
-        # Seeded by PyTorch, which each epoch seeds, so that a resumed run draws the same.
-        random = np.random.default_rng(int(torch.randint(2**62, ())))
-        sample = self._augmenter.sample(which.numpy(), random)
-
-        def tensor(array: Floats) -> Tensor:
-            on_host = torch.from_numpy(np.ascontiguousarray(array, np.float32))
-            return on_host.to(self._device, non_blocking=True)
-
-        inputs = {name: tensor(one) for name, one in as_tensors(*sample[:2]).items()}
-        return Batch(inputs, tensor(sample.outcomes), tensor(sample.sizes))
-
-
-def augmenter_for(checkpoint: Checkpoint, windows: Windows) -> Augmenter | None:
-    """Return what varies these windows for a model, if its settings or their padding ask."""
-    training, reading = checkpoint.training, checkpoint.schema.reading
-    if not training.augment and windows.padding is None:
-        return None
-    return Augmenter(windows, training.augment, bool(reading and reading.pad), training.seed)
-
-
-def batches_for(checkpoint: Checkpoint, windows: Windows, device: torch.device) -> Batches:
-    augmenter = augmenter_for(checkpoint, windows)
-    return AugmentedBatches(windows, device, augmenter) if augmenter else Batches(windows, device)
+        batch, own = super().gather(which), self.windows[which.cpu().numpy()]
+        # Drawn by PyTorch, which each epoch seeds, so that a resumed run draws the same.
+        real, (chance, share) = own.real_rows(), torch.rand(2, len(own)).numpy()
+        shorter = np.minimum(FEWEST_ROWS * (real / FEWEST_ROWS) ** share, real).astype(np.int64)
+        history = pad_start(own.past(), np.where(chance < _CROPPED, shorter, real), own.season)
+        batch.inputs[HISTORY] = torch.tensor(history, device=self._device)
+        return batch
 
 
 def _fits(windows: Windows, device: torch.device, more_bytes: int) -> bool:

@@ -58,6 +58,8 @@ class _Header(msgspec.Struct):
     epochs: list[Epoch]
     origin: Origin | None = None
     calibration: QuantileCalibration | None = None
+    kept_epoch: int = 0
+    validation_loss: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,8 @@ class Checkpoint:
     intervals: Intervals | None = field(default=None, repr=False)
     calibration: QuantileCalibration | None = field(default=None, repr=False)
     epochs: list[Epoch] = field(default_factory=list, repr=False)
+    kept_epoch: int = 0  # that the weights are from, and whose loss is the next
+    validation_loss: float | None = None
     resume: dict[str, Any] | None = field(default=None, repr=False)
     origin: Origin | None = field(default=None, repr=False)
     # What resuming and refitting need: a checksum of the run's rows, and --init's weights.
@@ -128,12 +132,8 @@ class Checkpoint:
         options = DataOptions(split=split, rows=rows, table=table)
         dataset = Dataset.read(data, options, source.schema, source.schema.split)
         _, validation = dataset.windows(source.config.lookback, source.config.horizon)
-        trained = replace(
-            source,
-            weights=weights,
-            schema=dataset.schema,
-            epochs=[],
-            permissions=dataset.permissions,
+        trained = source.afresh(
+            weights=weights, schema=dataset.schema, permissions=dataset.permissions
         )
         return trained.calibrated(validation, note=True)
 
@@ -144,6 +144,8 @@ class Checkpoint:
 
         With `note`, say what they were too few for.
         """
+        if not len(windows):  # which leaves the pretrained quantiles as they are
+            return self
         with without_tf32():
             predictor = (self.as_learned() if self.config.quantiles else self).predictor(device)
             intervals, calibration = calibrate(predictor, windows, self.config, self.scaler)
@@ -161,21 +163,16 @@ class Checkpoint:
     def as_learned(self) -> "Checkpoint":
         """Return the model without its clip and its calibration, as a student must learn it."""
         config = replace_fields(self.config, non_negative=False, clipped_channels=())
-        return replace(self, config=config, calibration=None)
+        return replace(self, config=replace_fields(config, consistent_sums=False), calibration=None)
 
     @property
-    def kept_epoch(self) -> int:
-        """The epoch that the weights are from: the last to tie with the best. 0 if it ran none."""
-        kept, lowest = 0, np.inf
-        for number, epoch in enumerate(self.epochs, 1):
-            lowest = min(lowest, epoch.validation_loss)
-            if epoch.validation_loss <= lowest * (1 + self.training.tie_tolerance):
-                kept = number
-        return kept
+    def epochs_to_repeat(self) -> int:
+        """How many epochs gave these weights. A student has no record, and ran all of its own."""
+        return self.kept_epoch if self.epochs else self.training.epochs
 
-    @property
-    def validation_loss(self) -> float | None:
-        return self.epochs[self.kept_epoch - 1].validation_loss if self.epochs else None
+    def afresh(self, **changes: Any) -> "Checkpoint":
+        """Return the model with these changes, and with no record of its epochs."""
+        return replace(self, epochs=[], kept_epoch=0, validation_loss=None, resume=None, **changes)
 
     def at_threshold(self, threshold: float | None) -> "Checkpoint":
         if threshold is None:
@@ -325,8 +322,10 @@ def load_tensors(source: PathLike | bytes, name: str) -> Any:
         ) from error
 
 
-def keep_for_parity(windows: Windows) -> Windows:
+def keep_for_parity(windows: Windows) -> Windows | None:
     """A bounded stretch of the validation windows, to travel in the checkpoint."""
+    if not len(windows):
+        return None
     budget = _KEPT_VALUES // windows.columns
     length, windows = windows.lookback + windows.horizon, replace(windows, padding=None)
     if windows.entity is not None:

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace as replace_fields
 
-from duet_core.config import ModelConfig, TrainConfig
+from duet_core.config import ModelConfig
+from duet_core.data.arrays import Booleans
 from duet_core.data.calendar import look_up, supported
 from duet_core.data.known import MAX_FEATURES, NO_EVENT, OTHER, UNUSED, Feature, from_columns
 from duet_core.data.limits import check_precision
@@ -52,7 +53,7 @@ class Dataset:
     schema: Schema
     permissions: int = 0o666  # of its file
     whole: "Dataset | None" = None  # for a refit, with the categories that only it will learn
-    _cut: dict[tuple[int, int, bool], tuple[Windows, Windows]] = field(default_factory=dict)
+    _cut: dict[tuple[int, int], tuple[Windows, Windows]] = field(default_factory=dict)
 
     @classmethod
     def read(
@@ -97,17 +98,23 @@ class Dataset:
         table = replace(table, cells=cells, context=replace(table.context, schema=schema))
         return Dataset(table, schema, self.permissions, self if refit else None)
 
-    def windows(self, lookback: int, horizon: int, early: bool = False) -> tuple[Windows, Windows]:
-        """Return the training and the validation windows. `early` adds padded training windows."""
-        key = lookback, horizon, early and not self.table.options.pad
+    def windows(self, lookback: int, horizon: int, needed: bool = True) -> tuple[Windows, Windows]:
+        """Return the training and the validation windows. If `needed`, neither may be empty."""
+        key, split = (lookback, horizon), self.schema.split
         if key not in self._cut:  # once, so that notes on gaps come once
-            split, table = self.schema.split, self.table.for_lookback(lookback)
-            training, validation = training_windows(table, lookback, horizon, split, early=key[2])
-            self._cut[key] = training, validation
-        return self._cut[key]
+            table = self.table.for_lookback(lookback)
+            self._cut[key] = (
+                windows_in(table, *key, split, "train"),
+                windows_in(table, *key, split, "validation"),
+            )
+        training, validation = self._cut[key]
+        if needed and not (len(training) and len(validation)):
+            raise _too_few_rows(self.table, lookback, horizon, split, len(training) > 0)
+        return training, validation
 
-    def windows_of(self, config: ModelConfig, training: TrainConfig) -> tuple[Windows, Windows]:
-        return self.windows(config.lookback, config.horizon, bool(training.augment))
+    def windows_of(self, config: ModelConfig) -> tuple[Windows, Windows]:
+        """A pretrained model can do without any."""
+        return self.windows(config.lookback, config.horizon, needed=not config.is_seasonal)
 
     @property
     def all_rows(self) -> Split:
@@ -123,9 +130,8 @@ class Dataset:
         known = (self.whole or self).schema.known
         return replace_fields(seen, refit=True, ranges=ranges, split=self.schema.split, known=known)
 
-    def all_windows(self, config: ModelConfig, training: TrainConfig) -> Windows:
+    def all_windows(self, config: ModelConfig) -> Windows:
         table = (self.whole or self).table.for_lookback(config.lookback)
-        table = with_early_rows(table, config.lookback) if training.augment else table
         return windows_in(table, config.lookback, config.horizon, self.all_rows, "train")
 
 
@@ -164,7 +170,20 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
         ranges=measure_ranges(
             table, table.rows_in(split, "train"), earlier.ranges if earlier else None
         ),
+        spreads=_usual_spreads(table, table.rows_in(split, "train")),
     )
+
+
+def _usual_spreads(table: Table, rows: Booleans) -> tuple[tuple[float, float], ...]:
+    """Measure `Schema.spreads`. Entities of positive values differ in size, and so in spread."""
+    entities = pd.DataFrame(table.values[rows]).groupby(table.entity_of_row[rows])
+    spread, lowest = entities.std(), entities.min().min()
+    has_sizes = (lowest >= 0) & (len(spread) > 1)
+    share = (spread / entities.mean()).median().where(has_sizes, 0)
+    at_zero = np.minimum(spread.median(), 4 * spread.quantile(0.1)) * (lowest == 0)
+    constant = spread.median().where(~has_sizes, at_zero)
+    pairs = zip(constant.fillna(0), share.fillna(0), strict=True)
+    return tuple((float(f"{one:.2g}"), float(f"{other:.2g}")) for one, other in pairs)
 
 
 def with_known(schema: Schema, table: Table, calendar: bool, region: str | None = None) -> Schema:
@@ -244,21 +263,10 @@ def fit_scaler(table: Table, split: Split) -> Scaler:
     return Scaler.fit(rows)
 
 
-def with_early_rows(table: Table, lookback: int) -> Table:
-    """Pad a short table so that training also has windows with only half of their history."""
-    return table if table.padding is not None else table.padded(lookback // 2)
-
-
-def training_windows(
-    table: Table, lookback: int, horizon: int, split: Split, early: bool = False
-) -> tuple[Windows, Windows]:
-    """Return the training and validation windows, or say how many rows they would need."""
-    longer = with_early_rows(table, lookback) if early else table
-    train = windows_in(longer, lookback, horizon, split, "train")
-    validation = windows_in(table, lookback, horizon, split, "validation")
-    if len(validation) and len(train) and (not early or train.real_rows().max() == lookback):
-        return train, validation
-
+def _too_few_rows(
+    table: Table, lookback: int, horizon: int, split: Split, can_train: bool
+) -> DataError:
+    """Say how many rows the training and the validation windows would need."""
     whole = Split(split.shares)
 
     def fits(steps: int, lookback: int, horizon: int) -> bool:
@@ -267,9 +275,9 @@ def training_windows(
 
     steps = min(table.steps, split.rows or table.steps)
     if fits(steps, lookback, horizon):
-        raise DataError(
+        return DataError(
             f"no entity has {lookback + horizon:,} consecutive rows (lookback + horizon) for the "
-            f"{'validation' if len(train) else 'training'} part. Shorten them, change "
+            f"{'validation' if can_train else 'training'} part. Shorten them, change "
             "--split, or pass --pad"
         )
     needed = max(int((lookback + horizon) / split.shares[0]), int(horizon / split.shares[1]) - 200)
@@ -283,7 +291,7 @@ def training_windows(
         advice = f". With these rows, try --lookback {short_lookback} --horizon {short_horizon}"
     if other := _split_that_fits(steps, lookback, horizon, split):
         advice += f". --split {other} would leave a window for training and for validation"
-    raise DataError(
+    return DataError(
         f"lookback {lookback} and horizon {horizon} need at least {needed:,} rows at this split, "
         f"and there are {steps:,}{advice}"
     )

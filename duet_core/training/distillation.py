@@ -22,8 +22,7 @@ from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import writing
 from duet_core.scoring.predictor import Predictor, forecast_batch
-from duet_core.training.augmentation import Augmenter
-from duet_core.training.batches import SoftTargets, augmenter_for
+from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.fitting import Job, training_on
 from duet_core.training.setup import seeded_weights
@@ -31,12 +30,11 @@ from duet_core.training.setup import seeded_weights
 log = logging.getLogger(__name__)
 
 _FOR_TARGETS = 0.35  # of the time; the rest trains the student
-_ENOUGH_WINDOWS = 18_000  # with fewer, a student matches its teachers on those windows alone
 _MOST_WINDOWS, _MOST_VALUES = 50_000, 2**26
 _SETTINGS = {"dropout": 0.0, "head_dropout": 0.0, "learning_rate": 0.002, "batch_size": 64}
 _SETTINGS |= {"epochs": 8, "warmup_epochs": 0.0, "average_epochs": 0.0, "balance_weight": 0.0}
-_KEPT = ("loss", "scale", "window_loss", "augment")
-_COPIED = ("router.", "mask.", "known.", "units.")
+_KEPT = ("loss", "scale", "window_loss")
+_COPIED = ("router.", "mask.", "known.", "units.", "seasonal.", "of_channel")
 _SECONDS_A_CALL, _SECONDS_BETWEEN_SAVES = 2, 15
 _SERIES_TIMED = 8
 
@@ -55,10 +53,7 @@ def distill(
     ends by the `deadline`, which is on `time.monotonic`.
     """
     first, own = students[0], replace(windows, observed=None, places=None).compact()
-    augmenter = augmenter_for(first, own)
-    if not (augmenter or first.training.window_loss):  # a panel's sizes differ too much to mix so
-        own = _with_variations(replace(own, entity=None), first.scaler.mean)
-    labeller = Labeller(teacher, to_label(own, first.config, augmenter), first.config.quantiles)
+    labeller = Labeller(teacher, to_label(own, first.config), first.config.quantiles)
     with training_on(device):
         soft_targets = labeller.label(after(_FOR_TARGETS, deadline))
     for student in students:
@@ -71,46 +66,13 @@ def after(share: float, deadline: float) -> float:
     return now + share * max(deadline - now, 0)
 
 
-def to_label(
-    windows: Windows, config: ModelConfig, augmenter: Augmenter | None, most: int = _MOST_WINDOWS
-) -> Windows:
-    """Return as many windows as fit in memory, in random order, and augmented as in training."""
-    random = np.random.default_rng(0)
-    most = min(most, _MOST_VALUES // (config.horizon * config.channels * config.arrays))
-    copies = _MOST_VALUES // ((windows.lookback + windows.horizon) * windows.columns)
-    if augmenter is None:  # padded windows are copied one by one for training
-        count = most if windows.padding is None else min(most, copies)
-        return windows[random.permutation(len(windows))[: max(count, 1)]]
-    count = max(min(most, copies // 4), 1)  # sampling holds several copies
-    numbers = np.resize(random.permutation(len(windows)), count)
-    samples = [augmenter.sample(one, random) for one in np.array_split(numbers, count // 1024 + 1)]
-    known = [one.known for one in samples if one.known is not None]
-    sampled = Windows.end_to_end(
-        np.concatenate([one.history for one in samples], dtype=np.float32),
-        np.concatenate([one.outcomes for one in samples], dtype=np.float32),
-        np.concatenate(known) if known else None,
-    )
-    if windows.observed is None:
-        return sampled
-    rows = windows.starts[numbers, None] + np.arange(windows.lookback + windows.horizon)
-    return replace(sampled, observed=windows.observed[rows.ravel()])
-
-
-def _with_variations(windows: Windows, mean: Floats) -> Windows:
-    """A short table, and made-up ones: stretched about its mean, and mixed with its own past."""
-    copies = min(math.ceil(_ENOUGH_WINDOWS / len(windows)), 32)
-    generator, changes = np.random.default_rng(0), windows.values - mean
-    tables = [windows.values]
-    for _ in range(copies - 1):
-        other = np.roll(changes, generator.integers(len(changes)), axis=0)
-        gain, mix = generator.uniform(0.7, 1.6), generator.uniform(-0.3, 0.3)
-        tables.append(mean + gain * changes + mix * other)
-    return replace(
-        windows,
-        values=np.concatenate(tables),
-        starts=(windows.starts + len(changes) * np.arange(copies)[:, None]).ravel(),
-        known=None if windows.known is None else np.tile(windows.known, (copies, 1)),
-    )
+def to_label(windows: Windows, config: ModelConfig) -> Windows:
+    """Return as many windows as fit in memory, in random order."""
+    values = config.horizon * config.channels * config.arrays
+    if windows.padding is not None:  # padded windows are copied one by one for training
+        values = max(values, (windows.lookback + windows.horizon) * windows.columns)
+    count = np.clip(_MOST_VALUES // values, 1, _MOST_WINDOWS)
+    return windows[np.random.default_rng(0).permutation(len(windows))[:count]]
 
 
 def init_student(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
@@ -127,14 +89,8 @@ def init_student(teacher: Checkpoint, settings: dict[str, Any]) -> Checkpoint:
     }
     if not len(fitting) == len(weights) == len(teacher.weights):
         fitting = {name: one for name, one in fitting.items() if name.startswith(_COPIED)}
-    return replace(
-        teacher,
-        config=config,
-        training=training,
-        weights=weights | fitting,
-        calibration=None,
-        epochs=[],
-        resume=None,
+    return teacher.afresh(
+        config=config, training=training, weights=weights | fitting, calibration=None
     )
 
 

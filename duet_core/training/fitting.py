@@ -15,13 +15,19 @@ from duet_core.config import TrainConfig
 from duet_core.data.windows import Windows
 from duet_core.files import PathLike
 from duet_core.model.devices import suited_threads, without_tf32
-from duet_core.training.batches import Batches, SoftTargetBatches, SoftTargets, batches_for, scaled
+from duet_core.training.batches import (
+    Batches,
+    PaddedBatches,
+    SoftTargetBatches,
+    SoftTargets,
+    scaled,
+)
 from duet_core.training.checkpoint import Checkpoint, Epoch
 from duet_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_MOST_VALIDATED, _MADE_UP = 2048, 1024  # windows
+_MOST_VALIDATED = 2**17  # values, after each of the seasonal head's short epochs
 _FEWEST_EPOCHS = 6  # that a job should have the time for, if need be on fewer windows
 
 
@@ -32,9 +38,10 @@ def training_on(device: torch.device) -> Iterator[None]:
         yield
 
 
-def epochs_since_best(epochs: list[Epoch]) -> int:
-    losses = [epoch.validation_loss for epoch in epochs]
-    return len(losses) - 1 - losses.index(min(losses))
+def luck(windows: Windows) -> float:
+    """Return the share of a validation loss that may be luck. It is large with few horizons."""
+    horizons = (len(windows) - 1) / windows.horizon + len(np.unique(windows.entities()))
+    return float(np.clip(0.5 / max(horizons, 1), 0.005, 0.15))
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,7 @@ class Job:
     def settings(self) -> TrainConfig:
         """Those of training, with a batch no larger than the windows can fill."""
         own = self.checkpoint.training
-        most = max(len(self.training), _MADE_UP * bool(own.augment))
-        return replace_fields(own, batch_size=min(own.batch_size, most))
+        return replace_fields(own, batch_size=min(own.batch_size, len(self.training)))
 
     def _trainer(self, device: torch.device, deadline: float = math.inf) -> Trainer:
         model = self.checkpoint
@@ -60,7 +66,8 @@ class Job:
         module = model.module().to(device)
         if soft and soft.weight == 1:
             return Trainer(module, self.settings, soft, deadline)
-        batches = batches_for(model, scaled(self.training, model.scaler), device)
+        kind = Batches if self.training.padding is None else PaddedBatches
+        batches = kind(scaled(self.training, model.scaler), device)
         return Trainer(module, self.settings, batches, deadline, soft)
 
     def step_seconds(self, device: torch.device) -> float:
@@ -77,11 +84,9 @@ class Job:
 
     def sized_for(self, seconds: float, device: torch.device) -> "Job":
         """Return the job on fewer windows, if there is too little time for all."""
-        if seconds == math.inf:
+        if seconds == math.inf or self.checkpoint.config.is_seasonal:  # whose epochs are short
             return self
         size, validation = self.settings.batch_size, self.validation
-        if self.checkpoint.training.epoch_steps:  # its schedule fits itself to the deadline
-            return replace(self, validation=validation and validation.drawn(_MOST_VALIDATED))
         passes = 1 if self.soft_targets is None else 2  # of the model, in each step
         most = int(max(seconds / _FEWEST_EPOCHS / (passes * self.step_seconds(device)), 1) * size)
         validation = validation and validation.drawn(max(most // 2, size))
@@ -91,6 +96,8 @@ class Job:
         self, device: torch.device, deadline: float = math.inf, progress: bool = False
     ) -> Checkpoint:
         """Train until the `deadline`, which is on `time.monotonic`, and return the kept epoch."""
+        if not self.checkpoint.training.epochs:
+            return self.checkpoint
         with training_on(device), suited_threads(self.checkpoint.config):
             trainer = self._trainer(device, deadline)
             if self.validation is not None:
@@ -106,15 +113,23 @@ class Job:
                 return best
             trainer.restore(best.resume)
             log.info("resuming after epoch %d of %d", len(best.epochs), config.epochs)
-        in_scale = scaled(validation, best.scaler)
+        in_scale, targets = scaled(validation, best.scaler), best.schema.target_channels
+        if best.config.is_seasonal:
+            in_scale = in_scale.drawn(max(_MOST_VALIDATED // (in_scale.horizon * len(targets)), 32))
+            if not best.epochs:
+                best = replace(best, validation_loss=trainer.validate(in_scale, targets))
         for train_loss in trainer.epochs(len(best.epochs), title):
-            epoch = Epoch(train_loss, trainer.validate(in_scale, best.schema.target_channels))
+            epoch = Epoch(train_loss, loss := trainer.validate(in_scale, targets))
             best = replace(best, epochs=[*best.epochs, epoch])
-            if kept := best.kept_epoch == len(best.epochs):
-                best = replace(best, weights=trainer.weights())
+            to_beat = math.inf if best.validation_loss is None else best.validation_loss
+            # The pretrained weights give way only to a clear gain.
+            if kept := loss <= to_beat * (1 if best.kept_epoch else 1 - luck(validation)):
+                best = replace(best, weights=trainer.weights(), validation_loss=loss)
+                best = replace(best, kept_epoch=len(best.epochs))
             if kept and self.output is not None:  # bands take time, so only a saved model has them
                 best = best.calibrated(validation, trainer.device)
-            done = epochs_since_best(best.epochs) >= config.patience
+            losses = [one.validation_loss for one in best.epochs]
+            done = len(losses) - 1 - losses.index(min(losses)) >= config.patience
             # An epoch that a deadline may cut short cannot be continued as if unbroken.
             resumable = not done and trainer.deadline == math.inf
             best = replace(best, resume=trainer.state() if resumable else None)

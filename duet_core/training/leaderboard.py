@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypedDict, cast
 
-import numpy as np
 import torch
 
 from duet_core.data.arrays import Floats
@@ -14,6 +13,7 @@ from duet_core.scoring.predictor import Predictor, forecast_windows
 from duet_core.scoring.scorer import Scorer
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.fitting import luck
 
 
 class ModelRow(TypedDict):
@@ -55,10 +55,8 @@ class Judge:
 
     @property
     def slack(self) -> float:
-        """The share of a loss that may be luck. It is large where validation has few horizons."""
-        windows = self.scorer.windows
-        horizons = (len(windows) + windows.horizon - 1) / windows.horizon
-        return float(np.clip(0.5 / horizons, 0.02, 0.15))
+        """The share by which a loss may be worse, and still be taken as a tie."""
+        return max(luck(self.scorer.windows), 0.02)
 
     def loss(self, forecast: Predictor | Forecast) -> float:
         scorer = replace(self.scorer, metrics=[self.metric], sizes=self.sizes)
@@ -66,6 +64,8 @@ class Judge:
 
     def row(self, name: str, forecast: Predictor | Forecast, **more: Any) -> ModelRow:
         """Return the validation scores as a line of the report."""
+        if not len(self.scorer.windows):
+            return model_row(name, **more)
         errors = self.scorer.errors(forecast)
         mse, mae = errors.loss("mse"), errors.loss("mae")
         return model_row(name, mse=mse, mae=mae, pinball=errors.mean_pinball(), **more)
@@ -95,4 +95,5 @@ class Trial:
     def row(self, weight: float = 0.0) -> ModelRow:
         model, seconds = self.checkpoint, round(self.seconds, 1)
         figures = {"lookback": model.config.lookback, "epochs": len(model.epochs) or None}
-        return self.judge.row(self.name, self.forecast, seconds=seconds, weight=weight, **figures)
+        made = self.forecast if len(self.judge.scorer.windows) else model.predictor()
+        return self.judge.row(self.name, made, seconds=seconds, weight=weight, **figures)

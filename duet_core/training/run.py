@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import json
 from msgspec.structs import replace as replace_fields
 
-from duet_core.config import Settings, as_settings, read_settings, resolve, spelled
+from duet_core.config import GRID, Settings, as_settings, read_settings, resolve, spelled
 from duet_core.data.known import Feature
 from duet_core.data.schema import Origin
 from duet_core.data.splits import Split
@@ -31,7 +31,6 @@ from duet_core.files import (
 from duet_core.model.devices import torch_device
 from duet_core.scoring.calibration import widened
 from duet_core.scoring.leakage import note_seen_validation
-from duet_core.scoring.predictor import forecast_windows
 from duet_core.table_options import checked
 from duet_core.tables import Source, windows_in
 from duet_core.training import setup
@@ -41,16 +40,15 @@ from duet_core.training.dataset import DataOptions, Dataset
 from duet_core.training.distillation import after
 from duet_core.training.fitting import Job
 from duet_core.training.leaderboard import Judge, ModelRow, Trial, model_row
-from duet_core.training.setup import MOST_BIAS
 from duet_core.training.workers import JobResult, available_workers, run_jobs
 
 log = logging.getLogger(__name__)
 
 FOR_CANDIDATES = 0.72  # of the time; the rest is the student's
-_OF_THE_TASK = ("horizon", "quantiles", "sums", "loss")
-_TRIAL = {"epochs": 1, "epoch_steps": 200, "schedule": "cosine", "learning_rate": 0.003}
+_OF_THE_TASK = ("horizon", "quantiles", "sums", "shows_quantiles", "loss")
+_WORTH_A_BODY = 0.003  # of the validation loss
 _HORIZONS_TO_TRUST = 150  # with so many to learn from, a model's errors on them are half trusted
-_FEWEST_CALIBRATED = 200  # windows, which a 99% interval needs
+_MOST_CALIBRATED, _FEWEST_CALIBRATED = 4096, 200  # windows, which a 99% interval needs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +91,6 @@ def train(data: Source, output: PathLike | None = None, **keywords: Any) -> Chec
     recipe.
     """
     with Run.opened(data, output, keywords, alone=True) as run:
-        run.choose_loss()
         run.train([Candidate("default", run.given | {"lookback": run.lookbacks[0]})])
         best = run.write(run.best.checkpoint)
         return (run.options.refit and run.refit(best, [run.best])) or best
@@ -152,7 +149,9 @@ class Run:
 
         before = resumed or self.earlier
         split = resumed.schema.split if resumed else Split()
-        reading = checked(options.table, pad=options.pad, other_category=options.resume)
+        self.is_seasonal = setup.is_seasonal(self.given, options.recipe)
+        pad = options.pad or self.is_seasonal
+        reading = checked(options.table, pad=pad, other_category=options.resume)
         schema = before.schema if before else None
         if schema and (reserved := resumed and (resumed.began_with or {}).get("known")):
             schema = replace_fields(schema, known=json.decode(reserved, type=tuple[Feature, ...]))
@@ -164,23 +163,30 @@ class Run:
             note_seen_validation(
                 dataset.table, dataset.schema.split, self.earlier.schema, "--init's model"
             )
+        is_open = options.recipe == "default" and not ("loss" in self.given or self.earlier)
+        if is_open and setup.skewed_channels(dataset):
+            log.info("medians would add up to too little, so the loss is mse; --loss sets another")
+            self.given["loss"] = "mse"
         if "lookback" in self.given:
             self.lookbacks = [self.given["lookback"]]
+        elif self.is_seasonal:
+            self.lookbacks = [setup.seasonal_lookback(dataset, self.given)]
         else:
-            suited = setup.suited_lookbacks(dataset, self.given, options.recipe)
-            self.lookbacks = suited[:1] if alone else suited
-            if alone:
-                log.info("took a lookback of %d rows; --lookback sets another", *self.lookbacks)
+            self.lookbacks = setup.suited_lookbacks(dataset, self.given)[: 1 if alone else None]
+        if alone and "lookback" not in self.given:
+            log.info("took a lookback of %d rows; --lookback sets another", *self.lookbacks)
 
         self.longest = longest = self._job(self.given | {"lookback": self.lookbacks[-1]})
         model, channels = longest.checkpoint, len(dataset.schema.channels)
         assert longest.validation is not None
         counted = "1 channel" if channels == 1 else f"{channels} channels"
-        windows = f"{len(longest.training):,}", f"{len(longest.validation):,}"
-        log.info("%s; %s training and %s validation windows", counted, *windows)
+        counts = [len(part) for part in dataset.windows_of(model.config)]
+        log.info("%s; %s training and %s validation windows", counted, *map("{:,}".format, counts))
+        if not all(counts):
+            log.info("that is too few to learn from, so the pretrained head stays as it is")
         setup.note_hazards(longest)
         if options.refit:  # a gap in the newest rows fails now, before the time is spent
-            dataset.all_windows(model.config, model.training)
+            dataset.all_windows(model.config)
         self.judge = Judge.of(model, longest.validation, self.device)
         self.candidates: list[Candidate] = []
         self.failures: list[tuple[ModelRow, DataError]] = []
@@ -195,7 +201,10 @@ class Run:
             given = {"clipped_channels": ()} | given
         if self.earlier:
             given = setup.inherit(self.earlier, given, self._continued is not None) | given
-        asked = as_settings(*resolve({"channels": 1, "lookback": 1} | given, self.options.recipe))
+        to_come: dict[str, Any] = {"channels": 1, "lookback": 1}  # the table decides these
+        if setup.is_seasonal(given, self.options.recipe):
+            to_come |= {"window_units": True, "quantiles": GRID}
+        asked = as_settings(*resolve(to_come | given, self.options.recipe))
         if asked["mixed_precision"] and self.device.type != "cuda":
             raise ConfigError("mixed precision needs --device cuda")
         return {name: asked[name] for name in given}
@@ -245,22 +254,6 @@ class Run:
             return is_alike or ".before-refit." in path.name
         return True
 
-    def choose_loss(self, deadline: float = math.inf) -> None:
-        """Aim at the mean, if a short trial's forecasts add up to too little on validation."""
-        is_open = self.options.recipe == "default" and not ("loss" in self.given or self.earlier)
-        if not (is_open and (skewed := setup.skewed_channels(self.dataset))):
-            return
-        job = self._job(self.given | {"lookback": self.lookbacks[0]} | _TRIAL)
-        predictor = replace(job, validation=None).run(self.device, deadline).predictor(self.device)
-        windows = self.judge.scorer.windows
-        outcomes = windows.outcomes()[..., skewed]
-        errors = forecast_windows(predictor, windows).point[..., skewed] - outcomes
-        if (np.nansum(errors, (0, 1)) < -MOST_BIAS * np.nansum(outcomes, (0, 1))).any():
-            log.info("medians would add up to too little, so the loss is mse; --loss sets another")
-            self.given["loss"] = "mse"
-            self.longest = self._job(self.given | {"lookback": self.lookbacks[-1]})
-            self.judge = Judge.of(self.longest.checkpoint, windows, self.device)
-
     @property
     def best(self) -> Trial:
         """The trial with the lowest loss. If every job failed, the first failure is raised."""
@@ -304,14 +297,31 @@ class Run:
         trial = Trial(
             name, done.result, self.judge, done.seconds, done.number, candidate.soft_targets
         )
+        if self.is_seasonal and not (self.earlier or "body" in self.given):
+            trial = self._without_idle_body(trial)
         if is_compared:
             log.info("%s: validation loss %.4f, in %.0f s", name, trial.loss, done.seconds)
         # In the plan's order, so that the result does not depend on which finished first.
         self.trials = sorted([*self.trials, trial], key=lambda one: one.number)
 
+    def _without_idle_body(self, trial: Trial) -> Trial:
+        model = trial.checkpoint
+        if not (model.config.is_seasonal and model.config.body):
+            return trial
+        bare = replace(trial, checkpoint=setup.without_body(model))
+        if model.kept_epoch and bare.loss > trial.loss * (1 + _WORTH_A_BODY):
+            return trial
+        log.info("DUET's body adds nothing on the validation part, so it is left out")
+        return bare
+
     def write(self, model: Checkpoint, note: bool = True) -> Checkpoint:
         """Calibrate a model's bands, and keep it in the output."""
-        _, validation = self.dataset.windows(model.config.lookback, model.config.horizon)
+        _, validation = self.dataset.windows_of(model.config)
+        if note and model.schema.known and not model.weights["known.effect.weight"].any():
+            log.warning(
+                "the known values have no effect on this model, as it has learned none: that needs "
+                "training, on enough rows for validation to show a gain"
+            )
         count = max(len(self.judge.scorer.windows), _FEWEST_CALIBRATED)
         model = model.calibrated(validation.drawn(count), self.device, note)
         began_with = (model.began_with or {}) | {"data": setup.fingerprint(self.dataset, model)}
@@ -349,12 +359,14 @@ class Run:
         refitted = replace(
             chosen, config=config, weights=weights, schema=schema, resume=None, began_with=None
         )
-        plain = chosen.config, replace_fields(chosen.training, augment=0.0)
-        every, (training, _) = self.dataset.all_windows(*plain), self.dataset.windows_of(*plain)
+        every, (training, _) = self.dataset.all_windows(config), self.dataset.windows_of(config)
         newest = every[np.flatnonzero(~np.isin(every.starts, training.starts))]
-        if deadline < math.inf and self._is_worse(refitted, chosen, newest):
+        if not chosen.epochs_to_repeat:  # it has learned nothing, so its errors are honest
+            refitted = refitted.calibrated(newest.drawn(_MOST_CALIBRATED), self.device)
+        elif deadline < math.inf and self._is_worse(refitted, chosen, newest):
             return None
-        refitted = self._recalibrated(refitted, chosen, newest, len(every))
+        else:
+            refitted = self._recalibrated(refitted, chosen, newest, len(every))
         if self.output is not None:
             refitted.save(self.output)
         return refitted
@@ -369,12 +381,14 @@ class Run:
     def _on_all_rows(self, trial: Trial) -> Job:
         """From the weights that the first command began with, however often it was resumed."""
         model, config = trial.checkpoint, trial.checkpoint.training
-        training, _ = self.dataset.windows_of(model.config, config)
-        windows = self.dataset.all_windows(model.config, config)
+        training, _ = self.dataset.windows_of(model.config)
+        windows = self.dataset.all_windows(model.config)
+        config = replace_fields(config, epochs=model.epochs_to_repeat)
+        if not config.epochs:
+            return Job(replace(model, training=config), windows)
         first = (model.began_with or {}).get("weights")
         first = first or setup.fresh_weights(model.config, config.seed, training, model.scaler)
         weights = setup.with_known_bounds(first, windows, model.scaler, widen=True)
-        config = replace_fields(config, epochs=model.kept_epoch or config.epochs)
         untrained = replace(model, weights=weights, training=config)
         return Job(untrained, windows, None, trial.soft_targets)
 

@@ -9,16 +9,28 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from msgspec.structs import replace as replace_fields
 
-from duet_core.config import ModelConfig, as_settings, resolve, spelled
+from duet_core.config import (
+    GRID,
+    MAX_STEPS,
+    MAX_SUMMED,
+    RECIPES,
+    ModelConfig,
+    as_settings,
+    resolve,
+    spelled,
+)
 from duet_core.data.arrays import Floats, checksum
+from duet_core.data.filling import FEWEST_ROWS
 from duet_core.data.known import cardinalities
 from duet_core.data.limits import MARGIN, rounded_outward
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, listing
 from duet_core.model.duet import Duet
-from duet_core.tables import Table
+from duet_core.model.lags import full_lookback
+from duet_core.tables import Table, windows_in
 from duet_core.training.batches import scaled
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.dataset import Dataset, fit_scaler
@@ -34,22 +46,18 @@ StateDict = dict[str, torch.Tensor]
 
 # A flat window's spread, as shares of the usual variation at its level and of a small entity's.
 _OF_LEVEL, _OF_SMALL_ENTITY = 0.03, 0.02
-# On hold-outs, one expert forecast as well as four, both as a student and on short tables.
+_SPARSE, _OF_SPARSE_ENTITY = 0.3, 0.25  # with this share of zeros, a flat window is no sign of calm
+# On hold-outs, one expert forecast as well as four in a student.
 NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
 
 _NEAR_ZERO, _OFTEN = 0.05, 0.02  # as a share of a channel's high values, and of its rows
 MOST_BIAS = 0.05  # by which forecasts may add up to too little
-_SHORT_ROWS = 2000  # in the training part of the median entity
-_SPARSE = 0.3  # the share of zeros at which counts are too sparse to mix
-_SERIES_IN_A_BATCH = 192
-_COST_OF_KNOWN = 5  # their network takes as long as so many channels do
-# With so many real windows, times channels, half of a batch is simulated.
-_AS_MANY_SIMULATED = 3000
-_ONE_CYCLE = {"schedule": "cosine", "learning_rate": 0.003, "weight_decay": 0.05, "patience": 100}
-_ONE_CYCLE |= {"average_epochs": 0.0, "dropout": 0.0, "head_dropout": 0.0}
+_ROWS_FOR_A_BODY = 2000  # in the training part
+_SERIES_IN_A_BATCH = 64
+_FINE_TUNING = {"learning_rate": 0.003, "schedule": "constant", "epochs": 40, "patience": 4}
+_FINE_TUNING |= {"clip_norm": 1.0, "balance_weight": 0.1, "window_units": True}
 _LONGEST, _LONGEST_WEEK = 512, 1024
 _LOOKBACK_SHARES = (0.19, 0.37, 0.67, 1.0)  # of the longest lookback
-_SHARES_OF_SHORT, _MOST_OF_SHORT = (0.5, 0.75, 1.0), 0.6
 
 
 def inherit(earlier: Checkpoint, given: dict[str, Any], resume: bool) -> dict[str, Any]:
@@ -80,14 +88,24 @@ def prepare(
         settings = as_settings(earlier.training) | {"mixed_precision": False} | settings
     elif recipe == "default":
         settings = suited_to_table(table, schema, given) | settings
+    if not earlier and is_seasonal(given, recipe):
+        settings = suited_to_seasonal(dataset, given) | settings
     is_open = recipe == "default" and "non_negative" not in given
     clipped = given.get("clipped_channels", resting_on_zero(table, schema) if is_open else ())
     settings["clipped_channels"] = never_negative(clipped, schema)
     config, training_config = resolve(settings, recipe)
-    training, validation = dataset.windows_of(config, training_config)
-    if recipe == "default":
-        sized = suited_to_size(len(training), len(validation), config.horizon, bool(table.known))
-        _, training_config = resolve(sized | settings, recipe)
+    training, validation = dataset.windows_of(config)
+    if recipe == "default" and not config.is_seasonal:
+        _, training_config = resolve(suited_to_size(len(training), table) | settings, recipe)
+    if not (len(training) and len(validation)):
+        training_config = replace_fields(training_config, epochs=0)
+        training = windows_in(table, 1, 0, schema.split, "all")  # to measure the units on
+    elif not (training_config.epochs or earlier or config.is_seasonal):
+        raise ConfigError(
+            "the linear head starts from random weights, so it needs --epochs 1 or more"
+        )
+    if config.is_seasonal and not (training_config.epochs or earlier):
+        config = replace_fields(config, body=False, **NO_ROUTER)
     if earlier:  # the router and the mask have learned this scaler's units
         scaler = earlier.scaler
         weights = with_known_bounds(earlier.weights, training, scaler, widen=True)
@@ -103,6 +121,14 @@ def prepare(
     began_with = {"data": fingerprint(dataset, model), "weights": earlier and earlier.weights}
     model = replace(model, began_with=began_with, permissions=dataset.permissions)
     return Job(model, training, validation)
+
+
+def without_body(model: Checkpoint) -> Checkpoint:
+    """Return a seasonal model as its head alone."""
+    config = replace_fields(model.config, body=False, **NO_ROUTER)
+    weights = seeded_weights(config, 0)
+    weights |= {name: model.weights[name] for name in weights if not name.startswith("router.")}
+    return replace(model, config=config, weights=weights, resume=None)
 
 
 def resting_on_zero(table: Table, schema: Schema) -> tuple[int, ...]:
@@ -136,7 +162,7 @@ def skewed_channels(dataset: Dataset) -> list[int]:
 
 def fingerprint(dataset: Dataset, model: Checkpoint) -> int:
     """Return a number that tells whether a resumed run has the rows that a model was given."""
-    parts = [scaled(one, model.scaler) for one in dataset.windows_of(model.config, model.training)]
+    parts = [scaled(one, model.scaler) for one in dataset.windows_of(model.config)]
     return checksum(*(array for one in parts for array in (one.values, one.known)))
 
 
@@ -144,7 +170,8 @@ def note_hazards(start: Job) -> None:
     """Say what will go wrong with constant known values or a clip, before the time is spent."""
     checkpoint, names = start.checkpoint, np.array(start.checkpoint.schema.channels)
     values = start.training.values[start.training.rows_used()]
-    if checkpoint.schema.known and (constant := start.training.constant_known()).any():
+    is_learned = checkpoint.schema.known and checkpoint.training.epochs
+    if is_learned and (constant := start.training.constant_known()).any():
         log.warning(
             "%s never changes in the training part, so training cannot learn an effect of it. If "
             "it changes later, move those rows into training with --split, or pass --refit",
@@ -174,12 +201,12 @@ def fresh_weights(config: ModelConfig, seed: int, training: Windows, scaler: Sca
         mean, _ = training.entity_moments()
         sizes = training.entity_sizes()[~np.isnan(mean[:, 0])]
         variation = np.median(sizes / np.maximum(np.abs(mean[~np.isnan(mean[:, 0])]), sizes), 0)
+        is_sparse = (training.values[training.rows_used()] == 0).mean(0) > _SPARSE
+        small = np.quantile(sizes, 0.01, 0, method="lower") / scaler.std
         floors = {
             "units.zero": -scaler.mean / scaler.std,
             "units.share": _OF_LEVEL * variation,
-            "units.least": _OF_SMALL_ENTITY
-            * np.quantile(sizes, 0.01, 0, method="lower")
-            / scaler.std,
+            "units.least": np.where(is_sparse, _OF_SPARSE_ENTITY, _OF_SMALL_ENTITY) * small,
         }
         weights |= {name: _tensor(value[:, None]) for name, value in floors.items()}
     return with_known_bounds(weights, training, scaler, widen=False)
@@ -210,78 +237,88 @@ def training_rows(table: Table, schema: Schema) -> int:
     return int(np.median(rows[rows > 0])) if rows.any() else 0
 
 
-def can_be_augmented(table: Table, schema: Schema, given: dict[str, Any]) -> bool:
-    """Tell whether the series can be mixed with others, and with simulated ones."""
-    if "epochs" in given:  # which counts passes over the table as it is
-        return False
-    values = table.values[table.rows_in(schema.split, "train")]
-    return not (values.size and (values == 0).mean() > _SPARSE)
-
-
-def is_augmented(table: Table, schema: Schema, given: dict[str, Any]) -> bool:
-    """Tell whether the series are too short to learn from alone, and can be augmented."""
-    return training_rows(table, schema) < _SHORT_ROWS and can_be_augmented(table, schema, given)
+def is_seasonal(given: dict[str, Any], recipe: str) -> bool:
+    return bool((RECIPES[recipe] | given).get("head") == "seasonal")
 
 
 def suited_to_table(table: Table, schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that follow from the kind of table, for a model that starts afresh."""
     channels, is_panel = len(schema.channels), len(table.first_ticks) > 1
-    varies = is_augmented(table, schema, given)
-    is_plain = channels > 1 and not (is_panel or schema.known or table.options.pad)
-    if is_plain and not (varies or given.get("quantiles")):
+    if channels > 1 and not (
+        is_panel or schema.known or table.options.pad or given.get("quantiles")
+    ):
         return {}  # the table that DUET was made for
     suited: dict[str, Any] = {"window_units": True, "feed_forward": channels == 1}
-    suited |= {"known_level": not is_panel, "window_loss": is_panel, "head_dropout": 0.0}
-    if varies:
-        suited |= suited_to_augmenting(table, schema, given)
-    if varies and table.known:  # they tell the rows apart, which are then soon learned by heart
-        suited |= {"epoch_steps": 100, "tie_tolerance": 0.05}
-    return suited
+    if schema.known and "quantiles" not in given:  # a band must know a rush hour from a night
+        suited |= {"quantiles": GRID, "shows_quantiles": False}
+    return suited | {"window_loss": is_panel, "head_dropout": 0.0}
 
 
-def suited_to_augmenting(table: Table, schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings of a small model that learns from augmented windows, in one cycle."""
-    channels = len(schema.channels)
-    series = int(table.rows_in(schema.split, "train").sum()) * channels
-    simulated = max(_AS_MANY_SIMULATED / (_AS_MANY_SIMULATED + series), 0.3)
-    windows = _SERIES_IN_A_BATCH // (channels + _COST_OF_KNOWN * bool(schema.known))
-    suited: dict[str, Any] = _ONE_CYCLE | {"epochs": 8, "epoch_steps": 300, "tie_tolerance": 0.25}
-    suited |= {"augment": round(min(simulated, 0.95), 2), "batch_size": max(windows, 8)}
-    suited |= {"window_loss": True, "width": 96, "ff_width": 192}
-    if not given.keys() & NO_ROUTER.keys():
+def suited_to_size(windows: int, table: Table) -> dict[str, Any]:
+    """Return the linear head's settings that depend on how many windows there are."""
+    if table.known and windows >= 8192:  # their steps cost more, and larger ones score as well
+        return {"batch_size": 128, "learning_rate": 0.002, "epochs": 40}
+    # A short table would otherwise get too few steps before the rate decays.
+    return {"batch_size": 32 if windows >= 4096 else 16 if windows >= 1024 else 8}
+
+
+def suited_to_seasonal(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings under which the pretrained head is fitted to a table."""
+    table, channels = dataset.table, len(dataset.schema.channels)
+    season, long_season = seasons(dataset, given)
+    suited: dict[str, Any] = _FINE_TUNING | {"season": season, "long_season": long_season}
+    suited["batch_size"] = max(_SERIES_IN_A_BATCH // channels, 1)
+    suited["body"] = channels > 1 and training_rows(table, dataset.schema) >= _ROWS_FOR_A_BODY
+    if not given.get("body", suited["body"]):
         suited |= NO_ROUTER
-    if suited["width"] % int(given.get("heads", 1)):
-        del suited["width"]
+    if not given.get("quantiles"):
+        suited |= {"quantiles": GRID, "shows_quantiles": given.get("sums", False)}
+        suited["sums"] = given["horizon"] <= MAX_SUMMED
     return suited
 
 
-def suited_to_size(
-    training: int, validation: int, horizon: int, known_columns: bool
-) -> dict[str, Any]:
-    """Return the default recipe's settings that depend on how many windows there are."""
-    suited = {
-        # A short table would otherwise get too few steps before the rate decays.
-        "batch_size": 32 if training >= 4096 else 16 if training >= 1024 else 8,
-        # A few overlapping windows often favour an early, undertrained epoch by chance.
-        "tie_tolerance": 0.05 if validation < 10 * horizon else 0.0,
-    }
-    if known_columns and training >= 8192:  # their steps cost more, and larger ones score as well
-        suited |= {"batch_size": 128, "learning_rate": 0.002, "epochs": 40}
-    return suited
+def seasons(dataset: Dataset, given: dict[str, Any]) -> tuple[int, int]:
+    """Return the rows in the table's season, and in any longer one."""
+    season, long_season = dataset.table.axis.seasons
+    if dataset.table.axis.frequency is None and "season" not in given:
+        season = _strongest_period(dataset)
+    if given.get("season", season) != season:
+        season, long_season = given["season"], 0
+    return season, given.get("long_season", long_season)
 
 
-def suited_lookbacks(dataset: Dataset, given: dict[str, Any], recipe: str = "default") -> list[int]:
+def _strongest_period(dataset: Dataset) -> int:
+    """Return the lag at which the training rows' changes clearly repeat, or 1 if they do not."""
+    table = dataset.table
+    rows = pd.DataFrame(table.values[table.rows_in(dataset.schema.split, "train")][-8192:, :32])
+    changes = (rows.rolling(2).mean() - rows.rolling(16).mean()).rank(pct=True).fillna(0.5) - 0.5
+    power = np.abs(np.fft.rfft(changes - changes.mean(), 2 * len(rows), 0)) ** 2
+    likeness = np.fft.irfft(power.sum(1))[: min(len(rows) // 3, _LONGEST_WEEK // 2)]
+    # A peak counts by how far it rises from the trough before it.
+    rise = np.minimum(likeness, likeness - np.minimum.accumulate(likeness)) / (likeness[:1] + 1e-9)
+    if rise.max(initial=0) < max(0.3, 4 / len(rows) ** 0.5):
+        return 1
+    near_best = np.flatnonzero(rise >= 0.85 * rise.max())[0]  # the first, and not its multiples
+    return int(near_best + rise[near_best : near_best * 3 // 2 + 1].argmax())
+
+
+def seasonal_lookback(dataset: Dataset, given: dict[str, Any]) -> int:
+    """Return as many of the rows that the head can use as the table's longer entities have."""
+    steps = dataset.schema.split.rows or dataset.table.steps
+    rows = min(np.quantile(np.diff(dataset.table.offsets), 0.75), steps)
+    season, long_season = seasons(dataset, given)
+    wanted = full_lookback(season, long_season if rows >= long_season + 2 * season else 0)
+    return int(np.clip(min(rows, wanted), FEWEST_ROWS, MAX_STEPS))
+
+
+def suited_lookbacks(dataset: Dataset, given: dict[str, Any]) -> list[int]:
     """Return up to four lookbacks, in whole seasons, that leave most training rows as windows."""
     table, horizon = dataset.table, given["horizon"]
     rows = training_rows(table, dataset.schema)
-    short = recipe == "default" and is_augmented(table, dataset.schema, given)
-    short = short and not table.known  # which simulated windows lack
     season = table.axis.season or 1
     week = 7 * season if table.axis.unit == "time" else season
     wanted = max(_LONGEST, week if week <= _LONGEST_WEEK else 0, min(horizon, _LONGEST_WEEK))
     longest = min(wanted, rows // 4)
-    if short:  # its windows are made up for, and it needs several seasons to see a pattern
-        longest = min(wanted, max(longest, min(max(6 * season, 24), int(_MOST_OF_SHORT * rows))))
     limit = rows - horizon
     if not table.options.pad:  # a lookback past an entity's length would leave it no forecast
         lengths = np.diff(table.offsets)
@@ -294,8 +331,7 @@ def suited_lookbacks(dataset: Dataset, given: dict[str, Any], recipe: str = "def
         whole = max(round(steps / unit), 1) * unit
         return int(max(whole if whole <= limit else steps, 2))
 
-    shares = _SHARES_OF_SHORT if short else _LOOKBACK_SHARES
-    shortest, *longer = sorted({in_seasons(share * longest) for share in shares})
+    shortest, *longer = sorted({in_seasons(share * longest) for share in _LOOKBACK_SHARES})
     return [shortest, *(one for one in longer if _has_windows(dataset, one, horizon))]
 
 

@@ -22,11 +22,13 @@ from duet_core.model.duet import Duet, Output
 from duet_core.model.quantiles import running_mean
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import HUBER_DELTA, Scorer
-from duet_core.training.augmentation import SIZE_SHARE
 from duet_core.training.batches import Batches, SoftTargetBatches
 
 _STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device
 
+SEASONAL_EPOCH = 50  # steps, since a pretrained model may be at its best within one pass
+_PRETRAINED_RATE = 0.1  # as a share of the rate of the weights that start afresh
+_SIZE_SHARE = 0.2  # of an entity's spread, which is added to a window's to give its unit
 _WARMING = 0.15  # of the cosine schedule's one cycle
 _BELOW_ZERO = 0.3  # in the loss's units
 
@@ -82,25 +84,27 @@ class Trainer:
         # Without outcomes, it learns the very function that it will be run as: it has no dropout,
         # noise or sampled mask, and no error would teach its step functions.
         self.stochastic = not isinstance(batches, SoftTargetBatches)
-        for decider in (model.router, model.mask):
-            decider.requires_grad_(self.stochastic)
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(self.stochastic or not name.startswith(("router.", "mask.")))
         self.model, self.config, self.batches = model.train(self.stochastic), config, batches
         self.deadline, self.soft_targets = deadline, soft_targets
-        self.device = model.head.weight.device
+        self.device = model.router.mix.device
         self.averaged = copy.deepcopy(model) if config.average_epochs else model
         if model.known is not None:
             model.known.freeze(batches.windows.constant_known())
         self._weights: list[Tensor] = _learned(model)
         self._averaged_weights: list[Tensor] = _learned(self.averaged)
+        pretrained = set(model.seasonal.parameters() if model.config.is_seasonal else ())
+        groups = [[w for w in self._weights if (w in pretrained) == kind] for kind in (False, True)]
         self.optimizer = torch.optim.Adam(
-            self._weights,
+            [{"params": group} for group in groups if group],
             config.learning_rate,
             weight_decay=config.weight_decay,
             decoupled_weight_decay=True,
             fused=True,
         )
         one_pass = math.ceil(len(batches.windows) / config.batch_size)
-        self.steps_per_epoch = config.epoch_steps or one_pass
+        self.steps_per_epoch = SEASONAL_EPOCH if model.config.is_seasonal else one_pass
         self.began = time.monotonic()
         self._clipped = torch.tensor(model.config.clipped, device=self.device)
         quantile_levels = model.config.quantiles * (1 + model.config.sums)
@@ -145,7 +149,7 @@ class Trainer:
             output = self.model(**inputs)
         if not self.config.window_loss:
             return output, None
-        return output, inputs[HISTORY].std(1, correction=0, keepdim=True) + SIZE_SHARE * sizes
+        return output, inputs[HISTORY].std(1, correction=0, keepdim=True) + _SIZE_SHARE * sizes
 
     def _imitation(self, output: Output, targets: Tensor, unit: Tensor | None) -> Tensor:
         """Return how far the model is from a teacher's point, and from any quantiles it gives."""
@@ -213,17 +217,18 @@ class Trainer:
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
         numbers = generator.permutation(len(self.batches.windows))
-        if config.epoch_steps:
-            numbers = generator.permutation(
-                np.resize(numbers, config.epoch_steps * config.batch_size)
-            )
+        if self.model.config.is_seasonal:
+            numbers = np.resize(numbers, self.steps_per_epoch * config.batch_size)
         order = self.batches.split(numbers, config.batch_size)
         self.model.train(self.stochastic)
         losses = torch.zeros(len(order), device=self.device)
         name, hidden = f"{title} {finished + 1}", None if title else True
         for index in tqdm(range(len(order)), name, leave=False, disable=hidden):
             step = finished * self.steps_per_epoch + index + 1
-            self.optimizer.param_groups[0]["lr"] = self.rate(finished, step)
+            for group, share in zip(
+                self.optimizer.param_groups, (1, _PRETRAINED_RATE), strict=False
+            ):
+                group["lr"] = share * self.rate(finished, step)
             losses[index] = self.step(*self.batches.gather(order[index]))
             if config.average_epochs:
                 self._average(step)

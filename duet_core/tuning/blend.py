@@ -17,10 +17,9 @@ from duet_core.scoring.baselines import Naive
 from duet_core.scoring.predictor import WeightedMean, forecast_windows, mean_forecast
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.distillation import distill, init_student
-from duet_core.training.fitting import Job
 from duet_core.training.leaderboard import Trial
 from duet_core.training.run import Candidate, Run
-from duet_core.training.setup import NO_ROUTER
+from duet_core.training.setup import NO_ROUTER, suited_lookbacks
 
 MOST_CANDIDATES = 18  # a mean of more is hardly better
 _MANY_WINDOWS = 2048
@@ -32,22 +31,26 @@ _KINDS: dict[str, dict[str, Any]] = {
     | {"epochs": 14, "patience": 3},
     "broad": {"width": 128, "ff_width": 256},
     "wide": {"width": 256, "ff_width": 512, "layers": 1, "dropout": 0.15, "learning_rate": 0.0005},
+    "head alone": {"body": False, "epochs": 100, "patience": 8},
+    "with body": {"body": True, "epochs": 100, "patience": 8},
+    "linear": {"head": "linear", "layers": 1, "dropout": 0.4, "epochs": 14, "patience": 3},
 }
 _NAIVE_WEIGHT = 0.5  # of the blend, where the last value is as good as the models
 _NAIVE_IS_AS_GOOD = 0.03
 _FAILED = 0.25  # past the tolerance: such a candidate is left out, whatever it adds
 
 
-def planned_candidates(
-    lookbacks: list[int], given: dict[str, Any], recipe: str, example: Job
-) -> Iterator[Candidate]:
-    """Yield every lookback of one kind, then of the next. What is `given` never changes.
-
-    `example` is the default model of the table, which shows what kind of table it is.
-    """
+def planned_candidates(run: Run, lookbacks: list[int]) -> Iterator[Candidate]:
+    """Yield every lookback of one kind, then of the next. What the user gave never changes."""
+    example, given, rounds = run.longest, run.given, min(MOST_CANDIDATES // len(lookbacks), 8)
     model = example.checkpoint
-    if recipe != "default" or model.training.schedule == "cosine":
+    if run.options.recipe != "default" or run.earlier or model.training.schedule == "cosine":
         kinds = ["default"]
+    elif run.is_seasonal and len(example.training) < _MANY_WINDOWS:
+        kinds, rounds = ["head alone"], 4  # among more, one would validate well by luck
+    elif run.is_seasonal:
+        kinds = ["head alone", "with body", "head alone", "with body"]
+        kinds += [] if given.keys() & {"head", "body"} else ["linear"]
     elif from_columns(model.schema.known):  # their effects take many epochs to learn
         kinds = ["default", "default", "broad"]
     elif len(example.training) >= _MANY_WINDOWS:
@@ -55,11 +58,12 @@ def planned_candidates(
     else:
         kinds = ["wide", "broad"]
     first_seed = int(given.get("seed", 0)) * MOST_CANDIDATES
-    rounds = min(MOST_CANDIDATES // len(lookbacks), 8)
     for number in range(rounds * len(lookbacks)):
         turn, which = divmod(number, len(lookbacks))
         kind, seed = kinds[turn % len(kinds)], (first_seed + number) % 2**32
         settings = _KINDS[kind] | given | {"lookback": lookbacks[which], "seed": seed}
+        if kind == "linear" and "lookback" not in given:
+            settings["lookback"] = min(suited_lookbacks(run.dataset, given)[-1], lookbacks[which])
         if settings.get("width", 64) % int(given.get("heads", 1)):
             kind, settings = "default", given | {"lookback": lookbacks[which], "seed": seed}
         yield Candidate(kind, settings)
@@ -126,15 +130,14 @@ class Blend:
     ) -> Checkpoint:
         """Distil the members on the training rows, or their `refitted` twins on all rows."""
         models, settings = refitted or [one.checkpoint for one in self.members], run.given
-        # Of two that read as much, the one that learned from augmented windows passes that on.
-        longest = max(models, key=lambda one: (one.config.lookback, one.training.augment))
-        # Candidates that are all alike have a student of their size, which starts from one of them.
-        if run.options.recipe == "default" and longest.training.schedule != "cosine":
-            settings = student_sizes(longest.config.horizon, run.given)
-        configs = longest.config, longest.training
-        windows = (
-            run.dataset.all_windows(*configs) if refitted else run.dataset.windows_of(*configs)[0]
-        )
+        # The student starts from the best of those that read the most, a seasonal one if any.
+        longest = max(models, key=lambda one: (one.config.lookback, one.config.is_seasonal))
+        config = longest.config
+        if config.is_seasonal:
+            settings = {"epochs": 24, "batch_size": longest.training.batch_size} | settings
+        elif run.options.recipe == "default" and longest.training.schedule != "cosine":
+            settings = student_sizes(config.horizon, run.given)
+        windows = run.dataset.all_windows(config) if refitted else run.dataset.windows_of(config)[0]
         teacher = WeightedMean(
             [one.as_learned().predictor(run.device) for one in models], self.naive_weight
         )

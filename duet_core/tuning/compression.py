@@ -84,7 +84,10 @@ class Compressor:
         first, dataset = longest_lookback(self.used), self._dataset
         training, validation = dataset.windows(first.config.lookback, first.config.horizon)
         first = replace(first, schema=dataset.schema, began_with=None)
-        students = [init_student(first, {"heads": 1, "seed": seed} | sizes) for sizes in _SIZES]
+        linear = {"head": "linear", "body": True, "heads": 1, "seed": seed}
+        students = [init_student(first, linear | sizes) for sizes in _SIZES]
+        if first.config.is_seasonal:
+            students.append(init_student(first, {"body": False, "seed": seed} | NO_ROUTER))
         students = [one for one in students if work(one.config) < 0.9 * work(self.best.config)]
         if not students:
             raise ConfigError(
@@ -95,6 +98,7 @@ class Compressor:
         for student in distill(teacher, students, training, self._device, progress):
             config = student.config
             name = f"width {config.width}, layers {config.layers}, experts {config.experts}"
+            name = name if config.body else "the seasonal head alone"
             tried.append(self.scored(name, student, self._mse([student])))
             log.info("%s: validation MSE %+.2f%%", name, tried[-1]["mse_increase"])
             if tried[-1]["mse_increase"] <= limit:

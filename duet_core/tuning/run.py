@@ -20,7 +20,7 @@ from duet_core.tuning.teaching import OutsideTeacher, Teaching, labels_path
 log = logging.getLogger(__name__)
 
 _FOR_WORK = 0.95  # of the time; the rest calibrates the bands and writes the file
-_BEFORE_REFIT, _FOR_LOSS = 0.5, 0.05
+_BEFORE_REFIT = 0.5
 _FOR_UNTAUGHT = 0.35  # of the candidates' time, where a teacher's students get the rest
 _SECONDS_FOR_BLEND, _STEPS_FOR_BLEND, _WINDOWS_FOR_BLEND = 25, 2000, 64
 
@@ -58,15 +58,15 @@ def tune(
     candidate. A `teacher` is a predictor, or the name or the folder of a Chronos-2 model.
     """
     began = time.monotonic()
-    if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
-        raise ConfigError(f"--minutes must be a number above 0, got {minutes!r}")
+    if not (isinstance(minutes, int | float) and 0 <= minutes < math.inf):
+        raise ConfigError(f"--minutes must be a number from 0 up, got {minutes!r}")
     if not (isinstance(candidates, int) and candidates > 0):
         raise ConfigError(f"--candidates must be a whole number above 0, got {candidates!r}")
-    with Run.opened(data, output, keywords | {"teacher": teacher}, alone=False) as run:
+    keywords |= {"teacher": teacher} | ({} if minutes else {"epochs": 0})
+    with Run.opened(data, output, keywords, alone=False) as run:
         if (teacher := run.options.teacher) == "":
             raise ConfigError("this run had a teacher; pass that object again as teacher=")
         end, share = began + _FOR_WORK * 60 * minutes, _BEFORE_REFIT if run.options.refit else 1
-        run.choose_loss(after(_FOR_LOSS, end))
         deadline, lookbacks = began + share * (end - began), run.lookbacks
         outside = None if teacher is None else OutsideTeacher(teacher, run, end)
         if outside is not None:  # a refit labels nothing again, so this comes off both halves
@@ -75,9 +75,7 @@ def tune(
 
         reason = _why_no_blend(run, candidates, deadline - time.monotonic())
         if reason is None:
-            planned = list(
-                planned_candidates(lookbacks, run.given, run.options.recipe, run.longest)
-            )
+            planned = list(planned_candidates(run, lookbacks))
             log.info("up to %d candidates, at lookbacks %s", len(planned[:candidates]), lookbacks)
         else:
             middle = {"lookback": lookbacks[(len(lookbacks) - 1) // 2], "seed": 0}
@@ -124,9 +122,12 @@ def _why_no_blend(run: Run, candidates: int, seconds: float) -> str | None:
     job = run.longest
     if candidates == 1:
         return "only one candidate was asked for"
-    if len(job.training) < _WINDOWS_FOR_BLEND and not job.checkpoint.training.augment:
+    if not job.checkpoint.training.epochs:
+        return "the pretrained head was not trained"
+    if len(job.training) < _WINDOWS_FOR_BLEND:
         return f"{len(job.training)} training windows are too little data for a blend"
-    if seconds < max(_SECONDS_FOR_BLEND, _STEPS_FOR_BLEND * job.step_seconds(run.device)):
+    steps = _STEPS_FOR_BLEND / (4 if run.is_seasonal else 1)
+    if seconds < max(_SECONDS_FOR_BLEND, steps * job.step_seconds(run.device)):
         return "there is too little time for a blend on this table; give more --minutes"
     return None
 
@@ -134,6 +135,8 @@ def _why_no_blend(run: Run, candidates: int, seconds: float) -> str | None:
 def _distilled(run: Run, deadline: float) -> tuple[Blend, Trial, str | None]:
     """Return the blend and its student, or else the best candidate alone and the reason."""
     blend, best, began = Blend.chosen(run), run.best, time.monotonic()
+    if not best.checkpoint.epochs_to_repeat:
+        return Blend([best]), best, "no training was clearly better than the pretrained head"
     if len(blend.members) == 1 and not blend.naive_weight:
         return Blend([best]), best, "no other candidate came close to the best one"
     log.info("teaching one model the blend of %d candidates", len(blend.members))

@@ -20,7 +20,6 @@ from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import PathLike
 from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training import setup
-from duet_core.training.augmentation import Augmenter
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.distillation import Labeller, checked_forecast, to_label
@@ -33,9 +32,6 @@ log = logging.getLogger(__name__)
 _WEIGHTS = (0.5, 0.8)  # of the soft targets in a candidate's loss
 _MOST_FOR_LABELS, _FOR_REPORT = 0.33, 0.04  # of the time
 _SECONDS_OF_SLACK = 5
-_MOST_AUGMENTED = 10_000  # windows that a teacher labels on a short table
-_SIMULATED = 0.1  # the share of them that are made up whole
-_EPOCH_STEPS = 200  # on a long table; with more, a student learns its soft targets by heart
 
 
 class Teaching(TypedDict):
@@ -77,7 +73,7 @@ class OutsideTeacher:
         """Choose the windows to label, and time the teacher, before anything trains."""
         teacher, dataset, model = _opened(source, run.device), run.dataset, run.longest.checkpoint
         self._run, self._record = run, Teacher(type(teacher).__name__, 0.0)
-        config, is_short = model.config, bool(model.training.augment)
+        config = model.config
         if isinstance(teacher, Chronos):
             rows = min(teacher.lookback, setup.training_rows(dataset.table, dataset.schema) // 2)
             teacher = replace(
@@ -86,15 +82,10 @@ class OutsideTeacher:
             self._record = Teacher(teacher.name, 0.0, revision=teacher.revision)
         try:
             lookback = max(teacher.lookback, config.lookback)
-            training, self._validation = dataset.windows(lookback, config.horizon, early=is_short)
+            training, self._validation = dataset.windows(lookback, config.horizon)
         except DataError as error:
             raise DataError(f"the teacher reads {teacher.lookback:,} rows: {error}") from error
-        training = replace(training, places=None)
-        if is_short:  # the teacher has time for more windows than the table has
-            augmenter = Augmenter(training, _SIMULATED, crops=False, seed=0)
-            windows = to_label(training, config, augmenter, _MOST_AUGMENTED)
-        else:
-            windows = to_label(training, config, None)
+        windows = to_label(replace(training, places=None), config)
         path = labels_path(run.output) if run.output else None
         self.labeller = Labeller(teacher, windows, config.quantiles, path, repr(self._record))
         each, available = self.labeller.seconds_a_window, max(end - time.monotonic(), 0)
@@ -117,18 +108,13 @@ class OutsideTeacher:
 
     def _students(self, soft_targets: SoftTargets) -> Iterator[Candidate]:
         """Yield a taught twin of each candidate so far, and at least one for each weight."""
-        run, settings = self._run, {}
-        kind = run.dataset.table, run.dataset.schema, run.given
-        is_free = run.options.recipe == "default" and run.earlier is None
-        if is_free and setup.can_be_augmented(*kind) and not setup.is_augmented(*kind):
-            settings = setup.suited_to_augmenting(*kind) | {"epoch_steps": _EPOCH_STEPS}
+        run = self._run
         twins = run.candidates * (len(_WEIGHTS) if len(run.candidates) == 1 else 1)
         lookbacks = len({twin.settings["lookback"] for twin in twins})
         for number, twin in enumerate(twins):
             weight = _WEIGHTS[number // lookbacks % len(_WEIGHTS)]
-            own = {name: twin.settings[name] for name in ("lookback", "seed")}
             taught = replace(soft_targets, weight=weight)
-            student = Candidate(f"taught {weight:.0%}", settings | run.given | own, taught)
+            student = Candidate(f"taught {weight:.0%}", twin.settings, taught)
             teacher = replace_fields(self._record, weight=weight)
             teachers = teacher, Teacher(student.name, 1 - weight)
             yield replace(student, origin=Origin("tune", teachers))

@@ -77,7 +77,7 @@ class _OnGpu:
 
     @torch.inference_mode()
     def device_seconds(self, batch: int) -> float:
-        device, shapes = self.module.head.weight.device, self.plain.metadata.signature.inputs
+        device, shapes = self.module.router.mix.device, self.plain.metadata.signature.inputs
         with CAPTURING, without_tf32(), torch.cuda.device(device):
             inputs = {name: torch.rand(batch, *shapes[name], device=device) for name in shapes}
             return cuda_seconds(lambda: self.module(**inputs))

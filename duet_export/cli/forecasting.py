@@ -24,8 +24,9 @@ WORSE = 3  # an exit code of its own: 1 is an error, and 2 a mistake in the argu
 @click.option(
     "--quantiles",
     metavar="LIST",
-    help="Quantiles to give, such as 0.2,0.8.  [default: any that the model learned]",
+    help="Quantiles to give, such as 0.2,0.8.  [default: those of training]",
 )
+@click.option("--sums", is_flag=True, help="Also give the quantiles of running totals.")
 @options.stack(options.level, options.target, options.plot, options.device, options.threads)
 @options.stack(options.trust, options.table)
 def predict(
@@ -36,6 +37,7 @@ def predict(
     future: str | None,
     horizon: int | None,
     quantiles: str | None,
+    sums: bool,
     level: tuple[float, ...],
     target: list[str] | None,
     plot: str | None,
@@ -57,7 +59,7 @@ def predict(
 
         plots.check_plot(plot, model, data, future, output)
     with opened(model, **where) as loaded:
-        request = Request(horizon, list(level), target, future, quantiles)
+        request = Request(horizon, list(level), target, future, quantiles, sums)
         result = forecast_table(loaded, data, table, request)
     frame = result.frame()
     if output and not force:

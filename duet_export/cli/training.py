@@ -60,11 +60,7 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
 @click.command()
 @click.argument("data")
 @click.option(
-    "--minutes",
-    type=click.FloatRange(0, min_open=True),
-    default=10,
-    show_default=True,
-    help="The time limit.",
+    "--minutes", type=click.FloatRange(0), default=10, help="The time limit.  [default: 10]"
 )
 @options.training
 @click.option("--candidates", type=click.IntRange(1), help="The most to train.  [default: 18]")

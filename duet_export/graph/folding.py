@@ -25,22 +25,35 @@ def fold(checkpoint: "Checkpoint") -> Weights:
         key: np.transpose(value.double().numpy()) for key, value in checkpoint.weights.items()
     }
     # A weight that needs no folding passes through under its own name.
-    folded = trained | _experts(trained, config)
+    folded = trained | (_experts(trained, config) if config.body else {})
     folded["router.hidden"] = trained["router.score.0.weight"]
     folded["router.logits"] = trained["router.score.2.weight"]
     of_channels = [key for key in trained if key.startswith(("revin.", "units."))]
     folded |= {key: trained[key].reshape(-1, 1) for key in of_channels}
-    for index in range(config.layers):
+    for index in range(config.layers * config.body):
         prefix = f"transformer.layers.{index}."
         layer = {k.removeprefix(prefix): v for k, v in trained.items() if k.startswith(prefix)}
         folded |= {f"layer{index}.{k}": v for k, v in _layer(layer, config).items()}
-    for name in ("head", "quantile_head") if config.quantiles else ("head",):
+    if config.is_seasonal:
+        folded |= _seasonal_head(trained)
+    for name in (one for one in ("head", "quantile_head", "of_token") if f"{one}.bias" in trained):
         weight, bias = trained[f"{name}.weight"], trained[f"{name}.bias"]
         if config.has_layers:
             bias = bias + trained["transformer.norm.bias"] @ weight
             weight = trained["transformer.norm.weight"][:, None] * weight
         folded |= {f"{name}.weight": weight, f"{name}.bias": bias}
     return picked(folded, config)
+
+
+def _seasonal_head(trained: _Exact) -> _Exact:
+    """What the network is told of the season and of each step is constant, so it is a bias."""
+    tables = {key: one.T for key, one in trained.items() if key.startswith("reader.")}
+    told = tables["reader.about_window"] @ trained["seasonal.about_window.weight"]
+    return tables | {
+        "seasonal.read.bias": trained["seasonal.read.bias"] + told,
+        "seasonal.about_steps": tables["reader.about_steps"]
+        @ trained["seasonal.about_steps.weight"],
+    }
 
 
 def inverse_gain(weights: Weights) -> Floats:
@@ -110,12 +123,12 @@ def score_lift(config: ModelConfig) -> float:
 def quantile_mix(config: ModelConfig, calibration: QuantileCalibration | None) -> Floats:
     """Return the map from the head's increments to the calibrated quantiles' offsets.
 
-    It is `[kinds, channels, quantiles, quantiles + 1]`, as each kind reads only its own.
+    It is `[kinds, channels, quantiles, increments of a kind]`, as each kind reads only its own.
     """
     mix = calibration_matrix(config, calibration) @ increment_matrix(config)
     count = len(config.quantiles)
     kinds = 1 + config.sums
-    by_kind = mix.reshape(config.channels, kinds, count, kinds, count + 1)
+    by_kind = mix.reshape(config.channels, kinds, count, kinds, -1)
     return np.stack([by_kind[:, kind, :, kind] for kind in range(kinds)])
 
 

@@ -17,6 +17,7 @@ from duet_export.graph.known import KnownWriter
 from duet_export.graph.mask import channel_mask
 from duet_export.graph.outputs import write_outputs
 from duet_export.graph.precision import Float32Layers
+from duet_export.graph.seasonal import seasonal_head
 from duet_export.graph.transformer import transform
 
 GATES = "gates"  # the tensor's name, for looking inside a file
@@ -72,19 +73,26 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
         window = _moments(changes, partial(_floor, layers, level) if units else None)
         in_window_units = window.centred / window.std
     with graph.scope("router"):
-        gates = route(layers, config, in_window_units if units else series)
+        gates = route(layers, config, in_window_units if units else series) if config.body else None
     with graph.scope("mask"):
-        mask = channel_mask(layers, metadata, raw, series) if config.channels > 1 else None
+        mask = channel_mask(layers, metadata, raw, series) if config.has_mask else None
+
+    zero = None  # where a raw zero lies, in the window's units
+    if config.is_seasonal:
+        zero = (layers.exact("units.zero") - level - window.mean) / window.std
+    heads = partial(_duet, layers, config, gates, mask)
 
     if not config.cardinalities:
-        normalised, slope, offset, log_increments = _duet(layers, config, window, gates, mask)
+        normalised, slope, offset, log_increments = heads(window, zero)
         spread = window.std
     else:
         with graph.scope("known"):
             known = KnownWriter(layers, metadata)
             adjusted = known.remove(in_window_units)
             inner = _moments(adjusted)
-            normalised, slope, offset, log_increments = _duet(layers, config, inner, gates, mask)
+            if zero is not None:  # the seasonal head finds its own unit
+                inner, zero = inner._replace(std=graph.constant(np.ones((1, 1)))), zero - inner.mean
+            normalised, slope, offset, log_increments = heads(inner, zero)
             summary = window.mean + level, window.std, in_window_units, adjusted
             normalised, change = known.restore(normalised * slope + offset, *summary)
             if log_increments is not None and change is not None:
@@ -103,26 +111,34 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
 
 
 def _duet(
-    layers: Float32Layers, config: ModelConfig, window: _Moments, gates: Value, mask: Value | None
+    layers: Float32Layers,
+    config: ModelConfig,
+    gates: Value | None,
+    mask: Value | None,
+    window: _Moments,
+    zero: Value | None,
 ) -> _Duet:
-    graph = layers.graph
-    with graph.scope("experts"):
-        tokens = _experts(layers, config, window.centred, window.std, gates)
-    if config.has_layers:
+    """Write the body, if there are `gates`, and the seasonal head, if there is a `zero`."""
+    graph, tokens, shape = layers.graph, None, (-1, config.channels, config.horizon)
+    by_increment = -1, config.channels, config.increments, config.horizon
+    if gates is not None:
+        with graph.scope("experts"):
+            tokens = _experts(layers, config, window.centred, window.std, gates)
         with graph.scope("transformer"):
-            tokens = transform(layers, config, tokens, mask)
+            tokens = transform(layers, config, tokens, mask) if config.has_layers else tokens
+            linear = layers.dense(tokens, "head").cast(np.float32).reshape(*shape)
     with graph.scope("head"):
-        normalised = layers.dense(tokens, "head").cast(np.float32)
+        if zero is not None:
+            point, logs = seasonal_head(layers, config, window.centred / window.std, zero, tokens)
+            point = point.reshape(*shape) if tokens is None else point.reshape(*shape) + linear
+            return _Duet(point, window.std, window.mean, logs.reshape(*by_increment))
+        assert tokens is not None
         slope = window.std * inverse_gain(layers.weights)
         offset = window.mean - slope * layers.exact("revin.shift")
-        log_increments = None
-        if config.quantiles:
-            log_increments = layers.dense(tokens, "quantile_head").cast(np.float32)
-            log_increments = log_increments.reshape(
-                -1, config.channels, config.increments, config.horizon
-            )
-        by_channel = normalised.reshape(-1, config.channels, config.horizon)
-        return _Duet(by_channel, slope, offset, log_increments)
+        if not config.quantiles:
+            return _Duet(linear, slope, offset, None)
+        logs = layers.dense(tokens, "quantile_head").cast(np.float32)
+        return _Duet(linear, slope, offset, logs.reshape(*by_increment))
 
 
 def _experts(

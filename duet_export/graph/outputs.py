@@ -41,7 +41,7 @@ def _clipped(raw: Value, config: ModelConfig) -> Value:
 
 def _quantiles(metadata: Metadata, point: Value, increments: Value) -> dict[str, Value]:
     config, horizon = metadata.model, metadata.model.horizon
-    graph, rows = point.graph, len(config.quantiles) + 1
+    graph, rows = point.graph, len(config.grid) + 1
     matrices = quantile_mix(config, metadata.calibration)
     mix = [graph.constant(one, name=name) for name, one in zip(MIXES, matrices, strict=False)]
     centre = point.reshape(-1, config.channels, 1, horizon)
@@ -53,9 +53,23 @@ def _quantiles(metadata: Metadata, point: Value, increments: Value) -> dict[str,
         totals = centre.op("CumSum", graph.constant(3, np.int64))
         kinds[SUM_QUANTILES] = totals + mix[1] @ of_totals
     kinds = {name: one.transpose(0, 2, 3, 1) for name, one in kinds.items()}
-    return {
+    kinds = {
         name: _clipped(graph.named(one, UNCLIPPED[name]), config) for name, one in kinds.items()
     }
+    if config.sums and config.consistent_sums:
+        kinds[SUM_QUANTILES] = _consistent(kinds[QUANTILES], kinds[SUM_QUANTILES], config)
+    return kinds
+
+
+def _consistent(steps: Value, totals: Value, config: ModelConfig) -> Value:
+    """Write `duet_core.model.quantiles.consistent_totals`."""
+    is_first = (np.arange(config.horizon) == 0)[:, None]
+    totals = steps * is_first + totals * ~is_first
+    if not any(config.clipped):
+        return totals
+    window = {"kernel_shape": [config.horizon, 1], "pads": [config.horizon - 1, 0, 0, 0]}
+    rising = totals.op("Max", steps).op("MaxPool", **window)
+    return rising * config.clipped + totals * np.logical_not(config.clipped)
 
 
 def _bounds_from_quantiles(metadata: Metadata, quantiles: Value) -> dict[str, Value]:

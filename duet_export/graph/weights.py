@@ -13,6 +13,8 @@ import numpy as np
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Float32, Floats
 from duet_core.errors import ModelFileError
+from duet_core.model.constants import STEP_WIDTH, WINDOW_WIDTH
+from duet_core.model.lags import SCATTERS, STEP_EXPERTS, WINDOW_EXPERTS, tables_of
 
 Weights = dict[str, Float32]
 
@@ -45,30 +47,59 @@ def _block(copies: int, *entries: Entry) -> Iterator[Entry]:
 
 
 def weight_table(config: ModelConfig) -> Iterator[Entry]:
-    """List every weight that any model has, in the order in which a forecast uses them."""
+    """List every weight that any model has."""
     channels, width, experts = config.channels, config.width, config.experts
-    routed, a_channel = channels if config.channel_independent else 1, (channels, 1)
-    floor = (Entry(f"units.{name}", a_channel) for name in ("zero", "share", "least"))
+    floor = (Entry(f"units.{name}", (channels, 1)) for name in ("zero", "share", "least"))
     yield from _block(config.window_units, *floor)
-    yield Entry("router.hidden", (config.lookback, config.router_width), routed)
-    yield Entry("router.logits", (config.router_width, experts), routed)
-    yield from _block(channels > 1, Entry("mask.metric", (config.bins, config.bins), channels))
+    yield from _block(config.has_mask, Entry("mask.metric", (config.bins, config.bins), channels))
     yield from _block(bool(config.cardinalities), *_of_known_values(config))
     bounds = (Entry(f"known.{name}", (len(config.cardinalities),)) for name in ("low", "high"))
     yield from _block(bool(config.cardinalities) and config.window_units, *bounds)
-    yield Entry("revin.gain", a_channel)
-    yield Entry("revin.shift", a_channel)
-    yield Entry("experts.weight", (config.lookback, experts * width), channels)
-    yield Entry("experts.offsets", (2 * experts, width))  # their biases, then their column sums
+    routed = channels if config.channel_independent else 1
+    yield from _block(
+        config.body,
+        Entry("router.hidden", (config.lookback, config.router_width), routed),
+        Entry("router.logits", (config.router_width, experts), routed),
+        Entry("revin.gain", (channels, 1)),
+        Entry("revin.shift", (channels, 1)),
+        Entry("experts.weight", (config.lookback, experts * width), channels),
+        Entry("experts.offsets", (2 * experts, width)),  # their biases, then their column sums
+        Entry("head.weight", (width, config.horizon), channels, biased=True),
+    )
     yield from _of_layers(config)
-    yield Entry("head.weight", (width, config.horizon), channels, biased=True)
     shape = width, config.increments * config.horizon
     head = Entry("quantile_head.weight", shape, channels, biased=True)
-    yield from _block(bool(config.quantiles), head)
+    yield from _block(bool(config.quantiles) and not config.is_seasonal, head)
+    yield from _block(config.is_seasonal, *_of_seasonal_head(config))
+    of_token = Entry("of_token.weight", (width, WINDOW_WIDTH), channels, biased=True)
+    yield from _block(config.is_seasonal and config.body, of_token)
+
+
+def _of_seasonal_head(config: ModelConfig) -> Iterator[Entry]:
+    table, rows, cells = tables_of(config), config.channels, config.channels * config.horizon
+    wide, narrow, experts = WINDOW_WIDTH, STEP_WIDTH, WINDOW_EXPERTS + 1
+    yield Entry("reader.across_cycles", table.across_cycles.weights.shape)
+    yield Entry("reader.within_cycle", table.within_cycle.weights.shape)
+    yield Entry("reader.fading", table.fading.shape)
+    yield Entry("reader.of_window", table.of_window.shape, rows)
+    yield Entry("reader.of_levels", table.of_levels.shape, rows)
+    yield Entry("reader.of_phases", table.of_phases.shape, rows * len(table.phase_rows))
+    yield Entry("of_channel", (wide, rows))
+    for name in ("read", "think", "settle"):
+        yield Entry(f"seasonal.{name}.weight", (wide, wide), rows, biased=True)
+    yield Entry("seasonal.steer.weight", (wide, 4 * narrow + experts), rows, biased=True)
+    yield Entry("seasonal.carry.weight", (experts, narrow), rows)
+    yield Entry("seasonal.step.weight", (STEP_EXPERTS + SCATTERS, narrow), cells, biased=True)
+    yield Entry("seasonal.about_steps", (config.horizon, narrow))
+    for block in range(2):
+        yield Entry(f"seasonal.up.{block}.weight", (narrow, narrow), cells)
+        yield Entry(f"seasonal.down.{block}.weight", (narrow, narrow), cells, biased=True)
+    yield Entry("seasonal.weigh.weight", (narrow, STEP_EXPERTS + SCATTERS), cells, biased=True)
+    yield Entry("seasonal.spread.weight", (narrow, config.increments), cells, biased=True)
 
 
 def _of_layers(config: ModelConfig) -> Iterator[Entry]:
-    width, attending = config.width, config.layers * (config.channels > 1)
+    width, attending = config.width, config.layers * config.has_mask
 
     def part(name: str, *shape: int, biased: bool = True) -> Entry:
         return Entry(f"layer{{}}.{name}.weight", shape, config.channels * (len(shape) > 1), biased)
@@ -124,8 +155,8 @@ def picked(arrays: Mapping[str, Floats], config: ModelConfig) -> Weights:
 def multiplications(config: ModelConfig) -> int:
     """Count those in the matrix products that the graph runs for one window."""
     total = sum(one.copies * one.rows * math.prod(one.shape) for one in weight_table(config))
-    a_channel = config.experts * config.width  # the gates' mixing
-    if config.channels > 1:
+    a_channel = config.experts * config.width * config.body  # the gates' mixing
+    if config.has_mask:
         segments, steps = count_segments(config.lookback), config.lookback
         a_channel += _two_stage_work(steps, segments) if segments else steps * config.bins
         a_channel += config.channels * (config.bins + 2 * config.layers * config.width)
@@ -135,7 +166,10 @@ def multiplications(config: ModelConfig) -> int:
 def largest_tensor(config: ModelConfig, a_pair: int = 0) -> int:
     """Count a window's values in it. `a_pair` is how many the mask holds for two channels."""
     of_layers = max(one.rows * max(one.shape) for one in weight_table(config) if one.copies)
-    return max(of_layers, config.channels**2 * max(config.heads, 2, a_pair))
+    lagged = 24 * len(tables_of(config).fading) * config.channels if config.is_seasonal else 0
+    return max(
+        of_layers, lagged, config.has_mask * config.channels**2 * max(config.heads, 2, a_pair)
+    )
 
 
 def count_segments(steps: int) -> int | None:

@@ -31,7 +31,7 @@ from duet_export.graph.precision import (
 from duet_export.graph.weights import Weights, picked
 
 # Tiny, or straight before the output, where an error is not averaged away.
-_KEPT_IN_FLOAT = ("row", "head")
+_KEPT_IN_FLOAT = ("row", "head", "read", "steer")
 
 
 def write_onnx(

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 from duet_core.config import ModelConfig, as_settings
 from duet_core.errors import ConfigError
-from duet_core.model import constants
+from duet_core.model import constants, lags
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.folding import score_lift
 from duet_export.graph.weights import Weights
@@ -20,7 +21,7 @@ _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
 _PREFIX = re.compile(r"\b(duet|DUET)(?=_|\.[ch]\b)")
 # Past these, ONNX Runtime is near the machine's limit already.
 MOST_WEIGHTS, MOST_CHANNELS = 5_000_000, 64
-_BYTES, _ALIGNMENT = {"float": 4, "double": 8, "bool": 1, "Moments": 36}, 64
+_BYTES, _ALIGNMENT = {"float": 4, "double": 8, "bool": 1, "Moments": 44}, 64
 _ROWS_TOGETHER = 24  # which share each pass over the weights
 
 
@@ -73,7 +74,7 @@ def write_source(weights: Weights, metadata: Metadata) -> CSource:
 
 def check_size(config: ModelConfig) -> None:
     """Refuse a model that is too large to gain from being compiled."""
-    if config.parameters > MOST_WEIGHTS or config.channels > MOST_CHANNELS:
+    if config.parameters > MOST_WEIGHTS or (config.body and config.channels > MOST_CHANNELS):
         raise ConfigError(
             f"native compiles models of up to {MOST_WEIGHTS:,} weights and {MOST_CHANNELS} "
             f"channels, and this one has {config.parameters:,} and {config.channels}. ONNX Runtime "
@@ -93,8 +94,14 @@ def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     # C has no empty arrays, so a model without known values keeps one step of their buffers.
     steps = config.lookback + config.horizon if config.cardinalities else 1
     ahead = config.horizon if config.cardinalities else 1
+    table = lags.tables_of(config)
+    cycles, columns = table.of_levels.shape if config.is_seasonal else (1, 1)
+    room = 4 * literals.STRIP  # for the vectors that reach past an end
+    yield "float", "stretched", (cycles * table.cycle + room,)
+    yield "float", "residuals", (len(table.across_cycles.weights), table.across_cycles.rows + room)
+    yield "float", "step_experts", (constants.STEP_WIDTH, config.horizon + room)
     of_a_row = {
-        "series gathered": config.lookback,
+        "series normalised gathered": config.lookback,
         "router_hidden": config.router_width,
         "gates": config.experts,
         "sums differences": (config.lookback + 1) // 2,
@@ -103,21 +110,28 @@ def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         "hidden": config.ff_width,
         "steps": config.horizon,
         "increments": max(config.increments, 1) * config.horizon,
+        "summary thought settled": constants.WINDOW_WIDTH,
+        "steering": 4 * constants.STEP_WIDTH + lags.WINDOW_EXPERTS + 1,
+        "window_experts": lags.WINDOW_EXPERTS + 1,
+        "carried": constants.STEP_WIDTH,
+        "levels": cycles,
+        "of_levels": columns,
         "shift raw_log_scale factor": steps,
     }
     yield from (("float", names, (rows, padded(size))) for names, size in of_a_row.items())
-    yield "float", "scores", (channels, padded(channels))
+    pairs = channels if config.has_mask else 1
+    yield "float", "scores", (pairs, padded(pairs))
     yield "float", "by_step", (windows, ahead, known_row)
     yield "float", "known_in", (steps, padded(len(config.cardinalities) or 1))
     yield "float", "known_first known_hidden", (steps, known_row)
     yield "float", "known_out", (steps * padded(max(2 * channels, 1 + config.increments)),)
     yield "float", "test_outputs", (math.prod(metadata.signature.stacked_shape),)
     yield "double", "exact_series exact_spectrum", (config.lookback,)
-    yield "double", "exact_projected", (channels, config.bins)
-    yield "double", "distances", (channels, channels)
+    yield "double", "exact_projected", (pairs, config.bins)
+    yield "double", "distances", (pairs, pairs)
     yield "double", "lengths", (channels,)
     yield "Moments", "moments", (rows,)
-    yield "bool", "attends", (rows, channels)
+    yield "bool", "attends", (rows, pairs)
 
 
 def _scratch(metadata: Metadata) -> tuple[str, int]:
@@ -155,17 +169,29 @@ def public_sizes(metadata: Metadata) -> str:
 
 def private_sizes(metadata: Metadata) -> str:
     """Return the macros and the small tables that the kernel is compiled with."""
-    config = metadata.model
+    config, table = metadata.model, lags.tables_of(metadata.model)
     in_float32 = {
         "VARIANCE_EPSILON": constants.VARIANCE_EPSILON,
         "GATE_EPSILON": constants.GATE_EPSILON,
         "NORM_EPSILON": constants.NORM_EPSILON,
+        **{name: getattr(constants, name) for name in ("ERROR_FLOOR", "NEAR_ZERO", "REACH")},
         "LEVEL_REACH": constants.LEVEL_REACH,
         "SCORE_LIFT": score_lift(config),
         "INTERVAL_FLOOR": metadata.intervals.floor if metadata.intervals else 0,
     }
     macros: dict[str, float | str] = {
         **{name.upper(): one for name, one in as_settings(config).items() if isinstance(one, int)},
+        "SEASONAL": config.is_seasonal,
+        "MASK": config.has_mask,
+        "WINDOW_WIDTH": constants.WINDOW_WIDTH,
+        "STEP_WIDTH": constants.STEP_WIDTH,
+        "WINDOW_EXPERTS": lags.WINDOW_EXPERTS,
+        "STEP_EXPERTS": lags.STEP_EXPERTS,
+        "CYCLE": table.cycle,
+        "CYCLES": len(table.of_levels),
+        "SCORED": table.within_cycle.rows,
+        "RESIDUALS": table.across_cycles.rows,
+        "SOURCES": len(table.of_phases),
         "THRESHOLD": config.threshold,
         "INCREMENTS": config.increments,
         "WINDOWS": _windows(config),
@@ -179,6 +205,13 @@ def private_sizes(metadata: Metadata) -> str:
         "MAX_PROBABILITY": constants.MAX_PROBABILITY,
         **{name: f"{float(value)!r}f" for name, value in in_float32.items()},
     }
-    categories = literals.array("const int CATEGORIES", config.cardinalities)
-    clipped = literals.array("const int CLIPPED", list(map(int, config.clipped)))
-    return f"{_macros(macros)}\n{categories}\n{clipped}"
+    arrays: dict[str, Any] = {
+        "CATEGORIES": config.cardinalities,
+        "CLIPPED": map(int, config.clipped),
+        "STRETCH": table.stretch[: -config.lookback],
+        "ACROSS_LAGS": table.across_cycles.lags,
+        "WITHIN_LAGS": table.within_cycle.lags,
+        "PHASE_ROWS": table.phase_rows.T.ravel(),
+    }
+    tables = (literals.array(f"const int {name}", items) for name, items in arrays.items())
+    return "\n".join([_macros(macros), *tables])

@@ -83,14 +83,12 @@ def _from_table(
 def _particular(blob: Blob, weights: Weights, metadata: Metadata) -> dict[str, _Member]:
     """Return the constants that only C needs, and the weights that it reads in another way."""
     config, scaler, steps = metadata.model, metadata.scaling, metadata.model.lookback
-    by_expert = np.split(weights["experts.weight"], config.experts, 1)
-    values: dict[str, Any] = {
-        "mean": blob.doubles(scaler.mean),
-        "std": blob.doubles(scaler.std),
-        "inverse_gain": blob.floats(inverse_gain(weights)),
-        "experts": list(map(blob.dense, by_expert, weights["experts.offsets"])),
-    }
-    if config.channels > 1:
+    values: dict[str, Any] = {"mean": blob.doubles(scaler.mean), "std": blob.doubles(scaler.std)}
+    if config.body:
+        by_expert = np.split(weights["experts.weight"], config.experts, 1)
+        values["experts"] = list(map(blob.dense, by_expert, weights["experts.offsets"]))
+        values["inverse_gain"] = blob.floats(inverse_gain(weights))
+    if config.has_mask:
         values["cosines"], values["sines"] = map(blob.dense, half_fourier(steps))
         angles = 2 * np.pi * np.arange(steps) / steps
         values["circle"] = blob.doubles(np.stack([np.cos(angles), np.sin(angles)], 1))

@@ -14,7 +14,7 @@ from duet_core.model.devices import suited_threads
 from duet_core.model.duet import Output, Overrides
 from duet_core.model.mask import ChannelMask, gram_distances
 from duet_core.training.checkpoint import Checkpoint
-from duet_export.graph.weights import largest_tensor
+from duet_export.graph.weights import largest_tensor, multiplications
 from duet_export.reference.probes import Probes, raw_inputs
 
 _REFERENCE_WORK = 4e11  # multiply-adds a window: about half a minute on one core
@@ -46,10 +46,11 @@ class Oracle:
     def __init__(self, checkpoint: Checkpoint, reference: bool = True) -> None:
         config = checkpoint.config
         self.config, self.scaler = config, checkpoint.scaler
-        pairwise_work = (config.channels * config.bins) ** 2
+        pairwise_work = (config.channels * config.bins) ** 2 * config.body
         self.reference = reference and pairwise_work <= _REFERENCE_WORK
         # What sets the number of windows that a gate takes.
         self.work = config.channels * config.parameters + pairwise_work * self.reference
+        self.work += 4 * multiplications(config) * config.is_seasonal  # which runs at each step
         self._model = checkpoint.module(self.reference).double()
         self._raw = checkpoint.raw_module(self._model)
         self._pair_values = config.bins if self.reference else 1

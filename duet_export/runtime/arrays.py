@@ -24,7 +24,7 @@ from duet_core.data.arrays import (
     named,
     select,
 )
-from duet_core.data.filling import carry_forward
+from duet_core.data.filling import carry_forward, pad_start
 from duet_core.data.forecast import Forecast
 from duet_core.data.known import invalid
 from duet_core.data.limits import InputCheck
@@ -42,25 +42,35 @@ BLOCK = 64  # but at least this many windows, to keep every core or a GPU busy
 
 def as_inputs(
     metadata: Metadata, check: InputCheck, given: dict[str, Any], steps: int, fill: bool
-) -> tuple[dict[str, Any], bool, Booleans | None]:
-    """Return what `latest_rows` does and, if gaps are to be filled, which cells were given."""
+) -> tuple[dict[str, Any], bool, Booleans | None, Integers | None]:
+    """Return what `latest_rows` does, which cells were not filled, and the rows after any padding."""
     arrays = {name: _numeric(one, name) for name, one in given.items()}
+    config, real = metadata.model, None
+    rows = arrays[HISTORY].shape[-2] if arrays[HISTORY].ndim > 1 else 0
+    if is_short := 0 < rows < config.lookback and config.is_seasonal:
+        before = np.arange(rows - config.lookback, 0) % min(config.season, rows)
+        for name, array in arrays.items():
+            arrays[name] = (
+                np.concatenate([array[..., before, :], array], -2) if array.ndim > 1 else array
+            )
     (inputs, single), observed = latest_rows(metadata, arrays, steps), None
     if fill:
         arrays[HISTORY] = check.without_sentinels(arrays[HISTORY])
         observed = ~np.isnan(latest_rows(metadata, arrays, steps)[0][HISTORY])
-        rows = arrays[HISTORY].shape[-2]
         for name, array in arrays.items():  # a known value that lies ahead is never made up
-            past, ahead = np.split(array, [rows], axis=-2)
+            past, ahead = np.split(array, [arrays[HISTORY].shape[-2]], axis=-2)
             arrays[name] = np.concatenate([carry_forward(past), ahead], axis=-2)
         inputs, _ = latest_rows(metadata, arrays, steps)
     count = len(inputs[HISTORY])
+    if is_short:
+        real = np.full(count, rows)
+        inputs[HISTORY] = pad_start(inputs[HISTORY], real, config.season)
     for first in range(0, count, _CHECKED):
         block = inputs if count <= _CHECKED else select(inputs, slice(first, first + _CHECKED))
         check.check_history(block[HISTORY], first)
         if KNOWN in block and np.count_nonzero(beyond := check.beyond_range(block[KNOWN])):
             raise DataError(check.describe_beyond(block[KNOWN], beyond))
-    return inputs, single, observed
+    return inputs, single, observed, real
 
 
 def latest_rows(

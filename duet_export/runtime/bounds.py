@@ -91,7 +91,7 @@ def what_to_score(
     """
     highest = metadata.bands.widest
     usual = _USUAL_QUANTILES if highest >= interval_level(_USUAL_QUANTILES[0]) else ()
-    quantiles = metadata.model.quantiles or usual
+    quantiles = metadata.model.shown_quantiles or usual
     if levels is not None:
         check_levels(metadata, as_levels(levels), channels=channels)
         return QuantileRequest(as_levels(levels), quantiles)

@@ -155,6 +155,7 @@ class Forecaster:
         horizon: int | None = None,
         level: float | Sequence[float] | None = None,
         quantiles: Sequence[float] | None = None,
+        sums: bool = False,
         target: str | Sequence[str] | None = None,
         id_column: str | None = None,
         time_column: str | None = None,
@@ -173,7 +174,7 @@ class Forecaster:
             from duet_export.runtime import frames
 
         options = checked(table, id_column=id_column, time_column=time_column, pad=pad)
-        request = frames.Request(horizon, bounds.as_levels(level), target, future, quantiles)
+        request = frames.Request(horizon, bounds.as_levels(level), target, future, quantiles, sums)
         result = frames.forecast_table(loaded_model(self), frame, options, request)
         return result.polars(frame) if is_polars(frame) else result.frame()
 
@@ -197,7 +198,11 @@ class Forecaster:
     ) -> Float32:
         """Return one output. `quantile_levels` names others than the model's own quantiles."""
         model, steps = loaded_model(self), arrays.count_steps(self._metadata, horizon)
-        inputs, single, observed = arrays.as_inputs(self._metadata, self._check, given, steps, fill)
+        inputs, single, observed, real = arrays.as_inputs(
+            self._metadata, self._check, given, steps, fill
+        )
+        if real is not None and output != FORECAST:  # a padded history's bands are wider
+            quantile_levels = quantile_levels or self.quantiles
         is_plain = steps == self._metadata.model.horizon and not quantile_levels
         if is_plain and 0 < len(inputs[HISTORY]) <= arrays.BLOCK:  # the usual call, kept short
             found = arrays.run_once(model, inputs)[output]
@@ -205,7 +210,7 @@ class Forecaster:
         quantile_levels = quantile_levels or (() if output == FORECAST else self.quantiles)
         shape = len(inputs[HISTORY]), len(quantile_levels) or 1, steps, len(self.channels)
         found = np.empty(shape, np.float32)
-        for span, made in arrays.in_blocks(model, inputs, steps, quantile_levels, observed):
+        for span, made in arrays.in_blocks(model, inputs, steps, quantile_levels, observed, real):
             kind = made.sums if output == SUM_QUANTILES else made.quantiles
             for at, array in enumerate([kind[one] for one in quantile_levels] or [made.point]):
                 found[span, at] = array

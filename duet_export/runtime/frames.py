@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -157,6 +157,7 @@ class Request:
     target: str | Sequence[str] | None
     future: Source | None = None
     quantiles: Sequence[float] | str | None = None  # None gives any that the model learned
+    sums: bool = False  # asks for those of running totals, which some models give unasked
 
 
 def forecast_table(
@@ -166,7 +167,7 @@ def forecast_table(
     metadata = model.metadata
     quantile_levels = _quantiles(metadata, request)
     table = tables.read_table(source, options, metadata.table)
-    table = tables.pad_short_entities(table, metadata.model.lookback)
+    table = tables.pad_short_entities(table, metadata.model.lookback, metadata.model.is_seasonal)
     channels = table.reported(request.target)
     if request.levels:
         bounds.check_levels(metadata, request.levels, request.horizon, channels)
@@ -191,6 +192,8 @@ def forecast_table(
         real_rows=None if windows.padding is None else windows.real_rows(),
         quantiles=[*quantile_levels, *interval_quantiles(levels)],
     )
+    if not (request.sums or metadata.model.shows_quantiles):
+        forecast = replace(forecast, sums={})
     asked = QuantileRequest(levels, quantile_levels)
     result = TableForecast(table, entities, channels, history, forecast, asked)
     _note_ended_entities(result)
@@ -218,14 +221,15 @@ def _within_range(
 
 def _quantiles(metadata: Metadata, request: Request) -> list[float]:
     config = metadata.model
-    if request.quantiles is not None:
-        return sorted(bounds.chosen_quantiles(metadata, request.quantiles, request.horizon))
-    if config.quantiles and arrays.count_steps(metadata, request.horizon) > config.horizon:
+    if request.quantiles is not None or request.sums:
+        asked = request.quantiles, request.horizon, request.sums
+        return sorted(bounds.chosen_quantiles(metadata, *asked))
+    if config.shown_quantiles and arrays.count_steps(metadata, request.horizon) > config.horizon:
         log.warning(
             "quantiles end at the trained horizon of %d steps, so none are given", config.horizon
         )
         return []
-    return list(config.quantiles)
+    return list(config.shown_quantiles)
 
 
 def _note_ended_entities(result: TableForecast) -> None:

@@ -117,8 +117,8 @@ def _as_learned(file: ModelFile) -> Predictor:
 def _fitted(metadata: Metadata, learned: Predictor, windows: Windows) -> Metadata:
     """Return the metadata with a new calibration, or raise DataError if the rows are too few."""
     config, level = metadata.model, max((_LOWEST_LEVEL_KEPT, *metadata.levels))
-    what = "its quantiles" if config.quantiles else f"the {level:g}% interval"
-    needed = max(map(windows_needed, config.quantiles or [stored_level(level) / 100]))
+    what = "its quantiles" if config.shown_quantiles else f"the {level:g}% interval"
+    needed = max(map(windows_needed, config.shown_quantiles or [stored_level(level) / 100]))
     if len(windows) < needed:
         raise DataError(
             f"calibrating {what} needs {needed} windows, which is {needed + config.horizon - 1} "

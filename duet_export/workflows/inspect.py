@@ -109,7 +109,12 @@ def _decisions(graph: ModelFile, windows: Windows) -> Decisions:
 
     config = graph.metadata.model
     windows = windows.spread_out(int(np.clip(_MAX_CELLS // config.channels**2, 16, 4096)))
-    tensors = [GATES, MASK] if config.channels > 1 else [GATES]
+    if not config.body:  # the seasonal head alone has no router, and reads each channel apart
+        alone, names = np.eye(config.channels).tolist(), list(graph.metadata.table.channels)
+        return Decisions(
+            windows=len(windows), expert_share=[], expert_weight=[], channels=names, attention=alone
+        )
+    tensors = [GATES, MASK] if config.has_mask else [GATES]
     session = cpu_session(with_outputs(graph.content, tensors))
     routed, weight = np.zeros((2, config.experts))
     attended = np.zeros((config.channels, config.channels))

@@ -211,7 +211,7 @@ def _fp32(weights: Weights, metadata: Metadata, source: ExportSource) -> Graph:
         return _gated(write_onnx(weights, metadata), metadata, source.gate)
     except ParityError:
         finer, fallback = for_target(metadata, metadata.target, finer=True), None
-        if finer != metadata and metadata.model.channels > 1:
+        if finer != metadata and metadata.model.has_mask:
             with suppress(ParityError):  # the first failure is the one to report
                 fallback = _gated(write_onnx(weights, finer), finer, source.gate)
         if fallback is None:
@@ -234,8 +234,8 @@ def _calibrate(
     for batch in batches:
         for tensor, rows in zip(seen, session.run(list(seen), batch), strict=True):
             seen[tensor].add(rows)
-    experts = seen[tensor_of["experts"]]
-    experts.low, experts.high = -1.0, 1.0  # true of any window
+    if experts := seen.get(tensor_of.get("experts", "")):
+        experts.low, experts.high = -1.0, 1.0  # true of any window
     return {layer: seen[tensor] for layer, tensor in tensor_of.items()}
 
 

@@ -21,7 +21,8 @@ _NAMES: dict[Unit, dict[str, int]] = {
     "business day": {"B": 1},
     "month": {"Y": 12, "Q": 3, "M": 1},
 }
-_SEASONS = {"D": 7, "W": 52, "M": 12, "Q": 4}
+_SEASONS = {"D": 7, "W": 52, "M": 12, "Q": 4, "2W": 26, "2M": 6, "2Q": 2}
+_LONGEST_SEASON = 288
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 _WORKING_WEEK = "Mon Tue Wed Thu Fri"
 _EPOCH = np.datetime64("1970-01-01")  # a Thursday
@@ -57,6 +58,17 @@ class TimeAxis:
         if self.unit == "business day":
             return len(self.week.split())
         return _SEASONS.get(self.frequency or "")
+
+    @property
+    def seasons(self) -> tuple[int, int]:
+        """The rows in the seasonal head's season and in its longer one, or 1 and 0 for none."""
+        season = self.season or 1
+        if season > _LONGEST_SEASON:  # then it is an hour of a day, or else a minute
+            span = next((one for one in _SPANS.values() if one <= _LONGEST_SEASON * self.step), 0)
+            rows = span // self.step if span % self.step == 0 else 1
+            return max(rows, 1), season * (rows * 24 == season)
+        cycles = 7 if self.unit == "time" else 52 * (self.unit == "business day" or season == 7)
+        return season, season * cycles * (season > 1)
 
     def times(self, ticks: Integers) -> "pd.Index[Any]":
         """Convert ticks to timestamps, or to numbers where there are no dates."""

@@ -9,8 +9,9 @@ static void run_experts(Scratch *s, int rows) {
             count += s->gates[row / SHARING_GATES][expert] != 0;
         }
         for (int at = 0; count < rows && at < count; at++)
-            memcpy(s->gathered[at], s->series[chosen[at]], sizeof s->series[0]);
-        dense(s->update, count < rows ? s->gathered : s->series, &WEIGHTS.experts[expert], count);
+            memcpy(s->gathered[at], s->normalised[chosen[at]], sizeof s->normalised[0]);
+        dense(s->update, count < rows ? s->gathered : s->normalised, &WEIGHTS.experts[expert],
+              count);
         for (int at = 0; at < count; at++) {
             float gate = s->gates[chosen[at] / SHARING_GATES][expert];
             add_scaled(s->tokens[chosen[at]], s->update[at], gate, PADDED(WIDTH));

@@ -7,6 +7,7 @@
 #include "mask.h"
 #include "experts.h"
 #include "transformer.h"
+#include "seasonal.h"
 #include "known.h"
 #include "outputs.h"
 
@@ -17,8 +18,9 @@ bool KERNEL(int windows, const float *history, const float *known, float *output
     bool valid[WINDOWS], all_good = true;
 
     read_history(s, history, rows); /* series [rows][LOOKBACK] */
-    route(s, rows);                 /* gates [rows][EXPERTS] */
-    if (CHANNELS > 1)
+    if (BODY)
+        route(s, rows); /* gates [rows][EXPERTS] */
+    if (MASK)
         mask_channels(s, history, rows); /* attends [rows][CHANNELS] */
 
     for (int window = 0; window < windows; window++)
@@ -26,15 +28,21 @@ bool KERNEL(int windows, const float *history, const float *known, float *output
     for (int row = 0; KNOWN > 0 && row < rows; row++)
         remove_effects(s, row);
 
-    normalise(s, rows);
-    run_experts(s, rows); /* tokens [rows][WIDTH] */
-    if (LAYERS > 0)
-        transform(s, rows);
-    dense(s->steps, s->tokens, &WEIGHTS.head, rows); /* [rows][HORIZON] */
-    if (QUANTILES > 0)
-        dense(s->increments, s->tokens, &WEIGHTS.quantile_head,
-              rows); /* [rows][INCREMENTS * HORIZON] */
-    denormalise(s, rows);
+    if (BODY) {
+        normalise(s, rows);
+        run_experts(s, rows); /* tokens [rows][WIDTH] */
+        if (LAYERS > 0)
+            transform(s, rows);
+        dense(s->steps, s->tokens, &WEIGHTS.head, rows); /* [rows][HORIZON] */
+    }
+    if (SEASONAL) {
+        seasonal_head(s,
+                      rows); /* adds to steps, and gives increments [rows][INCREMENTS * HORIZON] */
+    } else {
+        if (QUANTILES > 0)
+            dense(s->increments, s->tokens, &WEIGHTS.quantile_head, rows);
+        denormalise(s, rows);
+    }
 
     for (int row = 0; KNOWN > 0 && row < rows; row++)
         restore_effects(s, row);

@@ -80,7 +80,8 @@ static void remove_effects(Scratch *s, int row) {
         series[step] = (series[step] * inverse_std - shift[step]) / factor[step];
     own->last_adjusted = series[LOOKBACK - 1];
     own->inner_mean = centre(series);
-    own->inner_std = sqrtf(dot(series, series, LOOKBACK) / LOOKBACK + VARIANCE_EPSILON);
+    if (!SEASONAL) /* which finds its own unit */
+        own->inner_std = sqrtf(dot(series, series, LOOKBACK) / LOOKBACK + VARIANCE_EPSILON);
 }
 
 /* Writes what the correction reads of a row as a whole. */

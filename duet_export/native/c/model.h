@@ -39,6 +39,7 @@ typedef struct {
     float mean, variance, std;
     float inner_mean, inner_std; /* of what the experts read, in units of `std` */
     float last, last_adjusted;   /* its newest value, with and without the known values' effects */
+    float level, unit;           /* of the seasonal head, in units of `std` */
 } Moments;
 
 typedef struct {

@@ -1,5 +1,7 @@
 /* The outputs in raw units: the forecast, and any quantiles and bounds. */
 
+static const float COUNTING[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16};
+
 INLINE float clipped(int channel, float raw) {
     return CLIPPED[channel] ? (raw + fabsf(raw)) * 0.5f : raw; /* which hides no infinity */
 }
@@ -10,19 +12,36 @@ INLINE void write_channel(int row, float *restrict array, const float *restrict 
         array[step * CHANNELS] = clipped(row % CHANNELS, steps[step]);
 }
 
+/* A total of one step is that step, and a total of values that are never negative never falls. */
+INLINE void make_consistent(int row, float *restrict totals, const float *restrict steps) {
+    totals[0] = steps[0];
+    for (int step = 1; CLIPPED[row % CHANNELS] && step < HORIZON; step++) {
+        float least =
+            steps[step * CHANNELS] > totals[step - 1] ? steps[step * CHANNELS] : totals[step - 1];
+        totals[step] = totals[step] < least ? least : totals[step];
+    }
+}
+
 /* Writes a row's quantiles of single steps (kind 0) or of running totals (kind 1). */
-static void write_quantiles(Scratch *s, int row, int kind, float unit, float *out) {
-    const float *increments = s->increments[row] + kind * (QUANTILES + 1) * HORIZON;
+INLINE void write_quantiles(Scratch *s, int row, int kind, float unit, float *out) {
+    enum { OF_A_KIND = INCREMENTS / (1 + SUMS) };
+    const float *increments = s->increments[row] + kind * OF_A_KIND * HORIZON;
     for (int quantile = 0; quantile < QUANTILES; quantile++) {
         int index = (kind * CHANNELS + row % CHANNELS) * QUANTILES + quantile;
-        const float *mix = WEIGHTS.quantile_mix + index * (QUANTILES + 1);
-        float steps[HORIZON] = {0};
-        for (int increment = 0; increment <= QUANTILES; increment++)
-            add_scaled(steps, increments + increment * HORIZON, mix[increment], HORIZON);
-        /* The second kind's increments are those of running means. */
-        for (int step = 0; step < HORIZON; step++)
-            steps[step] = s->steps[row][step] + steps[step] * unit * (float)(kind ? step + 1 : 1);
-        write_channel(row, out + (DUET_QUANTILES_AT + kind * QUANTILES + quantile) * CELLS, steps);
+        const float *mix = WEIGHTS.quantile_mix + index * OF_A_KIND;
+        float steps[PADDED(HORIZON)], *own = out + (DUET_QUANTILES_AT + quantile) * CELLS;
+        for (int step = 0; step < HORIZON; step += LANES) {
+            Vector offset = {
+                0}; /* past the horizon it reads other increments, which are not used */
+            for (int increment = 0; increment < OF_A_KIND; increment++)
+                offset += mix[increment] * load(increments + increment * HORIZON + step);
+            /* The second kind's increments are those of running means. */
+            Vector count = kind ? load(COUNTING) + (float)step : splat(1);
+            store(steps + step, load(s->steps[row] + step) + offset * unit * count);
+        }
+        if (kind && CONSISTENT_SUMS)
+            make_consistent(row, steps, own);
+        write_channel(row, own + kind * QUANTILES * CELLS, steps);
     }
 }
 

@@ -46,7 +46,7 @@ static void normalise(Scratch *s, int rows) {
         float slope = WEIGHTS.revin_gain[row % CHANNELS] / (KNOWN > 0 ? own->inner_std : own->std);
         float shift = WEIGHTS.revin_shift[row % CHANNELS];
         for (int step = 0; step < LOOKBACK; step++)
-            s->series[row][step] = s->series[row][step] * slope + shift;
+            s->normalised[row][step] = s->series[row][step] * slope + shift;
     }
 }
 

@@ -90,13 +90,26 @@ INLINE Vector exponential(Vector x) {
     return series * (Vector)(((Bits)shifted + 127) << 23);
 }
 
+/* ln x = n ln 2 + ln m for positive x, with m near 1, where a series in (m - 1) / (m + 1) is exact.
+ */
+INLINE Vector logarithm(Vector x) {
+    Bits exponent = ((Bits)x + 0x004afb0d) >> 23; /* which puts m between 0.71 and 1.41 */
+    Vector n = (Vector)(exponent | 0x4b000000) - (0x1p23f + 127);
+    Vector m = (Vector)((Bits)x - ((exponent - 127) << 23)), r = (m - 1) / (m + 1), q = r * r;
+    return n * 0.693147181f + r * (2 + q * (2.0f / 3 + q * (0.4f + q * (2.0f / 7 + q * 2 / 9))));
+}
+
+INLINE Vector size_of(Vector x) {
+    return (Vector)((Bits)x & 0x7fffffff);
+}
+
 INLINE Vector relu(Vector x) {
     return at_least(x, 0);
 }
 
 /* Exact GELU, by formula 7.1.26 of Abramowitz and Stegun for the normal distribution's tail. */
 INLINE Vector gelu(Vector x) {
-    Vector size = (Vector)((Bits)x & 0x7fffffff), t = 1 / (1 + 0.231641888f * size);
+    Vector size = size_of(x), t = 1 / (1 + 0.231641888f * size);
     Vector series = (1.061405429f * t - 1.453152027f) * t + 1.421413741f;
     series = ((series * t - 0.284496736f) * t + 0.254829592f) * t;
     return relu(x) - 0.5f * size * series * exponential(-0.5f * x * x);
