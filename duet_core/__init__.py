@@ -3,7 +3,7 @@
 import logging
 from typing import TYPE_CHECKING
 
-from duet_core.imports import lazy_attributes
+from duet_core.errors import lazy_attributes
 from duet_core.version import __version__ as __version__
 
 if TYPE_CHECKING:

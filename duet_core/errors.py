@@ -1,14 +1,42 @@
-"""The exceptions that the project raises on purpose."""
+"""The exceptions that the project raises on purpose, and the wording of their messages."""
 
+import importlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
+NAMES_FLAGS = ContextVar("NAMES_FLAGS", default=False)  # as it is during a command
+# A user's quoted text and a whole command come first, so that no flag is found within them.
+_FLAG = re.compile(
+    r"""(?<!\w)'[^']*'|"[^"]*"|duet-export [a-z]+ [^;]*?(?:\. |$)|(?<![^\s(])--([a-z][a-z-]*)"""
+    r"(?: (-?\d[\d.]*\b(?![,:])|[^\s,;]*[\d,:%/_][^\s,;]*\w|all\b|train\b|linear\b|cuda\b))?"
+)
+_KEYWORDS = {"from": "from_time", "for": "target"}
+_SWITCHES = {"fill", "skip_invalid", "pad", "ignore_time", "hour_ending", "times_across", "sums"}
+_SWITCHES |= {"other_category", "refit", "resume", "force", "trust", "calendar", "non_negative"}
+
+
+def _as_keyword(found: re.Match[str]) -> str:
+    if not (flag := found[1]):
+        return found[0]
+    name, value = _KEYWORDS.get(flag, flag.replace("-", "_")), found[2] or ""
+    if name in _SWITCHES:
+        return f"{name}=True {value}".strip()
+    return f"{name}={value if re.fullmatch(r'[-0-9.]*', value) else repr(value)}"
+
 
 class DuetError(Exception):
-    """Base of every error whose message is meant for the user."""
+    """Base of every error whose message is meant for the user.
+
+    Messages are written with the commands' flags. In Python they name the keywords instead.
+    """
+
+    def __str__(self) -> str:
+        return super().__str__() if NAMES_FLAGS.get() else _FLAG.sub(_as_keyword, super().__str__())
 
 
 class DataError(DuetError, ValueError):
@@ -62,3 +90,58 @@ def printable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [printable(inner) for inner in value]
     return value
+
+
+_EXTRAS = {
+    "torch": "train",
+    "onnx": "train",
+    "tqdm": "train",
+    "onnxruntime": "cpu",
+    "matplotlib": "plot",
+    "holidays": "holidays",
+    "chronos": "chronos",
+    "huggingface_hub": "chronos",
+    "python_calamine": "excel",
+    "cuda": "gpu",
+    "array_api_compat": "gpu",
+    "tensorrt": "tensorrt",
+    "tensorrt_rtx": "rtx",
+}
+_FOR_TABLES = ("pandas", "pyarrow", "boltons", "click", "filelock", "tabulate")
+
+
+@contextmanager
+def require_extras(**smaller: str) -> Iterator[None]:
+    """Turn a missing optional package into a message that names its extra, or a `smaller` one."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package in _FOR_TABLES:
+            raise BackendError(
+                f"this needs {package}, which an install for arrays alone leaves out. For tables "
+                f"and commands: pip install {' '.join(_FOR_TABLES)}"
+            ) from error
+        if package not in _EXTRAS:
+            raise
+        extra = smaller.get(package, _EXTRAS[package])
+        raise BackendError(
+            f"this needs {package}, which is not installed. Install the '{extra}' extra: "
+            f'pip install ".[{extra}]" in a clone of duet-export'
+        ) from error
+    except ImportError as error:
+        if "pyarrow requires NumPy" not in str(error):  # which it does not declare
+            raise
+        raise BackendError(f'{error}. Upgrade NumPy, or run: pip install "pyarrow<26"') from error
+
+
+def lazy_attributes(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:
+    """Build a module's `__getattr__` that imports each name from its home on first use."""
+
+    def attribute(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        with require_extras():
+            return getattr(importlib.import_module(homes[name]), name)
+
+    return attribute

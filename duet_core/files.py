@@ -14,12 +14,13 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from duet_core.errors import OutputError
+from duet_core.errors import ConfigError, OutputError, require_extras
 
 log = logging.getLogger(__name__)
 
 
 PathLike = str | os.PathLike[str]
+PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _KINDS = {  # how each kind of output begins, in every release
     "checkpoint": rb"PK.{,1000}duet-export checkpoint",
     "ONNX file": rb"\x08.*\n\x0bduet_export\x12",
@@ -76,6 +77,15 @@ def check_writable(
             probe.touch()
         finally:  # also if a signal lands in between
             probe.unlink(missing_ok=True)
+
+
+def check_plot(path: PathLike, *inputs: object) -> None:
+    """Fail now if a picture cannot be drawn, or cannot be written to `path`."""
+    if Path(path).suffix.lower() not in PICTURES:
+        raise ConfigError(f"a plot's name must end in one of {', '.join(PICTURES)}; got {path}")
+    with require_extras():
+        import matplotlib  # noqa: F401
+    check_writable(path, *inputs)
 
 
 def holds_something(path: PathLike) -> bool:

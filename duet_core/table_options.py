@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from duet_core.config import Flag, choices, flags
-from duet_core.errors import ConfigError
+from duet_core.errors import ConfigError, listing
 
 TIME_WORDS = ("steps", "spreadsheet")
+USUAL_IDS = ("unique id", "item id")  # as `id_column`, it takes whichever of these a table has
 
 Text = str | None
 Names = Sequence[str] | None
@@ -75,5 +76,7 @@ def checked(options: object, **shortcuts: object) -> TableOptions:
     """Return the options, or the defaults for None, with any `shortcuts` that are given."""
     if options is not None and not isinstance(options, TableOptions):
         raise ConfigError(f"table must be a duet_core.TableOptions, got {type(options).__name__}")
-    given: dict[str, Any] = {name: value for name, value in shortcuts.items() if value}
+    if unknown := shortcuts.keys() - TableOptions.__annotations__:
+        raise ConfigError(f"there is no keyword {listing(sorted(unknown))}")
+    given: dict[str, Any] = {k: v for k, v in shortcuts.items() if v is not None and v is not False}
     return replace(options or TableOptions(), **given) if given else options or TableOptions()

@@ -10,7 +10,7 @@ from duet_core.errors import DuetError as DuetError
 from duet_core.errors import ModelFileError as ModelFileError
 from duet_core.errors import OutputError as OutputError
 from duet_core.errors import ParityError as ParityError
-from duet_core.imports import lazy_attributes
+from duet_core.errors import lazy_attributes
 from duet_core.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from duet_export.workflows.compress import compress as compress
     from duet_export.workflows.engine import build_engine as build_engine
     from duet_export.workflows.evaluate import evaluate as evaluate
+    from duet_export.workflows.fit import cross_validate as cross_validate
+    from duet_export.workflows.fit import fit as fit
     from duet_export.workflows.library import build_library as build_library
     from duet_export.workflows.onnx_file import export_onnx as export_onnx
     from duet_export.workflows.triton import write_triton_repository as write_triton_repository
@@ -32,6 +34,8 @@ _HOMES = {
     "calibrate": "duet_export.workflows.calibrate",
     "compare": "duet_export.workflows.compare",
     "compress": "duet_export.workflows.compress",
+    "cross_validate": "duet_export.workflows.fit",
+    "fit": "duet_export.workflows.fit",
     "evaluate": "duet_export.workflows.evaluate",
     "export_onnx": "duet_export.workflows.onnx_file",
     "verify": "duet_export.workflows.verify",

@@ -28,14 +28,6 @@ class Forecast:
     def apply(self, change: Callable[[Floats], Floats]) -> "Forecast":
         return Forecast.combine([self], lambda arrays: change(arrays[0]))
 
-    def moved(self, change: Floats) -> "Forecast":
-        """Return the forecast with `change` added to the point, and its quantiles moved along."""
-        return Forecast(
-            self.point + change,
-            {share: one + change for share, one in self.quantiles.items()},
-            {share: one + change.cumsum(1) for share, one in self.sums.items()},
-        )
-
     def widened(self, factor: Floats) -> "Forecast":
         """Return the forecast with each quantile `factor` times as far from the median."""
 

@@ -117,6 +117,12 @@ class Windows:
             return self
         return self[np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))]
 
+    def affordable(self, work: int, fewest: int) -> "Windows":
+        """Draw as many windows as forecasting so many steps of one channel would cost."""
+        return self.drawn(
+            max(work // (self.horizon * self.values.shape[1] + self.lookback // 2), fewest)
+        )
+
     def interleaved(self) -> "Windows":
         """Order a panel's windows from early to late, so that any stretch mixes its entities."""
         if self.entity is None:
@@ -147,6 +153,7 @@ class Windows:
         """The number of windows in a batch, chosen so that memory stays bounded."""
         channels = self.values.shape[1]
         per_window = channels * (self.lookback + self.horizon + channels)
+        per_window += 0 if self.known is None else 32 * self.lookback  # in their network's layers
         return int(min(max(_BATCH_VALUES // per_window, 1), 512))
 
     def spans(self) -> Iterator[slice]:

@@ -10,7 +10,6 @@ from duet_core.data.bands import increment_matrix
 from duet_core.model.constants import WINDOW_WIDTH
 from duet_core.model.devices import full_precision
 from duet_core.model.experts import Experts
-from duet_core.model.kernels import Dropout
 from duet_core.model.known import Known, zeroed
 from duet_core.model.lags import tables_of
 from duet_core.model.mask import ChannelMask, sample_mask
@@ -45,9 +44,9 @@ NO_OVERRIDES = Overrides()
 class Duet(nn.Module):
     """Maps scaled `[batch, lookback, channels]` to scaled `[batch, horizon, channels]`.
 
-    With `reference`, distances come from pairwise differences as the paper defines them, and every
-    layer is PyTorch's own. That form is the oracle for exports and the baseline for speed; the
-    default gives the same function for far less work. A float64 history gets a float64 mask.
+    With `reference`, distances come from pairwise differences as the paper defines them, and each
+    expert runs only on its own rows. That form is the oracle for exports and the baseline for
+    speed; the default gives the same function for less work. A float64 history gets a float64 mask.
     """
 
     offsets: Tensor  # from the increments to each quantile's distance from the point
@@ -61,9 +60,9 @@ class Duet(nn.Module):
             self.revin = RevIN(config.channels)
             self.experts = Experts(config, reference)
             self.mask = ChannelMask(config, reference)
-            self.transformer = ChannelTransformer(config, reference)
+            self.transformer = ChannelTransformer(config)
             self.head = nn.Linear(config.width, config.horizon)
-            self.head_dropout = Dropout(config.head_dropout, reference)
+            self.head_dropout = nn.Dropout(config.head_dropout)
         self.known = Known(config) if config.cardinalities else None
         self.units = WindowUnits(config.channels) if config.window_units else None
         if config.quantiles:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
-from duet_core.model.kernels import Linear
 
 _SMALL = 2**17  # weights of all experts together, below which dispatch costs more than it saves
 _LONGEST_MATRIX = 512  # steps
@@ -23,10 +22,10 @@ def moving_average(series: Tensor, window: int) -> Tensor:
 class Expert(nn.Module):
     """One linear map of the trend and one of the rest, which add up to a token."""
 
-    def __init__(self, config: ModelConfig, reference: bool) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.seasonal = Linear(config.lookback, config.width, reference)
-        self.trend = Linear(config.lookback, config.width, reference)
+        self.seasonal = nn.Linear(config.lookback, config.width)
+        self.trend = nn.Linear(config.lookback, config.width)
         if not config.window_units:  # the authors' start, from which all units learn alike at first
             nn.init.constant_(self.seasonal.weight, 1 / config.lookback)
             nn.init.constant_(self.trend.weight, 1 / config.lookback)
@@ -43,7 +42,7 @@ class Experts(nn.ModuleList):
     averaging: Tensor | None  # the moving average as a matrix, where that is faster
 
     def __init__(self, config: ModelConfig, reference: bool) -> None:
-        super().__init__(Expert(config, reference) for _ in range(config.experts))
+        super().__init__(Expert(config) for _ in range(config.experts))
         self.window, self.width = config.moving_average, config.width
         self.reference = reference
         self.large = config.lookback * config.experts * config.width > _SMALL

@@ -136,7 +136,7 @@ def _mean_of(places: Iterable[int], length: int) -> Floats:
 
 
 def _window_experts(cycle: int, cycles: int, real: int, long: int) -> Floats:
-    """Return `[rows, WINDOW_EXPERTS]`. The first is the newest level, and the others are changes."""
+    """Return `[rows, WINDOW_EXPERTS]`. The first is the newest level; the rest are changes."""
 
     def mean(rows: int, cycles_back: Iterable[int] = (0,)) -> Floats:
         places = (back * cycle + row + 1 for back in cycles_back for row in range(rows))

@@ -7,20 +7,19 @@ from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
 from duet_core.model.constants import MASKED_SCORE, NORM_EPSILON
-from duet_core.model.kernels import Dropout, Linear
 
 
 class Attention(nn.Module):
     """Attention across the channels, with scores that the mask may replace."""
 
-    def __init__(self, config: ModelConfig, reference: bool) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.heads, self.head_width = config.heads, config.width // config.heads
-        self.query = Linear(config.width, config.width, reference)
-        self.key = Linear(config.width, config.width, reference)
-        self.value = Linear(config.width, config.width, reference)
-        self.out = Linear(config.width, config.width, reference)
-        self.dropout = Dropout(config.dropout, reference)
+        self.query = nn.Linear(config.width, config.width)
+        self.key = nn.Linear(config.width, config.width)
+        self.value = nn.Linear(config.width, config.width)
+        self.out = nn.Linear(config.width, config.width)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, tokens: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         """`tokens` is `[batch * channels, width]`; the others are `[batch * heads, i, j]`."""
@@ -43,15 +42,15 @@ class Attention(nn.Module):
 class Layer(nn.Module):
     """Attention and then a feed-forward block, each with a residual and a LayerNorm."""
 
-    def __init__(self, config: ModelConfig, reference: bool) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.attention = Attention(config, reference)
+        self.attention = Attention(config)
         self.attention_norm = nn.LayerNorm(config.width, NORM_EPSILON)
-        self.expand = Linear(config.width, config.ff_width, reference)
+        self.expand = nn.Linear(config.width, config.ff_width)
         self.activation = nn.ReLU() if config.activation == "relu" else nn.GELU()
-        self.contract = Linear(config.ff_width, config.width, reference)
+        self.contract = nn.Linear(config.ff_width, config.width)
         self.output_norm = nn.LayerNorm(config.width, NORM_EPSILON)
-        self.dropout = Dropout(config.dropout, reference)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, tokens: Tensor, masking: tuple[Tensor, Tensor] | None) -> Tensor:
         """Update the tokens. Without the mask's scale and offset, there is no attention."""
@@ -65,10 +64,10 @@ class Layer(nn.Module):
 class ChannelTransformer(nn.Module):
     """Mixes the tokens of each window's channels."""
 
-    def __init__(self, config: ModelConfig, reference: bool) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.heads, self.root = config.heads, math.sqrt(config.width // config.heads)
-        self.layers = nn.ModuleList(Layer(config, reference) for _ in range(config.layers))
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, NORM_EPSILON)
 
     def forward(self, tokens: Tensor, mask: Tensor | None) -> Tensor:

@@ -32,7 +32,7 @@ _MAX_SCORES = 2**25
 _MANY_CELLS, _FEW_LEVELS = 250_000, (50, 80, 95, 99)
 _MOST_VALUES = 2**22
 # The evidence, in outcomes that do not overlap, at which validation counts as much as the model.
-_FOR_INCREMENTS, _FOR_MEDIAN, _FOR_ONE_CHANNEL = 4, 200, 50
+_FOR_INCREMENTS, _FOR_PRETRAINED, _FOR_MEDIAN, _FOR_ONE_CHANNEL = 4, 50, 200, 50
 _FACTORS = 0.1, 20.0  # the most that an increment may shrink and grow
 
 
@@ -188,9 +188,11 @@ def _factors(
     counted = np.where((learned <= 0) & config.clipped, np.nan, outcomes)
     median, channels = quantile_levels.index(0.5), outcomes.shape[2]
     factors, calibrated = np.ones((len(quantile_levels), channels)), learned.astype(np.float64)
+    is_pretrained = config.is_seasonal and not config.cardinalities
+    half_way = _FOR_PRETRAINED if is_pretrained else _FOR_INCREMENTS
     band = calibrated[-1] - calibrated[0]
     factors[median] = 0
-    if len(quantile_levels) > 1:
+    if len(quantile_levels) > 1 and not is_pretrained:  # whose median a short past would mislead
         shift = _quantile(counted[median] - learned[median], band, 0.5, horizons)
         factors[median] = np.nan_to_num(shift) * _weight(horizons * channels, _FOR_MEDIAN)
         calibrated[median] += factors[median] * band
@@ -202,11 +204,13 @@ def _factors(
             share = 0.5 + abs(quantile_levels[index] - 0.5)
             wanted = _quantile(beyond, side * increment, share, horizons)
             factor = np.nan_to_num(wanted, nan=1).clip(*_FACTORS)
-            factors[index] = factor ** _weight(horizons * channels**0.5, _FOR_INCREMENTS)
-            factors[index] *= math.sqrt(1 + 1 / horizons)  # for what so few rows leave unsure
+            factors[index] = factor ** _weight(horizons * channels**0.5, half_way)
+            factors[index] *= 1 if is_pretrained else math.sqrt(1 + 1 / horizons)  # for the doubt
         elif index - side != median:  # too far out to measure, so it follows its neighbour
             factors[index] = factors[index - side]
         calibrated[index] = calibrated[index - side] + factors[index] * increment
+    if is_pretrained and np.allclose(np.flip(quantile_levels), np.subtract(1, quantile_levels)):
+        return np.sqrt(factors * factors[::-1])  # it knows the skew better than these rows do
     return factors
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from duet_core.data.windows import Windows
 
 
 class Predictor(Protocol):
-    """Anything that forecasts NumPy arrays: a checkpoint, a file, a baseline or a blend."""
+    """Anything that forecasts NumPy arrays: a checkpoint, a file, a baseline or a teacher."""
 
     @property
     def lookback(self) -> int:
@@ -77,38 +77,19 @@ def forecast_windows(
 
 
 @dataclass(frozen=True)
-class WeightedMean:
-    """The mean of the `members`, moved towards the last value by `naive_weight`."""
+class Mean:
+    """The mean of several predictors, each of which gets as many of the latest rows as it reads."""
 
     members: Sequence[Predictor]
-    naive_weight: float = 0.0
 
     @property
     def lookback(self) -> int:
         return max(member.lookback for member in self.members)
 
-    def forecast(
-        self,
-        history: Floats,
-        horizon: int,
-        *,
-        known: Floats | None = None,
-        quantiles: Sequence[float] = (),
-        **_: object,
-    ) -> Forecast:
-        """Return the weighted mean. Each member gets as many of the latest rows as it reads."""
+    def forecast(self, history: Floats, horizon: int, *, known: Any = None, **_: Any) -> Forecast:
         parts = []
         for member in self.members:
             unread = self.lookback - member.lookback
             own = None if known is None else known[:, unread:]
-            made = member.forecast(history[:, unread:], horizon, known=own, quantiles=quantiles)
-            parts.append(made)
-        return mean_forecast(parts, history[:, -1:], self.naive_weight)
-
-
-def mean_forecast(parts: Sequence[Forecast], last_value: Floats, naive_weight: float) -> Forecast:
-    """Average forecasts, and move the result with all its quantiles towards the last value."""
-    mean = Forecast.combine(parts, lambda arrays: np.asarray(sum(arrays) / len(arrays)))
-    if not naive_weight:
-        return mean
-    return mean.moved(naive_weight * (last_value - mean.point))
+            parts.append(member.forecast(history[:, unread:], horizon, known=own))
+        return Forecast.combine(parts, lambda arrays: np.asarray(np.mean(arrays, 0)))

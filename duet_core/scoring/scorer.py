@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from operator import itemgetter
 from typing import Any, TypedDict
 
 import numpy as np
@@ -21,9 +20,6 @@ Groups = Mapping[Breakdown, Integers]
 
 HUBER_DELTA = 0.5
 Figure = float | None  # None where nothing was counted
-
-_MOST_VALUES = 2**23  # of one model's validation forecasts
-_MOST_WINDOWS = 16_384  # so that validating on a large panel takes seconds
 
 
 def huber(error: Floats) -> Floats:
@@ -155,33 +151,18 @@ class Scorer:
     steps: slice = field(default_factory=lambda: slice(None))  # the part of the horizon that counts
     periods: Mapping[Breakdown, Integers] = field(default_factory=dict)  # each row's, by unit
 
-    @classmethod
-    def for_validation(
-        cls, windows: Windows, std: Floats, channels: list[int], loss: str
-    ) -> "Scorer":
-        """Return a scorer of so few of the windows that many models' forecasts fit in memory."""
-        fitting = max(_MOST_VALUES // (windows.horizon * len(std)), 1)
-        metrics = sorted({"mse", "mae", loss})
-        return cls(windows.drawn(min(fitting, _MOST_WINDOWS)), std, channels, metrics)
-
     def score(
         self,
-        predictors: Mapping[str, Predictor | Forecast],
+        predictors: Mapping[str, Predictor],
         asked: Mapping[str, QuantileRequest] | None = None,
         each_batch: Callable[[Windows, Mapping[str, Forecast]], None] | None = None,
     ) -> dict[str, "Errors"]:
-        """Score each predictor, and the intervals and quantiles that are `asked` of it by name.
-
-        A forecast of all the windows may stand in for the predictor that made it.
-        """
+        """Score each predictor, and the intervals and quantiles that are `asked` of it by name."""
         wanted = {name: (asked or {}).get(name, QuantileRequest()) for name in predictors}
         errors = {name: Errors(self, wanted[name]) for name in predictors}
-        for span in self.windows.spans():
-            batch = self.windows[span]
+        for batch in self.windows.batches():
             forecasts = {
-                name: one.apply(itemgetter(span))
-                if isinstance(one, Forecast)
-                else forecast_batch(one, batch, wanted[name].all_quantiles)
+                name: forecast_batch(one, batch, wanted[name].all_quantiles)
                 for name, one in predictors.items()
             }
             rows = batch.starts[:, None] + batch.lookback + np.arange(batch.horizon)[self.steps]
@@ -193,9 +174,7 @@ class Scorer:
                 each_batch(batch, forecasts)
         return errors
 
-    def errors(
-        self, predictor: Predictor | Forecast, asked: QuantileRequest | None = None
-    ) -> "Errors":
+    def errors(self, predictor: Predictor, asked: QuantileRequest | None = None) -> "Errors":
         return self.score({"": predictor}, {"": asked or QuantileRequest()})[""]
 
 
@@ -271,6 +250,7 @@ class Errors:
             mean = np.mean(losses, 0)
             self.pinball.add(groups, ~np.isnan(mean), pinball=mean)
         if totals is not None:
+            totals[:, :-1] = np.nan  # a total is scored at its last step
             for share in quantile_levels:
                 add(self._of_totals[share], share, forecast.sums[share], totals)
 
@@ -293,13 +273,16 @@ class Errors:
         """Return the scaled pinball loss over all the quantiles, or None if there are none."""
         return _plain(self.pinball.mean("pinball", by))
 
-    def quantile_scores(self, of_sums: bool = False) -> dict[str, QuantileScores]:
-        """Return each quantile's figures. Those of sums are for the last step's total."""
-        by, found = "step" if of_sums else None, {}
-        for share, one in (self._of_totals if of_sums else self._quantiles).items():
-            figures = _by_group(pinball=one.mean("pinball", by), under=100 * one.mean("under", by))
-            found[f"{share:g}"] = figures[-1]
-        return found
+    def quantile_scores(
+        self, by: Breakdown | None = None, of_sums: bool = False
+    ) -> dict[str, list[QuantileScores]]:
+        """Return each quantile's figures for each group, under its level as text."""
+        return {
+            f"{share:g}": _by_group(
+                pinball=one.mean("pinball", by), under=100 * one.mean("under", by)
+            )
+            for share, one in (self._of_totals if of_sums else self._quantiles).items()
+        }
 
     def scores(self, by: Breakdown | None = None) -> list[Scores]:
         """Return the point forecast's figures for each group. Without `by` there is one."""

@@ -165,11 +165,6 @@ class Checkpoint:
         config = replace_fields(self.config, non_negative=False, clipped_channels=())
         return replace(self, config=replace_fields(config, consistent_sums=False), calibration=None)
 
-    @property
-    def epochs_to_repeat(self) -> int:
-        """How many epochs gave these weights. A student has no record, and ran all of its own."""
-        return self.kept_epoch if self.epochs else self.training.epochs
-
     def afresh(self, **changes: Any) -> "Checkpoint":
         """Return the model with these changes, and with no record of its epochs."""
         return replace(self, epochs=[], kept_epoch=0, validation_loss=None, resume=None, **changes)

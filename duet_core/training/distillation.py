@@ -5,15 +5,13 @@ import math
 import time
 import timeit
 import zipfile
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from duet_core.config import ModelConfig, as_settings, resolve
 from duet_core.data.arrays import Floats, checksum
@@ -24,12 +22,10 @@ from duet_core.files import writing
 from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.fitting import Job, training_on
 from duet_core.training.setup import seeded_weights
 
 log = logging.getLogger(__name__)
 
-_FOR_TARGETS = 0.35  # of the time; the rest trains the student
 _MOST_WINDOWS, _MOST_VALUES = 50_000, 2**26
 _SETTINGS = {"dropout": 0.0, "head_dropout": 0.0, "learning_rate": 0.002, "batch_size": 64}
 _SETTINGS |= {"epochs": 8, "warmup_epochs": 0.0, "average_epochs": 0.0, "balance_weight": 0.0}
@@ -37,33 +33,6 @@ _KEPT = ("loss", "scale", "window_loss")
 _COPIED = ("router.", "mask.", "known.", "units.", "seasonal.", "of_channel")
 _SECONDS_A_CALL, _SECONDS_BETWEEN_SAVES = 2, 15
 _SERIES_TIMED = 8
-
-
-def distill(
-    teacher: Predictor,
-    students: Sequence[Checkpoint],
-    windows: Windows,
-    device: torch.device,
-    progress: bool = False,
-    deadline: float = math.inf,
-) -> Iterator[Checkpoint]:
-    """Have the teacher forecast `windows` once, and yield each student trained on the result.
-
-    The students share one scaler, and the windows are as long as anyone reads. Every student
-    ends by the `deadline`, which is on `time.monotonic`.
-    """
-    first, own = students[0], replace(windows, observed=None, places=None).compact()
-    labeller = Labeller(teacher, to_label(own, first.config), first.config.quantiles)
-    with training_on(device):
-        soft_targets = labeller.label(after(_FOR_TARGETS, deadline))
-    for student in students:
-        yield Job(student, windows, soft_targets=soft_targets).run(device, deadline, progress)
-
-
-def after(share: float, deadline: float) -> float:
-    """Return the moment at which this share of the time up to a deadline will have passed."""
-    now = time.monotonic()
-    return now + share * max(deadline - now, 0)
 
 
 def to_label(windows: Windows, config: ModelConfig) -> Windows:
@@ -135,7 +104,7 @@ class Labeller:
         seconds = timeit.timeit(call, number=1)
         return max(seconds / len(trial), 1e-9)
 
-    def label(self, deadline: float, resume: bool = False) -> SoftTargets:
+    def label(self, deadline: float = math.inf, resume: bool = False) -> SoftTargets:
         """Label the first windows, as many as there is time for."""
         parts = self._kept() if resume else []
         done, saved_at = sum(map(len, parts)), time.monotonic()

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -27,8 +26,7 @@ from duet_core.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_MOST_VALIDATED = 2**17  # values, after each of the seasonal head's short epochs
-_FEWEST_EPOCHS = 6  # that a job should have the time for, if need be on fewer windows
+_MOST_VALIDATED = 2**18  # values, where epochs are short or time is
 
 
 @contextmanager
@@ -70,28 +68,6 @@ class Job:
         batches = kind(scaled(self.training, model.scaler), device)
         return Trainer(module, self.settings, batches, deadline, soft)
 
-    def step_seconds(self, device: torch.device) -> float:
-        """Time a plain training step here."""
-        model, size = self.checkpoint, self.settings.batch_size
-        batches = Batches(scaled(self.training.exactly(size), model.scaler), device)
-        batch = batches.gather(batches.split(np.arange(size), size)[0])
-        with training_on(device), suited_threads(self.checkpoint.config):
-            trainer = Trainer(model.module().to(device), self.settings, batches)
-            seconds: list[float] = []
-            while len(seconds) < 5 and sum(seconds[1:]) < 0.5:
-                seconds.append(timeit.timeit(lambda: float(trainer.step(*batch)), number=1))
-        return min(seconds)
-
-    def sized_for(self, seconds: float, device: torch.device) -> "Job":
-        """Return the job on fewer windows, if there is too little time for all."""
-        if seconds == math.inf or self.checkpoint.config.is_seasonal:  # whose epochs are short
-            return self
-        size, validation = self.settings.batch_size, self.validation
-        passes = 1 if self.soft_targets is None else 2  # of the model, in each step
-        most = int(max(seconds / _FEWEST_EPOCHS / (passes * self.step_seconds(device)), 1) * size)
-        validation = validation and validation.drawn(max(most // 2, size))
-        return replace(self, training=self.training.drawn(most), validation=validation)
-
     def run(
         self, device: torch.device, deadline: float = math.inf, progress: bool = False
     ) -> Checkpoint:
@@ -114,20 +90,20 @@ class Job:
             trainer.restore(best.resume)
             log.info("resuming after epoch %d of %d", len(best.epochs), config.epochs)
         in_scale, targets = scaled(validation, best.scaler), best.schema.target_channels
-        if best.config.is_seasonal:
-            in_scale = in_scale.drawn(max(_MOST_VALIDATED // (in_scale.horizon * len(targets)), 32))
-            if not best.epochs:
-                best = replace(best, validation_loss=trainer.validate(in_scale, targets))
+        if best.config.is_seasonal or trainer.deadline < math.inf:
+            in_scale = in_scale.affordable(_MOST_VALIDATED, 32)
+        if best.config.is_seasonal and not best.epochs:
+            best = replace(best, validation_loss=trainer.validate(in_scale, targets))
+        margin = luck(validation)  # the pretrained weights give way only to a clear gain
         for train_loss in trainer.epochs(len(best.epochs), title):
             epoch = Epoch(train_loss, loss := trainer.validate(in_scale, targets))
             best = replace(best, epochs=[*best.epochs, epoch])
             to_beat = math.inf if best.validation_loss is None else best.validation_loss
-            # The pretrained weights give way only to a clear gain.
-            if kept := loss <= to_beat * (1 if best.kept_epoch else 1 - luck(validation)):
+            if kept := loss <= to_beat * (1 if best.kept_epoch else 1 - margin):
                 best = replace(best, weights=trainer.weights(), validation_loss=loss)
                 best = replace(best, kept_epoch=len(best.epochs))
             if kept and self.output is not None:  # bands take time, so only a saved model has them
-                best = best.calibrated(validation, trainer.device)
+                best = best.calibrated(validation.drawn(len(in_scale)), trainer.device)
             losses = [one.validation_loss for one in best.epochs]
             done = len(losses) - 1 - losses.index(min(losses)) >= config.patience
             # An epoch that a deadline may cut short cannot be continued as if unbroken.

@@ -1,10 +1,10 @@
 """One run, from a table to a checkpoint. `train` is the case with one candidate and no deadline."""
 
-import itertools
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import json
 from msgspec.structs import replace as replace_fields
 
-from duet_core.config import GRID, Settings, as_settings, read_settings, resolve, spelled
+from duet_core.config import GRID, Settings, as_settings, flags, read_settings, resolve, spelled
 from duet_core.data.known import Feature
 from duet_core.data.schema import Origin
 from duet_core.data.splits import Split
@@ -31,24 +31,22 @@ from duet_core.files import (
 from duet_core.model.devices import torch_device
 from duet_core.scoring.calibration import widened
 from duet_core.scoring.leakage import note_seen_validation
-from duet_core.table_options import checked
-from duet_core.tables import Source, windows_in
+from duet_core.scoring.predictor import Predictor
+from duet_core.scoring.scorer import Errors, Scorer
+from duet_core.table_options import TableOptions, checked
+from duet_core.tables import Source
 from duet_core.training import setup
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
 from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.distillation import after
-from duet_core.training.fitting import Job
-from duet_core.training.leaderboard import Judge, ModelRow, Trial, model_row
-from duet_core.training.workers import JobResult, available_workers, run_jobs
+from duet_core.training.fitting import Job, luck
 
 log = logging.getLogger(__name__)
 
-FOR_CANDIDATES = 0.72  # of the time; the rest is the student's
 _OF_THE_TASK = ("horizon", "quantiles", "sums", "shows_quantiles", "loss")
 _WORTH_A_BODY = 0.003  # of the validation loss
 _HORIZONS_TO_TRUST = 150  # with so many to learn from, a model's errors on them are half trusted
-_MOST_CALIBRATED, _FEWEST_CALIBRATED = 4096, 200  # windows, which a 99% interval needs
+_MOST_SCORED, _FEWEST_SCORED = 2**20, 200  # values, and the windows that a 99% interval needs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +55,6 @@ class RunOptions(DataOptions):
 
     config: Settings | None = None
     recipe: str = "default"
-    pad: bool = False
     device: str = "cpu"
     init: PathLike | None = None
     resume: bool = False
@@ -69,31 +66,30 @@ class RunOptions(DataOptions):
 
 @dataclass(frozen=True)
 class Candidate:
-    """The settings of one model to try."""
+    """The settings of one model to try and, once it is trained, the model."""
 
     kind: str
     settings: dict[str, Any]
     soft_targets: SoftTargets | None = None
     origin: Origin | None = None  # which names the soft targets' teacher
+    checkpoint: Any = None
+    seconds: float | None = None
 
     @property
     def name(self) -> str:
-        lookback, seed = self.settings["lookback"], self.settings.get("seed", 0)
-        return f"{self.kind}, lookback {lookback}, seed {seed}"
+        return f"{self.kind}, lookback {self.settings['lookback']}" if self.settings else self.kind
 
 
 def train(data: Source, output: PathLike | None = None, **keywords: Any) -> Checkpoint:
     """Train DUET on `data` and return its best epoch, which is also kept in `output`.
 
-    The keywords are the command's flags: `split`, `rows`, `target`, `known`, `calendar`,
-    `holidays`, `pad`, `table`, `config`, `recipe`, `device`, `init`, `resume`, `refit`, `progress`,
-    `force`, and any setting such as `lookback=96`. Settings win over `config`, which wins over the
-    recipe.
+    The keywords are the command's flags, such as `lookback=96`, `known=["price"]` or `fill=True`.
+    Settings win over `config`, which wins over the recipe.
     """
     with Run.opened(data, output, keywords, alone=True) as run:
         run.train([Candidate("default", run.given | {"lookback": run.lookbacks[0]})])
-        best = run.write(run.best.checkpoint)
-        return (run.options.refit and run.refit(best, [run.best])) or best
+        best = run.write()
+        return (run.options.refit and run.refit(best)) or best
 
 
 class Run:
@@ -109,6 +105,8 @@ class Run:
         asked = {name: one for name, one in keywords.items() if one is not None}
         names = [one.name for one in fields(RunOptions)]
         own = {name: asked.pop(name) for name in names if name in asked}
+        of_table = {name: asked.pop(name) for name in flags(TableOptions) if name in asked}
+        own["table"] = checked(own.get("table"), **of_table)
         settings = read_settings(own.get("config")) | read_settings(asked)
         if alone and "teacher" in own:
             raise ConfigError("only tune takes a teacher")
@@ -150,8 +148,7 @@ class Run:
         before = resumed or self.earlier
         split = resumed.schema.split if resumed else Split()
         self.is_seasonal = setup.is_seasonal(self.given, options.recipe)
-        pad = options.pad or self.is_seasonal
-        reading = checked(options.table, pad=pad, other_category=options.resume)
+        reading = checked(options.table, pad=self.is_seasonal, other_category=options.resume)
         schema = before.schema if before else None
         if schema and (reserved := resumed and (resumed.began_with or {}).get("known")):
             schema = replace_fields(schema, known=json.decode(reserved, type=tuple[Feature, ...]))
@@ -178,7 +175,6 @@ class Run:
 
         self.longest = longest = self._job(self.given | {"lookback": self.lookbacks[-1]})
         model, channels = longest.checkpoint, len(dataset.schema.channels)
-        assert longest.validation is not None
         counted = "1 channel" if channels == 1 else f"{channels} channels"
         counts = [len(part) for part in dataset.windows_of(model.config)]
         log.info("%s; %s training and %s validation windows", counted, *map("{:,}".format, counts))
@@ -187,13 +183,12 @@ class Run:
         setup.note_hazards(longest)
         if options.refit:  # a gap in the newest rows fails now, before the time is spent
             dataset.all_windows(model.config)
-        self.judge = Judge.of(model, longest.validation, self.device)
-        self.candidates: list[Candidate] = []
-        self.failures: list[tuple[ModelRow, DataError]] = []
-        self.trials: list[Trial] = []
+        self.validation = self.few(dataset.windows_of(model.config)[1])
+        self.trained: list[Candidate] = []
         if resumed is not None:
             self._check_resumable(resumed)
-            self.trials = [] if alone else [Trial("resumed", resumed, self.judge)]
+            self.trained = [] if alone else [Candidate("resumed", {}, checkpoint=resumed)]
+        self.best: Any = next(iter(self.trained), None)  # of those
 
     def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
         """Add an earlier model's settings, and refuse bad ones before the table is read."""
@@ -254,143 +249,118 @@ class Run:
             return is_alike or ".before-refit." in path.name
         return True
 
-    @property
-    def best(self) -> Trial:
-        """The trial with the lowest loss. If every job failed, the first failure is raised."""
-        if not self.trials:
-            raise self.failures[0][1]
-        return min(self.trials, key=lambda one: one.loss) if self.trials[1:] else self.trials[0]
+    def few(self, windows: Windows) -> Windows:
+        """Return so few of the windows that scoring a model on them takes a moment."""
+        return windows.affordable(_MOST_SCORED, _FEWEST_SCORED)
+
+    def errors(self, model: Checkpoint | Predictor, windows: Windows, even: bool = False) -> Errors:
+        """Score a model before its calibration. `even` counts a panel's entities alike."""
+        own = self.longest.checkpoint
+        sizes = windows.entity_sizes() if even and own.training.window_loss else None
+        if isinstance(model, Checkpoint):
+            model = replace(model, calibration=None).predictor(self.device)
+        metrics, channels = ("mse", "mae", "huber"), own.schema.target_channels
+        return Scorer(windows, own.scaler.std, channels, metrics, sizes=sizes).errors(model)
+
+    def loss(self, model: Checkpoint, windows: Windows | None = None) -> float:
+        """Return what training minimises, by default on the validation part."""
+        errors = self.errors(model, windows or self.validation, even=True)
+        loss = self.longest.checkpoint.training.loss
+        return (
+            errors.objective(loss)
+            if self.longest.checkpoint.config.quantiles
+            else errors.loss(loss)
+        )
 
     def train(self, candidates: list[Candidate], deadline: float = math.inf) -> None:
-        """Train these candidates, keeping the best model so far in the output."""
-        first, saved = len(self.candidates), None
-        self.candidates += candidates
-        first_writes = writing = not self.trials
+        """Train candidates in turn, while there is time, and keep the best one in the output."""
+        for number, candidate in enumerate(candidates):
+            began, job = time.monotonic(), self._job(candidate.settings)
+            if number and deadline - began < 0.5 * (self.trained[-1].seconds or 0):
+                return
+            untrained = replace(job.checkpoint, origin=candidate.origin)
+            output = None if self.trained else self.output
+            job = Job(untrained, job.training, job.validation, candidate.soft_targets, output)
+            until = after(0.6 if number == 0 and candidates[1:] else 1, deadline)
+            model = self._without_idle_body(job.run(self.device, until, self.options.progress))
+            done = replace(candidate, checkpoint=model, seconds=round(time.monotonic() - began, 1))
+            self.trained.append(done)
+            if self.best is None:
+                self.best = done
+            elif self.loss(model) < self.loss(self.best.checkpoint) * (
+                1 - luck(self.validation) / 2
+            ):
+                self.best = done
+                self.write(note=False)
 
-        def job(number: int, candidate: Candidate) -> Job:
-            own = self._job(candidate.settings)
-            untrained = replace(own.checkpoint, origin=candidate.origin)
-            output = self.output if number == 0 and first_writes else None
-            return Job(untrained, own.training, own.validation, candidate.soft_targets, output)
-
-        lookbacks = {one.settings["lookback"] for one in candidates}
-        needed = min(max(len(lookbacks), 2, available_workers(self.device)), len(candidates))
-        jobs = itertools.starmap(job, enumerate(candidates))
-        for done in run_jobs(jobs, needed, self.device, deadline, self.options.progress):
-            self._record(candidates[done.number], replace(done, number=first + done.number))
-            writing = writing and done.number != 0
-            if self.trials and candidates[1:] and not writing and self.best is not saved:
-                saved = self.best
-                self.write(saved.checkpoint, note=False)
-
-    def _record(self, candidate: Candidate, done: JobResult) -> None:
-        name, is_compared = candidate.name, len(self.candidates) > 1
-        if isinstance(done.result, DataError):
-            self.failures.append((model_row(name, seconds=round(done.seconds, 1)), done.result))
-            log.log(
-                logging.WARNING if is_compared else logging.DEBUG,
-                "%s failed: %s",
-                name,
-                done.result,
-            )
-            return
-        trial = Trial(
-            name, done.result, self.judge, done.seconds, done.number, candidate.soft_targets
-        )
-        if self.is_seasonal and not (self.earlier or "body" in self.given):
-            trial = self._without_idle_body(trial)
-        if is_compared:
-            log.info("%s: validation loss %.4f, in %.0f s", name, trial.loss, done.seconds)
-        # In the plan's order, so that the result does not depend on which finished first.
-        self.trials = sorted([*self.trials, trial], key=lambda one: one.number)
-
-    def _without_idle_body(self, trial: Trial) -> Trial:
-        model = trial.checkpoint
-        if not (model.config.is_seasonal and model.config.body):
-            return trial
-        bare = replace(trial, checkpoint=setup.without_body(model))
-        if model.kept_epoch and bare.loss > trial.loss * (1 + _WORTH_A_BODY):
-            return trial
+    def _without_idle_body(self, model: Checkpoint) -> Checkpoint:
+        if (
+            self.earlier
+            or "body" in self.given
+            or not (model.config.is_seasonal and model.config.body)
+        ):
+            return model
+        bare = setup.without_body(model)
+        if model.kept_epoch and self.loss(bare) > self.loss(model) * (1 + _WORTH_A_BODY):
+            return model
         log.info("DUET's body adds nothing on the validation part, so it is left out")
         return bare
 
-    def write(self, model: Checkpoint, note: bool = True) -> Checkpoint:
-        """Calibrate a model's bands, and keep it in the output."""
+    def write(self, note: bool = True) -> Checkpoint:
+        """Calibrate the best model's bands, and keep it in the output."""
+        model: Checkpoint = self.best.checkpoint
         _, validation = self.dataset.windows_of(model.config)
         if note and model.schema.known and not model.weights["known.effect.weight"].any():
             log.warning(
                 "the known values have no effect on this model, as it has learned none: that needs "
                 "training, on enough rows for validation to show a gain"
             )
-        count = max(len(self.judge.scorer.windows), _FEWEST_CALIBRATED)
-        model = model.calibrated(validation.drawn(count), self.device, note)
+        model = model.calibrated(self.few(validation), self.device, note)
         began_with = (model.began_with or {}) | {"data": setup.fingerprint(self.dataset, model)}
         model = replace(model, validation=keep_for_parity(validation), began_with=began_with)
         if self.output is not None:
             model.save(self.output)
         return model
 
-    def refit(
-        self,
-        chosen: Checkpoint,
-        members: Sequence[Trial],
-        deadline: float = math.inf,
-        blend: Callable[[list[Checkpoint]], Checkpoint] | None = None,
-    ) -> Checkpoint | None:
-        """Train the members afresh on all rows, `blend` them, and keep the result in the output.
-
-        It is None if the deadline left it worse.
-        """
+    def refit(self, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoint | None:
+        """Train the chosen model afresh on all rows. It is None if the deadline left it worse."""
         if self.output is not None:
             chosen.save(before_refit(self.output))
             log.info("kept %s, which is the model to score and compare", before_refit(self.output))
-        # The quickest go first, so that the time that they leave goes to the slowest.
-        members = sorted(members, key=lambda one: one.seconds)
-        log.info("refitting %s on all rows", f"{len(members)} candidates" if blend else "it")
-        models, jobs = [one.checkpoint for one in members], map(self._on_all_rows, members)
-        until = after(FOR_CANDIDATES, deadline) if blend else deadline
-        for done in run_jobs(jobs, len(members), self.device, until, self.options.progress):
-            if isinstance(done.result, DataError):
-                raise done.result
-            models[done.number] = done.result
-        weights, schema = (blend(models) if blend else models[0]).weights, self.dataset.refitted()
+        every, (training, _) = (
+            self.dataset.all_windows(chosen.config),
+            self.dataset.windows_of(chosen.config),
+        )
+        newest = self.few(every[np.flatnonzero(~np.isin(every.starts, training.starts))])
+        schema = self.dataset.refitted()
         clipped = setup.never_negative(chosen.config.clipped_channels, schema)
         config = replace_fields(chosen.config, clipped_channels=clipped)
-        refitted = replace(
-            chosen, config=config, weights=weights, schema=schema, resume=None, began_with=None
-        )
-        every, (training, _) = self.dataset.all_windows(config), self.dataset.windows_of(config)
-        newest = every[np.flatnonzero(~np.isin(every.starts, training.starts))]
-        if not chosen.epochs_to_repeat:  # it has learned nothing, so its errors are honest
-            refitted = refitted.calibrated(newest.drawn(_MOST_CALIBRATED), self.device)
-        elif deadline < math.inf and self._is_worse(refitted, chosen, newest):
-            return None
+        model = replace(chosen, config=config, schema=schema, resume=None, began_with=None)
+        if not chosen.kept_epoch:  # it has learned nothing, so its errors anywhere are honest
+            model = model.calibrated(
+                self.few(every[len(every) // 2 :] if every.entity is None else newest), self.device
+            )
         else:
-            refitted = self._recalibrated(refitted, chosen, newest, len(every))
+            log.info("refitting it on all rows")
+            job = self._on_all_rows(chosen, training, every)
+            model = replace(
+                model, weights=job.run(self.device, deadline, self.options.progress).weights
+            )
+            if deadline < math.inf and self._is_worse(model, chosen, newest):
+                return None
+            model = self._recalibrated(model, chosen, newest, len(every))
         if self.output is not None:
-            refitted.save(self.output)
-        return refitted
+            model.save(self.output)
+        return model
 
-    def test_scores(self, model: Checkpoint) -> ModelRow | None:
-        """Score a model on the test part, if that has windows."""
-        sizes, split = (model.config.lookback, model.config.horizon), self.dataset.schema.split
-        windows = windows_in(self.dataset.table.for_lookback(sizes[0]), *sizes, split, "test")
-        judge = Judge.of(model, windows, self.device)
-        return judge.row("test part", model.predictor(self.device)) if len(windows) else None
-
-    def _on_all_rows(self, trial: Trial) -> Job:
+    def _on_all_rows(self, model: Checkpoint, training: Windows, windows: Windows) -> Job:
         """From the weights that the first command began with, however often it was resumed."""
-        model, config = trial.checkpoint, trial.checkpoint.training
-        training, _ = self.dataset.windows_of(model.config)
-        windows = self.dataset.all_windows(model.config)
-        config = replace_fields(config, epochs=model.epochs_to_repeat)
-        if not config.epochs:
-            return Job(replace(model, training=config), windows)
+        config = replace_fields(model.training, epochs=model.kept_epoch)
         first = (model.began_with or {}).get("weights")
         first = first or setup.fresh_weights(model.config, config.seed, training, model.scaler)
         weights = setup.with_known_bounds(first, windows, model.scaler, widen=True)
         untrained = replace(model, weights=weights, training=config)
-        return Job(untrained, windows, None, trial.soft_targets)
+        return Job(untrained, windows, None, self.best.soft_targets)
 
     def _recalibrated(
         self, refitted: Checkpoint, chosen: Checkpoint, newest: Windows, learned: int
@@ -400,26 +370,31 @@ class Run:
         Its errors there are too small. The `chosen` model's on validation are honest, but stale
         too. The fewer windows were `learned`, the nearer the bands come to those.
         """
-        models = (one.predictor(self.device) for one in (chosen, refitted))
-        held_out, own = (self.judge.scorer.errors(one).loss("mae") for one in models)
+        held_out, own = (
+            self.errors(one, self.validation).loss("mae") for one in (chosen, refitted)
+        )
         distrust = _HORIZONS_TO_TRUST / (_HORIZONS_TO_TRUST + learned / newest.horizon)
         factor = max(held_out / own if own else 1, 1) ** distrust
-        count = max(len(self.judge.scorer.windows), _FEWEST_CALIBRATED)
-        model = refitted.calibrated(newest.drawn(count), self.device)
+        model = refitted.calibrated(newest, self.device)
         intervals, calibration = widened(model.intervals, model.calibration, model.config, factor)
         return replace(refitted, intervals=intervals, calibration=calibration)
 
     def _is_worse(self, refitted: Checkpoint, chosen: Checkpoint, newest: Windows) -> bool:
         """Compare the two on the windows that only the refit has learned from."""
-        judge = Judge.of(chosen, newest, self.device)
-        before, now = (judge.loss(one.predictor(self.device)) for one in (chosen, refitted))
-        if is_worse := not now <= before * (1 + self.judge.slack):
+        before, now = (self.loss(one, newest) for one in (chosen, refitted))
+        if is_worse := not now <= before * (1.02 + luck(newest)):
             log.warning(
                 "%s is not refitted: even on the newest rows, which it has learned, its loss is "
                 "%.4f, against %.4f before. More --minutes may help",
                 *(self.output, now, before),
             )
         return is_worse
+
+
+def after(share: float, deadline: float) -> float:
+    """Return the moment at which this share of the time up to a deadline will have passed."""
+    now = time.monotonic()
+    return now + share * max(deadline - now, 0)
 
 
 def _left_behind(output: PathLike | None, alone: bool) -> Checkpoint:

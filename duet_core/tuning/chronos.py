@@ -15,9 +15,8 @@ from duet_core.data.calendar import HOLIDAY_NAMES
 from duet_core.data.filling import FEWEST_ROWS
 from duet_core.data.forecast import Forecast
 from duet_core.data.known import Feature
-from duet_core.errors import BackendError, ConfigError
+from duet_core.errors import BackendError, ConfigError, require_extras
 from duet_core.files import PathLike
-from duet_core.imports import require_extras
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 _ARCHITECTURE = "Chronos2Model"

@@ -13,17 +13,18 @@ from duet_core.config import ModelConfig
 from duet_core.data.schema import Schema
 from duet_core.errors import ConfigError, ParityError
 from duet_core.scoring.leakage import note_seen_validation, with_seen_times
-from duet_core.scoring.predictor import WeightedMean
+from duet_core.scoring.predictor import Mean
 from duet_core.scoring.scorer import Scorer
 from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint, longest_lookback
 from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.distillation import distill, init_student
-from duet_core.training.fitting import training_on
+from duet_core.training.distillation import Labeller, init_student, to_label
+from duet_core.training.fitting import Job, training_on
 from duet_core.training.setup import NO_ROUTER
 
 log = logging.getLogger(__name__)
 
+_MOST_SCORED = 4096  # windows
 # Their steps are cheap, and a longer, hotter cycle leaves them closer to the teacher.
 _TINY = {"layers": 1, "epochs": 24, "learning_rate": 0.006} | NO_ROUTER
 # Fastest first. A student that has experts takes its teacher's router.
@@ -55,7 +56,7 @@ class Compressor:
         longest = longest_lookback(teachers)
         _, validation = dataset.windows(longest.config.lookback, longest.config.horizon)
         channels = dataset.schema.target_channels
-        self.scorer = Scorer.for_validation(validation, longest.scaler.std, channels, "mse")
+        self.scorer = Scorer(validation.drawn(_MOST_SCORED), longest.scaler.std, channels, ["mse"])
         self.errors = [self._mse([teacher]) for teacher in teachers]
         self.best = teachers[self.errors.index(min(self.errors))]
         self.used = list(teachers)
@@ -66,7 +67,7 @@ class Compressor:
 
     def _mse(self, models: Sequence[Checkpoint]) -> float:
         with training_on(self._device):
-            ensemble = WeightedMean([one.predictor(self._device) for one in models])
+            ensemble = Mean([one.predictor(self._device) for one in models])
             return self.scorer.errors(ensemble).loss("mse")
 
     def scored(self, name: str, model: Checkpoint, mse: float) -> Scored:
@@ -94,8 +95,14 @@ class Compressor:
                 "the best teacher is as small as the smallest student; export it as it is"
             )
         tried = []
-        teacher = WeightedMean([one.as_learned().predictor(self._device) for one in self.used])
-        for student in distill(teacher, students, training, self._device, progress):
+        teacher = Mean([one.as_learned().predictor(self._device) for one in self.used])
+        own = to_label(replace(training, observed=None, places=None).compact(), first.config)
+        with training_on(self._device):
+            soft_targets = Labeller(teacher, own, first.config.quantiles).label()
+        for untrained in students:
+            student = Job(untrained, training, None, soft_targets).run(
+                self._device, progress=progress
+            )
             config = student.config
             name = f"width {config.width}, layers {config.layers}, experts {config.experts}"
             name = name if config.body else "the seasonal head alone"

@@ -4,26 +4,23 @@ import logging
 import os
 import time
 import timeit
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict, cast
 
-import numpy as np
 import torch
 from msgspec.structs import replace as replace_fields
 
-from duet_core.data.forecast import Forecast
+from duet_core.data.arrays import HISTORY, KNOWN
 from duet_core.data.schema import Origin, Teacher
+from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import PathLike
-from duet_core.scoring.predictor import Predictor, forecast_batch
+from duet_core.scoring.predictor import Predictor, TensorPredictor, forecast_batch
 from duet_core.training import setup
-from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.distillation import Labeller, checked_forecast, to_label
-from duet_core.training.leaderboard import Judge, ModelRow
+from duet_core.training.distillation import Labeller, to_label
 from duet_core.training.run import Candidate, Run
 from duet_core.tuning.chronos import Chronos, load_chronos
 
@@ -32,6 +29,38 @@ log = logging.getLogger(__name__)
 _WEIGHTS = (0.5, 0.8)  # of the soft targets in a candidate's loss
 _MOST_FOR_LABELS, _FOR_REPORT = 0.33, 0.04  # of the time
 _SECONDS_OF_SLACK = 5
+
+
+class ModelRow(TypedDict):
+    """One model's line in the report of `tune`. Its scores are in scaled units."""
+
+    name: str
+    mse: float | None  # None without a window to score
+    mae: float | None
+    pinball: float | None  # None without quantiles
+    lookback: int
+    epochs: int | None
+    seconds: float | None  # of training
+    latency_ms: float | None  # of one window in PyTorch; measured only beside a teacher
+
+
+def model_row(
+    run: Run, name: str, model: Checkpoint | Predictor, windows: Windows | None = None, **more: Any
+) -> ModelRow:
+    """Score a model, by default on the validation part."""
+    row: dict[str, Any] = dict.fromkeys(ModelRow.__annotations__) | {"name": name} | more
+    if windows := windows or run.validation:
+        errors = run.errors(model, windows)
+        row |= {
+            "mse": errors.loss("mse"),
+            "mae": errors.loss("mae"),
+            "pinball": errors.mean_pinball(),
+        }
+    if isinstance(model, Checkpoint):
+        return cast(
+            ModelRow, row | {"lookback": model.config.lookback, "epochs": len(model.epochs)}
+        )
+    return cast(ModelRow, row | {"lookback": model.lookback})
 
 
 class Teaching(TypedDict):
@@ -90,7 +119,7 @@ class OutsideTeacher:
         self.labeller = Labeller(teacher, windows, config.quantiles, path, repr(self._record))
         each, available = self.labeller.seconds_a_window, max(end - time.monotonic(), 0)
         self.seconds_to_label = min(len(windows) * each, _MOST_FOR_LABELS * available)
-        self.seconds_to_report = min(len(self._validation) * each, _FOR_REPORT * available)
+        self._seconds_to_report = min(len(self._validation) * each, _FOR_REPORT * available)
 
     def teach(self, deadline: float) -> None:
         """Label windows and train the taught candidates. The labelling moves their deadline."""
@@ -99,56 +128,51 @@ class OutsideTeacher:
         is_quick = self.seconds_to_label >= len(labeller.windows) * labeller.seconds_a_window
         seconds = max(self.seconds_to_label, _SECONDS_OF_SLACK * is_quick)
         soft_targets = labeller.label(began + seconds, run.options.resume)
-        self.seconds_labelled, self._labelled = time.monotonic() - began, len(soft_targets.windows)
+        self._seconds, self._labelled = time.monotonic() - began, len(soft_targets.windows)
         log.info("the teacher has forecast %s training windows", f"{self._labelled:,}")
-        for index, trial in enumerate(run.trials):  # a resumed model may have been taught
-            if share := self._share_of(trial.checkpoint):
-                run.trials[index] = replace(trial, soft_targets=replace(soft_targets, weight=share))
-        run.train(list(self._students(soft_targets)), deadline + self.seconds_labelled)
+        self._untaught, twin = (
+            run.best,
+            run.best.settings or run.given | {"lookback": run.lookbacks[-1]},
+        )
+        students = [
+            Candidate(
+                f"taught {weight:.0%}",
+                twin,
+                replace(soft_targets, weight=weight),
+                Origin("tune", (replace_fields(self._record, weight=weight),)),
+            )
+            for weight in _WEIGHTS
+        ]
+        run.train(students, deadline + self._seconds)
 
-    def _students(self, soft_targets: SoftTargets) -> Iterator[Candidate]:
-        """Yield a taught twin of each candidate so far, and at least one for each weight."""
-        run = self._run
-        twins = run.candidates * (len(_WEIGHTS) if len(run.candidates) == 1 else 1)
-        lookbacks = len({twin.settings["lookback"] for twin in twins})
-        for number, twin in enumerate(twins):
-            weight = _WEIGHTS[number // lookbacks % len(_WEIGHTS)]
-            taught = replace(soft_targets, weight=weight)
-            student = Candidate(f"taught {weight:.0%}", twin.settings, taught)
-            teacher = replace_fields(self._record, weight=weight)
-            teachers = teacher, Teacher(student.name, 1 - weight)
-            yield replace(student, origin=Origin("tune", teachers))
-
-    def _share_of(self, model: Checkpoint) -> float:
-        teachers = model.origin.teachers if model.origin else ()
-        return sum((one.weight for one in teachers if one.name == self._record.name), 0.0)
-
-    def report(self, result: Checkpoint) -> Teaching:
+    def report(self) -> Teaching:
         """Put the teacher beside its best student and the best untaught candidate."""
         run, teacher, quantiles = self._run, self.labeller.teacher, self.labeller.quantiles
-        count = round(self.seconds_to_report / self.labeller.seconds_a_window)
-        windows = self._validation.drawn(max(min(count, len(run.judge.scorer.windows)), 8))
-        parts = [checked_forecast(teacher, batch, quantiles) for batch in windows.batches()]
-        judge = Judge.of(result, windows, run.device)
-
-        def row(name: str, predictor: Predictor, forecast: Forecast | None = None) -> ModelRow:
-            one_window = partial(forecast_batch, predictor, windows[:1], quantiles)
-            latency = 1000 * min(timeit.repeat(one_window, repeat=3, number=1))
-            return judge.row(
-                name, forecast or predictor, lookback=predictor.lookback, latency_ms=latency
+        count = round(self._seconds_to_report / self.labeller.seconds_a_window)
+        windows = self._validation.drawn(max(min(count, len(run.validation)), 8))
+        student = min((one.checkpoint for one in run.trained if one.soft_targets), key=run.loss)
+        checked = TensorPredictor(
+            teacher.lookback,
+            lambda own: teacher.forecast(
+                own[HISTORY], windows.horizon, known=own.get(KNOWN), quantiles=quantiles
+            ),
+        )
+        models = {"student": student, "untaught": self._untaught.checkpoint}
+        rows = []
+        for name, one in (
+            {"teacher": checked} | {k: v.predictor(run.device) for k, v in models.items()}
+        ).items():
+            seconds = min(
+                timeit.repeat(partial(forecast_batch, one, windows[:1]), repeat=3, number=1)
             )
-
-        rows = [row("teacher", teacher, Forecast.combine(parts, np.concatenate))]
-        for name, is_taught in (("student", True), ("untaught", False)):
-            if trials := [one for one in run.trials if bool(one.soft_targets) == is_taught]:
-                best = min(trials, key=lambda one: one.loss)
-                rows.append(row(name, best.checkpoint.as_learned().predictor(run.device)))
+            rows.append(model_row(run, name, one, windows, latency_ms=1000 * seconds))
+        origin = run.best.checkpoint.origin
         return Teaching(
             name=self._record.name,
             revision=self._record.revision,
-            weight=self._share_of(result),
+            weight=origin.teachers[0].weight if origin else 0.0,
             labelled_windows=self._labelled,
-            seconds=round(self.seconds_labelled, 1),
+            seconds=round(self._seconds, 1),
             validation_windows=len(windows),
             models=rows,
         )

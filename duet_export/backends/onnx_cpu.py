@@ -12,10 +12,10 @@ import onnxruntime
 
 from duet_core.data.arrays import Float32, Tensors, batch_size, select
 from duet_core.devices import WORTH_A_THREAD, available_threads
-from duet_core.errors import BackendError, ModelFileError
+from duet_core.errors import BackendError, ModelFileError, listing
 from duet_export.backends.runner import LoadedModel, run_on_workers
 from duet_export.formats.file import ModelFile
-from duet_export.formats.metadata import Signature
+from duet_export.formats.metadata import MAX_BATCH, Signature
 from duet_export.graph.weights import multiplications
 
 _SPIN_MICROSECONDS = "500"
@@ -41,12 +41,17 @@ def runtime_version() -> tuple[int, ...]:
     return tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
-def cpu_session(content: bytes, threads: int | None = None, name: str = "the model") -> Any:
-    """Open an ONNX file on the CPU, or say why it does not load."""
-    options = session_options(threads)
+def cpu_session(
+    content: bytes, threads: int | None = None, name: str = "the model", **chosen: Any
+) -> Any:
+    """Open an ONNX file on the CPU or with the `chosen` providers, or say why it does not load."""
+    options = chosen.get("session_options") or session_options(threads)
+    providers = chosen.get("providers") or ["CPUExecutionProvider"]
+    names = [one if isinstance(one, str) else one[0] for one in providers]
+    _check_providers(names, onnxruntime.get_available_providers(), "is not in this ONNX Runtime")
     try:
-        return onnxruntime.InferenceSession(
-            content, options, providers=["CPUExecutionProvider"], enable_fallback=False
+        session = onnxruntime.InferenceSession(
+            content, options, providers=providers, enable_fallback=False
         )
     except Exception as error:  # its exception classes share no other base
         if "INVALID_PROTOBUF" in str(error) or "No graph" in str(error) or "opset in" in str(error):
@@ -59,6 +64,13 @@ def cpu_session(content: bytes, threads: int | None = None, name: str = "the mod
         raise ModelFileError(
             f"ONNX Runtime {onnxruntime.__version__} cannot load {name}: {error}"
         ) from error
+    _check_providers(names, session.get_providers(), "did not start")
+    return session
+
+
+def _check_providers(wanted: list[str], found: list[str], failure: str) -> None:
+    if absent := [name for name in wanted if name not in found]:
+        raise BackendError(f"the provider {listing(absent)} {failure}; there is {listing(found)}")
 
 
 def check_signature(session: Any, signature: Signature, name: str) -> None:
@@ -71,12 +83,14 @@ def check_signature(session: Any, signature: Signature, name: str) -> None:
         )
 
 
-def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
+def load(file: ModelFile, device: str, threads: int, **chosen: Any) -> LoadedModel:
     metadata = file.metadata
     rows = int(np.clip(_CHUNK_VALUES // metadata.model.lookback, *_CHUNK_ROWS))
     chunk = max(rows // metadata.model.channels, 1)
     work = multiplications(metadata.model)
-    runner = OnnxCpuRunner(file, metadata.signature, threads, chunk, work)
+    if chosen:  # one session, which shares out its own work
+        chunk, work = MAX_BATCH, WORTH_A_THREAD
+    runner = OnnxCpuRunner(file, metadata.signature, threads, chunk, work, **chosen)
     return LoadedModel(runner, metadata)
 
 
@@ -91,10 +105,16 @@ class OnnxCpuRunner:
     backend = "onnxruntime"
 
     def __init__(
-        self, file: ModelFile, signature: Signature, threads: int, chunk: int, work: int = 1
+        self,
+        file: ModelFile,
+        signature: Signature,
+        threads: int,
+        chunk: int,
+        work: int = 1,
+        **chosen: Any,
     ) -> None:
         """`work` is the multiplications for one window."""
-        self._file, self._signature = file, signature
+        self._file, self._signature, self._chosen = file, signature, chosen
         self._threads, self._chunk, self._work = threads, chunk, work
         is_large = work >= WORTH_A_THREAD
         self._own_threads = threads if is_large else 1
@@ -112,7 +132,7 @@ class OnnxCpuRunner:
             with self._lock:
                 if threads not in self._sessions:
                     self._sessions[threads] = cpu_session(
-                        self._file.content, threads, self._file.name
+                        self._file.content, threads, self._file.name, **self._chosen
                     )
                 session = self._sessions[threads]
         return session

@@ -2,10 +2,10 @@
 
 import importlib
 import logging
+from typing import Any
 
 from duet_core.devices import available_threads, gpu_index
-from duet_core.errors import ConfigError, ModelFileError, ParityError
-from duet_core.imports import require_extras
+from duet_core.errors import ConfigError, ModelFileError, ParityError, require_extras
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata
@@ -28,10 +28,13 @@ class _FailedEdit(ModelFileError, ParityError):
 
 
 def open_model(
-    source: ModelFile | ModelSource, device: str | None = None, threads: int | None = None
+    source: "ModelFile | ModelSource",
+    device: str | None = None,
+    threads: int | None = None,
+    **chosen: Any,
 ) -> LoadedModel:
-    """By default on the CPU or, for an engine, on the first GPU."""
-    file = source if isinstance(source, ModelFile) else ModelFile.read(source)
+    """By default on the CPU or, for an engine, on the first GPU. ONNX Runtime takes `chosen`."""
+    file = ModelFile.read(source)
     device = device or file.default_device
     hardware = "cpu" if gpu_index(device) is None else "cuda"
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 4096):
@@ -40,11 +43,13 @@ def open_model(
         what = "compiled library" if hardware == "cuda" else "TensorRT engine"
         where = "CPU" if hardware == "cuda" else "GPU"
         raise ConfigError(f"{file.name} is a {what}, and runs only on a {where}")
+    if chosen and (file.kind, hardware) != ("onnx", "cpu"):
+        raise ConfigError("providers= and session_options= are for an ONNX file, with no device=")
     with require_extras():
         backend = importlib.import_module(_BACKENDS[file.kind, hardware])
-    model: LoadedModel = backend.load(file, device, threads or available_threads())
+    model: LoadedModel = backend.load(file, device, threads or available_threads(), **chosen)
     edited = file.kind != "checkpoint" and file.edited
-    if edited or hardware == "cuda":  # its gate ran on other bytes, or may have on other hardware
+    if edited or chosen or hardware == "cuda":  # its gate ran on other bytes or other kernels
         try:
             model.self_test()
         except BaseException as error:

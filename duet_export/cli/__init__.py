@@ -12,8 +12,7 @@ from typing import Any
 
 import click
 
-from duet_core.errors import DuetError
-from duet_core.imports import require_extras
+from duet_core.errors import NAMES_FLAGS, DuetError, require_extras
 from duet_core.version import __version__
 from duet_export.cli import diagnostics as looking
 from duet_export.cli import exporting, forecasting, training
@@ -48,6 +47,7 @@ class _Commands(click.Group):
     """Turns our errors into one message and an exit code."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        earlier = NAMES_FLAGS.set(True)
         try:
             with _notes_on_stderr(), require_extras():
                 return super().invoke(ctx)
@@ -60,6 +60,8 @@ class _Commands(click.Group):
             raise click.ClickException(
                 "out of memory; try fewer rows or a smaller model"
             ) from error
+        finally:
+            NAMES_FLAGS.reset(earlier)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -68,24 +70,10 @@ def command() -> None:
     """Train the DUET forecaster, export it to ONNX, TensorRT or C, test it, and run it."""
 
 
-for _one in (
-    training.sample,
-    training.train,
-    training.tune,
-    training.compress,
-    exporting.onnx,
-    exporting.tensorrt,
-    exporting.native,
-    exporting.verify,
-    exporting.triton,
-    forecasting.predict,
-    forecasting.evaluate,
-    forecasting.compare,
-    forecasting.calibrate,
-    looking.inspect,
-    looking.bench,
-):
-    command.add_command(_one)
+for _module in (forecasting, training, exporting, looking):
+    for _one in vars(_module).values():
+        if isinstance(_one, click.Command):
+            command.add_command(_one)
 
 
 def main() -> None:

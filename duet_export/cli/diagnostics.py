@@ -7,12 +7,13 @@ import click
 
 from duet_core.devices import available_threads
 from duet_core.errors import ConfigError
+from duet_core.files import check_plot, check_writable, write_whole
 from duet_core.table_options import TableOptions
 from duet_export.cli import options
 from duet_export.cli.printing import bench_lines, emit, inspection_lines
 
 
-@click.command()
+@options.command()
 @click.argument("model")
 @options.data
 @click.option(
@@ -30,21 +31,18 @@ def inspect(
     from duet_export.formats.file import ModelFile
     from duet_export.workflows.inspect import inspect as run
 
+    if plot and data is None:
+        raise ConfigError("--plot shows what the model decides on real rows, so it needs --data")
     if plot:
-        if data is None:
-            raise ConfigError(
-                "--plot shows what the model decides on real rows, so it needs --data"
-            )
+        check_plot(plot, model, data)
         from duet_export.runtime import plots
-
-        plots.check_plot(plot, model, data)
     report = run(ModelFile.read(model), data, table)
     if plot:
         plots.plot_inspection(report, plot)
     emit(report, as_json, inspection_lines)
 
 
-@click.command()
+@options.command()
 @click.argument("models", nargs=-1, required=True)
 @click.option("--batch", type=click.IntRange(1, 65_536), multiple=True, default=(1, 64))
 @click.option("--device", multiple=True, metavar="cpu|cuda[:N]", help="Repeatable.")
@@ -71,15 +69,13 @@ def bench(
     Name the checkpoint too, to get speed-ups over eager PyTorch. With --all, name it alone: every
     form that this machine can run is built through its gate, and the fastest is named.
     """
-    from duet_core.files import check_writable, write_whole
     from duet_export.workflows.bench import Bench
 
     if output:
         check_writable(output, *models, arguments["data"], kind="benchmark", force=force)
     if plot:
+        check_plot(plot, *models, output)
         from duet_export.runtime import plots
-
-        plots.check_plot(plot, *models, output)
     threads = arguments.pop("threads") or available_threads()
     wanted = Bench(batches=sorted(set(batch)), devices=device, threads=threads, **arguments)
     report = wanted.every_form(models) if every_form else wanted.files(models)

@@ -11,15 +11,9 @@ from duet_export.cli import options, printing
 from duet_export.cli.printing import emit
 
 _PRECISIONS = click.Choice(["fp32", "fp16", "int8"])
-_FUNCTION = options.stack(
-    click.option("--threshold", type=float, help="The channel mask's threshold.  [default: 0.5]"),
-    click.option(
-        "--level", type=float, multiple=True, help="Give bounds at this percent; repeatable."
-    ),
-    options.data,
-)
 _GRAPH = options.stack(
-    _FUNCTION,
+    click.option("--threshold", type=float, help="The channel mask's threshold.  [default: 0.5]"),
+    *(options.level, options.data),
     click.option("--max-mse-increase", type=float, help="fp16 and int8: percent.  [default: 0.5]"),
     click.option("--max-rms", type=float, help="fp16 and int8: from fp32.  [default: 0.03]"),
 )
@@ -40,7 +34,7 @@ def _beside(model: str, precision: str | None, suffix: str) -> str:
     return str(path.parent / f"{path.stem}{tag}{suffix}")
 
 
-@click.command()
+@options.command()
 @click.argument("checkpoint")
 @options.output("The ONNX file to write.  [default: beside the checkpoint]")
 @click.option("--precision", type=_PRECISIONS, default="fp32", show_default=True)
@@ -89,7 +83,7 @@ def _exported(
     return report
 
 
-@click.command()
+@options.command()
 @click.argument("model")
 @options.output("The engine to write.  [default: beside the model]")
 @click.option("--precision", type=_PRECISIONS, help="[default: the model's own]")
@@ -110,13 +104,14 @@ def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) ->
     emit(build_engine(model, output, **arguments), as_json, printing.engine_lines)
 
 
-@click.command()
+@options.command()
 @click.argument("checkpoint")
 @options.output("The library to write, with its header.  [default: beside the checkpoint]")
 @click.option("--source", metavar="DIR", help="Write the two C files here; a library needs -o.")
 @click.option("--for", "target", metavar="TARGET", help="wasm, aarch64-linux or x86_64-linux.")
 @click.option("--prefix", default="duet", show_default=True, help="Of every name in the header.")
-@options.stack(_FUNCTION, _IMPORTING, options.as_json, options.table)
+@click.option("--precision", type=_PRECISIONS, default="fp32", show_default=True)
+@options.stack(_GRAPH, _IMPORTING, options.as_json, options.table)
 def native(checkpoint: str, output: str | None, as_json: bool, **arguments: Any) -> None:
     """Compile a checkpoint to a verified C library that needs no runtime."""
     from duet_export.formats.framing import this_machine
@@ -126,11 +121,11 @@ def native(checkpoint: str, output: str | None, as_json: bool, **arguments: Any)
     target = arguments["target"] or this_machine()
     if not output and (arguments["target"] or not arguments["source"]):
         tag = "" if target in ("wasm", this_machine()) else f".{target}"
-        output = _beside(checkpoint, None, tag + suffix_for(target))
+        output = _beside(checkpoint, arguments["precision"], tag + suffix_for(target))
     emit(_exported(build_library, checkpoint, output, arguments), as_json, printing.library_lines)
 
 
-@click.command()
+@options.command()
 @click.argument("model")
 @click.option("--against", metavar="CKPT", help="Also run the full gate against this checkpoint.")
 @options.stack(options.data, options.device, options.trust, options.as_json, options.table)
@@ -141,7 +136,7 @@ def verify(model: str, as_json: bool, **arguments: Any) -> None:
     emit(run(model, **arguments), as_json, printing.verify_lines)
 
 
-@click.command()
+@options.command()
 @click.argument("model")
 @options.output("The model repository.", False, required=True)
 @click.option("--name", help="The model's name in Triton.  [default: the file's]")

@@ -1,81 +1,127 @@
-"""The predict, evaluate, compare and calibrate commands."""
+"""The forecast, predict, evaluate, compare and calibrate commands."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from duet_core.files import check_writable, write_whole
-from duet_core.table_options import TableOptions
+from duet_core.files import PICTURES, check_plot, check_writable, write_whole
 from duet_export.cli import options
 from duet_export.cli.printing import emit, note, write_stdout
 from duet_export.cli.scores import calibration_lines, comparison_lines, evaluation_lines
 
+if TYPE_CHECKING:
+    from duet_export import Forecaster
+
 WORSE = 3  # an exit code of its own: 1 is an error, and 2 a mistake in the arguments
 
 
-@click.command()
+_FORECAST = options.stack(
+    options.output("The forecast to write.  [default: stdout]"),
+    click.option("--format", "form", type=click.Choice(["csv", "tsv", "parquet", "json"])),
+    click.option("--future", metavar="TABLE", help="The known columns for the times to forecast."),
+    click.option("--quantiles", metavar="LIST", help="Quantiles to give, such as 0.2,0.8."),
+    click.option("--sums", is_flag=True, help="Also give the quantiles of running totals."),
+    click.option(
+        "--explain", metavar="FILE", help="Also write its parts, as a table or a picture."
+    ),
+    *(options.level, options.target, options.plot, options.table),
+)
+
+
+@options.command()
+@click.argument("data")
+@click.option("--horizon", type=int, required=True, help="Steps to forecast.")
+@click.option("--minutes", type=click.FloatRange(0), help="Tune for so long; 0 trains nothing.")
+@click.option("--save", metavar="PATH", help="Also keep the model, as a verified ONNX file.")
+@options.stack(options.known, _FORECAST)
+def forecast(data: str, save: str | None, **arguments: Any) -> None:
+    """Fit a model to a table (a path, or - for stdin), and forecast past its end."""
+    from duet_core.tables import rereadable
+    from duet_export.workflows.fit import fit
+
+    source, force = rereadable(data), arguments["force"]
+    _check_outputs(arguments, data, save)
+    if save:
+        check_writable(save, data, arguments["future"], kind="ONNX file", force=force)
+    own = {name: arguments.pop(name) for name in ("minutes", "known", "calendar", "holidays")}
+    model = fit(source(), arguments["horizon"], table=arguments["table"], **own)
+    _write_forecast(model, source(), **arguments)
+    if save:
+        model.save(save, force=force)
+        note(f"wrote {save}")
+
+
+@options.command()
 @click.argument("model")
 @click.argument("data")
-@options.output("The forecast to write.  [default: stdout]")
-@click.option("--format", "form", type=click.Choice(["csv", "tsv", "parquet", "json"]))
-@click.option("--future", metavar="TABLE", help="The known columns for the times to forecast.")
 @click.option("--horizon", type=int, help="Steps to forecast; past the model's own, it rolls on.")
-@click.option(
-    "--quantiles",
-    metavar="LIST",
-    help="Quantiles to give, such as 0.2,0.8.  [default: those of training]",
-)
-@click.option("--sums", is_flag=True, help="Also give the quantiles of running totals.")
-@options.stack(options.level, options.target, options.plot, options.device, options.threads)
-@options.stack(options.trust, options.table)
-def predict(
-    model: str,
-    data: str,
-    output: str | None,
-    form: str | None,
-    future: str | None,
-    horizon: int | None,
-    quantiles: str | None,
-    sums: bool,
-    level: tuple[float, ...],
-    target: list[str] | None,
-    plot: str | None,
-    table: TableOptions,
-    force: bool,
-    **where: Any,
-) -> None:
+@options.stack(_FORECAST, options.device, options.threads, options.trust)
+def predict(model: str, data: str, **arguments: Any) -> None:
     """Forecast past the end of a table (a path, or - for stdin)."""
-    from duet_core.tables import choose_format, encode
-    from duet_export.runtime.forecaster import opened
-    from duet_export.runtime.frames import Request, check_is_forecast, forecast_table
+    from duet_export import Forecaster
 
-    output = None if output == "-" else output
-    form = choose_format(output, form)
-    if output:
-        check_writable(output, model, data, future)
-    if plot:
+    _check_outputs(arguments, model, data)
+    where = {name: arguments.pop(name) for name in ("device", "threads", "trust")}
+    with Forecaster.load(model, **where) as forecaster:
+        _write_forecast(forecaster, data, **arguments)
+
+
+def _is_picture(path: str) -> bool:
+    return path.lower().endswith(PICTURES)
+
+
+def _check_outputs(arguments: dict[str, Any], *inputs: str | None) -> None:
+    """Fail before any work if an output cannot be written, or is an input or another output."""
+    from duet_core.tables import choose_format
+
+    arguments["output"] = None if arguments["output"] == "-" else arguments["output"]
+    arguments["form"] = choose_format(arguments["output"], arguments["form"])
+    paths = [arguments[name] for name in ("output", "explain", "plot")]
+    for index, path in enumerate(paths):
+        if path:
+            check = check_plot if index == 2 else check_writable
+            check(path, *inputs, arguments["future"], *paths[:index])
+
+
+def _write_forecast(
+    model: "Forecaster",
+    data: Any,
+    output: str | None,
+    form: str,
+    plot: str | None,
+    explain: str | None,
+    force: bool,
+    **asked: Any,
+) -> None:
+    from duet_core.tables import choose_format, encode
+    from duet_export.runtime import frames
+    from duet_export.runtime.forecaster import table_forecast
+
+    result = table_forecast(model, data, **asked)
+    frame, parts = result.frame(), result.explained() if explain else None
+    if output and not force:
+        longer = max(model.horizon / result.steps, 1)
+        frames.check_is_forecast(output, form, (round(longer * len(frame)), frame.shape[1]))
+    if explain and parts is not None and not _is_picture(explain):
+        if not force:
+            frames.check_is_forecast(explain, choose_format(explain, None))
+        write_whole(explain, encode(parts, choose_format(explain, None)))
+    if plot or _is_picture(explain or ""):
         from duet_export.runtime import plots
 
-        plots.check_plot(plot, model, data, future, output)
-    with opened(model, **where) as loaded:
-        request = Request(horizon, list(level), target, future, quantiles, sums)
-        result = forecast_table(loaded, data, table, request)
-    frame = result.frame()
-    if output and not force:
-        longer = max(loaded.metadata.model.horizon / result.steps, 1)
-        check_is_forecast(output, form, (round(longer * len(frame)), frame.shape[1]))
-    content = encode(frame, form)
-    if plot:
-        plots.plot_forecast(result, plot)
+        if plot:
+            plots.plot_forecast(result, plot)
+        if explain and parts is not None and _is_picture(explain):
+            plots.plot_parts(parts, explain)
     if output:
-        write_whole(output, content)
+        write_whole(output, encode(frame, form))
         note(f"wrote {output}")
     else:
-        write_stdout(content)
+        write_stdout(encode(frame, form))
 
 
-@click.command()
+@options.command()
 @click.argument("model")
 @click.argument("data")
 @click.option("--part", type=click.Choice(["test", "validation", "train", "all"]), default="test")
@@ -92,8 +138,9 @@ def predict(
     "--min-coverage",
     type=float,
     metavar="PERCENT",
-    help=f"Exit with {WORSE} if the --level covers less, overall or in a period.",
+    help=f"Exit with {WORSE} if the --level or the --stock covers less, overall or in a period.",
 )
+@click.option("--stock", type=float, metavar="Q", help="Score this quantile of totals, as in 0.95.")
 @options.schedule
 @options.stack(options.split, options.level, options.target, options.plot)
 @options.stack(options.device, options.threads, options.trust, options.force)
@@ -108,7 +155,7 @@ def evaluate(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
         raise SystemExit(WORSE)
 
 
-@click.command()
+@options.command()
 @click.argument("old")
 @click.argument("new")
 @click.argument("data")
@@ -133,7 +180,7 @@ def compare(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
         raise SystemExit(WORSE)
 
 
-@click.command()
+@options.command()
 @click.argument("model")
 @click.argument("data")
 @options.output("The recalibrated model to write, of the same kind.", required=True)

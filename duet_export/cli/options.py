@@ -8,11 +8,41 @@ from typing import Any
 
 import click
 
-from duet_core.config import RECIPES, SETTINGS, Flag, choices, flags
+from duet_core.config import RECIPES, SETTINGS, Flag, ModelConfig, TrainConfig, choices, flags
 from duet_core.table_options import Names, TableOptions, Values
 
 Command = Callable[..., None]
 Decorator = Callable[[Any], Any]
+_COMMON = (
+    "horizon",
+    "lookback",
+    "head",
+    "quantiles",
+    "sums",
+    "epochs",
+    "season",
+    "seed",
+    "threshold",
+)
+
+
+class Grouped(click.Command):
+    """A command whose help has the common flags first, and then the others by their subject."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, Any] = {"Options": (), "Reading the table": flags(TableOptions)}
+        groups |= {"The network": flags(ModelConfig), "Training": flags(TrainConfig)}
+        home = {name: title for title, own in groups.items() for name in own if name not in _COMMON}
+        for title in groups:
+            own = [
+                one for one in self.get_params(ctx) if home.get(one.name or "", "Options") == title
+            ]
+            if records := [record for one in own if (record := one.get_help_record(ctx))]:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+
+command = functools.partial(click.command, cls=Grouped)
 
 
 def stack(*decorators: Decorator) -> Decorator:
@@ -91,16 +121,17 @@ def output(help: str, forcible: bool = True, **more: Any) -> Decorator:
     return stack(path, force) if forcible else path
 
 
+known = stack(
+    names("--known", "Columns that are given for the future, and never forecast."),
+    click.option("--calendar", is_flag=True, help="Also read the hour, weekday and the like."),
+    click.option("--holidays", metavar="REGION", help="Also read its holidays, as in US or DE-BY."),
+)
 training = stack(
     output("The checkpoint to write.", default="ckpt.pt", show_default=True),
     *(_option(name, *own) for name, own in SETTINGS.items()),
     click.option("--config", metavar="FILE", help="JSON settings, in our names or the authors'."),
     click.option("--recipe", type=click.Choice(list(RECIPES)), help="[default: default]"),
-    names("--known", "Columns that are given for the future, and never forecast."),
-    click.option("--calendar", is_flag=True, help="Also read the hour, weekday and the like."),
-    click.option(
-        "--holidays", metavar="REGION", help="Also read its holidays, such as US or DE-BY."
-    ),
+    known,
     names("--target", "The channels that early stopping watches and forecasts report."),
     click.option("--refit/--no-refit", default=None, help="Then learn from the newest rows too."),
     click.option("--init", metavar="CKPT", help="Fine-tune this checkpoint."),

@@ -157,31 +157,23 @@ def triton_lines(report: "TritonReport") -> Iterator[str]:
 
 
 def training_lines(report: Fields) -> Iterator[str]:
-    yield (
-        f"wrote {report['output']}: epoch {report['kept_epoch']} of {report['epochs']}, "
-        f"validation loss {report['validation_loss']:.4f}"
+    kept = (
+        f"epoch {report['kept_epoch']} of {report['epochs']}"
+        if report["kept_epoch"]
+        else "the pretrained head"
     )
+    loss = report["validation_loss"]
+    yield f"wrote {report['output']}: {kept}" + (f", validation loss {loss:.4f}" if loss else "")
 
 
 def tuning_lines(report: "Tuning") -> Iterator[str]:
     yield f"on {report['validation_windows']:,} validation windows, in scaled units:"
     rows = [*report["candidates"], *report["baselines"]]
-    if report["blend"]:
-        rows += [report["blend"], report["model"]]
     if report["held_out"]:
         rows.append(report["held_out"] | {"name": "the result, on the test part"})
     errors = ("mse", "mae", "pinball") if report["model"]["pinball"] else ("mse", "mae")
     shown = (*errors, "epochs", "seconds")
-    yield table(
-        [
-            {"": row["name"].replace("_", " ")}
-            | pick(row, *shown)
-            | {"% of blend": round(100 * row["weight"], 1) or None}
-            for row in rows
-        ]
-    )
-    model = report["model"]
-    what = "the blend's student" if report["blend"] else f"a single model, {model['name']}"
+    yield table([{"": row["name"].replace("_", " ")} | pick(row, *shown) for row in rows])
     if teacher := report["teacher"]:
         yield (
             f"\n{teacher['name']} forecast {teacher['labelled_windows']:,} training windows, and "
@@ -190,10 +182,8 @@ def tuning_lines(report: "Tuning") -> Iterator[str]:
         )
         columns = (*errors, "lookback", "latency_ms")
         yield table([{"": row["name"]} | pick(row, *columns) for row in teacher["models"]])
-    yield (
-        f"\nwrote {report['output']} in {report['seconds'] / 60:.1f} minutes: {what}. A forecast "
-        f"needs {model['lookback']:,} rows of history"
-    )
+    name, minutes = report["model"]["name"], report["seconds"] / 60
+    yield f"\nwrote {report['output']} in {minutes:.1f} minutes: {name}"
     if report["before_refit"]:
         yield (
             f"It was then refitted on all rows. The scores are those of {report['before_refit']}"

@@ -79,14 +79,17 @@ def _defeats(report: Fields) -> Iterator[str]:
 
 
 def _coverage_verdict(report: "Evaluation") -> str:
-    (level,), limit = report["intervals"], report["min_coverage"]
+    limit, stock = report["min_coverage"], report["stock"]
+    what = (
+        f"{stock:g} quantile of totals" if stock else f"{next(iter(report['intervals']))}% interval"
+    )
     if report["passed"]:
-        return f"\nThe {level}% interval covers at least {limit:g}%."
+        return f"\nThe {what} covers at least {limit:g}%."
     from duet_export.workflows.evaluate import held_in_each_period
 
     held = {name: one or 0 for name, one in held_in_each_period(report).items()}
     worst = min(held, key=held.__getitem__)
-    return f"\nFAILED: the {level}% interval covers {held[worst]:.1f}% in {worst}, under {limit:g}%"
+    return f"\nFAILED: the {what} covers {held[worst]:.1f}% in {worst}, under {limit:g}%"
 
 
 def _quantile_row(report: "Evaluation", share: str) -> Fields:
@@ -112,6 +115,11 @@ def _breakdowns(report: Fields, by: Sequence[str]) -> Iterator[str]:
             row = {title: name} | _pick(scores, _FIGURES)
             row[f"{best.replace('_', ' ')} raw_mae"] = scores["baselines"][best]["raw_mae"]
             row |= {f"% within {n}": held[name]["coverage"] for n, held in coverages.items()}
+            for share, total in scores.get("sum_quantiles", {}).items():
+                is_stock = (
+                    float(share) == report["stock"] if report["stock"] else float(share) > 0.5
+                )
+                row |= {f"% totals under {share}": total["under"]} if is_stock else {}
             rows.append(row | ({"windows": scores["windows"]} if "windows" in scores else {}))
         return table(rows)
 

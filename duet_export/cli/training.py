@@ -13,7 +13,7 @@ from duet_export.cli import options
 from duet_export.cli.printing import compression_lines, emit, note, training_lines, tuning_lines
 
 
-@click.command()
+@options.command()
 @options.output("The table to write.", False, default="sample.csv", show_default=True)
 @click.option("--rows", type=click.IntRange(1, 10**6), default=6000, show_default=True)
 @click.option("--known", is_flag=True, help="Write one with columns that are known ahead.")
@@ -39,7 +39,7 @@ def sample(output: str, rows: int, known: bool, future: str | None) -> None:
         note(f"wrote {path}")
 
 
-@click.command()
+@options.command()
 @click.argument("data")
 @options.training
 @click.option("--resume", is_flag=True, help="Continue the run in the output checkpoint.")
@@ -57,13 +57,13 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
     emit(report, as_json, training_lines)
 
 
-@click.command()
+@options.command()
 @click.argument("data")
 @click.option(
     "--minutes", type=click.FloatRange(0), default=10, help="The time limit.  [default: 10]"
 )
 @options.training
-@click.option("--candidates", type=click.IntRange(1), help="The most to train.  [default: 18]")
+@click.option("--candidates", type=click.IntRange(1), help="The most to train.  [default: 8]")
 @click.option("--resume", is_flag=True, help="Keep the model in the output as a candidate.")
 @click.option("--teacher", metavar="MODEL", help="Also learn from amazon/chronos-2, or a folder.")
 @options.table
@@ -78,7 +78,7 @@ def tune(output: str, minutes: float, threads: int | None, as_json: bool, **argu
     emit(report, as_json, tuning_lines)
 
 
-@click.command()
+@options.command()
 @click.argument("models", nargs=-1, required=True)
 @click.option("--data", metavar="TABLE", required=True, help="The rows to teach and judge on.")
 @options.output("The checkpoint to write.  [default: MODEL.small.pt]")

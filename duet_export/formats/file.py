@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 import duet_core
 from duet_core.errors import ConfigError, ModelFileError
@@ -15,7 +15,15 @@ from duet_export.formats.framing import MAGIC, METADATA_KEY, SUFFIXES, Checksum
 from duet_export.formats.metadata import Metadata
 
 Kind = Literal["checkpoint", "onnx", "engine", "library"]
-ModelSource = PathLike | bytes
+
+
+class InMemory(Protocol):
+    """A `Checkpoint` or a `Forecaster`."""
+
+    def save(self, path: PathLike) -> None: ...
+
+
+ModelSource = PathLike | bytes | InMemory
 
 
 def sidecar_path(engine: PathLike) -> Path:
@@ -31,12 +39,18 @@ class ModelFile:
     path: str | None = None  # None if it was given as bytes
     sidecar: bytes | None = field(default=None, repr=False)  # an engine's JSON file
     trusted: bool = False  # a library is code, and runs only if it is
+    fitted: bytes | None = field(default=None, repr=False)  # the checkpoint behind `fit`'s file
 
     @classmethod
     def read(
-        cls, source: ModelSource, sidecar: ModelSource | None = None, trust: bool = False
+        cls,
+        source: "ModelSource | ModelFile",
+        sidecar: ModelSource | None = None,
+        trust: bool = False,
     ) -> "ModelFile":
-        """Read a path or take bytes, and tell which kind of file they are."""
+        """Read a path or take bytes or a loaded model, and tell which kind of file that is."""
+        if isinstance(own := getattr(source, "_file", source), cls):
+            return own
         content = _read(source)
         path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         if content.startswith((b"PK", b"\x80")):  # a zip archive, or a bare pickle
@@ -67,7 +81,9 @@ class ModelFile:
 
     def checkpoint(self) -> "duet_core.Checkpoint":
         """Load the checkpoint that it is, which needs PyTorch."""
-        return duet_core.Checkpoint.load(self.content, self.name)
+        if self.kind != "checkpoint" and not self.fitted:
+            raise ModelFileError(f"{self.name} is exported already, and this needs its checkpoint")
+        return duet_core.Checkpoint.load(self.fitted or self.content, self.name)
 
     @property
     def metadata(self) -> Metadata:
@@ -135,18 +151,22 @@ class ModelFile:
         return entries[METADATA_KEY.encode()]
 
 
-def _read(source: ModelSource) -> bytes:
+def _read(source: Any) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
+    if hasattr(source, "weights") and hasattr(source, "to_bytes"):
+        return bytes(source.to_bytes())
     if not isinstance(source, str | os.PathLike):
-        raise ConfigError(f"a model is a path or bytes, got {type(source).__name__}")
+        raise ConfigError(
+            f"a model is a path, bytes, a Checkpoint or a Forecaster, got {type(source).__name__}"
+        )
     try:
         return Path(source).read_bytes()
     except OSError as error:
         raise ModelFileError(f"cannot read {source}: {error.strerror}") from error
 
 
-def as_checkpoint(source: "duet_core.Checkpoint | ModelFile | PathLike") -> "duet_core.Checkpoint":
-    if isinstance(source, str | os.PathLike):
-        source = ModelFile.read(source)
-    return source.checkpoint() if isinstance(source, ModelFile) else source
+def as_checkpoint(source: "ModelSource | ModelFile") -> "duet_core.Checkpoint":
+    return (
+        source if isinstance(source, duet_core.Checkpoint) else ModelFile.read(source).checkpoint()
+    )

@@ -3,16 +3,17 @@
 import platform
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from msgspec import Struct
 
 METADATA_KEY = "duet_export"
+GATES, MASK = "gates", "mask"  # the names of the tensors that hold a model's decisions
 
 _DIGITS = 8
 _CLOSING = b'"}}'  # of the digits, the checksum and the metadata
-_METADATA_PROPS, _KEY, _VALUE = 14, 1, 2  # field numbers in onnx.proto
+_GRAPH, _OUTPUT, _METADATA_PROPS, _KEY, _VALUE = 7, 12, 14, 1, 2  # field numbers in onnx.proto
 _VARINT, _SIZED = 0, 2  # wire types
 _FIXED_SIZES = {1: 8, 5: 4}
 SUFFIXES = (".so", ".dylib", ".dll", ".wasm")
@@ -57,6 +58,17 @@ def metadata_entries(content: bytes) -> dict[bytes, bytes]:
             entry = dict(_sized_fields(payload))
             entries[bytes(entry.get(_KEY, b""))] = bytes(entry.get(_VALUE, b""))
     return entries
+
+
+def with_outputs(content: bytes, tensors: Iterable[str]) -> bytes:
+    """Return an ONNX file that also gives these tensors. Protobuf messages merge when joined."""
+
+    def sized(number: int, payload: bytes) -> bytes:
+        return bytes([number << 3 | _SIZED, len(payload)]) + payload  # of under 128 bytes
+
+    return content + b"".join(
+        sized(_GRAPH, sized(_OUTPUT, sized(_KEY, one.encode()))) for one in tensors
+    )
 
 
 def _sized_fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:

@@ -5,6 +5,7 @@ import numpy as np
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats
 from duet_core.model.constants import DISTANCE_EPSILON, DISTANCE_FLOOR, MAX_PROBABILITY
+from duet_export.formats.framing import MASK
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import half_fourier
@@ -12,8 +13,6 @@ from duet_export.graph.mask_form import MaskForm, mask_form
 from duet_export.graph.precision import Float32Layers
 from duet_export.graph.split_mask import diagonal, far_from_itself, split_keep
 from duet_export.graph.weights import count_segments
-
-MASK = "mask"  # the tensor's name, for looking inside a file
 
 
 def channel_mask(layers: Float32Layers, metadata: Metadata, raw: Value, series: Value) -> Value:

@@ -10,6 +10,7 @@ import onnx
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import HISTORY
 from duet_core.model.constants import GATE_EPSILON, VARIANCE_EPSILON
+from duet_export.formats.framing import GATES
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import inverse_gain, rank_matrix, split_mean
@@ -19,8 +20,6 @@ from duet_export.graph.outputs import write_outputs
 from duet_export.graph.precision import Float32Layers
 from duet_export.graph.seasonal import seasonal_head
 from duet_export.graph.transformer import transform
-
-GATES = "gates"  # the tensor's name, for looking inside a file
 
 
 class _Moments(NamedTuple):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from duet_core.config import ModelConfig
-from duet_core.data.arrays import FORECAST, LOWER, QUANTILES, SUM_QUANTILES, UPPER
+from duet_core.data.arrays import FORECAST, LOWER, QUANTILES, SUM_QUANTILES, UPPER, Booleans
 from duet_core.data.bands import interpolation
 from duet_core.data.forecast import interval_quantiles
 from duet_export.formats.metadata import Metadata
@@ -63,13 +63,13 @@ def _quantiles(metadata: Metadata, point: Value, increments: Value) -> dict[str,
 
 def _consistent(steps: Value, totals: Value, config: ModelConfig) -> Value:
     """Write `duet_core.model.quantiles.consistent_totals`."""
-    is_first = (np.arange(config.horizon) == 0)[:, None]
+    is_first: Booleans = (np.arange(config.horizon) == 0)[:, None]
     totals = steps * is_first + totals * ~is_first
     if not any(config.clipped):
         return totals
     window = {"kernel_shape": [config.horizon, 1], "pads": [config.horizon - 1, 0, 0, 0]}
     rising = totals.op("Max", steps).op("MaxPool", **window)
-    return rising * config.clipped + totals * np.logical_not(config.clipped)
+    return rising * config.clipped + totals * [not one for one in config.clipped]
 
 
 def _bounds_from_quantiles(metadata: Metadata, quantiles: Value) -> dict[str, Value]:

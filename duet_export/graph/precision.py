@@ -1,7 +1,7 @@
 """How the heavy layers are written at each precision, and how int8 weights are chosen."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,8 +17,7 @@ _GPU_WEIGHT_LEVELS = 127
 _BLOCK = 64
 
 
-@dataclass(frozen=True)
-class QuantizedLayer:
+class QuantizedLayer(NamedTuple):
     """A dense layer's int8 weights, and the scales of its input and its outputs."""
 
     input_step: float

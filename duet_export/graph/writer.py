@@ -1,6 +1,6 @@
 """Whole ONNX files: writing one at a precision, reading its weights, and recalibrating it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -13,7 +13,7 @@ from duet_core.data.arrays import UPPER
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.version import __version__
 from duet_export.formats.file import ModelFile
-from duet_export.formats.framing import METADATA_KEY
+from duet_export.formats.framing import METADATA_KEY, with_outputs
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.folding import quantile_mix
 from duet_export.graph.mask_form import for_target
@@ -103,15 +103,6 @@ def read_weights(content: bytes) -> Weights:
     tensors = onnx.load_from_string(content).graph.initializer
     arrays = {one.name: numpy_helper.to_array(one) for one in tensors}
     return picked(arrays, ModelFile("onnx", content).metadata.model)
-
-
-def with_outputs(content: bytes, tensors: Iterable[str]) -> bytes:
-    model = onnx.load_from_string(content)
-    for name in tensors:
-        output = onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
-        model.graph.output.append(output)
-    extended: bytes = model.SerializeToString()
-    return extended
 
 
 def with_calibration(content: bytes, metadata: Metadata) -> bytes:

@@ -26,7 +26,6 @@ TARGETS = {
 # None of these changes a value, apart from the fused multiply-add, which rounds less.
 FLAGS = ("-std=c11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
 _AVX512 = ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
-_X86_KERNELS = {"avx512": ("-mfma", *_AVX512), "avx2": ("-mavx2", "-mfma"), "baseline": ()}
 _FUNCTIONS = ("forecast", "self_test", "known_column", "category", "calendar", "metadata")
 _INSTALL = "the 'native' extra: pip install \".[native]\" in a clone of duet-export"
 
@@ -61,7 +60,7 @@ def find_compiler(target: str) -> list[str]:
 def compile_library(
     source: CSource, target: str, compiler: Sequence[str], name: str = "model"
 ) -> bytes:
-    """Return the library's bytes. One for x86-64 holds a kernel for each set of instructions."""
+    """Return the library's bytes."""
     prefix = source.prefix
     with (
         reporting_output("to the temporary folder (see TMPDIR)"),
@@ -69,6 +68,7 @@ def compile_library(
     ):
         Path(folder, f"{prefix}.h").write_text(source.header)
         Path(folder, f"{prefix}.c").write_text(source.code)
+        Path(folder, "blob.bin").write_bytes(source.blob)
 
         def run(arguments: Sequence[str]) -> None:
             _run([*compiler, *FLAGS, *arguments], folder)
@@ -84,10 +84,10 @@ def compile_library(
         if target == "wasm":
             exports = (f"-Wl,--export={prefix}_{name}" for name in (*_FUNCTIONS, "scratch_bytes"))
             linking = ["-msimd128", "-mexec-model=reactor", *exports]
-        elif target.startswith("x86_64"):
+        elif kernels := _kernels(target, source.packed == 4, "ziglang" in compiler):
             parts = {
                 f"{kernel}.o": ["-DKERNEL_ONLY", f"-DKERNEL={prefix}_{kernel}", *flags]
-                for kernel, flags in _X86_KERNELS.items()
+                for kernel, flags in kernels.items()
             } | {"rest.o": ["-DCHOOSE_KERNEL"]}
             steps = [[*flags, *placing, "-c", *inputs, "-o", part] for part, flags in parts.items()]
             with ThreadPoolExecutor(available_threads()) as pool:
@@ -97,6 +97,15 @@ def compile_library(
         if not Path(folder, output).exists():
             raise BackendError(f"the C compiler {compiler[0]} wrote nothing. Name another in CC")
         return Path(folder, output).read_bytes()
+
+
+def _kernels(target: str, is_int8: bool, is_zig: bool) -> dict[str, Sequence[str]]:
+    """Return the flags of each set of instructions that a library chooses among as it runs."""
+    if target.startswith("x86_64"):
+        avx512 = "-mfma", *_AVX512, *["-mavx512vnni"] * is_int8
+        return {"avx512": avx512, "avx2": ("-mavx2", "-mfma"), "baseline": ()}
+    dot = "-mcpu=baseline+dotprod" if is_zig else "-march=armv8.2-a+dotprod"
+    return {"dot": [dot], "baseline": ()} if is_int8 and target == "aarch64-linux" else {}
 
 
 def _run(command: list[str], folder: str) -> None:

@@ -63,12 +63,20 @@ class Blob:
         """Store a matrix, with each row padded to whole strips."""
         return self.floats(_padded_rows(np.atleast_2d(matrix)))
 
-    def dense(self, weight: Floats, bias: Floats | None = None) -> str:
-        """Store a dense layer strip by strip, and return its `Dense` struct."""
-        inputs, outputs = weight.shape
-        strips = _padded_rows(weight).reshape(inputs, -1, STRIP).transpose(1, 0, 2)
-        places = map(self.floats, (strips, np.zeros(outputs) if bias is None else bias))
-        return braced([*places, inputs, outputs])
+    def dense(self, weight: Floats, bias: Floats | None = None, steps: Floats | None = None) -> str:
+        """Store a dense layer strip by strip, and return its `Dense` struct.
+
+        A `weight` of fp16 or int8 counts in each output's `steps`.
+        """
+        (inputs, outputs), packed = weight.shape, 4 // weight.itemsize if steps is not None else 1
+        whole = np.pad(_padded_rows(weight), [(0, -inputs % packed), (0, 0)])
+        strips = whole.reshape(-1, packed, padded(outputs) // STRIP, STRIP).transpose(2, 0, 3, 1)
+        words = strips if steps is None else np.ascontiguousarray(strips).view("<f4")
+        places = map(self.floats, (words, np.zeros(outputs) if bias is None else bias))
+        scales = (
+            "NULL" if steps is None else self.rows(np.stack([steps, weight.sum(0, np.float32)]))
+        )
+        return braced([*places, inputs, outputs, scales])
 
     def _add(self, values: Any) -> int:
         start, size = self._size, 4 * padded(max(values.nbytes // 4, 1))
@@ -76,16 +84,22 @@ class Blob:
         self._size += size
         return start
 
-    def definition(self) -> str:
-        """Define the constant by its bytes, which compilers read far faster than numbers."""
-        content = b"".join(self._parts)
-        content += bytes(-len(content) % _LINE_BYTES)
+    @property
+    def content(self) -> bytes:
+        return b"".join(self._parts)
+
+    def definition(self, linked: str | None) -> str:
+        """Define the constant by its bytes, or as the file blob.bin under a `linked` name."""
+        size = self._size + -self._size % _LINE_BYTES
+        members = f"_Alignas(64) char bytes[{size + 1}]; float floats[{size // 4}]; double doubles[{size // 8}];"
+        if linked:
+            included = (
+                f'.pushsection .rodata; .balign 64; {linked}: .incbin "blob.bin"; .popsection'
+            )
+            return f"__asm__({text(included)});\nINTERNAL extern const union {{ {members} }} blob __asm__({text(linked)});"
         escapes = np.array([f"\\{byte:03o}" for byte in range(256)], "S4")
-        lines = escapes[np.frombuffer(content, np.uint8)].view(f"S{4 * _LINE_BYTES}")
-        strings = b'"\n"'.join(lines.tolist()).decode()
-        size = len(content)
-        return (
-            f"static const union {{\n    _Alignas(64) char bytes[{size + 1}];\n"
-            f"    float floats[{size // 4}];\n    double doubles[{size // 8}];\n"
-            f'}} blob = {{\n"{strings}"}};'
+        lines = escapes[np.frombuffer(self.content.ljust(size, b"\0"), np.uint8)].view(
+            f"S{4 * _LINE_BYTES}"
         )
+        strings = b'"\n"'.join(lines.tolist()).decode()
+        return f'static const union {{ {members} }} blob = {{\n"{strings}"}};'

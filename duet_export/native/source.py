@@ -20,8 +20,9 @@ from duet_export.native.weights import write_constants
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
 _PREFIX = re.compile(r"\b(duet|DUET)(?=_|\.[ch]\b)")
 # Past these, ONNX Runtime is near the machine's limit already.
-MOST_WEIGHTS, MOST_CHANNELS = 5_000_000, 64
+MOST_WEIGHTS, MOST_CHANNELS = 50_000_000, 64
 _BYTES, _ALIGNMENT = {"float": 4, "double": 8, "bool": 1, "Moments": 44}, 64
+_PACKED = {"fp32": 1, "fp16": 2, "int8": 4}
 _ROWS_TOGETHER = 24  # which share each pass over the weights
 
 
@@ -32,6 +33,8 @@ class CSource:
     prefix: str
     header: str
     code: str
+    packed: int  # weights in a word
+    blob: bytes  # which the code includes as blob.bin, if it is linked
 
 
 def check_prefix(prefix: str) -> None:
@@ -42,7 +45,7 @@ def check_prefix(prefix: str) -> None:
         )
 
 
-def write_source(weights: Weights, metadata: Metadata) -> CSource:
+def write_source(weights: Weights, metadata: Metadata, linked: bool = False) -> CSource:
     """Join the package's C files into one, around this model's sizes and weights."""
     assert metadata.library is not None
     prefix = metadata.library.prefix
@@ -50,7 +53,7 @@ def write_source(weights: Weights, metadata: Metadata) -> CSource:
     def renamed(text: str) -> str:
         return _PREFIX.sub(lambda found: prefix if found[1].islower() else prefix.upper(), text)
 
-    members, constants_text = write_constants(weights, metadata)
+    members, constants_text = write_constants(blob := literals.Blob(), weights, metadata)
     # The constants hold the user's own names, so they are never searched or renamed.
     written = {
         "duet.h": f'#include "{prefix}.h"',
@@ -58,7 +61,7 @@ def write_source(weights: Weights, metadata: Metadata) -> CSource:
         "sizes.h": private_sizes(metadata),
         "weight_members.h": members,
         "scratch_members.h": _scratch(metadata)[0],
-        "weights.h": constants_text,
+        "weights.h": blob.definition(f"{prefix}_blob" if linked else None) + "\n" + constants_text,
     }
 
     def expanded(name: str) -> str:
@@ -69,7 +72,13 @@ def write_source(weights: Weights, metadata: Metadata) -> CSource:
             for index, part in enumerate(parts)
         )
 
-    return CSource(prefix, expanded("duet.h"), expanded("duet.c"))
+    return CSource(
+        prefix,
+        expanded("duet.h"),
+        expanded("duet.c"),
+        _PACKED[metadata.precision],
+        blob.content * linked,
+    )
 
 
 def check_size(config: ModelConfig) -> None:
@@ -121,6 +130,7 @@ def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     yield from (("float", names, (rows, padded(size))) for names, size in of_a_row.items())
     pairs = channels if config.has_mask else 1
     yield "float", "scores", (pairs, padded(pairs))
+    yield "float", "narrow", (rows * padded(max(of_a_row.values())) if metadata.limits else 1,)
     yield "float", "by_step", (windows, ahead, known_row)
     yield "float", "known_in", (steps, padded(len(config.cardinalities) or 1))
     yield "float", "known_first known_hidden", (steps, known_row)
@@ -181,6 +191,7 @@ def private_sizes(metadata: Metadata) -> str:
     }
     macros: dict[str, float | str] = {
         **{name.upper(): one for name, one in as_settings(config).items() if isinstance(one, int)},
+        "PACKED": _PACKED[metadata.precision],
         "SEASONAL": config.is_seasonal,
         "MASK": config.has_mask,
         "WINDOW_WIDTH": constants.WINDOW_WIDTH,

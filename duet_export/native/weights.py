@@ -1,6 +1,6 @@
 """The table of weights as a C struct, and the data of the helpers and the self-test."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from duet_core.data.schema import Schema
 from duet_export.formats.metadata import Metadata
 from duet_export.formats.selftest import WorkedCase, allowed_error
 from duet_export.graph.folding import half_fourier, inverse_gain, quantile_mix
+from duet_export.graph.precision import InputStatistics, quantize
 from duet_export.graph.weights import Entry, Weights, bias_of, weight_table
 from duet_export.native import literals
 from duet_export.native.literals import Blob
@@ -36,9 +37,8 @@ class _Member(NamedTuple):
     value: str | list[str] | None  # a list for an array; None if the model lacks it
 
 
-def write_constants(weights: Weights, metadata: Metadata) -> tuple[str, str]:
-    """Return the C text of the struct's members, and of everything that a model holds."""
-    blob = Blob()
+def write_constants(blob: Blob, weights: Weights, metadata: Metadata) -> tuple[str, str]:
+    """Return the C text of the struct's members, and of all that a model holds but its `blob`."""
     members = _particular(blob, weights, metadata)
     for entry in weight_table(metadata.model):
         members = _from_table(blob, weights, entry, members) | members
@@ -49,7 +49,6 @@ def write_constants(weights: Weights, metadata: Metadata) -> tuple[str, str]:
     ]
     of_test = _self_test(blob, metadata)
     parts = [
-        blob.definition(),
         f"const Weights WEIGHTS = {{\n{''.join(values)}}};",
         *of_test,
         *_known_values(metadata.table),
@@ -60,6 +59,19 @@ def write_constants(weights: Weights, metadata: Metadata) -> tuple[str, str]:
     return "\n".join(declared), "\n".join(parts)
 
 
+def narrowed(
+    weights: Weights, statistics: Mapping[str, InputStatistics], precision: str
+) -> Weights:
+    """Replace the weights of these layers by fp16 or int8, with each output's step beside them."""
+    narrow: dict[str, Any] = dict(weights)
+    for name, inputs in ((f"{layer}.weight", one) for layer, one in statistics.items()):
+        steps = np.maximum(np.abs(weights[name]).max(0), 1e-20) / 2**14
+        narrow[name], narrow[f"{name}.steps"] = (weights[name] / steps).astype("<f2"), steps
+        if precision == "int8":
+            _, _, narrow[name], narrow[f"{name}.steps"] = quantize(weights[name], inputs, False)
+    return narrow
+
+
 def _from_table(
     blob: Blob, weights: Weights, entry: Entry, written: Container[str]
 ) -> dict[str, _Member]:
@@ -68,7 +80,10 @@ def _from_table(
     if name in written:
         return {}
     if entry.rows:
-        dense = [blob.dense(weights[one], weights.get(bias_of(one))) for one in entry.names]
+        dense = [
+            blob.dense(weights[one], weights.get(bias_of(one)), weights.get(f"{one}.steps"))
+            for one in entry.names
+        ]
         found = {name: ("Dense {}", dense)}
     else:
         found = {name: (_FLOATS, [blob.rows(weights[one].T) for one in entry.names])}
@@ -86,7 +101,9 @@ def _particular(blob: Blob, weights: Weights, metadata: Metadata) -> dict[str, _
     values: dict[str, Any] = {"mean": blob.doubles(scaler.mean), "std": blob.doubles(scaler.std)}
     if config.body:
         by_expert = np.split(weights["experts.weight"], config.experts, 1)
-        values["experts"] = list(map(blob.dense, by_expert, weights["experts.offsets"]))
+        scales = weights.get("experts.weight.steps")
+        units = [None] * config.experts if scales is None else np.split(scales, config.experts)
+        values["experts"] = list(map(blob.dense, by_expert, weights["experts.offsets"], units))
         values["inverse_gain"] = blob.floats(inverse_gain(weights))
     if config.has_mask:
         values["cosines"], values["sines"] = map(blob.dense, half_fourier(steps))
@@ -117,11 +134,12 @@ def _self_test(blob: Blob, metadata: Metadata) -> list[str]:
     # The stored test has running means, and the library gives running totals.
     array, step = np.divmod(test.steps, config.horizon)
     count = np.where(array > len(config.quantiles), step + 1, 1)[:, None]
+    allowed = metadata.limits.max_rms if metadata.limits else allowed_error(expected, scaler)
     arrays = {
         "HISTORY": inputs[HISTORY],
         "FEATURES": inputs.get(KNOWN, np.zeros(0)),
         "EXPECTED": expected * count,
-        "ALLOWED": allowed_error(expected, scaler) * scaler.std * count,
+        "ALLOWED": np.broadcast_to(allowed * scaler.std * count, expected.shape),
     }
     return [
         f"#define TEST_WINDOWS {len(expected)}\n#define TEST_CELLS {expected[0].size}",

@@ -43,7 +43,7 @@ BLOCK = 64  # but at least this many windows, to keep every core or a GPU busy
 def as_inputs(
     metadata: Metadata, check: InputCheck, given: dict[str, Any], steps: int, fill: bool
 ) -> tuple[dict[str, Any], bool, Booleans | None, Integers | None]:
-    """Return what `latest_rows` does, which cells were not filled, and the rows after any padding."""
+    """Return what `latest_rows` does, the cells that were not filled, and any real rows."""
     arrays = {name: _numeric(one, name) for name, one in given.items()}
     config, real = metadata.model, None
     rows = arrays[HISTORY].shape[-2] if arrays[HISTORY].ndim > 1 else 0

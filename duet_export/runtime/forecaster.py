@@ -1,8 +1,10 @@
 """The class that applications embed."""
 
+import hashlib
+import importlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,24 +14,26 @@ from duet_core.data.arrays import FORECAST, HISTORY, QUANTILES, SUM_QUANTILES, F
 from duet_core.data.encoding import encode_known
 from duet_core.data.forecast import interval_quantiles
 from duet_core.data.limits import InputCheck
-from duet_core.errors import BackendError, ConfigError
-from duet_core.imports import require_extras
+from duet_core.errors import BackendError, ConfigError, require_extras
+from duet_core.files import PathLike, check_plot, check_writable, staged, write_whole
 from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.file import ModelFile, ModelSource
+from duet_export.formats.file import ModelFile, ModelSource, sidecar_path
 from duet_export.formats.selftest import SelfTestResult
 from duet_export.runtime import arrays, bounds
 
 if TYPE_CHECKING:
-    from duet_core.table_options import TableOptions
+    from duet_export.runtime.frames import TableForecast
 
 
 class Forecaster:
     """A loaded model. Make one with `load`; it is safe to share between threads and to pickle."""
 
-    def __init__(self, file: ModelFile, device: str | None, threads: int | None) -> None:
-        model = open_model(file, device, threads)
+    def __init__(
+        self, file: ModelFile, device: str | None, threads: int | None, **chosen: Any
+    ) -> None:
+        model, self._chosen = open_model(file, device, threads, **chosen), chosen
         self._model: LoadedModel | None = model
         self._metadata, self._device = model.metadata, model.device
         self._file, self._threads, self._check = file, threads, InputCheck(model.metadata.task)
@@ -43,14 +47,23 @@ class Forecaster:
         threads: int | None = None,
         metadata: ModelSource | None = None,
         trust: bool = False,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        session_options: Any = None,
     ) -> Self:
         """Load an ONNX file, an engine, a library or a checkpoint, from a path or from bytes.
 
         `device` is "cpu" (the default, except for engines), "cuda" or "cuda:N". `threads` is for
         a CPU. `metadata` is an engine's JSON file, if it is not beside the engine. A compiled
-        library is code, so it loads only with `trust`.
+        library is code, so it loads only with `trust`. `providers` and `session_options` are ONNX
+        Runtime's; with either, the self-test runs now.
         """
-        return cls(ModelFile.read(model, metadata, trust), device, threads)
+        chosen = {"providers": [providers] if isinstance(providers, str) else providers}
+        chosen = {
+            name: one
+            for name, one in (chosen | {"session_options": session_options}).items()
+            if one
+        }
+        return cls(ModelFile.read(model, metadata, trust), device, threads, **chosen)
 
     @property
     def channels(self) -> tuple[str, ...]:
@@ -81,6 +94,21 @@ class Forecaster:
     def quantiles(self) -> tuple[float, ...]:
         """The quantiles that the model learned, in rising order. A point model has none."""
         return self._metadata.model.quantiles
+
+    @property
+    def precision(self) -> str:
+        """The file's precision, which is "fp32", "fp16" or "int8"."""
+        return self._metadata.precision
+
+    @property
+    def version(self) -> str:
+        """The release that wrote the file."""
+        return self._metadata.written_by
+
+    @cached_property
+    def checksum(self) -> str:
+        """The SHA-256 of the file, as `sha256sum` prints it."""
+        return hashlib.sha256(self._file.content).hexdigest()
 
     def encode_known(
         self, columns: Mapping[str, ArrayLike] | None = None, *, times: Any = None
@@ -147,36 +175,37 @@ class Forecaster:
         others = () if as_learned else quantile_levels
         return self._forecast(named(history, known), horizon, fill, output, others)
 
-    def predict_df(
-        self,
-        frame: Any,
-        *,
-        future: Any = None,
-        horizon: int | None = None,
-        level: float | Sequence[float] | None = None,
-        quantiles: Sequence[float] | None = None,
-        sums: bool = False,
-        target: str | Sequence[str] | None = None,
-        id_column: str | None = None,
-        time_column: str | None = None,
-        pad: bool = False,
-        table: "TableOptions | None" = None,
-    ) -> Any:
+    def predict_df(self, frame: Any, **keywords: Any) -> Any:
         """Forecast past the end of a pandas or Polars frame, or of the table at a path.
 
-        Returns a wide frame of the same library (pandas for a path) with future timestamps.
-        `future` has the known columns for those times, unless `frame` ends in such rows. A model's
-        quantiles come as further columns. `pad` forecasts entities shorter than the lookback too.
+        Returns a frame of the same library (pandas for a path) with future timestamps. The keywords
+        are `horizon`, `level`, `quantiles`, `sums`, `target`, and table options such as `fill`.
+        `future` has the known columns for those times, unless `frame` ends in such rows.
         """
-        with require_extras():
-            from duet_core.table_options import checked
-            from duet_core.tables import is_polars
-            from duet_export.runtime import frames
+        return table_forecast(self, frame, **keywords).like(frame)
 
-        options = checked(table, id_column=id_column, time_column=time_column, pad=pad)
-        request = frames.Request(horizon, bounds.as_levels(level), target, future, quantiles, sums)
-        result = frames.forecast_table(loaded_model(self), frame, options, request)
-        return result.polars(frame) if is_polars(frame) else result.frame()
+    def explain(self, frame: Any, *, plot: PathLike | None = None, **keywords: Any) -> Any:
+        """Split what `predict_df` forecasts into its level, its season and its known columns.
+
+        The frame has a row for each channel and step. `plot` names a picture to draw of it.
+        """
+        result = table_forecast(self, frame, **keywords)
+        parts = result.explained()
+        if plot is not None:
+            check_plot(plot, frame)
+            _plots().plot_parts(parts, plot)
+        return result.like(frame, parts)
+
+    def plot(self, frame: Any, *, level: Any = 80, **keywords: Any) -> Any:
+        """Return a matplotlib Figure of the history, and of what `predict_df` forecasts."""
+        return _plots().plot_forecast(table_forecast(self, frame, level=level, **keywords))
+
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write the model's file, which for `fit`'s model is a verified ONNX file."""
+        file = self._file
+        check_writable(path, kind=file.kind.replace("onnx", "ONNX file"), force=force)
+        with staged(sidecar_path(path), file.sidecar) if file.sidecar else nullcontext():
+            write_whole(path, file.content, 0o600 if file.kind == "checkpoint" else 0o777)
 
     def self_test(self) -> SelfTestResult:
         """Run the model's synthetic self-test. Returns its figures, or raises ParityError."""
@@ -225,15 +254,31 @@ class Forecaster:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The bytes travel, so the copy works where the file does not exist.
-        options = {"device": self._device, "threads": self._threads, "metadata": self._file.sidecar}
+        options: dict[str, Any] = {
+            "device": self._device,
+            "threads": self._threads,
+            "metadata": self._file.sidecar,
+        }
         options |= {"trust": True} if self._file.kind == "library" else {}
-        return partial(type(self).load, **options), (self._file.content,)  # type: ignore[arg-type]
+        options |= self._chosen
+        return partial(type(self).load, **options), (self._file.content,)
 
     def __repr__(self) -> str:
         return (
             f"Forecaster({self._file.name!r}, lookback={self.lookback}, horizon={self.horizon}, "
             f"channels={len(self.channels)}, device={self._device!r})"
         )
+
+
+def table_forecast(forecaster: Forecaster, frame: Any, **keywords: Any) -> "TableForecast":
+    with require_extras():
+        from duet_export.runtime import frames
+    return frames.forecast_table(loaded_model(forecaster), forecaster._file, frame, **keywords)
+
+
+def _plots() -> Any:
+    with require_extras():
+        return importlib.import_module("duet_export.runtime.plots")
 
 
 def loaded_model(forecaster: Forecaster) -> LoadedModel:
@@ -244,7 +289,7 @@ def loaded_model(forecaster: Forecaster) -> LoadedModel:
 
 
 def opened(
-    model: Forecaster | ModelSource, device: str | None, threads: int | None, trust: bool
+    model: ModelSource, device: str | None, threads: int | None, trust: bool
 ) -> AbstractContextManager[LoadedModel]:
     """Open a file for the length of a `with` block. A caller's own Forecaster stays open."""
     if isinstance(model, Forecaster):

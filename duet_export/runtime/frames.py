@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,11 +23,12 @@ from duet_core.errors import DataError, listing
 from duet_core.files import PathLike, holds_something, of_another_kind
 from duet_core.scoring.ranges import RangeCheck
 from duet_core.scoring.scorer import QuantileRequest
-from duet_core.table_options import TableOptions
+from duet_core.table_options import checked
 from duet_core.tables import Source, Table
 from duet_export.backends.runner import LoadedModel
+from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Metadata
-from duet_export.runtime import arrays, bounds
+from duet_export.runtime import arrays, bounds, explain
 from duet_export.runtime.arrays import ModelPredictor
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class TableForecast:
     history: Float32
     forecast: Forecast
     asked: QuantileRequest  # the intervals and quantiles to report
+    parts: Callable[[], dict[str, Any]]  # gives what `explain.parts` does
 
     @property
     def steps(self) -> int:
@@ -78,17 +80,34 @@ class TableForecast:
     def frame(self) -> pd.DataFrame:
         return as_frame(self._columns())
 
-    def polars(self, source: Any) -> Any:
-        """Return the forecast as a Polars frame, with the id types of `source`."""
+    def explained(self) -> pd.DataFrame:
+        """Return a row for each channel and step, with the forecast and its parts."""
+        table, times, rows = self.table, self._columns()[time_name(self.table)], []
+        parts = self.parts()
+        for channel in self.channels:
+            own = [(name, one[..., channel].ravel()) for name, one in parts.items()]
+            keys = [
+                *entity_columns(table, self.entities.repeat(self.steps)),
+                (time_name(table), times),
+            ]
+            name = "channel", np.full(len(times), table.channels[channel], object)
+            rows.append(as_frame(named_once([*keys, name, *own])))
+        return pd.concat(rows, ignore_index=True)
+
+    def like(self, source: Any, frame: pd.DataFrame | None = None) -> Any:
+        """Return the forecast, or another `frame`, in the library and with the ids of `source`."""
+        if not tables.is_polars(source):
+            return self.frame() if frame is None else frame
         import polars
 
-        frame = polars.DataFrame({name: _for_polars(one) for name, one in self._columns().items()})
+        columns = self._columns() if frame is None else frame
+        result = polars.DataFrame({name: _for_polars(one) for name, one in columns.items()})
         # Categories and enumerations come through Arrow as text.
         keys = self.table.entities.keys if self.table.entities else ()
         ids = {match_key(name): name for name in keys}
         given = {match_key(name): kind for name, kind in source.collect_schema().items()}
         types: Any = {name: given[key] for key, name in ids.items() if key in given}
-        return frame.cast(types) if types else frame
+        return result.cast(types) if types else result
 
 
 def _for_polars(values: Any) -> Any:
@@ -148,33 +167,32 @@ def named_once(columns: Columns) -> dict[str, Any]:
     return named
 
 
-@dataclass(frozen=True)
-class Request:
-    """What to forecast from a table."""
-
-    horizon: int | None
-    levels: list[float]
-    target: str | Sequence[str] | None
-    future: Source | None = None
-    quantiles: Sequence[float] | str | None = None  # None gives any that the model learned
-    sums: bool = False  # asks for those of running totals, which some models give unasked
-
-
 def forecast_table(
-    model: LoadedModel, source: Source, options: TableOptions, request: Request
+    model: LoadedModel,
+    file: ModelFile,
+    source: Source,
+    *,
+    future: Source | None = None,
+    horizon: int | None = None,
+    level: float | Sequence[float] | None = None,
+    quantiles: Sequence[float] | str | None = None,
+    sums: bool = False,
+    target: str | Sequence[str] | None = None,
+    table: Any = None,
+    **options: Any,
 ) -> TableForecast:
     """Read a table, and forecast past the end of each of its entities."""
-    metadata = model.metadata
-    quantile_levels = _quantiles(metadata, request)
-    table = tables.read_table(source, options, metadata.table)
+    metadata, levels = model.metadata, sorted(set(bounds.as_levels(level)))
+    quantile_levels = _quantiles(metadata, quantiles, horizon, sums)
+    table = tables.read_table(source, checked(table, **options), metadata.table)
     table = tables.pad_short_entities(table, metadata.model.lookback, metadata.model.is_seasonal)
-    channels = table.reported(request.target)
-    if request.levels:
-        bounds.check_levels(metadata, request.levels, request.horizon, channels)
+    channels = table.reported(target)
+    if levels:
+        bounds.check_levels(metadata, levels, horizon, channels)
     windows = tables.latest_windows(table, metadata.model.lookback)
     entities = np.searchsorted(table.offsets, windows.starts, "right") - 1
-    steps, levels = arrays.count_steps(metadata, request.horizon), sorted(set(request.levels))
-    known, whole = tables.known_ahead(table, entities, windows.lookback, steps, request.future)
+    steps = arrays.count_steps(metadata, horizon)
+    known, whole = tables.known_ahead(table, entities, windows.lookback, steps, future)
     limits = InputCheck(metadata.task)
     if known is not None:
         whole &= _within_range(limits, table, entities, known, whole)
@@ -192,10 +210,11 @@ def forecast_table(
         real_rows=None if windows.padding is None else windows.real_rows(),
         quantiles=[*quantile_levels, *interval_quantiles(levels)],
     )
-    if not (request.sums or metadata.model.shows_quantiles):
+    if not (sums or metadata.model.shows_quantiles):
         forecast = replace(forecast, sums={})
     asked = QuantileRequest(levels, quantile_levels)
-    result = TableForecast(table, entities, channels, history, forecast, asked)
+    parts = partial(explain.parts, model, file, history, known, steps, table.axis.seasons[0])
+    result = TableForecast(table, entities, channels, history, forecast, asked, parts)
     _note_ended_entities(result)
     if (levels or quantile_levels) and observed is not None:
         not_filled = observed | is_padding(windows.lookback, windows.real_rows())
@@ -219,12 +238,11 @@ def _within_range(
     return np.asarray(~refused)
 
 
-def _quantiles(metadata: Metadata, request: Request) -> list[float]:
+def _quantiles(metadata: Metadata, asked: Any, horizon: int | None, sums: bool) -> list[float]:
     config = metadata.model
-    if request.quantiles is not None or request.sums:
-        asked = request.quantiles, request.horizon, request.sums
-        return sorted(bounds.chosen_quantiles(metadata, *asked))
-    if config.shown_quantiles and arrays.count_steps(metadata, request.horizon) > config.horizon:
+    if asked is not None or sums:
+        return sorted(bounds.chosen_quantiles(metadata, asked, horizon, sums))
+    if config.shown_quantiles and arrays.count_steps(metadata, horizon) > config.horizon:
         log.warning(
             "quantiles end at the trained horizon of %d steps, so none are given", config.horizon
         )
@@ -283,5 +301,6 @@ def check_is_forecast(path: PathLike, form: str, shape: tuple[int, ...] = (0, 0)
     is_bare = len(old) <= 2 * shape[0] and is_float32 and (is_full or not values.any())
     bounded = {re.sub(r"-(lo|hi|q)-[\d.]+$", "", str(one)) for one in old}
     is_backtest = "cutoff" in old and any(f"{one}-actual" in old for one in old)
+    is_backtest |= {"channel", "forecast", "level", "season"} <= set(old)  # or an explanation
     if not ((is_bare and len(values)) or len(bounded) < old.shape[1] or is_backtest):
         raise of_another_kind(path, "forecast")

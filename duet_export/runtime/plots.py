@@ -1,6 +1,5 @@
 """Pictures of forecasts, errors, decisions and timings."""
 
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -12,8 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from duet_core.data.forecast import interval_quantiles
-from duet_core.errors import ConfigError, printable
-from duet_core.files import PathLike, check_writable, write_whole
+from duet_core.errors import printable
+from duet_core.files import PathLike, writing
 from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.scoring.scorer import QuantileRequest
 
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from duet_export.runtime.frames import TableForecast
 
 
-_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 _MAX_PANELS = 8
 _STYLE: Any = {
     "text.parse_math": False,  # a name with $ in it is text
@@ -38,21 +36,14 @@ _STYLE: Any = {
 _PAST, _FORECAST = "#444444", "#1f6fb5"
 
 
-def check_plot(path: PathLike, *inputs: object) -> None:
-    """Fail now if a picture cannot be written to `path`."""
-    if Path(path).suffix[1:].lower() not in _FORMATS:
-        raise ConfigError(f"a plot's name must end in one of {', '.join(_FORMATS)}; got {path}")
-    check_writable(path, *inputs)
-
-
 @contextmanager
-def _figure(path: PathLike, width: float, height: float) -> Iterator[Figure]:
+def _figure(path: PathLike | None, width: float, height: float) -> Iterator[Figure]:
     with matplotlib.rc_context(_STYLE):
         figure = Figure((width, height), layout="constrained")
         yield figure
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format=Path(path).suffix[1:].lower(), dpi=110)
-    write_whole(path, buffer.getbuffer())
+        if path is not None:
+            with writing(path) as file:
+                figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=110)
 
 
 def _on_the_wall(times: Any) -> Any:
@@ -70,9 +61,15 @@ def _bands(asked: QuantileRequest) -> dict[str, Sequence[float]]:
     return {f"{100 * low:g}% to {100 * high:g}%": (low, high) for low, high in pairs if low < high}
 
 
-def plot_forecast(result: "TableForecast", path: PathLike) -> None:
-    """Draw each series' history, forecast and intervals."""
-    entities, lookback, _ = result.history.shape
+def plot_forecast(result: "TableForecast", path: PathLike | None = None) -> Figure:
+    """Draw each series' recent history, forecast and intervals."""
+    entities, lookback = (
+        len(result.history),
+        min(result.history.shape[1], max(6 * result.steps, 60)),
+    )
+    real = np.diff(result.table.offsets) - (
+        0 if result.table.padding is None else result.table.padding
+    )
     series = [(e, c) for e in range(entities) for c in result.channels]
     shown = series[:_MAX_PANELS]
     steps = np.arange(1 - lookback, result.steps + 1)
@@ -81,8 +78,13 @@ def plot_forecast(result: "TableForecast", path: PathLike) -> None:
         panels = figure.subplots(len(shown), squeeze=False, sharex=ids is None)[:, 0]
         for panel, (entity, channel) in zip(panels, shown, strict=True):
             own = times[entity * len(steps) :][: len(steps)]
-            past, future = own[:lookback], own[lookback:]
-            panel.plot(past, result.history[entity, :, channel], color=_PAST, label="history")
+            rows, future = min(lookback, real[result.entities[entity]]), own[lookback:]
+            panel.plot(
+                own[lookback - rows : lookback],
+                result.history[entity, -rows:, channel],
+                color=_PAST,
+                label="history",
+            )
             panel.plot(
                 future, result.forecast.point[entity, :, channel], color=_FORECAST, label="forecast"
             )
@@ -95,6 +97,34 @@ def plot_forecast(result: "TableForecast", path: PathLike) -> None:
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=5)
         if len(series) > len(shown):
             figure.supxlabel(f"The first {len(shown)} of {len(series):,} series", fontsize=9)
+    return figure
+
+
+def plot_parts(parts: Any, path: PathLike) -> None:
+    """Draw each series' forecast as its level, with the other parts stacked on that."""
+    *ids, time = parts.columns[: list(parts).index("channel")]
+    names = [name for name in parts if name == "season" or name.startswith("known: ")]
+    shown = list(islice(parts.groupby([*ids, "channel"], sort=False), _MAX_PANELS))
+    with _figure(path, 9, 0.8 + 2 * len(shown)) as figure:
+        for panel, (key, own) in zip(
+            figure.subplots(len(shown), squeeze=False)[:, 0], shown, strict=True
+        ):
+            times = _on_the_wall(own.set_index(time).index)
+            edges = {1: own.level, -1: own.level}  # of the parts above the level, and below it
+            for number, name in enumerate(names, 1):
+                for side, edge in edges.items():
+                    edges[side] = edge + own[name].where(side * own[name] > 0, 0)
+                    label = printable(name.removeprefix("known: ")) if side > 0 else None
+                    panel.fill_between(
+                        times, edge, edges[side], color=f"C{number}", alpha=0.6, lw=0, label=label
+                    )
+            panel.plot(times, own.level, "--", color=_PAST, label="level")
+            panel.plot(times, own.forecast, color=_FORECAST, label="forecast")
+            decided = [
+                f"{name} {own[name].iloc[0]}" for name in ("experts", "attends to") if name in own
+            ]
+            panel.set_title(printable("; ".join([": ".join(map(str, key)), *decided]))[:110])
+        figure.legend(*panel.get_legend_handles_labels(), loc="outside upper right", ncols=6)
 
 
 def plot_evaluation(

@@ -140,7 +140,10 @@ class Bench:
         for precision in ("fp32", "int8" if index is None else "fp16"):
             yield built(f"ONNX {precision}", "onnx", ".onnx", precision=precision)
         if index is None:
-            yield built("native", "native", suffix_for(this_machine()))
+            for precision in ("fp32", "fp16", "int8"):
+                yield built(
+                    f"native {precision}", "native", suffix_for(this_machine()), precision=precision
+                )
             return
         for precision, batch in itertools.product(("fp32", "fp16", "int8"), self.batches):
             name = f"engine {precision} for batch {batch}"

@@ -11,9 +11,8 @@ from duet_core.data.arrays import Tensors
 from duet_core.data.bands import stored_level, windows_needed
 from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, ParityError
+from duet_core.errors import ConfigError, DataError, ParityError, require_extras
 from duet_core.files import PathLike, claiming, permissions, write_whole
-from duet_core.imports import require_extras
 from duet_core.scoring import calibration
 from duet_core.scoring.backtest import Selection
 from duet_core.scoring.leakage import rows_to_calibrate_on, with_calibration_rows
@@ -26,7 +25,7 @@ from duet_core.version import __version__
 from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.file import ModelFile
+from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime import bounds
 from duet_export.runtime.arrays import ModelPredictor
@@ -49,7 +48,7 @@ class Calibration(TypedDict):
 
 
 def calibrate(
-    model: PathLike,
+    model: ModelSource,
     data: Source,
     output: PathLike,
     *,

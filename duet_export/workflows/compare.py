@@ -10,13 +10,13 @@ import numpy as np
 
 from duet_core.data.arrays import Floats
 from duet_core.errors import ConfigError, check_number
-from duet_core.files import PathLike
 from duet_core.scoring.backtest import BacktestOptions, Seen, Selection, StepRange
 from duet_core.scoring.predictor import forecast_batch
 from duet_core.scoring.scorer import Coverage, Errors, Figure
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
-from duet_export.runtime.forecaster import Forecaster, opened
+from duet_export.formats.file import ModelSource
+from duet_export.runtime.forecaster import opened
 from duet_export.workflows import latency
 from duet_export.workflows.evaluate import backtests
 
@@ -67,8 +67,8 @@ class Comparison(TypedDict):
 
 
 def compare(
-    old: Forecaster | PathLike,
-    new: Forecaster | PathLike,
+    old: ModelSource,
+    new: ModelSource,
     data: Source,
     *,
     from_time: object = None,

@@ -1,11 +1,10 @@
 """The fastest small DUET that forecasts nearly as well as its teachers."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 
@@ -21,12 +20,10 @@ from duet_core.training.dataset import DataOptions
 from duet_core.tuning.compression import Compressor, Scored, check_same_task, read_dataset
 from duet_export.backends.pytorch import reference_model
 from duet_export.backends.registry import open_model
-from duet_export.formats.file import ModelFile
+from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.graph.weights import multiplications
 from duet_export.workflows import latency
 from duet_export.workflows.onnx_file import ungated_onnx
-
-Model = Checkpoint | PathLike
 
 _TIMING_SECONDS = 0.1
 
@@ -55,7 +52,7 @@ class Compression(TypedDict):
 
 
 def compress(
-    models: Model | Sequence[Model],
+    models: Any,
     output: PathLike,
     *,
     data: Source,
@@ -74,7 +71,9 @@ def compress(
     If none is, ParityError is raised and whatever was at `output` is untouched.
     """
     where = torch_device(device)
-    given = [models] if isinstance(models, Checkpoint | str | os.PathLike) else list(models)
+    given = (
+        [models] if isinstance(models, str) or not isinstance(models, Sequence) else list(models)
+    )
     check_number("--max-mse-increase", max_mse_increase, "a percentage")
     options = DataOptions(split=split, rows=rows, target=target, table=table)
     with claiming(output, data, *given, kind="checkpoint", force=force):
@@ -114,19 +113,16 @@ def compress(
     )
 
 
-def _open_teachers(models: Sequence[Model]) -> tuple[list[Teacher], list[Checkpoint]]:
+def _open_teachers(models: Sequence[ModelSource]) -> tuple[list[Teacher], list[Checkpoint]]:
     if not models:
         raise ConfigError("compress needs at least one model")
-    sources, checkpoints = [], []
-    for number, model in enumerate(models, 1):
-        if isinstance(model, Checkpoint):
-            sources.append(Teacher(f"model {number}", 0))
-            checkpoints.append(model)
-            continue
-        file = ModelFile.read(model)
-        if file.kind != "checkpoint":
-            raise ConfigError(f"{file.name} is exported already; compress takes checkpoints")
-        sources.append(Teacher(Path(model).name, 0, hashlib.sha256(file.content).hexdigest()))
-        checkpoints.append(file.checkpoint())
+    files = [ModelFile.read(model) for model in models]
+    sources = [
+        Teacher(Path(one.path).name, 0, hashlib.sha256(one.content).hexdigest())
+        if one.path
+        else Teacher(f"model {number}", 0)
+        for number, one in enumerate(files, 1)
+    ]
+    checkpoints = [one.checkpoint() for one in files]
     check_same_task([source.name for source in sources], checkpoints)
     return sources, checkpoints

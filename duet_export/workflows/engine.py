@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -16,14 +16,11 @@ from duet_export.backends.gpu import trt
 from duet_export.backends.gpu.cuda import Gpu
 from duet_export.backends.gpu.trt import BatchProfile, BuildOptions
 from duet_export.backends.registry import open_model
-from duet_export.formats.file import ModelFile, sidecar_path
+from duet_export.formats.file import ModelFile, ModelSource, sidecar_path
 from duet_export.formats.metadata import EngineInfo, Metadata, Precision
 from duet_export.graph.mask_form import default_max_batch
 from duet_export.parity.gate import GateReport, pass_gate
 from duet_export.workflows.pipeline import GraphOptions, gated_graph, open_source
-
-if TYPE_CHECKING:
-    from duet_core.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +40,7 @@ class EngineReport(GateReport):
 
 
 def build_engine(
-    model: "Checkpoint | PathLike",
+    model: ModelSource,
     output: PathLike,
     *,
     precision: Precision | None = None,

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple, NotRequired
 
 import numpy as np
+import pandas as pd
 
 from duet_core.data.forecast import Forecast, interval_level
 from duet_core.data.splits import Part, Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
-from duet_core.files import PathLike, check_writable, permissions, writing
-from duet_core.imports import require_extras
+from duet_core.files import PathLike, check_plot, check_writable, permissions, writing
 from duet_core.scoring import backtest
 from duet_core.scoring.backtest import PERIODS, BacktestOptions, Seen, Selection, StepRange
 from duet_core.scoring.baselines import MovingMean, Naive, naive_errors, naive_periods
@@ -30,9 +30,10 @@ from duet_core.scoring.scorer import (
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, choose_format, frame_writer, times_as_given
 from duet_export.backends.runner import LoadedModel
+from duet_export.formats.file import ModelSource
 from duet_export.runtime import bounds, frames
 from duet_export.runtime.arrays import ModelPredictor
-from duet_export.runtime.forecaster import Forecaster, opened
+from duet_export.runtime.forecaster import opened
 
 BREAKDOWNS = ("channel", "step", "entity", *PERIODS)
 Recorder = Callable[[Windows, Forecast], None]
@@ -49,6 +50,7 @@ class GroupScores(Scores):
     """The scores of one channel, entity or period, beside the baselines' there."""
 
     baselines: dict[str, Scores]
+    sum_quantiles: dict[str, QuantileScores]
     windows: NotRequired[int]  # of an entity
     pinball: NotRequired[Figure]  # of a period, as is the next
     intervals: NotRequired[dict[str, Coverage]]
@@ -81,6 +83,7 @@ class Evaluation(Scores):
     beaten_by: dict[str, str | None]  # for "mse" and "mae", the best baseline that does better
     periods: dict[str, dict[str, GroupScores]]  # by unit, and then by date
     min_coverage: float | None
+    stock: float | None
     passed: bool | None  # None without a limit
     entities: NotRequired[dict[str, GroupScores]]
 
@@ -123,7 +126,7 @@ def backtests(
 
 
 def evaluate(
-    model: Forecaster | PathLike,
+    model: ModelSource,
     data: Source,
     *,
     part: Part = "test",
@@ -137,6 +140,7 @@ def evaluate(
     steps: StepRange | None = None,
     by: str | Sequence[str] = (),
     min_coverage: float | None = None,
+    stock: float | None = None,
     forecasts: PathLike | None = None,
     plot: PathLike | None = None,
     device: str | None = None,
@@ -149,13 +153,13 @@ def evaluate(
 
     A forecast is made `every` so many rows, and its `steps`, such as (13, 36), are scored. `by`
     names periods: "day", "week" or "month". `forecasts` is a table to write each forecast to.
+    `stock` is a quantile of totals to score, which `min_coverage` then tests in place of a level.
     """
     by = [by] if isinstance(by, str) else by
-    _check_figures(by, level, min_coverage)
+    _check_figures(by, [stock] if stock else level, min_coverage)
     if plot is not None:
-        with require_extras():
-            from duet_export.runtime import plots
-        plots.check_plot(plot, model, data)
+        check_plot(plot, model, data)
+        from duet_export.runtime import plots
     if forecasts is not None:
         check_writable(forecasts, model, data, plot)
         if not force:
@@ -171,6 +175,12 @@ def evaluate(
     )
     with opened(model, device, threads, trust) as loaded:
         (test,) = backtests([loaded], data, table, options, level)
+        if stock is not None:
+            asked = {
+                *test.asked.quantiles,
+                *bounds.chosen_quantiles(loaded.metadata, [stock], None, True),
+            }
+            test = test._replace(asked=replace(test.asked, quantiles=sorted(asked)))
         read, windows = test.selection.table, test.selection.windows
         if part != "train":
             backtest.check_not_refitted(test.selection, loaded.metadata.table, test.seen, model)
@@ -185,7 +195,7 @@ def evaluate(
             naive_errors=naive_errors(read, windows, seasons.get("seasonal_naive", 1)),
             periods={unit: of_row for unit, (_, of_row) in periods.items()},
         )
-        written = QuantileRequest(test.asked.levels, loaded.metadata.model.quantiles)
+        written = QuantileRequest(test.asked.levels, loaded.metadata.model.shown_quantiles)
         with recording(forecasts, test.selection, written, permissions(data)) as record:
             errors = scorer.score(
                 {"model": test.predictor, **baselines},
@@ -197,7 +207,7 @@ def evaluate(
                     f"every value to be forecast in the {test.selection.part} part is a filled gap"
                 )
         names = {unit: own for unit, (own, _) in periods.items()}
-        report = _report(test, errors, baselines, names, every, min_coverage)
+        report = _report(test, errors, baselines, names, every, min_coverage, stock)
         if plot is not None:
             plots.plot_evaluation(report, test.selection, test.predictor, plot)
     return report
@@ -210,7 +220,9 @@ def _check_figures(by: Sequence[str], level: Sequence[float] | None, limit: floa
     if limit is not None and not 0 <= limit <= 100:
         raise ConfigError(f"--min-coverage is a percentage, got {limit:g}")
     if limit is not None and len(bounds.as_levels(level)) != 1:
-        raise ConfigError("--min-coverage tests one interval, so give one --level, such as 80")
+        raise ConfigError(
+            "--min-coverage needs one --level, such as 80, or a --stock, such as 0.95"
+        )
 
 
 def _report(
@@ -220,15 +232,18 @@ def _report(
     periods: Mapping[str, list[str]],
     every: int,
     min_coverage: float | None,
+    stock: float | None,
 ) -> Evaluation:
     selection, own = test.selection, errors["model"]
 
     def groups(by: str, names: Sequence[str]) -> dict[str, GroupScores]:
         rows = {name: one.scores(by) for name, one in errors.items()}
+        totals = own.quantile_scores(by, of_sums=True)
         return {
             name: GroupScores(
                 **rows["model"][at],  # type: ignore[typeddict-item]
                 baselines={one: rows[one][at] for one in baselines},
+                sum_quantiles={share: one[at] for share, one in totals.items()},
             )
             for at, name in enumerate(names)
         }
@@ -266,13 +281,14 @@ def _report(
             for level, overall in own.overall_coverage().items()
         },
         pinball=own.mean_pinball(),
-        quantiles=own.quantile_scores(),
-        sum_quantiles=own.quantile_scores(of_sums=True),
+        quantiles={share: one for share, (one,) in own.quantile_scores().items()},
+        sum_quantiles={share: one for share, (one,) in own.quantile_scores(None, True).items()},
         every=every,
         scored_steps=[selection.steps.start + 1, selection.steps.stop],
         beaten_by={metric: best_baseline(metric) for metric in ("mse", "mae")},
         periods={unit: by_period(unit) for unit in periods},
         min_coverage=min_coverage,
+        stock=stock,
         passed=None,
     )
     if (ids := selection.table.ids) is not None:
@@ -290,13 +306,16 @@ def _report(
 
 
 def held_in_each_period(report: Evaluation) -> dict[str, Figure]:
-    """Return the coverage of a report's one interval, over all rows and then in every period."""
-    ((level, overall),) = report["intervals"].items()
-    return {"all rows": overall["coverage"]} | {
-        f"{unit} {name}": one["intervals"][level]["coverage"]
-        for unit, periods in report["periods"].items()
-        for name, one in periods.items()
-    }
+    """Return the coverage of a report's stock level or one interval, overall and by period."""
+
+    def held(scores: Any) -> Any:
+        if report["stock"]:
+            return scores["sum_quantiles"][f"{report['stock']:g}"]["under"]
+        return next(iter(scores["intervals"].values()))["coverage"]
+
+    periods = report["periods"].items()
+    groups = {f"{unit} {name}": one for unit, own in periods for name, one in own.items()}
+    return {name: held(one) for name, one in ({"all rows": report} | groups).items()}
 
 
 def _columns(rows: Sequence[Mapping[str, Any]]) -> Columns:
@@ -307,30 +326,32 @@ def _columns(rows: Sequence[Mapping[str, Any]]) -> Columns:
 def recording(
     path: PathLike | None, selection: Selection, asked: QuantileRequest, allowed: int
 ) -> Iterator[Recorder]:
-    """One row for each window and step. `cutoff` is the last time of the window's history."""
+    """Yield what writes a batch of forecasts to a table at `path`, if there is one."""
     if path is None:
         yield lambda *_: None
         return
+    with writing(path, allowed) as file, frame_writer(file, choose_format(path, None)) as write:
+        yield lambda batch, made: write(backtest_frame(selection, asked, batch, made))
+
+
+def backtest_frame(
+    selection: Selection, asked: QuantileRequest, batch: Windows, forecast: Forecast
+) -> pd.DataFrame:
+    """Return a row for each window and step. `cutoff` is the last time of the window's history."""
     table, channels = selection.table, selection.channels
-    form = choose_format(path, None)
     time_column = "row" if table.axis.unit == "row" else frames.time_name(table)
     step_name = "step" if "step" not in (time_column, *table.channels) else "steps ahead"
-
-    def record(batch: Windows, forecast: Forecast) -> None:
-        scored = np.arange(1, batch.horizon + 1)[selection.steps]
-        steps = np.tile(scored, len(batch))
-        cutoffs = (batch.starts + batch.lookback - 1).repeat(len(scored))
-        forecast = forecast.apply(lambda one: one[:, selection.steps])
-        ticks = table.ticks[cutoffs], table.ticks[cutoffs + steps]
-        cutoff, time = (times_as_given(table, table.axis.times(one)) for one in ticks)
-        columns = [
-            *frames.entity_columns(table, table.entity_of_row[cutoffs]),
-            *[("cutoff", cutoff), (time_column, time), (step_name, steps)],
-            *frames.value_columns(table, channels, forecast.point),
-            *frames.value_columns(table, channels, batch.outcomes()[:, selection.steps], "-actual"),
-            *frames.bound_columns(table, channels, forecast, asked),
-        ]
-        write(frames.as_frame(frames.named_once(columns)))
-
-    with writing(path, allowed) as file, frame_writer(file, form) as write:
-        yield record
+    scored = np.arange(1, batch.horizon + 1)[selection.steps]
+    steps = np.tile(scored, len(batch))
+    cutoffs = (batch.starts + batch.lookback - 1).repeat(len(scored))
+    forecast = forecast.apply(lambda one: one[:, selection.steps])
+    ticks = table.ticks[cutoffs], table.ticks[cutoffs + steps]
+    cutoff, time = (times_as_given(table, table.axis.times(one)) for one in ticks)
+    columns = [
+        *frames.entity_columns(table, table.entity_of_row[cutoffs]),
+        *[("cutoff", cutoff), (time_column, time), (step_name, steps)],
+        *frames.value_columns(table, channels, forecast.point),
+        *frames.value_columns(table, channels, batch.outcomes()[:, selection.steps], "-actual"),
+        *frames.bound_columns(table, channels, forecast, asked),
+    ]
+    return frames.as_frame(frames.named_once(columns))

@@ -10,14 +10,14 @@ from duet_core.config import as_settings
 from duet_core.data.arrays import KNOWN, Tensors
 from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError
-from duet_core.imports import require_extras
+from duet_core.errors import ConfigError, require_extras
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
 from duet_core.table_options import TableOptions
 from duet_export.backends.registry import checked_metadata, open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
+from duet_export.runtime.explain import decisions
 
 log = logging.getLogger(__name__)
 
@@ -101,34 +101,15 @@ def _graph(file: ModelFile) -> ModelFile:
 
 def _decisions(graph: ModelFile, windows: Windows) -> Decisions:
     """The share of rows that each expert takes, and of windows in which i attends to j."""
-    with require_extras():
-        from duet_export.backends.onnx_cpu import cpu_session
-        from duet_export.graph.mask import MASK
-        from duet_export.graph.network import GATES
-        from duet_export.graph.writer import with_outputs
-
     config = graph.metadata.model
     windows = windows.spread_out(int(np.clip(_MAX_CELLS // config.channels**2, 16, 4096)))
-    if not config.body:  # the seasonal head alone has no router, and reads each channel apart
-        alone, names = np.eye(config.channels).tolist(), list(graph.metadata.table.channels)
-        return Decisions(
-            windows=len(windows), expert_share=[], expert_weight=[], channels=names, attention=alone
-        )
-    tensors = [GATES, MASK] if config.has_mask else [GATES]
-    session = cpu_session(with_outputs(graph.content, tensors))
-    routed, weight = np.zeros((2, config.experts))
-    attended = np.zeros((config.channels, config.channels))
-    for batch in windows.batches():
-        gates, *mask = session.run(tensors, batch.inputs())
-        routed += (gates > 0).mean(0) * len(batch)
-        weight += gates.mean(0) * len(batch)
-        attended += mask[0].sum(0) if mask else len(batch)
+    gates, mask = decisions(graph, (batch.inputs() for batch in windows.batches()))
     return Decisions(
         windows=len(windows),
-        expert_share=(routed / len(windows)).tolist(),
-        expert_weight=(weight / len(windows)).tolist(),
+        expert_share=(gates > 0).mean((0, 1)).tolist(),
+        expert_weight=gates.mean((0, 1)).tolist(),
         channels=list(graph.metadata.table.channels),
-        attention=(attended / len(windows)).tolist(),
+        attention=mask.mean(0).tolist(),
     )
 
 

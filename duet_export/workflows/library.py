@@ -1,5 +1,6 @@
 """A checkpoint to a verified C library, or to its C source."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -18,15 +19,15 @@ from duet_core.files import (
 )
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
-from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.registry import open_model
-from duet_export.formats.file import ModelFile
+from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.framing import framed, this_machine
-from duet_export.formats.metadata import LibraryInfo, Metadata
+from duet_export.formats.metadata import LibraryInfo, Metadata, Precision
 from duet_export.native.compiler import compile_library, find_compiler, suffix_for
 from duet_export.native.source import CSource, check_prefix, check_size, write_source
+from duet_export.native.weights import narrowed
 from duet_export.parity.gate import Gate, GateReport, pass_gate
-from duet_export.workflows.pipeline import GraphOptions, checkpoint_source
+from duet_export.workflows.pipeline import GraphOptions, checkpoint_source, lowered
 
 
 class LibraryReport(GateReport):
@@ -40,21 +41,24 @@ class LibraryReport(GateReport):
 
 
 def build_library(
-    checkpoint: Checkpoint | PathLike,
+    checkpoint: ModelSource,
     output: PathLike | None = None,
     *,
     source: PathLike | None = None,
     target: str | None = None,
     prefix: str = "duet",
+    precision: Precision = "fp32",
     threshold: float | None = None,
     level: float | Sequence[float] | None = None,
     data: Source | None = None,
     table: TableOptions | None = None,
+    max_mse_increase: float | None = None,
+    max_rms: float | None = None,
     force: bool = False,
 ) -> LibraryReport:
     """Write a library and its header to `output`, its C files to the folder `source`, or both.
 
-    The code is first compiled for this machine and passed through the fp32 gate. If that fails,
+    The code is first compiled for this machine and passed through its gate. If that fails,
     ParityError is raised and nothing is written.
     """
     target = target or this_machine()
@@ -71,16 +75,24 @@ def build_library(
         texts += [Path(source, prefix + suffix) for suffix in (".h", ".c")]
     for path in texts:
         check_writable(path, checkpoint, data, kind="C file", force=force)
-    options = GraphOptions("onnxruntime", "fp32", threshold, level, data, table)
+    options = GraphOptions(
+        "onnxruntime", precision, threshold, level, data, table, max_mse_increase, max_rms
+    )
     with ExitStack() as stack:
         if output is not None:
             stack.enter_context(claiming(output, checkpoint, data, kind="library", force=force))
         model = checkpoint_source(checkpoint, options)
         check_size(model.metadata.model)
         assert isinstance(model.weights, dict)
-        metadata = replace(model.metadata, library=LibraryInfo(target=target, prefix=prefix))
-        code = write_source(model.weights, metadata)
-        content, figures = _gated_here(code, metadata, model.gate, Path(output or "model").stem)
+        weights, metadata, gate = model.weights, model.metadata, model.gate
+        if options.limits():
+            _, metadata, gate, statistics = lowered(model, options)
+            weights = narrowed(weights, statistics, precision)
+        metadata = replace(metadata, library=LibraryInfo(target=target, prefix=prefix))
+        # Only an ELF assembler can include the weights as a file, which is far quicker than text.
+        is_linked = source is None and target.endswith("linux") and sys.platform == "linux"
+        code = write_source(weights, metadata, is_linked)
+        content, figures = _gated_here(code, metadata, gate, Path(output or "model").stem)
         ran = content is not None and target == this_machine()
         if compiler is not None and not ran:
             content = metadata.to_file(partial(framed, compile_library(code, target, compiler)))

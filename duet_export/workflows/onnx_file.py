@@ -6,6 +6,7 @@ from duet_core.files import PathLike, claiming, write_whole
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint
+from duet_export.formats.file import ModelSource
 from duet_export.formats.metadata import Distances, Precision, Target
 from duet_export.graph.folding import fold
 from duet_export.graph.mask_form import for_target
@@ -26,7 +27,7 @@ class ExportReport(GateReport):
 
 
 def export_onnx(
-    checkpoint: Checkpoint | PathLike,
+    checkpoint: ModelSource,
     output: PathLike,
     *,
     precision: Precision = "fp32",

@@ -1,25 +1,22 @@
 """The one export pipeline: source -> folded weights -> graph -> gate. It needs no PyTorch."""
 
 import logging
-import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 import numpy as np
 from msgspec.structs import replace
 
 from duet_core.data.arrays import Tensors
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, ParityError, check_number
-from duet_core.files import PathLike
-from duet_core.imports import require_extras
+from duet_core.errors import ConfigError, DataError, ParityError, check_number, require_extras
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table, read_table, windows_in
 from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.backends.registry import open_model
-from duet_export.formats.file import ModelFile, as_checkpoint
+from duet_export.formats.file import ModelFile, ModelSource, as_checkpoint
 from duet_export.formats.metadata import Limits, Metadata, Precision, Target
 from duet_export.graph.folding import fold
 from duet_export.graph.mask_form import for_target
@@ -31,9 +28,6 @@ from duet_export.parity.tolerance import ToleranceGate, split_for_calibration
 from duet_export.reference import probes
 from duet_export.runtime.bounds import as_levels, check_levels
 from duet_export.workflows import latency
-
-if TYPE_CHECKING:
-    from duet_core.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -106,16 +100,13 @@ class ExportSource:
     gate: Gate  # holds a graph of the source's own precision to the source
 
 
-def open_source(model: "Checkpoint | PathLike", options: GraphOptions) -> ExportSource:
-    file = ModelFile.read(model) if isinstance(model, str | os.PathLike) else None
-    if file is not None and file.kind != "checkpoint":
-        return _from_onnx(file, options)
-    return checkpoint_source(file or model, options)
+def open_source(model: ModelSource, options: GraphOptions) -> ExportSource:
+    file = ModelFile.read(model)
+    is_trained = file.kind == "checkpoint" or file.fitted
+    return checkpoint_source(file, options) if is_trained else _from_onnx(file, options)
 
 
-def checkpoint_source(
-    model: "Checkpoint | ModelFile | PathLike", options: GraphOptions
-) -> ExportSource:
+def checkpoint_source(model: "ModelSource | ModelFile", options: GraphOptions) -> ExportSource:
     """Fold a checkpoint, and set up its gate."""
     with require_extras():
         from duet_export.parity.exact import ExactGate
@@ -168,27 +159,36 @@ def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
     """Write the graph and pass it through its gate in ONNX Runtime, or raise ParityError."""
     if isinstance(source.weights, bytes):
         return _gated(source.weights, source.metadata, source.gate)
-    plain = for_target(source.metadata, options.target)
-    limits = options.limits()
-    if limits is None:
-        return _fp32(source.weights, plain, source)
-
-    wanted = replace(plain, precision=options.precision, limits=limits)
-    calibration, scored = split_for_calibration(source.real, wanted)  # fails before the slow part
-    fp32 = _fp32(source.weights, plain, source)
-    wanted = replace(fp32.metadata, precision=wanted.precision, limits=limits)
-    statistics = None
-    if wanted.precision == "int8":
-        # Odd windows widen the ranges a little, so that they are not clipped in production.
-        batches: list[Tensors] = [one.inputs() for one in calibration.batches()]
-        batches.append(probes.degenerate(wanted).inputs)
-        statistics = _calibrate(source.weights, wanted, batches)
+    if options.limits() is None:
+        return _fp32(source.weights, for_target(source.metadata, options.target), source)
+    fp32, wanted, gate, statistics = lowered(source, options)
     content = write_onnx(source.weights, wanted, statistics)
-    reduced = _gated(content, wanted, ToleranceGate(open_model(fp32.content), scored))
-    if wanted.precision == "int8" and wanted.target == "onnxruntime":
-        _note_if_slower(content, fp32.content, scored)
-    report = fp32.report | reduced.report
-    return Graph(content, wanted, reduced.gate, report)
+    reduced = _gated(content, wanted, gate)
+    if wanted.precision == "int8" and wanted.target == "onnxruntime" and gate.windows:
+        _note_if_slower(content, fp32.content, gate.windows)
+    return Graph(content, wanted, gate, fp32.report | reduced.report)
+
+
+def lowered(
+    source: ExportSource, options: GraphOptions
+) -> tuple[Graph, Metadata, ToleranceGate, dict[str, InputStatistics]]:
+    """Return the gated fp32 graph, and a low precision's metadata, gate and layers' inputs."""
+    assert isinstance(source.weights, dict)
+    plain, low = (
+        for_target(source.metadata, options.target),
+        {"precision": options.precision, "limits": options.limits()},
+    )
+    calibration, scored = split_for_calibration(source.real, replace(plain, **low))  # fails early
+    fp32 = _fp32(source.weights, plain, source)
+    # Odd windows widen the ranges a little, so that they are not clipped in production.
+    batches = [*(one.inputs() for one in calibration.batches()), probes.degenerate(plain).inputs]
+    statistics = _calibrate(source.weights, fp32.metadata, batches)
+    return (
+        fp32,
+        replace(fp32.metadata, **low),
+        ToleranceGate(open_model(fp32.content), scored),
+        statistics,
+    )
 
 
 def _note_if_slower(int8: bytes, fp32: bytes, windows: Windows) -> None:

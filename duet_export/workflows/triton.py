@@ -18,7 +18,7 @@ from duet_core.devices import gpu_index
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, reporting_output, staged
 from duet_export.backends.registry import checked_metadata
-from duet_export.formats.file import ModelFile
+from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata, Signature
 from duet_export.graph.mask_form import default_max_batch
 
@@ -61,7 +61,7 @@ class Serving:
 
 
 def write_triton_repository(
-    model: PathLike,
+    model: ModelSource,
     repository: PathLike,
     *,
     name: str | None = None,

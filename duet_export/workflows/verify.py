@@ -1,20 +1,15 @@
 """Checking a file that is already written."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from duet_core.config import as_settings
-from duet_core.errors import ConfigError, ParityError, listing
-from duet_core.files import PathLike
-from duet_core.imports import require_extras
+from duet_core.errors import ConfigError, ParityError, listing, require_extras
 from duet_core.table_options import TableOptions
 from duet_export.backends.registry import open_model
-from duet_export.formats.file import ModelFile, as_checkpoint
+from duet_export.formats.file import ModelFile, ModelSource, as_checkpoint
 from duet_export.formats.metadata import Metadata, Precision
 from duet_export.parity.gate import Gate, GateReport, pass_gate
 from duet_export.parity.tolerance import ToleranceGate, split_for_calibration
-
-if TYPE_CHECKING:
-    from duet_core.training.checkpoint import Checkpoint
 
 
 class VerifyReport(GateReport):
@@ -25,9 +20,9 @@ class VerifyReport(GateReport):
 
 
 def verify(
-    model: PathLike,
+    model: ModelSource,
     *,
-    against: "Checkpoint | PathLike | None" = None,
+    against: "ModelSource | None" = None,
     data: Any = None,
     table: TableOptions | None = None,
     device: str | None = None,
@@ -48,9 +43,7 @@ def verify(
     return VerifyReport(model=str(model), precision=loaded.metadata.precision, **figures)
 
 
-def _gate(
-    metadata: Metadata, against: "Checkpoint | PathLike", data: Any, table: TableOptions | None
-) -> Gate:
+def _gate(metadata: Metadata, against: ModelSource, data: Any, table: TableOptions | None) -> Gate:
     with require_extras():
         from duet_export.backends.pytorch import eager_model
         from duet_export.parity.exact import ExactGate

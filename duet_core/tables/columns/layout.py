@@ -12,7 +12,7 @@ import pandas as pd
 
 from duet_core.data.names import locate, match_key
 from duet_core.errors import DataError, listing
-from duet_core.table_options import TIME_WORDS
+from duet_core.table_options import TIME_WORDS, USUAL_IDS
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values import dates
 from duet_core.tables.values.cells import Cells, Column
@@ -102,6 +102,8 @@ def id_columns(cells: Cells, context: ReadContext) -> list[Column]:
     if isinstance(given, str):  # a column whose own name has the comma wins
         is_one_name = _present(cells, given)
         given = [given] if is_one_name else next(csv.reader([given], skipinitialspace=True))
+    if given is USUAL_IDS:
+        return [column for column in cells.columns if column.key in USUAL_IDS]
     if given:
         return [cells.columns[index] for index in locate(given, cells.names)]
     remembered = context.schema.id_columns if context.schema else ()

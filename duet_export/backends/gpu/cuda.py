@@ -13,8 +13,7 @@ import numpy as np
 
 from duet_core.data.arrays import Float32
 from duet_core.devices import gpu_index
-from duet_core.errors import BackendError
-from duet_core.imports import require_extras
+from duet_core.errors import BackendError, require_extras
 from duet_export.backends.gpu.dlpack import DeviceArray
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from duet_core.errors import BackendError, ConfigError, OutputError
+from duet_core.errors import BackendError, ConfigError, OutputError, require_extras
 from duet_core.files import PathLike, write_whole
-from duet_core.imports import require_extras
 from duet_export.formats.metadata import MAX_BATCH, Signature
 
 log = logging.getLogger(__name__)

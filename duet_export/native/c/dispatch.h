@@ -1,9 +1,17 @@
-/* Choosing among an x86-64 library's kernels, by what the processor and the system support. */
+/* Choosing among a library's kernels, by what the processor and the system support. */
 
-#include <cpuid.h>
 #include <stdatomic.h>
 
-INTERNAL Kernel duet_avx512, duet_avx2, duet_baseline;
+INTERNAL Kernel duet_avx512, duet_avx2, duet_dot, duet_baseline;
+
+#ifdef __aarch64__
+#include <sys/auxv.h>
+
+static Kernel *kernel_for_this_cpu(void) {
+    return getauxval(AT_HWCAP) & 1 << 20 ? duet_dot : duet_baseline; /* HWCAP_ASIMDDP */
+}
+#else
+#include <cpuid.h>
 
 static bool has_all(unsigned bits, unsigned wanted) {
     return (bits & wanted) == wanted;
@@ -20,8 +28,10 @@ static Kernel *kernel_for_this_cpu(void) {
         !has_all(ebx, bit_AVX2))
         return duet_baseline;
     bool has_avx512 = has_all(ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
+    has_avx512 &= PACKED != 4 || has_all(ecx, bit_AVX512VNNI);
     return has_avx512 && has_all(saved, zmm_state) ? duet_avx512 : duet_avx2;
 }
+#endif
 
 bool KERNEL(int windows, const float *history, const float *known, float *outputs, Scratch *s) {
     /* Asking takes longer than a forecast. Every thread would store the same answer. */

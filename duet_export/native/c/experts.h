@@ -10,8 +10,8 @@ static void run_experts(Scratch *s, int rows) {
         }
         for (int at = 0; count < rows && at < count; at++)
             memcpy(s->gathered[at], s->normalised[chosen[at]], sizeof s->normalised[0]);
-        dense(s->update, count < rows ? s->gathered : s->normalised, &WEIGHTS.experts[expert],
-              count);
+        narrow_dense(s, s->update, count < rows ? s->gathered : s->normalised,
+                     &WEIGHTS.experts[expert], count);
         for (int at = 0; at < count; at++) {
             float gate = s->gates[chosen[at] / SHARING_GATES][expert];
             add_scaled(s->tokens[chosen[at]], s->update[at], gate, PADDED(WIDTH));

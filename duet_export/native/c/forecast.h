@@ -1,6 +1,7 @@
 /* The model from top to bottom, for up to WINDOWS windows. */
 
 #include "vector.h"
+#include "narrow.h"
 #include "dense.h"
 #include "revin.h"
 #include "router.h"
@@ -33,14 +34,14 @@ bool KERNEL(int windows, const float *history, const float *known, float *output
         run_experts(s, rows); /* tokens [rows][WIDTH] */
         if (LAYERS > 0)
             transform(s, rows);
-        dense(s->steps, s->tokens, &WEIGHTS.head, rows); /* [rows][HORIZON] */
+        narrow_dense(s, s->steps, s->tokens, &WEIGHTS.head, rows); /* [rows][HORIZON] */
     }
     if (SEASONAL) {
         seasonal_head(s,
                       rows); /* adds to steps, and gives increments [rows][INCREMENTS * HORIZON] */
     } else {
         if (QUANTILES > 0)
-            dense(s->increments, s->tokens, &WEIGHTS.quantile_head, rows);
+            narrow_dense(s, s->increments, s->tokens, &WEIGHTS.quantile_head, rows);
         denormalise(s, rows);
     }
 

@@ -18,10 +18,12 @@ enum {
 };
 
 /* A dense layer. `weight` is [strips of outputs][inputs][STRIP], and `bias` is padded with zeros.
- */
+ * A narrow layer has PACKED inputs' weights in each word, in units of its output's step. Its
+ * `steps` are followed by each output's sum of weights. */
 typedef struct {
     const float *weight, *bias;
     int inputs, outputs;
+    const float *steps;
 } Dense;
 
 /* Its members are written from the table of weights. Those of an absent block are null. */

@@ -95,9 +95,9 @@ static void read_window(Scratch *restrict s, int row, float zero) {
 
 /* Leaves each row's gain, shift and two biases in `steering`, and its experts' mix in `carried`. */
 static void summarise_windows(Scratch *s, int rows) {
-    dense(s->summary, s->thought, &WEIGHTS.seasonal_read, rows);
+    narrow_dense(s, s->summary, s->thought, &WEIGHTS.seasonal_read, rows);
     if (BODY)
-        dense(s->thought, s->tokens, &WEIGHTS.of_token, rows);
+        narrow_dense(s, s->thought, s->tokens, &WEIGHTS.of_token, rows);
     for (int row = 0; row < rows; row++) {
         add_scaled(s->summary[row], WEIGHTS.of_channel + row % CHANNELS * WINDOW_WIDTH, 1,
                    WINDOW_WIDTH);
@@ -105,11 +105,11 @@ static void summarise_windows(Scratch *s, int rows) {
             add_scaled(s->summary[row], s->thought[row], 1, WINDOW_WIDTH);
     }
     apply(relu, (float *)s->summary, rows * WINDOW_WIDTH);
-    dense(s->thought, s->summary, &WEIGHTS.seasonal_think, rows);
+    narrow_dense(s, s->thought, s->summary, &WEIGHTS.seasonal_think, rows);
     apply(relu, (float *)s->thought, rows * WINDOW_WIDTH);
-    dense(s->settled, s->thought, &WEIGHTS.seasonal_settle, rows);
+    narrow_dense(s, s->settled, s->thought, &WEIGHTS.seasonal_settle, rows);
     add_scaled((float *)s->summary, (float *)s->settled, 1, rows * WINDOW_WIDTH);
-    dense(s->steering, s->summary, &WEIGHTS.seasonal_steer, rows);
+    narrow_dense(s, s->steering, s->summary, &WEIGHTS.seasonal_steer, rows);
     for (int row = 0; row < rows; row++) {
         for (int at = 0; at <= WINDOW_EXPERTS; at++)
             s->window_experts[row][at] *= s->steering[row][4 * STEP_WIDTH + at];

@@ -52,29 +52,29 @@ static void attend(Scratch *s, int layer, int first, int head) {
 }
 
 static void attention(Scratch *s, int layer, int rows) {
-    dense(s->query, s->tokens, &WEIGHTS.layer_query[layer], rows);
+    narrow_dense(s, s->query, s->tokens, &WEIGHTS.layer_query[layer], rows);
     if (HEADS > 1) {
-        dense(s->key, s->tokens, &WEIGHTS.layer_key[layer], rows);
-        dense(s->value, s->tokens, &WEIGHTS.layer_value[layer], rows);
+        narrow_dense(s, s->key, s->tokens, &WEIGHTS.layer_key[layer], rows);
+        narrow_dense(s, s->value, s->tokens, &WEIGHTS.layer_value[layer], rows);
     }
     for (int first = 0; first < rows; first += CHANNELS) {
         for (int head = 0; head < HEADS; head++)
             attend(s, layer, first, head);
     }
-    dense(s->update, s->query, &WEIGHTS.layer_out[layer], rows);
+    narrow_dense(s, s->update, s->query, &WEIGHTS.layer_out[layer], rows);
     add_and_norm(s, WEIGHTS.layer_attention_norm[layer], WEIGHTS.layer_attention_norm_bias[layer],
                  rows);
 }
 
 static void feed_forward(Scratch *s, int layer, int rows) {
-    dense(s->hidden, s->tokens, &WEIGHTS.layer_expand[layer], rows);
+    narrow_dense(s, s->hidden, s->tokens, &WEIGHTS.layer_expand[layer], rows);
     for (int row = 0; row < rows; row++) {
         if (GELU)
             apply(gelu, s->hidden[row], PADDED(FF_WIDTH));
         else
             apply(relu, s->hidden[row], PADDED(FF_WIDTH));
     }
-    dense(s->update, s->hidden, &WEIGHTS.layer_contract[layer], rows);
+    narrow_dense(s, s->update, s->hidden, &WEIGHTS.layer_contract[layer], rows);
     add_and_norm(s, WEIGHTS.layer_output_norm[layer], WEIGHTS.layer_output_norm_bias[layer], rows);
 }
 

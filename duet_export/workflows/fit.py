@@ -1,0 +1,82 @@
+"""From a frame to a verified forecaster in one call, and the same at several cutoffs."""
+
+import importlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from duet_core.config import flags
+from duet_core.errors import ConfigError, DataError
+from duet_core.scoring.backtest import BacktestOptions
+from duet_core.scoring.predictor import forecast_windows
+from duet_core.table_options import USUAL_IDS, TableOptions, checked
+from duet_core.tables import Source, is_polars, read_table, rereadable
+from duet_core.training.run import train
+from duet_core.tuning.run import search
+from duet_export.formats.file import ModelFile
+from duet_export.runtime.forecaster import Forecaster, loaded_model
+from duet_export.workflows.evaluate import backtest_frame, backtests
+from duet_export.workflows.pipeline import GraphOptions, checkpoint_source, gated_graph
+
+_ON_ALL_ROWS: dict[str, Any] = {"split": (0.8, 0.2, 0), "refit": True, "progress": True}
+
+
+def fit(
+    frame: Source, horizon: int, *, minutes: float | None = None, **keywords: Any
+) -> Forecaster:
+    """Return a forecaster that has learned from all rows and passed the gate. It writes no file.
+
+    A column named `unique_id` or `item_id` makes the frame a panel. With `minutes`, it tunes for
+    so long, and 0 trains nothing. The other keywords are those of `duet_core.train`.
+    """
+    own = _ON_ALL_ROWS | {"horizon": horizon} | _with_table(keywords)
+    model = (
+        train(frame, **own) if minutes is None else search(frame, None, minutes=minutes, **own)[0]
+    )
+    options = GraphOptions("onnxruntime", "fp32")
+    graph = gated_graph(checkpoint_source(model, options), options)
+    return Forecaster(ModelFile("onnx", graph.content, fitted=model.to_bytes()), None, None)
+
+
+def _with_table(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Gather the table options under `table`."""
+    plain = {name: keywords[name] for name in keywords.keys() & flags(TableOptions)}
+    table = checked(keywords.get("table"), **plain)
+    if not (table.id_column or table.series_column):
+        table = replace(table, id_column=USUAL_IDS)
+    return {name: one for name, one in keywords.items() if name not in plain} | {"table": table}
+
+
+def cross_validate(
+    frame: Source, horizon: int, *, folds: int = 3, level: Any = (), **keywords: Any
+) -> Any:
+    """Fit at each of `folds` cutoffs, a horizon apart, and give the forecasts and outcomes.
+
+    The frame has the columns of `evaluate --forecasts`. The other keywords are those of `fit`.
+    """
+    if not all(isinstance(one, int) and one > 0 for one in (folds, horizon)):
+        raise ConfigError(
+            f"folds and horizon are whole numbers above 0, got {folds!r} and {horizon!r}"
+        )
+    keywords, source, parts = _with_table(keywords), rereadable(frame), []
+    table = keywords["table"]
+    steps = read_table(
+        source(), table, known=np.atleast_1d(keywords.get("known") or []).tolist()
+    ).steps
+    if steps <= folds * horizon + 3:
+        raise DataError(f"{folds} folds of {horizon} steps leave too few of {steps} rows to fit on")
+    for rows in range(steps - folds * horizon, steps, horizon):
+        model = loaded_model(fit(source(), horizon, rows=rows, **keywords))
+        options = BacktestOptions(part="test", split=(0, 0, 1), rows=rows + horizon)
+        (test,) = backtests([model], source(), table, options, level)
+        own, asked = (
+            test.selection,
+            replace(test.asked, quantiles=model.metadata.model.shown_quantiles),
+        )
+        windows = own.windows[np.flatnonzero(own.table.step_of_row[own.origins] == rows)]
+        made = forecast_windows(test.predictor, windows, asked.all_quantiles)
+        parts.append(backtest_frame(own, asked, windows, made))
+    result = pd.concat(parts, ignore_index=True)
+    return importlib.import_module("polars").from_pandas(result) if is_polars(frame) else result
