@@ -25,7 +25,8 @@ _HOMES = {
     "tune": "duet_core.tuning.run",
 }
 
-logging.getLogger(__name__).addHandler(logging.NullHandler())
+log = logging.getLogger(__name__)  # of the whole package
+log.addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
     __all__ = list(_HOMES)

@@ -1,7 +1,6 @@
 """Files are written whole or not at all."""
 
 import filecmp
-import logging
 import operator
 import os
 import re
@@ -14,10 +13,8 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
+from duet_core import log
 from duet_core.errors import ConfigError, OutputError, require_extras
-
-log = logging.getLogger(__name__)
-
 
 PathLike = str | os.PathLike[str]
 PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")

@@ -43,7 +43,8 @@ _HOMES = {
 }
 _ERRORS = [DuetError, *DuetError.__subclasses__()]
 
-logging.getLogger(__name__).addHandler(logging.NullHandler())
+log = logging.getLogger(__name__)  # of the whole package
+log.addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
     __all__ = [*(one.__name__ for one in _ERRORS), "__version__", *_HOMES]

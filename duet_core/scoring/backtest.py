@@ -1,6 +1,5 @@
 """The one backtest: choosing the forecast origins at which any number of models are scored."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import TypedDict, get_args
 import numpy as np
 import pandas as pd
 
-from duet_core import tables
+from duet_core import log, tables
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.names import locate
 from duet_core.data.schema import Schema, Task
@@ -20,8 +19,6 @@ from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import before_refit
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table
-
-log = logging.getLogger(__name__)
 
 _DAY = 24 * 3600 * 10**6  # in ticks
 PERIODS = ("day", "week", "month")

@@ -1,11 +1,11 @@
 """Calibrating a model's bands on windows that it has not learned."""
 
-import logging
 import math
 
 import numpy as np
 from msgspec.structs import replace
 
+from duet_core import log
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats, Integers
 from duet_core.data.bands import (
@@ -21,8 +21,6 @@ from duet_core.data.windows import Windows
 from duet_core.errors import listing
 from duet_core.scoring.predictor import Predictor, forecast_batch, forecast_windows
 from duet_core.scoring.scorer import interval_score
-
-log = logging.getLogger(__name__)
 
 _FLOORS = (0.25, 0.1, 0.03, 0.01, 0.003, 0.001, 1e-4, 1e-5, 1e-6)  # the first is a single entity's
 _JUDGED_LEVEL, _AS_GOOD = 80, 0.002

@@ -1,18 +1,15 @@
 """Guards against leakage, so that no score on rows that a model has seen passes as a test."""
 
-import logging
-
 import numpy as np
 from msgspec.structs import replace
 
+from duet_core import log
 from duet_core.data.arrays import Booleans
 from duet_core.data.schema import Schema
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.tables import Table, at_or_before, rows_from
-
-log = logging.getLogger(__name__)
 
 
 def with_seen_times(schema: Schema, table: Table, earlier: Schema | None) -> Schema:

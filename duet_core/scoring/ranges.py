@@ -1,6 +1,5 @@
 """The ranges of the values that a model learned from, and the check of incoming values by them."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -8,13 +7,12 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
+from duet_core import log
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.limits import BELOW_ZERO, rounded_outward
 from duet_core.data.schema import Range, Task
 from duet_core.data.windows import Windows
 from duet_core.tables import Table
-
-log = logging.getLogger(__name__)
 
 _FAR = 4  # widths of the training range; growth and seasons stay well inside that
 _TOO_SMALL = 10  # times below the small values of training

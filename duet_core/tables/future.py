@@ -1,6 +1,5 @@
 """A table's `known` tensor: its own columns and its calendar, through the steps to forecast."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace as replace_fields
 
+from duet_core import log
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers
 from duet_core.data.calendar import Wall, calendar_values, named_zone
 from duet_core.data.known import Feature
@@ -19,8 +19,6 @@ from duet_core.tables.grid.placement import count_rows
 from duet_core.tables.grid.resampling import Rule, resample
 from duet_core.tables.grid.table import INFINITE, Table
 from duet_core.tables.values.zones import local_times
-
-log = logging.getLogger(__name__)
 
 
 def _features(table: Table) -> tuple[Feature, ...]:

@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
+from duet_core import log
 from duet_core.data.filling import carry_forward
 from duet_core.data.limits import SENTINEL_ADVICE, sentinels
 from duet_core.data.names import match_key
@@ -23,8 +24,6 @@ from duet_core.tables.grid.placement import check_frequency, find_axis, place_on
 from duet_core.tables.grid.resampling import Rule, resample
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, OK, Table
 from duet_core.tables.grid.timeaxis import WEEK
-
-log = logging.getLogger(__name__)
 
 
 def read_table(

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from duet_core import log
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.splits import Part, Split
 from duet_core.data.windows import Windows
@@ -19,8 +20,6 @@ from duet_core.tables.grid.table import RowPlaces, Table
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.dates import to_timestamps
 from duet_core.tables.values.numbers import looks_like_number, to_numbers
-
-log = logging.getLogger(__name__)
 
 
 def windows_in(table: Table, lookback: int, horizon: int, split: Split, part: Part) -> Windows:

@@ -1,6 +1,5 @@
 """Importing weights that were trained with the DUET authors' code."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from duet_core import log
 from duet_core.config import (
     ModelConfig,
     Settings,
@@ -36,8 +36,6 @@ from duet_core.training.checkpoint import (
     load_tensors,
 )
 from duet_core.training.dataset import fit_scaler, schema_of
-
-log = logging.getLogger(__name__)
 
 # Settings that change the forecast and leave no trace in the shapes.
 _UNSEEN = ("heads", "top_k", "moving_average", "channel_independent", "activation", "scale")

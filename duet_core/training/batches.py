@@ -1,6 +1,5 @@
 """Batches of scaled windows, gathered where the model runs."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from duet_core import log
 from duet_core.data.arrays import HISTORY, KNOWN, Float32, Integers
 from duet_core.data.filling import FEWEST_ROWS, pad_start
 from duet_core.data.schema import Scaler
 from duet_core.data.windows import Windows
 from duet_core.training.checkpoint import Checkpoint
-
-log = logging.getLogger(__name__)
 
 _SHARE_OF_FREE_MEMORY = 0.25
 _CROPPED = 0.15  # the share of padded batches' histories that are cut short

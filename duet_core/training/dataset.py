@@ -1,6 +1,5 @@
 """What training takes from a table: its scaler, schema and windows."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timezone
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace as replace_fields
 
+from duet_core import log
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Booleans
 from duet_core.data.calendar import look_up, supported
@@ -24,8 +24,6 @@ from duet_core.scoring.leakage import with_seen_times
 from duet_core.scoring.ranges import measure_ranges, note_far_values
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table, local_clock, read_table, windows_in
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)

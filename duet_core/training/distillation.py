@@ -1,6 +1,5 @@
 """Distillation: having any predictor label windows, from which a DUET student learns."""
 
-import logging
 import math
 import time
 import timeit
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from duet_core import log
 from duet_core.config import ModelConfig, as_settings, resolve
 from duet_core.data.arrays import Floats, checksum
 from duet_core.data.forecast import Forecast
@@ -23,8 +23,6 @@ from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.setup import seeded_weights
-
-log = logging.getLogger(__name__)
 
 _MOST_WINDOWS, _MOST_VALUES = 50_000, 2**26
 _SETTINGS = {"dropout": 0.0, "head_dropout": 0.0, "learning_rate": 0.002, "batch_size": 64}

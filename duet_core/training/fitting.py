@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace as replace_fields
 
+from duet_core import log
 from duet_core.config import TrainConfig
 from duet_core.data.windows import Windows
 from duet_core.files import PathLike
@@ -23,8 +24,6 @@ from duet_core.training.batches import (
 )
 from duet_core.training.checkpoint import Checkpoint, Epoch
 from duet_core.training.trainer import Trainer
-
-log = logging.getLogger(__name__)
 
 _MOST_VALIDATED = 2**18  # values, where epochs are short or time is
 

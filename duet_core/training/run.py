@@ -1,6 +1,5 @@
 """One run, from a table to a checkpoint. `train` is the case with one candidate and no deadline."""
 
-import logging
 import math
 import os
 import time
@@ -14,6 +13,7 @@ import numpy as np
 from msgspec import json
 from msgspec.structs import replace as replace_fields
 
+from duet_core import log
 from duet_core.config import GRID, Settings, as_settings, flags, read_settings, resolve, spelled
 from duet_core.data.known import Feature
 from duet_core.data.schema import Origin
@@ -40,8 +40,6 @@ from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
 from duet_core.training.dataset import DataOptions, Dataset
 from duet_core.training.fitting import Job, luck
-
-log = logging.getLogger(__name__)
 
 _OF_THE_TASK = ("horizon", "quantiles", "sums", "shows_quantiles", "loss")
 _WORTH_A_BODY = 0.003  # of the validation loss

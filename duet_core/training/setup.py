@@ -1,6 +1,5 @@
 """From a user's table and settings to a job, and the weights that it starts from."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -11,6 +10,7 @@ import pandas as pd
 import torch
 from msgspec.structs import replace as replace_fields
 
+from duet_core import log
 from duet_core.config import (
     GRID,
     MAX_STEPS,
@@ -35,8 +35,6 @@ from duet_core.training.batches import scaled
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.dataset import Dataset, fit_scaler
 from duet_core.training.fitting import Job
-
-log = logging.getLogger(__name__)
 
 # Settings that may change although the weights, or the whole run, are carried on.
 _FREE_TO_FINE_TUNE = {"dropout", "head_dropout", "threshold", "noisy_gating"}

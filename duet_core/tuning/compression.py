@@ -1,6 +1,5 @@
 """The search for the smallest student that forecasts nearly as well as its teachers."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
@@ -9,6 +8,7 @@ import pandas as pd
 import torch
 from msgspec.structs import replace as replace_fields
 
+from duet_core import log
 from duet_core.config import ModelConfig
 from duet_core.data.schema import Schema
 from duet_core.errors import ConfigError, ParityError
@@ -21,8 +21,6 @@ from duet_core.training.dataset import DataOptions, Dataset
 from duet_core.training.distillation import Labeller, init_student, to_label
 from duet_core.training.fitting import Job, training_on
 from duet_core.training.setup import NO_ROUTER
-
-log = logging.getLogger(__name__)
 
 _MOST_SCORED = 4096  # windows
 # Their steps are cheap, and a longer, hotter cycle leaves them closer to the teacher.

@@ -1,6 +1,5 @@
 """An outside teacher in a run of tuning: its cost, the candidates it teaches, and its report."""
 
-import logging
 import os
 import time
 import timeit
@@ -12,6 +11,7 @@ from typing import Any, TypedDict, cast
 import torch
 from msgspec.structs import replace as replace_fields
 
+from duet_core import log
 from duet_core.data.arrays import HISTORY, KNOWN
 from duet_core.data.schema import Origin, Teacher
 from duet_core.data.windows import Windows
@@ -23,8 +23,6 @@ from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.distillation import Labeller, to_label
 from duet_core.training.run import Candidate, Run
 from duet_core.tuning.chronos import Chronos, load_chronos
-
-log = logging.getLogger(__name__)
 
 _WEIGHTS = (0.5, 0.8)  # of the soft targets in a candidate's loss
 _MOST_FOR_LABELS, _FOR_REPORT = 0.33, 0.04  # of the time

@@ -1,7 +1,6 @@
 """ONNX Runtime on a GPU, with I/O binding and CUDA graphs."""
 
 import io
-import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
@@ -11,6 +10,7 @@ import numpy as np
 import onnxruntime
 
 from duet_core.errors import BackendError, DuetError
+from duet_export import log
 from duet_export.backends.gpu import cuda_runner
 from duet_export.backends.gpu.cuda import Gpu, Launch
 from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, Result
@@ -19,8 +19,6 @@ from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Signature
 from duet_export.graph.mask_form import default_max_batch
-
-log = logging.getLogger(__name__)
 
 _PROVIDER = "CUDAExecutionProvider"
 # Earlier releases free the pointers of a batched product while a captured graph still reads them.

@@ -1,16 +1,14 @@
 """From a file to a loaded model. The file's kind and the device decide the backend."""
 
 import importlib
-import logging
 from typing import Any
 
 from duet_core.devices import available_threads, gpu_index
 from duet_core.errors import ConfigError, ModelFileError, ParityError, require_extras
+from duet_export import log
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata
-
-log = logging.getLogger(__name__)
 
 # Each module has `load(file, device, threads)`, and is imported only when it is needed.
 _BACKENDS = {

@@ -1,6 +1,5 @@
 """Forecasting users' arrays: checks, blocks, and rolling forward."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,10 +28,9 @@ from duet_core.data.forecast import Forecast
 from duet_core.data.known import invalid
 from duet_core.data.limits import InputCheck
 from duet_core.errors import ConfigError, DataError, listing
+from duet_export import log
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
-
-log = logging.getLogger(__name__)
 
 _FLOAT32 = np.dtype(np.float32)
 _BLOCK_VALUES = 2**19  # of input or output, converted and checked at a time

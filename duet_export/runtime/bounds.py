@@ -1,6 +1,5 @@
 """Checking the intervals and quantiles that are asked of a model."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,10 +8,9 @@ from duet_core.config import listed_quantiles
 from duet_core.data.forecast import interval_level, interval_quantiles
 from duet_core.errors import ConfigError, check_number, listing
 from duet_core.scoring.scorer import QuantileRequest
+from duet_export import log
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime.arrays import count_steps
-
-log = logging.getLogger(__name__)
 
 _USUAL_LEVELS, _USUAL_QUANTILES = (80, 95), (0.1, 0.5, 0.9)
 

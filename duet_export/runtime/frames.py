@@ -1,6 +1,5 @@
 """Tables in, and forecast frames out in the library and the types that they came in."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -25,13 +24,12 @@ from duet_core.scoring.ranges import RangeCheck
 from duet_core.scoring.scorer import QuantileRequest
 from duet_core.table_options import checked
 from duet_core.tables import Source, Table
+from duet_export import log
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime import arrays, bounds, explain
 from duet_export.runtime.arrays import ModelPredictor
-
-log = logging.getLogger(__name__)
 
 Columns = list[tuple[str, Any]]
 _MOST_NAMED = 20

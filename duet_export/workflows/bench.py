@@ -1,7 +1,6 @@
 """Comparing the latency of model files, or of every form of one checkpoint, in one table."""
 
 import itertools
-import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from duet_core.devices import gpu_index
 from duet_core.errors import BackendError, ConfigError, DuetError
 from duet_core.files import PathLike, command_line
 from duet_core.table_options import TableOptions
+from duet_export import log
 from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
@@ -28,8 +28,6 @@ from duet_export.reference import probes
 from duet_export.runtime.arrays import run_once
 from duet_export.workflows import latency
 from duet_export.workflows.latency import Machine, machine
-
-log = logging.getLogger(__name__)
 
 _BUILDERS = {"onnx": "export_onnx", "native": "build_library", "tensorrt": "build_engine"}
 

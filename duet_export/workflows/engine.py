@@ -1,7 +1,6 @@
 """A checkpoint or an ONNX file to a TensorRT engine and its metadata."""
 
 import hashlib
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from duet_core.devices import gpu_index
 from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike, check_writable, command_line, staged, write_whole
 from duet_core.table_options import TableOptions
+from duet_export import log
 from duet_export.backends.gpu import trt
 from duet_export.backends.gpu.cuda import Gpu
 from duet_export.backends.gpu.trt import BatchProfile, BuildOptions
@@ -21,8 +21,6 @@ from duet_export.formats.metadata import EngineInfo, Metadata, Precision
 from duet_export.graph.mask_form import default_max_batch
 from duet_export.parity.gate import GateReport, pass_gate
 from duet_export.workflows.pipeline import GraphOptions, gated_graph, open_source
-
-log = logging.getLogger(__name__)
 
 
 class EngineReport(GateReport):

@@ -1,6 +1,5 @@
 """What a model file holds, and what the model decides on real windows."""
 
-import logging
 from typing import Any, TypedDict
 
 import msgspec
@@ -14,12 +13,11 @@ from duet_core.errors import ConfigError, require_extras
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
 from duet_core.table_options import TableOptions
+from duet_export import log
 from duet_export.backends.registry import checked_metadata, open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
 from duet_export.runtime.explain import decisions
-
-log = logging.getLogger(__name__)
 
 _MAX_CELLS = 2**26  # of masks, over all the windows looked at
 _MAX_SHUFFLED = 4096  # windows times channels

@@ -1,6 +1,5 @@
 """The one export pipeline: source -> folded weights -> graph -> gate. It needs no PyTorch."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, ParityError, check_number, require_extras
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table, read_table, windows_in
+from duet_export import log
 from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, ModelSource, as_checkpoint
@@ -28,8 +28,6 @@ from duet_export.parity.tolerance import ToleranceGate, split_for_calibration
 from duet_export.reference import probes
 from duet_export.runtime.bounds import as_levels, check_levels
 from duet_export.workflows import latency
-
-log = logging.getLogger(__name__)
 
 _TIMING_SECONDS = 0.04
 

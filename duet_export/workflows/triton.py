@@ -1,7 +1,6 @@
 """Writing a Triton Inference Server model repository."""
 
 import json
-import logging
 import re
 import shutil
 import tempfile
@@ -17,12 +16,11 @@ from duet_core.data.arrays import KNOWN
 from duet_core.devices import gpu_index
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, reporting_output, staged
+from duet_export import log
 from duet_export.backends.registry import checked_metadata
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata, Signature
 from duet_export.graph.mask_form import default_max_batch
-
-log = logging.getLogger(__name__)
 
 Backend = Literal["onnxruntime", "tensorrt", "python"]
 Labels = Mapping[str, object]  # what the tensors' axes mean, for clients to read as JSON

@@ -1,12 +1,12 @@
 """Which of a table's columns are its channels, and what its known columns hold."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
+from duet_core import log
 from duet_core.config import MAX_CHANNELS
 from duet_core.data.arrays import Floats, Integers
 from duet_core.data.known import BLANKS, MAX_CATEGORIES, NO_EVENT, OTHER, UNUSED, Feature
@@ -16,8 +16,6 @@ from duet_core.table_options import TableOptions
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.numbers import holds_words
-
-log = logging.getLogger(__name__)
 
 _FEWEST_COUNTED = 10  # rows; a shorter run of whole numbers may be chance
 

@@ -1,7 +1,6 @@
 """Which columns hold the time, the id and the values, also where the times run across."""
 
 import csv
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from itertools import takewhile
 import numpy as np
 import pandas as pd
 
+from duet_core import log
 from duet_core.data.names import locate, match_key
 from duet_core.errors import DataError, listing
 from duet_core.table_options import TIME_WORDS, USUAL_IDS
@@ -17,8 +17,6 @@ from duet_core.tables.context import ReadContext
 from duet_core.tables.values import dates
 from duet_core.tables.values.cells import Cells, Column
 from duet_core.tables.values.numbers import holds_words
-
-log = logging.getLogger(__name__)
 
 _HOUR_NAMES: tuple[str, ...] = ("hour", "hr", "he", "hour ending", "hourending", "hour of day")
 _HOUR_NAMES += ("heure", "hora", "stunde")

@@ -1,6 +1,5 @@
 """A source's rows with their meaning: entity, time and values. They lie on no grid yet."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from duet_core import log
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.known import Feature, from_columns
 from duet_core.data.names import locate, match_key
@@ -28,8 +28,6 @@ from duet_core.tables.files.sources import Source, read_cells
 from duet_core.tables.values.cells import Cells, Column
 from duet_core.tables.values.numbers import to_numbers
 from duet_core.tables.values.zones import in_zone
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

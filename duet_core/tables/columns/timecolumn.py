@@ -1,11 +1,11 @@
 """From a table's time columns to each row's time: dates in parts, bare numbers and hours."""
 
-import logging
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from duet_core import log
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.errors import DataError
 from duet_core.table_options import TIME_WORDS, TableOptions
@@ -15,8 +15,6 @@ from duet_core.tables.values.cells import Column
 from duet_core.tables.values.dates import holds_dates, is_typed_time, start_of_clock, to_timestamps
 from duet_core.tables.values.numbers import holds_words, to_numbers
 from duet_core.tables.values.zones import micros
-
-log = logging.getLogger(__name__)
 
 Times = pd.DatetimeIndex | Floats
 _PERIODS = (  # years, quarters and months

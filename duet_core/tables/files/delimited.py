@@ -3,20 +3,18 @@
 import csv
 import io
 import itertools
-import logging
 import re
 from collections import Counter
 
 import pandas as pd
 
+from duet_core import log
 from duet_core.data.names import clean_name
 from duet_core.errors import DataError
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.header import TextRow, find_header
 from duet_core.tables.values.cells import Cells, Column
 from duet_core.tables.values.numbers import looks_like_number
-
-log = logging.getLogger(__name__)
 
 _DELIMITERS = "\t;|"  # before a comma, which also stands inside numbers
 _SAMPLE_ROWS = 100

@@ -1,18 +1,16 @@
 """Which of a text file's first lines holds the names, and where its data begins."""
 
-import logging
 import re
 from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
+from duet_core import log
 from duet_core.data.names import match_key
 from duet_core.errors import DataError
 from duet_core.table_options import TableOptions
 from duet_core.tables.values.dates import TIME_NAMES, looks_like_date
 from duet_core.tables.values.numbers import is_missing, looks_like_number
-
-log = logging.getLogger(__name__)
 
 _NUMERIC = re.compile(r"[-+\u2212]?[.,]?\d[\d\s.,:/'+\-eETZ]*")  # a number or a numeric date
 _WORDS = re.compile(r"(?i)(?!null$|none$)[^\d]{4,}")

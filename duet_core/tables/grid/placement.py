@@ -1,11 +1,11 @@
 """Finding a table's frequency, and laying its rows on that grid so that every gap shows."""
 
-import logging
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from duet_core import log
 from duet_core.data.arrays import Floats, Integers
 from duet_core.errors import DataError
 from duet_core.table_options import TableOptions
@@ -15,8 +15,6 @@ from duet_core.tables.grid.resampling import Rule
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, INFINITE, OK
 from duet_core.tables.grid.timeaxis import DAY, TimeAxis, date_axis, number_axis
 from duet_core.tables.values.zones import local_times, micros
-
-log = logging.getLogger(__name__)
 
 _SECONDS = {"W": 604_800, "D": 86_400, "h": 3600, "min": 60, "s": 1}
 _MOST_STRAYS = 3

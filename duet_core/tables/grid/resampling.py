@@ -1,6 +1,5 @@
 """--resample: moving each time to the nearest step, or gathering rows into bins."""
 
-import logging
 import re
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -9,6 +8,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from duet_core import log
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.known import NO_EVENT, Feature
 from duet_core.errors import ConfigError, DataError, listing
@@ -16,8 +16,6 @@ from duet_core.table_options import TableOptions
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.grid.timeaxis import DAY, WEEK, TimeAxis
 from duet_core.tables.values.zones import local_times, micros
-
-log = logging.getLogger(__name__)
 
 _SPANS = {"ms": 1000, "s": 10**6, "min": 60 * 10**6, "h": 3600 * 10**6, "d": DAY, "w": WEEK}
 _MONTHS = {"M": 1, "MS": 1, "Q": 3, "QS": 3, "Y": 12, "YS": 12}

@@ -1,6 +1,5 @@
 """Text to timestamps, in the spellings that have one sensible reading."""
 
-import logging
 import re
 import warnings
 from collections.abc import Callable
@@ -11,12 +10,11 @@ import pandas as pd
 import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
+from duet_core import log
 from duet_core.errors import ConfigError, DataError
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.zones import split_offsets, with_offsets
-
-log = logging.getLogger(__name__)
 
 TIME_NAMES = (
     "date",

@@ -1,6 +1,5 @@
 """Cells to numbers, whichever way their decimals and thousands are marked."""
 
-import logging
 import re
 import shlex
 from collections.abc import Sequence
@@ -9,13 +8,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from duet_core import log
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.errors import DataError, listing
 from duet_core.table_options import TableOptions
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
-
-log = logging.getLogger(__name__)
 
 MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "?", "\\n"}

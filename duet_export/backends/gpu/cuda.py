@@ -1,7 +1,6 @@
 """The CUDA driver calls that we need, each with its status checked."""
 
 import ctypes
-import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -14,9 +13,8 @@ import numpy as np
 from duet_core.data.arrays import Float32
 from duet_core.devices import gpu_index
 from duet_core.errors import BackendError, require_extras
+from duet_export import log
 from duet_export.backends.gpu.dlpack import DeviceArray
-
-log = logging.getLogger(__name__)
 
 Launch = Callable[[], None]  # puts one run on the stream
 

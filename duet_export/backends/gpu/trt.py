@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import logging
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,9 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from duet_core.errors import BackendError, ConfigError, OutputError, require_extras
 from duet_core.files import PathLike, write_whole
+from duet_export import log
 from duet_export.formats.metadata import MAX_BATCH, Signature
-
-log = logging.getLogger(__name__)
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 BuilderName = Literal["tensorrt", "rtx"]
