@@ -52,8 +52,5 @@ class Split(Struct, frozen=True):
         train, validation, _ = self._exact()
         test_start = int((train + validation) * used)
         train_end = int(test_start * train / (train + validation)) if train else 0
-        return {
-            "train": (0, train_end),
-            "validation": (train_end, test_start),
-            "test": (test_start, used),
-        }[part]
+        edges, index = (0, train_end, test_start, used), ("train", "validation", "test").index(part)
+        return edges[index], edges[index + 1]

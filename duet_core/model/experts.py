@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from duet_core.config import ModelConfig
 
 _SMALL = 2**17  # weights of all experts together, below which dispatch costs more than it saves
-_LONGEST_MATRIX = 512  # steps
 
 
 def moving_average(series: Tensor, window: int) -> Tensor:
@@ -39,24 +38,14 @@ class Expert(nn.Module):
 class Experts(nn.ModuleList):
     """From `[rows, channels, time]` and gates `[rows, experts]` to `[rows, channels, width]`."""
 
-    averaging: Tensor | None  # the moving average as a matrix, where that is faster
-
     def __init__(self, config: ModelConfig, reference: bool) -> None:
         super().__init__(Expert(config) for _ in range(config.experts))
         self.window, self.width = config.moving_average, config.width
         self.reference = reference
         self.large = config.lookback * config.experts * config.width > _SMALL
-        matrix = None
-        if not reference and config.lookback <= _LONGEST_MATRIX:
-            identity = torch.eye(config.lookback, dtype=torch.float64)[None]
-            matrix = moving_average(identity, self.window)[0].float()
-        self.register_buffer("averaging", matrix, persistent=False)
 
     def forward(self, series: Tensor, gates: Tensor) -> Tensor:
-        if self.averaging is None or series.dtype == torch.float64:
-            trend = moving_average(series, self.window)
-        else:
-            trend = series @ self.averaging
+        trend = moving_average(series, self.window)
         # On a GPU, finding each expert's rows would wait for the device.
         is_sparse = self.reference or (self.large and series.is_cpu)
         return (self._sparse if is_sparse else self._dense)(series, trend, gates)

@@ -85,13 +85,8 @@ def tables(season: int, long_season: int, lookback: int, horizon: int) -> Tables
     memories = np.array([max(cycle / 2, 3), 2 * max(cycle, 5), max(8, long / 2) * max(cycle, 5)])
     fading = np.exp(-np.arange(scored)[::-1, None] / memories)
     sizes = np.log([cycle / 12, min(lookback / cycle, CYCLES) / 8, min(lookback, 64) / 32]) / 2
-    kinds = (
-        has_season,
-        has_long and long == 7,
-        has_long and long > 7,
-        cycle in (5, 6, 7),
-        cycle == 4,
-    )
+    is_week, is_year = has_long and long == 7, has_long and long > 7
+    kinds = has_season, is_week, is_year, cycle in (5, 6, 7), cycle == 4
     return Tables(
         cycle=cycle,
         stretch=stretch,

@@ -180,12 +180,9 @@ def _joined_by(
     own = own[np.flatnonzero(~own_places[own.starts + lookback].duplicated())]
     match = own_places[own.starts + lookback].get_indexer(places[first.origins])
     if (lost := match < 0).any() and not lost.all():
-        log.warning(
-            "left out %s of OLD's origins%s, where NEW lacks its %d rows of history",
-            f"{lost.sum():,}",
-            first.table.in_entities(np.unique(first.windows.entities()[lost])),
-            lookback,
-        )
+        where = first.table.in_entities(np.unique(first.windows.entities()[lost]))
+        message = "left out %s of OLD's origins%s, where NEW lacks its %d rows of history"
+        log.warning(message, f"{lost.sum():,}", where, lookback)
     kept = [replace(one, windows=one.windows[np.flatnonzero(~lost)]) for one in selections]
     channels = locate(first.names, table.channels, "channel of the new model")
     added = replace(first, table=table, windows=own[match[~lost]], channels=channels)

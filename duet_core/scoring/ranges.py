@@ -127,12 +127,8 @@ class RangeCheck:
             if rest := len(findings) - len(parts):
                 parts.append(f"{rest:,} more columns do too")
             where = self._table.in_entities(np.array(sorted(self._entities[kind])))
-            log.warning(
-                "unlike training%s: %s. %s",
-                where,
-                "; ".join(parts),
-                advice.format(*findings.values()),
-            )
+            advice = advice.format(*findings.values())
+            log.warning("unlike training%s: %s. %s", where, "; ".join(parts), advice)
 
 
 _WORDING = {

@@ -277,12 +277,11 @@ class Errors:
         self, by: Breakdown | None = None, of_sums: bool = False
     ) -> dict[str, list[QuantileScores]]:
         """Return each quantile's figures for each group, under its level as text."""
-        return {
-            f"{share:g}": _by_group(
-                pinball=one.mean("pinball", by), under=100 * one.mean("under", by)
-            )
-            for share, one in (self._of_totals if of_sums else self._quantiles).items()
-        }
+        found = {}
+        for share, one in (self._of_totals if of_sums else self._quantiles).items():
+            pinball, under = one.mean("pinball", by), 100 * one.mean("under", by)
+            found[f"{share:g}"] = _by_group(pinball=pinball, under=under)
+        return found
 
     def scores(self, by: Breakdown | None = None) -> list[Scores]:
         """Return the point forecast's figures for each group. Without `by` there is one."""

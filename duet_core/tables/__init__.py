@@ -18,23 +18,3 @@ from duet_core.tables.windowing import (
     windows_over,
 )
 from duet_core.tables.writer import choose_format, encode, frame_writer, times_as_given
-
-__all__ = [
-    "Source",
-    "Table",
-    "at_or_before",
-    "choose_format",
-    "encode",
-    "frame_writer",
-    "is_polars",
-    "known_ahead",
-    "latest_windows",
-    "local_clock",
-    "pad_short_entities",
-    "read_table",
-    "rereadable",
-    "rows_from",
-    "times_as_given",
-    "windows_in",
-    "windows_over",
-]

@@ -1,5 +1,6 @@
 """What training takes from a table: its scaler, schema and windows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timezone
@@ -101,13 +102,19 @@ class Dataset:
         key, split = (lookback, horizon), self.schema.split
         if key not in self._cut:  # once, so that notes on gaps come once
             table = self.table.for_lookback(lookback)
-            self._cut[key] = (
-                windows_in(table, *key, split, "train"),
-                windows_in(table, *key, split, "validation"),
-            )
+            training = windows_in(table, *key, split, "train")
+            self._cut[key] = training, windows_in(table, *key, split, "validation")
         training, validation = self._cut[key]
         if needed and not (len(training) and len(validation)):
-            raise _too_few_rows(self.table, lookback, horizon, split, len(training) > 0)
+            needed_rows = (
+                math.ceil(max((lookback + horizon) / split.shares[0], horizon / split.shares[1]))
+                + 1
+            )
+            raise DataError(
+                f"lookback {lookback} and horizon {horizon} leave no {'validation' if len(training) else 'training'} window. At "
+                f"this split they need {needed_rows:,} consecutive rows of one entity. Shorten them, change "
+                "--split or pass --pad; the seasonal head forecasts from any number of rows"
+            )
         return training, validation
 
     def windows_of(self, config: ModelConfig) -> tuple[Windows, Windows]:
@@ -259,48 +266,3 @@ def fit_scaler(table: Table, split: Split) -> Scaler:
     if not len(rows):
         raise DataError("the training part of the table has no complete row to fit a scaler on")
     return Scaler.fit(rows)
-
-
-def _too_few_rows(
-    table: Table, lookback: int, horizon: int, split: Split, can_train: bool
-) -> DataError:
-    """Say how many rows the training and the validation windows would need."""
-    whole = Split(split.shares)
-
-    def fits(steps: int, lookback: int, horizon: int) -> bool:
-        start, stop = whole.bounds(steps, "validation")
-        return start >= lookback + horizon and stop - start >= horizon
-
-    steps = min(table.steps, split.rows or table.steps)
-    if fits(steps, lookback, horizon):
-        return DataError(
-            f"no entity has {lookback + horizon:,} consecutive rows (lookback + horizon) for the "
-            f"{'validation' if can_train else 'training'} part. Shorten them, change "
-            "--split, or pass --pad"
-        )
-    needed = max(int((lookback + horizon) / split.shares[0]), int(horizon / split.shares[1]) - 200)
-    while not fits(needed, lookback, horizon):
-        needed += 1
-    start, stop = whole.bounds(steps, "validation")
-    short_horizon = min(horizon, max((stop - start) // 2, 1))
-    short_lookback = min(lookback, start // 3)
-    advice = ""
-    if short_lookback and fits(steps, short_lookback, short_horizon):
-        advice = f". With these rows, try --lookback {short_lookback} --horizon {short_horizon}"
-    if other := _split_that_fits(steps, lookback, horizon, split):
-        advice += f". --split {other} would leave a window for training and for validation"
-    return DataError(
-        f"lookback {lookback} and horizon {horizon} need at least {needed:,} rows at this split, "
-        f"and there are {steps:,}{advice}"
-    )
-
-
-def _split_that_fits(steps: int, lookback: int, horizon: int, split: Split) -> str | None:
-    """Return the split nearest to this one that has windows, in whole percentages."""
-    for test in (round(100 * split.shares[2]), 10, 0):
-        for validation in range(max(round(100 * split.shares[1]), 1), 100 - test):
-            shares = ((100 - test - validation) / 100, validation / 100, test / 100)
-            start, stop = Split(shares).bounds(steps, "validation")
-            if start >= lookback + horizon and stop - start >= horizon:
-                return ",".join(f"{share:g}" for share in shares)
-    return None

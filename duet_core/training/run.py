@@ -211,11 +211,8 @@ class Run:
                 )
         if resumed.config.lookback > self.lookbacks[-1]:
             raise ConfigError(f"to resume from {output}, pass --lookback {resumed.config.lookback}")
-        if (
-            self._continued
-            and resumed.resume is None
-            and not (self.options.refit and resumed.epochs)
-        ):
+        has_work = resumed.resume is not None or (self.options.refit and resumed.epochs)
+        if self._continued and not has_work:
             raise ConfigError(
                 f"{output} is finished (it stopped early, or was tuned), so it has no optimiser "
                 "state. --resume --refit runs a refit that is left; to train on from its weights, "
@@ -262,13 +259,8 @@ class Run:
 
     def loss(self, model: Checkpoint, windows: Windows | None = None) -> float:
         """Return what training minimises, by default on the validation part."""
-        errors = self.errors(model, windows or self.validation, even=True)
-        loss = self.longest.checkpoint.training.loss
-        return (
-            errors.objective(loss)
-            if self.longest.checkpoint.config.quantiles
-            else errors.loss(loss)
-        )
+        errors, own = self.errors(model, windows or self.validation, even=True), model.training
+        return errors.objective(own.loss)
 
     def train(self, candidates: list[Candidate], deadline: float = math.inf) -> None:
         """Train candidates in turn, while there is time, and keep the best one in the output."""
@@ -283,20 +275,16 @@ class Run:
             model = self._without_idle_body(job.run(self.device, until, self.options.progress))
             done = replace(candidate, checkpoint=model, seconds=round(time.monotonic() - began, 1))
             self.trained.append(done)
+            margin = 1 - luck(self.validation) / 2
             if self.best is None:
                 self.best = done
-            elif self.loss(model) < self.loss(self.best.checkpoint) * (
-                1 - luck(self.validation) / 2
-            ):
+            elif self.loss(model) < margin * self.loss(self.best.checkpoint):
                 self.best = done
                 self.write(note=False)
 
     def _without_idle_body(self, model: Checkpoint) -> Checkpoint:
-        if (
-            self.earlier
-            or "body" in self.given
-            or not (model.config.is_seasonal and model.config.body)
-        ):
+        is_open = not (self.earlier or "body" in self.given)
+        if not (is_open and model.config.is_seasonal and model.config.body):
             return model
         bare = setup.without_body(model)
         if model.kept_epoch and self.loss(bare) > self.loss(model) * (1 + _WORTH_A_BODY):
@@ -325,25 +313,21 @@ class Run:
         if self.output is not None:
             chosen.save(before_refit(self.output))
             log.info("kept %s, which is the model to score and compare", before_refit(self.output))
-        every, (training, _) = (
-            self.dataset.all_windows(chosen.config),
-            self.dataset.windows_of(chosen.config),
-        )
+        training, _ = self.dataset.windows_of(chosen.config)
+        every = self.dataset.all_windows(chosen.config)
         newest = self.few(every[np.flatnonzero(~np.isin(every.starts, training.starts))])
         schema = self.dataset.refitted()
         clipped = setup.never_negative(chosen.config.clipped_channels, schema)
         config = replace_fields(chosen.config, clipped_channels=clipped)
         model = replace(chosen, config=config, schema=schema, resume=None, began_with=None)
         if not chosen.kept_epoch:  # it has learned nothing, so its errors anywhere are honest
-            model = model.calibrated(
-                self.few(every[len(every) // 2 :] if every.entity is None else newest), self.device
-            )
+            later = self.few(every[len(every) // 2 :]) if every.entity is None else newest
+            model = model.calibrated(later, self.device)
         else:
             log.info("refitting it on all rows")
             job = self._on_all_rows(chosen, training, every)
-            model = replace(
-                model, weights=job.run(self.device, deadline, self.options.progress).weights
-            )
+            trained = job.run(self.device, deadline, self.options.progress)
+            model = replace(model, weights=trained.weights)
             if deadline < math.inf and self._is_worse(model, chosen, newest):
                 return None
             model = self._recalibrated(model, chosen, newest, len(every))

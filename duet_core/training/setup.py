@@ -27,7 +27,7 @@ from duet_core.data.known import cardinalities
 from duet_core.data.limits import MARGIN, rounded_outward
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, listing
+from duet_core.errors import ConfigError, listing
 from duet_core.model.duet import Duet
 from duet_core.model.lags import full_lookback
 from duet_core.tables import Table, windows_in
@@ -242,9 +242,8 @@ def is_seasonal(given: dict[str, Any], recipe: str) -> bool:
 def suited_to_table(table: Table, schema: Schema, given: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that follow from the kind of table, for a model that starts afresh."""
     channels, is_panel = len(schema.channels), len(table.first_ticks) > 1
-    if channels > 1 and not (
-        is_panel or schema.known or table.options.pad or given.get("quantiles")
-    ):
+    is_special = is_panel or schema.known or table.options.pad or given.get("quantiles")
+    if channels > 1 and not is_special:
         return {}  # the table that DUET was made for
     suited: dict[str, Any] = {"window_units": True, "feed_forward": channels == 1}
     if schema.known and "quantiles" not in given:  # a band must know a rush hour from a night
@@ -310,35 +309,21 @@ def seasonal_lookback(dataset: Dataset, given: dict[str, Any]) -> int:
 
 
 def suited_lookbacks(dataset: Dataset, given: dict[str, Any]) -> list[int]:
-    """Return up to four lookbacks, in whole seasons, that leave most training rows as windows."""
+    """Return the linear head's lookbacks: whole seasons, which leave most rows as windows."""
     table, horizon = dataset.table, given["horizon"]
-    rows = training_rows(table, dataset.schema)
-    season = table.axis.season or 1
+    rows, season = training_rows(table, dataset.schema), table.axis.season or 1
     week = 7 * season if table.axis.unit == "time" else season
     wanted = max(_LONGEST, week if week <= _LONGEST_WEEK else 0, min(horizon, _LONGEST_WEEK))
-    longest = min(wanted, rows // 4)
-    limit = rows - horizon
+    longest, limit = min(wanted, rows // 4), rows - horizon
     if not table.options.pad:  # a lookback past an entity's length would leave it no forecast
         lengths = np.diff(table.offsets)
         limit = min(limit, lengths[lengths >= _LOOKBACK_SHARES[0] * longest].min(initial=rows))
-    longest = min(longest, rows if table.options.pad else limit)
-    limit = max(limit, longest)
+        longest = min(longest, limit)
 
     def in_seasons(steps: float) -> int:
         unit = week if steps >= week else season if longest >= 0.75 * season else 1
         whole = max(round(steps / unit), 1) * unit
-        return int(max(whole if whole <= limit else steps, 2))
+        return int(max(whole if whole <= max(limit, longest) else steps, 2))
 
     shortest, *longer = sorted({in_seasons(share * longest) for share in _LOOKBACK_SHARES})
-    return [shortest, *(one for one in longer if _has_windows(dataset, one, horizon))]
-
-
-def _has_windows(dataset: Dataset, lookback: int, horizon: int) -> bool:
-    try:
-        dataset.windows(lookback, horizon)
-    except DataError:
-        if not dataset.table.options.skip_invalid:
-            raise
-        log.info("left out lookback %d, which no stretch between the gaps holds", lookback)
-        return False
-    return True
+    return [shortest, *(one for one in longer if all(dataset.windows(one, horizon, False)))]

@@ -95,9 +95,10 @@ class Trainer:
         self._weights: list[Tensor] = _learned(model)
         self._averaged_weights: list[Tensor] = _learned(self.averaged)
         pretrained = set(model.seasonal.parameters() if model.config.is_seasonal else ())
-        groups = [[w for w in self._weights if (w in pretrained) == kind] for kind in (False, True)]
+        fresh = [one for one in self._weights if one not in pretrained]
+        older = [one for one in self._weights if one in pretrained]
         self.optimizer = torch.optim.Adam(
-            [{"params": group} for group in groups if group],
+            [{"params": fresh}, {"params": older, "share": _PRETRAINED_RATE}][: 1 + bool(older)],
             config.learning_rate,
             weight_decay=config.weight_decay,
             decoupled_weight_decay=True,
@@ -225,10 +226,8 @@ class Trainer:
         name, hidden = f"{title} {finished + 1}", None if title else True
         for index in tqdm(range(len(order)), name, leave=False, disable=hidden):
             step = finished * self.steps_per_epoch + index + 1
-            for group, share in zip(
-                self.optimizer.param_groups, (1, _PRETRAINED_RATE), strict=False
-            ):
-                group["lr"] = share * self.rate(finished, step)
+            for group in self.optimizer.param_groups:
+                group["lr"] = group.get("share", 1) * self.rate(finished, step)
             losses[index] = self.step(*self.batches.gather(order[index]))
             if config.average_epochs:
                 self._average(step)

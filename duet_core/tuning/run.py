@@ -21,6 +21,7 @@ _FOR_WORK = 0.9  # of the time; the rest calibrates the bands and writes the rep
 _BEFORE_REFIT = 0.65
 _FOR_UNTAUGHT = 0.45  # of the candidates' time, where a teacher's students get the rest
 _MANY_WINDOWS = 2048
+_BANDS = ("quantiles", "sums", "shows_quantiles")
 _PATIENT = {"epochs": 100, "patience": 8}
 _STEADY = {"head": "linear", "layers": 1, "dropout": 0.4, "batch_size": 64, "epochs": 14}
 
@@ -106,20 +107,14 @@ def _planned(run: Run) -> Iterator[Candidate]:
     if run.earlier or not model.training.epochs:
         yield candidate("default")
     elif not run.is_seasonal:
-        steady = (
-            is_long and run.options.recipe == "default" and not from_columns(model.schema.known)
-        )
-        yield from (
-            candidate("linear", lookback=one, **_STEADY if steady else {}) for one in run.lookbacks
-        )
+        is_plain = run.options.recipe == "default" and not from_columns(model.schema.known)
+        steady = _STEADY if is_long and is_plain else {}
+        yield from (candidate("linear", lookback=one, **steady) for one in run.lookbacks)
     else:
         yield candidate("seasonal", body=False, **_PATIENT)
         if is_long and "body" not in given:
             yield candidate("seasonal with body", body=True, **_PATIENT)
         if is_long and not given.keys() & {"head", "body"}:
             shorter = min(suited_lookbacks(run.dataset, given)[-1], lookback)
-            bands = {
-                name: getattr(model.config, name)
-                for name in ("quantiles", "sums", "shows_quantiles")
-            }
+            bands = {name: getattr(model.config, name) for name in _BANDS}
             yield candidate("linear", lookback=shorter, **_STEADY, **bands)

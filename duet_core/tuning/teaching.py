@@ -12,12 +12,11 @@ import torch
 from msgspec.structs import replace as replace_fields
 
 from duet_core import log
-from duet_core.data.arrays import HISTORY, KNOWN
 from duet_core.data.schema import Origin, Teacher
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import PathLike
-from duet_core.scoring.predictor import Predictor, TensorPredictor, forecast_batch
+from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training import setup
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.distillation import Labeller, to_label
@@ -49,11 +48,7 @@ def model_row(
     row: dict[str, Any] = dict.fromkeys(ModelRow.__annotations__) | {"name": name} | more
     if windows := windows or run.validation:
         errors = run.errors(model, windows)
-        row |= {
-            "mse": errors.loss("mse"),
-            "mae": errors.loss("mae"),
-            "pinball": errors.mean_pinball(),
-        }
+        row.update(mse=errors.loss("mse"), mae=errors.loss("mae"), pinball=errors.mean_pinball())
     if isinstance(model, Checkpoint):
         return cast(
             ModelRow, row | {"lookback": model.config.lookback, "epochs": len(model.epochs)}
@@ -128,42 +123,27 @@ class OutsideTeacher:
         soft_targets = labeller.label(began + seconds, run.options.resume)
         self._seconds, self._labelled = time.monotonic() - began, len(soft_targets.windows)
         log.info("the teacher has forecast %s training windows", f"{self._labelled:,}")
-        self._untaught, twin = (
-            run.best,
-            run.best.settings or run.given | {"lookback": run.lookbacks[-1]},
-        )
-        students = [
-            Candidate(
-                f"taught {weight:.0%}",
-                twin,
-                replace(soft_targets, weight=weight),
-                Origin("tune", (replace_fields(self._record, weight=weight),)),
-            )
-            for weight in _WEIGHTS
-        ]
+        self._untaught, students = run.best, []
+        twin = run.best.settings or run.given | {"lookback": run.lookbacks[-1]}
+        for weight in _WEIGHTS:
+            origin = Origin("tune", (replace_fields(self._record, weight=weight),))
+            taught = replace(soft_targets, weight=weight)
+            students.append(Candidate(f"taught {weight:.0%}", twin, taught, origin))
         run.train(students, deadline + self._seconds)
 
     def report(self) -> Teaching:
         """Put the teacher beside its best student and the best untaught candidate."""
-        run, teacher, quantiles = self._run, self.labeller.teacher, self.labeller.quantiles
+        run, teacher = self._run, self.labeller.teacher
         count = round(self._seconds_to_report / self.labeller.seconds_a_window)
         windows = self._validation.drawn(max(min(count, len(run.validation)), 8))
         student = min((one.checkpoint for one in run.trained if one.soft_targets), key=run.loss)
-        checked = TensorPredictor(
-            teacher.lookback,
-            lambda own: teacher.forecast(
-                own[HISTORY], windows.horizon, known=own.get(KNOWN), quantiles=quantiles
-            ),
-        )
         models = {"student": student, "untaught": self._untaught.checkpoint}
+        predictors = {name: one.predictor(run.device) for name, one in models.items()}
         rows = []
-        for name, one in (
-            {"teacher": checked} | {k: v.predictor(run.device) for k, v in models.items()}
-        ).items():
-            seconds = min(
-                timeit.repeat(partial(forecast_batch, one, windows[:1]), repeat=3, number=1)
-            )
-            rows.append(model_row(run, name, one, windows, latency_ms=1000 * seconds))
+        for name, one in {"teacher": teacher, **predictors}.items():
+            call = partial(forecast_batch, one, windows[:1])
+            milliseconds = 1000 * min(timeit.repeat(call, repeat=3, number=1))
+            rows.append(model_row(run, name, one, windows, latency_ms=milliseconds))
         origin = run.best.checkpoint.origin
         return Teaching(
             name=self._record.name,

@@ -47,6 +47,7 @@ def cpu_session(
     """Open an ONNX file on the CPU or with the `chosen` providers, or say why it does not load."""
     options = chosen.get("session_options") or session_options(threads)
     providers = chosen.get("providers") or ["CPUExecutionProvider"]
+    providers = [providers] if isinstance(providers, str) else providers
     names = [one if isinstance(one, str) else one[0] for one in providers]
     _check_providers(names, onnxruntime.get_available_providers(), "is not in this ONNX Runtime")
     try:

@@ -13,17 +13,7 @@ from duet_core.table_options import Names, TableOptions, Values
 
 Command = Callable[..., None]
 Decorator = Callable[[Any], Any]
-_COMMON = (
-    "horizon",
-    "lookback",
-    "head",
-    "quantiles",
-    "sums",
-    "epochs",
-    "season",
-    "seed",
-    "threshold",
-)
+_COMMON = {"horizon", "lookback", "head", "quantiles", "sums", "epochs", "seed", "threshold"}
 
 
 class Grouped(click.Command):

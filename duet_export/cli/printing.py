@@ -157,11 +157,8 @@ def triton_lines(report: "TritonReport") -> Iterator[str]:
 
 
 def training_lines(report: Fields) -> Iterator[str]:
-    kept = (
-        f"epoch {report['kept_epoch']} of {report['epochs']}"
-        if report["kept_epoch"]
-        else "the pretrained head"
-    )
+    epoch = report["kept_epoch"]
+    kept = f"epoch {epoch} of {report['epochs']}" if epoch else "the pretrained head"
     loss = report["validation_loss"]
     yield f"wrote {report['output']}: {kept}" + (f", validation loss {loss:.4f}" if loss else "")
 
@@ -239,25 +236,17 @@ def inspection_lines(report: Fields) -> Iterator[str]:
     if found := report.get("decisions"):
         yield f"\non {found['windows']:,} windows:"
         experts = enumerate(zip(found["expert_share"], found["expert_weight"], strict=True))
-        yield table([{"expert": n, "share": s, "mean gate": w} for n, (s, w) in experts])
+        rows: Any = [{"expert": n, "share": s, "mean gate": w} for n, (s, w) in experts]
+        yield table(rows) if rows else "The seasonal head alone has no router and no attention."
         names, rows = found["channels"], []
         for index, shares in enumerate(found["attention"][:30]):
             ranked = sorted(set(range(len(names))) - {index}, key=lambda other: -shares[other])
             most = [f"{names[other]} {shares[other]:.0%}" for other in ranked if shares[other]]
-            rows.append(
-                {
-                    "channel": names[index],
-                    "attends most to": ", ".join(most[:3])
-                    + (f" and {len(most) - 3} more" if most[3:] else ""),
-                }
-            )
+            rest = f" and {len(most) - 3} more" if most[3:] else ""
+            rows.append({"channel": names[index], "attends most to": ", ".join(most[:3]) + rest})
         yield table(rows, 2)
     if found := report.get("importance"):
-        whose = {
-            True: "that it has learned",
-            False: "new to the model",
-            None: "it may have learned",
-        }
+        whose = {True: "that it learned", False: "new to it", None: "it may have learned"}
         yield (
             f"\nthe MAE on {found['windows']:,} windows {whose[found['learned']]}, when a known "
             "value is another window's:"

@@ -49,11 +49,9 @@ def _seasonal_head(trained: _Exact) -> _Exact:
     """What the network is told of the season and of each step is constant, so it is a bias."""
     tables = {key: one.T for key, one in trained.items() if key.startswith("reader.")}
     told = tables["reader.about_window"] @ trained["seasonal.about_window.weight"]
-    return tables | {
-        "seasonal.read.bias": trained["seasonal.read.bias"] + told,
-        "seasonal.about_steps": tables["reader.about_steps"]
-        @ trained["seasonal.about_steps.weight"],
-    }
+    of_steps = tables["reader.about_steps"] @ trained["seasonal.about_steps.weight"]
+    bias = trained["seasonal.read.bias"] + told
+    return tables | {"seasonal.read.bias": bias, "seasonal.about_steps": of_steps}
 
 
 def inverse_gain(weights: Weights) -> Floats:

@@ -62,13 +62,8 @@ class KnownWriter:
         factor = ((raw_log_scale * 0.5).op("Tanh") * 2).op("Exp")
         true = hot.reshape(-1, 1, steps * len(positions)).reduce("Sum")
         nan_if_invalid = (true - true_when_valid(config)).sqrt()
-        return Effects(
-            hidden.reshape(-1, steps, config.known_width),
-            shift,
-            raw_log_scale,
-            factor,
-            nan_if_invalid,
-        )
+        hidden = hidden.reshape(-1, steps, config.known_width)
+        return Effects(hidden, shift, raw_log_scale, factor, nan_if_invalid)
 
     def _past(self, value: Value, axis: int = 2) -> Value:
         return value.slice(axis, 0, self._config.lookback)

@@ -18,11 +18,8 @@ def seasonal_head(
     layers: Float32Layers, config: ModelConfig, series: Value, zero: Value, tokens: Value | None
 ) -> tuple[Value, Value]:
     """Return the mean, `[rows, horizon, 1]`, and its log increments, with the horizon last."""
-    table, series, zero = (
-        tables_of(config),
-        series.reshape(-1, config.lookback),
-        zero.reshape(-1, 1),
-    )
+    table, series = tables_of(config), series.reshape(-1, config.lookback)
+    zero = zero.reshape(-1, 1)
     stretched = series if len(table.stretch) == config.lookback else _rows(series, table.stretch)
     errors, shape = _score_rules(layers, table, stretched, zero)
     unit, of_window = errors.reduce("Mean"), series @ layers.exact("reader.of_window")
@@ -51,9 +48,8 @@ def seasonal_head(
     gain, shift, *biases = (parts.slice(1, at, at + 1) for at in range(4))
     level, unit = level.reshape(-1, 1, 1), unit.reshape(-1, 1, 1)
     of_steps = _step_experts(layers, table, series, stretched) / unit
-    state = (
-        dense(_squashed(of_steps), "step") + layers.exact("seasonal.about_steps")
-    ) * gain + shift
+    state = dense(_squashed(of_steps), "step") + layers.exact("seasonal.about_steps")
+    state = state * gain + shift
     for block, bias in enumerate(biases):
         state += dense((dense(state, f"up.{block}") + bias).relu(), f"down.{block}")
     change = (dense(state, "weigh") * of_steps + state * carried) @ np.ones((STEP_WIDTH, 1))
@@ -73,10 +69,8 @@ def _squashed(value: Value) -> Value:
 
 
 def _filtered(series: Value, length: int, table: Filter, weights: Value) -> Value:
-    series, starts = (
-        series.reshape(-1, 1, length),
-        (length - table.rows - lag for lag in table.lags),
-    )
+    series = series.reshape(-1, 1, length)
+    starts = (length - table.rows - lag for lag in table.lags)
     return weights @ _joined(*(series.slice(2, start, start + table.rows) for start in starts))
 
 

@@ -91,15 +91,12 @@ class Blob:
     def definition(self, linked: str | None) -> str:
         """Define the constant by its bytes, or as the file blob.bin under a `linked` name."""
         size = self._size + -self._size % _LINE_BYTES
-        members = f"_Alignas(64) char bytes[{size + 1}]; float floats[{size // 4}]; double doubles[{size // 8}];"
+        members = f"_Alignas(64) char bytes[{size + 1}]; float floats[{size // 4}];"
+        union = f"const union {{ {members} double doubles[{size // 8}]; }} blob"
         if linked:
-            included = (
-                f'.pushsection .rodata; .balign 64; {linked}: .incbin "blob.bin"; .popsection'
-            )
-            return f"__asm__({text(included)});\nINTERNAL extern const union {{ {members} }} blob __asm__({text(linked)});"
+            lines = f'.pushsection .rodata\n.balign 64\n{linked}: .incbin "blob.bin"\n.popsection'
+            return f"__asm__({text(lines)});\nINTERNAL extern {union} __asm__({text(linked)});"
         escapes = np.array([f"\\{byte:03o}" for byte in range(256)], "S4")
-        lines = escapes[np.frombuffer(self.content.ljust(size, b"\0"), np.uint8)].view(
-            f"S{4 * _LINE_BYTES}"
-        )
-        strings = b'"\n"'.join(lines.tolist()).decode()
-        return f'static const union {{ {members} }} blob = {{\n"{strings}"}};'
+        content = np.frombuffer(self.content.ljust(size, b"\0"), np.uint8)
+        strings = b'"\n"'.join(escapes[content].view(f"S{4 * _LINE_BYTES}").tolist()).decode()
+        return f'static {union} = {{\n"{strings}"}};'

@@ -72,13 +72,8 @@ def write_source(weights: Weights, metadata: Metadata, linked: bool = False) -> 
             for index, part in enumerate(parts)
         )
 
-    return CSource(
-        prefix,
-        expanded("duet.h"),
-        expanded("duet.c"),
-        _PACKED[metadata.precision],
-        blob.content * linked,
-    )
+    packed = _PACKED[metadata.precision]
+    return CSource(prefix, expanded("duet.h"), expanded("duet.c"), packed, blob.content * linked)
 
 
 def check_size(config: ModelConfig) -> None:

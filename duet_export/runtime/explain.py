@@ -56,11 +56,8 @@ def parts(
     backwards = [without(columns[:at]) for at in range(len(columns) + 1)]
     effects = (np.diff(forwards, axis=0) - np.diff(backwards, axis=0)) / 2
     level = _level(history, forwards[0], config.season if config.is_seasonal else season)
-    found: dict[str, Any] = {
-        "forecast": forwards[-1],
-        "level": level,
-        "season": forwards[0] - level,
-    }
+    found: dict[str, Any] = {"forecast": forwards[-1], "level": level}
+    found["season"] = forwards[0] - level
     found |= {f"known: {features[at].name}": one for at, one in zip(columns, effects, strict=True)}
     if file.kind == "onnx" and config.body:
         gates, masks = decisions(file, [whole_horizon(model.metadata, as_tensors(history, known))])

@@ -57,12 +57,8 @@ class Forecaster:
         library is code, so it loads only with `trust`. `providers` and `session_options` are ONNX
         Runtime's; with either, the self-test runs now.
         """
-        chosen = {"providers": [providers] if isinstance(providers, str) else providers}
-        chosen = {
-            name: one
-            for name, one in (chosen | {"session_options": session_options}).items()
-            if one
-        }
+        given = {"providers": providers, "session_options": session_options}
+        chosen = {name: one for name, one in given.items() if one}
         return cls(ModelFile.read(model, metadata, trust), device, threads, **chosen)
 
     @property
@@ -254,13 +250,8 @@ class Forecaster:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The bytes travel, so the copy works where the file does not exist.
-        options: dict[str, Any] = {
-            "device": self._device,
-            "threads": self._threads,
-            "metadata": self._file.sidecar,
-        }
-        options |= {"trust": True} if self._file.kind == "library" else {}
-        options |= self._chosen
+        options: Any = {"device": self._device, "threads": self._threads}
+        options |= {"trust": self._file.trusted, "metadata": self._file.sidecar} | self._chosen
         return partial(type(self).load, **options), (self._file.content,)
 
     def __repr__(self) -> str:

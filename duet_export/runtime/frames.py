@@ -66,30 +66,22 @@ class TableForecast:
     def _columns(self) -> dict[str, Any]:
         table, horizon = self.table, self.steps
         times = tables.times_as_given(table, self.times(np.arange(1, horizon + 1)))
-        return named_once(
-            [
-                *entity_columns(table, self.entities.repeat(horizon)),
-                (time_name(table), times),
-                *value_columns(table, self.channels, self.forecast.point),
-                *bound_columns(table, self.channels, self.forecast, self.asked),
-            ]
-        )
+        ids = entity_columns(table, self.entities.repeat(horizon))
+        values = value_columns(table, self.channels, self.forecast.point)
+        bands = bound_columns(table, self.channels, self.forecast, self.asked)
+        return named_once([*ids, (time_name(table), times), *values, *bands])
 
     def frame(self) -> pd.DataFrame:
         return as_frame(self._columns())
 
     def explained(self) -> pd.DataFrame:
         """Return a row for each channel and step, with the forecast and its parts."""
-        table, times, rows = self.table, self._columns()[time_name(self.table)], []
-        parts = self.parts()
+        columns, parts, rows = list(self._columns().items()), self.parts(), []
+        keys = columns[: 1 + len(entity_columns(self.table, self.entities))]  # the ids and the time
         for channel in self.channels:
             own = [(name, one[..., channel].ravel()) for name, one in parts.items()]
-            keys = [
-                *entity_columns(table, self.entities.repeat(self.steps)),
-                (time_name(table), times),
-            ]
-            name = "channel", np.full(len(times), table.channels[channel], object)
-            rows.append(as_frame(named_once([*keys, name, *own])))
+            names = np.full(len(own[0][1]), self.table.channels[channel], object)
+            rows.append(as_frame(named_once([*keys, ("channel", names), *own])))
         return pd.concat(rows, ignore_index=True)
 
     def like(self, source: Any, frame: pd.DataFrame | None = None) -> Any:

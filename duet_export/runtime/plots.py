@@ -63,13 +63,9 @@ def _bands(asked: QuantileRequest) -> dict[str, Sequence[float]]:
 
 def plot_forecast(result: "TableForecast", path: PathLike | None = None) -> Figure:
     """Draw each series' recent history, forecast and intervals."""
-    entities, lookback = (
-        len(result.history),
-        min(result.history.shape[1], max(6 * result.steps, 60)),
-    )
-    real = np.diff(result.table.offsets) - (
-        0 if result.table.padding is None else result.table.padding
-    )
+    table, entities = result.table, len(result.history)
+    lookback = min(result.history.shape[1], max(6 * result.steps, 60))
+    real = np.diff(table.offsets) - (0 if table.padding is None else table.padding)
     series = [(e, c) for e in range(entities) for c in result.channels]
     shown = series[:_MAX_PANELS]
     steps = np.arange(1 - lookback, result.steps + 1)
@@ -79,15 +75,10 @@ def plot_forecast(result: "TableForecast", path: PathLike | None = None) -> Figu
         for panel, (entity, channel) in zip(panels, shown, strict=True):
             own = times[entity * len(steps) :][: len(steps)]
             rows, future = min(lookback, real[result.entities[entity]]), own[lookback:]
-            panel.plot(
-                own[lookback - rows : lookback],
-                result.history[entity, -rows:, channel],
-                color=_PAST,
-                label="history",
-            )
-            panel.plot(
-                future, result.forecast.point[entity, :, channel], color=_FORECAST, label="forecast"
-            )
+            past, history = own[lookback - rows : lookback], result.history[entity, -rows:, channel]
+            panel.plot(past, history, color=_PAST, label="history")
+            point = result.forecast.point[entity, :, channel]
+            panel.plot(future, point, color=_FORECAST, label="forecast")
             for rank, (label, shares) in enumerate(_bands(result.asked).items()):
                 low, high = (result.forecast.quantiles[q][entity, :, channel] for q in shares)
                 style = {"color": _FORECAST, "alpha": 0.2 / (1 + rank), "linewidth": 0}
@@ -155,12 +146,8 @@ def plot_evaluation(
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
         for name, scores in report["steps"].items():
             errors = np.array(scores["mse"], float)
-            bottom.plot(
-                report["scored_steps"][0] + np.arange(len(errors)),
-                errors,
-                ".-",
-                label=name.replace("_", " "),
-            )
+            steps = report["scored_steps"][0] + np.arange(len(errors))
+            bottom.plot(steps, errors, ".-", label=name.replace("_", " "))
         bottom.set(title="Scaled MSE by step", xlabel="step", ylim=(0, None))
         bottom.legend(ncols=5, fontsize=8, loc="lower right", bbox_to_anchor=(1, 0.95))
 

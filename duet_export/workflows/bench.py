@@ -193,11 +193,8 @@ class Bench:
     def _inputs(self, ready: Sequence[_Contender]) -> Tensors:
         first = ready[0].model.metadata
         for form, _, model in ready:
-            own = model.metadata
-            if (own.signature.inputs, own.model.horizon) != (
-                first.signature.inputs,
-                first.model.horizon,
-            ):
+            own, inputs = model.metadata, first.signature.inputs
+            if own.signature.inputs != inputs or own.model.horizon != first.model.horizon:
                 raise ConfigError(
                     f"{form.name} and {ready[0].form.name} differ in lookback, horizon, channels "
                     "or known values, so they cannot be compared on one input. Bench them apart"

@@ -1,7 +1,6 @@
 """A checkpoint or an ONNX file to a TensorRT engine and its metadata."""
 
 import hashlib
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -10,7 +9,6 @@ from msgspec.structs import replace
 from duet_core.devices import gpu_index
 from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike, check_writable, command_line, staged, write_whole
-from duet_core.table_options import TableOptions
 from duet_export import log
 from duet_export.backends.gpu import trt
 from duet_export.backends.gpu.cuda import Gpu
@@ -41,7 +39,6 @@ def build_engine(
     model: ModelSource,
     output: PathLike,
     *,
-    precision: Precision | None = None,
     builder: Literal["tensorrt", "rtx"] | None = None,
     min_batch: int = 1,
     opt_batch: int | None = None,
@@ -51,22 +48,15 @@ def build_engine(
     version_compatible: bool = False,
     hardware_compatible: bool = False,
     device: str | None = None,
-    threshold: float | None = None,
-    level: float | Sequence[float] | None = None,
-    data: Any = None,
-    table: TableOptions | None = None,
-    max_mse_increase: float | None = None,
-    max_rms: float | None = None,
     force: bool = False,
+    **keywords: Any,
 ) -> EngineReport:
     """Write a plain plan to `output` and its metadata to `output` + ".json".
 
     With a GPU the engine must pass its gate first. Without one, TensorRT-RTX still builds, and
-    the report's `ran` is False.
+    the report's `ran` is False. The other keywords are those of `export_onnx`.
     """
-    wanted = GraphOptions(
-        "tensorrt", precision, threshold, level, data, table, max_mse_increase, max_rms
-    )
+    wanted, data = GraphOptions("tensorrt", **keywords), keywords.get("data")
     compatible = version_compatible, hardware_compatible
     build = BuildOptions(trt.choose_builder(builder), workspace_mib, timing_cache, *compatible)
     check_writable(output, model, data, kind="engine", force=force)

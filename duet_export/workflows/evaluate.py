@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.forecast import Forecast, interval_level
-from duet_core.data.splits import Part, Shares
+from duet_core.data.splits import Part
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import PathLike, check_plot, check_writable, permissions, writing
 from duet_core.scoring import backtest
-from duet_core.scoring.backtest import PERIODS, BacktestOptions, Seen, Selection, StepRange
+from duet_core.scoring.backtest import PERIODS, BacktestOptions, Seen, Selection
 from duet_core.scoring.baselines import MovingMean, Naive, naive_errors, naive_periods
 from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.ranges import note_unusual_windows
@@ -130,14 +130,8 @@ def evaluate(
     data: Source,
     *,
     part: Part = "test",
-    split: Shares | None = None,
-    rows: int | None = None,
-    target: Sequence[str] | None = None,
     level: Sequence[float] | None = None,
     season: int | None = None,
-    from_time: object = None,
-    every: int = 1,
-    steps: StepRange | None = None,
     by: str | Sequence[str] = (),
     min_coverage: float | None = None,
     stock: float | None = None,
@@ -148,8 +142,9 @@ def evaluate(
     table: TableOptions | None = None,
     trust: bool = False,
     force: bool = False,
+    **windows_wanted: Any,
 ) -> Evaluation:
-    """Score the windows of `part`. The split defaults to the model's own.
+    """Score the windows of `part`. `split`, `rows`, `target` and `from_time` choose others.
 
     A forecast is made `every` so many rows, and its `steps`, such as (13, 36), are scored. `by`
     names periods: "day", "week" or "month". `forecasts` is a table to write each forecast to.
@@ -164,23 +159,13 @@ def evaluate(
         check_writable(forecasts, model, data, plot)
         if not force:
             frames.check_is_forecast(forecasts, choose_format(forecasts, None))
-    options = BacktestOptions(
-        part=part,
-        split=split,
-        rows=rows,
-        target=target,
-        from_time=from_time,
-        every=every,
-        steps=steps,
-    )
+    options = BacktestOptions(part=part, **windows_wanted)
     with opened(model, device, threads, trust) as loaded:
         (test,) = backtests([loaded], data, table, options, level)
         if stock is not None:
-            asked = {
-                *test.asked.quantiles,
-                *bounds.chosen_quantiles(loaded.metadata, [stock], None, True),
-            }
-            test = test._replace(asked=replace(test.asked, quantiles=sorted(asked)))
+            bounds.chosen_quantiles(loaded.metadata, [stock], None, sums=True)
+            wanted = sorted({*test.asked.quantiles, stock})
+            test = test._replace(asked=replace(test.asked, quantiles=wanted))
         read, windows = test.selection.table, test.selection.windows
         if part != "train":
             backtest.check_not_refitted(test.selection, loaded.metadata.table, test.seen, model)
@@ -207,7 +192,7 @@ def evaluate(
                     f"every value to be forecast in the {test.selection.part} part is a filled gap"
                 )
         names = {unit: own for unit, (own, _) in periods.items()}
-        report = _report(test, errors, baselines, names, every, min_coverage, stock)
+        report = _report(test, errors, baselines, names, options.every, min_coverage, stock)
         if plot is not None:
             plots.plot_evaluation(report, test.selection, test.predictor, plot)
     return report

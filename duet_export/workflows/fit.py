@@ -71,10 +71,8 @@ def cross_validate(
         model = loaded_model(fit(source(), horizon, rows=rows, **keywords))
         options = BacktestOptions(part="test", split=(0, 0, 1), rows=rows + horizon)
         (test,) = backtests([model], source(), table, options, level)
-        own, asked = (
-            test.selection,
-            replace(test.asked, quantiles=model.metadata.model.shown_quantiles),
-        )
+        own, shown = test.selection, model.metadata.model.shown_quantiles
+        asked = replace(test.asked, quantiles=shown)
         windows = own.windows[np.flatnonzero(own.table.step_of_row[own.origins] == rows)]
         made = forecast_windows(test.predictor, windows, asked.all_quantiles)
         parts.append(backtest_frame(own, asked, windows, made))

@@ -1,10 +1,10 @@
 """A checkpoint to a verified C library, or to its C source."""
 
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,12 +17,10 @@ from duet_core.files import (
     staged,
     write_whole,
 )
-from duet_core.table_options import TableOptions
-from duet_core.tables import Source
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.framing import framed, this_machine
-from duet_export.formats.metadata import LibraryInfo, Metadata, Precision
+from duet_export.formats.metadata import LibraryInfo, Metadata
 from duet_export.native.compiler import compile_library, find_compiler, suffix_for
 from duet_export.native.source import CSource, check_prefix, check_size, write_source
 from duet_export.native.weights import narrowed
@@ -47,21 +45,15 @@ def build_library(
     source: PathLike | None = None,
     target: str | None = None,
     prefix: str = "duet",
-    precision: Precision = "fp32",
-    threshold: float | None = None,
-    level: float | Sequence[float] | None = None,
-    data: Source | None = None,
-    table: TableOptions | None = None,
-    max_mse_increase: float | None = None,
-    max_rms: float | None = None,
     force: bool = False,
+    **keywords: Any,
 ) -> LibraryReport:
     """Write a library and its header to `output`, its C files to the folder `source`, or both.
 
     The code is first compiled for this machine and passed through its gate. If that fails,
-    ParityError is raised and nothing is written.
+    ParityError is raised and nothing is written. The other keywords are those of `export_onnx`.
     """
-    target = target or this_machine()
+    target, options = target or this_machine(), GraphOptions("onnxruntime", **keywords)
     check_prefix(prefix)
     if output is None and (source is None or target != this_machine()):
         raise ConfigError("name a library to write; only the C source needs none, and no target")
@@ -74,20 +66,19 @@ def build_library(
             Path(source).mkdir(parents=True, exist_ok=True)
         texts += [Path(source, prefix + suffix) for suffix in (".h", ".c")]
     for path in texts:
-        check_writable(path, checkpoint, data, kind="C file", force=force)
-    options = GraphOptions(
-        "onnxruntime", precision, threshold, level, data, table, max_mse_increase, max_rms
-    )
+        check_writable(path, checkpoint, options.data, kind="C file", force=force)
     with ExitStack() as stack:
         if output is not None:
-            stack.enter_context(claiming(output, checkpoint, data, kind="library", force=force))
+            stack.enter_context(
+                claiming(output, checkpoint, options.data, kind="library", force=force)
+            )
         model = checkpoint_source(checkpoint, options)
         check_size(model.metadata.model)
         assert isinstance(model.weights, dict)
         weights, metadata, gate = model.weights, model.metadata, model.gate
         if options.limits():
             _, metadata, gate, statistics = lowered(model, options)
-            weights = narrowed(weights, statistics, precision)
+            weights = narrowed(weights, statistics, metadata.precision)
         metadata = replace(metadata, library=LibraryInfo(target=target, prefix=prefix))
         # Only an ELF assembler can include the weights as a file, which is far quicker than text.
         is_linked = source is None and target.endswith("linux") and sys.platform == "linux"

@@ -1,10 +1,8 @@
 """A checkpoint to a verified ONNX file."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from duet_core.files import PathLike, claiming, write_whole
-from duet_core.table_options import TableOptions
-from duet_core.tables import Source
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.formats.file import ModelSource
 from duet_export.formats.metadata import Distances, Precision, Target
@@ -30,23 +28,16 @@ def export_onnx(
     checkpoint: ModelSource,
     output: PathLike,
     *,
-    precision: Precision = "fp32",
     target: Target = "onnxruntime",
-    threshold: float | None = None,
-    level: float | Sequence[float] | None = None,
-    data: Source | None = None,
-    table: TableOptions | None = None,
-    max_mse_increase: float | None = None,
-    max_rms: float | None = None,
     force: bool = False,
+    **keywords: Any,
 ) -> ExportReport:
     """Write `output` if it passes its gate, and return the gate's figures.
 
-    Otherwise ParityError is raised and whatever was at `output` is untouched.
+    Otherwise ParityError is raised and whatever was at `output` is untouched. The keywords are
+    `precision`, `threshold`, `level`, `data`, `table`, `max_mse_increase` and `max_rms`.
     """
-    options = GraphOptions(
-        target, precision, threshold, level, data, table, max_mse_increase, max_rms
-    )
+    options = GraphOptions(target, **keywords)
     with claiming(output, checkpoint, options.data, kind="ONNX file", force=force):
         graph = gated_graph(checkpoint_source(checkpoint, options), options)
         write_whole(output, graph.content)

@@ -172,21 +172,14 @@ def lowered(
 ) -> tuple[Graph, Metadata, ToleranceGate, dict[str, InputStatistics]]:
     """Return the gated fp32 graph, and a low precision's metadata, gate and layers' inputs."""
     assert isinstance(source.weights, dict)
-    plain, low = (
-        for_target(source.metadata, options.target),
-        {"precision": options.precision, "limits": options.limits()},
-    )
+    plain = for_target(source.metadata, options.target)
+    low = {"precision": options.precision, "limits": options.limits()}
     calibration, scored = split_for_calibration(source.real, replace(plain, **low))  # fails early
     fp32 = _fp32(source.weights, plain, source)
     # Odd windows widen the ranges a little, so that they are not clipped in production.
     batches = [*(one.inputs() for one in calibration.batches()), probes.degenerate(plain).inputs]
-    statistics = _calibrate(source.weights, fp32.metadata, batches)
-    return (
-        fp32,
-        replace(fp32.metadata, **low),
-        ToleranceGate(open_model(fp32.content), scored),
-        statistics,
-    )
+    gate = ToleranceGate(open_model(fp32.content), scored)
+    return fp32, replace(fp32.metadata, **low), gate, _calibrate(source.weights, plain, batches)
 
 
 def _note_if_slower(int8: bytes, fp32: bytes, windows: Windows) -> None:

@@ -37,13 +37,7 @@ def known_sample(rows: int = 6000, ahead: int = 168) -> tuple[pd.DataFrame, pd.D
     open_air = np.maximum(np.cos(2 * np.pi * (hour - 14) / 24) + 0.4, 0)
     day_off = holiday | (times.day_of_week >= 5)
     usual = 60 * open_air * (1 + day_off) * np.where(weather == "rain", 0.3, 1)
-    table = pd.DataFrame(
-        {
-            "time": times,
-            "visitors": generator.poisson(usual * np.exp(temperature / 30)),
-            "temperature": temperature.round(1),
-            "weather": weather,
-            "holiday": holiday.astype(int),
-        }
-    )
+    visitors = generator.poisson(usual * np.exp(temperature / 30))
+    known = {"temperature": temperature.round(1), "weather": weather, "holiday": holiday * 1}
+    table = pd.DataFrame({"time": times, "visitors": visitors} | known)
     return table[:rows], table[rows:].drop(columns="visitors")

@@ -66,11 +66,9 @@ def write_triton_repository(
     backend: Backend | None = None,
     device: str | None = None,
     max_batch: int | None = None,
-    instances: int = 1,
-    threads: int = 1,
-    queue_delay_us: int = 100,
+    **more: int,
 ) -> TritonReport:
-    """Add `model` to the repository as the next version of `name`, keeping earlier ones."""
+    """Add `model` to the repository as the next version of `name`. `more` is for `Serving`."""
     file = ModelFile.read(model)
     if file.kind == "library":
         raise ConfigError(f"{file.name} is a library, and Triton serves ONNX files and engines")
@@ -78,15 +76,8 @@ def write_triton_repository(
         raise ConfigError(f"Triton serves exported models. First run: duet-export onnx {file.name}")
     backend = backend or ("tensorrt" if file.kind == "engine" else "onnxruntime")
     gpu = gpu_index(device or file.default_device)
-    serving = Serving(
-        name=name or Path(file.name).stem,
-        backend=backend,
-        gpu=gpu,
-        max_batch=_batch_limit(file, backend, gpu, max_batch),
-        instances=instances,
-        threads=threads,
-        queue_delay_us=queue_delay_us,
-    )
+    name, limit = name or Path(file.name).stem, _batch_limit(file, backend, gpu, max_batch)
+    serving = Serving(name=name, backend=backend, gpu=gpu, max_batch=limit, **more)
     return _add_version(file, Path(repository) / serving.name, serving, max_batch)
 
 

@@ -77,12 +77,8 @@ def count_rows(rows: Rows) -> Integers:
 def check_frequency(axis: TimeAxis, context: ReadContext) -> None:
     """Refuse a table whose frequency is not the model's, or whose clock may not be."""
     expected, schema = context.frequency, context.schema
-    if (
-        schema
-        and axis.zone
-        and not context.options.timezone
-        and (axis.unit == "time" or axis.clock)
-    ):
+    has_clock = axis.unit == "time" or axis.clock
+    if schema and axis.zone and has_clock and not context.options.timezone:
         schema.check_zone(str(axis.zone), "name the clock of its training table with --timezone")
     if expected is None or axis.frequency == expected:
         return

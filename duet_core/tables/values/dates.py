@@ -16,18 +16,8 @@ from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.zones import split_offsets, with_offsets
 
-TIME_NAMES = (
-    "date",
-    "datetime",
-    "timestamp",
-    "time",
-    "ds",
-    "ts",
-    "epoch",
-    "period",
-    "step",
-    "year",
-)
+TIME_NAMES: tuple[str, ...] = ("date", "datetime", "timestamp", "time", "ds", "ts", "epoch")
+TIME_NAMES += ("period", "step", "year")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE_LIKE = re.compile(
     rf"\d{{1,4}}[-/.] ?\d{{1,2}}[-/.] ?\d{{1,4}}(?!\d|,)|\d{{4}}[-/]\d\d?$|\d\d?[-/]\d{{4}}$"
