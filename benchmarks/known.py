@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import results
 from duet_core import TableOptions, train
-from duet_core.data.splits import Split
+from duet_core.data.schema import Split
 from duet_core.tables import windows_in
 from duet_core.training.dataset import DataOptions, Dataset
 from duet_export import evaluate, export_onnx

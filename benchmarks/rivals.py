@@ -17,7 +17,7 @@ import pandas as pd
 
 from benchmarks import boosting
 from duet_core import train
-from duet_core.data.splits import Split
+from duet_core.data.schema import Split
 from duet_core.tables import read_table, windows_in
 from duet_export import Forecaster, evaluate, export_onnx
 from duet_export.workflows.latency import measure, wall_clock

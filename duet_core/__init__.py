@@ -7,7 +7,7 @@ from duet_core.errors import lazy_attributes
 from duet_core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from duet_core.data.forecast import Forecast as Forecast
+    from duet_core.data.arrays import Forecast as Forecast
     from duet_core.scoring.predictor import Predictor as Predictor
     from duet_core.table_options import TableOptions as TableOptions
     from duet_core.training.authors import import_checkpoint as import_checkpoint
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Checkpoint": "duet_core.training.checkpoint",
-    "Forecast": "duet_core.data.forecast",
+    "Forecast": "duet_core.data.arrays",
     "Predictor": "duet_core.scoring.predictor",
     "TableOptions": "duet_core.table_options",
     "import_checkpoint": "duet_core.training.authors",

@@ -92,20 +92,16 @@ def printable(value: Any) -> Any:
     return value
 
 
-_EXTRAS = {
-    "torch": "train",
-    "onnx": "train",
-    "tqdm": "train",
-    "onnxruntime": "cpu",
-    "matplotlib": "plot",
-    "holidays": "holidays",
-    "chronos": "chronos",
-    "huggingface_hub": "chronos",
-    "python_calamine": "excel",
-    "cuda": "gpu",
-    "array_api_compat": "gpu",
-    "tensorrt": "tensorrt",
-    "tensorrt_rtx": "rtx",
+_EXTRAS = {  # and the packages that each brings
+    "train": ("torch", "onnx", "tqdm"),
+    "cpu": ("onnxruntime",),
+    "gpu": ("cuda", "array_api_compat"),
+    "tensorrt": ("tensorrt",),
+    "rtx": ("tensorrt_rtx",),
+    "chronos": ("chronos", "huggingface_hub"),
+    "holidays": ("holidays",),
+    "excel": ("python_calamine",),
+    "plot": ("matplotlib",),
 }
 _FOR_TABLES = ("pandas", "pyarrow", "boltons", "click", "filelock", "tabulate")
 
@@ -122,9 +118,9 @@ def require_extras(**smaller: str) -> Iterator[None]:
                 f"this needs {package}, which an install for arrays alone leaves out. For tables "
                 f"and commands: pip install {' '.join(_FOR_TABLES)}"
             ) from error
-        if package not in _EXTRAS:
+        homes = (extra for extra, packages in _EXTRAS.items() if package in packages)
+        if (extra := smaller.get(package, next(homes, None))) is None:
             raise
-        extra = smaller.get(package, _EXTRAS[package])
         raise BackendError(
             f"this needs {package}, which is not installed. Install the '{extra}' extra: "
             f'pip install ".[{extra}]" in a clone of duet-export'

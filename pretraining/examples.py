@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from duet_core.data.arrays import Floats
-from duet_core.data.filling import pad_start
+from duet_core.data.windows import pad_start
 from duet_core.model.lags import full_lookback, tables
 from duet_core.model.seasonal import Features, Reader
 from pretraining.simulator import FREQUENCIES, Frequency, Noise

@@ -15,10 +15,9 @@ import numpy as np
 from msgspec import Struct
 
 from duet_core.config import ModelConfig
-from duet_core.data.arrays import Booleans, Floats, Integers
-from duet_core.data.filling import is_padding, padded_widening
-from duet_core.data.forecast import Forecast, interval_level
+from duet_core.data.arrays import Booleans, Floats, Forecast, Integers, interval_level
 from duet_core.data.schema import Schema
+from duet_core.data.windows import is_padding, padded_widening
 from duet_core.errors import ConfigError
 
 LEVELS = (50, 60, 70, 80, 85, 90, 95, 98, 99)

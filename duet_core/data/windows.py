@@ -1,4 +1,4 @@
-"""Windows over a block of rows: positions into one array, copied only a batch at a time."""
+"""Windows over a block of rows, which are copied a batch at a time, and the rows that they lack."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,9 +9,60 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers, as_tensors
-from duet_core.data.filling import pad_start
 
+FEWEST_ROWS = 3  # of real history, in a window that is learned or scored
 _BATCH_VALUES = 2**20
+_OF_ROWS = ("values", "entity", "padding", "known", "observed", "places")
+
+
+def carry_forward(values: Floats, firsts: Integers | None = None) -> Floats:
+    """Fill each NaN in `[..., rows, columns]`. Nothing is carried into the rows in `firsts`."""
+    is_source = ~np.isnan(values)
+    if firsts is not None:
+        is_source[..., firsts, :] = True
+    rows = np.arange(values.shape[-2], dtype=np.int32)[:, None]
+    source = np.maximum.accumulate(rows * is_source, axis=-2)
+    return np.take_along_axis(values, source, -2)
+
+
+def is_padding(lookback: int, real: Integers) -> Booleans:
+    """Mark the rows before each history's last `real` ones, `[batch, lookback, 1]`."""
+    return np.asarray(np.arange(lookback)[:, None] < lookback - real[:, None, None])
+
+
+def pad_start(history: Floats, real: Integers, season: int) -> Floats:
+    """Make up all but the last `real` rows of each history, `[batch, lookback, channels]`.
+
+    With two seasons of real rows, the first season repeats. With fewer, a season's pattern cannot
+    be told from its noise, and the mean stands in.
+    """
+    lookback = history.shape[1]
+    if real.min(initial=lookback) >= lookback:
+        return history
+    steps, first = np.arange(lookback), (lookback - real)[:, None]
+    is_real = steps >= first
+    source = np.where(is_real, steps, first + (steps - first) % season).clip(max=lookback - 1)
+    repeated = np.take_along_axis(history, source[..., None], 1)
+    mean = history.mean(1, keepdims=True, where=is_real[..., None])
+    repeats = (real >= 2 * season) & (season > 1)
+    return np.where((is_real | repeats[:, None])[..., None], repeated, mean)
+
+
+def padded_widening(history: Floats, real: Integers, knows_padding: bool) -> Floats:
+    """Return how much wider the band of each padded history must be, `[batch, 1, channels]`.
+
+    Few rows say little about the level. Padding also hides the spread, from any model but one
+    that learned its quantiles on padded histories.
+    """
+    lookback, rows = history.shape[1], real[:, None, None]
+    factor = np.where(rows < lookback, np.sqrt(1 + 2 / rows), 1.0)
+    if knows_padding:
+        return factor
+    padded = history.std(1, keepdims=True, dtype=np.float64)
+    own = history.std(1, keepdims=True, dtype=np.float64, where=~is_padding(lookback, real))
+    hidden = np.sqrt(lookback / rows) * np.ones_like(own)  # which also serves a flat history
+    np.divide(own, padded, out=hidden, where=padded > 0)
+    return np.asarray(factor * np.maximum(hidden, 1))
 
 
 class Places(Protocol):
@@ -64,26 +115,6 @@ class Windows:
         if self.known is None:
             return None
         return self._take(self.known, 0, self.lookback + self.horizon)
-
-    def laid_out(self) -> "Windows":
-        """Return the windows with any padding filled in, each in rows of its own if need be."""
-        if self.padding is None:
-            return replace(self, observed=None)
-        return Windows.end_to_end(self.past(), self.future(), self.known_values())
-
-    @classmethod
-    def end_to_end(cls, history: Floats, future: Floats, known: Floats | None) -> "Windows":
-        """Lay separate windows one after another, each as an entity of its own."""
-        rows = np.concatenate([history, future], 1, dtype=np.float32)
-        count, length, channels = rows.shape
-        return cls(
-            values=rows.reshape(-1, channels),
-            starts=length * np.arange(count),
-            lookback=history.shape[1],
-            horizon=future.shape[1],
-            known=None if known is None else known.reshape(count * length, -1).astype(np.float32),
-            entity=np.arange(count).repeat(length),
-        )
 
     def history(self) -> Float32:
         return np.ascontiguousarray(self.past(), np.float32)
@@ -212,16 +243,9 @@ class Windows:
         """The same windows over a copy of only the rows that they touch."""
         used = self.rows_used()
         starts = used.cumsum()[self.starts] - 1
-        return replace(
-            self,
-            values=self.values[used],
-            starts=starts,
-            entity=None if self.entity is None else self.entity[used],
-            padding=None if self.padding is None else self.padding[used],
-            known=None if self.known is None else self.known[used],
-            observed=None if self.observed is None else self.observed[used],
-            places=None if self.places is None else self.places[np.flatnonzero(used)],
-        )
+        by_row = {name: getattr(self, name) for name in _OF_ROWS}
+        kept = {name: one[np.flatnonzero(used)] for name, one in by_row.items() if one is not None}
+        return replace(self, starts=starts, **kept)
 
 
 def touching(rows: Booleans, starts: Integers, length: int) -> Booleans:

@@ -15,8 +15,6 @@ from torch.nn.functional import softsign
 from duet_core.model.constants import ERROR_FLOOR, NEAR_ZERO, REACH, STEP_WIDTH, WINDOW_WIDTH
 from duet_core.model.lags import SCATTERS, STEP_EXPERTS, WINDOW_EXPERTS, Filter, Tables
 
-_CONSTANTS = ("fading", "of_window", "of_phases", "of_levels", "about_window", "about_steps")
-
 
 class Features(NamedTuple):
     """What the network reads of each row, in that row's `unit` and counted from its `level`."""
@@ -40,12 +38,11 @@ class Reader(nn.Module):
     def __init__(self, tables: Tables) -> None:
         super().__init__()
         self.cycle, self.filters = tables.cycle, (tables.across_cycles, tables.within_cycle)
-        for name in ("stretch", "phase_rows"):
-            self.register_buffer(name, torch.tensor(getattr(tables, name)), persistent=False)
-        for name in ("across_cycles", "within_cycle"):
-            self.register_buffer(name, torch.tensor(getattr(tables, name).weights).float())
-        for name in _CONSTANTS:
-            self.register_buffer(name, torch.tensor(getattr(tables, name)).float())
+        for name, table in tables._asdict().items():
+            values = torch.tensor(getattr(table, "weights", table))
+            is_kept = values.is_floating_point()  # the rest are places
+            if name != "cycle":
+                self.register_buffer(name, values.float() if is_kept else values, is_kept)
 
     def forward(self, series: Tensor, zero: Tensor) -> Features:
         """Read standardised `[rows, lookback]`, in whose units a raw 0 lies at `zero`."""

@@ -12,8 +12,7 @@ import pandas as pd
 from duet_core import log, tables
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.names import locate
-from duet_core.data.schema import Schema, Task
-from duet_core.data.splits import Part, Shares
+from duet_core.data.schema import Part, Schema, Shares, Task
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import before_refit

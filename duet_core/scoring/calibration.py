@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from msgspec.structs import replace
 
 from duet_core import log
 from duet_core.config import ModelConfig
@@ -39,31 +38,16 @@ def _stored_levels(cells: int) -> tuple[int, ...]:
 
 
 def calibrate(
-    predictor: Predictor, windows: Windows, config: ModelConfig, scaler: Scaler
+    predictor: Predictor, windows: Windows, config: ModelConfig, scaler: Scaler, wider: float = 1
 ) -> tuple[Intervals | None, QuantileCalibration | None]:
     """Return a point model's offsets, or the factors of a quantile model's own quantiles.
 
     The predictor gives any quantiles as they were learned, before calibration and any clip.
+    Every band is then made so many times `wider`.
     """
     if config.quantiles:
-        return None, _quantile_factors(predictor, windows, config)
-    return _offsets(predictor, windows, scaler), None
-
-
-def widened(
-    intervals: Intervals | None,
-    calibration: QuantileCalibration | None,
-    config: ModelConfig,
-    factor: float,
-) -> tuple[Intervals | None, QuantileCalibration | None]:
-    """Return what `calibrate` gave, with every band so many times as wide."""
-    if intervals is not None:
-        offsets = np.frombuffer(intervals.quantiles, "<f4") * np.float32(factor)
-        return replace(intervals, quantiles=offsets.tobytes()), None
-    assert calibration is not None
-    stretch = np.where(np.equal(config.quantiles, 0.5), 1, factor)  # the median's is a shift
-    factors = np.array(calibration.factors) * stretch[:, None]
-    return None, replace(calibration, factors=factors.round(6).tolist())
+        return None, _quantile_factors(predictor, windows, config, wider)
+    return _offsets(predictor, windows, scaler, wider), None
 
 
 def note_uncalibrated(bands: Bands, calibration: QuantileCalibration | None) -> None:
@@ -80,13 +64,9 @@ def note_uncalibrated(bands: Bands, calibration: QuantileCalibration | None) -> 
         left = [level / 100 for level in stored if level not in intervals.levels]
         what = f"no intervals at {', '.join(f'{100 * one:g}' for one in left)} percent"
     if left:
-        log.warning(
-            "%s: calibrating all of them needs %d validation rows, and there are %d. Give more "
-            "rows, or a larger validation share in --split",
-            what,
-            max(map(windows_needed, left)) + config.horizon - 1,
-            found.windows + config.horizon - 1,
-        )
+        rows = (one + config.horizon - 1 for one in (max(map(windows_needed, left)), found.windows))
+        counts = "calibrating all of them needs {} validation rows, and there are {}".format(*rows)
+        log.warning("%s: %s. Give more rows, or a larger validation share in --split", what, counts)
     named = np.zeros(config.channels, bool)
     for level in intervals.levels if intervals else ():
         assert intervals is not None
@@ -100,7 +80,7 @@ def note_uncalibrated(bands: Bands, calibration: QuantileCalibration | None) -> 
         named |= lacking
 
 
-def _offsets(predictor: Predictor, windows: Windows, scaler: Scaler) -> Intervals:
+def _offsets(predictor: Predictor, windows: Windows, scaler: Scaler, wider: float) -> Intervals:
     """Measure the quantiles of a point forecast's residuals."""
     horizon, channels = windows.horizon, len(scaler.std)
     most = max(_MAX_SCORES // (horizon * channels), 2 * windows_needed(LEVELS[-1] / 100))
@@ -117,7 +97,7 @@ def _offsets(predictor: Predictor, windows: Windows, scaler: Scaler) -> Interval
     floor = _FLOORS[0]
     if windows.entity is not None:
         floor = _fairest_floor(residuals, spreads, windows.entities())
-    residuals /= spreads + floor
+    residuals /= (spreads + floor) / wider
     return _from_scores(residuals, floor)
 
 
@@ -159,7 +139,7 @@ def _from_scores(scores: Floats, floor: float) -> Intervals:
 
 
 def _quantile_factors(
-    predictor: Predictor, windows: Windows, config: ModelConfig
+    predictor: Predictor, windows: Windows, config: ModelConfig, wider: float
 ) -> QuantileCalibration:
     """Find the factors under which each quantile has its share of these outcomes below it.
 
@@ -174,7 +154,8 @@ def _quantile_factors(
         _factors(np.stack(list(learned.values())), seen, config, horizons, len(windows))
         for learned, seen in kinds[: 1 + config.sums]
     ]
-    return QuantileCalibration(windows=len(windows), factors=np.round(factors, 6).tolist())
+    stretch = np.where(np.equal(config.quantiles, 0.5), 1, wider)[:, None]  # not the median's shift
+    return QuantileCalibration(windows=len(windows), factors=(factors * stretch).round(6).tolist())
 
 
 def _factors(

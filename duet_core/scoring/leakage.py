@@ -5,8 +5,7 @@ from msgspec.structs import replace
 
 from duet_core import log
 from duet_core.data.arrays import Booleans
-from duet_core.data.schema import Schema
-from duet_core.data.splits import Part, Split
+from duet_core.data.schema import Part, Schema, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.tables import Table, at_or_before, rows_from

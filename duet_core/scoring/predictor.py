@@ -6,8 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from duet_core.data.arrays import Booleans, Floats, Integers, Tensors, as_tensors
-from duet_core.data.forecast import Forecast
+from duet_core.data.arrays import Booleans, Floats, Forecast, Integers, Tensors, as_tensors
 from duet_core.data.windows import Windows
 
 

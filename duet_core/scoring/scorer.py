@@ -8,8 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from duet_core.data.arrays import Booleans, Floats, Integers
-from duet_core.data.forecast import Forecast, interval_quantiles
+from duet_core.data.arrays import Booleans, Floats, Forecast, Integers, interval_quantiles
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.scoring.predictor import Predictor, forecast_batch

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from duet_core import log
-from duet_core.data.filling import carry_forward
 from duet_core.data.limits import SENTINEL_ADVICE, sentinels
 from duet_core.data.names import match_key
 from duet_core.data.schema import Schema
+from duet_core.data.windows import carry_forward
 from duet_core.errors import DataError
 from duet_core.table_options import TableOptions, checked
 from duet_core.tables.columns.rows import Rows, read_rows

@@ -8,7 +8,7 @@ import pandas as pd
 
 from duet_core import log
 from duet_core.data.arrays import Booleans, Integers
-from duet_core.data.splits import Part, Split
+from duet_core.data.schema import Part, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.table_options import TableOptions

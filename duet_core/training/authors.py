@@ -22,8 +22,7 @@ from duet_core.config import (
     spelled,
 )
 from duet_core.data.names import clean_name
-from duet_core.data.schema import Scaler, Schema
-from duet_core.data.splits import Part, Shares, Split
+from duet_core.data.schema import Part, Scaler, Schema, Shares, Split
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike, permissions
 from duet_core.table_options import TableOptions

@@ -9,13 +9,11 @@ from torch import Tensor
 
 from duet_core import log
 from duet_core.data.arrays import HISTORY, KNOWN, Float32, Integers
-from duet_core.data.filling import FEWEST_ROWS, pad_start
 from duet_core.data.schema import Scaler
-from duet_core.data.windows import Windows
+from duet_core.data.windows import FEWEST_ROWS, Windows, pad_start
 from duet_core.training.checkpoint import Checkpoint
 
 _SHARE_OF_FREE_MEMORY = 0.25
-_CROPPED = 0.15  # the share of padded batches' histories that are cut short
 
 
 def scaled(windows: Windows, scaler: Scaler) -> Windows:
@@ -39,6 +37,8 @@ class Batch(NamedTuple):
 class Batches:
     """Keeps the table on `device` if it fits, so that a step copies nothing from the host."""
 
+    cropped = 0.15  # the share of padded histories that are cut short
+
     def __init__(self, windows: Windows, device: torch.device, more_bytes: int = 0) -> None:
         """`more_bytes` is what a subclass will keep beside the table."""
         self.windows, self._device = windows, device
@@ -61,29 +61,28 @@ class Batches:
     def gather(self, which: Tensor) -> Batch:
         lookback, horizon = self.windows.lookback, self.windows.horizon
         starts = self._starts.index_select(0, which)
-        inputs = {HISTORY: self._stretches(self._values, starts, lookback)}
+        if self.windows.padding is None:
+            inputs = {HISTORY: self._stretches(self._values, starts, lookback)}
+        else:
+            inputs = {HISTORY: self._padded(which)}
         if self._known is not None:
             rows = self._known.unfold(0, lookback + horizon, 1).mT
             inputs[KNOWN] = rows[starts].contiguous().to(self._device)
         sizes = self._sizes[self._entities.index_select(0, which)].to(self._device)
         return Batch(inputs, self._stretches(self._outcomes, starts + lookback, horizon), sizes)
 
-    def _stretches(self, rows: Tensor, starts: Tensor, length: int) -> Tensor:
-        """`[batch, length, columns]`, laid out with time last, as the model works on it."""
-        return rows.unfold(0, length, 1)[starts].contiguous().to(self._device).mT
-
-
-class PaddedBatches(Batches):
-    """Batches whose histories are padded on the host. Some are cut short, as young ones are."""
-
-    def gather(self, which: Tensor) -> Batch:
-        batch, own = super().gather(which), self.windows[which.cpu().numpy()]
+    def _padded(self, which: Tensor) -> Tensor:
+        """Pad histories on the host. Some are cut short first, as a young entity's are."""
+        own = self.windows[which.cpu().numpy()]
         # Drawn by PyTorch, which each epoch seeds, so that a resumed run draws the same.
         real, (chance, share) = own.real_rows(), torch.rand(2, len(own)).numpy()
         shorter = np.minimum(FEWEST_ROWS * (real / FEWEST_ROWS) ** share, real).astype(np.int64)
-        history = pad_start(own.past(), np.where(chance < _CROPPED, shorter, real), own.season)
-        batch.inputs[HISTORY] = torch.tensor(history, device=self._device)
-        return batch
+        history = pad_start(own.past(), np.where(chance < self.cropped, shorter, real), own.season)
+        return torch.tensor(history, device=self._device)
+
+    def _stretches(self, rows: Tensor, starts: Tensor, length: int) -> Tensor:
+        """`[batch, length, columns]`, laid out with time last, as the model works on it."""
+        return rows.unfold(0, length, 1)[starts].contiguous().to(self._device).mT
 
 
 def _fits(windows: Windows, device: torch.device, more_bytes: int) -> bool:
@@ -108,10 +107,14 @@ class SoftTargets:
 class SoftTargetBatches(Batches):
     """Batches whose outcomes are a teacher's forecasts."""
 
+    cropped = 0.0
+
     def __init__(
         self, soft_targets: SoftTargets, student: Checkpoint, device: torch.device
     ) -> None:
-        windows = soft_targets.windows.with_lookback(student.config.lookback).laid_out()
+        windows = replace(soft_targets.windows, observed=None).with_lookback(
+            student.config.lookback
+        )
         targets = student.scaler.scale(soft_targets.targets).astype(np.float32)
         super().__init__(scaled(windows, student.scaler), device, targets.nbytes)
         self.weight = soft_targets.weight

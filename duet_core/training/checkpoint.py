@@ -19,8 +19,7 @@ from torch import Tensor
 from duet_core.config import ModelConfig, TrainConfig
 from duet_core.data.bands import Bands, Intervals, QuantileCalibration
 from duet_core.data.known import cardinalities
-from duet_core.data.schema import Origin, Scaler, Schema
-from duet_core.data.splits import Shares
+from duet_core.data.schema import Origin, Scaler, Schema, Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, ModelFileError, check_number, listing
 from duet_core.files import PathLike, permissions, write_whole
@@ -138,7 +137,11 @@ class Checkpoint:
         return trained.calibrated(validation, note=True)
 
     def calibrated(
-        self, windows: Windows, device: torch.device | str = "cpu", note: bool = False
+        self,
+        windows: Windows,
+        device: torch.device | str = "cpu",
+        note: bool = False,
+        wider: float = 1,
     ) -> "Checkpoint":
         """Return the model with its bands fitted to these windows, and some kept for the gates.
 
@@ -148,7 +151,8 @@ class Checkpoint:
             return self
         with without_tf32():
             predictor = (self.as_learned() if self.config.quantiles else self).predictor(device)
-            intervals, calibration = calibrate(predictor, windows, self.config, self.scaler)
+            both = calibrate(predictor, windows, self.config, self.scaler, wider)
+        intervals, calibration = both
         if note:
             bands = Bands(self.config, self.schema, self.scaler.std, intervals)
             note_uncalibrated(bands, calibration)

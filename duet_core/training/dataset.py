@@ -1,6 +1,5 @@
 """What training takes from a table: its scaler, schema and windows."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timezone
@@ -16,8 +15,7 @@ from duet_core.data.calendar import look_up, supported
 from duet_core.data.known import MAX_FEATURES, NO_EVENT, OTHER, UNUSED, Feature, from_columns
 from duet_core.data.limits import check_precision
 from duet_core.data.names import locate, match_key
-from duet_core.data.schema import Scaler, Schema
-from duet_core.data.splits import Shares, Split
+from duet_core.data.schema import Scaler, Schema, Shares, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, listing
 from duet_core.files import permissions
@@ -106,14 +104,11 @@ class Dataset:
             self._cut[key] = training, windows_in(table, *key, split, "validation")
         training, validation = self._cut[key]
         if needed and not (len(training) and len(validation)):
-            needed_rows = (
-                math.ceil(max((lookback + horizon) / split.shares[0], horizon / split.shares[1]))
-                + 1
-            )
+            rows = max((lookback + horizon) / split.shares[0], horizon / split.shares[1])
             raise DataError(
-                f"lookback {lookback} and horizon {horizon} leave no {'validation' if len(training) else 'training'} window. At "
-                f"this split they need {needed_rows:,} consecutive rows of one entity. Shorten them, change "
-                "--split or pass --pad; the seasonal head forecasts from any number of rows"
+                f"lookback {lookback} and horizon {horizon} need {int(rows) + 2:,} rows of one "
+                "entity, without a gap, at this split. Shorten them, change --split or pass --pad. "
+                "The seasonal head forecasts from any number of rows"
             )
         return training, validation
 

@@ -14,8 +14,7 @@ import numpy as np
 
 from duet_core import log
 from duet_core.config import ModelConfig, as_settings, resolve
-from duet_core.data.arrays import Floats, checksum
-from duet_core.data.forecast import Forecast
+from duet_core.data.arrays import Floats, Forecast, checksum
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.files import writing
@@ -36,8 +35,6 @@ _SERIES_TIMED = 8
 def to_label(windows: Windows, config: ModelConfig) -> Windows:
     """Return as many windows as fit in memory, in random order."""
     values = config.horizon * config.channels * config.arrays
-    if windows.padding is not None:  # padded windows are copied one by one for training
-        values = max(values, (windows.lookback + windows.horizon) * windows.columns)
     count = np.clip(_MOST_VALUES // values, 1, _MOST_WINDOWS)
     return windows[np.random.default_rng(0).permutation(len(windows))[:count]]
 

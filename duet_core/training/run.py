@@ -16,8 +16,7 @@ from msgspec.structs import replace as replace_fields
 from duet_core import log
 from duet_core.config import GRID, Settings, as_settings, flags, read_settings, resolve, spelled
 from duet_core.data.known import Feature
-from duet_core.data.schema import Origin
-from duet_core.data.splits import Split
+from duet_core.data.schema import Origin, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, ModelFileError, OutputError
 from duet_core.files import (
@@ -29,7 +28,6 @@ from duet_core.files import (
     keeping_previous,
 )
 from duet_core.model.devices import torch_device
-from duet_core.scoring.calibration import widened
 from duet_core.scoring.leakage import note_seen_validation
 from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.scorer import Errors, Scorer
@@ -39,7 +37,7 @@ from duet_core.training import setup
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint, keep_for_parity
 from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.fitting import Job, luck
+from duet_core.training.trainer import Job, luck
 
 _OF_THE_TASK = ("horizon", "quantiles", "sums", "shows_quantiles", "loss")
 _WORTH_A_BODY = 0.003  # of the validation loss
@@ -357,9 +355,7 @@ class Run:
         )
         distrust = _HORIZONS_TO_TRUST / (_HORIZONS_TO_TRUST + learned / newest.horizon)
         factor = max(held_out / own if own else 1, 1) ** distrust
-        model = refitted.calibrated(newest, self.device)
-        intervals, calibration = widened(model.intervals, model.calibration, model.config, factor)
-        return replace(refitted, intervals=intervals, calibration=calibration)
+        return refitted.calibrated(newest, self.device, wider=factor)
 
     def _is_worse(self, refitted: Checkpoint, chosen: Checkpoint, newest: Windows) -> bool:
         """Compare the two on the windows that only the refit has learned from."""

@@ -22,11 +22,10 @@ from duet_core.config import (
     spelled,
 )
 from duet_core.data.arrays import Floats, checksum
-from duet_core.data.filling import FEWEST_ROWS
 from duet_core.data.known import cardinalities
 from duet_core.data.limits import MARGIN, rounded_outward
 from duet_core.data.schema import Scaler, Schema
-from duet_core.data.windows import Windows
+from duet_core.data.windows import FEWEST_ROWS, Windows
 from duet_core.errors import ConfigError, listing
 from duet_core.model.duet import Duet
 from duet_core.model.lags import full_lookback
@@ -34,7 +33,7 @@ from duet_core.tables import Table, windows_in
 from duet_core.training.batches import scaled
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.dataset import Dataset, fit_scaler
-from duet_core.training.fitting import Job
+from duet_core.training.trainer import Job
 
 # Settings that may change although the weights, or the whole run, are carried on.
 _FREE_TO_FINE_TUNE = {"dropout", "head_dropout", "threshold", "noisy_gating"}

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.arrays import Booleans, Floats, Forecast
 from duet_core.data.calendar import HOLIDAY_NAMES
-from duet_core.data.filling import FEWEST_ROWS
-from duet_core.data.forecast import Forecast
 from duet_core.data.known import Feature
+from duet_core.data.windows import FEWEST_ROWS
 from duet_core.errors import BackendError, ConfigError, require_extras
 from duet_core.files import PathLike
 

@@ -3,17 +3,9 @@
 from typing import Any
 
 from duet_core.errors import BackendError, ModelFileError
+from duet_export.backends.gpu import trt as plumbing
 from duet_export.backends.gpu.cuda import Gpu, Launch
 from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, allocate_buffers, batch_sizes
-from duet_export.backends.gpu.trt import (
-    MODULES,
-    RuntimeCache,
-    check_rtx_runs_on,
-    import_tensorrt,
-    is_installed,
-    logger_for,
-    rtx_runtime_config,
-)
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import EngineInfo, Signature
@@ -39,30 +31,32 @@ class EngineProgram(Program):
     def __init__(self, file: ModelFile, info: EngineInfo) -> None:
         self._file, self._info = file, info
         self._contexts: list[Any] = []
-        self._cache: RuntimeCache | None = None
+        self._cache: plumbing.RuntimeCache | None = None
 
     def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
         self._gpu, self._signature = gpu, signature
         info, name = self._info, self._file.name
         if info.builder == "rtx":
-            check_rtx_runs_on(gpu.name, gpu.compute_capability)
-        trt = import_tensorrt(_runtime_module(info))
-        self._logger = logger_for(trt)
+            plumbing.check_rtx_runs_on(gpu.name, gpu.compute_capability)
+        trt = plumbing.import_tensorrt(_runtime_module(info))
+        self._logger = plumbing.logger_for(trt)
         self._runtime = trt.Runtime(self._logger)
         # A version-compatible plan embeds the runtime that it was built with.
         self._runtime.engine_host_code_allowed = info.version_compatible
         self._engine = self._runtime.deserialize_cuda_engine(self._file.content)
         if self._engine is None:
             raise ModelFileError(
-                f"{name} was built by {MODULES[info.builder]} {info.version} on "
+                f"{name} was built by {plumbing.MODULES[info.builder]} {info.version} on "
                 f"{info.gpu or 'no GPU'}, and does not load in {trt.__version__} on {gpu.name}. "
                 f"Rebuild it on this machine: duet-export tensorrt MODEL -o {name}\n"
                 + self._logger.drain()
             )
         self._context_options = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if info.builder == "rtx":
-            self._context_options = rtx_runtime_config(trt, self._engine, self._context_options)
-            self._cache = RuntimeCache(self._context_options, self._file.path)
+            self._context_options = plumbing.rtx_runtime_config(
+                trt, self._engine, self._context_options
+            )
+            self._cache = plumbing.RuntimeCache(self._context_options, self._file.path)
         self._scratch_size = self._engine.device_memory_size_v2
         self._scratch = gpu.allocate(self._scratch_size)
         self.addresses = allocate_buffers(gpu, signature, largest)
@@ -98,6 +92,8 @@ class EngineProgram(Program):
 
 
 def _runtime_module(info: EngineInfo) -> str:
-    module = MODULES[info.builder]
-    lean_will_do = module == "tensorrt" and info.version_compatible and not is_installed(module)
-    return "tensorrt_lean" if lean_will_do and is_installed("tensorrt_lean") else module
+    module = plumbing.MODULES[info.builder]
+    lean_will_do = (
+        module == "tensorrt" and info.version_compatible and not plumbing.is_installed(module)
+    )
+    return "tensorrt_lean" if lean_will_do and plumbing.is_installed("tensorrt_lean") else module

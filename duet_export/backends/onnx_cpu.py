@@ -180,10 +180,5 @@ class OnnxCpuRunner:
 _LIVE: weakref.WeakSet[OnnxCpuRunner] = weakref.WeakSet()
 
 
-def _reset_child() -> None:
-    for runner in list(_LIVE):
-        runner._after_fork()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_child)
+    os.register_at_fork(after_in_child=lambda: [one._after_fork() for one in list(_LIVE)])

@@ -10,15 +10,13 @@ from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from duet_core.data.arrays import HISTORY, LOWER, UPPER, Float32, Tensors
-from duet_core.data.forecast import Forecast, interval_quantiles
+from duet_core.data import arrays
+from duet_core.data.arrays import HISTORY, LOWER, UPPER, Float32, Forecast, Tensors
 from duet_core.devices import available_threads
 from duet_core.errors import ParityError
-from duet_export.formats.metadata import Metadata
-from duet_export.formats.selftest import SelfTestResult, allowed_error
+from duet_export.formats.metadata import Metadata, SelfTestResult, allowed_error
 
 BASELINE = "pytorch-literal"  # the backend that speed-ups are measured against
-# Multiplications that repay waking another core, about 0.2 ms of them.
 
 
 class Runner(Protocol):
@@ -41,14 +39,6 @@ class TimedOnGpu(Protocol):
         """Time one more run on inputs that are on the GPU already."""
 
 
-@runtime_checkable
-class ChecksItself(Protocol):
-    """A runner whose model has a self-test in its own code."""
-
-    def check_itself(self) -> None:
-        """Run that test, and raise ParityError if it fails."""
-
-
 @dataclass(frozen=True)
 class LoadedModel:
     """A runner, and the metadata of the model that it runs."""
@@ -65,7 +55,7 @@ class LoadedModel:
         metadata, outputs = self.metadata, self.runner(inputs)
         scaler, made = metadata.scaling, Forecast.from_tensors(outputs, metadata.model.quantiles)
         for index, level in enumerate(metadata.levels):
-            wanted = interval_quantiles([level])
+            wanted = arrays.interval_quantiles([level])
             expected = metadata.bands.around(made, inputs[HISTORY], wanted).interval(level)
             # Both are sums of the same terms, whose rounding the larger one shows.
             allowed = np.maximum(*(allowed_error(one, scaler) for one in expected)) * scaler.std
@@ -84,7 +74,7 @@ class LoadedModel:
         max_rms = limits.max_rms if limits else None
         made = self.checked_run(test.inputs())
         result = test.judge(made.stacked(), self.metadata.scaling, max_rms)
-        if isinstance(self.runner, ChecksItself):
+        if hasattr(self.runner, "check_itself"):  # a library has a self-test in its own code
             self.runner.check_itself()
         return result
 

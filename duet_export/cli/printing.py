@@ -189,15 +189,12 @@ def tuning_lines(report: "Tuning") -> Iterator[str]:
 
 def compression_lines(report: "Compression") -> Iterator[str]:
     yield f"on {report['windows']:,} validation windows, in scaled units:"
-    yield table(
-        [
-            {"": role, "model": one["name"], "mse": one["mse"]}
-            | {"% over the best teacher": one["mse_increase"], "weights": one["parameters"]}
-            for role, group in (("teacher", report["teachers"]), ("student", report["tried"]))
-            for one in group
-        ],
-        2,
-    )
+    rows = []
+    for role, group in (("teacher", report["teachers"]), ("student", report["tried"])):
+        for one in group:
+            more = {"% over the best teacher": one["mse_increase"], "weights": one["parameters"]}
+            rows.append({"": role, "model": one["name"], "mse": one["mse"]} | more)
+    yield table(rows, 2)
     yield ""
     for one in report["speed"]:
         yield (
@@ -258,20 +255,16 @@ def bench_lines(report: "Benchmark") -> Iterator[str]:
     machine, rows = report["machine"], report["rows"]
     yield f"{machine['cpu']}, {machine['threads']} threads; GPU: {machine['gpu'] or 'none'}"
     on_gpu = any("device_p50_ms" in row for row in rows)
-    yield table(
-        [
-            pick(row, "model", "backend", "device", "precision", "batch")
-            | {f"p{n} ms": row.get(f"p{n}_ms") for n in (50, 95, 99)}
-            | ({"device ms": row.get("device_p50_ms")} if on_gpu else {})
-            | {
-                "windows/s": round(row["windows_per_second"]),
-                "speed-up": row["speedup"] and round(row["speedup"], 2),
-                "MB": round(row["bytes"] / 1e6, 2),
-                "error": row["max_error"],
-            }
-            for row in rows
-        ]
-    )
+
+    def line(row: Fields) -> Fields:
+        cells = pick(row, "model", "backend", "device", "precision", "batch")
+        cells |= {f"p{n} ms": row.get(f"p{n}_ms") for n in (50, 95, 99)}
+        cells |= {"device ms": row.get("device_p50_ms")} if on_gpu else {}
+        cells["windows/s"] = round(row["windows_per_second"])
+        cells["speed-up"] = row["speedup"] and round(row["speedup"], 2)
+        return cells | {"MB": round(row["bytes"] / 1e6, 2), "error": row["max_error"]}
+
+    yield table([line(row) for row in rows])
     if fastest := report.get("fastest"):
         yield ""
         for one in fastest:

@@ -13,14 +13,8 @@ if TYPE_CHECKING:
 _MOST_ROWS = 30
 _FIGURES = {"mse": "mse", "mae": "mae", "raw_mse": "raw_mse", "raw_mae": "raw_mae", "mase": "mase"}
 _FIGURES |= {"wape %": "wape", "bias %": "bias"}
-_OF_INTERVALS = {
-    "coverage %": "coverage",
-    "below %": "below",
-    "above %": "above",
-    "width": "width",
-    "raw_width": "raw_width",
-    "score": "score",
-}
+_OF_INTERVALS = {f"{key} %": key for key in ("coverage", "below", "above")}
+_OF_INTERVALS |= {key: key for key in ("width", "raw_width", "score")}
 _OF_QUANTILES = {"pinball": "pinball", "at or under %": "under"}
 
 

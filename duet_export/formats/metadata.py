@@ -1,34 +1,25 @@
-"""What travels with a model: the JSON object in an ONNX file, or beside an engine."""
+"""What travels with a model, in an ONNX file or beside an engine: its metadata and self-test."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypedDict
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
 from duet_core.config import ModelConfig
-from duet_core.data.arrays import (
-    FORECAST,
-    HISTORY,
-    KNOWN,
-    LOWER,
-    QUANTILES,
-    SUM_QUANTILES,
-    UPPER,
-    Float32,
-    Floats,
-)
+from duet_core.data import arrays
 from duet_core.data.bands import Bands, Intervals, QuantileCalibration
 from duet_core.data.known import cardinalities, from_columns
 from duet_core.data.schema import Origin, Scaler, Schema, Task
-from duet_core.errors import ModelFileError
+from duet_core.errors import ModelFileError, ParityError
 from duet_core.migrate import FORMAT_VERSION, upgraded
 from duet_export.formats.framing import Checksum, sealed
-from duet_export.formats.selftest import SelfTest
 
+TOLERANCE = 1e-4
+_MAX_WINDOWS = _MAX_FACTORS = 16
 MAX_BATCH = 65_536
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -36,6 +27,98 @@ Target = Literal["onnxruntime", "tensorrt"]
 Distances = Literal["direct", "gram", "float64"]
 Batch = Annotated[int, Meta(ge=1, le=MAX_BATCH)]
 Shapes = dict[str, tuple[int, ...]]  # of one window, by name
+
+
+def allowed_error(expected: arrays.Floats, scaler: Scaler) -> arrays.Floats:
+    """The fp32 tolerance of raw values in scaled units: 1e-4 x max(1, |value|), plus two steps."""
+    float32_step = np.spacing(np.abs(expected).astype(np.float32)) / scaler.std
+    return np.asarray(TOLERANCE * np.maximum(1, np.abs(scaler.scale(expected))) + 2 * float32_step)
+
+
+class SelfTestResult(TypedDict):
+    """The figures of a self-test that passed."""
+
+    windows: int
+    max_error: float
+    tolerance_used: float
+
+
+class Factors(Struct, frozen=True, omit_defaults=True):
+    """A window as a sum of outer products, which keeps it small at any number of channels."""
+
+    time: list[list[float]]  # [factors, lookback]
+    channel: list[list[float]]  # [factors, channels]
+    known: list[list[float]] | None = None  # [lookback + horizon, features], as it is
+
+    def inputs(self) -> dict[str, arrays.Float32]:
+        products = (np.outer(t, c) for t, c in zip(self.time, self.channel, strict=True))
+        inputs = {arrays.HISTORY: np.asarray(sum(products), np.float32)[None]}
+        if self.known is not None:
+            inputs[arrays.KNOWN] = np.array([self.known], np.float32)
+        return inputs
+
+
+class WorkedCase(Struct, frozen=True, kw_only=True):
+    """Times and texts, and the rows of `known` that they must become, for a port to check."""
+
+    times: list[str]  # ISO 8601; in UTC if the model has a zone, and then across a clock change
+    local_times: list[str]  # the same, on the table's clock
+    columns: dict[str, list[str | float]]
+    known: list[list[float]]
+
+
+class SelfTest(Struct, frozen=True, kw_only=True):
+    """Synthetic windows, and what the eager model forecasts for them."""
+
+    windows: list[Factors]
+    steps: list[int]  # those that are checked, of the forecast and then of each quantile in turn
+    forecast: bytes  # little-endian float32 [windows, steps, channels]
+    worked_case: WorkedCase | None = None
+
+    def check_sizes(self, config: ModelConfig) -> None:
+        """Raise ValueError unless the test fits a model of these sizes."""
+        rows, features = config.lookback + config.horizon, len(config.cardinalities)
+        row_lengths = [features] * rows if features else []
+        sound = (
+            0 < len(self.windows) <= _MAX_WINDOWS
+            and all(0 < len(w.time) == len(w.channel) <= _MAX_FACTORS for w in self.windows)
+            and {len(t) for w in self.windows for t in w.time} == {config.lookback}
+            and {len(c) for w in self.windows for c in w.channel} == {config.channels}
+            and all(list(map(len, w.known or ())) == row_lengths for w in self.windows)
+            and len(self.steps) > 0
+            and all(0 <= step < config.horizon * config.arrays for step in self.steps)
+            and len(self.forecast) == 4 * len(self.windows) * len(self.steps) * config.channels
+        )
+        if not sound:
+            raise ValueError("the self-test does not fit the model's sizes")
+
+    def inputs(self) -> dict[str, arrays.Float32]:
+        return arrays.join([factors.inputs() for factors in self.windows])
+
+    @property
+    def expected(self) -> arrays.Floats:
+        """The stored forecasts, `[windows, steps, channels]`."""
+        return np.frombuffer(self.forecast, "<f4").reshape(len(self.windows), len(self.steps), -1)
+
+    def judge(
+        self, forecast: arrays.Floats, scaler: Scaler, max_rms: float | None
+    ) -> SelfTestResult:
+        """Hold a stacked forecast of `inputs()` to the fp32 tolerance, or to `max_rms`."""
+        expected = self.expected
+        error = np.abs(forecast[:, self.steps].astype(np.float64) - expected) / scaler.std
+        if max_rms is None:
+            used = (error / allowed_error(expected, scaler)).max()
+        else:
+            used = np.sqrt(np.square(error).mean((1, 2))).max() / max_rms
+        if not used <= 1:
+            raise ParityError(
+                f"the self-test failed: forecasts are off by up to {error.max():.3g} in scaled "
+                f"units, {used:.3g} times the tolerance. The file is damaged, or this runtime "
+                "computes it wrongly"
+            )
+        return SelfTestResult(
+            windows=len(self.windows), max_error=float(error.max()), tolerance_used=float(used)
+        )
 
 
 class ScalerValues(Struct, frozen=True):
@@ -92,7 +175,7 @@ class Signature:
     @property
     def stacked_outputs(self) -> dict[str, int | slice]:
         """Where each output lies along the second axis of a library's one array of outputs."""
-        places: dict[str, int | slice] = {FORECAST: 0}
+        places: dict[str, int | slice] = {arrays.FORECAST: 0}
         start = 1
         for name, shape in list(self.outputs.items())[1:]:
             places[name], start = slice(start, start + shape[0]), start + shape[0]
@@ -101,10 +184,10 @@ class Signature:
     @property
     def stacked_shape(self) -> tuple[int, ...]:
         """The shape of one window in that array."""
-        others = sum(shape[0] for name, shape in self.outputs.items() if name != FORECAST)
-        return (1 + others, *self.outputs[FORECAST])
+        others = sum(shape[0] for name, shape in self.outputs.items() if name != arrays.FORECAST)
+        return (1 + others, *self.outputs[arrays.FORECAST])
 
-    def empty_outputs(self, batch: int) -> dict[str, Float32]:
+    def empty_outputs(self, batch: int) -> dict[str, arrays.Float32]:
         return {name: np.empty((batch, *shape), np.float32) for name, shape in self.outputs.items()}
 
 
@@ -168,22 +251,24 @@ class Metadata(Struct, frozen=True, kw_only=True):
     @property
     def signature(self) -> Signature:
         config = self.model
-        inputs: Shapes = {HISTORY: (config.lookback, config.channels)}
-        outputs: Shapes = {FORECAST: (config.horizon, config.channels)}
+        inputs: Shapes = {arrays.HISTORY: (config.lookback, config.channels)}
+        outputs: Shapes = {arrays.FORECAST: (config.horizon, config.channels)}
         if self.table.known:
-            inputs[KNOWN] = (config.lookback + config.horizon, len(self.table.known))
+            inputs[arrays.KNOWN] = (config.lookback + config.horizon, len(self.table.known))
         if config.quantiles:
-            names = (QUANTILES, SUM_QUANTILES) if config.sums else (QUANTILES,)
-            outputs |= dict.fromkeys(names, (len(config.quantiles), *outputs[FORECAST]))
+            names = (arrays.QUANTILES, arrays.SUM_QUANTILES) if config.sums else (arrays.QUANTILES,)
+            outputs |= dict.fromkeys(names, (len(config.quantiles), *outputs[arrays.FORECAST]))
         if self.levels:
-            outputs |= dict.fromkeys((LOWER, UPPER), (len(self.levels), *outputs[FORECAST]))
+            outputs |= dict.fromkeys(
+                (arrays.LOWER, arrays.UPPER), (len(self.levels), *outputs[arrays.FORECAST])
+            )
         return Signature(inputs, outputs)
 
     @property
     def bands(self) -> Bands:
         return Bands(self.model, self.table, np.array(self.scaler.std), self.intervals)
 
-    def half_widths(self) -> Floats:
+    def half_widths(self) -> arrays.Floats:
         """Return the raw half widths at a spread of 1, `[levels, horizon, channels]`."""
         assert self.intervals is not None
         tables = [self.intervals.quantile(level, self.model.channels) for level in self.levels]

@@ -3,9 +3,9 @@
 import numpy as np
 
 from duet_core.config import ModelConfig
+from duet_core.data import arrays
 from duet_core.data.arrays import FORECAST, LOWER, QUANTILES, SUM_QUANTILES, UPPER, Booleans
 from duet_core.data.bands import interpolation
-from duet_core.data.forecast import interval_quantiles
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import quantile_mix
@@ -74,7 +74,7 @@ def _consistent(steps: Value, totals: Value, config: ModelConfig) -> Value:
 
 def _bounds_from_quantiles(metadata: Metadata, quantiles: Value) -> dict[str, Value]:
     config = metadata.model
-    weights = interpolation(config.quantiles, interval_quantiles(metadata.levels))
+    weights = interpolation(config.quantiles, arrays.interval_quantiles(metadata.levels))
     flat = quantiles.reshape(-1, len(config.quantiles), config.horizon * config.channels)
     shape = -1, len(metadata.levels), config.horizon, config.channels
     sides = {LOWER: weights[0::2], UPPER: weights[1::2]}

@@ -15,19 +15,11 @@ from duet_core.version import __version__
 from duet_export.formats.file import ModelFile
 from duet_export.formats.framing import METADATA_KEY, with_outputs
 from duet_export.formats.metadata import Metadata
+from duet_export.graph import precision
 from duet_export.graph.folding import quantile_mix
 from duet_export.graph.mask_form import for_target
 from duet_export.graph.network import write_network
 from duet_export.graph.outputs import MIXES, UNCLIPPED
-from duet_export.graph.precision import (
-    CalibrationLayers,
-    Float16Layers,
-    Float32Layers,
-    InputStatistics,
-    Int8Layers,
-    Int8PairLayers,
-    quantize,
-)
 from duet_export.graph.weights import Weights, picked
 
 # Tiny, or straight before the output, where an error is not averaged away.
@@ -35,7 +27,9 @@ _KEPT_IN_FLOAT = ("row", "head", "read", "steer")
 
 
 def write_onnx(
-    weights: Weights, metadata: Metadata, statistics: Mapping[str, InputStatistics] | None = None
+    weights: Weights,
+    metadata: Metadata,
+    statistics: Mapping[str, precision.InputStatistics] | None = None,
 ) -> bytes:
     """The file that `metadata` describes. int8 needs the `statistics` of each layer's input."""
     layers = _layers(weights, metadata, statistics or {})
@@ -59,22 +53,26 @@ def serialised(model: onnx.ModelProto, metadata: Metadata) -> bytes:
 
 
 def _layers(
-    weights: Weights, metadata: Metadata, statistics: Mapping[str, InputStatistics]
-) -> Float32Layers:
+    weights: Weights, metadata: Metadata, statistics: Mapping[str, precision.InputStatistics]
+) -> precision.Float32Layers:
     for_tensorrt = metadata.target == "tensorrt"
     if metadata.precision == "fp32":
-        return Float32Layers(weights if for_tensorrt else _with_idle_units(weights, metadata.model))
+        return precision.Float32Layers(
+            weights if for_tensorrt else _with_idle_units(weights, metadata.model)
+        )
     if metadata.precision == "fp16" or for_tensorrt:
         largest = max(np.abs(value).max() for value in weights.values())
         if largest > np.finfo(np.float16).max:
             raise ConfigError("some weights exceed the range of fp16; export in fp32")
     if metadata.precision == "fp16":
-        return Float16Layers(weights, for_tensorrt)
+        return precision.Float16Layers(weights, for_tensorrt)
     quantized = {
-        layer: quantize(weights[f"{layer}.weight"], inputs, for_tensorrt)
+        layer: precision.quantize(weights[f"{layer}.weight"], inputs, for_tensorrt)
         for layer, inputs in statistics.items()
     }
-    return (Int8PairLayers if for_tensorrt else Int8Layers)(weights, quantized, for_tensorrt)
+    return (precision.Int8PairLayers if for_tensorrt else precision.Int8Layers)(
+        weights, quantized, for_tensorrt
+    )
 
 
 def _with_idle_units(weights: Weights, config: ModelConfig) -> Weights:
@@ -88,7 +86,7 @@ def _with_idle_units(weights: Weights, config: ModelConfig) -> Weights:
 
 def write_calibration_graph(weights: Weights, metadata: Metadata) -> tuple[bytes, dict[str, str]]:
     """A float32 graph that also gives the input of each int8 layer, and those tensors' names."""
-    layers = CalibrationLayers(weights)
+    layers = precision.CalibrationLayers(weights)
     model = write_network(layers, for_target(metadata, "onnxruntime"))
     tensors = {
         layer: rows.name

@@ -20,11 +20,6 @@ def _padded_rows(matrix: Floats) -> Floats:
     return np.pad(matrix, [(0, 0), (0, padded(matrix.shape[1]) - matrix.shape[1])])
 
 
-def number(value: float) -> str:
-    """Spell a flag, a whole number or a double."""
-    return repr(value) if isinstance(value, float) else str(int(value))
-
-
 def text(value: str) -> str:
     """Spell any text as a string. Whatever could end it, or start a trigraph, is escaped."""
     spelled = [

@@ -22,6 +22,7 @@ _PREFIX = re.compile(r"\b(duet|DUET)(?=_|\.[ch]\b)")
 # Past these, ONNX Runtime is near the machine's limit already.
 MOST_WEIGHTS, MOST_CHANNELS = 50_000_000, 64
 _BYTES, _ALIGNMENT = {"float": 4, "double": 8, "bool": 1, "Moments": 44}, 64
+_OF_THE_MASK = ("THRESHOLD", "DISTANCE_EPSILON", "DISTANCE_FLOOR", "MAX_PROBABILITY")
 _PACKED = {"fp32": 1, "fp16": 2, "int8": 4}
 _ROWS_TOGETHER = 24  # which share each pass over the weights
 
@@ -150,11 +151,13 @@ def _scratch(metadata: Metadata) -> tuple[str, int]:
     return "\n".join(members), size
 
 
-def _macros(values: Mapping[str, float | str]) -> str:
-    spelled = {
-        k: one if isinstance(one, str) else literals.number(one) for k, one in values.items()
-    }
-    return "\n".join(f"#define {name} {value}" for name, value in spelled.items())
+def _macros(values: Mapping[str, float]) -> str:
+    """Numbers are floats, apart from those of the mask, whose doubtful cases are run in double."""
+    lines = []
+    for name, value in values.items():
+        suffix = "f" if isinstance(value, float) and name not in _OF_THE_MASK else ""
+        lines.append(f"#define {name} {value + 0}{suffix}")  # a flag becomes 0 or 1
+    return "\n".join(lines)
 
 
 def public_sizes(metadata: Metadata) -> str:
@@ -175,30 +178,19 @@ def public_sizes(metadata: Metadata) -> str:
 def private_sizes(metadata: Metadata) -> str:
     """Return the macros and the small tables that the kernel is compiled with."""
     config, table = metadata.model, lags.tables_of(metadata.model)
-    in_float32 = {
-        "VARIANCE_EPSILON": constants.VARIANCE_EPSILON,
-        "GATE_EPSILON": constants.GATE_EPSILON,
-        "NORM_EPSILON": constants.NORM_EPSILON,
-        **{name: getattr(constants, name) for name in ("ERROR_FLOOR", "NEAR_ZERO", "REACH")},
-        "LEVEL_REACH": constants.LEVEL_REACH,
+    named = vars(constants) | vars(lags) | {k.upper(): v for k, v in as_settings(config).items()}
+    macros = {k: v for k, v in named.items() if k[0].isupper() and isinstance(v, int | float)}
+    macros |= {
         "SCORE_LIFT": score_lift(config),
-        "INTERVAL_FLOOR": metadata.intervals.floor if metadata.intervals else 0,
-    }
-    macros: dict[str, float | str] = {
-        **{name.upper(): one for name, one in as_settings(config).items() if isinstance(one, int)},
+        "INTERVAL_FLOOR": metadata.intervals.floor if metadata.intervals else 0.0,
         "PACKED": _PACKED[metadata.precision],
         "SEASONAL": config.is_seasonal,
         "MASK": config.has_mask,
-        "WINDOW_WIDTH": constants.WINDOW_WIDTH,
-        "STEP_WIDTH": constants.STEP_WIDTH,
-        "WINDOW_EXPERTS": lags.WINDOW_EXPERTS,
-        "STEP_EXPERTS": lags.STEP_EXPERTS,
         "CYCLE": table.cycle,
         "CYCLES": len(table.of_levels),
         "SCORED": table.within_cycle.rows,
         "RESIDUALS": table.across_cycles.rows,
         "SOURCES": len(table.of_phases),
-        "THRESHOLD": config.threshold,
         "INCREMENTS": config.increments,
         "WINDOWS": _windows(config),
         "LAYERS": config.layers * config.has_layers,
@@ -206,10 +198,6 @@ def private_sizes(metadata: Metadata) -> str:
         "KNOWN": len(config.cardinalities),
         "QUANTILES": len(config.quantiles),
         "LEVELS": len(metadata.levels),
-        "DISTANCE_EPSILON": constants.DISTANCE_EPSILON,
-        "DISTANCE_FLOOR": constants.DISTANCE_FLOOR,
-        "MAX_PROBABILITY": constants.MAX_PROBABILITY,
-        **{name: f"{float(value)!r}f" for name, value in in_float32.items()},
     }
     arrays: dict[str, Any] = {
         "CATEGORIES": config.cardinalities,

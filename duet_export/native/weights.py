@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from duet_core.data.arrays import HISTORY, KNOWN
+from duet_core.data.arrays import HISTORY, KNOWN, interval_quantiles
 from duet_core.data.bands import interpolation
 from duet_core.data.calendar import CALENDAR_NAMES, MOST_COUNTED
-from duet_core.data.forecast import interval_quantiles
 from duet_core.data.schema import Schema
-from duet_export.formats.metadata import Metadata
-from duet_export.formats.selftest import WorkedCase, allowed_error
+from duet_export.formats.metadata import Metadata, WorkedCase, allowed_error
 from duet_export.graph.folding import half_fourier, inverse_gain, quantile_mix
 from duet_export.graph.precision import InputStatistics, quantize
 from duet_export.graph.weights import Entry, Weights, bias_of, weight_table

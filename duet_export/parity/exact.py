@@ -11,7 +11,7 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ParityError
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.selftest import allowed_error
+from duet_export.formats.metadata import allowed_error
 from duet_export.parity.gate import BoundaryWindow, GateReport, Parity
 from duet_export.reference import probes
 from duet_export.reference.oracle import MARGIN, Oracle, explain

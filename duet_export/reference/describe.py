@@ -12,8 +12,7 @@ from duet_core.data.schema import Schema
 from duet_core.model.constants import DISTANCE_FLOOR
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.version import __version__
-from duet_export.formats.metadata import Metadata, ScalerValues
-from duet_export.formats.selftest import Factors, SelfTest, WorkedCase
+from duet_export.formats.metadata import Factors, Metadata, ScalerValues, SelfTest, WorkedCase
 from duet_export.reference.oracle import Oracle, near_boundary
 from duet_export.reference.probes import ordinary_known
 

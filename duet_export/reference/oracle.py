@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from duet_core.data.arrays import Booleans, Floats, Tensors, chunks
-from duet_core.data.forecast import Forecast
+from duet_core.data.arrays import Booleans, Floats, Forecast, Tensors, chunks
 from duet_core.model.devices import suited_threads
 from duet_core.model.duet import Output, Overrides
 from duet_core.model.mask import ChannelMask, gram_distances

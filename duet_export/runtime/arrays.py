@@ -17,16 +17,16 @@ from duet_core.data.arrays import (
     Booleans,
     Float32,
     Floats,
+    Forecast,
     Integers,
     Tensors,
     batch_size,
     named,
     select,
 )
-from duet_core.data.filling import carry_forward, pad_start
-from duet_core.data.forecast import Forecast
 from duet_core.data.known import invalid
 from duet_core.data.limits import InputCheck
+from duet_core.data.windows import carry_forward, pad_start
 from duet_core.errors import ConfigError, DataError, listing
 from duet_export import log
 from duet_export.backends.runner import LoadedModel

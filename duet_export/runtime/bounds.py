@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from duet_core.config import listed_quantiles
-from duet_core.data.forecast import interval_level, interval_quantiles
+from duet_core.data.arrays import interval_level, interval_quantiles
 from duet_core.errors import ConfigError, check_number, listing
 from duet_core.scoring.scorer import QuantileRequest
 from duet_export import log

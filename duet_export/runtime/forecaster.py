@@ -10,9 +10,16 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from duet_core.data.arrays import FORECAST, HISTORY, QUANTILES, SUM_QUANTILES, Float32, named
+from duet_core.data.arrays import (
+    FORECAST,
+    HISTORY,
+    QUANTILES,
+    SUM_QUANTILES,
+    Float32,
+    interval_quantiles,
+    named,
+)
 from duet_core.data.encoding import encode_known
-from duet_core.data.forecast import interval_quantiles
 from duet_core.data.limits import InputCheck
 from duet_core.errors import BackendError, ConfigError, require_extras
 from duet_core.files import PathLike, check_plot, check_writable, staged, write_whole
@@ -20,7 +27,7 @@ from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource, sidecar_path
-from duet_export.formats.selftest import SelfTestResult
+from duet_export.formats.metadata import SelfTestResult
 from duet_export.runtime import arrays, bounds
 
 if TYPE_CHECKING:
@@ -37,6 +44,14 @@ class Forecaster:
         self._model: LoadedModel | None = model
         self._metadata, self._device = model.metadata, model.device
         self._file, self._threads, self._check = file, threads, InputCheck(model.metadata.task)
+        config, table = model.metadata.model, model.metadata.table
+        self.channels = table.channels  # their names, in the order of an array's last axis
+        self.known = tuple(one.name for one in table.known)  # likewise
+        self.lookback, self.horizon = config.lookback, config.horizon
+        self.frequency = table.frequency  # such as "h"; None if the table had no dates
+        self.quantiles = config.quantiles  # in rising order; a point model has none
+        self.precision = model.metadata.precision
+        self.version = model.metadata.written_by  # the release that wrote the file
 
     @classmethod
     def load(
@@ -60,46 +75,6 @@ class Forecaster:
         given = {"providers": providers, "session_options": session_options}
         chosen = {name: one for name, one in given.items() if one}
         return cls(ModelFile.read(model, metadata, trust), device, threads, **chosen)
-
-    @property
-    def channels(self) -> tuple[str, ...]:
-        """The channels' names, in the order of an array's last axis."""
-        return self._metadata.table.channels
-
-    @property
-    def lookback(self) -> int:
-        """The number of rows of history that a forecast reads."""
-        return self._metadata.model.lookback
-
-    @property
-    def horizon(self) -> int:
-        """The number of steps that the model was trained to forecast."""
-        return self._metadata.model.horizon
-
-    @property
-    def frequency(self) -> str | None:
-        """The step between rows, such as "h", or None if the table had no dates."""
-        return self._metadata.table.frequency
-
-    @property
-    def known(self) -> tuple[str, ...]:
-        """The names of the values that are known ahead, in the order of `known`'s last axis."""
-        return tuple(feature.name for feature in self._metadata.table.known)
-
-    @property
-    def quantiles(self) -> tuple[float, ...]:
-        """The quantiles that the model learned, in rising order. A point model has none."""
-        return self._metadata.model.quantiles
-
-    @property
-    def precision(self) -> str:
-        """The file's precision, which is "fp32", "fp16" or "int8"."""
-        return self._metadata.precision
-
-    @property
-    def version(self) -> str:
-        """The release that wrote the file."""
-        return self._metadata.written_by
 
     @cached_property
     def checksum(self) -> str:

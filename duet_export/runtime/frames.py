@@ -12,12 +12,11 @@ import pandas as pd
 import pyarrow as pa
 
 from duet_core import tables
-from duet_core.data.arrays import Booleans, Float32, Floats, Integers
+from duet_core.data.arrays import Booleans, Float32, Floats, Forecast, Integers, interval_quantiles
 from duet_core.data.bands import history_std
-from duet_core.data.filling import is_padding
-from duet_core.data.forecast import Forecast, interval_quantiles
 from duet_core.data.limits import InputCheck
 from duet_core.data.names import match_key
+from duet_core.data.windows import is_padding
 from duet_core.errors import DataError, listing
 from duet_core.files import PathLike, holds_something, of_another_kind
 from duet_core.scoring.ranges import RangeCheck

@@ -30,7 +30,8 @@ def predict(model: LoadedModel, given: dict[str, Any], horizon: int | None) -> A
     for name, array in given.items():
         if not xp.isdtype(array.dtype, ("integral", "real floating")):
             raise DataError(f"{name} must hold floats or integers, got dtype {array.dtype}")
-    given = {name: _detached(array) for name, array in given.items()}
+    # PyTorch does not share a tensor that records gradients.
+    given = {k: v.detach() if getattr(v, "requires_grad", False) else v for k, v in given.items()}
     inputs, single = arrays.latest_rows(metadata, given, steps)
     inputs = {name: xp.astype(array, xp.float32, copy=False) for name, array in inputs.items()}
     arrays.note_rolling(metadata, steps)
@@ -53,11 +54,6 @@ def _library(array: Any) -> Any:
     with require_extras():
         from array_api_compat import array_namespace, is_array_api_obj
     return array_namespace(array) if is_array_api_obj(array) else None
-
-
-def _detached(array: Any) -> Any:
-    """PyTorch does not share a tensor that records gradients."""
-    return array.detach() if getattr(array, "requires_grad", False) else array
 
 
 def _packed(xp: Any, array: Any) -> Any:

@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from duet_core.data.forecast import interval_quantiles
+from duet_core.data.arrays import interval_quantiles
 from duet_core.errors import printable
 from duet_core.files import PathLike, writing
 from duet_core.scoring.predictor import Predictor, forecast_batch

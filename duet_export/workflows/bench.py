@@ -225,19 +225,8 @@ def _rows(contenders: Sequence[_Contender], inputs: Tensors, seconds: float) -> 
         # Against eager PyTorch on the same device, where that was timed.
         baseline = eager_ms.get(model.device) or next(reversed(eager_ms.values()), None)
         error = np.abs(model.run(inputs).point - reference) / first.metadata.scaling.std
-        yield cast(
-            Timing,
-            {
-                "model": form.name,
-                "backend": model.runner.backend,
-                "device": model.device,
-                "precision": model.metadata.precision,
-                "batch": batch,
-                "runs": len(samples[index, ""]),
-                **own,
-                "windows_per_second": 1000 * batch / own["p50_ms"],
-                "speedup": baseline and baseline / own["p50_ms"],
-                "bytes": size,
-                "max_error": float(error.max()),
-            },
-        )
+        own |= {"model": form.name, "backend": model.runner.backend, "device": model.device}
+        own |= {"precision": model.metadata.precision, "batch": batch, "bytes": size}
+        own |= {"runs": len(samples[index, ""]), "windows_per_second": 1000 * batch / own["p50_ms"]}
+        own |= {"speedup": baseline and baseline / own["p50_ms"], "max_error": float(error.max())}
+        yield cast(Timing, own)

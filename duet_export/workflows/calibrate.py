@@ -7,9 +7,8 @@ from typing import Any, TypedDict
 import numpy as np
 from msgspec.structs import replace
 
-from duet_core.data.arrays import Tensors
+from duet_core.data.arrays import Forecast, Tensors
 from duet_core.data.bands import stored_level, windows_needed
-from duet_core.data.forecast import Forecast
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, ParityError, require_extras
 from duet_core.files import PathLike, claiming, permissions, write_whole

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from duet_core.data.arrays import Floats
 from duet_core.errors import ConfigError, check_number
-from duet_core.scoring.backtest import BacktestOptions, Seen, Selection, StepRange
+from duet_core.scoring.backtest import BacktestOptions, Seen, Selection
 from duet_core.scoring.predictor import forecast_batch
 from duet_core.scoring.scorer import Coverage, Errors, Figure
 from duet_core.table_options import TableOptions
@@ -71,26 +71,24 @@ def compare(
     new: ModelSource,
     data: Source,
     *,
-    from_time: object = None,
-    every: int = 1,
-    steps: StepRange | None = None,
     metric: str = "mse",
     max_increase: float | None = None,
-    target: Sequence[str] | None = None,
     level: Sequence[float] | None = None,
     device: str | None = None,
     threads: int | None = None,
     table: TableOptions | None = None,
     trust: bool = False,
+    **windows_wanted: Any,
 ) -> Comparison:
     """Score two models on the same rows, by default those that neither has seen.
 
     The report's `passed` is False if the new model's `metric` is over `max_increase` percent worse.
+    `target`, `from_time`, `every` and `steps` are as for `evaluate`.
     """
     check_number("--max-increase", max_increase, "a percentage")
     if metric not in METRICS:
         raise ConfigError(f"--metric must be one of {', '.join(METRICS)}; got {metric!r}")
-    options = BacktestOptions(target=target, from_time=from_time, every=every, steps=steps)
+    options = BacktestOptions(**windows_wanted)
     with (
         opened(old, device, threads, trust) as first,
         opened(new, device, threads, trust) as second,
@@ -118,7 +116,7 @@ def compare(
         for name, test, own, milliseconds in zip((old, new), tests, errors, latencies, strict=True)
     ]
     selection = tests[0].selection
-    change = _paired(errors, selection, metric, math.ceil(selection.steps.stop / every))
+    change = _paired(errors, selection, metric, math.ceil(selection.steps.stop / options.every))
     overall, everything = change(slice(None), slice(None)), slice(None)
     before, after = overall["old_error"] or 0, overall["new_error"] or 0
     report = Comparison(

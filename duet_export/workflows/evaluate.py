@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, NotRequired
 import numpy as np
 import pandas as pd
 
-from duet_core.data.forecast import Forecast, interval_level
-from duet_core.data.splits import Part
+from duet_core.data.arrays import Forecast, interval_level
+from duet_core.data.schema import Part
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import PathLike, check_plot, check_writable, permissions, writing

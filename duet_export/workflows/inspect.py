@@ -6,8 +6,7 @@ import msgspec
 import numpy as np
 
 from duet_core.config import as_settings
-from duet_core.data.arrays import KNOWN, Tensors
-from duet_core.data.forecast import Forecast
+from duet_core.data.arrays import KNOWN, Forecast, Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, require_extras
 from duet_core.scoring.predictor import TensorPredictor

@@ -122,12 +122,13 @@ def machine(threads: int, gpu_index: int = 0) -> Machine:
     for installed in importlib.metadata.distributions():
         if _PACKAGES.fullmatch(package := str(installed.name).lower().replace("_", "-")):
             versions.setdefault(package, installed.version)
+    # Linux on ARM gives only the maker's and the core's numbers.
+    arm = "CPU part" in cpu and f"ARM {cpu.get('CPU implementer')} {cpu['CPU part']}"
+    features = cpu.get("flags", cpu.get("Features", "")).split()
     return Machine(
-        cpu=cpu.get("model name") or _arm_name(cpu) or platform.processor(),
+        cpu=cpu.get("model name") or arm or platform.processor(),
         cpu_family=cpu.get("cpu family"),
-        vector=sorted(
-            _VECTOR_FLAGS.intersection(cpu.get("flags", cpu.get("Features", "")).split())
-        ),
+        vector=sorted(_VECTOR_FLAGS.intersection(features)),
         cores=os.cpu_count(),
         threads=threads,
         gpu=gpu,
@@ -136,11 +137,6 @@ def machine(threads: int, gpu_index: int = 0) -> Machine:
         system=f"{platform.system()} {platform.machine()}",
         versions=versions,
     )
-
-
-def _arm_name(cpu: dict[str, str]) -> str | None:
-    """Linux on ARM gives only the maker's and the core's numbers."""
-    return f"ARM {cpu.get('CPU implementer')} {cpu['CPU part']}" if "CPU part" in cpu else None
 
 
 def _driver_release() -> str | None:

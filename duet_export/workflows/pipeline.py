@@ -23,8 +23,13 @@ from duet_export.graph.mask_form import for_target
 from duet_export.graph.precision import InputStatistics
 from duet_export.graph.weights import Weights
 from duet_export.graph.writer import read_weights, write_calibration_graph, write_onnx
-from duet_export.parity.gate import Gate, GateReport, pass_gate
-from duet_export.parity.tolerance import ToleranceGate, split_for_calibration
+from duet_export.parity.gate import (
+    Gate,
+    GateReport,
+    ToleranceGate,
+    pass_gate,
+    split_for_calibration,
+)
 from duet_export.reference import probes
 from duet_export.runtime.bounds import as_levels, check_levels
 from duet_export.workflows import latency

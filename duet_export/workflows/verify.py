@@ -8,8 +8,13 @@ from duet_core.table_options import TableOptions
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, ModelSource, as_checkpoint
 from duet_export.formats.metadata import Metadata, Precision
-from duet_export.parity.gate import Gate, GateReport, pass_gate
-from duet_export.parity.tolerance import ToleranceGate, split_for_calibration
+from duet_export.parity.gate import (
+    Gate,
+    GateReport,
+    ToleranceGate,
+    pass_gate,
+    split_for_calibration,
+)
 
 
 class VerifyReport(GateReport):

@@ -278,16 +278,13 @@ def _melted(
     columns = [one.take(rows, lines) for one in (*ids, *filter(None, [series]))]
     time = times.take(np.repeat(np.arange(len(timed)), len(cells.lines)), lines)
     cells_in_turn = pd.concat([pd.Series(one.values) for one in timed], ignore_index=True)
+    present = set(map(match_key, cells.names))
     given = replace(
         context.given,
         time_column=time.name,
         series_column=series.name if series else None,
         value_column="value" if series else None,
-        exclude=[
-            name
-            for name in options.exclude or ()
-            if match_key(name) not in map(match_key, cells.names)
-        ],
+        exclude=[name for name in options.exclude or () if match_key(name) not in present],
     )
     long = Cells([*columns, time, Column("value", cells_in_turn, lines)], lines, cells.delimiter)
     return long, replace(context, given=given)

@@ -10,11 +10,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Floats, Integers
-from duet_core.data.filling import FEWEST_ROWS
 from duet_core.data.known import Feature
 from duet_core.data.names import locate
-from duet_core.data.splits import Part, Split
-from duet_core.data.windows import touching
+from duet_core.data.schema import Part, Split
+from duet_core.data.windows import FEWEST_ROWS, touching
 from duet_core.errors import DataError, check_number, listing
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.entities import Entities

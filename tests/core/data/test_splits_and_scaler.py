@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from duet_core.data.schema import Scaler
-from duet_core.data.splits import Split
+from duet_core.data.schema import Scaler, Split
 from duet_core.errors import ConfigError
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from duet_core.data.forecast import Forecast
-from duet_core.data.splits import Split
+from duet_core.data.arrays import Forecast
+from duet_core.data.schema import Split
 from duet_core.scoring.baselines import Naive
 from duet_core.scoring.predictor import WeightedMean, forecast_windows
 from duet_core.scoring.scorer import QuantileRequest, Scorer

@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 from duet_core import TableOptions
-from duet_core.data.schema import Task
-from duet_core.data.splits import Split
+from duet_core.data.schema import Split, Task
 from duet_core.errors import DataError
 from duet_core.scoring.ranges import note_unusual_windows
 from duet_core.tables import windows_in

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from duet_core import TableOptions
-from duet_core.data.splits import Split
+from duet_core.data.schema import Split
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
 from duet_export import DataError

@@ -6,7 +6,7 @@ import polars
 import pytest
 
 from duet_core import TableOptions, train
-from duet_core.data.splits import Split
+from duet_core.data.schema import Split
 from duet_core.errors import ConfigError, DataError
 from duet_core.scoring.ranges import note_far_values
 from duet_core.tables.reader import read_table

@@ -9,7 +9,7 @@ import pytest
 
 from duet_core import TableOptions
 from duet_core.data.encoding import encode_known
-from duet_core.data.splits import Split
+from duet_core.data.schema import Split
 from duet_core.errors import DataError
 from duet_core.tables import latest_windows, read_table
 from duet_core.training.dataset import schema_of, with_known

@@ -6,8 +6,7 @@ import polars
 import pytest
 
 from duet_core import TableOptions
-from duet_core.data.schema import Schema
-from duet_core.data.splits import Split
+from duet_core.data.schema import Schema, Split
 from duet_core.errors import DataError
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import latest_windows, windows_in

@@ -4,8 +4,8 @@ import pytest
 from duet_core.tuning.blend import planned_candidates, select_members
 
 from duet_core import TableOptions
-from duet_core.data.forecast import Forecast
-from duet_core.data.splits import Split
+from duet_core.data.arrays import Forecast
+from duet_core.data.schema import Split
 from duet_core.training.dataset import DataOptions, Dataset
 from duet_core.training.setup import prepare, suited_lookbacks
 from tests.support import make_frame

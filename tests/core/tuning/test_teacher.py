@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from duet_core import Checkpoint, Forecast, tune
-from duet_core.data.splits import Split
+from duet_core.data.schema import Split
 from duet_core.errors import BackendError, ConfigError, DataError
 from duet_core.scoring.predictor import forecast_windows
 from duet_core.training.batches import SoftTargets
 from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.fitting import Job
 from duet_core.training.setup import prepare
+from duet_core.training.trainer import Job
 from duet_core.tuning.teaching import OutsideTeacher
 from tests.support import TINY
 

@@ -7,7 +7,7 @@ import torch
 from duet_export import ParityError, export_onnx
 from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.selftest import allowed_error
+from duet_export.formats.metadata import allowed_error
 from duet_export.reference import probes
 from duet_export.reference.describe import describe
 from duet_export.reference.oracle import Oracle, ShortlistMask, explain
