@@ -30,7 +30,7 @@ from duet_export.backends.pytorch_cuda import TorchProgram, captured_model
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
 from duet_export.formats.metadata import Signature
 from duet_export.graph.builder import Builder
-from duet_export.reference.describe import describe
+from duet_export.reference.oracle import describe
 from duet_export.runtime.forecaster import loaded_model
 from duet_export.workflows.latency import Timer, measure, wall_clock
 

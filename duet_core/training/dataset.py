@@ -19,7 +19,7 @@ from duet_core.data.schema import Scaler, Schema, Shares, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, listing
 from duet_core.files import permissions
-from duet_core.scoring.leakage import with_seen_times
+from duet_core.scoring.backtest import with_seen_times
 from duet_core.scoring.ranges import measure_ranges, note_far_values
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table, local_clock, read_table, windows_in

@@ -28,7 +28,7 @@ from duet_core.files import (
     keeping_previous,
 )
 from duet_core.model.devices import torch_device
-from duet_core.scoring.leakage import note_seen_validation
+from duet_core.scoring.backtest import note_seen_validation
 from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.scorer import Errors, Scorer
 from duet_core.table_options import TableOptions, checked

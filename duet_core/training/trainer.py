@@ -29,12 +29,7 @@ from duet_core.model.duet import Duet, Output
 from duet_core.model.quantiles import running_mean
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import HUBER_DELTA, Scorer
-from duet_core.training.batches import (
-    Batches,
-    SoftTargetBatches,
-    SoftTargets,
-    scaled,
-)
+from duet_core.training.batches import Batches, SoftTargetBatches, SoftTargets, scaled
 from duet_core.training.checkpoint import Checkpoint, Epoch
 
 _STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device

@@ -14,7 +14,7 @@ from duet_export.backends.gpu.cuda import CAPTURING
 from duet_export.backends.runner import BASELINE, LoadedModel
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Signature
-from duet_export.reference.describe import describe
+from duet_export.reference.oracle import describe
 
 _CHUNK_ROWS = 4096
 

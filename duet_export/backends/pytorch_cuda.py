@@ -14,7 +14,7 @@ from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Signature
 from duet_export.graph.mask_form import default_max_batch, for_target
-from duet_export.reference.describe import describe
+from duet_export.reference.oracle import describe
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:

@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from duet_core.files import PICTURES, check_plot, check_writable, write_whole
-from duet_export.cli import options
-from duet_export.cli.printing import emit, note, write_stdout
-from duet_export.cli.scores import calibration_lines, comparison_lines, evaluation_lines
+from duet_export.cli import options, printing
 
 if TYPE_CHECKING:
     from duet_export import Forecaster
@@ -49,7 +47,7 @@ def forecast(data: str, save: str | None, **arguments: Any) -> None:
     _write_forecast(model, source(), **arguments)
     if save:
         model.save(save, force=force)
-        note(f"wrote {save}")
+        printing.note(f"wrote {save}")
 
 
 @options.command()
@@ -116,9 +114,9 @@ def _write_forecast(
             plots.plot_parts(parts, explain)
     if output:
         write_whole(output, encode(frame, form))
-        note(f"wrote {output}")
+        printing.note(f"wrote {output}")
     else:
-        write_stdout(encode(frame, form))
+        printing.write_stdout(encode(frame, form))
 
 
 @options.command()
@@ -150,7 +148,7 @@ def evaluate(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
     from duet_export.workflows.evaluate import evaluate as run
 
     report = run(level=level or None, **arguments)
-    emit(report, as_json, partial(evaluation_lines, by=arguments["by"]))
+    printing.emit(report, as_json, partial(printing.evaluation_lines, by=arguments["by"]))
     if report["passed"] is False:
         raise SystemExit(WORSE)
 
@@ -175,7 +173,7 @@ def compare(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
     from duet_export.workflows.compare import compare as run
 
     report = run(level=level or None, **arguments)
-    emit(report, as_json, comparison_lines)
+    printing.emit(report, as_json, printing.comparison_lines)
     if report["passed"] is False:
         raise SystemExit(WORSE)
 
@@ -190,4 +188,4 @@ def calibrate(as_json: bool, **arguments: Any) -> None:
     """Fit a checkpoint's or an ONNX file's intervals or quantiles to recent rows."""
     from duet_export.workflows.calibrate import calibrate as run
 
-    emit(run(**arguments), as_json, calibration_lines)
+    printing.emit(run(**arguments), as_json, printing.calibration_lines)

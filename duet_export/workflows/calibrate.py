@@ -13,8 +13,7 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, ParityError, require_extras
 from duet_core.files import PathLike, claiming, permissions, write_whole
 from duet_core.scoring import calibration
-from duet_core.scoring.backtest import Selection
-from duet_core.scoring.leakage import rows_to_calibrate_on, with_calibration_rows
+from duet_core.scoring.backtest import Selection, rows_to_calibrate_on, with_calibration_rows
 from duet_core.scoring.predictor import Predictor, TensorPredictor
 from duet_core.scoring.ranges import note_unusual_windows
 from duet_core.scoring.scorer import Coverage, QuantileRequest, Scorer

@@ -16,7 +16,7 @@ from duet_core.data.schema import Origin, Schema, Teacher
 from duet_core.errors import ConfigError, ParityError, check_number
 from duet_core.files import PathLike, claiming, permissions
 from duet_core.model.devices import torch_device
-from duet_core.scoring.leakage import note_seen_validation, with_seen_times
+from duet_core.scoring.backtest import note_seen_validation, with_seen_times
 from duet_core.scoring.predictor import Mean
 from duet_core.scoring.scorer import Scorer
 from duet_core.tables import Source

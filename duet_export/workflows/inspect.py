@@ -48,7 +48,7 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> dict[st
     report: dict[str, Any] = {"file": file.name, "kind": file.kind, "bytes": len(file.content)}
     if file.kind == "checkpoint":
         checkpoint = file.checkpoint()
-        from duet_export.reference.describe import describe
+        from duet_export.reference.oracle import describe
 
         metadata = describe(checkpoint)
         stored = msgspec.to_builtins(metadata).items()
@@ -69,7 +69,7 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> dict[st
     if data is None:
         return report
     with require_extras():
-        from duet_core.scoring.leakage import unlearned
+        from duet_core.scoring.backtest import unlearned
         from duet_core.tables import read_table
         from duet_export.workflows.pipeline import all_windows
     graph = _graph(file)

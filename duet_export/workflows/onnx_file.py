@@ -10,7 +10,7 @@ from duet_export.graph.folding import fold
 from duet_export.graph.mask_form import for_target
 from duet_export.graph.writer import write_onnx
 from duet_export.parity.gate import GateReport
-from duet_export.reference.describe import describe
+from duet_export.reference.oracle import describe
 from duet_export.workflows.pipeline import GraphOptions, checkpoint_source, gated_graph
 
 

@@ -113,7 +113,7 @@ def checkpoint_source(model: "ModelSource | ModelFile", options: GraphOptions) -
     """Fold a checkpoint, and set up its gate."""
     with require_extras():
         from duet_export.parity.exact import ExactGate
-        from duet_export.reference.describe import describe
+        from duet_export.reference.oracle import describe
     checkpoint = as_checkpoint(model).at_threshold(options.threshold)
     metadata = options.with_levels(describe(checkpoint))
     real = options.real_windows(metadata) or checkpoint.validation

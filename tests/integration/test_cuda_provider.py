@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from duet_export import export_onnx
 from duet_export.graph.folding import fold
 from duet_export.graph.writer import write_onnx
-from duet_export.reference.describe import describe
+from duet_export.reference.oracle import describe
 from tests.integration import cuda_stubs
 from tests.support import FEATURES, ROOT, python, random_checkpoint
 

@@ -15,7 +15,7 @@ from duet_export.backends.runner import LoadedModel
 from duet_export.parity.exact import ExactGate
 from duet_export.parity.gate import pass_gate
 from duet_export.reference import probes
-from duet_export.reference.describe import describe
+from duet_export.reference.oracle import describe
 from duet_export.workflows.onnx_file import ungated_onnx
 from tests.support import FEATURES, TINY, calibrated, histories, load_case, random_checkpoint
 

@@ -15,7 +15,7 @@ from duet_export.graph.builder import Builder
 from duet_export.graph.folding import _through_average, fold
 from duet_export.graph.mask_form import default_max_batch, for_target
 from duet_export.graph.writer import read_weights, with_outputs, write_onnx
-from duet_export.reference.describe import describe
+from duet_export.reference.oracle import describe
 from tests.support import (
     CASES,
     ROOT,

@@ -9,8 +9,7 @@ from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import allowed_error
 from duet_export.reference import probes
-from duet_export.reference.describe import describe
-from duet_export.reference.oracle import Oracle, ShortlistMask, explain
+from duet_export.reference.oracle import Oracle, ShortlistMask, describe, explain
 from tests.support import forecast, histories, metadata_of, random_checkpoint
 
 
