@@ -26,7 +26,7 @@ from duet_core.tables import read_table, windows_in
 from duet_export import Forecaster, evaluate, export_onnx
 
 PUBLISHED = json.loads(Path(__file__).with_name("recipes.json").read_text())
-_OUR_ADDITIONS = ("balance_weight", "clip_norm", "warmup_epochs", "average_epochs", "tie_tolerance")
+_OUR_ADDITIONS = ("balance_weight", "clip_norm", "warmup_epochs", "average_epochs")
 
 
 @torch.inference_mode()
@@ -105,7 +105,10 @@ def main(
     settings |= read_settings(PUBLISHED["common"] | published["settings"])
     del settings["seed"]
     if table == "defaults":
-        recipe, settings = "default", {key: settings[key] for key in ("lookback", "horizon")}
+        recipe, settings = (
+            "default",
+            {key: settings[key] for key in ("lookback", "horizon", "head")},
+        )
     elif recipe == "default":  # the published sizes and rates, trained our way
         settings = {key: value for key, value in settings.items() if key not in _OUR_ADDITIONS}
     for one in seed:

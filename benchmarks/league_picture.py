@@ -67,8 +67,8 @@ def main(folder: Path) -> None:
     for name in GROUPS["short"]:
         task = league_tasks.load(name, folder)
         with tempfile.TemporaryDirectory() as temporary:
-            # Latency follows from a model's sizes alone, so this one is hardly trained.
-            calls = our_calls(task, train_ours(task, Path(temporary), 0.02))
+            # Latency follows from a model's sizes alone, so this one is not trained.
+            calls = our_calls(task, train_ours(task, Path(temporary), 0))
         calls |= {rival: partial(make(task), task.origins[-1:]) for rival, make in RIVALS.items()}
         times = zip(calls, median_ms(list(calls.values()), 0.3, 2), strict=True)
         rows = [{"task": name, "contender": one, "ms": ms} for one, ms in times]

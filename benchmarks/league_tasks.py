@@ -18,6 +18,7 @@ GROUPS = {
     "long": ("bikes", "victoria", "nord_pool", "pjm", "ETTh1", "ETTh2"),
 }
 NAMES = [name for names in GROUPS.values() for name in names]
+WITHOUT_KNOWN = [one for one in NAMES if one not in ("bikes60", "bikes", "victoria", "nord_pool")]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,12 +21,13 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks import results
-from benchmarks.shapes import flops, make_checkpoint
+from benchmarks.shapes import SEASONAL, flops, make_checkpoint
 from benchmarks.speed import PRODUCT_FLOPS, product_timers
 from duet_export import Forecaster, build_library, export_onnx
+from duet_export.runtime.forecaster import loaded_model
 from duet_export.workflows.latency import measure, wall_clock
 
-SHAPES = ("default", "compressed", "known", "plain", "weather", "etth1")
+SHAPES = (*SEASONAL, "default", "compressed", "known", "plain", "weather", "etth1")
 _BULK = 2000
 
 
@@ -50,12 +51,11 @@ def time_shape(shape: str, folder: Path, seconds: float) -> list[dict[str, Any]]
     )
     # The graph runs every expert, and the library only the chosen ones.
     chosen = replace(checkpoint.config, experts=checkpoint.config.top_k)
-    work = {"of limit": flops(checkpoint.config), "of limit, chosen experts": flops(chosen)}
     rows = []
     for batch in (1,) if shape in ("weather", "etth1") else (1, _BULK):
         inputs = checkpoint.validation.exactly(batch).inputs()
         expected = onnx.predict(**inputs)
-        outputs = np.empty_like(expected)
+        outputs = np.empty((batch, *loaded_model(library).metadata.signature.stacked_shape), "f4")
         timers = {
             "onnx": wall_clock(partial(onnx.predict, **inputs)),
             "python": wall_clock(partial(library.predict, **inputs)),
@@ -64,12 +64,12 @@ def time_shape(shape: str, folder: Path, seconds: float) -> list[dict[str, Any]]
         products = product_timers("cpu", 1)
         times = {key: np.median(one) for key, one in measure(timers | products, seconds, 5).items()}
         rate = PRODUCT_FLOPS / min(times[name] for name in products)
-        assert np.median(np.abs(outputs - expected) / checkpoint.scaler.std) < 1e-5
+        assert np.median(np.abs(outputs[:, 0] - expected) / checkpoint.scaler.std) < 1e-5
         rows.append(
             {"shape": shape, "batch": batch}
             | {f"{name} us": 1e6 * times[name] / batch for name in timers}
             | {f"{name} speed-up": times["onnx"] / times[name] for name in ("c", "python")}
-            | {name: batch * count / rate / times["c"] for name, count in work.items()}
+            | {"of limit": batch * flops(chosen) / rate / times["c"]}
             | export
         )
     return rows
@@ -99,7 +99,7 @@ def main(shapes: tuple[str, ...], seconds: float, node_modules: Path | None) -> 
             rows = time_shape(shape, Path(folder), seconds)
             results.show(rows)
             results.save("native", rows, 1, ("shape", "batch"))
-            if node_modules and shape in ("default", "plain"):
+            if node_modules and shape in ("default", "plain", "hourly"):
                 results.show(rows := [time_wasm(shape, Path(folder), node_modules)])
                 results.save("wasm", rows, 1, ("shape",))
 

@@ -1,4 +1,4 @@
-"""The default model on the paths that a service takes.
+"""The linear `default` shape on the paths that a service takes.
 
 python -m benchmarks.serving FOLDER   # FOLDER holds ETTh1.csv
 """
@@ -111,7 +111,7 @@ def main(folder: Path) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         checkpoint, new = scratch / "default.pt", scratch / "default.onnx"
-        train(data, checkpoint, lookback=96, horizon=96, epochs=1, rows=4000)
+        train(data, checkpoint, head="linear", lookback=96, horizon=96, epochs=1, rows=4000)
         export_onnx(checkpoint, new)
 
         added = printed_in(here, _THREADS, new)

@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from msgspec.structs import replace
 
+from duet_core import train
 from duet_core.config import ModelConfig, resolve
 from duet_core.data.known import Feature, cardinalities
 from duet_core.data.schema import Scaler, Schema
@@ -26,6 +28,10 @@ SHAPES = {
     "known": (1, 168, 64, 128, 2, 1),
     "compressed": (7, 96, 32, 32, 1, 1),
 }
+# What `train` makes of an hourly table by default: its channels, its horizon, and whether DUET's
+# body stays, as it may where there are several channels.
+SEASONAL = {"hourly": (1, 24, False), "hourly7": (7, 96, False), "hourly7-body": (7, 96, True)}
+NAMES = [*SHAPES, *SEASONAL]
 _DAY_AHEAD = {"router_width": 64, "horizon": 24}
 _OTHER_SETTINGS = {
     "default": {"router_width": 64},
@@ -42,8 +48,28 @@ _KNOWN = (
 )
 
 
+def _hourly_rows(count: int, channels: int, generator: np.random.Generator) -> np.ndarray:
+    time = np.arange(count)[:, None]
+    rows = sum(
+        generator.uniform(0.3, 1, channels) * np.sin(2 * np.pi * time / period + phase)
+        for period in (24, 168)
+        for phase in [generator.uniform(0, 7, channels)]
+    ) + generator.normal(0, 0.3, (count, channels))
+    return (50 + 10 * rows).astype(np.float32)
+
+
+def _seasonal(channels: int, horizon: int, body: bool) -> Checkpoint:
+    rows = _hourly_rows(6000, channels, np.random.default_rng(0))
+    frame = pd.DataFrame(
+        rows, pd.date_range("2024-01-01", periods=len(rows), freq="h", name="time")
+    )
+    return train(frame.add_prefix("y"), horizon=horizon, body=body, epochs=int(body))
+
+
 def make_checkpoint(shape: str, **changes: Any) -> Checkpoint:
-    """Speed does not depend on the weights' values, so they are random."""
+    """Speed does not depend on the weights' values, so a linear model's are random."""
+    if shape in SEASONAL:
+        return _seasonal(*SEASONAL[shape])
     settings = dict(zip(_NAMES, SHAPES[shape], strict=True)) | {"horizon": 96, "top_k": 2}
     features = _KNOWN if shape == "known" else ()
     settings |= _OTHER_SETTINGS.get(shape, {}) | {"cardinalities": cardinalities(features)}
@@ -56,13 +82,7 @@ def make_checkpoint(shape: str, **changes: Any) -> Checkpoint:
 
     generator = np.random.default_rng(0)
     count, channels = 320, config.channels
-    time = np.arange(config.lookback + config.horizon + count - 1)[:, None]
-    rows = sum(
-        generator.uniform(0.3, 1, channels) * np.sin(2 * np.pi * time / period + phase)
-        for period in (24, 168)
-        for phase in [generator.uniform(0, 7, channels)]
-    ) + generator.normal(0, 0.3, (len(time), channels))
-    rows = (50 + 10 * rows).astype(np.float32)
+    rows = _hourly_rows(config.lookback + config.horizon + count - 1, channels, generator)
     known = None
     if features:
         columns = [generator.integers(0, levels or 3, len(rows)) for levels in config.cardinalities]

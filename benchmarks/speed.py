@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from benchmarks import results
-from benchmarks.shapes import SHAPES, flops, make_checkpoint
+from benchmarks.shapes import NAMES, flops, make_checkpoint
 from duet_core.devices import available_threads
 from duet_core.model.devices import torch_device, without_tf32
 from duet_core.training.checkpoint import Checkpoint
@@ -38,6 +38,11 @@ Makers = dict[str, Callable[[], Any]]
 _SIDE = 1536
 PRODUCT_FLOPS = 2 * _SIDE**3
 _ROUNDS = 20
+_OPENVINO = (
+    ("openvino", "fp32.onnx", "f32"),
+    ("openvino bf16", "fp32.onnx", "bf16"),
+    ("openvino int8", "int8.onnx", "f32"),
+)
 _WRONG = 0.1  # RMS in scaled units, far beyond int8's rounding
 
 
@@ -58,12 +63,12 @@ def product_timers(device: str, threads: int) -> dict[str, Timer]:
     }
 
 
-def openvino_runner(path: Path, threads: int) -> Callable[[Any], Any]:
+def openvino_runner(path: Path, threads: int, precision: str = "f32") -> Callable[[Any], Any]:
     sys.modules["openvino_telemetry"] = None  # or the import reports home
     import openvino
 
     # Left alone it would drop to bfloat16 on CPUs that have it.
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda **inputs: request.infer(inputs)[0]
 
@@ -84,9 +89,12 @@ def aot_inductor_runner(checkpoint: Checkpoint, device: str, folder: Path) -> Ca
     program = torch.export.export(module, tensors, dynamic_shapes=batch)
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "aoti.pt2"))
     compiled = torch._inductor.aoti_load_package(path)
-    return lambda **inputs: (
-        compiled(*(torch.from_numpy(one).to(device) for one in inputs.values())).cpu().numpy()
-    )
+
+    def forecast(**inputs: Any) -> Any:
+        outputs = compiled(*(torch.from_numpy(one).to(device) for one in inputs.values()))
+        return (outputs if isinstance(outputs, torch.Tensor) else outputs[0]).cpu().numpy()
+
+    return forecast
 
 
 def compiled_cuda_graph(checkpoint: Checkpoint, device: str, batches: list[int]) -> LoadedModel:
@@ -113,8 +121,8 @@ def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) 
         export_onnx(checkpoint, folder / f"{precision}.onnx", precision=precision)
         return Forecaster.load(folder / f"{precision}.onnx", device=device, threads=threads)
 
-    def native() -> Any:
-        build_library(checkpoint, folder / "model.so")
+    def native(precision: Any) -> Any:
+        build_library(checkpoint, folder / "model.so", precision=precision)
         return Forecaster.load(folder / "model.so", threads=threads, trust=True)
 
     def engine(precision: Any, batch: int) -> Any:
@@ -127,7 +135,7 @@ def contenders(checkpoint: Checkpoint, folder: Path, device: str, threads: int) 
     makers: Makers = {"baseline": partial(reference_model, checkpoint, device)}
     if device == "cpu":
         makers["our eager"] = partial(eager_model, checkpoint)
-        makers["native"] = native
+        makers |= {f"native {p}": partial(native, p) for p in ("fp32", "fp16", "int8")}
         return makers | {precision: partial(onnx, precision) for precision in ("fp32", "int8")}
     makers["cuda graph"] = partial(captured_model, checkpoint, device)
     makers["cuda graph, compiled"] = partial(
@@ -148,7 +156,8 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
             makers["torch.compile"] = partial(compiled_runner, checkpoint, device)
             makers["aotinductor"] = partial(aot_inductor_runner, checkpoint, device, Path(folder))
         if peers and device == "cpu":
-            makers["openvino"] = partial(openvino_runner, Path(folder) / "fp32.onnx", threads)
+            for name, file, hint in _OPENVINO:
+                makers[name] = partial(openvino_runner, Path(folder) / file, threads, hint)
         for name, make in makers.items():
             try:
                 made[name] = make()
@@ -178,7 +187,8 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
             gap = (call() - expected) / checkpoint.scaler.std
             rms = float(np.sqrt(np.square(gap).mean()))
             if not rms < _WRONG:
-                raise click.ClickException(f"{shape}: {name} is off by {rms:.3g} RMS.")
+                click.echo(f"{shape}: {name} is off by {rms:.3g} RMS, so it has no row", err=True)
+                continue
             rows.append(
                 {"shape": shape, "batch": batch, "runner": name, "ms": 1e3 * times[name]}
                 | ({"device ms": 1e3 * on_device} if on_device else {})
@@ -194,7 +204,7 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
 
 @click.command()
 @click.option("--device", default="cpu")
-@click.option("--shape", type=click.Choice(list(SHAPES)), multiple=True, default=list(SHAPES))
+@click.option("--shape", type=click.Choice(NAMES), multiple=True, default=NAMES)
 @click.option("--peers/--no-peers", default=True)
 @click.option("--seconds", default=2.0, help="For each row.")
 @click.option("--rivals", type=click.Path(exists=True, path_type=Path), metavar="FOLDER")

@@ -47,9 +47,7 @@ def tuned(folder: Path, data: list[str], seed: list[int], minutes: float) -> Non
                 report = tune(path, output, **given)
                 scores = exported_scores(output, path)
             row = {"data": name, "seed": one, "minutes": minutes, "seconds": report["seconds"]}
-            row |= {"result": report["result"], "lookback": report["model"]["lookback"]}
-            row["candidates"] = len(report["candidates"])
-            row["blended"] = sum(bool(candidate["weight"]) for candidate in report["candidates"])
+            row |= {"kept": report["model"]["name"], "candidates": len(report["candidates"])}
             row |= {"mse": scores["mse"], "mae": scores["mae"]}
             row["last value mse"] = scores["baselines"]["last_value"]["mse"]
             row["coverage 80"] = scores["intervals"]["80"]["coverage"]

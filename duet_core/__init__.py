@@ -1,6 +1,5 @@
 """DUET itself: tables, the model, training and checkpoints. Only `__all__` is public."""
 
-import logging
 from typing import TYPE_CHECKING
 
 from duet_core.errors import lazy_attributes
@@ -24,9 +23,6 @@ _HOMES = {
     "train": "duet_core.training.run",
     "tune": "duet_core.tuning.run",
 }
-
-log = logging.getLogger(__name__)  # of the whole package
-log.addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
     __all__ = list(_HOMES)

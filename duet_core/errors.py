@@ -1,6 +1,7 @@
-"""The exceptions that the project raises on purpose, and the wording of their messages."""
+"""The exceptions that the project raises on purpose, its logs, and the wording of both."""
 
 import importlib
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,11 +10,16 @@ from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
+log, export_log = LOGS = logging.getLogger("duet_core"), logging.getLogger("duet_export")
+for _one in LOGS:
+    _one.addHandler(logging.NullHandler())
+
 NAMES_FLAGS = ContextVar("NAMES_FLAGS", default=False)  # as it is during a command
 # A user's quoted text and a whole command come first, so that no flag is found within them.
 _FLAG = re.compile(
     r"""(?<!\w)'[^']*'|"[^"]*"|duet-export [a-z]+ [^;]*?(?:\. |$)|(?<![^\s(])--([a-z][a-z-]*)"""
-    r"(?: (-?\d[\d.]*\b(?![,:])|[^\s,;]*[\d,:%/_][^\s,;]*\w|all\b|train\b|linear\b|cuda\b))?"
+    r"(?: (-?\d++(?:\.\d+)?+(?![\w:]|,\d)|(?<=missing )\S+$|\S*[\d:%/_.]\S*\w|"
+    r"[.,](?= |$)|(?:all|train|linear|cuda|steps|spreadsheet|day|month|first)\b))?"
 )
 _KEYWORDS = {"from": "from_time", "for": "target"}
 _SWITCHES = {"fill", "skip_invalid", "pad", "ignore_time", "hour_ending", "times_across", "sums"}
@@ -26,7 +32,7 @@ def _as_keyword(found: re.Match[str]) -> str:
     name, value = _KEYWORDS.get(flag, flag.replace("-", "_")), found[2] or ""
     if name in _SWITCHES:
         return f"{name}=True {value}".strip()
-    return f"{name}={value if re.fullmatch(r'[-0-9.]*', value) else repr(value)}"
+    return f"{name}={value if re.fullmatch(r'(-?[0-9][0-9.]*)?', value) else repr(value)}"
 
 
 class DuetError(Exception):

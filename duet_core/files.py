@@ -13,8 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from duet_core import log
-from duet_core.errors import ConfigError, OutputError, require_extras
+from duet_core.errors import ConfigError, OutputError, log, require_extras
 
 PathLike = str | os.PathLike[str]
 PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")

@@ -1,6 +1,5 @@
 """Export, verify and run DUET forecasters. Only `__all__` is public."""
 
-import logging
 from typing import TYPE_CHECKING
 
 from duet_core.errors import BackendError as BackendError
@@ -42,9 +41,6 @@ _HOMES = {
     "write_triton_repository": "duet_export.workflows.triton",
 }
 _ERRORS = [DuetError, *DuetError.__subclasses__()]
-
-log = logging.getLogger(__name__)  # of the whole package
-log.addHandler(logging.NullHandler())
 
 if not TYPE_CHECKING:
     __all__ = [*(one.__name__ for one in _ERRORS), "__version__", *_HOMES]

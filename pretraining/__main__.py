@@ -44,8 +44,12 @@ def loss_of(head: SeasonalHead, examples: Examples, totals: bool) -> Tensor:
     of_steps, of_totals = log_increments.clamp(max=9).exp().chunk(2, 1)
     quantiles = point[:, None] + offsets @ of_steps
     width = (quantiles[:, -2] - quantiles[:, 1]).detach() / 4 + 0.003
+    # After a run of zeros a sale must not count as wild, or the head would expect none.
+    width, naive_error = (
+        one.maximum(0.7 * examples.sale_size) for one in (width, examples.naive_error)
+    )
     # Between the loss that users score and a relative one, so that easy series count too.
-    unit = (width.mean(1, keepdim=True) * (examples.naive_error + 0.03)).sqrt()
+    unit = (width.mean(1, keepdim=True) * (naive_error + 0.03)).sqrt()
     loss = _pinball(quantiles, outcomes, unit, examples)
     of_mean = huber_loss(point / width, outcomes / width, reduction="none", delta=10)
     loss = loss + 0.1 * (of_mean * width / unit).mean(1)

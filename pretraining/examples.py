@@ -25,9 +25,10 @@ class Examples(NamedTuple):
 
     features: Features
     outcomes: Tensor  # [rows, steps]
-    zero: Tensor  # [rows, 1], as are the next two
+    zero: Tensor  # [rows, 1], as are the next three
     naive_error: Tensor
     rests_on_zero: Tensor
+    sale_size: Tensor  # the spread of a whole series that rests on zero; 0 for any other
 
 
 @cache
@@ -87,7 +88,8 @@ class Source:
         sample = pool[chosen, :: max(pool.shape[1] // 64, 1) | 1]
         size, level = sample.std(1, keepdims=True), np.abs(sample.mean(1, keepdims=True))
         rests = (sample.min(1, keepdims=True) == 0) & (rows.min(1, keepdims=True) >= 0)
-        least = np.where(rests, 0.25, 0.02) * np.maximum(size, 0.15 * rests)
+        size = np.maximum(size, 0.15 * rests)
+        least = np.where(rests, 0.25, 0.02) * size
         least *= random.uniform(0.2, 1, (count, 1))
         mean = history.mean(1, keepdims=True)
         of_level = 0.03 * size / np.maximum(level, size + 1e-9) * mean
@@ -104,9 +106,8 @@ class Source:
         lag = frequency.season if lookback >= 2 * frequency.season else 1
         changes = (series[:, lag:] - series[:, :-lag]).abs().sum(1, keepdim=True)
         naive_error = changes / torch.from_numpy(np.maximum(real - lag, real / 2))[:, None].float()
-        whole = Examples(
-            features, outcomes.clamp(-100, 100), zero, naive_error, torch.tensor(rests)
-        )
+        of_sales = torch.tensor(rests), torch.tensor(rests * size / std, dtype=torch.float32)
+        whole = Examples(features, outcomes.clamp(-100, 100), zero, naive_error, *of_sales)
         return (
             _with_steps(whole, torch.tensor(random.integers(horizon, size=steps)))
             if steps

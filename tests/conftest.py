@@ -38,14 +38,27 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seasonal(trained, tmp_path_factory):
+    """The default head on the same table, with DUET's body under it."""
+    folder = tmp_path_factory.mktemp("seasonal")
+    files = SimpleNamespace(**vars(trained) | {"pt": folder / "m.pt", "onnx": folder / "m.onnx"})
+    sizes = {"horizon": 6, "lookback": 96, "width": 16, "layers": 1, "body": True, "epochs": 2}
+    files.checkpoint = train(files.csv, files.pt, split="0.5,0.3,0.2", **sizes)
+    export_onnx(files.pt, files.onnx)
+    files.forecaster = Forecaster.load(files.onnx)
+    return files
+
+
+@pytest.fixture(scope="session")
 def park(tmp_path_factory):
-    """A model of visitors with known columns, a calendar and a clip, exported with bounds."""
+    """A point model of visitors with known columns, a calendar and a clip, exported with bounds."""
     folder = tmp_path_factory.mktemp("park")
     files = SimpleNamespace(csv=folder / "park.csv", pt=folder / "m.pt", onnx=folder / "m.onnx")
     files.frame, files.future = known_sample(2400)
     files.frame.to_csv(files.csv, index=False)
     files.options = TINY | {"known": ["temperature", "weather", "holiday"], "calendar": True}
     files.options |= {"non_negative": True, "split": "0.7,0.15,0.15", "learning_rate": 0.005}
+    files.options["quantiles"] = ()
     files.checkpoint = train(files.csv, files.pt, epochs=5, **files.options)
     export_onnx(files.pt, files.onnx, level=[95, 80])
     files.forecaster = Forecaster.load(files.onnx)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from duet_core import Checkpoint, import_checkpoint
-from duet_core.config import resolve
+from duet_core.config import GRID, resolve
 from duet_core.data.known import Feature, cardinalities
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
@@ -33,6 +33,9 @@ CASES = [*SYNTHETIC_CASES, "etth1_trained"]
 SMALL = {"head": "linear", "width": 16, "ff_width": 16, "router_width": 8, "layers": 1}
 # A small table trains at batch 8 by default. This takes a quarter of the steps, at twice the rate.
 TINY = SMALL | {"lookback": 24, "horizon": 6, "batch_size": 32, "learning_rate": 0.002}
+SEASONAL = {"head": "seasonal", "season": 6, "lookback": 40, "window_units": True}
+SEASONAL |= {"quantiles": GRID, "sums": True}
+HEAD_ALONE = SEASONAL | {"body": False, "experts": 1, "top_k": 1}
 
 
 def shared(*parts):
@@ -72,7 +75,9 @@ def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, known=(), **settings
     )
     torch.manual_seed(seed)
     weights = Duet(config).state_dict()
-    weights = {key: value + 0.05 * torch.randn_like(value) for key, value in weights.items()}
+    for key, value in weights.items():  # the seasonal head's tables stay, and it moves less
+        size = {"reader": 0, "seasonal": 0.002}.get(key.partition(".")[0], 0.05)
+        weights[key] = value + size * torch.randn_like(value)
     if config.window_units:  # which training measures, and never leaves near zero
         weights["units.least"] = torch.full((config.channels, 1), 0.01)
     generator = np.random.default_rng(seed)

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace as replace_fields
 
-from duet_core import log, tables
+from duet_core import tables
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.names import locate
 from duet_core.data.schema import Part, Schema, Shares, Split, Task
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, check_number
+from duet_core.errors import ConfigError, DataError, check_number, log
 from duet_core.files import before_refit
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table, at_or_before, rows_from

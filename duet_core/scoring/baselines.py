@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from duet_core import log
 from duet_core.data.arrays import Floats, Forecast
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, check_number
+from duet_core.errors import ConfigError, check_number, log
 from duet_core.tables import Table
 
 

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from duet_core import log
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats, Integers
 from duet_core.data.bands import (
@@ -17,7 +16,7 @@ from duet_core.data.bands import (
 )
 from duet_core.data.schema import Scaler
 from duet_core.data.windows import Windows
-from duet_core.errors import listing
+from duet_core.errors import listing, log
 from duet_core.scoring.predictor import Predictor, forecast_batch, forecast_windows
 from duet_core.scoring.scorer import interval_score
 
@@ -155,7 +154,8 @@ def _quantile_factors(
         for learned, seen in kinds[: 1 + config.sums]
     ]
     stretch = np.where(np.equal(config.quantiles, 0.5), 1, wider)[:, None]  # not the median's shift
-    return QuantileCalibration(windows=len(windows), factors=(factors * stretch).round(6).tolist())
+    stretched = np.multiply(factors, stretch).round(6)
+    return QuantileCalibration(windows=len(windows), factors=stretched.tolist())
 
 
 def _factors(

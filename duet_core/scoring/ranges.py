@@ -7,11 +7,11 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
-from duet_core import log
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.limits import BELOW_ZERO, rounded_outward
 from duet_core.data.schema import Range, Task
 from duet_core.data.windows import Windows
+from duet_core.errors import log
 from duet_core.tables import Table
 
 _FAR = 4  # widths of the training range; growth and seasons stay well inside that

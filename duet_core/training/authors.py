@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from duet_core import log
 from duet_core.config import (
     ModelConfig,
     Settings,
@@ -23,7 +22,7 @@ from duet_core.config import (
 )
 from duet_core.data.names import clean_name
 from duet_core.data.schema import Part, Scaler, Schema, Shares, Split
-from duet_core.errors import ConfigError, ModelFileError
+from duet_core.errors import ConfigError, ModelFileError, log
 from duet_core.files import PathLike, permissions
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, read_table, windows_in

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace as replace_fields
 
-from duet_core import log
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Booleans
 from duet_core.data.calendar import look_up, supported
@@ -17,7 +16,7 @@ from duet_core.data.limits import check_precision
 from duet_core.data.names import locate, match_key
 from duet_core.data.schema import Scaler, Schema, Shares, Split
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, listing
+from duet_core.errors import ConfigError, DataError, listing, log
 from duet_core.files import permissions
 from duet_core.scoring.backtest import with_seen_times
 from duet_core.scoring.ranges import measure_ranges, note_far_values

@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from duet_core import log
 from duet_core.config import ModelConfig, as_settings, resolve
 from duet_core.data.arrays import Floats, Forecast, checksum
 from duet_core.data.windows import Windows
-from duet_core.errors import DataError
+from duet_core.errors import DataError, log
 from duet_core.files import writing
 from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training.batches import SoftTargets

@@ -13,12 +13,11 @@ import numpy as np
 from msgspec import json
 from msgspec.structs import replace as replace_fields
 
-from duet_core import log
 from duet_core.config import GRID, Settings, as_settings, flags, read_settings, resolve, spelled
 from duet_core.data.known import Feature
 from duet_core.data.schema import Origin, Split
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, ModelFileError, OutputError
+from duet_core.errors import ConfigError, DataError, ModelFileError, OutputError, log
 from duet_core.files import (
     PathLike,
     before_refit,

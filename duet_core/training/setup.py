@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from msgspec.structs import replace as replace_fields
 
-from duet_core import log
 from duet_core.config import (
     GRID,
     MAX_STEPS,
@@ -26,7 +25,7 @@ from duet_core.data.known import cardinalities
 from duet_core.data.limits import MARGIN, rounded_outward
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import FEWEST_ROWS, Windows
-from duet_core.errors import ConfigError, listing
+from duet_core.errors import ConfigError, listing, log
 from duet_core.model.duet import Duet
 from duet_core.model.lags import full_lookback
 from duet_core.tables import Table, windows_in

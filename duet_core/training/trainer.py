@@ -18,11 +18,10 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
-from duet_core import log
 from duet_core.config import TrainConfig
 from duet_core.data.arrays import FORECAST, HISTORY, QUANTILES, Forecast, Tensors
 from duet_core.data.windows import Windows
-from duet_core.errors import DataError
+from duet_core.errors import DataError, log
 from duet_core.files import PathLike
 from duet_core.model.devices import suited_threads, without_tf32
 from duet_core.model.duet import Duet, Output
@@ -98,8 +97,9 @@ class Trainer:
         pretrained = set(model.seasonal.parameters() if model.config.is_seasonal else ())
         fresh = [one for one in self._weights if one not in pretrained]
         older = [one for one in self._weights if one in pretrained]
+        groups: Any = [{"params": fresh}, {"params": older, "share": _PRETRAINED_RATE}]
         self.optimizer = torch.optim.Adam(
-            [{"params": fresh}, {"params": older, "share": _PRETRAINED_RATE}][: 1 + bool(older)],
+            groups if older else groups[:1],
             config.learning_rate,
             weight_decay=config.weight_decay,
             decoupled_weight_decay=True,

@@ -11,10 +11,9 @@ from typing import Any, TypedDict, cast
 import torch
 from msgspec.structs import replace as replace_fields
 
-from duet_core import log
 from duet_core.data.schema import Origin, Teacher
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, check_number
+from duet_core.errors import ConfigError, DataError, check_number, log
 from duet_core.files import PathLike
 from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training import setup
@@ -123,6 +122,9 @@ class OutsideTeacher:
         soft_targets = labeller.label(began + seconds, run.options.resume)
         self._seconds, self._labelled = time.monotonic() - began, len(soft_targets.windows)
         log.info("the teacher has forecast %s training windows", f"{self._labelled:,}")
+        if run.best.kind == "resumed" and (earlier := run.best.checkpoint.origin):
+            taught = replace(soft_targets, weight=earlier.teachers[0].weight)  # for its refit
+            run.best = run.trained[0] = replace(run.best, soft_targets=taught)
         self._untaught, students = run.best, []
         twin = run.best.settings or run.given | {"lookback": run.lookbacks[-1]}
         for weight in _WEIGHTS:

@@ -180,5 +180,10 @@ class OnnxCpuRunner:
 _LIVE: weakref.WeakSet[OnnxCpuRunner] = weakref.WeakSet()
 
 
+def _restart_sessions() -> None:
+    for runner in list(_LIVE):
+        runner._after_fork()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [one._after_fork() for one in list(_LIVE)])
+    os.register_at_fork(after_in_child=_restart_sessions)

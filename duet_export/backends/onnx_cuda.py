@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from duet_core.errors import BackendError, DuetError
-from duet_export import log
+from duet_core.errors import BackendError, DuetError, export_log
 from duet_export.backends.gpu import cuda_runner
 from duet_export.backends.gpu.cuda import Gpu, Launch
 from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, Result
@@ -47,7 +46,7 @@ def cuda_session(content: bytes, index: int, stream: int, graphs: bool) -> Any:
     if hasattr(onnxruntime, "preload_dlls"):
         with redirect_stdout(io.StringIO()) as printed:
             onnxruntime.preload_dlls()  # finds CUDA libraries that pip installed
-        log.debug("ONNX Runtime: %s", printed.getvalue())
+        export_log.debug("ONNX Runtime: %s", printed.getvalue())
     settings = {
         "device_id": str(index),
         "user_compute_stream": str(stream),
@@ -96,7 +95,7 @@ class OnnxProgram(Program):
         gpu.on_close(self._release)
         content, stream = self._file.content, int(gpu.stream)
         if not (graphs := runtime_version() >= _FIRST_WITH_SOUND_GRAPHS):
-            log.warning(
+            export_log.warning(
                 "running without CUDA graphs, which ONNX Runtime replays wrongly before 1.30"
             )
         try:
@@ -104,7 +103,7 @@ class OnnxProgram(Program):
         except BackendError as error:
             if "graph capture" not in str(error).lower():
                 raise
-            log.warning("running without CUDA graphs: %s", error)
+            export_log.warning("running without CUDA graphs: %s", error)
             self._session = cuda_session(content, gpu.index, stream, graphs=False)
         check_signature(self._session, signature, self._file.name)
 

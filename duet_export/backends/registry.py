@@ -4,8 +4,7 @@ import importlib
 from typing import Any
 
 from duet_core.devices import available_threads, gpu_index
-from duet_core.errors import ConfigError, ModelFileError, ParityError, require_extras
-from duet_export import log
+from duet_core.errors import ConfigError, ModelFileError, ParityError, export_log, require_extras
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata
@@ -56,7 +55,7 @@ def open_model(
                 raise _FailedEdit(f"{file.name} was changed after export, and {error}") from error
             raise
     if edited:
-        log.warning(
+        export_log.warning(
             "%s was changed after export, so its checksum no longer applies. It passes its "
             "self-test; duet-export verify --against runs the whole gate",
             file.name,

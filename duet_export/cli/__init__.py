@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from duet_core.errors import NAMES_FLAGS, DuetError, require_extras
+from duet_core.errors import LOGS, NAMES_FLAGS, DuetError, require_extras
 from duet_core.version import __version__
 from duet_export.cli import diagnostics as looking
 from duet_export.cli import exporting, forecasting, training
@@ -32,15 +32,14 @@ class _Printable(logging.Formatter):
 def _notes_on_stderr() -> Iterator[None]:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Printable())
-    loggers = [logging.getLogger(name) for name in ("duet_core", "duet_export")]
-    for logger in loggers:
-        logger.setLevel(logging.INFO)
-        logger.addHandler(handler)
+    for log in LOGS:
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
     try:
         yield
     finally:
-        for logger in loggers:
-            logger.removeHandler(handler)
+        for log in LOGS:
+            log.removeHandler(handler)
 
 
 class _Commands(click.Group):

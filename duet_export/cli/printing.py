@@ -207,11 +207,11 @@ def compression_lines(report: "Compression") -> Iterator[str]:
             rows.append({"": role, "model": one["name"], "mse": one["mse"]} | more)
     yield table(rows, 2)
     yield ""
-    for one in report["speed"]:
+    for speed in report["speed"]:
         yield (
-            f"batch {one['batch']}: {one['ms']:.3g} ms once exported, "
-            f"{one['over_eager']:.1f} times as fast as the reference eager teacher and "
-            f"{one['over_exported']:.1f} times its ONNX file"
+            f"batch {speed['batch']}: {speed['ms']:.3g} ms once exported, "
+            f"{speed['over_eager']:.1f} times as fast as the reference eager teacher and "
+            f"{speed['over_exported']:.1f} times its ONNX file"
         )
     yield (
         f"wrote {report['output']}: {report['student']['name']}; as ONNX, "

@@ -27,8 +27,7 @@ from duet_core.data.arrays import (
 from duet_core.data.known import invalid
 from duet_core.data.limits import InputCheck
 from duet_core.data.windows import carry_forward, pad_start
-from duet_core.errors import ConfigError, DataError, listing
-from duet_export import log
+from duet_core.errors import ConfigError, DataError, export_log, listing
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
 
@@ -205,7 +204,7 @@ def run_once(model: LoadedModel, inputs: Tensors, first: int = 0) -> dict[str, F
 def note_rolling(metadata: Metadata, steps: int) -> None:
     """Warn if some steps will be forecast from earlier forecasts."""
     if steps > metadata.model.horizon:
-        log.warning(
+        export_log.warning(
             "steps past %d are forecast from earlier forecasts, and are less reliable",
             metadata.model.horizon,
         )

@@ -6,9 +6,8 @@ import numpy as np
 
 from duet_core.config import listed_quantiles
 from duet_core.data.arrays import interval_level, interval_quantiles
-from duet_core.errors import ConfigError, check_number, listing
+from duet_core.errors import ConfigError, check_number, export_log, listing
 from duet_core.scoring.scorer import QuantileRequest
-from duet_export import log
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime.arrays import count_steps
 
@@ -39,7 +38,7 @@ def check_levels(
             )
             if len(lacking) == len(wanted):
                 raise ConfigError(f"{reason}. Train on rows where it was observed")
-            log.warning("%s; those bounds are left empty", reason)
+            export_log.warning("%s; those bounds are left empty", reason)
 
 
 def chosen_quantiles(
@@ -97,5 +96,5 @@ def what_to_score(
     if metadata.model.quantiles:
         return QuantileRequest(reached or [highest] * (highest > 0), quantiles)
     for level in _USUAL_LEVELS[len(reached) :]:
-        log.info("no coverage at %d%%: the model has no intervals at that level", level)
+        export_log.info("no coverage at %d%%: the model has no intervals at that level", level)
     return QuantileRequest(reached, quantiles)

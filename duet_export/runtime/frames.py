@@ -17,13 +17,12 @@ from duet_core.data.bands import history_std
 from duet_core.data.limits import InputCheck
 from duet_core.data.names import match_key
 from duet_core.data.windows import is_padding
-from duet_core.errors import DataError, listing
+from duet_core.errors import DataError, export_log, listing
 from duet_core.files import PathLike, holds_something, of_another_kind
 from duet_core.scoring.ranges import RangeCheck
 from duet_core.scoring.scorer import QuantileRequest
 from duet_core.table_options import checked
 from duet_core.tables import Source, Table
-from duet_export import log
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Metadata
@@ -223,7 +222,7 @@ def _within_range(
             raise DataError(reason)
         if not table.options.skip_invalid:
             raise DataError(f"{reason}. To forecast the other entities, pass --skip-invalid")
-        log.warning("%s", reason)
+        export_log.warning("%s", reason)
     return np.asarray(~refused)
 
 
@@ -232,7 +231,7 @@ def _quantiles(metadata: Metadata, asked: Any, horizon: int | None, sums: bool) 
     if asked is not None or sums:
         return sorted(bounds.chosen_quantiles(metadata, asked, horizon, sums))
     if config.shown_quantiles and arrays.count_steps(metadata, horizon) > config.horizon:
-        log.warning(
+        export_log.warning(
             "quantiles end at the trained horizon of %d steps, so none are given", config.horizon
         )
         return []
@@ -249,7 +248,7 @@ def _note_ended_entities(result: TableForecast) -> None:
         shown = ended[:_MOST_NAMED]
         names = table.entities.names[result.entities[shown]]
         pairs = zip(names, table.axis.texts(last_ticks[shown]), strict=True)
-        log.warning(
+        export_log.warning(
             "the table runs to %s, so these entities' forecasts lie wholly in its past: %s%s",
             table.axis.describe(latest),
             ", ".join(f"{str(name)!r} (last row {time})" for name, time in pairs),
@@ -265,7 +264,7 @@ def _note_filled_bands(result: TableForecast, observed: Booleans, horizon: int) 
     for cells, outcome in ((widened, "widened"), (empty, "left empty")):
         if cells.any():
             entities = result.entities[cells.any(1)]
-            log.warning(
+            export_log.warning(
                 "the intervals of %s%s are %s, as recent rows are filled in",
                 *(listing(names[cells.any(0)]), table.in_entities(entities), outcome),
             )

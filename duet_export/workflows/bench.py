@@ -14,10 +14,9 @@ import numpy as np
 import duet_export
 from duet_core.data.arrays import Tensors, batch_size, select
 from duet_core.devices import gpu_index
-from duet_core.errors import BackendError, ConfigError, DuetError
+from duet_core.errors import BackendError, ConfigError, DuetError, export_log
 from duet_core.files import PathLike, command_line
 from duet_core.table_options import TableOptions
-from duet_export import log
 from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
@@ -119,7 +118,7 @@ class Bench:
 
         def built(name: str, command: str, suffix: str, **flags: Any) -> Form:
             def build() -> ModelFile:
-                log.info("preparing %s on %s", name, device)
+                export_log.info("preparing %s on %s", name, device)
                 if index is not None:
                     gpu_name(index)  # a missing GPU fails before the slow part
                 path, builder = folder / f"{name}{suffix}", getattr(duet_export, _BUILDERS[command])

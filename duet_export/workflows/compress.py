@@ -10,10 +10,9 @@ import pandas as pd
 import torch
 from msgspec.structs import replace as replace_fields
 
-from duet_core import log
 from duet_core.config import ModelConfig
 from duet_core.data.schema import Origin, Schema, Teacher
-from duet_core.errors import ConfigError, ParityError, check_number
+from duet_core.errors import ConfigError, ParityError, check_number, export_log
 from duet_core.files import PathLike, claiming, permissions
 from duet_core.model.devices import torch_device
 from duet_core.scoring.backtest import note_seen_validation, with_seen_times
@@ -71,7 +70,7 @@ class Compressor:
         self.used = list(teachers)
         # Their mean is the better teacher, unless a poor one spoils it.
         if len(teachers) > 1 and self._mse(teachers) > min(self.errors):
-            log.info("their mean validates worse than the best teacher, which teaches alone")
+            export_log.info("their mean validates worse than the best teacher, which teaches alone")
             self.used = [self.best]
 
     def _mse(self, models: Sequence[Checkpoint]) -> float:
@@ -116,7 +115,7 @@ class Compressor:
             name = f"width {config.width}, layers {config.layers}, experts {config.experts}"
             name = name if config.body else "the seasonal head alone"
             tried.append(self.scored(name, student, self._mse([student])))
-            log.info("%s: validation MSE %+.2f%%", name, tried[-1]["mse_increase"])
+            export_log.info("%s: validation MSE %+.2f%%", name, tried[-1]["mse_increase"])
             if tried[-1]["mse_increase"] <= limit:
                 return student.calibrated(validation, self._device, note=True), tried
         raise ParityError(_none_passed(tried, limit))

@@ -7,9 +7,8 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from duet_core.devices import gpu_index
-from duet_core.errors import BackendError, ConfigError
+from duet_core.errors import BackendError, ConfigError, export_log
 from duet_core.files import PathLike, check_writable, command_line, staged, write_whole
-from duet_export import log
 from duet_export.backends.gpu import trt
 from duet_export.backends.gpu.cuda import Gpu
 from duet_export.backends.gpu.trt import BatchProfile, BuildOptions
@@ -78,7 +77,7 @@ def build_engine(
         plan, version = trt.build_plan(graph.content, graph.metadata.signature, batches, build)
 
     if build.builder == "rtx" and graph.metadata.precision == "int8":
-        log.warning(
+        export_log.warning(
             "TensorRT-RTX lists int8 products as weight-only, so this engine may be no faster than "
             "fp16. Compare them with duet-export bench --all --device cuda"
         )
@@ -138,5 +137,5 @@ def _find_gpu(device: str | None, builder: str) -> Gpu | None:
             raise BackendError(
                 f"{error}. Full TensorRT builds on its target GPU; --builder rtx needs none"
             ) from error
-        log.warning("the engine will be built but not run: %s", error)
+        export_log.warning("the engine will be built but not run: %s", error)
         return None

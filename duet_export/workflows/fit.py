@@ -32,9 +32,10 @@ def fit(
     so long, and 0 trains nothing. The other keywords are those of `duet_core.train`.
     """
     own = _ON_ALL_ROWS | {"horizon": horizon} | _with_table(keywords)
-    model = (
-        train(frame, **own) if minutes is None else search(frame, None, minutes=minutes, **own)[0]
-    )
+    if minutes is None:
+        model = train(frame, None, **own)
+    else:
+        model, _ = search(frame, None, minutes=minutes, **own)
     options = GraphOptions("onnxruntime", "fp32")
     graph = gated_graph(checkpoint_source(model, options), options)
     return Forecaster(ModelFile("onnx", graph.content, fitted=model.to_bytes()), None, None)
@@ -62,9 +63,8 @@ def cross_validate(
         )
     keywords, source, parts = _with_table(keywords), rereadable(frame), []
     table = keywords["table"]
-    steps = read_table(
-        source(), table, known=np.atleast_1d(keywords.get("known") or []).tolist()
-    ).steps
+    known = np.atleast_1d(keywords.get("known") or []).tolist()
+    steps = read_table(source(), table, known=known).steps
     if steps <= folds * horizon + 3:
         raise DataError(f"{folds} folds of {horizon} steps leave too few of {steps} rows to fit on")
     for rows in range(steps - folds * horizon, steps, horizon):

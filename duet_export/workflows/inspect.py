@@ -8,11 +8,10 @@ import numpy as np
 from duet_core.config import as_settings
 from duet_core.data.arrays import KNOWN, Forecast, Tensors
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, require_extras
+from duet_core.errors import ConfigError, export_log, require_extras
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
 from duet_core.table_options import TableOptions
-from duet_export import log
 from duet_export.backends.registry import checked_metadata, open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
@@ -77,7 +76,7 @@ def inspect(file: ModelFile, data: Any, options: TableOptions | None) -> dict[st
     windows = all_windows(table, metadata)
     report["decisions"] = _decisions(graph, windows)
     if metadata.table.known and len(windows) < windows.horizon + 8:
-        log.warning(
+        export_log.warning(
             "%d windows are too few and too alike to show what known values add", len(windows)
         )
     elif metadata.table.known:

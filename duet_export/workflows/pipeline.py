@@ -10,10 +10,16 @@ from msgspec.structs import replace
 
 from duet_core.data.arrays import Tensors
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, ParityError, check_number, require_extras
+from duet_core.errors import (
+    ConfigError,
+    DataError,
+    ParityError,
+    check_number,
+    export_log,
+    require_extras,
+)
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table, read_table, windows_in
-from duet_export import log
 from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, ModelSource, as_checkpoint
@@ -193,7 +199,9 @@ def _note_if_slower(int8: bytes, fp32: bytes, windows: Windows) -> None:
         timed = latency.at_usual_batches([reduced, full], windows, _TIMING_SECONDS, 2)
     slower = [f"{a / b:.2f} times as long at batch {n}" for n, (a, b) in timed.items() if a > b]
     if slower:
-        log.warning("int8 is slower than fp32 on this machine: it takes %s", " and ".join(slower))
+        export_log.warning(
+            "int8 is slower than fp32 on this machine: it takes %s", " and ".join(slower)
+        )
 
 
 def _gated(content: bytes, metadata: Metadata, gate: Gate) -> Graph:
@@ -212,7 +220,7 @@ def _fp32(weights: Weights, metadata: Metadata, source: ExportSource) -> Graph:
                 fallback = _gated(write_onnx(weights, finer), finer, source.gate)
         if fallback is None:
             raise
-    log.warning(
+    export_log.warning(
         "some channels are too alike for float32 to rank, so the mask is computed in %s, which is "
         "slower. Leaving out the redundant ones avoids that",
         "split float32" if finer.split_distances else "float64",

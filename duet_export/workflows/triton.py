@@ -14,9 +14,8 @@ from filelock import FileLock
 
 from duet_core.data.arrays import KNOWN
 from duet_core.devices import gpu_index
-from duet_core.errors import ConfigError
+from duet_core.errors import ConfigError, export_log
 from duet_core.files import PathLike, reporting_output, staged
-from duet_export import log
 from duet_export.backends.registry import checked_metadata
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata, Signature
@@ -143,7 +142,7 @@ def _within_earlier_engines(serving: Serving, folder: Path, asked: int | None) -
         reason = f"version {path.parent.name} takes batches of at most {engine.max_batch}"
         if asked is not None:
             raise ConfigError(f"{reason}, and would stop loading. Remove it, or lower --max-batch")
-        log.warning("%s, so that stays the model's limit", reason)
+        export_log.warning("%s, so that stays the model's limit", reason)
         serving = replace(serving, max_batch=engine.max_batch)
     return serving
 
@@ -176,7 +175,7 @@ def _batch_limit(file: ModelFile, backend: str, gpu: int | None, max_batch: int 
                 f"takes {engine.min_batch} to {engine.max_batch}. Rebuild it, or lower --max-batch"
             )
         if engine.version_compatible:
-            log.warning(
+            export_log.warning(
                 "Triton loads a version-compatible engine only if it is started with "
                 "--backend-config=tensorrt,version-compatible=true"
             )

@@ -302,7 +302,7 @@ def test_a_small_model_trains_forecasts_and_is_gated_on_one_thread(tmp_path, mon
 
 
 def test_a_huge_batch_is_capped():
-    assert train(make_frame(300), **QUICK | {"batch_size": 10**9, "epoch_steps": 2}).epochs
+    assert train(make_frame(300), **QUICK | {"batch_size": 10**9}).epochs
 
 
 def test_one_window_gives_no_importance(cli, park):

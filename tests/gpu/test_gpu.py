@@ -30,10 +30,12 @@ from tests.support import SYNTHETIC_CASES, TINY, histories, load_case, random_ch
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=[*SYNTHETIC_CASES, "wide"])
+@pytest.fixture(params=[*SYNTHETIC_CASES, "wide", "seasonal"])
 def checkpoint(request):
     if request.param == "wide":
         return random_checkpoint(channels=321, lookback=96, mean=1e6, std=100)
+    if request.param == "seasonal":
+        return request.getfixturevalue("seasonal").checkpoint
     return load_case(request.param)[0]
 
 
@@ -46,7 +48,7 @@ def test_pytorch_under_a_cuda_graph_matches_eager(torch_cuda, checkpoint, tmp_pa
 def test_the_compiled_module_matches_eager(torch_cuda, trained):
     model = compiled_cuda_graph(trained.checkpoint, "cuda", [1])
     history = histories(trained.checkpoint, 1)
-    actual = model.run({"history": history})
+    actual = model.run({"history": history}).point
     np.testing.assert_allclose(actual, trained.forecaster.predict(history), rtol=1e-5)
     assert model.runner.device_seconds(1) > 0
 
@@ -107,7 +109,9 @@ def test_real_buffers_stream_and_graphs_with_a_stand_in_context(gpu, monkeypatch
         size = 4 * int(np.prod(shapes["x"]))
         cuda.call("cuMemcpyDtoDAsync", addresses["y"], addresses["x"], size, stream)
 
-    monkeypatch.setattr(engine, "import_tensorrt", lambda _: stand_in_tensorrt(copy_on_the_gpu))
+    monkeypatch.setattr(
+        engine.plumbing, "import_tensorrt", lambda _: stand_in_tensorrt(copy_on_the_gpu)
+    )
     program = engine.EngineProgram(ModelFile("engine", PLAN), INFO)
     runner = CudaRunner(program, "cuda", Signature({"x": (8,)}, {"y": (8,)}), batch_sizes(1, 4))
     generator = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from duet_export.graph.folding import fold
 from duet_export.graph.writer import write_onnx
 from duet_export.reference.oracle import describe
 from tests.integration import cuda_stubs
-from tests.support import FEATURES, ROOT, python, random_checkpoint
+from tests.support import FEATURES, HEAD_ALONE, ROOT, SEASONAL, python, random_checkpoint
 
 pytestmark = pytest.mark.integration
 
@@ -66,6 +66,8 @@ GRAPHS = {
     "float64 spectrum": {"channels": 401, "lookback": 8},
     "quantiles and totals": {"quantiles": (0.1, 0.5, 0.9), "sums": True, "clipped_channels": (1,)},
     "known values, clipped": {"known": FEATURES, "non_negative": True},
+    "seasonal": HEAD_ALONE | {"channels": 1, "non_negative": True},
+    "seasonal, with body and known values": SEASONAL | {"known": FEATURES},
 }
 
 

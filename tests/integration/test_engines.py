@@ -85,8 +85,11 @@ def test_engines_take_known_values_and_give_bounds(park, precision, tmp_path, gr
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-def test_engines_give_quantiles_and_totals(shops, precision, tmp_path, graphs):
-    build_engine(shops.pt, tmp_path / "m.engine", precision=precision, builder="rtx")
+@pytest.mark.parametrize("kind", ["shops", "seasonal"])
+def test_engines_give_quantiles_and_totals(kind, request, precision, tmp_path, graphs):
+    build_engine(
+        request.getfixturevalue(kind).pt, tmp_path / "m.engine", precision=precision, builder="rtx"
+    )
     assert [tensor.name for tensor in graphs[0].output] == [
         "forecast",
         "quantiles",
@@ -112,8 +115,7 @@ def test_a_wide_onnx_file_is_rewritten_without_float64(cli, no_gpu, graphs):
 def test_an_fp32_file_converts_with_data_and_without_pytorch(trained, tmp_path):
     code = """if True:
         import sys
-        from duet_core.files import is_of_kind
-from duet_export import build_engine
+        from duet_export import build_engine
         report = build_engine(*sys.argv[1:3], precision="int8", data=sys.argv[3], builder="rtx")
         print(report["accuracy"]["windows"] >= 256, "torch" in sys.modules)
     """
@@ -190,7 +192,7 @@ from tests.export.backends import runner_contract as contract, stand_ins
 real, host = importlib.import_module(sys.argv[1]), stand_ins.HostDriver(driver)
 enqueue = stand_ins.on_the_host(host, lambda inputs: contract.toy(**inputs))
 module = stand_ins.stand_in_tensorrt(enqueue, real=real)
-cuda._driver, engine.import_tensorrt = lambda: host, lambda _: module
+cuda._driver, engine.plumbing.import_tensorrt = lambda: host, lambda _: module
 info = replace(stand_ins.INFO, builder="rtx" if "rtx" in sys.argv[1] else "tensorrt")
 program = engine.EngineProgram(ModelFile("engine", stand_ins.PLAN), info)
 contract.check_toy_runner(CudaRunner(program, "cuda", contract.TOY, [1, 4]))

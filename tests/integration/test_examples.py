@@ -2,6 +2,7 @@ import importlib
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -55,6 +56,39 @@ def test_node(environment, channels, precision, tmp_path):
     assert "Error: self-test failed" in node(altered).stderr
     altered.write_bytes((tmp_path / "m.onnx").read_bytes().replace(b'["c0","c1"', b'["c1","c0"'))
     assert "does not match its checksum" in node(altered).stderr
+
+
+def test_fastapi_gives_levels_and_metrics_and_reloads_under_load(
+    trained, seasonal, park, tmp_path, monkeypatch
+):
+    testclient = pytest.importorskip("fastapi.testclient")
+    trained.forecaster.save(path := tmp_path / "m.onnx")
+    monkeypatch.setenv("DUET_MODEL", str(path))
+    service = importlib.import_module("examples.fastapi_service")
+    monkeypatch.setattr(service, "forecaster", trained.forecaster)
+    client, models = testclient.TestClient(service.app), (trained.forecaster, seasonal.forecaster)
+    request = {"history": trained.frame[["a", "b", "c"]].to_dict("list"), "horizon": 3}
+    expected = {one.checksum: one.predict_df(trained.frame, level=80)[:3] for one in models}
+
+    def ask(_):
+        answer = client.post("/forecast", json=request | {"levels": [80]})
+        own = expected[answer.headers["X-Model-Checksum"]]
+        np.testing.assert_allclose(
+            pd.DataFrame(answer.json())[own.columns[1:]], own.iloc[:, 1:], 1e-5
+        )
+
+    wrong = edit_weight(trained.onnx, tmp_path / "w.onnx", "head.bias", lambda bias: bias + 0.01)
+    bad = b"junk", trained.onnx.read_bytes()[:-99], wrong.read_bytes(), park.onnx.read_bytes()
+    with ThreadPoolExecutor(4) as pool:
+        answers = pool.map(ask, range(200))
+        for content in (*bad, seasonal.onnx.read_bytes()):
+            path.write_bytes(content)
+            assert client.post("/reload").status_code == (409 if content in bad else 200)
+        assert len(list(answers)) == 200
+    assert client.post("/forecast", json=request | {"levels": [200]}).status_code == 422
+    metrics = client.get("/metrics").text
+    assert 'duet_reloads_total{outcome="refused"} 4' in metrics
+    assert seasonal.forecaster.checksum in metrics
 
 
 def test_fastapi_with_known_values(park, monkeypatch):

@@ -33,7 +33,7 @@ def test_the_wheel_with_train_and_cpu_does_the_main_job(installed, environment, 
     installed("wheel", "verify", "ckpt.onnx", "--against", "ckpt.pt")
     assert installed("wheel", "predict", "ckpt.onnx", "sample.csv").count("\n") == 13
     installed("wheel", "native", "ckpt.pt")
-    assert "passes" in installed("git", "verify", "ckpt.so")
+    assert "passes" in installed("git", "verify", "ckpt.so", "--trust")
     code = """if True:
         from importlib.resources import files
         from importlib.util import find_spec
@@ -42,6 +42,24 @@ def test_the_wheel_with_train_and_cpu_does_the_main_job(installed, environment, 
     """
     found = python(code, executable=environment("wheel") / "bin/python", cwd=tmp_path)
     assert found == "[True, True] None True\n"
+
+
+def test_the_wheel_forecasts_from_its_pretrained_weights_with_no_network(environment, tmp_path):
+    code = """if True:
+        import sys
+        def refuse(event, _):
+            assert event not in ("socket.connect", "socket.getaddrinfo"), "it used the network"
+        sys.addaudithook(refuse)
+        import duet_export, numpy, pandas
+        assert "site-packages" in duet_export.__file__
+        y = 20 + 5 * numpy.sin(numpy.arange(72) * numpy.pi / 6)
+        frame = pandas.DataFrame({"ds": pandas.date_range("2020", periods=60, freq="MS")})
+        frame["y"] = y[:60]
+        made = duet_export.fit(frame, horizon=12, minutes=0).predict_df(frame)
+        print(numpy.abs(made.y - y[60:]).max() < 0.5)
+    """
+    assert python(code, executable=environment("wheel") / "bin/python", cwd=tmp_path) == "True\n"
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_an_install_from_git_has_the_c_source_to_build_a_library(installed, environment, trained):
@@ -101,8 +119,10 @@ def test_the_oldest_onnxruntime_runs_every_graph(environment, precision, heads, 
     assert np.abs(gaps / checkpoint.scaler.std).max() < (1e-4 if precision == "fp32" else 0.03)
 
 
-def test_the_oldest_onnxruntime_runs_known_values_bounds_and_quantiles(installed, park, shops):
-    for model in (park, shops):
+def test_the_oldest_onnxruntime_runs_known_values_bounds_and_quantiles(
+    installed, park, shops, seasonal
+):
+    for model in (park, shops, seasonal):
         assert "passes" in installed("oldest", "verify", model.onnx)
 
 

@@ -11,7 +11,15 @@ import pytest
 
 from duet_export import Forecaster, build_library
 from duet_export.native.compiler import FLAGS
-from tests.support import FEATURES, ROOT, calibrated, load_case, random_checkpoint
+from tests.support import (
+    FEATURES,
+    HEAD_ALONE,
+    ROOT,
+    SEASONAL,
+    calibrated,
+    load_case,
+    random_checkpoint,
+)
 
 pytestmark = pytest.mark.integration
 
@@ -70,15 +78,26 @@ def random_model(seed):
         settings[flag] = bool(between(0, 1))
     settings |= {"feed_forward": seed % 8 == 0, "known": FEATURES * (seed % 5 < 2)}
     settings |= {"quantiles": [0.05, 0.3, 0.5, 0.9], "sums": seed % 4 == 1} if seed % 2 else {}
-    return calibrated(random_checkpoint(seed, mean=5, windows=40, **settings))
+    if seed >= 8:
+        settings |= (HEAD_ALONE if seed % 2 else SEASONAL) | {"lookback": between(3, 300)}
+        settings["season"] = between(1, 40)
+    return calibrated(random_checkpoint(seed, mean=5, windows=300, **settings))
 
 
-@pytest.mark.parametrize("seed", range(8))
+def precision_of(seed):
+    """Random weights forecast nothing, so their MSE may change at will."""
+    precision = ("fp32", "fp32", "int8", "fp32", "fp16")[seed % 5]
+    return {"precision": precision} | ({} if precision == "fp32" else {"max_mse_increase": 100})
+
+
+@pytest.mark.parametrize("seed", range(13))
 def test_a_random_shape_passes_the_gate_the_warnings_and_the_sanitizers(
     seed, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("CC", " ".join(["gcc", *WARNINGS]))
-    assert build_library(random_model(seed), source=tmp_path, level=[50, 80])["ran"]
+    assert build_library(random_model(seed), source=tmp_path, level=[50, 80], **precision_of(seed))[
+        "ran"
+    ]
     (tmp_path / "main.c").write_text(DRIVER)
     width = ["-march=native"] if seed % 2 else []
     run("gcc", *SANITIZERS, *width, "main.c", "duet.c", "-lm", cwd=tmp_path)
@@ -91,10 +110,12 @@ def test_the_authors_hard_cases_keep_their_masks(name, tmp_path):
     assert [one for one in parity["boundary_windows"] if one["mask_flips"]] == []
 
 
-@pytest.mark.parametrize("seed", [1, 4])
+@pytest.mark.parametrize("seed", [1, 4, 12])
 def test_clang_gives_no_warning_and_passes_the_gate(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", " ".join([*ZIG, "-target", "x86_64-linux-gnu.2.17", *WARNINGS]))
-    assert build_library(random_model(seed), tmp_path / "m.so", level=80)["ran"]
+    assert build_library(random_model(seed), tmp_path / "m.so", level=80, **precision_of(seed))[
+        "ran"
+    ]
 
 
 @pytest.mark.parametrize("cpu", ["qemu64", "SandyBridge", "Haswell"])
@@ -102,17 +123,20 @@ def test_one_library_runs_on_old_processors(cpu, x86_program):
     assert run("qemu-x86_64", "-cpu", cpu, x86_program) == ""
 
 
-@pytest.fixture(scope="module")
-def x86_program(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("x86")
-    build_library(random_model(5), folder / "duet.so", level=80)
+@pytest.fixture(scope="module", params=[5, 12])
+def x86_program(request, tmp_path_factory):
+    folder, seed = tmp_path_factory.mktemp("x86"), request.param
+    build_library(random_model(seed), folder / "duet.so", level=80, **precision_of(seed))
     (folder / "main.c").write_text(DRIVER)
     run("gcc", "main.c", folder / "duet.so", cwd=folder)
     return folder / "a.out"
 
 
-def test_arm(tmp_path):
-    report = build_library(random_model(5), tmp_path / "duet.so", target="aarch64-linux")
+@pytest.mark.parametrize("seed", [5, 12])
+def test_arm_with_and_without_its_dot_product(seed, tmp_path):
+    report = build_library(
+        random_model(seed), tmp_path / "duet.so", target="aarch64-linux", **precision_of(seed)
+    )
     assert not report["ran"]
     (tmp_path / "main.c").write_text(DRIVER)
     run(
@@ -125,7 +149,10 @@ def test_arm(tmp_path):
         "a",
         cwd=tmp_path,
     )
-    assert run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", tmp_path / "a") == ""
+    for cpu in ("cortex-a53", "neoverse-n1"):
+        assert (
+            run("qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", tmp_path / "a") == ""
+        )
 
 
 def test_two_models_link_into_one_program(tmp_path):
@@ -164,3 +191,14 @@ def test_the_webassembly_example(holiday_park, tmp_path):
     expected = Forecaster.load(park.onnx).predict_df(park.frame, future=park.future).visitors
     tolerance = 1e-4 * park.frame.visitors.std()
     np.testing.assert_allclose(json.loads(made)["visitors"], expected, 0, tolerance)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_the_seasonal_head_as_webassembly(seasonal, precision, tmp_path):
+    build_library(seasonal.pt, tmp_path / "m.wasm", target="wasm", precision=precision)
+    (tmp_path / "r.json").write_text(json.dumps(seasonal.frame[["a", "b", "c"]].to_dict("list")))
+    example = ROOT / "examples/wasm/forecast.mjs"
+    made = json.loads(run("node", example, tmp_path / "m.wasm", tmp_path / "r.json"))
+    expected = seasonal.forecaster.predict(seasonal.history)[:, 0]
+    limit = 1e-4 if precision == "fp32" else 0.03
+    np.testing.assert_allclose(made["a"], expected, 0, limit * seasonal.frame.a.std())

@@ -125,3 +125,11 @@ def test_known_values_go_in_and_bounds_come_out(server, park):
     np.testing.assert_allclose(answer.as_numpy("forecast"), expected, 1e-5, 1e-3)
     np.testing.assert_allclose(answer.as_numpy("lower")[:, 1], lower, 1e-5, 1e-3)
     np.testing.assert_allclose(answer.as_numpy("upper")[:, 1], upper, 1e-5, 1e-3)
+
+
+def test_the_seasonal_head_is_served(server, seasonal):
+    write_triton_repository(seasonal.onnx, server.repository, name="seasonal", backend="python")
+    server.client.load_model("seasonal")
+    history, client = histories(seasonal.checkpoint, 2), grpc.InferenceServerClient(server.grpc)
+    expected = seasonal.forecaster.predict(history)
+    np.testing.assert_allclose(infer(grpc, client, "seasonal", history), expected, 1e-5)

@@ -9,9 +9,8 @@ from itertools import takewhile
 import numpy as np
 import pandas as pd
 
-from duet_core import log
 from duet_core.data.names import locate, match_key
-from duet_core.errors import DataError, listing
+from duet_core.errors import DataError, listing, log
 from duet_core.table_options import TIME_WORDS, USUAL_IDS
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values import dates

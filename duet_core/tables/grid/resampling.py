@@ -8,10 +8,9 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from duet_core import log
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.known import NO_EVENT, Feature
-from duet_core.errors import ConfigError, DataError, listing
+from duet_core.errors import ConfigError, DataError, listing, log
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.grid.timeaxis import DAY, WEEK, TimeAxis

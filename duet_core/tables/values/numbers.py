@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from duet_core import log
 from duet_core.data.arrays import Booleans, Floats
-from duet_core.errors import DataError, listing
+from duet_core.errors import DataError, listing, log
 from duet_core.table_options import TableOptions
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column

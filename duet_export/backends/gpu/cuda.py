@@ -12,8 +12,7 @@ import numpy as np
 
 from duet_core.data.arrays import Float32
 from duet_core.devices import gpu_index
-from duet_core.errors import BackendError, require_extras
-from duet_export import log
+from duet_core.errors import BackendError, export_log, require_extras
 from duet_export.backends.gpu.dlpack import DeviceArray
 
 Launch = Callable[[], None]  # puts one run on the stream
@@ -176,7 +175,7 @@ class Gpu:
                 raise
             graph = self._end_capture()
         except BackendError as error:
-            log.warning("running without a CUDA graph, whose capture failed: %s", error)
+            export_log.warning("running without a CUDA graph, whose capture failed: %s", error)
             return enqueue
         executable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
         return partial(call, "cuGraphLaunch", executable, self.stream)

@@ -7,9 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from duet_core.errors import BackendError, ConfigError, OutputError, require_extras
+from duet_core.errors import BackendError, ConfigError, OutputError, export_log, require_extras
 from duet_core.files import PathLike, write_whole
-from duet_export import log
 from duet_export.formats.metadata import MAX_BATCH, Signature
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
@@ -54,7 +53,7 @@ def logger_for(trt: Any) -> Any:
             if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
                 self.errors.append(message)
             elif severity == trt.ILogger.Severity.WARNING:
-                log.warning("TensorRT: %s", message)
+                export_log.warning("TensorRT: %s", message)
 
         def drain(self) -> str:
             """Every error since the last call. TensorRT's calls only return None or False."""
@@ -82,7 +81,7 @@ class RuntimeCache:
         if self._path is not None and self._path.is_file():
             self._stored = self._path.read_bytes()
             if not self._cache.deserialize(self._stored):
-                log.info("%s is for another GPU or version; compiling afresh", self._path)
+                export_log.info("%s is for another GPU or version; compiling afresh", self._path)
         rtx_config.set_runtime_cache(self._cache)
 
     def save(self) -> None:
@@ -93,7 +92,7 @@ class RuntimeCache:
         try:
             write_whole(self._path, content)
         except OutputError as error:  # as in a read-only image
-            log.info("%s, so the next load compiles its kernels again", error)
+            export_log.info("%s, so the next load compiles its kernels again", error)
 
 
 def choose_builder(asked: BuilderName | None) -> BuilderName:

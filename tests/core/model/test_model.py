@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from duet_core.model import kernels
 from duet_core.model.constants import DISTANCE_FLOOR
 from duet_core.model.duet import Overrides
 from duet_core.model.mask import sample_mask
@@ -106,23 +105,6 @@ def test_the_sampler_keeps_a_pair_as_often_as_gumbel_softmax_would():
     p = torch.tensor([0.1, 0.5, 0.8])
     kept = sample_mask(p.expand(50_000, 3)).mean(0)
     torch.testing.assert_close(kept, p**2 / (p**2 + (1 - p) ** 2), rtol=0, atol=0.01)
-
-
-def test_fast_dropout_drops_its_rate_and_keeps_the_mean():
-    torch.manual_seed(0)
-    output = kernels.Dropout(0.3, reference=False)(torch.ones(333, 1001))
-    assert (output == 0).float().mean().item() == pytest.approx(0.3, abs=0.005)
-    assert output.mean().item() == pytest.approx(1, abs=0.01)
-
-
-def test_a_large_linear_layer_gives_pytorchs_values_and_gradients():
-    torch.manual_seed(0)
-    inputs = [torch.randn(*s, requires_grad=True) for s in ((4, 130, 256), (300, 256), (300,))]
-    results = []
-    for linear in (kernels.linear, torch.nn.functional.linear):
-        output = linear(*inputs)
-        results.append((output, *torch.autograd.grad(output.square().mean(), inputs)))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_mixed_precision_leaves_the_step_functions_in_float32():

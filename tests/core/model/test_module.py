@@ -17,7 +17,16 @@ from duet_export.parity.gate import pass_gate
 from duet_export.reference import probes
 from duet_export.reference.oracle import describe
 from duet_export.workflows.onnx_file import ungated_onnx
-from tests.support import FEATURES, TINY, calibrated, histories, load_case, random_checkpoint
+from tests.support import (
+    FEATURES,
+    HEAD_ALONE,
+    SEASONAL,
+    TINY,
+    calibrated,
+    histories,
+    load_case,
+    random_checkpoint,
+)
 
 QUANTILES = {"quantiles": (0.1, 0.5, 0.9), "window_units": True, "windows": 60}
 KINDS = {
@@ -27,6 +36,10 @@ KINDS = {
     "large experts": lambda: random_checkpoint(lookback=600, width=64, heads=4),
     "known values": lambda: random_checkpoint(known=FEATURES, mean=1e4, std=50),
     "quantiles": lambda: calibrated(random_checkpoint(channels=1, experts=1, top_k=1, **QUANTILES)),
+    "seasonal": lambda: calibrated(random_checkpoint(channels=1, windows=60, **HEAD_ALONE)),
+    "seasonal, with body and known values": lambda: random_checkpoint(
+        known=FEATURES, non_negative=True, **SEASONAL
+    ),
     "totals": lambda: calibrated(
         random_checkpoint(known=FEATURES, sums=True, non_negative=True, **QUANTILES)
     ),

@@ -9,7 +9,7 @@ import torch
 from duet_core.data.arrays import Forecast
 from duet_core.data.schema import Split
 from duet_core.scoring.baselines import Naive
-from duet_core.scoring.predictor import WeightedMean, forecast_windows
+from duet_core.scoring.predictor import Mean, forecast_windows
 from duet_core.scoring.scorer import QuantileRequest, Scorer
 from duet_core.training import distillation
 from duet_core.training.dataset import DataOptions, Dataset
@@ -60,11 +60,10 @@ def test_it_is_compared_with_a_baseline_of_another_lookback(scorer):
 
 def test_an_ensemble_gives_each_member_its_own_history(scorer):
     members = [MeanOfSeasons(), Naive(12)]
-    first, second, last, mean = (
-        forecast_windows(one, scorer.windows).point
-        for one in (*members, Naive(1), WeightedMean(members, naive_weight=0.2))
+    first, second, mean = (
+        forecast_windows(one, scorer.windows).point for one in (*members, Mean(members))
     )
-    np.testing.assert_allclose(mean, 0.4 * first + 0.4 * second + 0.2 * last, rtol=1e-6)
+    np.testing.assert_allclose(mean, (first + second) / 2, rtol=1e-6)
 
 
 def test_a_forecast_that_is_not_a_number_is_never_left_out_of_the_score(scorer):
@@ -74,7 +73,6 @@ def test_a_forecast_that_is_not_a_number_is_never_left_out_of_the_score(scorer):
 
 
 def test_it_is_distilled_into_a_duet_with_a_shorter_lookback(dataset, scorer, monkeypatch):
-    monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 1000)
     blank = prepare(dataset, TINY, "default").checkpoint
     blank = distillation.init_student(blank, {"learning_rate": 0.01} | NO_ROUTER)
     training, _ = dataset.windows(48, 6)

@@ -63,7 +63,7 @@ def test_guesses_nothing(arguments, phrase):
 
 
 def test_refuses_a_config_that_contradicts_the_embedded_one(saved):
-    with pytest.raises(ConfigError, match="4 in --config, and 2 in the file"):
+    with pytest.raises(ConfigError, match="4 in config=, and 2 in the file"):
         import_checkpoint(saved({"model": STATE, "config": CONFIG}), config={"n_heads": 4})
 
 

@@ -47,7 +47,7 @@ def test_the_refit_of_a_run_that_stopped_early_resumes_and_then_is_finished(tmp_
     losses, path = iter([1.0, 2.0]), tmp_path / "m.pt"
     monkeypatch.setattr(Trainer, "validate", lambda *_: next(losses))
     interrupted(monkeypatch, 3, path, patience=1, refit=True, **TINY)
-    with pytest.raises(ConfigError, match="--resume --refit runs a refit"):
+    with pytest.raises(ConfigError, match="resume=True refit=True runs a refit"):
         train(FRAME, path, resume=True)
     assert train(FRAME, path, resume=True, refit=True).schema.refit
     (tmp_path / "m.before-refit.pt").unlink()  # from which tune would go on

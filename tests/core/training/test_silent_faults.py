@@ -5,10 +5,9 @@ import pandas as pd
 import pytest
 
 from duet_core import Checkpoint, TableOptions, train
-from duet_core.training import distillation
 from duet_core.training.setup import NO_ROUTER
-from duet_core.tuning import compression
 from duet_export import ConfigError, DataError, Forecaster, compare, compress, evaluate
+from duet_export.workflows import compress as compression
 from tests.support import TINY, make_frame
 
 
@@ -36,7 +35,6 @@ def test_the_gates_get_windows_of_large_and_small_entities_alike():
 
 @pytest.fixture
 def quick_students(monkeypatch):
-    monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 500)
     sizes = {"width": 8, "ff_width": 8, "layers": 1, "epochs": 2} | NO_ROUTER
     monkeypatch.setattr(compression, "_SIZES", (sizes,))
 

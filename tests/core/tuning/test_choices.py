@@ -1,13 +1,10 @@
-import numpy as np
 import pandas as pd
 import pytest
-from duet_core.tuning.blend import planned_candidates, select_members
 
 from duet_core import TableOptions
-from duet_core.data.arrays import Forecast
 from duet_core.data.schema import Split
 from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.setup import prepare, suited_lookbacks
+from duet_core.training.setup import suited_lookbacks
 from tests.support import make_frame
 
 
@@ -33,26 +30,3 @@ def test_no_lookback_leaves_a_young_entity_without_a_forecast():
     old = make_frame(4000)
     panel = pd.concat([old.assign(id="x"), old.assign(id="y"), old[-200:].assign(id="young")])
     assert 100 < max(suited_lookbacks(dataset(panel, id_column="id"), {"horizon": 24})) <= 200
-
-
-def test_given_settings_are_in_every_candidate_and_seeds_differ():
-    given = {"horizon": 6, "width": 24, "dropout": 0.25}
-    example = prepare(dataset(make_frame(400)), {"lookback": 24, "epochs": 1} | given, "default")
-    first, second = (
-        list(planned_candidates([24, 48], given | {"seed": seed}, "default", example))
-        for seed in (0, 1)
-    )
-    assert all(given.items() <= one.settings.items() for one in first)
-    assert len({one.settings["seed"] for one in first + second}) == 2 * len(first)
-
-
-def test_validation_drops_a_failure_and_keeps_what_is_only_a_little_worse():
-    generator = np.random.default_rng(0)
-    noises = [size * generator.normal(size=4000) for size in (1.1, 1.0, 3.0, 1.05)]
-
-    def chosen(points):
-        forecasts = [Forecast(one) for one in points]
-        return select_members(forecasts, lambda one: np.abs(one.point).mean(), 0.02)
-
-    assert chosen(noises) == [1, 3, 0]
-    assert chosen([size * noises[1] for size in (1.0, 1.01, 1.2)]) == [0, 1]  # no mean helps these

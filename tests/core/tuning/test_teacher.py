@@ -23,9 +23,9 @@ FRAME = pd.DataFrame(
     {"time": pd.date_range("2024-01-01", periods=900, freq="h"), "y": WAVE + NOISE}
 )
 # A model this large learns the noise of so few rows by heart, unless a teacher holds it back.
-SETTINGS = TINY | {"width": 64, "ff_width": 128, "dropout": 0.0, "epochs": 10, "tie_tolerance": 0.9}
+SETTINGS = TINY | {"width": 64, "ff_width": 128, "dropout": 0.0, "epochs": 10}
 SETTINGS |= {"learning_rate": 0.01, "schedule": "cosine", "minutes": 30, "split": "0.7,0.3,0"}
-SETTINGS |= {"candidates": 1}  # with time to spare and no blend, nothing depends on the clock
+SETTINGS |= {"candidates": 1}  # with time to spare, nothing depends on the clock
 
 
 class Seasonal:
@@ -65,19 +65,8 @@ def test_a_good_teacher_counts_and_labels_only_training_windows(tmp_path, monkey
 @pytest.mark.slow
 def test_a_bad_teacher_counts_for_nothing(tmp_path):
     report = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(-3), **SETTINGS)
-    assert (report["teacher"]["weight"], report["result"]) == (0, "single")
+    assert report["teacher"]["weight"] == 0
     assert Checkpoint.load(tmp_path / "m.pt").origin is None
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("gain", [1, -3])
-def test_a_blend_records_how_much_of_it_is_the_teachers(tmp_path, gain):
-    report = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(gain), **SETTINGS | {"candidates": 2})
-    *_, half, most = (one["weight"] for one in report["candidates"])
-    assert report["teacher"]["weight"] == pytest.approx(0.5 * half + 0.8 * most)
-    assert (report["teacher"]["weight"] > 0) == (gain == 1)
-    teachers = Checkpoint.load(tmp_path / "m.pt").origin.teachers
-    assert sum(one.weight for one in teachers) == pytest.approx(1)
 
 
 @pytest.mark.slow
@@ -112,23 +101,6 @@ def test_soft_targets_pull_a_model_to_the_teachers_point_and_quantiles(quantiles
         assert made.quantiles[share].mean() == pytest.approx(value, abs=0.3)
 
 
-def test_augmented_windows_of_a_short_table_still_mark_their_padding(tmp_path):
-    marks = []
-
-    class Noting(Seasonal):
-        def forecast(self, history, horizon, observed=None, **_):
-            marks.append(observed)
-            if sum(map(len, marks)) > 200:  # more than the table has
-                raise KeyboardInterrupt
-            return super().forecast(history, horizon)
-
-    with pytest.raises(KeyboardInterrupt):
-        tune(FRAME[:200], tmp_path / "m.pt", teacher=Noting(), lookback=24, horizon=6, minutes=0.02)
-    observed = np.concatenate(marks)
-    assert observed[:, -1].all()
-    assert 0 < observed[:, 0].mean() < 1
-
-
 @pytest.mark.slow
 def test_a_resumed_model_that_was_taught_is_refitted_as_taught(tmp_path, monkeypatch):
     first = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(), **SETTINGS)["teacher"]["weight"]
@@ -136,7 +108,6 @@ def test_a_resumed_model_that_was_taught_is_refitted_as_taught(tmp_path, monkeyp
     monkeypatch.setattr(
         Job, "run", lambda job, *more: targets.append(job.soft_targets) or run_job(job, *more)
     )
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     weak = SETTINGS | {"epochs": 1, "learning_rate": 1e-5}
     report = tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(), resume=True, refit=True, **weak)
     assert report["model"]["name"] == "resumed"

@@ -1,28 +1,15 @@
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 
-from duet_core import Checkpoint, TableOptions, train, tune
-from duet_core.training import distillation
+from duet_core import Checkpoint, TableOptions, tune
 from duet_core.training.run import Run
 from duet_export import DataError, Forecaster, evaluate, export_onnx
 from tests.support import SMALL, make_frame
 
 # Every run ends by its epochs, long before its time, so no result depends on the clock.
 QUICK = SMALL | {"horizon": 6, "epochs": 4, "learning_rate": 0.005, "minutes": 60, "candidates": 4}
-
-
-@pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
-    monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 2000)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def same_weights(*paths):
@@ -34,19 +21,14 @@ def same_weights(*paths):
 def test_the_result_is_an_ordinary_checkpoint_that_beats_the_baselines(cli):
     make_frame(500).to_csv("t.csv", index=False)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in QUICK.items()]
-    printed = cli(
-        "tune", "t.csv", *flags, "--threads", 2, "--no-refit"
-    ).stdout  # in worker processes
-    assert all(part in printed for part in ("last value", "seasonal naive", "blend's student"))
+    printed = cli("tune", "t.csv", *flags, "--no-refit").stdout
+    assert all(part in printed for part in ("last value", "seasonal naive", "linear, lookback"))
     model = Checkpoint.load("ckpt.pt")
     assert (model.config.width, model.config.layers, model.training.epochs) == (16, 1, 4)
     export_onnx("ckpt.pt", "m.onnx")
     report = evaluate("m.onnx", "t.csv", level=[50])
     assert report["mse"] < report["baselines"]["seasonal_naive"]["mse"]
     assert report["seen"]["windows"] == 0
-    origin = json.loads(cli("inspect", "m.onnx", "--json").stdout)["origin"]
-    assert origin["command"] == "tune"
-    assert sum(teacher["weight"] for teacher in origin["teachers"]) == pytest.approx(1)
 
 
 @pytest.mark.slow
@@ -55,46 +37,37 @@ def test_no_choice_reads_the_test_part_and_a_refit_does(tmp_path):
     other.loc[400:, ["a", "b", "c"]] *= -3
     report = tune(frame, tmp_path / "plain.pt", refit=False, **QUICK)
     refitted = tune(other, tmp_path / "m.pt", refit=True, **QUICK)
-    assert report["result"] == "student"
-    assert report["blend"] == refitted["blend"]
-    assert sum(
-        one["weight"] for one in report["candidates"] + report["baselines"]
-    ) == pytest.approx(1)
+    assert report["model"]["name"] == refitted["model"]["name"]
     assert same_weights(tmp_path / "plain.pt", refitted["before_refit"])
     assert not same_weights(tmp_path / "plain.pt", tmp_path / "m.pt")
     assert Checkpoint.load(tmp_path / "m.pt").schema.training_end == other.date.max().isoformat()
 
 
-@pytest.mark.parametrize(("rows", "minutes", "why"), [(100, 60, "data"), (500, 0.05, "time")])
-def test_too_little_gives_a_single_model_and_says_so(tmp_path, caplog, rows, minutes, why):
-    report = tune(make_frame(rows), tmp_path / "m.pt", **QUICK | {"minutes": minutes})
-    assert (report["result"], len(report["candidates"])) == ("single", 1)
-    assert f"too little {why}" in caplog.text
-    assert len(Forecaster.load(tmp_path / "m.pt").predict_df(make_frame(rows))) == 6
+@pytest.mark.slow
+def test_it_tries_both_heads_on_a_long_table_and_keeps_what_was_given(tmp_path):
+    given = {"horizon": 6, "lookback": 96, "epochs": 1, "width": 8, "minutes": 60, "refit": False}
+    report = tune(make_frame(3300), tmp_path / "m.pt", **given)
+    kinds = [one["name"].removesuffix(", lookback 96") for one in report["candidates"]]
+    assert kinds == ["seasonal", "seasonal with body", "linear"]
+    assert Checkpoint.load(tmp_path / "m.pt").config.width == 8
+
+
+def test_no_minutes_give_the_pretrained_head_with_calibrated_bands(tmp_path):
+    report = tune(make_frame(300), tmp_path / "m.pt", horizon=6, minutes=0)
+    assert [one["epochs"] for one in report["candidates"]] == [0]
+    assert report["model"]["mae"] < report["baselines"][1]["mae"]
+    assert Checkpoint.load(tmp_path / "m.pt").calibration is not None
+
+
+def test_a_random_walk_is_forecast_near_its_last_value(tmp_path):
+    frame = make_frame(600, "D")
+    frame[["a", "b", "c"]] = np.random.default_rng(0).normal(size=(600, 3)).cumsum(0)
+    report = tune(frame, tmp_path / "m.pt", horizon=6, minutes=60, epochs=1, refit=False)
+    assert report["model"]["mae"] < 1.05 * report["baselines"][0]["mae"]
 
 
 @pytest.mark.slow
-def test_a_random_walk_leans_on_the_last_value(tmp_path):
-    frame = make_frame(1200, "D")
-    frame[["a", "b", "c"]] = np.random.default_rng(0).normal(size=(1200, 3)).cumsum(0)
-    report = tune(frame, tmp_path / "m.pt", **QUICK | {"epochs": 2, "batch_size": 32})
-    assert report["baselines"][0]["weight"] == 0.5
-    # Half of the student's forecast is the last value, so it strays less than its teachers do.
-    path = tmp_path / "alone.pt"
-    settings = {
-        name: value for name, value in QUICK.items() if name not in ("minutes", "candidates")
-    }
-    train(frame, path, **settings | {"epochs": 2, "lookback": report["model"]["lookback"]})
-    windows = sliding_window_view(frame[["a", "b", "c"]].to_numpy(), 256, axis=0).mT
-    student, alone = (
-        np.abs(Forecaster.load(one).predict(windows) - windows[:, -1:]).mean()
-        for one in (tmp_path / "m.pt", path)
-    )
-    assert student < 0.75 * alone
-
-
-@pytest.mark.slow
-def test_known_columns_of_a_panel_reach_the_student(tmp_path):
+def test_known_columns_of_a_panel_are_learned(tmp_path):
     frame = make_frame(400, names=("y",))
     frame["offer"] = np.random.default_rng(0).integers(0, 2, 400)
     frame["y"] += 10 * frame.offer
@@ -112,7 +85,7 @@ def test_an_interrupted_run_leaves_a_model_to_resume_from(tmp_path, monkeypatch)
 
     frame, path = make_frame(500), tmp_path / "m.pt"
     with monkeypatch.context() as patched:
-        patched.setattr(Run, "_record", interrupt)
+        patched.setattr(Run, "_without_idle_body", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tune(frame, path, **QUICK)
     assert Forecaster.load(path).predict_df(frame, level=50).notna().all().all()
@@ -128,7 +101,7 @@ def test_bad_arguments_are_named_before_the_table_is_read(cli):
 
 def test_a_refit_that_runs_out_of_time_is_not_shipped(tmp_path, monkeypatch, caplog):
     refit = Run.refit
-    monkeypatch.setattr(Run, "refit", lambda *given: refit(*given[:3], deadline=0.0))
+    monkeypatch.setattr(Run, "refit", lambda *given: refit(*given[:2], deadline=0.0))
     report = tune(make_frame(100), tmp_path / "m.pt", refit=True, **QUICK | {"epochs": 20})
     assert report["before_refit"] is None
     assert "is not refitted" in caplog.text
@@ -138,6 +111,6 @@ def test_a_refit_that_runs_out_of_time_is_not_shipped(tmp_path, monkeypatch, cap
 def test_a_gap_that_only_the_refit_meets_is_found_before_any_training(tmp_path):
     frame = make_frame(500)
     frame.loc[480, "a"] = np.nan
-    with pytest.raises(DataError, match="--fill"):
+    with pytest.raises(DataError, match="fill=True"):
         tune(frame, tmp_path / "m.pt", refit=True, **QUICK)
     assert not (tmp_path / "m.pt").exists()

@@ -28,7 +28,9 @@ def driver(monkeypatch):
 def load(trained, driver, tmp_path, monkeypatch):
     def loaded(runner=None, loads=True, **info):
         enqueue = on_the_host(driver, runner or open_model(trained.onnx).runner)
-        monkeypatch.setattr(engine, "import_tensorrt", lambda _: stand_in_tensorrt(enqueue, loads))
+        monkeypatch.setattr(
+            engine.plumbing, "import_tensorrt", lambda _: stand_in_tensorrt(enqueue, loads)
+        )
         return open_model(write_stand_in_engine(trained.onnx, tmp_path / "m.engine", **info))
 
     return loaded

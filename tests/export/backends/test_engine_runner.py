@@ -34,7 +34,7 @@ def test_pads_splits_and_frees(load, trained, smallest):
 
 def test_two_inputs_and_two_outputs_meet_the_contract(driver, monkeypatch):
     module = stand_in_tensorrt(on_the_host(driver, lambda inputs: toy(**inputs)))
-    monkeypatch.setattr(engine, "import_tensorrt", lambda _: module)
+    monkeypatch.setattr(engine.plumbing, "import_tensorrt", lambda _: module)
     program = engine.EngineProgram(ModelFile("engine", PLAN), INFO)
     check_toy_runner(CudaRunner(program, "cuda", TOY, batch_sizes(1, 8)))
 
@@ -117,7 +117,7 @@ def test_rtx_kernels_are_kept_beside_the_engine_and_offered_to_the_next_load(tmp
 def test_bench_all_builds_an_engine_for_each_batch(cli, trained, driver, monkeypatch):
     runner, built = open_model(trained.onnx).runner, []
     module = stand_in_tensorrt(on_the_host(driver, runner))
-    monkeypatch.setattr(engine, "import_tensorrt", lambda _: module)
+    monkeypatch.setattr(engine.plumbing, "import_tensorrt", lambda _: module)
     monkeypatch.setattr(building.trt, "choose_builder", lambda _: "tensorrt")
     monkeypatch.setattr(
         building.trt, "build_plan", lambda *given: built.append(given[2]) or (PLAN, "11")
@@ -135,7 +135,7 @@ def test_bench_all_builds_an_engine_for_each_batch(cli, trained, driver, monkeyp
 
 def test_an_rtx_engine_on_a_data_centre_gpu_names_the_other_builder(load, driver):
     driver.capability = 9
-    with pytest.raises(BackendError, match="does not target the Host.*--builder tensorrt"):
+    with pytest.raises(BackendError, match="does not target the Host.*builder= tensorrt"):
         load(builder="rtx")
 
 

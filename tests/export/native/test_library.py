@@ -157,6 +157,32 @@ def test_the_helpers_give_numpys_calendar_and_the_categories(library, park):
     assert [c.park_calendar(year, 2, 29, 0, 0, rows.ctypes) for year in (2000, 2100)] == [0, 2]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("kind", ["trained", "seasonal"])
+def test_each_precision_gives_a_window_the_same_bits_in_any_batch(
+    kind, precision, request, tmp_path
+):
+    files = request.getfixturevalue(kind)
+    report = build_library(files.pt, tmp_path / "m.so", precision=precision)
+    assert (report["accuracy"] is None) == (precision == "fp32")
+    model = Forecaster.load(tmp_path / "m.so", trust=True)
+    model.self_test()
+    history = files.checkpoint.validation.exactly(37).history()
+    together = model.predict(history)
+    np.testing.assert_array_equal(together, [model.predict(one) for one in history])
+    gaps = (together - files.forecaster.predict(history)) / files.checkpoint.scaler.std
+    assert np.sqrt(np.square(gaps).mean()) < {"fp32": 1e-5, "fp16": 1e-3, "int8": 0.03}[precision]
+    history[3, 5, 0] = np.nan
+    made = loaded_model(model).runner({"history": history})["forecast"]
+    assert np.flatnonzero(np.isnan(made).any((1, 2))).tolist() == [3]
+
+
+def test_narrow_weights_that_lose_too_much_write_nothing(trained, tmp_path):
+    with pytest.raises(ParityError):
+        build_library(trained.pt, tmp_path / "m.so", precision="int8", max_rms=1e-5)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_new_file_at_the_same_path_is_the_new_model(tmp_path):
     made = []
     for seed in (0, 1):
@@ -207,8 +233,8 @@ def test_mistakes_are_refused_before_anything_is_built(trained, tmp_path):
     (tmp_path / "own.h").write_text("int mine;")
     for error, phrase, arguments in (
         (ConfigError, "must end in .so", {"output": tmp_path / "m.onnx"}),
-        (ConfigError, "--prefix", {"output": tmp_path / "m.so", "prefix": "1-a"}),
-        (ConfigError, "--for must be", {"output": tmp_path / "m.so", "target": "riscv"}),
+        (ConfigError, "prefix=", {"output": tmp_path / "m.so", "prefix": "1-a"}),
+        (ConfigError, "must be one of", {"output": tmp_path / "m.so", "target": "riscv"}),
         (OutputError, "is no C file of", {"output": tmp_path / "own.so"}),
     ):
         with pytest.raises(error, match=phrase):
@@ -243,7 +269,7 @@ def test_other_systems_get_the_flags_that_they_need(
         Path(folder, command[-1]).touch()
 
     monkeypatch.setattr("duet_export.native.compiler._run", record)
-    compile_library(CSource("duet", "", ""), target, [compiler], "load")
+    compile_library(CSource("duet", "", "", 1, b""), target, [compiler], "load")
     assert wanted in words
     assert unwanted not in words
 

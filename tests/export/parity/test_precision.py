@@ -86,7 +86,7 @@ def test_scoring_never_uses_a_calibration_window(trained, tmp_path):
 
 def test_too_few_real_windows_asks_for_data(tmp_path):
     checkpoint = random_checkpoint(windows=200)
-    with pytest.raises(DataError, match="--data with at least 285 rows"):
+    with pytest.raises(DataError, match="data= with at least 285 rows"):
         export_onnx(checkpoint, tmp_path / "m.onnx", precision="fp16")
     rows = np.concatenate(histories(checkpoint, 12))[:285]
     data = make_frame(285, names=checkpoint.schema.channels)

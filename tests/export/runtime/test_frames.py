@@ -78,7 +78,7 @@ def test_one_dead_sensor_blocks_a_fleet_only_until_asked(trained, caplog):
     panel = fleet(3, ["a", "b", "c"])
     panel.loc[panel.turbine == "t001", "b"] = np.nan
     panel = pd.concat([panel, make_frame(5).assign(turbine="young")])
-    with pytest.raises(DataError, match="'b' in 't001' is empty.*--skip-invalid"):
+    with pytest.raises(DataError, match="'b' in 't001' is empty.*skip_invalid=True"):
         trained.forecaster.predict_df(panel, id_column="turbine")
     result = trained.forecaster.predict_df(
         panel, id_column="turbine", table=TableOptions(skip_invalid=True)

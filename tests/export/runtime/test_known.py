@@ -61,9 +61,9 @@ def test_no_value_at_or_after_the_origin_reaches_the_forecast(park, tmp_path):
 
 def test_too_few_future_rows_name_the_first_absent_time_and_fill_invents_none(park):
     model, fill = park.forecaster, TableOptions(fill=True)
-    with pytest.raises(DataError, match="absent at 2025-04-11.*--future"):
+    with pytest.raises(DataError, match="absent at 2025-04-11.*future="):
         model.predict_df(park.frame, table=fill)
-    with pytest.raises(DataError, match="absent at 2025-04-11 08:00:00.*--future"):
+    with pytest.raises(DataError, match="absent at 2025-04-11 08:00:00.*future="):
         model.predict_df(park.frame, future=park.future[:8], horizon=9)
     gappy = pd.concat(
         [park.frame, park.future.assign(holiday=np.where(np.arange(168) == 2, np.nan, 0))]
@@ -76,14 +76,14 @@ def test_too_few_future_rows_name_the_first_absent_time_and_fill_invents_none(pa
 
 def test_a_gap_in_a_known_column_is_a_gap_like_any_other(park):
     frame = park.frame.assign(temperature=park.frame.temperature.mask(park.frame.index == 2390))
-    with pytest.raises(DataError, match="known column 'temperature' is empty.*--fill"):
+    with pytest.raises(DataError, match="known column 'temperature' is empty.*fill=True"):
         park.forecaster.predict_df(frame, future=park.future)
     park.forecaster.predict_df(frame, future=park.future, table=TableOptions(fill=True))
 
 
 def test_an_unseen_category_is_named_or_taken_as_other(park):
     model, snow = park.forecaster, park.future.assign(weather="snow")
-    with pytest.raises(DataError, match="'snow'.*--other-category"):
+    with pytest.raises(DataError, match="'snow'.*other_category=True"):
         model.predict_df(park.frame, future=snow)
     other = model.predict_df(park.frame, future=snow, table=TableOptions(other_category=True))
     assert other.equals(model.predict_df(park.frame, future=snow.assign(weather=" Other")))
@@ -110,7 +110,7 @@ def test_wrong_known_arrays_are_named(park, trained, kind):
             model.predict(history, known=bad)
     with pytest.raises(DataError, match="no known values"):
         trained.forecaster.predict(trained.history, known=known)
-    with pytest.raises(ConfigError, match="no --future"):
+    with pytest.raises(ConfigError, match="no future="):
         trained.forecaster.predict_df(trained.frame, future=trained.frame)
 
 
@@ -194,7 +194,7 @@ def test_a_long_table_holds_known_values_as_a_series_or_as_a_column(tmp_path):
         )
         assert train(past, **options).weights["known.mix.weight"].equal(weights["known.mix.weight"])
         assert model.predict_df(past, future=ahead).equals(wanted)
-    with pytest.raises(DataError, match="two values for one time.*--id-column"):
+    with pytest.raises(DataError, match="two values for one time.*id_column="):
         train(past.assign(price=np.arange(600.0)), **options)
 
 
@@ -248,7 +248,7 @@ def test_a_huge_or_infinite_known_value_is_blamed_on_its_own_column(park):
 def test_entities_without_future_rows_or_without_history_are_named(park, caplog):
     panel = pd.concat(park.frame[-30:].assign(id=name) for name in ("kept", "ended"))
     future = pd.concat(park.future.assign(id=name) for name in ("kept", "new"))
-    with pytest.raises(DataError, match="in 'ended'.* pass --skip-invalid"):
+    with pytest.raises(DataError, match="in 'ended'.* pass skip_invalid=True"):
         park.forecaster.predict_df(panel, future=future, id_column="id")
     skipping = TableOptions(id_column="id", skip_invalid=True)
     assert set(park.forecaster.predict_df(panel, future=future, table=skipping).id) == {"kept"}

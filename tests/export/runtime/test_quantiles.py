@@ -67,7 +67,7 @@ def test_levels_are_learned_quantiles_or_lie_between_them(shops):
     expected = median + (high - median) * inner / outer
     np.testing.assert_allclose(model.predict_interval(history, 50)[1], expected, 1e-5)
     np.testing.assert_allclose(model.predict_quantiles(history, [0.75, 0.1])[:, 0], expected, 1e-5)
-    with pytest.raises(ConfigError, match="--quantiles 0.025,0.1,0.5,0.9,0.975"):
+    with pytest.raises(ConfigError, match="quantiles= 0.025,0.1,0.5,0.9,0.975"):
         model.predict_interval(history, 95)
 
 
@@ -109,7 +109,7 @@ def test_a_young_entity_is_padded_named_and_less_sure(shops, trained, caplog):
     assert made["new"] == pytest.approx(7 * young.sales.mean(), 0.3)
     assert "'new'" in caplog.text
 
-    with pytest.raises(DataError, match="--pad"):
+    with pytest.raises(DataError, match="pad=True"):
         trained.forecaster.predict_df(trained.frame[-8:])
     padded = trained.forecaster.predict_df(trained.frame[-8:], pad=True, level=80)
     by_hand = np.vstack([np.tile(trained.history[-8:].mean(0), (16, 1)), trained.history[-8:]])

@@ -55,7 +55,7 @@ def test_a_worse_model_exits_with_a_code_of_its_own(cli, trained, worse):
 
 def test_with_no_unseen_rows_it_refuses_and_names_from(trained):
     seen = trained.frame[:1200]
-    with pytest.raises(DataError, match="--from"):
+    with pytest.raises(DataError, match="from_time="):
         compare(trained.pt, trained.onnx, seen)
     report = compare(trained.pt, trained.onnx, seen, from_time=seen.date[1100])
     assert report["old"]["seen"]["windows"] == report["windows"] == 95

@@ -2,13 +2,10 @@ import hashlib
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from duet_core import Checkpoint, import_checkpoint, train
-from duet_core.training import distillation
 from duet_core.training.setup import NO_ROUTER
-from duet_core.tuning import compression
 from duet_export import ConfigError, ParityError, compress, evaluate, export_onnx
 from duet_export.workflows import compress as workflow
 from tests.support import case_folder, make_frame
@@ -16,14 +13,13 @@ from tests.support import case_folder, make_frame
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(distillation, "_ENOUGH_WINDOWS", 1000)
     monkeypatch.setattr(workflow, "_TIMING_SECONDS", 0.01)
 
 
 @pytest.fixture(scope="module")
 def teacher(trained, tmp_path_factory):
     path = tmp_path_factory.mktemp("teacher") / "big.pt"
-    train(trained.csv, path, lookback=36, horizon=6, epochs=2, split="0.5,0.3,0.2")
+    train(trained.csv, path, head="linear", lookback=36, horizon=6, epochs=2, split="0.5,0.3,0.2")
     return path
 
 
@@ -49,7 +45,7 @@ def test_the_student_is_smaller_as_good_and_names_its_teachers(cli, trained, tea
 
 @pytest.mark.slow
 def test_nothing_is_written_if_no_student_passes(trained, teacher, tmp_path, monkeypatch):
-    monkeypatch.setattr(compression, "_SIZES", compression._SIZES[:1])
+    monkeypatch.setattr(workflow, "_SIZES", workflow._SIZES[:1])
     (tmp_path / "s.pt").write_text("mine")
     with pytest.raises(ParityError, match="nothing was written"):
         compress(teacher, tmp_path / "s.pt", data=trained.csv, max_mse_increase=-60, force=True)
@@ -70,19 +66,10 @@ def test_the_test_part_is_never_read(trained, teacher, tmp_path):
 def test_an_import_of_the_authors_teaches_and_what_it_saw_stays_unknown(tmp_path, monkeypatch):
     folder = case_folder("toy")
     imported = import_checkpoint(folder / "ckpt.pt", config=folder / "config.json")
-    monkeypatch.setattr(compression, "_SIZES", ({"width": 4, "ff_width": 4} | NO_ROUTER,))
+    monkeypatch.setattr(workflow, "_SIZES", ({"width": 4, "ff_width": 4} | NO_ROUTER,))
     frame = make_frame(600, names=list("abcdefg"))
     compress(imported, tmp_path / "s.pt", data=frame, max_mse_increase=1e3)
     assert evaluate(tmp_path / "s.pt", frame)["seen"] is None
-
-
-def test_a_short_table_is_varied_without_changing_its_own_windows(trained):
-    windows = trained.checkpoint.validation
-    varied = distillation._with_variations(windows, trained.checkpoint.scaler.mean)
-    assert len(varied) == 3 * len(windows)
-    own, copy = varied[: len(windows)].history(), varied[len(windows) :][: len(windows)].history()
-    np.testing.assert_array_equal(own, windows.history())
-    assert 0.05 < np.abs(copy - own).mean() < own.std()
 
 
 def test_teachers_that_cannot_teach_are_named(cli, trained, park, tmp_path):
@@ -95,7 +82,9 @@ def test_teachers_that_cannot_teach_are_named(cli, trained, park, tmp_path):
 
 @pytest.mark.slow
 def test_a_teacher_that_is_dropped_leaves_no_trace_in_the_student(trained, teacher, tmp_path):
-    poor = train(trained.csv, lookback=96, horizon=6, epochs=1, learning_rate=1e-7, rows=400)
+    poor = train(
+        trained.csv, head="linear", lookback=96, horizon=6, epochs=1, learning_rate=1e-7, rows=400
+    )
     compress([teacher, poor], tmp_path / "s.pt", data=trained.csv, max_mse_increase=50)
     student = Checkpoint.load(tmp_path / "s.pt")
     assert (student.config.lookback, [one.weight for one in student.origin.teachers]) == (

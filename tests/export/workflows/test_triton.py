@@ -23,7 +23,7 @@ def test_a_version_that_would_break_the_old_ones_is_refused(trained, tmp_path):
     before = (tmp_path / "r/m/config.pbtxt").read_text()
     export_onnx(random_checkpoint(channels=3), tmp_path / "m.onnx")  # same sizes, other names
     for model, options in ((tmp_path / "m.onnx", {}), (trained.onnx, {"backend": "python"})):
-        with pytest.raises(ConfigError, match="another --name"):
+        with pytest.raises(ConfigError, match="another name="):
             write_triton_repository(model, tmp_path / "r", **options)
     assert (tmp_path / "r/m/config.pbtxt").read_text() == before
 
