@@ -71,7 +71,7 @@ def _pinball(quantiles: Tensor, outcomes: Tensor, unit: Tensor, examples: Exampl
 
 @click.command()
 @click.argument("output", type=click.Path(dir_okay=False), default=_SHIPPED)
-@click.option("--steps", default=100_000)
+@click.option("--steps", default=80_000)
 @click.option("--seed", default=0)
 @click.option("--device", default="cpu")
 def main(output: str, steps: int, seed: int, device: str) -> None:

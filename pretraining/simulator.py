@@ -144,8 +144,8 @@ def business(draw: Parts) -> Floats:
     growth = pace * (0.75 + 0.8 * draw.normal()) * draw.chance(0.85)
     growth = growth + pace * draw.size(0.15, 1.2, 0.75) * draw.wander(year / 2, 15 * year, 0.2)
     turns = draw.held(draw.white(), draw.events(draw.size(0.05, 0.4) / year))
-    growth += pace * draw.size(0.3, 1.5, 0.35) * turns
-    unrest = np.exp(draw.size(0.15, 0.7, 0.6) * draw.wander(year, 8 * year))
+    growth += pace * draw.size(0.4, 2, 0.5) * turns
+    unrest = np.exp(draw.size(0.2, 0.8, 0.8) * draw.wander(year, 8 * year))
     walk = pace * draw.size(0.2, 1.3, 0.85) * unrest * draw.shocks()
     walk += draw.size(0.2, 0.8, 0.3) * np.roll(walk, 1, 1)  # a total over a period has momentum
     breaks = draw.events(draw.size(0.03, 0.3, 0.35) / year) * (draw.white() - 0.3)
@@ -158,11 +158,11 @@ def business(draw: Parts) -> Floats:
     level += (pace + noise) * draw.size(0.5, 3) * draw.fading(slumps, year / 2, 3 * year)
     uneven = np.exp(draw.size(0.1, 0.5, 0.3) * draw.repeated(draw.shape(max(year, 2), 0, 1)))
     lasting = draw.size(0.2, 1, 0.4) * draw.wander(0.7, 1 + year / 2)
-    level += noise * (uneven * draw.shocks() + lasting)
+    level += noise * unrest**0.6 * (uneven * draw.shocks() + lasting)
     level += noise * draw.events(draw.size(0.005, 0.04, 0.3)) * draw.white() * draw.size(2, 6)
     if draw.season > 1:
         strength = (noise + pace / year**0.5) * draw.size(0.3, 8, 0.78)
-        season = draw.evolving(0.3 * (year > 12), 1.8, draw.size(0.05, 0.6, 0.75), 12)
+        season = draw.evolving(0.3 * (year > 12), 1.8, draw.size(0.08, 0.7, 0.85), 10)
         if year == 52:  # a year is a little longer, so holidays creep through the weeks
             season += draw.size(0.2, 1.5, 0.5) * draw.repeated(draw.shape(104, 0, 1.2), 52.18)
         season *= np.exp(draw.size(0.05, 0.4, 0.6) * draw.wander(2 * year, 20 * year, 0.5))
@@ -210,7 +210,7 @@ def demand(draw: Parts) -> Floats:
     weather = draw.size(0.15, 1.5) * np.where(draw.chance(0.5), cooling, weather)
     response = 1 + draw.between(0, 0.5) * shape + draw.between(0, 0.4) * draw.evolving(1.5, 3, 0, 9)
     series = shape * np.exp(draw.size(0.04, 0.35) * draw.wander(day / 3, 4 * day, 0.7))
-    series += weather * response
+    series += weather * response * np.exp(draw.size(0.1, 0.5) * draw.wander(3 * day, 20 * day))
     if draw.long_season == 7 * day:
         other = draw.repeated(draw.shape(day, 1, 2.2)) * draw.between(0, 1)
         weekend = other - shape * draw.between(0, 0.9) - 0.6 + 0.6 * draw.normal()
@@ -286,13 +286,13 @@ def counts(draw: Parts) -> Floats:
         log_rate += strength * draw.repeated(draw.shape(cycle, 1.0 * is_within_day, 2))
     if draw.long_season:
         log_rate += draw.size(0.05, 0.5, 0.4) * draw.repeated(draw.shape(draw.long_season, 0.7))
-    rate = draw.size(0.02, 20) * np.exp(log_rate.clip(-6, 3))
+    rate = draw.size(0.01, 20) * np.exp(log_rate.clip(-6, 3))
     evenness = draw.size(0.6, 60)
     sold = draw.random.poisson(rate * draw.random.gamma(evenness, 1 / evenness, rate.shape))
-    lumps = np.where(draw.chance(0.15), np.exp(draw.between(0.2, 1) * draw.white()), 1)
+    lumps = np.where(draw.chance(0.25), np.exp(draw.between(0.2, 1) * draw.white()), 1)
     absent = draw.wander(cycle, 12 * cycle, 0.6) > draw.between(0.5, 2.2)
     unreleased = np.arange(draw.steps) < draw.steps * draw.between(0, 0.9) * draw.chance(0.12)
-    return sold * lumps * ~(absent & draw.chance(0.45)) * ~unreleased
+    return sold * lumps * ~(absent & draw.chance(0.35)) * ~unreleased
 
 
 def market(draw: Parts) -> Floats:
