@@ -25,8 +25,13 @@ from duet_core.training.checkpoint import Checkpoint
 from duet_export import DuetError, Forecaster, build_engine, build_library, export_onnx
 from duet_export.backends.gpu.cuda_runner import CudaRunner
 from duet_export.backends.onnx_cpu import cpu_session
-from duet_export.backends.pytorch import cuda_seconds, eager_model, reference_model
-from duet_export.backends.pytorch_cuda import TorchProgram, captured_model
+from duet_export.backends.pytorch import (
+    TorchProgram,
+    captured_model,
+    cuda_seconds,
+    eager_model,
+    reference_model,
+)
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
 from duet_export.formats.metadata import Signature
 from duet_export.graph.builder import Builder

@@ -100,9 +100,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     dropout: Annotated[Share, Flag("In the transformer.")] = 0.2
     head_dropout: Annotated[Share, Flag("On the forecast.", "fc_dropout")] = 0.2
     threshold: Annotated[Threshold, Flag("Of the channel mask.")] = 0.5
-    non_negative: Annotated[bool, Flag("Clip at zero.  [default: channels that rest on it]")] = (
-        False
-    )
+    non_negative: Annotated[bool, Flag("Clip at zero.  [default: by the channel]")] = False
     clipped_channels: tuple[Annotated[int, Meta(ge=0)], ...] = ()  # without non_negative too
     # For each known value, how many categories it has; 0 for a number.
     cardinalities: tuple[Annotated[int, Meta(ge=0, le=1024)], ...] = ()

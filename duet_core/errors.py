@@ -10,10 +10,6 @@ from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
-log, export_log = LOGS = logging.getLogger("duet_core"), logging.getLogger("duet_export")
-for _one in LOGS:
-    _one.addHandler(logging.NullHandler())
-
 NAMES_FLAGS = ContextVar("NAMES_FLAGS", default=False)  # as it is during a command
 # A user's quoted text and a whole command come first, so that no flag is found within them.
 _FLAG = re.compile(
@@ -35,14 +31,27 @@ def _as_keyword(found: re.Match[str]) -> str:
     return f"{name}={value if re.fullmatch(r'(-?[0-9][0-9.]*)?', value) else repr(value)}"
 
 
-class DuetError(Exception):
-    """Base of every error whose message is meant for the user.
+def _for_the_reader(message: str) -> str:
+    """Messages are written with the commands' flags. In Python they name the keywords instead."""
+    return message if NAMES_FLAGS.get() else _FLAG.sub(_as_keyword, message)
 
-    Messages are written with the commands' flags. In Python they name the keywords instead.
-    """
+
+def _reworded(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _for_the_reader(record.getMessage()), ()
+    return True
+
+
+log, export_log = LOGS = logging.getLogger("duet_core"), logging.getLogger("duet_export")
+for _one in LOGS:
+    _one.addHandler(logging.NullHandler())
+    _one.addFilter(_reworded)
+
+
+class DuetError(Exception):
+    """Base of every error whose message is meant for the user."""
 
     def __str__(self) -> str:
-        return super().__str__() if NAMES_FLAGS.get() else _FLAG.sub(_as_keyword, super().__str__())
+        return _for_the_reader(super().__str__())
 
 
 class DataError(DuetError, ValueError):

@@ -8,16 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from duet_core.data.arrays import (
-    FORECAST,
-    HISTORY,
-    KNOWN,
-    QUANTILES,
-    SUM_QUANTILES,
-    Floats,
-    Forecast,
-    Tensors,
-)
+from duet_core.data import arrays
 from duet_core.data.bands import QuantileCalibration, calibration_matrix
 from duet_core.data.schema import Scaler
 from duet_core.errors import DataError
@@ -93,34 +84,35 @@ class DuetModule(nn.Module):
             known = ((known - known_mean) / known_std).to(dtype)
         with nullcontext() if self.training else full_precision(mean):  # a host may mix it
             output: Output = self.model(((history - mean) / std).to(dtype), known, given=given)
-        raw = {FORECAST: output.forecast * std + mean}
+        raw = {arrays.FORECAST: output.forecast * std + mean}
         if (scaled := output.quantiles) is not None:
             if not self.training:
                 by_channel = scaled.double().permute(0, 3, 1, 2)
                 scaled = (self.calibration @ by_channel).permute(0, 2, 3, 1)
-            raw[QUANTILES], *means = (scaled * std + mean).split(len(config.quantiles), 1)
+            raw[arrays.QUANTILES], *means = (scaled * std + mean).split(len(config.quantiles), 1)
             for one in means:
-                raw[SUM_QUANTILES] = one * torch.ones_like(one).cumsum(2)
+                raw[arrays.SUM_QUANTILES] = one * torch.ones_like(one).cumsum(2)
         if self.clips and not self.training:
             # Not clamp, which some runtimes let turn a NaN into zero.
             for name, one in raw.items():
                 raw[name] = torch.where(self.clipped, (one + one.abs()) / 2, one)
         if config.sums and config.consistent_sums and not self.training:
-            kinds = raw[QUANTILES], raw[SUM_QUANTILES]
-            raw[SUM_QUANTILES] = consistent_totals(*kinds, self.clipped, config.horizon)
+            kinds = raw[arrays.QUANTILES], raw[arrays.SUM_QUANTILES]
+            raw[arrays.SUM_QUANTILES] = consistent_totals(*kinds, self.clipped, config.horizon)
         return raw, output
 
-    def tensors(self, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
+    def tensors(self, inputs: arrays.Tensors) -> tuple[Tensor, Tensor | None]:
         copy = partial(torch.tensor, device=self.moments.device)
-        return copy(inputs[HISTORY]), copy(inputs[KNOWN]) if KNOWN in inputs else None
+        known = inputs.get(arrays.KNOWN)
+        return copy(inputs[arrays.HISTORY]), None if known is None else copy(known)
 
     @torch.inference_mode()
-    def arrays(self, inputs: Tensors) -> dict[str, Floats]:
+    def outputs(self, inputs: arrays.Tensors) -> dict[str, arrays.Floats]:
         """Return the outputs for named arrays, in float64."""
         with suited_threads(self.model.config):
             raw, _ = self.run(*self.tensors(inputs))
         return {name: one.cpu().numpy() for name, one in raw.items()}
 
-    def forecast(self, inputs: Tensors) -> Forecast:
+    def forecast(self, inputs: arrays.Tensors) -> arrays.Forecast:
         """Forecast named arrays, in float64."""
-        return Forecast.from_tensors(self.arrays(inputs), self.model.config.quantiles)
+        return arrays.Forecast.from_tensors(self.outputs(inputs), self.model.config.quantiles)

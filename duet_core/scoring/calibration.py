@@ -148,6 +148,8 @@ def _quantile_factors(
     values_a_window = config.horizon * config.channels * config.increments
     drawn = windows.drawn(max(_MOST_VALUES // values_a_window, 200))
     forecast, outcomes = forecast_windows(predictor, drawn), drawn.outcomes()
+    # In a flat window's units any change is huge, and would set the factors for all windows.
+    outcomes = np.where(np.ptp(drawn.history(), 1, keepdims=True) > 0, outcomes, np.nan)
     kinds = [(forecast.quantiles, outcomes), (forecast.sums, outcomes.cumsum(1))]
     factors = [
         _factors(np.stack(list(learned.values())), seen, config, horizons, len(windows))

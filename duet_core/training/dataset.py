@@ -105,9 +105,9 @@ class Dataset:
         if needed and not (len(training) and len(validation)):
             rows = max((lookback + horizon) / split.shares[0], horizon / split.shares[1])
             raise DataError(
-                f"lookback {lookback} and horizon {horizon} need {int(rows) + 2:,} rows of one "
-                "entity, without a gap, at this split. Shorten them, change --split or pass --pad. "
-                "The seasonal head forecasts from any number of rows"
+                f"lookback {lookback} and horizon {horizon} need about {int(rows) + 2:,} rows of "
+                "one entity, without a gap, at this split. Shorten them, change --split or pass "
+                "--pad. The seasonal head forecasts from any number of rows"
             )
         return training, validation
 

@@ -3,20 +3,16 @@
 import math
 import time
 import timeit
-import zipfile
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from duet_core.config import ModelConfig, as_settings, resolve
-from duet_core.data.arrays import Floats, Forecast, checksum
+from duet_core.data.arrays import Forecast
 from duet_core.data.windows import Windows
-from duet_core.errors import DataError, log
-from duet_core.files import writing
+from duet_core.errors import DataError
 from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint
@@ -27,8 +23,7 @@ _SETTINGS = {"dropout": 0.0, "head_dropout": 0.0, "learning_rate": 0.002, "batch
 _SETTINGS |= {"epochs": 8, "warmup_epochs": 0.0, "average_epochs": 0.0, "balance_weight": 0.0}
 _KEPT = ("loss", "scale", "window_loss")
 _COPIED = ("router.", "mask.", "known.", "units.", "seasonal.", "of_channel")
-_SECONDS_A_CALL, _SECONDS_BETWEEN_SAVES = 2, 15
-_SERIES_TIMED = 8
+_SECONDS_A_CALL, _SERIES_TIMED = 2, 8
 
 
 def to_label(windows: Windows, config: ModelConfig) -> Windows:
@@ -81,13 +76,11 @@ def checked_forecast(teacher: Predictor, batch: Windows, quantiles: tuple[float,
 
 @dataclass(frozen=True)
 class Labeller:
-    """Has a teacher forecast `windows` in their order. A slow one's work is kept at `path`."""
+    """Has a teacher forecast `windows` in their order."""
 
     teacher: Predictor
     windows: Windows
     quantiles: tuple[float, ...]
-    path: Path | None = None
-    identity: str = ""  # of the teacher, so that a resumed run never takes another's forecasts
 
     @cached_property
     def seconds_a_window(self) -> float:
@@ -98,44 +91,14 @@ class Labeller:
         seconds = timeit.timeit(call, number=1)
         return max(seconds / len(trial), 1e-9)
 
-    def label(self, deadline: float = math.inf, resume: bool = False) -> SoftTargets:
+    def label(self, deadline: float = math.inf) -> SoftTargets:
         """Label the first windows, as many as there is time for."""
-        parts = self._kept() if resume else []
-        done, saved_at = sum(map(len, parts)), time.monotonic()
+        parts, done = [], 0
         size = self.windows.batch_size
         if deadline < math.inf:  # otherwise no result may depend on the clock
             size = int(np.clip(_SECONDS_A_CALL / self.seconds_a_window, 1, size))
-        try:
-            while done < len(self.windows) and (not parts or time.monotonic() < deadline):
-                batch = self.windows[done : done + size]
-                parts.append(checked_forecast(self.teacher, batch, self.quantiles).stacked())
-                done += len(batch)
-                if time.monotonic() > saved_at + _SECONDS_BETWEEN_SAVES:
-                    saved_at = self._save(parts)
-        finally:
-            self._save(parts)
+        while done < len(self.windows) and (not done or time.monotonic() < deadline):
+            batch = self.windows[done : done + size]
+            parts.append(checked_forecast(self.teacher, batch, self.quantiles).stacked())
+            done += len(batch)
         return SoftTargets(self.windows[:done], np.concatenate(parts))
-
-    def _key(self) -> str:
-        windows = self.windows
-        data = checksum(windows.values, windows.known, windows.starts)
-        return repr((self.identity, windows.lookback, windows.horizon, self.quantiles, data))
-
-    def _save(self, parts: list[Floats]) -> float:
-        if parts and self.path:
-            with writing(self.path, 0o600) as file:
-                np.savez(file, key=self._key(), targets=np.concatenate(parts))
-        return time.monotonic()
-
-    def _kept(self) -> list[Floats]:
-        if not (self.path and self.path.exists()):
-            return []
-        unreadable = suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
-        with unreadable, np.load(self.path) as kept:
-            if kept["key"] == self._key():
-                log.info(
-                    "took %d of the teacher's forecasts from %s", len(kept["targets"]), self.path
-                )
-                return [kept["targets"]]
-        log.warning("%s is damaged, or of another teacher or table; labelling afresh", self.path)
-        return []

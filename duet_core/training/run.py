@@ -13,19 +13,13 @@ import numpy as np
 from msgspec import json
 from msgspec.structs import replace as replace_fields
 
+from duet_core import files
 from duet_core.config import GRID, Settings, as_settings, flags, read_settings, resolve, spelled
 from duet_core.data.known import Feature
 from duet_core.data.schema import Origin, Split
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, ModelFileError, OutputError, log
-from duet_core.files import (
-    PathLike,
-    before_refit,
-    check_writable,
-    claiming,
-    is_of_kind,
-    keeping_previous,
-)
+from duet_core.files import PathLike, before_refit, claiming, keeping_previous
 from duet_core.model.devices import torch_device
 from duet_core.scoring.backtest import note_seen_validation
 from duet_core.scoring.predictor import Predictor
@@ -120,9 +114,9 @@ class Run:
                     stack.enter_context(keeping_previous(path, lambda copy: run.supersedes(copy)))
             run = cls(data, output, options, settings, resumed, alone)
             yield run
-        if output and not options.refit and is_of_kind(before_refit(output), "checkpoint"):
+        if output and not options.refit and files.is_of_kind(before_refit(output), "checkpoint"):
             with suppress(OutputError):  # it is an earlier run's, and goes unless it is an input
-                check_writable(before_refit(output), *inputs)
+                files.check_writable(before_refit(output), *inputs)
                 before_refit(output).unlink()
 
     def __init__(

@@ -10,16 +10,8 @@ import pandas as pd
 import torch
 from msgspec.structs import replace as replace_fields
 
-from duet_core.config import (
-    GRID,
-    MAX_STEPS,
-    MAX_SUMMED,
-    RECIPES,
-    ModelConfig,
-    as_settings,
-    resolve,
-    spelled,
-)
+from duet_core import config as configs
+from duet_core.config import GRID, MAX_STEPS, MAX_SUMMED, RECIPES, ModelConfig
 from duet_core.data.arrays import Floats, checksum
 from duet_core.data.known import cardinalities
 from duet_core.data.limits import MARGIN, rounded_outward
@@ -42,7 +34,8 @@ StateDict = dict[str, torch.Tensor]
 
 # A flat window's spread, as shares of the usual variation at its level and of a small entity's.
 _OF_LEVEL, _OF_SMALL_ENTITY = 0.03, 0.02
-_SPARSE, _OF_SPARSE_ENTITY = 0.3, 0.25  # with this share of zeros, a flat window is no sign of calm
+# With this share of zeros a flat window is no sign of calm, which only a pretrained head knows.
+_SPARSE, _OF_SPARSE_ENTITY = 0.3, {"seasonal": 0.5, "linear": 1.5}
 # On hold-outs, one expert forecast as well as four in a student.
 NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
 
@@ -58,13 +51,15 @@ _LOOKBACK_SHARES = (0.19, 0.37, 0.67, 1.0)  # of the longest lookback
 
 def inherit(earlier: Checkpoint, given: dict[str, Any], resume: bool) -> dict[str, Any]:
     """The settings taken over from an earlier run, none of which `given` may contradict."""
-    recorded = as_settings(earlier.config, earlier.training)
-    kept = recorded if resume else as_settings(earlier.config) | {"scale": recorded["scale"]}
-    asked = as_settings(*resolve(recorded | given))
+    recorded = configs.as_settings(earlier.config, earlier.training)
+    kept = (
+        recorded if resume else configs.as_settings(earlier.config) | {"scale": recorded["scale"]}
+    )
+    asked = configs.as_settings(*configs.resolve(recorded | given))
     for name in kept.keys() - (_FREE_TO_RESUME if resume else _FREE_TO_FINE_TUNE):
         if asked[name] != kept[name]:
             raise ConfigError(
-                f"{spelled(name)} is {kept[name]} in the checkpoint, and cannot become "
+                f"{configs.spelled(name)} is {kept[name]} in the checkpoint, and cannot become "
                 f"{asked[name]} with {'--resume' if resume else '--init'}"
             )
     return kept
@@ -77,11 +72,11 @@ def prepare(
     table, schema, channels = dataset.table, dataset.schema, len(dataset.schema.channels)
     if given.get("channels", channels) != channels:
         raise ConfigError(
-            f"{spelled('channels')} is {given['channels']}, and the table has {channels}"
+            f"{configs.spelled('channels')} is {given['channels']}, and the table has {channels}"
         )
     settings = given | {"channels": channels, "cardinalities": cardinalities(schema.known)}
     if earlier and recipe == "default":
-        settings = as_settings(earlier.training) | {"mixed_precision": False} | settings
+        settings = configs.as_settings(earlier.training) | {"mixed_precision": False} | settings
     elif recipe == "default":
         settings = suited_to_table(table, schema, given) | settings
     if not earlier and is_seasonal(given, recipe):
@@ -89,26 +84,25 @@ def prepare(
     is_open = recipe == "default" and "non_negative" not in given
     clipped = given.get("clipped_channels", resting_on_zero(table, schema) if is_open else ())
     settings["clipped_channels"] = never_negative(clipped, schema)
-    config, training_config = resolve(settings, recipe)
+    config, training_config = configs.resolve(settings, recipe)
     training, validation = dataset.windows_of(config)
     if recipe == "default" and not config.is_seasonal:
-        _, training_config = resolve(suited_to_size(len(training), table) | settings, recipe)
+        _, training_config = configs.resolve(
+            suited_to_size(len(training), table) | settings, recipe
+        )
     if not (len(training) and len(validation)):
         training_config = replace_fields(training_config, epochs=0)
         training = windows_in(table, 1, 0, schema.split, "all")  # to measure the units on
     elif not (training_config.epochs or earlier or config.is_seasonal):
-        raise ConfigError(
-            "the linear head starts from random weights, so it needs --epochs 1 or more"
-        )
+        raise ConfigError("the linear head starts from random weights, so it needs an epoch")
     if config.is_seasonal and not (training_config.epochs or earlier):
         config = replace_fields(config, body=False, **NO_ROUTER)
     if earlier:  # the router and the mask have learned this scaler's units
         scaler = earlier.scaler
         weights = with_known_bounds(earlier.weights, training, scaler, widen=True)
     else:
-        scaler = (
-            fit_scaler(table, schema.split) if training_config.scale else Scaler.identity(channels)
-        )
+        is_scaled = training_config.scale
+        scaler = fit_scaler(table, schema.split) if is_scaled else Scaler.identity(channels)
         scaler = scaler.with_known(schema.known)
         weights = fresh_weights(config, training_config.seed, training, scaler)
     model = Checkpoint(
@@ -150,10 +144,8 @@ def skewed_channels(dataset: Dataset) -> list[int]:
     values = pd.DataFrame(table.values[rows][:, channels])
     alike = values.groupby([table.entity_of_row[rows], table.step_of_row[rows] % season])
     of_like_steps, of_neighbours = alike.transform("median"), values.rolling(5, 1).median()
-    is_skewed = (
-        np.maximum(of_like_steps.sum(), of_neighbours.sum()) < (1 - MOST_BIAS) * values.sum()
-    )
-    return list(compress(channels, is_skewed))
+    of_medians = np.maximum(of_like_steps.sum(), of_neighbours.sum())
+    return list(compress(channels, of_medians < (1 - MOST_BIAS) * values.sum()))
 
 
 def fingerprint(dataset: Dataset, model: Checkpoint) -> int:
@@ -199,10 +191,11 @@ def fresh_weights(config: ModelConfig, seed: int, training: Windows, scaler: Sca
         variation = np.median(sizes / np.maximum(np.abs(mean[~np.isnan(mean[:, 0])]), sizes), 0)
         is_sparse = (training.values[training.rows_used()] == 0).mean(0) > _SPARSE
         small = np.quantile(sizes, 0.01, 0, method="lower") / scaler.std
+        of_small = np.where(is_sparse, _OF_SPARSE_ENTITY[config.head], _OF_SMALL_ENTITY)
         floors = {
             "units.zero": -scaler.mean / scaler.std,
             "units.share": _OF_LEVEL * variation,
-            "units.least": np.where(is_sparse, _OF_SPARSE_ENTITY, _OF_SMALL_ENTITY) * small,
+            "units.least": of_small * small,
         }
         weights |= {name: _tensor(value[:, None]) for name, value in floors.items()}
     return with_known_bounds(weights, training, scaler, widen=False)

@@ -92,9 +92,8 @@ def load_chronos(source: PathLike, device: torch.device) -> Chronos:
     if not is_local:
         return Chronos(pipeline, str(source), folder.name)  # which the Hub names after the commit
     with (folder / _WEIGHTS).open("rb") as file:
-        return Chronos(
-            pipeline, folder.resolve().name, hashlib.file_digest(file, "sha256").hexdigest()
-        )
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return Chronos(pipeline, folder.resolve().name, digest)
 
 
 def _download(name: str) -> Path:

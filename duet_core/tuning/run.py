@@ -15,7 +15,7 @@ from duet_core.tables import Source, windows_in
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.run import Candidate, Run, after
 from duet_core.training.setup import suited_lookbacks
-from duet_core.tuning.teaching import ModelRow, OutsideTeacher, Teaching, labels_path, model_row
+from duet_core.tuning.teaching import ModelRow, OutsideTeacher, Teaching, model_row
 
 _FOR_WORK = 0.9  # of the time; the rest calibrates the bands and writes the report
 _BEFORE_REFIT = 0.65
@@ -73,8 +73,6 @@ def search(
         best = run.write()
         teaching = outside.report() if outside else None
         refitted = run.refit(best, end) if run.options.refit else None
-        if output is not None:
-            labels_path(output).unlink(missing_ok=True)
 
     lookback, horizon = run.validation.lookback, best.config.horizon
     table = run.dataset.table.for_lookback(lookback)

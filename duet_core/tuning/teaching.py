@@ -5,7 +5,6 @@ import time
 import timeit
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypedDict, cast
 
 import torch
@@ -48,11 +47,9 @@ def model_row(
     if windows := windows or run.validation:
         errors = run.errors(model, windows)
         row.update(mse=errors.loss("mse"), mae=errors.loss("mae"), pinball=errors.mean_pinball())
-    if isinstance(model, Checkpoint):
-        return cast(
-            ModelRow, row | {"lookback": model.config.lookback, "epochs": len(model.epochs)}
-        )
-    return cast(ModelRow, row | {"lookback": model.lookback})
+    if not isinstance(model, Checkpoint):
+        return cast(ModelRow, row | {"lookback": model.lookback})
+    return cast(ModelRow, row | {"lookback": model.config.lookback, "epochs": len(model.epochs)})
 
 
 class Teaching(TypedDict):
@@ -65,11 +62,6 @@ class Teaching(TypedDict):
     seconds: float  # that labelling took
     validation_windows: int  # on which `models` were scored
     models: list[ModelRow]  # the teacher, its best student, and the best untaught candidate
-
-
-def labels_path(output: PathLike) -> Path:
-    """Return where the teacher's forecasts are kept until a run ends."""
-    return Path(output).with_suffix(".teacher.npz")
 
 
 def _opened(teacher: Predictor | PathLike, device: torch.device) -> Predictor:
@@ -107,8 +99,7 @@ class OutsideTeacher:
         except DataError as error:
             raise DataError(f"the teacher reads {teacher.lookback:,} rows: {error}") from error
         windows = to_label(replace(training, places=None), config)
-        path = labels_path(run.output) if run.output else None
-        self.labeller = Labeller(teacher, windows, config.quantiles, path, repr(self._record))
+        self.labeller = Labeller(teacher, windows, config.quantiles)
         each, available = self.labeller.seconds_a_window, max(end - time.monotonic(), 0)
         self.seconds_to_label = min(len(windows) * each, _MOST_FOR_LABELS * available)
         self._seconds_to_report = min(len(self._validation) * each, _FOR_REPORT * available)
@@ -119,7 +110,7 @@ class OutsideTeacher:
         # A teacher that should finish early gets slack, so that chance costs it no windows.
         is_quick = self.seconds_to_label >= len(labeller.windows) * labeller.seconds_a_window
         seconds = max(self.seconds_to_label, _SECONDS_OF_SLACK * is_quick)
-        soft_targets = labeller.label(began + seconds, run.options.resume)
+        soft_targets = labeller.label(began + seconds)
         self._seconds, self._labelled = time.monotonic() - began, len(soft_targets.windows)
         log.info("the teacher has forecast %s training windows", f"{self._labelled:,}")
         if run.best.kind == "resumed" and (earlier := run.best.checkpoint.origin):

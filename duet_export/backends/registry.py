@@ -14,7 +14,7 @@ _BACKENDS = {
     ("onnx", "cpu"): "duet_export.backends.onnx_cpu",
     ("onnx", "cuda"): "duet_export.backends.onnx_cuda",
     ("checkpoint", "cpu"): "duet_export.backends.pytorch",
-    ("checkpoint", "cuda"): "duet_export.backends.pytorch_cuda",
+    ("checkpoint", "cuda"): "duet_export.backends.pytorch",
     ("library", "cpu"): "duet_export.backends.library",
     ("engine", "cuda"): "duet_export.backends.engine",
 }

@@ -8,7 +8,6 @@ import click
 from duet_core.devices import available_threads
 from duet_core.errors import ConfigError
 from duet_core.files import check_plot, check_writable, write_whole
-from duet_core.table_options import TableOptions
 from duet_export.cli import options
 from duet_export.cli.printing import bench_lines, emit, inspection_lines
 
@@ -24,9 +23,7 @@ from duet_export.cli.printing import bench_lines, emit, inspection_lines
     help="Draw what the model decides on --data.  [default file: inspect.png]",
 )
 @options.stack(options.as_json, options.table)
-def inspect(
-    model: str, data: str | None, plot: str | None, as_json: bool, table: TableOptions
-) -> None:
+def inspect(model: str, data: str | None, plot: str | None, as_json: bool, table: Any) -> None:
     """Print what a file holds and, with --data, what the model decides and relies on."""
     from duet_export.formats.file import ModelFile
     from duet_export.workflows.inspect import inspect as run
@@ -45,25 +42,13 @@ def inspect(
 @options.command()
 @click.argument("models", nargs=-1, required=True)
 @click.option("--batch", type=click.IntRange(1, 65_536), multiple=True, default=(1, 64))
-@click.option("--device", multiple=True, metavar="cpu|cuda[:N]", help="Repeatable.")
+@click.option("--device", "devices", multiple=True, metavar="cpu|cuda[:N]", help="Repeatable.")
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, help="For each row.")
-@click.option(
-    "--all", "every_form", is_flag=True, help="Build and time every form of a checkpoint."
-)
+@click.option("--all", "every_form", is_flag=True, help="Build and time every form of it.")
 @options.output("Also write the results as JSON.")
 @options.stack(options.threads, options.data, options.plot, options.trust)
 @options.stack(options.as_json, options.table)
-def bench(
-    models: tuple[str, ...],
-    batch: tuple[int, ...],
-    device: tuple[str, ...],
-    every_form: bool,
-    output: str | None,
-    plot: str | None,
-    as_json: bool,
-    force: bool,
-    **arguments: Any,
-) -> None:
+def bench(models: tuple[str, ...], output: str | None, plot: str | None, **arguments: Any) -> None:
     """Compare latency across files, devices and batch sizes (--batch repeats; default 1, 64).
 
     Name the checkpoint too, to get speed-ups over eager PyTorch. With --all, name it alone: every
@@ -71,13 +56,14 @@ def bench(
     """
     from duet_export.workflows.bench import Bench
 
+    every_form, as_json, force = map(arguments.pop, ("every_form", "as_json", "force"))
     if output:
         check_writable(output, *models, arguments["data"], kind="benchmark", force=force)
     if plot:
         check_plot(plot, *models, output)
         from duet_export.runtime import plots
     threads = arguments.pop("threads") or available_threads()
-    wanted = Bench(batches=sorted(set(batch)), devices=device, threads=threads, **arguments)
+    wanted = Bench(batches=sorted(set(arguments.pop("batch"))), threads=threads, **arguments)
     report = wanted.every_form(models) if every_form else wanted.files(models)
     if output:
         write_whole(output, json.dumps(report, indent=1).encode())

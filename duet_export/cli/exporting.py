@@ -11,6 +11,7 @@ from duet_export.cli import options, printing
 from duet_export.cli.printing import emit
 
 _PRECISIONS = click.Choice(["fp32", "fp16", "int8"])
+_RUNTIMES = ("onnxruntime", "tensorrt")
 _GRAPH = options.stack(
     click.option("--threshold", type=float, help="The channel mask's threshold.  [default: 0.5]"),
     *(options.level, options.data),
@@ -38,9 +39,7 @@ def _beside(model: str, precision: str | None, suffix: str) -> str:
 @click.argument("checkpoint")
 @options.output("The ONNX file to write.  [default: beside the checkpoint]")
 @click.option("--precision", type=_PRECISIONS, default="fp32", show_default=True)
-@click.option(
-    "--for", "target", type=click.Choice(["onnxruntime", "tensorrt"]), default="onnxruntime"
-)
+@click.option("--for", "target", type=click.Choice(_RUNTIMES), default=_RUNTIMES[0])
 @_GRAPH
 @_IMPORTING
 @options.stack(options.as_json, options.table)
@@ -60,9 +59,8 @@ def _exported(
     from duet_core.training.authors import import_checkpoint
     from duet_core.training.checkpoint import is_ours, load_tensors
 
-    importing = {
-        key: arguments.pop(key) for key in ("config", "scaler", "channels", "split", "rows")
-    }
+    keys = ("config", "scaler", "channels", "split", "rows")
+    importing = {key: arguments.pop(key) for key in keys}
     saved, data = arguments.pop("save_checkpoint"), arguments["data"]
     inputs = (checkpoint, data, importing["config"], importing["scaler"])
     if output:

@@ -20,9 +20,7 @@ _FORECAST = options.stack(
     click.option("--future", metavar="TABLE", help="The known columns for the times to forecast."),
     click.option("--quantiles", metavar="LIST", help="Quantiles to give, such as 0.2,0.8."),
     click.option("--sums", is_flag=True, help="Also give the quantiles of running totals."),
-    click.option(
-        "--explain", metavar="FILE", help="Also write its parts, as a table or a picture."
-    ),
+    click.option("--explain", metavar="FILE", help="Also write its parts, or a picture of them."),
     *(options.level, options.target, options.plot, options.table),
 )
 
@@ -132,12 +130,7 @@ def _write_forecast(
     multiple=True,
     help="Also print this breakdown; repeatable.",
 )
-@click.option(
-    "--min-coverage",
-    type=float,
-    metavar="PERCENT",
-    help=f"Exit with {WORSE} if the --level or the --stock covers less, overall or in a period.",
-)
+@click.option("--min-coverage", type=float, help=f"Exit with {WORSE} under so many percent.")
 @click.option("--stock", type=float, metavar="Q", help="Score this quantile of totals, as in 0.95.")
 @options.schedule
 @options.stack(options.split, options.level, options.target, options.plot)
@@ -158,12 +151,7 @@ def evaluate(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
 @click.argument("new")
 @click.argument("data")
 @options.from_time
-@click.option(
-    "--max-increase",
-    type=float,
-    metavar="PERCENT",
-    help=f"Exit with {WORSE} if NEW's --metric is worse by more.",
-)
+@click.option("--max-increase", type=float, help=f"Exit with {WORSE} past so many percent worse.")
 @click.option("--metric", type=click.Choice(["mse", "mae", "pinball"]), default="mse")
 @options.schedule
 @options.stack(options.level, options.target, options.device, options.threads, options.as_json)

@@ -23,10 +23,9 @@ class Grouped(click.Command):
         groups: dict[str, Any] = {"Options": (), "Reading the table": flags(TableOptions)}
         groups |= {"The network": flags(ModelConfig), "Training": flags(TrainConfig)}
         home = {name: title for title, own in groups.items() for name in own if name not in _COMMON}
+        params = self.get_params(ctx)
         for title in groups:
-            own = [
-                one for one in self.get_params(ctx) if home.get(one.name or "", "Options") == title
-            ]
+            own = [one for one in params if home.get(one.name or "", "Options") == title]
             if records := [record for one in own if (record := one.get_help_record(ctx))]:
                 with formatter.section(title):
                     formatter.write_dl(records)
@@ -101,9 +100,7 @@ schedule = stack(
     click.option("--steps", metavar="A:B", help="Score only these steps, counted from 1."),
 )
 target = names("--target", "The channels to report.")
-level = click.option(
-    "--level", type=float, multiple=True, help="An interval in percent; repeatable."
-)
+level = click.option("--level", type=float, multiple=True, help="An interval in percent; repeats.")
 
 
 def output(help: str, forcible: bool = True, **more: Any) -> Decorator:

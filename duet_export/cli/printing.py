@@ -13,8 +13,11 @@ if TYPE_CHECKING:
     from duet_core.tuning.run import Tuning
     from duet_export.parity.gate import GateReport
     from duet_export.workflows.bench import Benchmark
+    from duet_export.workflows.calibrate import Calibration
+    from duet_export.workflows.compare import Comparison
     from duet_export.workflows.compress import Compression
     from duet_export.workflows.engine import EngineReport
+    from duet_export.workflows.evaluate import Evaluation
     from duet_export.workflows.library import LibraryReport
     from duet_export.workflows.onnx_file import ExportReport
     from duet_export.workflows.triton import TritonReport
@@ -23,11 +26,6 @@ if TYPE_CHECKING:
 
 Report = TypeVar("Report", bound=Mapping[str, Any])  # a typed dict, which --json prints as it is
 Fields = Mapping[str, Any]  # a row of a table, or a part of a report that is read by a varying key
-if TYPE_CHECKING:
-    from duet_export.workflows.calibrate import Calibration
-    from duet_export.workflows.compare import Comparison
-    from duet_export.workflows.evaluate import Evaluation
-
 _MOST_ROWS = 30
 _FIGURES = {"mse": "mse", "mae": "mae", "raw_mse": "raw_mse", "raw_mae": "raw_mae", "mase": "mase"}
 _FIGURES |= {"wape %": "wape", "bias %": "bias"}
@@ -192,10 +190,8 @@ def tuning_lines(report: "Tuning") -> Iterator[str]:
         yield table([{"": row["name"]} | pick(row, *columns) for row in teacher["models"]])
     name, minutes = report["model"]["name"], report["seconds"] / 60
     yield f"\nwrote {report['output']} in {minutes:.1f} minutes: {name}"
-    if report["before_refit"]:
-        yield (
-            f"It was then refitted on all rows. The scores are those of {report['before_refit']}"
-        )
+    if earlier := report["before_refit"]:
+        yield f"It was then refitted on all rows. The scores are those of {earlier}"
 
 
 def compression_lines(report: "Compression") -> Iterator[str]:
@@ -220,7 +216,6 @@ def compression_lines(report: "Compression") -> Iterator[str]:
 
 
 def inspection_lines(report: Fields) -> Iterator[str]:
-
     def shown(value: Any) -> str:
         if isinstance(value, dict):
             return ", ".join(
@@ -344,9 +339,7 @@ def _defeats(report: Fields) -> Iterator[str]:
 
 def _coverage_verdict(report: "Evaluation") -> str:
     limit, stock = report["min_coverage"], report["stock"]
-    what = (
-        f"{stock:g} quantile of totals" if stock else f"{next(iter(report['intervals']))}% interval"
-    )
+    what = f"{stock:g} quantile of totals" if stock else f"{min(report['intervals'])}% interval"
     if report["passed"]:
         return f"\nThe {what} covers at least {limit:g}%."
     from duet_export.workflows.evaluate import held_in_each_period
@@ -372,6 +365,7 @@ def _breakdowns(report: Fields, by: Sequence[str]) -> Iterator[str]:
     """Each stands beside the baseline that is best overall."""
     best = min(report["baselines"], key=lambda name: report["baselines"][name]["mae"])
     intervals, first = report["intervals"].items(), report["scored_steps"][0]
+    stock = report["stock"]
 
     def breakdown(title: str, groups: Fields, coverages: Fields) -> str:
         rows = []
@@ -380,10 +374,8 @@ def _breakdowns(report: Fields, by: Sequence[str]) -> Iterator[str]:
             row[f"{best.replace('_', ' ')} raw_mae"] = scores["baselines"][best]["raw_mae"]
             row |= {f"% within {n}": held[name]["coverage"] for n, held in coverages.items()}
             for share, total in scores.get("sum_quantiles", {}).items():
-                is_stock = (
-                    float(share) == report["stock"] if report["stock"] else float(share) > 0.5
-                )
-                row |= {f"% totals under {share}": total["under"]} if is_stock else {}
+                if float(share) == stock or (stock is None and float(share) > 0.5):
+                    row[f"% totals under {share}"] = total["under"]
             rows.append(row | ({"windows": scores["windows"]} if "windows" in scores else {}))
         return table(rows)
 

@@ -59,9 +59,7 @@ def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> 
 
 @options.command()
 @click.argument("data")
-@click.option(
-    "--minutes", type=click.FloatRange(0), default=10, help="The time limit.  [default: 10]"
-)
+@click.option("--minutes", type=click.FloatRange(0), default=10, help="The limit.  [default: 10]")
 @options.training
 @click.option("--candidates", type=click.IntRange(1), help="The most to train.  [default: 8]")
 @click.option("--resume", is_flag=True, help="Keep the model in the output as a candidate.")
@@ -82,30 +80,17 @@ def tune(output: str, minutes: float, threads: int | None, as_json: bool, **argu
 @click.argument("models", nargs=-1, required=True)
 @click.option("--data", metavar="TABLE", required=True, help="The rows to teach and judge on.")
 @options.output("The checkpoint to write.  [default: MODEL.small.pt]")
-@click.option(
-    "--max-mse-increase",
-    type=float,
-    default=1.0,
-    show_default=True,
-    metavar="PERCENT",
-    help="Over the best teacher's, on the validation part.",
-)
+@click.option("--max-mse-increase", type=float, help="Percent, on validation.  [default: 1]")
 @click.option("--seed", type=int, default=0)
 @options.names("--target", "The channels that are judged and reported.")
 @options.stack(options.split, options.device, options.threads, options.as_json, options.table)
-def compress(
-    models: tuple[str, ...],
-    output: str | None,
-    threads: int | None,
-    as_json: bool,
-    **arguments: Any,
-) -> None:
+def compress(models: tuple[str, ...], output: str | None, as_json: bool, **arguments: Any) -> None:
     """Teach a small, fast model to forecast as one or more checkpoints do."""
     from duet_export.workflows.compress import compress as run
 
     first = Path(models[0])
     output = output or str(first.parent / f"{first.stem}.small.pt")
-    with _long_run(threads, f"{output} is written only once a student passes"):
+    with _long_run(arguments.pop("threads"), f"{output} is written only once a student passes"):
         report = run(models, output, progress=True, **_given(arguments))
     emit(report, as_json, compression_lines)
 

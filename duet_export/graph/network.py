@@ -1,5 +1,6 @@
 """The folded model as ONNX nodes, from raw history to raw forecast."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -13,13 +14,12 @@ from duet_core.model.constants import GATE_EPSILON, VARIANCE_EPSILON
 from duet_export.formats.framing import GATES
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import Value
-from duet_export.graph.folding import inverse_gain, rank_matrix, split_mean
+from duet_export.graph.folding import inverse_gain, rank_matrix, score_lift, split_mean
 from duet_export.graph.known import KnownWriter
 from duet_export.graph.mask import channel_mask
 from duet_export.graph.outputs import write_outputs
 from duet_export.graph.precision import Float32Layers
 from duet_export.graph.seasonal import seasonal_head
-from duet_export.graph.transformer import transform
 
 
 class _Moments(NamedTuple):
@@ -180,3 +180,60 @@ def route(layers: Float32Layers, config: ModelConfig, series: Value) -> Value:
         kept = kept * (rank < config.top_k - 0.5).cast(np.float32)
     total = kept.op("Gemm", np.ones((experts, experts)), np.full(experts, GATE_EPSILON))
     return layers.graph.named(kept / total, GATES)
+
+
+def transform(
+    layers: Float32Layers, config: ModelConfig, tokens: Value, mask: Value | None
+) -> Value:
+    """Write every layer of the transformer. One channel has no mask, and no attention."""
+    if mask is not None:
+        mask = mask.cast(layers.dtype)
+        if config.heads > 1:
+            mask = mask.reshape(-1, 1, config.channels, config.channels)
+    for layer in map("layer{}".format, range(config.layers)):
+        with layers.graph.scope(layer):
+            tokens = _layer(layers, config, layer, tokens, mask)
+    # The last norm's affine step is in the head's weights.
+    return layers.norm(tokens, None)
+
+
+def _layer(
+    layers: Float32Layers, config: ModelConfig, layer: str, tokens: Value, mask: Value | None
+) -> Value:
+    if mask is not None:
+        attend = _one_head if config.heads == 1 else _many_heads
+        mixed = attend(layers, config, layer, tokens, mask).reshape(-1, config.width)
+        tokens = tokens + layers.dense(mixed, f"{layer}.out")
+        tokens = layers.norm(tokens, f"{layer}.attention_norm")
+    hidden = layers.dense(tokens, f"{layer}.expand")
+    hidden = hidden.relu() if config.activation == "relu" else gelu(hidden)
+    return layers.norm(tokens + layers.dense(hidden, f"{layer}.contract"), f"{layer}.output_norm")
+
+
+def _one_head(
+    layers: Float32Layers, config: ModelConfig, layer: str, tokens: Value, mask: Value
+) -> Value:
+    shape = (-1, config.channels, config.width)
+    query = layers.dense(tokens, f"{layer}.query").reshape(*shape)
+    lift = layers.dense(tokens, f"{layer}.row").reshape(-1, config.channels, 1)
+    windows = tokens.reshape(*shape)
+    scores = query @ windows.transpose(0, 2, 1)
+    # A softmax ignores a shift of its row, and after this one a masked score is zero.
+    return ((scores + lift) * mask).softmax() @ windows
+
+
+def _many_heads(
+    layers: Float32Layers, config: ModelConfig, layer: str, tokens: Value, mask: Value
+) -> Value:
+    shape = (-1, config.channels, config.heads, config.width // config.heads)
+    parts = (f"{layer}.{name}" for name in ("query", "key", "value"))
+    query, key, value = (layers.dense(tokens, part).reshape(*shape) for part in parts)
+    scores = query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1)
+    attention = ((scores + score_lift(config)) * mask).softmax()
+    return (attention @ value.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+
+
+def gelu(value: Value) -> Value:
+    """Exact GELU, in the spelling that runtimes recognise and fuse."""
+    twice_cdf = (value / math.sqrt(2)).op("Erf") + 1
+    return value * twice_cdf * 0.5

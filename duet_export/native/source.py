@@ -13,9 +13,7 @@ from duet_core.model import constants, lags
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.folding import score_lift
 from duet_export.graph.weights import Weights
-from duet_export.native import literals
-from duet_export.native.literals import padded
-from duet_export.native.weights import write_constants
+from duet_export.native.weights import STRIP, Blob, array, padded, write_constants
 
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
 _PREFIX = re.compile(r"\b(duet|DUET)(?=_|\.[ch]\b)")
@@ -54,7 +52,7 @@ def write_source(weights: Weights, metadata: Metadata, linked: bool = False) -> 
     def renamed(text: str) -> str:
         return _PREFIX.sub(lambda found: prefix if found[1].islower() else prefix.upper(), text)
 
-    members, constants_text = write_constants(blob := literals.Blob(), weights, metadata)
+    members, constants_text = write_constants(blob := Blob(), weights, metadata)
     # The constants hold the user's own names, so they are never searched or renamed.
     written = {
         "duet.h": f'#include "{prefix}.h"',
@@ -101,7 +99,7 @@ def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     ahead = config.horizon if config.cardinalities else 1
     table = lags.tables_of(config)
     cycles, columns = table.of_levels.shape if config.is_seasonal else (1, 1)
-    room = 4 * literals.STRIP  # for the vectors that reach past an end
+    room = 4 * STRIP  # for the vectors that reach past an end
     yield "float", "stretched", (cycles * table.cycle + room,)
     yield "float", "residuals", (len(table.across_cycles.weights), table.across_cycles.rows + room)
     yield "float", "step_experts", (constants.STEP_WIDTH, config.horizon + room)
@@ -207,5 +205,5 @@ def private_sizes(metadata: Metadata) -> str:
         "WITHIN_LAGS": table.within_cycle.lags,
         "PHASE_ROWS": table.phase_rows.T.ravel(),
     }
-    tables = (literals.array(f"const int {name}", items) for name, items in arrays.items())
+    tables = (array(f"const int {name}", items) for name, items in arrays.items())
     return "\n".join([_macros(macros), *tables])

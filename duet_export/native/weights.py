@@ -1,13 +1,14 @@
-"""The table of weights as a C struct, and the data of the helpers and the self-test."""
+"""A model's constants as C: the table of weights as a struct, and the self-test's data."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
-from duet_core.data.arrays import HISTORY, KNOWN, interval_quantiles
+from duet_core.data.arrays import HISTORY, KNOWN, Floats, interval_quantiles
 from duet_core.data.bands import interpolation
 from duet_core.data.calendar import CALENDAR_NAMES, MOST_COUNTED
 from duet_core.data.schema import Schema
@@ -15,9 +16,9 @@ from duet_export.formats.metadata import Metadata, WorkedCase, allowed_error
 from duet_export.graph.folding import half_fourier, inverse_gain, quantile_mix
 from duet_export.graph.precision import InputStatistics, quantize
 from duet_export.graph.weights import Entry, Weights, bias_of, weight_table
-from duet_export.native import literals
-from duet_export.native.literals import Blob
 
+STRIP = 16  # floats, as in model.h
+_LINE_BYTES = 24
 _FLOATS = "const float *{}"
 _PARTICULAR = {
     **dict.fromkeys(("mean", "std", "circle"), "const double *{}"),
@@ -26,6 +27,91 @@ _PARTICULAR = {
     **dict.fromkeys(("known_mean", "known_inverse_std", "known_categories"), _FLOATS),
     "experts": "Dense {}[EXPERTS]",
 }
+
+
+def padded(count: int) -> int:
+    return -(-count // STRIP) * STRIP
+
+
+def _padded_rows(matrix: Floats) -> Floats:
+    return np.pad(matrix, [(0, 0), (0, padded(matrix.shape[1]) - matrix.shape[1])])
+
+
+def text(value: str) -> str:
+    """Spell any text as a string. Whatever could end it, or start a trigraph, is escaped."""
+    spelled = [
+        chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
+        for byte in value.encode()
+    ]
+    lines = ("".join(spelled[at : at + 80]) for at in range(0, max(len(spelled), 1), 80))
+    return "\n    ".join(f'"{line}"' for line in lines)
+
+
+def array(declaration: str, items: Iterable[object]) -> str:
+    """Define a constant array. An empty one gets a zero, since C has no empty arrays."""
+    return f"static {declaration}[] = {braced(items)};"
+
+
+def braced(items: Iterable[object]) -> str:
+    """Spell the initialiser of an array or a struct."""
+    return f"{{{', '.join(map(str, items)) or '0'}}}"
+
+
+class Blob:
+    """Collects arrays into one aligned constant, and names the place of each."""
+
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+        self._size = 0
+
+    def floats(self, values: ArrayLike) -> str:
+        """Store float32 values, padded with zeros to whole strips, and return their address."""
+        return f"blob.floats + {self._add(np.asarray(values, '<f4')) // 4}"
+
+    def doubles(self, values: ArrayLike) -> str:
+        return f"blob.doubles + {self._add(np.asarray(values, '<f8')) // 8}"
+
+    def rows(self, matrix: Floats) -> str:
+        """Store a matrix, with each row padded to whole strips."""
+        return self.floats(_padded_rows(np.atleast_2d(matrix)))
+
+    def dense(self, weight: Floats, bias: Floats | None = None, steps: Floats | None = None) -> str:
+        """Store a dense layer strip by strip, and return its `Dense` struct.
+
+        A `weight` of fp16 or int8 counts in each output's `steps`.
+        """
+        (inputs, outputs), packed = weight.shape, 4 // weight.itemsize if steps is not None else 1
+        whole = np.pad(_padded_rows(weight), [(0, -inputs % packed), (0, 0)])
+        strips = whole.reshape(-1, packed, padded(outputs) // STRIP, STRIP).transpose(2, 0, 3, 1)
+        words = strips if steps is None else np.ascontiguousarray(strips).view("<f4")
+        places = map(self.floats, (words, np.zeros(outputs) if bias is None else bias))
+        scales = (
+            "NULL" if steps is None else self.rows(np.stack([steps, weight.sum(0, np.float32)]))
+        )
+        return braced([*places, inputs, outputs, scales])
+
+    def _add(self, values: Any) -> int:
+        start, size = self._size, 4 * padded(max(values.nbytes // 4, 1))
+        self._parts.append(values.tobytes().ljust(size, b"\0"))
+        self._size += size
+        return start
+
+    @property
+    def content(self) -> bytes:
+        return b"".join(self._parts)
+
+    def definition(self, linked: str | None) -> str:
+        """Define the constant by its bytes, or as the file blob.bin under a `linked` name."""
+        size = self._size + -self._size % _LINE_BYTES
+        members = f"_Alignas(64) char bytes[{size + 1}]; float floats[{size // 4}];"
+        union = f"const union {{ {members} double doubles[{size // 8}]; }} blob"
+        if linked:
+            lines = f'.pushsection .rodata\n.balign 64\n{linked}: .incbin "blob.bin"\n.popsection'
+            return f"__asm__({text(lines)});\nINTERNAL extern {union} __asm__({text(linked)});"
+        escapes = np.array([f"\\{byte:03o}" for byte in range(256)], "S4")
+        content = np.frombuffer(self.content.ljust(size, b"\0"), np.uint8)
+        strings = b'"\n"'.join(escapes[content].view(f"S{4 * _LINE_BYTES}").tolist()).decode()
+        return f'static {union} = {{\n"{strings}"}};'
 
 
 class _Member(NamedTuple):
@@ -41,7 +127,7 @@ def write_constants(blob: Blob, weights: Weights, metadata: Metadata) -> tuple[s
     for entry in weight_table(metadata.model):
         members = _from_table(blob, weights, entry, members) | members
     values = [
-        f"    .{name} = {one if isinstance(one, str) else literals.braced(one)},\n"
+        f"    .{name} = {one if isinstance(one, str) else braced(one)},\n"
         for name, (_, one) in members.items()
         if one
     ]
@@ -51,7 +137,7 @@ def write_constants(blob: Blob, weights: Weights, metadata: Metadata) -> tuple[s
         *of_test,
         *_known_values(metadata.table),
         *_worked_case(metadata.table, metadata.self_test.worked_case),
-        f"static const char METADATA[] = {literals.text(msgspec.json.encode(metadata).decode())};",
+        f"static const char METADATA[] = {text(msgspec.json.encode(metadata).decode())};",
     ]
     declared = (f"    {kind.format(name)};" for name, (kind, _) in members.items())
     return "\n".join(declared), "\n".join(parts)
@@ -130,8 +216,8 @@ def _self_test(blob: Blob, metadata: Metadata) -> list[str]:
     test, config, scaler = metadata.self_test, metadata.model, metadata.scaling
     inputs, expected = test.inputs(), test.expected
     # The stored test has running means, and the library gives running totals.
-    array, step = np.divmod(test.steps, config.horizon)
-    count = np.where(array > len(config.quantiles), step + 1, 1)[:, None]
+    which, step = np.divmod(test.steps, config.horizon)
+    count = np.where(which > len(config.quantiles), step + 1, 1)[:, None]
     allowed = metadata.limits.max_rms if metadata.limits else allowed_error(expected, scaler)
     arrays = {
         "HISTORY": inputs[HISTORY],
@@ -141,14 +227,14 @@ def _self_test(blob: Blob, metadata: Metadata) -> list[str]:
     }
     return [
         f"#define TEST_WINDOWS {len(expected)}\n#define TEST_CELLS {expected[0].size}",
-        literals.array("const int TEST_STEPS", test.steps),
+        array("const int TEST_STEPS", test.steps),
         *(f"static const float *const TEST_{k} = {blob.floats(one)};" for k, one in arrays.items()),
     ]
 
 
 def _known_values(schema: Schema) -> list[str]:
     known, listed = schema.known, schema.holidays
-    names = (literals.text(str(name)) for one in known for name in one.categories)
+    names = (text(str(name)) for one in known for name in one.categories)
     of_calendar = (
         CALENDAR_NAMES.index(one.name) if one.kind == "calendar" else -1 for one in known
     )
@@ -163,10 +249,10 @@ def _known_values(schema: Schema) -> list[str]:
     }
     return [
         *(f"#define {name} {value}" for name, value in numbers.items()),
-        literals.array("const char *const KNOWN_NAMES", (literals.text(one.name) for one in known)),
-        literals.array("const char *const CATEGORY_NAMES", names),
-        literals.array("const int CALENDAR_VALUE", of_calendar),
-        literals.array("const int HOLIDAYS", days),
+        array("const char *const KNOWN_NAMES", (text(one.name) for one in known)),
+        array("const char *const CATEGORY_NAMES", names),
+        array("const int CALENDAR_VALUE", of_calendar),
+        array("const int HOLIDAYS", days),
     ]
 
 
@@ -174,15 +260,13 @@ def _worked_case(schema: Schema, case: WorkedCase | None) -> list[str]:
     case = case or WorkedCase(times=[], local_times=[], columns={}, known=[])
     times = (datetime.fromisoformat(time).timetuple()[:5] for time in case.local_times)
     texts = (
-        literals.text(str(case.columns[one.name][row])) if one.kind == "category" else "NULL"
+        text(str(case.columns[one.name][row])) if one.kind == "category" else "NULL"
         for row in range(len(case.times))
         for one in schema.known
     )
     return [
         f"#define CASE_ROWS {len(case.times)}",
-        literals.array("const int CASE_TIMES", (str(part) for time in times for part in time)),
-        literals.array("const char *const CASE_TEXTS", texts),
-        literals.array(
-            "const float CASE_ENCODED", (repr(one) for row in case.known for one in row)
-        ),
+        array("const int CASE_TIMES", (str(part) for time in times for part in time)),
+        array("const char *const CASE_TEXTS", texts),
+        array("const float CASE_ENCODED", (repr(one) for row in case.known for one in row)),
     ]

@@ -144,19 +144,9 @@ class ModelPredictor:
         """The number of rows of history that the model reads."""
         return self.model.metadata.model.lookback
 
-    def forecast(
-        self,
-        history: Floats,
-        horizon: int,
-        *,
-        known: Floats | None = None,
-        observed: Booleans | None = None,
-        real_rows: Integers | None = None,
-        quantiles: Sequence[float] = (),
-    ) -> Forecast:
+    def forecast(self, history: Floats, horizon: int, known: Any = None, **asked: Any) -> Forecast:
         """Forecast `horizon` steps. Past the model's own it rolls forward, with no quantiles."""
-        inputs = named(history, known)
-        blocks = in_blocks(self.model, inputs, horizon, quantiles, observed, real_rows)
+        blocks = in_blocks(self.model, named(history, known), horizon, **asked)
         join = partial(np.concatenate, dtype=np.float32)
         return Forecast.combine([one for _, one in blocks], join)
 
@@ -165,7 +155,7 @@ def in_blocks(
     model: LoadedModel,
     inputs: Tensors,
     steps: int,
-    quantiles: Sequence[float],
+    quantiles: Sequence[float] = (),
     observed: Booleans | None = None,
     real_rows: Integers | None = None,
 ) -> Iterator[tuple[slice, Forecast]]:
@@ -191,11 +181,8 @@ def run_once(model: LoadedModel, inputs: Tensors, first: int = 0) -> dict[str, F
     outputs = model.runner(inputs)
     # Any NaN or infinity reaches its channel's forecast through RevIN's mean, so checking the
     # output covers the input too. A bound may be NaN where a channel has none.
-    for name, array in outputs.items():
-        if (
-            name not in (LOWER, UPPER)
-            and np.count_nonzero(finite := np.isfinite(array)) < array.size
-        ):
+    for array in (one for name, one in outputs.items() if name not in (LOWER, UPPER)):
+        if np.count_nonzero(finite := np.isfinite(array)) < array.size:
             window = int(finite.reshape(len(finite), -1).all(1).argmin())
             raise _not_finite(model.metadata, select(inputs, slice(window, None)), first + window)
     return outputs
@@ -204,10 +191,8 @@ def run_once(model: LoadedModel, inputs: Tensors, first: int = 0) -> dict[str, F
 def note_rolling(metadata: Metadata, steps: int) -> None:
     """Warn if some steps will be forecast from earlier forecasts."""
     if steps > metadata.model.horizon:
-        export_log.warning(
-            "steps past %d are forecast from earlier forecasts, and are less reliable",
-            metadata.model.horizon,
-        )
+        message = "steps past %d are forecast from earlier forecasts, and are less reliable"
+        export_log.warning(message, metadata.model.horizon)
 
 
 def roll(

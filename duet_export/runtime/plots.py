@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from duet_core.scoring.backtest import Selection
     from duet_export.runtime.frames import TableForecast
 
-
 _MAX_PANELS = 8
 _STYLE: Any = {
     "text.parse_math": False,  # a name with $ in it is text
@@ -97,23 +96,19 @@ def plot_parts(parts: Any, path: PathLike) -> None:
     names = [name for name in parts if name == "season" or name.startswith("known: ")]
     shown = list(islice(parts.groupby([*ids, "channel"], sort=False), _MAX_PANELS))
     with _figure(path, 9, 0.8 + 2 * len(shown)) as figure:
-        for panel, (key, own) in zip(
-            figure.subplots(len(shown), squeeze=False)[:, 0], shown, strict=True
-        ):
+        panels = figure.subplots(len(shown), squeeze=False)[:, 0]
+        for panel, (key, own) in zip(panels, shown, strict=True):
             times = _on_the_wall(own.set_index(time).index)
             edges = {1: own.level, -1: own.level}  # of the parts above the level, and below it
             for number, name in enumerate(names, 1):
                 for side, edge in edges.items():
                     edges[side] = edge + own[name].where(side * own[name] > 0, 0)
                     label = printable(name.removeprefix("known: ")) if side > 0 else None
-                    panel.fill_between(
-                        times, edge, edges[side], color=f"C{number}", alpha=0.6, lw=0, label=label
-                    )
+                    style = {"color": f"C{number}", "alpha": 0.6, "linewidth": 0}
+                    panel.fill_between(times, edge, edges[side], label=label, **style)
             panel.plot(times, own.level, "--", color=_PAST, label="level")
             panel.plot(times, own.forecast, color=_FORECAST, label="forecast")
-            decided = [
-                f"{name} {own[name].iloc[0]}" for name in ("experts", "attends to") if name in own
-            ]
+            decided = [f"{n} {own[n].iloc[0]}" for n in ("experts", "attends to") if n in own]
             panel.set_title(printable("; ".join([": ".join(map(str, key)), *decided]))[:110])
         figure.legend(*panel.get_legend_handles_labels(), loc="outside upper right", ncols=6)
 
@@ -136,11 +131,9 @@ def plot_evaluation(
         for panel, channel in zip(panels, channels, strict=True):
             times = _on_the_wall(table.axis.times(table.ticks[span]))
             panel.plot(times, table.values[span, channel], color=_PAST, label="actual")
-            for index, own in enumerate(rows):
+            for index, (own, steps) in enumerate(zip(rows, forecast[..., channel], strict=True)):
                 label = None if index else "forecast"
-                panel.plot(
-                    times[own - span[0]], forecast[index, :, channel], _FORECAST, label=label
-                )
+                panel.plot(times[own - span[0]], steps, _FORECAST, label=label)
             owner = "" if table.ids is None else f"{table.ids[entity[0]]}: "
             panel.set_title(printable(owner + table.channels[channel]))
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
@@ -177,9 +170,7 @@ def plot_inspection(report: Mapping[str, Any], path: PathLike) -> None:
             increases = dict(list(printable(importance["mae_increase"]).items())[:30])
             third[0].barh(list(increases), list(increases.values()), color=_FORECAST)
             third[0].invert_yaxis()
-            third[0].set(
-                title="How much each known value matters", xlabel="rise in MAE when shuffled, %"
-            )
+            third[0].set(title="What each known value adds", xlabel="rise in MAE when shuffled, %")
         left.bar([str(expert) for expert in range(len(shares))], shares, color=_FORECAST)
         left.set(title="Share of windows that each expert takes", xlabel="expert", ylim=(0, 1))
         image = right.imshow(found["attention"], vmin=0, vmax=1, cmap="Blues")

@@ -137,10 +137,8 @@ class Bench:
         for precision in ("fp32", "int8" if index is None else "fp16"):
             yield built(f"ONNX {precision}", "onnx", ".onnx", precision=precision)
         if index is None:
-            for precision in ("fp32", "fp16", "int8"):
-                yield built(
-                    f"native {precision}", "native", suffix_for(this_machine()), precision=precision
-                )
+            for one in ("fp32", "fp16", "int8"):
+                yield built(f"native {one}", "native", suffix_for(this_machine()), precision=one)
             return
         for precision, batch in itertools.product(("fp32", "fp16", "int8"), self.batches):
             name = f"engine {precision} for batch {batch}"

@@ -1,7 +1,7 @@
 """The fastest small DUET that forecasts nearly as well as its teachers."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from msgspec.structs import replace as replace_fields
 
-from duet_core.config import ModelConfig
 from duet_core.data.schema import Origin, Schema, Teacher
 from duet_core.errors import ConfigError, ParityError, check_number, export_log
 from duet_core.files import PathLike, claiming, permissions
@@ -83,11 +82,11 @@ class Compressor:
         return Scored(name=name, mse=mse, mse_increase=increase, parameters=model.config.parameters)
 
     def smallest_student(
-        self, work: Callable[[ModelConfig], int], limit: float, seed: int, progress: bool
+        self, limit: float, seed: int, progress: bool
     ) -> tuple[Checkpoint, list[Scored]]:
         """Return the first student within `limit` percent of the best teacher, and all attempts.
 
-        Only sizes that do clearly less `work` than that teacher are tried.
+        Only sizes that do clearly less work than that teacher are tried.
         """
         # A student starts from a model that teaches it, and reads as far back.
         first, dataset = longest_lookback(self.used), self._dataset
@@ -97,20 +96,18 @@ class Compressor:
         students = [init_student(first, linear | sizes) for sizes in _SIZES]
         if first.config.is_seasonal:
             students.append(init_student(first, {"body": False, "seed": seed} | NO_ROUTER))
-        students = [one for one in students if work(one.config) < 0.9 * work(self.best.config)]
+        most_work = 0.9 * multiplications(self.best.config)
+        students = [one for one in students if multiplications(one.config) < most_work]
         if not students:
-            raise ConfigError(
-                "the best teacher is as small as the smallest student; export it as it is"
-            )
+            raise ConfigError("the best teacher is as small as the smallest student; export that")
         tried = []
         teacher = Mean([one.as_learned().predictor(self._device) for one in self.used])
         own = to_label(replace(training, observed=None, places=None).compact(), first.config)
         with training_on(self._device):
             soft_targets = Labeller(teacher, own, first.config.quantiles).label()
         for untrained in students:
-            student = Job(untrained, training, None, soft_targets).run(
-                self._device, progress=progress
-            )
+            job = Job(untrained, training, None, soft_targets)
+            student = job.run(self._device, progress=progress)
             config = student.config
             name = f"width {config.width}, layers {config.layers}, experts {config.experts}"
             name = name if config.body else "the seasonal head alone"
@@ -222,17 +219,13 @@ def compress(
     `target` and `table` are as for `train`.
     """
     where = torch_device(device)
-    given = (
-        [models] if isinstance(models, str) or not isinstance(models, Sequence) else list(models)
-    )
+    given = list(models) if isinstance(models, list | tuple) else [models]
     check_number("--max-mse-increase", max_mse_increase, "a percentage")
     options = DataOptions(**rows_wanted)
     with claiming(output, data, *given, kind="checkpoint", force=force):
         sources, teachers = _open_teachers(given)
         compressor = Compressor(teachers, read_dataset(data, options, teachers), where)
-        student, tried = compressor.smallest_student(
-            multiplications, max_mse_increase, seed, progress
-        )
+        student, tried = compressor.smallest_student(max_mse_increase, seed, progress)
         used = compressor.used
         shares = [any(one is other for other in used) / len(used) for one in teachers]
         pairs = zip(sources, shares, strict=True)

@@ -14,19 +14,11 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, check_number
 from duet_core.files import PathLike, check_plot, check_writable, permissions, writing
 from duet_core.scoring import backtest
+from duet_core.scoring import scorer as scoring
 from duet_core.scoring.backtest import PERIODS, BacktestOptions, Seen, Selection
 from duet_core.scoring.baselines import MovingMean, Naive, naive_errors, naive_periods
 from duet_core.scoring.predictor import Predictor
 from duet_core.scoring.ranges import note_unusual_windows
-from duet_core.scoring.scorer import (
-    Coverage,
-    Errors,
-    Figure,
-    QuantileRequest,
-    QuantileScores,
-    Scorer,
-    Scores,
-)
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, choose_format, frame_writer, times_as_given
 from duet_export.backends.runner import LoadedModel
@@ -37,34 +29,34 @@ from duet_export.runtime.forecaster import opened
 
 BREAKDOWNS = ("channel", "step", "entity", *PERIODS)
 Recorder = Callable[[Windows, Forecast], None]
-Columns = dict[str, list[Figure]]  # a list for each figure, with an entry for each step
+Columns = dict[str, list[scoring.Figure]]  # a list for each figure, with an entry for each step
 
 
-class Baseline(Scores):
+class Baseline(scoring.Scores):
     """A naive baseline's scores, and the rows that it repeats or averages."""
 
     season: int
 
 
-class GroupScores(Scores):
+class GroupScores(scoring.Scores):
     """The scores of one channel, entity or period, beside the baselines' there."""
 
-    baselines: dict[str, Scores]
-    sum_quantiles: dict[str, QuantileScores]
+    baselines: dict[str, scoring.Scores]
+    sum_quantiles: dict[str, scoring.QuantileScores]
     windows: NotRequired[int]  # of an entity
-    pinball: NotRequired[Figure]  # of a period, as is the next
-    intervals: NotRequired[dict[str, Coverage]]
+    pinball: NotRequired[scoring.Figure]  # of a period, as is the next
+    intervals: NotRequired[dict[str, scoring.Coverage]]
 
 
-class IntervalScores(Coverage):
+class IntervalScores(scoring.Coverage):
     """One interval's figures, overall and by group."""
 
-    channels: dict[str, Coverage]
+    channels: dict[str, scoring.Coverage]
     steps: Columns
-    entities: NotRequired[dict[str, Coverage]]
+    entities: NotRequired[dict[str, scoring.Coverage]]
 
 
-class Evaluation(Scores):
+class Evaluation(scoring.Scores):
     """The report of `evaluate`."""
 
     windows: int
@@ -75,9 +67,9 @@ class Evaluation(Scores):
     channels: dict[str, GroupScores]
     steps: dict[str, Columns]
     intervals: dict[str, IntervalScores]
-    pinball: Figure  # the mean over `quantiles`, in scaled units
-    quantiles: dict[str, QuantileScores]
-    sum_quantiles: dict[str, QuantileScores]  # of the total up to the last scored step
+    pinball: scoring.Figure  # the mean over `quantiles`, in scaled units
+    quantiles: dict[str, scoring.QuantileScores]
+    sum_quantiles: dict[str, scoring.QuantileScores]  # of the total up to the last scored step
     every: int
     scored_steps: list[int]  # the first and the last, counted from 1
     beaten_by: dict[str, str | None]  # for "mse" and "mae", the best baseline that does better
@@ -93,8 +85,8 @@ class Backtest(NamedTuple):
 
     predictor: Predictor
     selection: Selection
-    scorer: Scorer  # in the first model's scaled units
-    asked: QuantileRequest
+    scorer: scoring.Scorer  # in the first model's scaled units
+    asked: scoring.QuantileRequest
     seen: Seen | None
 
 
@@ -118,8 +110,8 @@ def backtests(
         note_unusual_windows(own.table, model.metadata.task, own.windows)
         std = np.ones(len(own.table.channels))
         std[own.channels] = described[0].scaling.std[selections[0].channels]
-        scorer = Scorer(own.windows, std, own.channels, steps=own.steps)
-        request = QuantileRequest(wanted.levels, quantile_levels)
+        scorer = scoring.Scorer(own.windows, std, own.channels, steps=own.steps)
+        request = scoring.QuantileRequest(wanted.levels, quantile_levels)
         seen = backtest.count_seen(own, model.metadata.table)
         tests.append(Backtest(ModelPredictor(model), own, scorer, request, seen))
     return tests
@@ -180,7 +172,7 @@ def evaluate(
             naive_errors=naive_errors(read, windows, seasons.get("seasonal_naive", 1)),
             periods={unit: of_row for unit, (_, of_row) in periods.items()},
         )
-        written = QuantileRequest(test.asked.levels, loaded.metadata.model.shown_quantiles)
+        written = scoring.QuantileRequest(test.asked.levels, loaded.metadata.model.shown_quantiles)
         with recording(forecasts, test.selection, written, permissions(data)) as record:
             errors = scorer.score(
                 {"model": test.predictor, **baselines},
@@ -205,14 +197,12 @@ def _check_figures(by: Sequence[str], level: Sequence[float] | None, limit: floa
     if limit is not None and not 0 <= limit <= 100:
         raise ConfigError(f"--min-coverage is a percentage, got {limit:g}")
     if limit is not None and len(bounds.as_levels(level)) != 1:
-        raise ConfigError(
-            "--min-coverage needs one --level, such as 80, or a --stock, such as 0.95"
-        )
+        raise ConfigError("--min-coverage needs one --level, such as 80, or else a --stock")
 
 
 def _report(
     test: Backtest,
-    errors: dict[str, Errors],
+    errors: dict[str, scoring.Errors],
     baselines: Mapping[str, Predictor],
     periods: Mapping[str, list[str]],
     every: int,
@@ -290,7 +280,7 @@ def _report(
     return report
 
 
-def held_in_each_period(report: Evaluation) -> dict[str, Figure]:
+def held_in_each_period(report: Evaluation) -> dict[str, scoring.Figure]:
     """Return the coverage of a report's stock level or one interval, overall and by period."""
 
     def held(scores: Any) -> Any:
@@ -309,7 +299,7 @@ def _columns(rows: Sequence[Mapping[str, Any]]) -> Columns:
 
 @contextmanager
 def recording(
-    path: PathLike | None, selection: Selection, asked: QuantileRequest, allowed: int
+    path: PathLike | None, selection: Selection, asked: scoring.QuantileRequest, allowed: int
 ) -> Iterator[Recorder]:
     """Yield what writes a batch of forecasts to a table at `path`, if there is one."""
     if path is None:
@@ -320,7 +310,7 @@ def recording(
 
 
 def backtest_frame(
-    selection: Selection, asked: QuantileRequest, batch: Windows, forecast: Forecast
+    selection: Selection, asked: scoring.QuantileRequest, batch: Windows, forecast: Forecast
 ) -> pd.DataFrame:
     """Return a row for each window and step. `cutoff` is the last time of the window's history."""
     table, channels = selection.table, selection.channels

@@ -58,9 +58,7 @@ def cross_validate(
     The frame has the columns of `evaluate --forecasts`. The other keywords are those of `fit`.
     """
     if not all(isinstance(one, int) and one > 0 for one in (folds, horizon)):
-        raise ConfigError(
-            f"folds and horizon are whole numbers above 0, got {folds!r} and {horizon!r}"
-        )
+        raise ConfigError(f"folds and horizon are whole and above 0; got {folds!r}, {horizon!r}")
     keywords, source, parts = _with_table(keywords), rereadable(frame), []
     table = keywords["table"]
     known = np.atleast_1d(keywords.get("known") or []).tolist()

@@ -8,15 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from duet_core import files
 from duet_core.errors import BackendError, ConfigError
-from duet_core.files import (
-    PathLike,
-    check_writable,
-    claiming,
-    reporting_output,
-    staged,
-    write_whole,
-)
+from duet_core.files import PathLike, check_writable, claiming, write_whole
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.framing import framed, this_machine
@@ -62,7 +56,7 @@ def build_library(
     compiler = None if output is None else find_compiler(target)
     texts = [] if output is None else [Path(output).with_suffix(".h")]
     if source is not None:
-        with reporting_output(source):
+        with files.reporting_output(source):
             Path(source).mkdir(parents=True, exist_ok=True)
         texts += [Path(source, prefix + suffix) for suffix in (".h", ".c")]
     for path in texts:
@@ -89,7 +83,7 @@ def build_library(
             content = metadata.to_file(partial(framed, compile_library(code, target, compiler)))
         for path in texts:  # all are on the disk before any replaces a file
             text = code.header if path.suffix == ".h" else code.code
-            stack.enter_context(staged(path, text.encode()))
+            stack.enter_context(files.staged(path, text.encode()))
         if output is not None and content is not None:
             write_whole(output, content)
     return LibraryReport(

@@ -8,16 +8,10 @@ from typing import get_args
 import numpy as np
 from msgspec.structs import replace
 
+from duet_core import errors
 from duet_core.data.arrays import Tensors
 from duet_core.data.windows import Windows
-from duet_core.errors import (
-    ConfigError,
-    DataError,
-    ParityError,
-    check_number,
-    export_log,
-    require_extras,
-)
+from duet_core.errors import ConfigError, DataError, ParityError
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table, read_table, windows_in
 from duet_export.backends.onnx_cpu import cpu_session
@@ -29,13 +23,8 @@ from duet_export.graph.mask_form import for_target
 from duet_export.graph.precision import InputStatistics
 from duet_export.graph.weights import Weights
 from duet_export.graph.writer import read_weights, write_calibration_graph, write_onnx
-from duet_export.parity.gate import (
-    Gate,
-    GateReport,
-    ToleranceGate,
-    pass_gate,
-    split_for_calibration,
-)
+from duet_export.parity import gate as gates
+from duet_export.parity.gate import Gate, GateReport, ToleranceGate
 from duet_export.reference import probes
 from duet_export.runtime.bounds import as_levels, check_levels
 from duet_export.workflows import latency
@@ -63,8 +52,8 @@ class GraphOptions:
             )
         if self.target not in get_args(Target):
             raise ConfigError(f"--for must be one of {get_args(Target)}, got {self.target!r}")
-        check_number("--max-mse-increase", self.max_mse_increase)
-        check_number("--max-rms", self.max_rms)
+        errors.check_number("--max-mse-increase", self.max_mse_increase)
+        errors.check_number("--max-rms", self.max_rms)
         if not all(0 < value < np.inf for value in self.given_limits.values()):
             raise ConfigError("--max-mse-increase and --max-rms must be above 0")
 
@@ -117,7 +106,7 @@ def open_source(model: ModelSource, options: GraphOptions) -> ExportSource:
 
 def checkpoint_source(model: "ModelSource | ModelFile", options: GraphOptions) -> ExportSource:
     """Fold a checkpoint, and set up its gate."""
-    with require_extras():
+    with errors.require_extras():
         from duet_export.parity.exact import ExactGate
         from duet_export.reference.oracle import describe
     checkpoint = as_checkpoint(model).at_threshold(options.threshold)
@@ -185,7 +174,9 @@ def lowered(
     assert isinstance(source.weights, dict)
     plain = for_target(source.metadata, options.target)
     low = {"precision": options.precision, "limits": options.limits()}
-    calibration, scored = split_for_calibration(source.real, replace(plain, **low))  # fails early
+    calibration, scored = gates.split_for_calibration(
+        source.real, replace(plain, **low)
+    )  # fails early
     fp32 = _fp32(source.weights, plain, source)
     # Odd windows widen the ranges a little, so that they are not clipped in production.
     batches = [*(one.inputs() for one in calibration.batches()), probes.degenerate(plain).inputs]
@@ -199,14 +190,14 @@ def _note_if_slower(int8: bytes, fp32: bytes, windows: Windows) -> None:
         timed = latency.at_usual_batches([reduced, full], windows, _TIMING_SECONDS, 2)
     slower = [f"{a / b:.2f} times as long at batch {n}" for n, (a, b) in timed.items() if a > b]
     if slower:
-        export_log.warning(
+        errors.export_log.warning(
             "int8 is slower than fp32 on this machine: it takes %s", " and ".join(slower)
         )
 
 
 def _gated(content: bytes, metadata: Metadata, gate: Gate) -> Graph:
     with open_model(content) as model:
-        return Graph(content, metadata, gate, pass_gate(model, gate))
+        return Graph(content, metadata, gate, gates.pass_gate(model, gate))
 
 
 def _fp32(weights: Weights, metadata: Metadata, source: ExportSource) -> Graph:
@@ -220,7 +211,7 @@ def _fp32(weights: Weights, metadata: Metadata, source: ExportSource) -> Graph:
                 fallback = _gated(write_onnx(weights, finer), finer, source.gate)
         if fallback is None:
             raise
-    export_log.warning(
+    errors.export_log.warning(
         "some channels are too alike for float32 to rank, so the mask is computed in %s, which is "
         "slower. Leaving out the redundant ones avoids that",
         "split float32" if finer.split_distances else "float64",

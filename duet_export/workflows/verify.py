@@ -8,13 +8,8 @@ from duet_core.table_options import TableOptions
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, ModelSource, as_checkpoint
 from duet_export.formats.metadata import Metadata, Precision
-from duet_export.parity.gate import (
-    Gate,
-    GateReport,
-    ToleranceGate,
-    pass_gate,
-    split_for_calibration,
-)
+from duet_export.parity import gate as gates
+from duet_export.parity.gate import Gate, GateReport, ToleranceGate
 
 
 class VerifyReport(GateReport):
@@ -44,7 +39,7 @@ def verify(
         raise ConfigError("--data needs --against: forecasts of real rows are compared with it")
     with open_model(file, device) as loaded:
         gate = None if against is None else _gate(loaded.metadata, against, data, table)
-        figures = pass_gate(loaded, gate)
+        figures = gates.pass_gate(loaded, gate)
     return VerifyReport(model=str(model), precision=loaded.metadata.precision, **figures)
 
 
@@ -69,5 +64,5 @@ def _gate(metadata: Metadata, against: ModelSource, data: Any, table: TableOptio
         real = read_windows(data, table, metadata, with_future=not exact)
     if exact:
         return ExactGate(checkpoint, real)
-    _, scored = split_for_calibration(real, metadata)
+    _, scored = gates.split_for_calibration(real, metadata)
     return ToleranceGate(eager_model(checkpoint), scored)

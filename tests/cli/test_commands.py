@@ -15,7 +15,7 @@ from duet_export import Forecaster
 from duet_export.cli import command
 from duet_export.workflows import latency
 from tests.export.backends.stand_ins import write_stand_in_engine
-from tests.support import SMALL, case_folder, make_frame, python, scaled_input, shared
+from tests.support import case_folder, make_frame, python, scaled_input, shared
 
 QUICK = ("--lookback", 24, "--horizon", 6, "--epochs", 1, "--batch-size", 64)
 
@@ -23,7 +23,7 @@ QUICK = ("--lookback", 24, "--horizon", 6, "--epochs", 1, "--batch-size", 64)
 def test_from_a_table_to_a_forecast(cli):
     cli("sample", "--rows", 400)
     Path("c.json").write_text("\ufeff" + json.dumps({"d_model": 8, "num_epochs": 50}))
-    trained = cli("train", "sample.csv", *QUICK, "--config", "c.json", "--json")
+    trained = cli("train", "sample.csv", *QUICK, "--head", "linear", "--config", "c.json", "--json")
     assert json.loads(trained.stdout)["epochs"] == 1
     assert "experts reached: 4 of 4" in cli("onnx", "ckpt.pt").stdout
     assert "ckpt.onnx passes" in cli("verify", "ckpt.onnx", "--against", "ckpt.pt").stdout
@@ -176,12 +176,12 @@ def test_help_imports_nothing_heavy():
 )
 def test_a_file_as_found_forecasts_once_the_advice_is_followed(cli, name, next_time):
     path = str(shared("data", "as-found", f"{name}.csv"))
-    Path("c.json").write_text(json.dumps(SMALL | {"epochs": 1, "batch_size": 64}))
-    flags = ["--lookback", "96", "--horizon", "24", "--config", "c.json"]
+    Path("c.json").write_text(json.dumps({"epochs": 1}))
+    flags = ["--horizon", "24", "--config", "c.json"]
     for _ in range(3):
         result = CliRunner().invoke(command, ["train", path, *flags], catch_exceptions=False)
         if result.exit_code:
-            advice = re.search(r"--fill|--lookback \d+ --horizon \d+", result.stderr)
+            advice = re.search("--fill", result.stderr)
             flags += shlex.split(advice[0])
     assert result.exit_code == 0, result.stderr
     text = cli("predict", "ckpt.pt", path, *{"--fill"} & set(flags)).stdout

@@ -13,7 +13,7 @@ from duet_export.backends import engine
 from duet_export.backends.gpu import cuda
 from duet_export.backends.gpu.cuda_runner import CudaRunner, batch_sizes
 from duet_export.backends.onnx_cuda import OnnxProgram
-from duet_export.backends.pytorch_cuda import TorchProgram
+from duet_export.backends.pytorch import TorchProgram
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Signature

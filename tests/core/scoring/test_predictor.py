@@ -14,6 +14,7 @@ from duet_core.scoring.scorer import QuantileRequest, Scorer
 from duet_core.training import distillation
 from duet_core.training.dataset import DataOptions, Dataset
 from duet_core.training.setup import NO_ROUTER, prepare
+from duet_core.training.trainer import Job
 from duet_export.workflows.compare import ratio_margin
 from tests.support import TINY, make_frame
 
@@ -67,15 +68,20 @@ def test_an_ensemble_gives_each_member_its_own_history(scorer):
 
 
 def test_a_forecast_that_is_not_a_number_is_never_left_out_of_the_score(scorer):
-    forecast = forecast_windows(Naive(12), scorer.windows)
-    forecast.point[7, 0, 0] = np.nan
-    assert np.isnan(scorer.errors(forecast).loss("mse"))
+    class Faulty(MeanOfSeasons):
+        def forecast(self, *given, **more):
+            made = super().forecast(*given, **more)
+            made.point[0, 0, 0] = np.nan
+            return made
+
+    assert np.isnan(scorer.errors(Faulty()).loss("mse"))
 
 
-def test_it_is_distilled_into_a_duet_with_a_shorter_lookback(dataset, scorer, monkeypatch):
+def test_it_is_distilled_into_a_duet_with_a_shorter_lookback(dataset, scorer):
     blank = prepare(dataset, TINY, "default").checkpoint
     blank = distillation.init_student(blank, {"learning_rate": 0.01} | NO_ROUTER)
     training, _ = dataset.windows(48, 6)
-    (student,) = distillation.distill(MeanOfSeasons(), [blank], training, torch.device("cpu"))
+    soft_targets = distillation.Labeller(MeanOfSeasons(), training, ()).label()
+    student = Job(blank, training, None, soft_targets).run(torch.device("cpu"))
     errors = scorer.score({"teacher": MeanOfSeasons(), "student": student.predictor()})
     assert errors["student"].loss("mse") < 1.15 * errors["teacher"].loss("mse")

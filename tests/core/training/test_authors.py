@@ -51,7 +51,7 @@ def test_says_what_was_left_to_the_authors_defaults(caplog):
         ({"config": CONFIG | {"n_heads": 3}}, "must divide"),
         ({"config": CONFIG | {"n_head": 2}}, "did you mean 'n_heads'"),
         ({"config": CONFIG | {"norm": True}}, "holds no scaler"),
-        ({"config": CONFIG | {"norm": True}, "data": make_frame(names=NAMES)}, "--split"),
+        ({"config": CONFIG | {"norm": True}, "data": make_frame(names=NAMES)}, "split="),
         ({"config": CONFIG | {"norm": True}, "scaler": {"mean": [0], "std": [1]}}, "7 finite"),
         ({"config": CONFIG, "scaler": {"mean": [0] * 7, "std": [1] * 7}}, "norm false"),
         ({"config": CONFIG, "channels": ["a", "b"]}, "7 different names"),

@@ -16,7 +16,7 @@ def test_a_known_number_that_never_changed_in_training_has_no_effect(tmp_path, c
     frame = make_frame(300, names="y").assign(plan=[then] * 280 + [now] * 20)
     train(frame, tmp_path / "m.pt", known=["plan"], epochs=3, **TINY)
     assert "'plan' never changes in the training part" in caplog.text
-    assert "--split, or pass --refit" in caplog.text
+    assert "split=, or pass refit=True" in caplog.text
     model, past, future = Forecaster.load(tmp_path / "m.pt"), frame[:200], frame[200:206]
     same, other = (model.predict_df(past, future=future.assign(plan=one)) for one in (then, now))
     pd.testing.assert_frame_equal(same, other, check_exact=True)
@@ -70,6 +70,7 @@ def test_teachers_of_two_frequencies_are_refused(trained, tmp_path):
 
 
 def test_without_a_lookback_it_takes_the_shortest_that_suits(caplog):
+    caplog.set_level("INFO")
     settings = {name: value for name, value in TINY.items() if name != "lookback"}
     assert train(make_frame(144, "MS"), epochs=1, **settings).config.lookback == 12
     assert "took a lookback of 12 rows" in caplog.text

@@ -69,22 +69,6 @@ def test_a_bad_teacher_counts_for_nothing(tmp_path):
     assert Checkpoint.load(tmp_path / "m.pt").origin is None
 
 
-@pytest.mark.slow
-def test_its_forecasts_survive_an_interruption_and_serve_the_refit(tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(OutsideTeacher, "report", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            tune(FRAME, tmp_path / "m.pt", teacher=Seasonal(), **SETTINGS)
-    teacher = Seasonal()
-    report = tune(FRAME, tmp_path / "m.pt", teacher=teacher, resume=True, refit=True, **SETTINGS)
-    assert np.isin(teacher.read, FRAME.y[: 630 - 6]).sum() < 10  # only those that time it
-    assert report["teacher"]["labelled_windows"] == 553
-    assert report["before_refit"]
-
-
 @pytest.mark.parametrize("quantiles", [{}, {0.1: 1.0, 0.5: 3.0, 0.9: 7.0}])
 @pytest.mark.parametrize("weight", [1.0, 0.999])
 def test_soft_targets_pull_a_model_to_the_teachers_point_and_quantiles(quantiles, weight):

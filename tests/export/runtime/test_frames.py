@@ -112,7 +112,7 @@ def test_a_model_remembers_how_its_table_was_laid_out(tmp_path):
     ("table", "error", "phrase"),
     [
         ({"fill": True}, ConfigError, "TableOptions"),
-        (TableOptions(exclude="a"), DataError, "--target"),
+        (TableOptions(exclude="a"), DataError, "target="),
     ],
 )
 def test_options_that_cannot_apply_are_refused(trained, table, error, phrase):

@@ -67,7 +67,7 @@ def test_levels_are_learned_quantiles_or_lie_between_them(shops):
     expected = median + (high - median) * inner / outer
     np.testing.assert_allclose(model.predict_interval(history, 50)[1], expected, 1e-5)
     np.testing.assert_allclose(model.predict_quantiles(history, [0.75, 0.1])[:, 0], expected, 1e-5)
-    with pytest.raises(ConfigError, match="quantiles= 0.025,0.1,0.5,0.9,0.975"):
+    with pytest.raises(ConfigError, match="quantiles='0.025,0.1,0.5,0.9,0.975"):
         model.predict_interval(history, 95)
 
 
@@ -87,7 +87,7 @@ def test_a_point_model_gives_the_quantiles_that_are_named(cli, trained):
     printed = cli("predict", trained.onnx, trained.csv, "--quantiles", "0.9", "--level", 80).stdout
     frame, name = pd.read_csv(io.StringIO(printed)), trained.forecaster.channels[0]
     assert frame[f"{name}-q-90"].equals(frame[f"{name}-hi-80"])
-    cli("train", trained.csv, "--horizon", 7, "--sums", fails="--quantiles")
+    cli("train", trained.csv, "--horizon", 7, "--head", "linear", "--sums", fails="--quantiles")
 
 
 def test_predict_adds_columns_and_draws_the_band(cli, shops):

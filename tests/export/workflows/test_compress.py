@@ -73,7 +73,7 @@ def test_an_import_of_the_authors_teaches_and_what_it_saw_stays_unknown(tmp_path
 
 
 def test_teachers_that_cannot_teach_are_named(cli, trained, park, tmp_path):
-    cli("compress", trained.onnx, "--data", trained.csv, fails="takes checkpoints")
+    cli("compress", trained.onnx, "--data", trained.csv, fails="needs its checkpoint")
     cli("compress", trained.pt, park.pt, "--data", trained.csv, fails="differ in their channels")
     with pytest.raises(ConfigError, match="as small as the smallest student"):
         compress(trained.pt, tmp_path / "s.pt", data=trained.csv)

@@ -59,7 +59,7 @@ def test_a_season_may_reach_past_the_lookback_but_not_past_the_table(trained):
 
 
 def test_scoring_nothing_is_an_error_whose_advice_works(trained):
-    with pytest.raises(DataError, match="part= all"):
+    with pytest.raises(DataError, match="part='all'"):
         evaluate(trained.forecaster, trained.frame[:40], split="0.9,0.05,0.05")
     assert evaluate(trained.forecaster, trained.frame[:40], part="all")["windows"] == 11
 

@@ -43,7 +43,7 @@ def test_what_triton_could_not_serve_is_refused(trained, tmp_path):
         (full, {"max_batch": 9}, "takes 1 to 8"),
         (trained.pt, {}, "duet-export onnx"),
         (trained.onnx, {"backend": "tensorrt"}, "needs the onnxruntime or python"),
-        (trained.onnx, {"name": "../elsewhere"}, "--name"),
+        (trained.onnx, {"name": "../elsewhere"}, "name="),
     ):
         with pytest.raises(ConfigError, match=phrase):
             write_triton_repository(model, tmp_path / "r", **options)
