@@ -5,7 +5,6 @@ python -m benchmarks.planning FOLDER [--check NAME]...
 
 import tempfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,12 @@ import click
 import numpy as np
 import pandas as pd
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks import results
-from benchmarks.shapes import make_checkpoint
 from duet_core import TableOptions, train
-from duet_core.data.bands import normal_scores
 from duet_core.scoring.scorer import pinball
 from duet_export import Forecaster, evaluate, export_onnx
-from duet_export.workflows.latency import median_ms
 
 Figures = Iterator[tuple[str, Any]]
 
@@ -39,17 +36,16 @@ def sizes(_: Path) -> Figures:
         pd.DataFrame({"id": n, "day": days, "y": size * week * random.normal(1, 0.1, len(days))})
         for n, size in enumerate(np.geomspace(1, 1000, 6))
     )
-    for name, more in (("point", {}), ("quantiles", {"quantiles": [0.1, 0.9]})):
-        model = train(frame, lookback=56, horizon=14, table=TableOptions(id_column="id"), **more)
-        held = evaluate(exported(model), frame, level=[80])["intervals"]["80"]["entities"]
-        yield f"{name}: coverage at 80%", [round(one["coverage"], 1) for one in held.values()]
+    model = train(frame, horizon=14, id_column="id")
+    held = evaluate(exported(model), frame, level=[80])["intervals"]["80"]["entities"]
+    yield "coverage at 80%", [round(one["coverage"], 1) for one in held.values()]
 
 
 def levels(folder: Path) -> Figures:
     """Victoria's first 6,000 rows with the calendar, scored at other levels than in training."""
     frame = pd.read_csv(folder / "victoria.csv", usecols=["time", "demand"])[:6000]
     table = TableOptions(timezone="Australia/Melbourne")
-    model = exported(train(frame, lookback=48, horizon=24, calendar=True, table=table))
+    model = exported(train(frame, horizon=24, calendar=True, table=table))
     errors = {
         times: evaluate(model, frame.assign(demand=times * frame.demand))["raw_mae"] / times
         for times in (1, 2, 10)
@@ -58,51 +54,58 @@ def levels(folder: Path) -> Figures:
     yield from ((f"MAE at {n} times, over that", errors[n] / errors[1]) for n in (2, 10))
 
 
+def _test_windows(rows: pd.Series, lookback: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the histories whose next 14 days lie in the last `count` rows, and those totals."""
+    windows = sliding_window_view(rows.to_numpy(float)[-count - lookback :], lookback + 14)
+    return windows[:, :lookback, None], windows[:, lookback:].sum(1)
+
+
 def stock(folder: Path) -> Figures:
-    """The 95% quantile of M5's 14-day totals, and an item with only 10 days of history."""
+    """The 95% quantile of M5's 14-day totals: for an item, a young item, and all items together."""
     frame = pd.read_csv(folder / "m5_sample.csv", usecols=["unique_id", "ds", "y"])
-    options = {"quantiles": [0.05, 0.95], "sums": True, "pad": True, "non_negative": True}
-    table = TableOptions(id_column="unique_id")
-    model = exported(train(frame, lookback=56, horizon=14, loss="mse", table=table, **options))
-    test_rows = frame.ds.nunique() // 5
-    series = [one.y.to_numpy(float)[-test_rows - 56 :] for _, one in frame.groupby("unique_id")]
-    rows = np.concatenate([np.lib.stride_tricks.sliding_window_view(one, 70) for one in series])
-    history, outcomes = rows[:, :56, None], rows[:, 56:]
-    point, totals = model.predict(history)[..., 0], outcomes.sum(1)
-    spread = normal_scores([0.95])[0] * history.std((1, 2), ddof=1) * np.sqrt(14)
-    stock_levels = {
-        "learned": model.predict_quantiles(history, [0.95], sums=True)[:, 0, -1, 0],
-        "daily bounds added": model.predict_quantiles(history, [0.95]).sum((1, 2, 3)),
-        "normal formula": point.sum(1) + spread,
-    }
-    for name, level in stock_levels.items():
-        yield f"{name}: coverage", 100 * np.mean(totals <= level)
-        yield f"{name}: pinball loss", pinball(level - totals, 0.95).mean()
-    days = np.tile(pd.date_range("2020-01-01", periods=10), len(rows))
-    young = {
-        "unique_id": np.arange(len(rows)).repeat(10),
-        "ds": days,
-        "y": history[:, -10:].ravel(),
-    }
-    padded = model.predict_df(pd.DataFrame(young)).sort_values(["unique_id", "ds"]).y.to_numpy()
-    errors = (np.abs(one - outcomes.ravel()).sum() for one in (padded, point.ravel()))
-    yield "WAPE from 10 days, over that from 56", next(errors) / next(errors)
+    count = frame.ds.nunique() // 5
+
+    def level(model: Forecaster, history: np.ndarray) -> np.ndarray:
+        return model.predict_quantiles(history, [0.95], sums=True)[:, 0, -1, 0]
+
+    def scored(name: str, stocked: np.ndarray, totals: np.ndarray) -> Figures:
+        yield f"{name}: coverage", 100 * np.mean(totals <= stocked)
+        yield f"{name}: pinball loss", pinball(stocked - totals, 0.95).mean()
+        yield f"{name}: safety stock", np.mean(stocked - totals)
+
+    model = exported(train(frame, horizon=14, id_column="unique_id"))
+    items = [_test_windows(one.y, model.lookback, count) for _, one in frame.groupby("unique_id")]
+    history, totals = map(np.concatenate, zip(*items, strict=True))
+    yield "bias in percent", 100 * (model.predict(history).sum() / totals.sum() - 1)
+    yield from scored("an item", level(model, history), totals)
+    by_day = model.predict_quantiles(history, [0.95]).sum((1, 2, 3))
+    yield from scored("its days' quantiles added", by_day, totals)
+    for days in (2, 10, 56):
+        yield from scored(f"from {days} days", level(model, history[:, -days:]), totals)
+
+    added = sum(level(model, own) for own, _ in items)
+    whole = frame.groupby("ds").y.sum()
+    of_whole = exported(train(whole.reset_index(), horizon=14))
+    history, totals = _test_windows(whole, of_whole.lookback, count)
+    yield from scored("all items, as one series", level(of_whole, history), totals)
+    yield from scored("all items, their levels added", added, totals)
 
 
-def latency(_: Path) -> Figures:
-    for shape in ("plain", "default"):
-        checkpoints = [
-            make_checkpoint(shape, **more) for more in ({}, {"quantiles": [0.1, 0.5, 0.9]})
-        ]
-        inputs = checkpoints[0].validation.exactly(1).inputs()
-        point, quantiles = median_ms(
-            [partial(exported(one).predict, **inputs) for one in checkpoints], 2
-        )
-        yield f"{shape}: three quantiles over none", quantiles / point
+def hours(folder: Path) -> Figures:
+    """The 80% interval's coverage of bike hires at each hour, from a calendar model."""
+    frame = pd.read_csv(folder / "bikes.csv", usecols=["date_time", "users"])
+    for head in ("seasonal", "linear"):
+        model = exported(train(frame, horizon=24, calendar=True, head=head))
+        with tempfile.TemporaryDirectory() as scratch:
+            evaluate(model, frame, level=[80], forecasts=Path(scratch, "all.parquet"))
+            made = pd.read_parquet(Path(scratch, "all.parquet"))
+        held = made["users-actual"].between(made["users-lo-80"], made["users-hi-80"])
+        by_hour = 100 * held.groupby(made.date_time.dt.hour).mean()
+        yield f"{head}: least and most", by_hour.agg(["min", "max"]).round(1).tolist()
 
 
 def holidays(folder: Path) -> Figures:
-    """Bike hires' MAE on the test part's holidays, as the mean of three seeds."""
+    """Bike hires' MAE on the test part's holidays."""
     frame, weather = (
         pd.read_csv(folder / "bikes.csv", parse_dates=["date_time"]),
         ["weather", "temp", "hum"],
@@ -113,16 +116,12 @@ def holidays(folder: Path) -> Figures:
         "--holidays US-DC": {"known": weather, "holidays": "US-DC"},
         "the table's own columns": {"known": [*weather, "holiday", "workingday"]},
     }.items():
-        errors = []
-        for seed in range(3):
-            options = {"calendar": True, "table": TableOptions(columns=["users"]), "seed": seed}
-            model = train(frame, lookback=48, horizon=24, epochs=8, **options, **given)
-            days = evaluate(exported(model), frame, by="day")["periods"]["day"]
-            errors += [one["raw_mae"] for day, one in days.items() if day in on_holiday]
-        yield name, np.mean(errors)
+        model = train(frame, horizon=24, calendar=True, columns=["users"], **given)
+        days = evaluate(exported(model), frame, by="day")["periods"]["day"]
+        yield name, np.mean([one["raw_mae"] for day, one in days.items() if day in on_holiday])
 
 
-CHECKS = {one.__name__: one for one in (sizes, levels, stock, latency, holidays)}
+CHECKS = {one.__name__: one for one in (sizes, levels, stock, hours, holidays)}
 
 
 @click.command()

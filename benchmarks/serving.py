@@ -27,14 +27,14 @@ from duet_export.workflows.latency import measure, wait_until_idle, wall_clock
 
 _ENTITIES = 2000
 _THREADS = """
-import sys, numpy, psutil
+import os, sys, numpy
 from duet_export import Forecaster
 Forecaster.load(sys.argv[1], threads=1)  # the libraries' own threads start with the first
-before = psutil.Process().num_threads()
+before = len(os.listdir("/proc/self/task"))
 models = [Forecaster.load(sys.argv[1]) for _ in range(100)]
 for model in models:
     model.predict(numpy.ones((512, 96, 7)))
-print(psutil.Process().num_threads() - before)
+print(len(os.listdir("/proc/self/task")) - before)
 """
 
 

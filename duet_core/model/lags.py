@@ -39,6 +39,7 @@ class Tables(NamedTuple):
     fading: Floats  # [scored rows, 3]: means with a short, a middling and a long memory
     of_window: Floats  # [lookback, WINDOW_EXPERTS]
     phase_rows: Integers  # [phases, sources]: the rows from which a phase's experts are made
+    phase_starts: Integers  # [sources]: the first phase's rows again, counted in whole cycles
     of_phases: Floats  # [sources, cycles ahead * (STEP_EXPERTS + SCATTERS)]
     of_levels: Floats  # [cycles, the same]
     about_window: Floats  # what the network is told of the season and the lookback
@@ -95,6 +96,7 @@ def tables(season: int, long_season: int, lookback: int, horizon: int) -> Tables
         fading=fading / fading.sum(0),
         of_window=of_window,
         phase_rows=stretch[source * cycle + phases % cycle],
+        phase_starts=source * cycle + phases[0] % cycle,
         of_phases=of_rows[shift, source],
         of_levels=of_levels,
         about_window=np.array([*sizes, *kinds], float),

@@ -23,7 +23,7 @@ class Grouped(click.Command):
         groups: dict[str, Any] = {"Options": (), "Reading the table": flags(TableOptions)}
         groups |= {"The network": flags(ModelConfig), "Training": flags(TrainConfig)}
         home = {name: title for title, own in groups.items() for name in own if name not in _COMMON}
-        params = self.get_params(ctx)
+        params = [one for one in self.get_params(ctx) if isinstance(one, click.Option)]
         for title in groups:
             own = [one for one in params if home.get(one.name or "", "Options") == title]
             if records := [record for one in own if (record := one.get_help_record(ctx))]:

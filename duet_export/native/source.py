@@ -57,7 +57,7 @@ def write_source(weights: Weights, metadata: Metadata, linked: bool = False) -> 
     written = {
         "duet.h": f'#include "{prefix}.h"',
         "public_sizes.h": renamed(public_sizes(metadata)),
-        "sizes.h": private_sizes(metadata),
+        "sizes.h": private_sizes(metadata, weights),
         "weight_members.h": members,
         "scratch_members.h": _scratch(metadata)[0],
         "weights.h": blob.definition(f"{prefix}_blob" if linked else None) + "\n" + constants_text,
@@ -100,7 +100,7 @@ def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     table = lags.tables_of(config)
     cycles, columns = table.of_levels.shape if config.is_seasonal else (1, 1)
     room = 4 * STRIP  # for the vectors that reach past an end
-    yield "float", "stretched", (cycles * table.cycle + room,)
+    yield "float", "stretched twice", (2 * cycles * table.cycle + room,)
     yield "float", "residuals", (len(table.across_cycles.weights), table.across_cycles.rows + room)
     yield "float", "step_experts", (constants.STEP_WIDTH, config.horizon + room)
     of_a_row = {
@@ -173,7 +173,7 @@ def public_sizes(metadata: Metadata) -> str:
     return _macros({f"DUET_{name}": size for name, size in sizes.items()})
 
 
-def private_sizes(metadata: Metadata) -> str:
+def private_sizes(metadata: Metadata, weights: Weights) -> str:
     """Return the macros and the small tables that the kernel is compiled with."""
     config, table = metadata.model, lags.tables_of(metadata.model)
     named = vars(constants) | vars(lags) | {k.upper(): v for k, v in as_settings(config).items()}
@@ -188,7 +188,6 @@ def private_sizes(metadata: Metadata) -> str:
         "CYCLES": len(table.of_levels),
         "SCORED": table.within_cycle.rows,
         "RESIDUALS": table.across_cycles.rows,
-        "SOURCES": len(table.of_phases),
         "INCREMENTS": config.increments,
         "WINDOWS": _windows(config),
         "LAYERS": config.layers * config.has_layers,
@@ -203,7 +202,9 @@ def private_sizes(metadata: Metadata) -> str:
         "STRETCH": table.stretch[: -config.lookback],
         "ACROSS_LAGS": table.across_cycles.lags,
         "WITHIN_LAGS": table.within_cycle.lags,
-        "PHASE_ROWS": table.phase_rows.T.ravel(),
     }
-    tables = (array(f"const int {name}", items) for name, items in arrays.items())
+    tables = [array(f"const int {name}", items) for name, items in arrays.items()]
+    for name in ("across_cycles", "within_cycle"):  # here, so that their zeros cost nothing
+        own = weights.get(f"reader.{name}", getattr(table, name).weights)
+        tables.append(array(f"const float {name.upper()}", own.ravel().tolist()))
     return "\n".join([_macros(macros), *tables])

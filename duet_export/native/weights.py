@@ -12,6 +12,7 @@ from duet_core.data.arrays import HISTORY, KNOWN, Floats, interval_quantiles
 from duet_core.data.bands import interpolation
 from duet_core.data.calendar import CALENDAR_NAMES, MOST_COUNTED
 from duet_core.data.schema import Schema
+from duet_core.model.lags import tables_of
 from duet_export.formats.metadata import Metadata, WorkedCase, allowed_error
 from duet_export.graph.folding import half_fourier, inverse_gain, quantile_mix
 from duet_export.graph.precision import InputStatistics, quantize
@@ -25,6 +26,8 @@ _PARTICULAR = {
     **dict.fromkeys(("cosines", "sines", "known_numbers"), "Dense {}"),
     **dict.fromkeys(("inverse_gain", "quantile_mix", "bounds"), _FLOATS),
     **dict.fromkeys(("known_mean", "known_inverse_std", "known_categories"), _FLOATS),
+    **dict.fromkeys(("term_starts", "term_places"), "const int *{}"),
+    "reader_of_phases": _FLOATS,
     "experts": "Dense {}[EXPERTS]",
 }
 
@@ -71,6 +74,9 @@ class Blob:
     def doubles(self, values: ArrayLike) -> str:
         return f"blob.doubles + {self._add(np.asarray(values, '<f8')) // 8}"
 
+    def ints(self, values: ArrayLike) -> str:
+        return f"blob.ints + {self._add(np.asarray(values, '<i4')) // 4}"
+
     def rows(self, matrix: Floats) -> str:
         """Store a matrix, with each row padded to whole strips."""
         return self.floats(_padded_rows(np.atleast_2d(matrix)))
@@ -104,7 +110,8 @@ class Blob:
         """Define the constant by its bytes, or as the file blob.bin under a `linked` name."""
         size = self._size + -self._size % _LINE_BYTES
         members = f"_Alignas(64) char bytes[{size + 1}]; float floats[{size // 4}];"
-        union = f"const union {{ {members} double doubles[{size // 8}]; }} blob"
+        members += f" double doubles[{size // 8}]; int ints[{size // 4}];"
+        union = f"const union {{ {members} }} blob"
         if linked:
             lines = f'.pushsection .rodata\n.balign 64\n{linked}: .incbin "blob.bin"\n.popsection'
             return f"__asm__({text(lines)});\nINTERNAL extern {union} __asm__({text(linked)});"
@@ -184,11 +191,18 @@ def _particular(blob: Blob, weights: Weights, metadata: Metadata) -> dict[str, _
     config, scaler, steps = metadata.model, metadata.scaling, metadata.model.lookback
     values: dict[str, Any] = {"mean": blob.doubles(scaler.mean), "std": blob.doubles(scaler.std)}
     if config.body:
-        by_expert = np.split(weights["experts.weight"], config.experts, 1)
+        each = np.split(weights["experts.weight"], config.experts, 1)
         scales = weights.get("experts.weight.steps")
         units = [None] * config.experts if scales is None else np.split(scales, config.experts)
-        values["experts"] = list(map(blob.dense, by_expert, weights["experts.offsets"], units))
+        values["experts"] = list(map(blob.dense, each, weights["experts.offsets"], units))
         values["inverse_gain"] = blob.floats(inverse_gain(weights))
+    if config.is_seasonal:  # few of a step's sources enter any one expert, so they are listed
+        table, by_expert = tables_of(config), weights["reader.of_phases"].T
+        (expert, source), cycle = np.nonzero(by_expert), table.cycle
+        values["term_starts"] = blob.ints(np.searchsorted(expert, range(len(by_expert) + 1)))
+        places = table.phase_starts + table.phase_starts // cycle * cycle  # with each cycle twice
+        values["term_places"] = blob.ints(places[source])
+        values["reader_of_phases"] = blob.floats(by_expert[expert, source])
     if config.has_mask:
         values["cosines"], values["sines"] = map(blob.dense, half_fourier(steps))
         angles = 2 * np.pi * np.arange(steps) / steps

@@ -1,5 +1,4 @@
-/* Dense layers, a tile at a time. Every sum runs in one order, so no result depends on its batch.
- */
+/* Dense layers, a tile at a time. Sums run in one order, so no result depends on its batch. */
 
 #if defined(__AVX512F__) || defined(__aarch64__) /* which have 32 vector registers, not 16 */
 enum { TILE_ROWS = 8, ACCUMULATORS = 24 };

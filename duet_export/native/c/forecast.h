@@ -37,8 +37,7 @@ bool KERNEL(int windows, const float *history, const float *known, float *output
         narrow_dense(s, s->steps, s->tokens, &WEIGHTS.head, rows); /* [rows][HORIZON] */
     }
     if (SEASONAL) {
-        seasonal_head(s,
-                      rows); /* adds to steps, and gives increments [rows][INCREMENTS * HORIZON] */
+        seasonal_head(s, rows); /* adds to steps, and gives increments */
     } else {
         if (QUANTILES > 0)
             narrow_dense(s, s->increments, s->tokens, &WEIGHTS.quantile_head, rows);

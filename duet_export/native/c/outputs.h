@@ -31,8 +31,7 @@ INLINE void write_quantiles(Scratch *s, int row, int kind, float unit, float *ou
         const float *mix = WEIGHTS.quantile_mix + index * OF_A_KIND;
         float steps[PADDED(HORIZON)], *own = out + (DUET_QUANTILES_AT + quantile) * CELLS;
         for (int step = 0; step < HORIZON; step += LANES) {
-            Vector offset = {
-                0}; /* past the horizon it reads other increments, which are not used */
+            Vector offset = {0}; /* past the horizon it reads numbers that are not used */
             for (int increment = 0; increment < OF_A_KIND; increment++)
                 offset += mix[increment] * load(increments + increment * HORIZON + step);
             /* The second kind's increments are those of running means. */

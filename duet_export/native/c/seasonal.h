@@ -18,11 +18,11 @@ INLINE Vector squashed(Vector x) {
 }
 
 /* One output of a filter, for a vector of rows. */
-INLINE Vector filtered(const float *rows, const int *lags, const float *weights, int output) {
-    Vector result = {0};
+INLINE Vector filtered(const float *rows, const int *lags, const float *weights) {
+    Vector result = weights[0] * load(rows - lags[0]);
 #pragma GCC unroll 6
-    for (int lag = 0; lag < LAGS; lag++)
-        result += weights[lag * STRIP + output] * load(rows - lags[lag]);
+    for (int lag = 1; lag < LAGS; lag++)
+        result = weights[lag] != 0 ? result + weights[lag] * load(rows - lags[lag]) : result;
     return result;
 }
 
@@ -35,9 +35,10 @@ INLINE void add_fading(Vector *means, Vector values, int at) {
 static void score_rules(Scratch *restrict s, float *restrict statistics, float zero) {
     const float *end = s->stretched + STRETCHED;
     for (int at = 0; at < RESIDUALS + STRIP; at += LANES) {
+#pragma GCC unroll 4
         for (int kind = 0; kind < RESIDUAL_KINDS; kind++)
             store(s->residuals[kind] + at,
-                  filtered(end - RESIDUALS + at, ACROSS_LAGS, WEIGHTS.reader_across_cycles, kind));
+                  filtered(end - RESIDUALS + at, ACROSS_LAGS, ACROSS_CYCLES + kind * LAGS));
     }
     for (int kind = 0; kind < RESIDUAL_KINDS; kind++) {
         const float *scored = s->residuals[kind] + RESIDUALS - SCORED;
@@ -45,8 +46,7 @@ static void score_rules(Scratch *restrict s, float *restrict statistics, float z
         for (int at = 0; at < SCORED; at += LANES) {
 #pragma GCC unroll 6
             for (int rule = 0; rule < LAGS; rule++) {
-                Vector error =
-                    filtered(scored + at, WITHIN_LAGS, WEIGHTS.reader_within_cycle, rule);
+                Vector error = filtered(scored + at, WITHIN_LAGS, WITHIN_CYCLE + rule * LAGS);
                 add_fading(means + rule * MEMORIES, size_of(error), at);
             }
         }
@@ -65,13 +65,18 @@ static void score_rules(Scratch *restrict s, float *restrict statistics, float z
     }
 }
 
-/* Leaves what the summary reads of a row in `thought`, and puts its experts in its own unit. */
-static void read_window(Scratch *restrict s, int row, float zero) {
-    float *read = s->thought[row], *experts = s->window_experts[row], shape[2 * MEMORIES];
+/* Leaves a row in `stretched` as whole cycles, of which the first repeats. */
+static void stretch(Scratch *restrict s, int row) {
     for (int at = 0; at < STRETCHED - LOOKBACK; at++)
         s->stretched[at] = s->series[row][STRETCH[at]];
     memcpy(s->stretched + STRETCHED - LOOKBACK, s->series[row], LOOKBACK * sizeof(float));
     memset(s->stretched + STRETCHED, 0, 2 * STRIP * sizeof(float));
+}
+
+/* Leaves what the summary reads of a row in `thought`, and puts its experts in its own unit. */
+static void read_window(Scratch *restrict s, int row, float zero) {
+    float *read = s->thought[row], *experts = s->window_experts[row], shape[2 * MEMORIES];
+    stretch(s, row);
     for (int cycle = 0; cycle < CYCLES; cycle++)
         s->levels[row][cycle] = sum(s->stretched + cycle * CYCLE, CYCLE) / CYCLE;
     score_rules(s, read, zero);
@@ -117,49 +122,50 @@ static void summarise_windows(Scratch *s, int rows) {
     dense(s->carried, s->window_experts, &WEIGHTS.seasonal_carry, rows);
 }
 
-/* So many outputs of a layer, from `first` on, for a block of steps. */
-static __attribute__((noinline)) void on_block(Block *restrict out, Block *restrict in,
-                                               const Dense *layer, const float *bias, int first,
-                                               int count) {
-    for (int output = first; output < first + count; output += TOGETHER) {
-        const float *weight =
-            layer->weight + output / STRIP * layer->inputs * STRIP + output % STRIP;
-        Block sums[TOGETHER];
-#pragma GCC unroll 8
-        for (int at = 0; at < TOGETHER; at++)
-            sums[at][0] = sums[at][1] = splat(bias[output + at]);
-        for (int k = 0; k < layer->inputs; k++) {
-#pragma GCC unroll 8
-            for (int at = 0; at < TOGETHER; at++) {
-                sums[at][0] += weight[k * STRIP + at] * in[k][0];
-                sums[at][1] += weight[k * STRIP + at] * in[k][1];
-            }
+/* A layer on a block of steps. It adds to `out`, or stores its result or the positive part. */
+enum Ending { STORE, RELU, ADD };
+INLINE void on_block(Block *restrict out, Block *restrict in, const Dense *layer, const float *bias,
+                     int outputs, enum Ending ending) {
+#pragma GCC unroll 1
+    for (int first = 0; first < outputs; first += TOGETHER) {
+        const float *weight = layer->weight + first / STRIP * STEP_WIDTH * STRIP + first % STRIP;
+        Vector sums[2 * TOGETHER];
+#pragma GCC unroll 16
+        for (int at = 0; at < 2 * TOGETHER; at++)
+            sums[at] = ending == ADD ? out[first + at / 2][at % 2] + bias[first + at / 2]
+                                     : splat(bias[first + at / 2]);
+#pragma GCC unroll 2
+        for (int k = 0; k < STEP_WIDTH; k++) {
+#pragma GCC unroll 16
+            for (int at = 0; at < 2 * TOGETHER; at++)
+                sums[at] += weight[k * STRIP + at / 2] * in[k][at % 2];
         }
 #pragma GCC unroll 16
         for (int at = 0; at < 2 * TOGETHER; at++)
-            out[output - first + at / 2][at % 2] = sums[at / 2][at % 2];
+            out[first + at / 2][at % 2] = ending == RELU ? relu(sums[at]) : sums[at];
     }
 }
 
 /* Fills `step_experts`, cycle by cycle. A vector that reaches past its cycle is overwritten. */
-static void find_step_experts(Scratch *s, int row) {
-    enum { BLOCKS = (PHASES + 2 * LANES - 1) / (2 * LANES) };
-    Block sources[BLOCKS][SOURCES], experts[STEP_WIDTH];
+static void find_step_experts(Scratch *restrict s, int row) {
+    enum { VECTORS = PHASES > LANES ? 2 : 1 };
     const float inverse_unit = 1 / s->moments[row].unit;
-    for (int source = 0; source < SOURCES; source++) {
-        for (int phase = 0; phase < BLOCKS * 2 * LANES; phase++)
-            ((float *)sources[phase / (2 * LANES)][source])[phase % (2 * LANES)] =
-                phase < PHASES ? s->series[row][PHASE_ROWS[source * PHASES + phase]] : 0;
-    }
-    for (int start = 0; start < HORIZON; start += CYCLE) {
-        for (int block = 0; block < BLOCKS && start + block * 2 * LANES < HORIZON; block++) {
-            on_block(experts, sources[block], &WEIGHTS.reader_of_phases, s->of_levels[row],
-                     start / CYCLE * STEP_WIDTH, STEP_WIDTH);
-            for (int at = 0; at < 2 * STEP_WIDTH; at++) {
-                Vector expert = experts[at / 2][at % 2] * inverse_unit;
-                store(s->step_experts[at / 2] + start + (2 * block + at % 2) * LANES,
-                      at / 2 < STEP_EXPERTS ? expert : size_of(expert));
+    stretch(s, row);
+    for (int copy = 0; copy < 2 * CYCLES; copy++) /* so that a cycle can be read from any phase */
+        memcpy(s->twice + copy * CYCLE, s->stretched + copy / 2 * CYCLE, CYCLE * sizeof(float));
+    for (int column = 0; column < (HORIZON + CYCLE - 1) / CYCLE * STEP_WIDTH; column++) {
+        const int start = column / STEP_WIDTH * CYCLE, expert = column % STEP_WIDTH;
+        for (int phase = 0; phase < PHASES && start + phase < HORIZON; phase += VECTORS * LANES) {
+            Block sums = {splat(s->of_levels[row][column]), splat(s->of_levels[row][column])};
+            for (int term = WEIGHTS.term_starts[column]; term < WEIGHTS.term_starts[column + 1];
+                 term++) {
+                const float *source = s->twice + WEIGHTS.term_places[term] + phase;
+                for (int at = 0; at < VECTORS; at++)
+                    sums[at] += WEIGHTS.reader_of_phases[term] * load(source + at * LANES);
             }
+            for (int at = 0; at < VECTORS; at++)
+                store(s->step_experts[expert] + start + phase + at * LANES,
+                      (expert < STEP_EXPERTS ? sums[at] : size_of(sums[at])) * inverse_unit);
         }
     }
     for (int expert = 0; expert < STEP_WIDTH; expert++)
@@ -172,28 +178,28 @@ static void forecast_block(Scratch *restrict s, int row, int start) {
     const float *gain = s->steering[row], *shift = gain + STEP_WIDTH;
     const Dense *up[] = {&WEIGHTS.seasonal_up_0, &WEIGHTS.seasonal_up_1};
     const Dense *down[] = {&WEIGHTS.seasonal_down_0, &WEIGHTS.seasonal_down_1};
-    Block state[STEP_WIDTH], hidden[STEP_WIDTH], update[STEP_WIDTH], change = {0};
+    Block state[STEP_WIDTH], hidden[STEP_WIDTH], change = {0};
     for (int at = 0; at < 2 * STEP_WIDTH; at++)
         hidden[at / 2][at % 2] = squashed(load(s->step_experts[at / 2] + start + at % 2 * LANES));
-    on_block(state, hidden, &WEIGHTS.seasonal_step, WEIGHTS.seasonal_step.bias, 0, STEP_WIDTH);
+    on_block(state, hidden, &WEIGHTS.seasonal_step, WEIGHTS.seasonal_step.bias, STEP_WIDTH, STORE);
     for (int at = 0; at < 2 * STEP_WIDTH; at++) {
         const int step = start + at % 2 * LANES < HORIZON ? start + at % 2 * LANES : 0;
         Vector about = load(WEIGHTS.seasonal_about_steps + at / 2 * PADDED(HORIZON) + step);
         state[at / 2][at % 2] = (state[at / 2][at % 2] + about) * gain[at / 2] + shift[at / 2];
     }
     for (int layer = 0; layer < 2; layer++) {
-        on_block(hidden, state, up[layer], shift + (1 + layer) * STEP_WIDTH, 0, STEP_WIDTH);
-        apply(relu, (float *)hidden, sizeof hidden / sizeof(float));
-        on_block(update, hidden, down[layer], down[layer]->bias, 0, STEP_WIDTH);
-        add_scaled((float *)state, (float *)update, 1, sizeof state / sizeof(float));
+        on_block(hidden, state, up[layer], shift + (1 + layer) * STEP_WIDTH, STEP_WIDTH, RELU);
+        on_block(state, hidden, down[layer], down[layer]->bias, STEP_WIDTH, ADD);
     }
-    on_block(hidden, state, &WEIGHTS.seasonal_weigh, WEIGHTS.seasonal_weigh.bias, 0, STEP_WIDTH);
+    on_block(hidden, state, &WEIGHTS.seasonal_weigh, WEIGHTS.seasonal_weigh.bias, STEP_WIDTH,
+             STORE);
     for (int at = 0; at < STEP_WIDTH; at++) {
         for (int half = 0; half < 2; half++)
             change[half] += hidden[at][half] * load(s->step_experts[at] + start + half * LANES) +
                             state[at][half] * s->carried[row][at];
     }
-    on_block(update, state, &WEIGHTS.seasonal_spread, WEIGHTS.seasonal_spread.bias, 0, INCREMENTS);
+    on_block(hidden, state, &WEIGHTS.seasonal_spread, WEIGHTS.seasonal_spread.bias, INCREMENTS,
+             STORE);
     const float log_unit = logarithm(splat(own->unit))[0];
     const int count = HORIZON - start < 2 * LANES ? HORIZON - start : 2 * LANES;
     for (int step = 0; step < count; step++) {
@@ -203,7 +209,7 @@ static void forecast_block(Scratch *restrict s, int row, int start) {
     for (int increment = 0; increment < INCREMENTS; increment++) {
         for (int step = 0; step < count; step++)
             s->increments[row][increment * HORIZON + start + step] =
-                ((float *)update[increment])[step] + log_unit;
+                ((float *)hidden[increment])[step] + log_unit;
     }
 }
 

@@ -90,8 +90,7 @@ INLINE Vector exponential(Vector x) {
     return series * (Vector)(((Bits)shifted + 127) << 23);
 }
 
-/* ln x = n ln 2 + ln m for positive x, with m near 1, where a series in (m - 1) / (m + 1) is exact.
- */
+/* ln x = n ln 2 + ln m for positive x, with m so near 1 that a short series is exact. */
 INLINE Vector logarithm(Vector x) {
     Bits exponent = ((Bits)x + 0x004afb0d) >> 23; /* which puts m between 0.71 and 1.41 */
     Vector n = (Vector)(exponent | 0x4b000000) - (0x1p23f + 127);
