@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from duet_core.data.arrays import FORECAST, HISTORY, KNOWN, Float32, Tensors, select
+from duet_core.data.arrays import HISTORY, KNOWN, Float32, Tensors, select
 from duet_core.devices import WORTH_A_THREAD
 from duet_core.errors import BackendError, ModelFileError, ParityError
 from duet_export.backends.runner import LoadedModel, run_on_workers
@@ -99,9 +99,7 @@ class LibraryRunner:
             run_on_workers(
                 lambda part: self._run(select(inputs, part), outputs[part]), batch, size, workers
             )
-        if len(self._arrays) == 1:
-            return {FORECAST: outputs[:, 0]}
-        return {name: np.ascontiguousarray(outputs[:, at]) for name, at in self._arrays.items()}
+        return {name: outputs[:, at] for name, at in self._arrays.items()}
 
     def _run(self, inputs: Tensors, outputs: Float32) -> None:
         try:

@@ -40,8 +40,10 @@ class _Duet(NamedTuple):
     log_increments: Value | None  # [batch, channels, increments, horizon]
 
 
-def _moments(series: Value, floor: Callable[[Value], Value] | None = None) -> _Moments:
+def _moments(series: Value, floor: Callable[[Value], Value] | None, twice: bool) -> _Moments:
     mean = series.reduce("Mean")
+    if twice:  # a long sum's rounding would reach the seasonal head, which reads the mean
+        mean += (series - mean).reduce("Mean")
     centred = series - mean
     variance = (centred * centred).reduce("Mean")
     std = (variance + (floor(mean) if floor else VARIANCE_EPSILON)).sqrt()
@@ -69,7 +71,8 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
         changes, level = (raw - first) * (1 / std), (first - high - low) * (1 / std)
         series = changes + level
     with graph.scope("revin"):
-        window = _moments(changes, partial(_floor, layers, level) if units else None)
+        floor = partial(_floor, layers, level) if units else None
+        window = _moments(changes, floor, config.is_seasonal)
         in_window_units = window.centred / window.std
     with graph.scope("router"):
         gates = route(layers, config, in_window_units if units else series) if config.body else None
@@ -88,7 +91,7 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
         with graph.scope("known"):
             known = KnownWriter(layers, metadata)
             adjusted = known.remove(in_window_units)
-            inner = _moments(adjusted)
+            inner = _moments(adjusted, None, False)
             if zero is not None:  # the seasonal head finds its own unit
                 inner, zero = inner._replace(std=graph.constant(np.ones((1, 1)))), zero - inner.mean
             normalised, slope, offset, log_increments = heads(inner, zero)
@@ -102,9 +105,8 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
         # RevIN and the scaler are undone together, as one slope and one offset a channel.
         point, increments = normalised * (slope * std) + (offset * std + first), None
         if log_increments is not None:
-            increments = log_increments.op("Exp") * (spread * std).reshape(
-                -1, config.channels, 1, 1
-            )
+            unit = (spread * std).reshape(-1, config.channels, 1, 1)
+            increments = log_increments.op("Exp") * unit
         outputs = write_outputs(metadata, point, increments, window.variance)
     return graph.model(metadata.signature, outputs)
 

@@ -167,7 +167,10 @@ def in_blocks(
         span = slice(start, start + size)
         block, run = select(inputs, span), partial(run_once, model, first=start)
         if not quantiles:
-            yield span, Forecast(roll(metadata, run, block, steps, np.concatenate))
+            yield (
+                span,
+                Forecast(roll(metadata, partial(run, only=FORECAST), block, steps, np.concatenate)),
+            )
             continue
         made = Forecast.from_tensors(run(whole_horizon(metadata, block)), metadata.model.quantiles)
         made = made.apply(lambda one: one[:, :steps])
@@ -175,14 +178,14 @@ def in_blocks(
         yield span, metadata.bands.around(made, _float32(block[HISTORY]), quantiles, *marks)
 
 
-def run_once(model: LoadedModel, inputs: Tensors, first: int = 0) -> dict[str, Float32]:
-    """Run the model, and see that its forecasts are finite. `first` numbers the windows."""
+def run_once(model: LoadedModel, inputs: Tensors, first: int = 0, only: str = "") -> Tensors:
+    """Run the windows from number `first` on, and see that all outputs or `only` one are finite."""
     inputs = {name: _float32(array) for name, array in inputs.items()}
     outputs = model.runner(inputs)
     # Any NaN or infinity reaches its channel's forecast through RevIN's mean, so checking the
     # output covers the input too. A bound may be NaN where a channel has none.
-    for array in (one for name, one in outputs.items() if name not in (LOWER, UPPER)):
-        if np.count_nonzero(finite := np.isfinite(array)) < array.size:
+    for name in [only] if only else outputs.keys() - {LOWER, UPPER}:
+        if np.count_nonzero(finite := np.isfinite(outputs[name])) < finite.size:
             window = int(finite.reshape(len(finite), -1).all(1).argmin())
             raise _not_finite(model.metadata, select(inputs, slice(window, None)), first + window)
     return outputs

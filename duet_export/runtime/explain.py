@@ -40,10 +40,10 @@ def parts(
         at for at, one in enumerate(features) if one.kind != "calendar" or one.name in HOLIDAY_NAMES
     ]
     usual = None
-    if known is not None:  # a number's mean in the history, and the commonest category there
+    if known is not None:  # a number's median in the history, and the commonest category there
         past = known[:, : config.lookback]
         commonest = np.array([pd.DataFrame(one).mode().iloc[0] for one in past])
-        usual = np.where(config.cardinalities, commonest, past.mean(1))[:, None]
+        usual = np.where(config.cardinalities, commonest, np.median(past, 1))[:, None]
 
     def without(hidden: list[int]) -> Floats:
         own = None if known is None else known.copy()

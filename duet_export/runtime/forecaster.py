@@ -205,7 +205,7 @@ class Forecaster:
             quantile_levels = quantile_levels or self.quantiles
         is_plain = steps == self._metadata.model.horizon and not quantile_levels
         if is_plain and 0 < len(inputs[HISTORY]) <= arrays.BLOCK:  # the usual call, kept short
-            found = arrays.run_once(model, inputs)[output]
+            found = np.ascontiguousarray(arrays.run_once(model, inputs, 0, output)[output])
             return found[0] if single else found
         quantile_levels = quantile_levels or (() if output == FORECAST else self.quantiles)
         shape = len(inputs[HISTORY]), len(quantile_levels) or 1, steps, len(self.channels)

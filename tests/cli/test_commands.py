@@ -103,12 +103,12 @@ def test_inspect_reads_every_kind_and_shows_the_models_own_decisions(cli, traine
 
 @pytest.fixture
 def scripted_times(monkeypatch):
-    """The models of each benchmark take 8, 4, 1, 2 and 3 milliseconds, in their order."""
+    """The models of each benchmark take 8, 4, 1, 2 and more milliseconds, in their order."""
 
     def measure(timers, *_):
         for timer in timers.values():
             timer()  # each must run
-        return {key: [ms / 1000] for key, ms in zip(timers, (8, 4, 1, 2, 3), strict=False)}
+        return {key: [ms / 1000] for key, ms in zip(timers, (8, 4, 1, 2, 3, 5, 6), strict=False)}
 
     monkeypatch.setattr(latency, "measure", measure)
 
@@ -193,7 +193,8 @@ def test_a_file_as_found_forecasts_once_the_advice_is_followed(cli, name, next_t
 @pytest.mark.slow
 def test_bench_all_builds_the_cpus_forms_and_names_the_fastest(cli, trained, scripted_times):
     report = json.loads(cli("bench", trained.pt, "--all", "--seconds", 0, "--json").stdout)
-    names = ["eager", "checkpoint", "ONNX fp32", "ONNX int8", "native"]
+    names = ["eager", "checkpoint", "ONNX fp32", "ONNX int8"]
+    names += ["native fp32", "native fp16", "native int8"]
     assert [row["model"] for row in report["rows"]] == names * 2
     command = f"duet-export onnx {trained.pt} --precision fp32"
     assert report["fastest"] == [
@@ -208,7 +209,7 @@ def test_bench_lists_a_form_that_pytorch_fails_to_run(cli, trained, scripted_tim
     def fails(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(DuetModule, "arrays", fails)
+    monkeypatch.setattr(DuetModule, "outputs", fails)
     report = json.loads(cli("bench", trained.pt, trained.onnx, "--json").stdout)
     assert [one["reason"] for one in report["unavailable"]] == ["CUDA out of memory"]
     assert {row["backend"] for row in report["rows"]} == {"onnxruntime"}

@@ -104,10 +104,12 @@ static __attribute__((noinline)) void narrow_dense(Scratch *s, void *out, const 
         return;
     }
     for (int row = 0; row < rows; row++) {
+        const float *given = (const float *)in + row * inputs;
         float *own = s->narrow + row * inputs;
-        memcpy(own, (const float *)in + row * inputs, layer->inputs * sizeof *own);
-        memset(own + layer->inputs, 0, (inputs - layer->inputs) * sizeof *own);
-        units[row] = PACKED == 4 ? to_bytes(own, inputs) : 1;
+        own[layer->inputs % inputs] = 0; /* which an odd last weight pairs with */
+        units[row] = PACKED == 4 ? to_bytes((uint8_t *)own, given, layer->inputs) : 1;
+        if (PACKED == 2)
+            memcpy(own, given, layer->inputs * sizeof *own);
     }
     product(out, s->narrow, layer, rows, PACKED);
     for (int row = 0; row < rows; row++) {

@@ -2,7 +2,10 @@
 
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+typedef union {
+    float number;
+    int32_t bits;
+} Word;
 
 #if PACKED == 4 && defined(__AVX2__) && (LANES == 8 || defined(__AVX512VNNI__))
 #include <immintrin.h>
@@ -35,18 +38,15 @@ INLINE Vector from_half(Bits words) {
     return (Vector)(((Bits)((Integers)words >> 3) & 0x8fffe000) + (112 << 23));
 }
 
-/* Turns a padded row into bytes in place, and returns what one step of those stands for. */
-INLINE float to_bytes(float *row, int count) {
-    Vector peaks = splat(1e-20f);
-    for (int at = 0; at < count; at += LANES)
-        peaks = choose((Bits)(size_of(load(row + at)) > peaks), size_of(load(row + at)), peaks);
-    float peak = 0;
-    for (int lane = 0; lane < LANES; lane++)
-        peak = peaks[lane] > peak ? peaks[lane] : peak;
-    for (int at = 0; at < count; at += LANES) { /* the addition rounds into the lowest bits */
-        Bytes bytes = __builtin_convertvector(
-            (Bits)(load(row + at) * (127 / peak) + (0x1.8p23f + BYTE_ZERO)), Bytes);
-        memcpy((char *)row + at, &bytes, LANES);
+/* Turns a row into bytes, and returns what one step of those stands for. */
+INLINE float to_bytes(uint8_t *restrict bytes, const float *restrict row, int count) {
+    Word peak = {1e-20f}; /* sizes are in the order of their bits, and a NaN comes last */
+    for (int at = 0; at < count; at++) {
+        const int32_t size = (Word){row[at]}.bits & 0x7fffffff;
+        peak.bits = size > peak.bits ? size : peak.bits;
     }
-    return peak / 127;
+    const float scale = 127 / peak.number;
+    for (int at = 0; at < count; at++) /* the addition rounds into the lowest bits */
+        bytes[at] = (uint8_t)(Word){row[at] * scale + (0x1.8p23f + BYTE_ZERO)}.bits;
+    return peak.number / 127;
 }

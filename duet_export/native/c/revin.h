@@ -22,6 +22,7 @@ static void read_history(Scratch *restrict s, const float *restrict history, int
         for (int step = 0; step < LOOKBACK; step++)
             series[step] = (raw[step * CHANNELS] - first) * (float)inverse_std;
         own->change = centre(series);
+        own->change += SEASONAL ? centre(series) : 0; /* whose experts read the mean's rounding */
         double mean = (first - WEIGHTS.mean[channel]) * inverse_std + own->change;
         own->mean = (float)mean;
         own->variance = dot(series, series, LOOKBACK) / LOOKBACK;

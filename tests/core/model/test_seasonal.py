@@ -73,6 +73,12 @@ def test_training_that_gains_nothing_leaves_the_pretrained_weights():
     assert all(torch.equal(one, plain.weights[name]) for name, one in trained.weights.items())
 
 
+def test_a_long_lookback_leaves_room_in_the_gate(tmp_path):
+    frame, _ = waves("D", 1500, 7)
+    report = export_onnx(train(frame, horizon=96, epochs=0), tmp_path / "m.onnx")
+    assert report["parity"]["tolerance_used"] < 0.3
+
+
 def test_the_linear_head_cannot_go_untrained():
     with pytest.raises(ConfigError, match="starts from random weights"):
         train(make_frame(300), horizon=6, head="linear", epochs=0)
@@ -123,7 +129,7 @@ def rush_hours(request, tmp_path_factory):
     usual = 10 + 300 * np.isin(times.hour, [8, 17]) + 80 * ((times.hour > 8) & (times.hour < 20))
     hires = usual * np.random.default_rng(0).lognormal(0, 0.25, len(times))
     frame = pd.DataFrame({"time": times, "y": hires})
-    model = train(frame, lookback=96, horizon=6, calendar=True, head=request.param, epochs=6)
+    model = train(frame, lookback=96, horizon=6, calendar=True, head=request.param, epochs=12)
     export_onnx(model, path / "m.onnx")
     return frame, path / "m.onnx"
 

@@ -13,7 +13,7 @@ from duet_core.scoring.predictor import forecast_windows
 from duet_core.training.batches import SoftTargets
 from duet_core.training.dataset import DataOptions, Dataset
 from duet_core.training.setup import prepare
-from duet_core.training.trainer import Job
+from duet_core.training.trainer import Job, Trainer
 from duet_core.tuning.teaching import OutsideTeacher
 from tests.support import TINY
 
@@ -23,9 +23,15 @@ FRAME = pd.DataFrame(
     {"time": pd.date_range("2024-01-01", periods=900, freq="h"), "y": WAVE + NOISE}
 )
 # A model this large learns the noise of so few rows by heart, unless a teacher holds it back.
-SETTINGS = TINY | {"width": 64, "ff_width": 128, "dropout": 0.0, "epochs": 10}
+SETTINGS = TINY | {"width": 64, "ff_width": 128, "dropout": 0.0, "epochs": 15}
 SETTINGS |= {"learning_rate": 0.01, "schedule": "cosine", "minutes": 30, "split": "0.7,0.3,0"}
+SETTINGS |= {"lookback": 60, "patience": 15}
 SETTINGS |= {"candidates": 1}  # with time to spare, nothing depends on the clock
+
+
+@pytest.fixture(autouse=True)
+def last_epoch_is_kept(monkeypatch):
+    monkeypatch.setattr(Trainer, "validate", lambda *_: 1.0)
 
 
 class Seasonal:
@@ -58,7 +64,7 @@ def test_a_good_teacher_counts_and_labels_only_training_windows(tmp_path, monkey
     assert rows["student"]["mse"] < rows["untaught"]["mse"]
     assert all(row["latency_ms"] > 0 for row in rows.values())
     model = Checkpoint.load(tmp_path / "m.pt")
-    assert (model.config.lookback, model.origin.teachers[0].name) == (24, "Seasonal")
+    assert (model.config.lookback, model.origin.teachers[0].name) == (60, "Seasonal")
     assert [path.name for path in tmp_path.iterdir()] == ["m.pt"]
 
 

@@ -164,7 +164,7 @@ def test_each_precision_gives_a_window_the_same_bits_in_any_batch(
 ):
     files = request.getfixturevalue(kind)
     report = build_library(files.pt, tmp_path / "m.so", precision=precision)
-    assert (report["accuracy"] is None) == (precision == "fp32")
+    assert ("accuracy" in report) == (precision != "fp32")
     model = Forecaster.load(tmp_path / "m.so", trust=True)
     model.self_test()
     history = files.checkpoint.validation.exactly(37).history()

@@ -104,19 +104,19 @@ def test_the_command_does_the_same(cli, fitted):
 
 @pytest.mark.slow
 def test_an_explanation_finds_the_true_effects(tmp_path):
-    generator, days = np.random.default_rng(0), pd.date_range("2021-01-04", periods=1014)
-    known = {"offer": generator.choice(["no", "yes"], 1014, p=[0.8, 0.2])}
-    known |= {"heat": generator.normal(20, 4, 1014), "idle": generator.normal(size=1014)}
+    generator, days = np.random.default_rng(0), pd.date_range("2021-01-04", periods=314)
+    known = {"offer": generator.choice(["no", "yes"], 314, p=[0.8, 0.2])}
+    known |= {"heat": generator.normal(20, 4, 314), "idle": generator.normal(size=314)}
     frame = pd.DataFrame({"day": days} | known)
-    truth = {"level": 200, "season": 15 * np.sin(2 * np.pi * np.arange(1014) / 7)}
+    truth = {"level": 200, "season": 15 * np.sin(2 * np.pi * np.arange(314) / 7)}
     truth |= {"known: offer": 40 * (frame.offer == "yes"), "known: heat": 3 * (frame.heat - 20)}
     truth = pd.DataFrame(truth | {"known: idle": 0})
-    past = frame.assign(y=truth.sum(axis=1) + generator.normal(0, 2, 1014))[:1000]
+    past = frame.assign(y=truth.sum(axis=1) + generator.normal(0, 2, 314))[:300]
     model = duet_export.fit(past, horizon=14, known=list(known))
-    parts = model.explain(past, future=frame[1000:], plot=tmp_path / "why.png")
+    parts = model.explain(past, future=frame[300:], plot=tmp_path / "why.png")
     np.testing.assert_allclose(parts[list(truth)].sum(axis=1), parts.forecast, 1e-9)
-    np.testing.assert_allclose(parts.forecast, model.predict_df(past, future=frame[1000:]).y, 1e-6)
-    errors = np.abs(parts[list(truth)].to_numpy() - truth[1000:]).mean()
+    np.testing.assert_allclose(parts.forecast, model.predict_df(past, future=frame[300:]).y, 1e-6)
+    errors = np.abs(parts[list(truth)].to_numpy() - truth[300:]).mean()
     assert errors.max() < 3, errors
     assert (tmp_path / "why.png").stat().st_size
 
