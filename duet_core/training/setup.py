@@ -42,9 +42,8 @@ NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
 _NEAR_ZERO, _OFTEN = 0.05, 0.02  # as a share of a channel's high values, and of its rows
 MOST_BIAS = 0.05  # by which forecasts may add up to too little
 _ROWS_FOR_A_BODY = 2000  # in the training part
-_SERIES_IN_A_BATCH = 64
-_FINE_TUNING = {"learning_rate": 0.003, "schedule": "constant", "epochs": 40, "patience": 4}
-_FINE_TUNING |= {"clip_norm": 1.0, "balance_weight": 0.1, "window_units": True}
+_FINE_TUNING = {"learning_rate": 0.003, "schedule": "constant", "epochs": 40, "patience": 5}
+_FINE_TUNING |= {"clip_norm": 1.0, "balance_weight": 0.1, "window_units": True, "weight_decay": 0.1}
 _LONGEST, _LONGEST_WEEK = 512, 1024
 _LOOKBACK_SHARES = (0.19, 0.37, 0.67, 1.0)  # of the longest lookback
 
@@ -255,10 +254,10 @@ def suited_to_seasonal(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any
     table, channels = dataset.table, len(dataset.schema.channels)
     season, long_season = seasons(dataset, given)
     suited: dict[str, Any] = _FINE_TUNING | {"season": season, "long_season": long_season}
-    suited["batch_size"] = max(_SERIES_IN_A_BATCH // channels, 1)
+    suited["batch_size"] = max((32 if dataset.schema.known else 64) // channels, 1)
     suited["body"] = channels > 1 and training_rows(table, dataset.schema) >= _ROWS_FOR_A_BODY
     if not given.get("body", suited["body"]):
-        suited |= NO_ROUTER
+        suited |= NO_ROUTER | {"learning_rate": 0.006}
     if not given.get("quantiles"):
         suited |= {"quantiles": GRID, "shows_quantiles": given.get("sums", False)}
         suited["sums"] = given["horizon"] <= MAX_SUMMED

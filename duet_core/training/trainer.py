@@ -34,7 +34,7 @@ from duet_core.training.checkpoint import Checkpoint, Epoch
 _STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device
 
 SEASONAL_EPOCH = 50  # steps, since a pretrained model may be at its best within one pass
-_PRETRAINED_RATE = 0.1  # as a share of the rate of the weights that start afresh
+_PRETRAINED_RATE = 0.05  # as a share of the rate of the weights that start afresh
 _SIZE_SHARE = 0.2  # of an entity's spread, which is added to a window's to give its unit
 _WARMING = 0.15  # of the cosine schedule's one cycle
 _BELOW_ZERO = 0.3  # in the loss's units
