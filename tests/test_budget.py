@@ -20,3 +20,9 @@ def test_the_lines_are_within_the_budget():
 def test_the_modules_are_few_and_no_folder_is_crowded():
     assert sum(path.suffix == ".py" for path in FILES) <= MOST_MODULES
     assert max(Counter(path.parent for path in FILES).values()) <= MOST_IN_A_FOLDER
+
+
+def test_the_manual_is_short():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert len(pages) <= 11
+    assert sum(len(page.read_text().split()) for page in pages) <= 14_000

@@ -11,11 +11,17 @@ import torch
 
 import duet_core
 import duet_export
-from duet_core.config import as_settings, read_settings, resolve
+from duet_core import TableOptions
+from duet_core.config import RECIPES, as_settings, read_settings, resolve
+from duet_core.scoring.backtest import BacktestOptions
+from duet_core.training.dataset import DataOptions
 from duet_core.training.run import RunOptions
-from duet_export import Forecaster, compare, evaluate
+from duet_core.tuning.run import search
+from duet_export import compare, evaluate
 from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.cli import command
+from duet_export.runtime.frames import forecast_table
+from duet_export.workflows.pipeline import GraphOptions
 from tests.support import ROOT
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -39,10 +45,23 @@ def first_column(page, *heading):
     return {name for row in rows(page, *heading) for name in names(row[0])}
 
 
+_PASSED_ON = {
+    "train": [RunOptions, TableOptions],
+    "tune": [RunOptions, TableOptions, search],
+    "compress": [DataOptions],
+    "export_onnx": [GraphOptions],
+    "build_library": [GraphOptions],
+    "evaluate": [BacktestOptions],
+    "compare": [BacktestOptions],
+    "predict_df": [forecast_table, TableOptions],
+    "build_engine": [GraphOptions],
+}
+
+
 def keywords(function):
-    """A function's arguments. `train` and `tune` pass theirs on to one declaration."""
-    own = set(inspect.signature(function).parameters)
-    return own | (set(inspect.signature(RunOptions).parameters) if "keywords" in own else set())
+    """A function's arguments, with those of any declaration that it passes its keywords on to."""
+    takers = function, *_PASSED_ON.get(function.__name__, [])
+    return {name for one in takers for name in inspect.signature(one).parameters}
 
 
 def stored_metadata(path):
@@ -66,7 +85,10 @@ def test_every_command_is_listed():
 
 def test_every_setting_has_its_flag_its_other_name_and_its_defaults():
     sizes = {"channels": 2, "lookback": 8, "horizon": 4}
-    recipes = [as_settings(*resolve(sizes, recipe)) for recipe in ("default", "authors")]
+    linear = sizes | {"head": "linear"}  # the other head needs what a table decides
+    recipes = [
+        as_settings(*resolve(linear, name)) | RECIPES[name] for name in ("default", "authors")
+    ]
     flags = {one.name for one in command.commands["train"].params}
     for ours, theirs, *defaults, _ in rows("commands.md", "setting", "the authors' name"):
         assert set(names(ours)) <= flags
@@ -89,9 +111,9 @@ def test_every_function_takes_its_keywords():
         assert shown <= keywords(function), name
 
 
-def test_the_forecaster_has_its_members_and_the_package_its_exceptions():
+def test_the_forecaster_has_its_members_and_the_package_its_exceptions(trained):
     for member, _ in rows("python.md", "member"):
-        found = [getattr(Forecaster, name) for name in names(member)]
+        found = [getattr(trained.forecaster, name) for name in names(member)]
         if "(" in member:
             assert set(re.findall(r"(\w+)(?:=None)?[,)]", member)) <= keywords(found[0]), member
     for kinds, _ in rows("python.md", "exception", "raised when"):
@@ -103,7 +125,7 @@ def test_the_forecaster_has_its_members_and_the_package_its_exceptions():
 def test_a_file_has_its_tensors_and_its_keys(shops, park):
     sessions = [cpu_session(one.onnx.read_bytes()) for one in (shops, park)]
     tensors = {one.name for own in sessions for one in (*own.get_inputs(), *own.get_outputs())}
-    shown = [names(row[0].split(",")[0]) for row in rows("formats.md", "tensor", "type")]
+    shown = [names(row[0].split(",")[0]) for row in rows("formats.md", "tensor", "shape")]
     assert tensors == {name for row in shown for name in row}
     metadata = stored_metadata(park.onnx)
     assert first_column("formats.md", "key", "holds") == set(metadata)

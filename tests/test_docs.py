@@ -68,8 +68,14 @@ def test_examples_that_need_a_gpu_or_your_files_at_least_parse():
 
 
 def test_links_lead_somewhere():
-    links = [
-        (page, to) for page in PAGES for to in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    ]
+    pattern = re.compile(r"\]\(([^)#:]*)(?:#([^)]*))?\)")
+    links = [(page, *found) for page in PAGES for found in pattern.findall(page.read_text())]
     assert len(links) > 20
-    assert [to for page, to in links if not (page.parent / to).exists()] == []
+    for page, to, anchor in links:
+        target = page.parent / to if to else page
+        assert target.exists(), (page.name, to)
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", one.replace(" ", "-")) for one in titles], (
+                anchor
+            )
