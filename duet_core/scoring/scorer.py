@@ -240,9 +240,10 @@ class Errors:
             sums.add(groups, ~np.isnan(loss), pinball=loss, under=actual <= quantile)
             return loss
 
-        quantile_levels = self._asked.quantiles or (
-            [] if self._intervals else list(forecast.quantiles)
-        )
+        wanted = self._asked.quantiles or (() if self._intervals else forecast.quantiles)
+        quantile_levels = [
+            one for one in wanted if one in forecast.quantiles
+        ]  # a baseline has none
         if losses := [
             add(self._quantiles[q], q, forecast.quantiles[q], outcomes) for q in quantile_levels
         ]:

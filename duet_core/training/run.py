@@ -23,7 +23,7 @@ from duet_core.files import PathLike, before_refit, claiming, keeping_previous
 from duet_core.model.devices import torch_device
 from duet_core.scoring.backtest import note_seen_validation
 from duet_core.scoring.predictor import Predictor
-from duet_core.scoring.scorer import Errors, Scorer
+from duet_core.scoring.scorer import Errors, QuantileRequest, Scorer
 from duet_core.table_options import TableOptions, checked
 from duet_core.tables import Source
 from duet_core.training import setup
@@ -246,7 +246,8 @@ class Run:
         if isinstance(model, Checkpoint):
             model = replace(model, calibration=None).predictor(self.device)
         metrics, channels = ("mse", "mae", "huber"), own.schema.target_channels
-        return Scorer(windows, own.scaler.std, channels, metrics, sizes=sizes).errors(model)
+        scorer = Scorer(windows, own.scaler.std, channels, metrics, sizes=sizes)
+        return scorer.errors(model, QuantileRequest(quantiles=own.config.quantiles))
 
     def loss(self, model: Checkpoint, windows: Windows | None = None) -> float:
         """Return what training minimises, by default on the validation part."""

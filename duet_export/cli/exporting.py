@@ -112,8 +112,7 @@ def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) ->
 @options.stack(_GRAPH, _IMPORTING, options.as_json, options.table)
 def native(checkpoint: str, output: str | None, as_json: bool, **arguments: Any) -> None:
     """Compile a checkpoint to a verified C library that needs no runtime."""
-    from duet_export.formats.framing import this_machine
-    from duet_export.native.compiler import suffix_for
+    from duet_export.formats.framing import suffix_for, this_machine
     from duet_export.workflows.library import build_library
 
     target = arguments["target"] or this_machine()

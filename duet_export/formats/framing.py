@@ -101,6 +101,11 @@ def _varint(message: memoryview, position: int) -> tuple[int, int]:
     raise ValueError("a number is cut short")
 
 
+def suffix_for(target: str) -> str:
+    system = target.rpartition("-")[2]
+    return {"wasm": ".wasm", "macos": ".dylib", "windows": ".dll"}.get(system, ".so")
+
+
 def this_machine() -> str:
     """Return the target that this process can load, such as x86_64-linux."""
     machine = platform.machine().lower()

@@ -14,7 +14,7 @@ from pathlib import Path
 from duet_core.devices import available_threads
 from duet_core.errors import BackendError, ConfigError
 from duet_core.files import reporting_output
-from duet_export.formats.framing import this_machine
+from duet_export.formats.framing import suffix_for, this_machine
 from duet_export.native.source import CSource
 
 # Zig's name for each. An old glibc, so that the library loads on older systems too.
@@ -28,11 +28,6 @@ FLAGS = ("-std=c11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapp
 _AVX512 = ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
 _FUNCTIONS = ("forecast", "self_test", "known_column", "category", "calendar", "metadata")
 _INSTALL = "the 'native' extra: pip install \".[native]\" in a clone of duet-export"
-
-
-def suffix_for(target: str) -> str:
-    system = target.rpartition("-")[2]
-    return {"wasm": ".wasm", "macos": ".dylib", "windows": ".dll"}.get(system, ".so")
 
 
 def find_compiler(target: str) -> list[str]:

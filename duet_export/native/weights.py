@@ -52,7 +52,7 @@ def text(value: str) -> str:
 
 def array(declaration: str, items: Iterable[object]) -> str:
     """Define a constant array. An empty one gets a zero, since C has no empty arrays."""
-    return f"static {declaration}[] = {braced(items)};"
+    return f"__attribute__((unused)) static {declaration}[] = {braced(items)};"
 
 
 def braced(items: Iterable[object]) -> str:

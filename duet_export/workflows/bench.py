@@ -21,8 +21,7 @@ from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
 from duet_export.formats.file import ModelFile
-from duet_export.formats.framing import this_machine
-from duet_export.native.compiler import suffix_for
+from duet_export.formats.framing import suffix_for, this_machine
 from duet_export.reference import probes
 from duet_export.runtime.arrays import run_once
 from duet_export.workflows import latency

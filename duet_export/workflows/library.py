@@ -13,9 +13,9 @@ from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike, check_writable, claiming, write_whole
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, ModelSource
-from duet_export.formats.framing import framed, this_machine
+from duet_export.formats.framing import framed, suffix_for, this_machine
 from duet_export.formats.metadata import LibraryInfo, Metadata
-from duet_export.native.compiler import compile_library, find_compiler, suffix_for
+from duet_export.native.compiler import compile_library, find_compiler
 from duet_export.native.source import CSource, check_prefix, check_size, write_source
 from duet_export.native.weights import narrowed
 from duet_export.parity.gate import Gate, GateReport, pass_gate

@@ -230,8 +230,7 @@ def test_a_profile_covers_every_input():
 def test_real_onnxruntime_gpu_refuses_a_missing_gpu(environment, trained, no_gpu):
     code = """if True:
         import sys, onnxruntime
-        from duet_core.files import is_of_kind
-from duet_export import BackendError, Forecaster
+        from duet_export import BackendError, Forecaster
         from duet_export.backends.onnx_cuda import cuda_session
         assert "CUDAExecutionProvider" in onnxruntime.get_available_providers()
         content = open(sys.argv[1], "rb").read()

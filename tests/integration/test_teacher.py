@@ -14,13 +14,20 @@ pytestmark = pytest.mark.integration
 
 @pytest.fixture
 def tune(environment, tmp_path):
-    # Too few rows for an ensemble, so the run ends long before its time, on any machine.
+    # The table is short, so the run ends long before its time, on any machine.
     known_sample(130)[0].to_csv(tmp_path / "t.csv", index=False)
 
     def run(teacher, **variables):
         command = [environment("wheel") / "bin/duet-export", "tune", "t.csv", "--teacher", teacher]
         command += ["--known=temperature,weather,holiday", "--quantiles=0.1,0.9", "--horizon=6"]
-        command += ["--lookback=24", "--epochs=3", "--minutes=60", "--no-refit", "--json"]
+        command += [
+            "--head=linear",
+            "--lookback=24",
+            "--epochs=3",
+            "--minutes=60",
+            "--no-refit",
+            "--json",
+        ]
         environ = os.environ | variables
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environ)
         assert "Traceback" not in done.stderr
