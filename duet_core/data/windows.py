@@ -180,6 +180,11 @@ class Windows:
         return int(self.values.shape[1] + (0 if self.known is None else self.known.shape[1]))
 
     @property
+    def horizons(self) -> int:
+        """About how many of the windows' futures could be chosen so that none overlap."""
+        return max(len(np.unique(self.starts // self.horizon)), 1)
+
+    @property
     def batch_size(self) -> int:
         """The number of windows in a batch, chosen so that memory stays bounded."""
         channels = self.values.shape[1]

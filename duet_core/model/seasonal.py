@@ -71,11 +71,11 @@ class Reader(nn.Module):
 
     def _step_experts(self, series: Tensor, stretched: Tensor) -> Tensor:
         phases, sources = self.phase_rows.shape
-        levels = stretched.view(-1, len(self.of_levels), self.cycle).mean(2)
+        levels = stretched.view(-1, self.of_levels.shape[0], self.cycle).mean(2)
         rows = series.index_select(1, self.phase_rows.flatten()).view(-1, phases, sources)
         by_phase = rows @ self.of_phases + (levels @ self.of_levels)[:, None]
         by_cycle = torch.stack(by_phase.split(STEP_EXPERTS + SCATTERS, 2), 1)
-        by_step = by_cycle.flatten(1, 2)[:, : len(self.about_steps)]
+        by_step = by_cycle.flatten(1, 2)[:, : self.about_steps.shape[0]]
         experts, surprises = by_step.split([STEP_EXPERTS, SCATTERS], 2)
         return torch.cat([experts, surprises.abs()], 2)
 

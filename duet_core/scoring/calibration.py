@@ -144,7 +144,6 @@ def _quantile_factors(
 
     Overlapping windows say little, so with few rows each factor stays near what was learned.
     """
-    horizons = len(windows) / windows.horizon + len(np.unique(windows.entities()))
     values_a_window = config.horizon * config.channels * config.increments
     drawn = windows.drawn(max(_MOST_VALUES // values_a_window, 200))
     forecast, outcomes = forecast_windows(predictor, drawn), drawn.outcomes()
@@ -152,7 +151,7 @@ def _quantile_factors(
     outcomes = np.where(np.ptp(drawn.history(), 1, keepdims=True) > 0, outcomes, np.nan)
     kinds = [(forecast.quantiles, outcomes), (forecast.sums, outcomes.cumsum(1))]
     factors = [
-        _factors(np.stack(list(learned.values())), seen, config, horizons, len(windows))
+        _factors(np.stack(list(learned.values())), seen, config, windows.horizons, len(windows))
         for learned, seen in kinds[: 1 + config.sums]
     ]
     stretch = np.where(np.equal(config.quantiles, 0.5), 1, wider)[:, None]  # not the median's shift

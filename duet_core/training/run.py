@@ -293,12 +293,17 @@ class Run:
                 "the known values have no effect on this model, as it has learned none: that needs "
                 "training, on enough rows for validation to show a gain"
             )
-        model = model.calibrated(self.few(validation), self.device, note)
+        model = model.calibrated(self.few(validation), self.device, note, self._doubt(model))
         began_with = (model.began_with or {}) | {"data": setup.fingerprint(self.dataset, model)}
         model = replace(model, validation=keep_for_parity(validation), began_with=began_with)
         if self.output is not None:
             model.save(self.output)
         return model
+
+    def _doubt(self, model: Checkpoint) -> float:
+        """Return how much wider the bands are, since a short validation part may be a calm one."""
+        doubt = 1 if self.options.recipe == "authors" else 1 + 8 / self.validation.horizons**2
+        return float(min(doubt, 1.5) ** (1 if model.kept_epoch else 0.5))  # pretraining knows more
 
     def refit(self, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoint | None:
         """Train the chosen model afresh on all rows. It is None if the deadline left it worse."""
@@ -349,7 +354,7 @@ class Run:
         )
         distrust = _HORIZONS_TO_TRUST / (_HORIZONS_TO_TRUST + learned / newest.horizon)
         factor = max(held_out / own if own else 1, 1) ** distrust
-        return refitted.calibrated(newest, self.device, wider=factor)
+        return refitted.calibrated(newest, self.device, wider=max(factor, self._doubt(chosen)))
 
     def _is_worse(self, refitted: Checkpoint, chosen: Checkpoint, newest: Windows) -> bool:
         """Compare the two on the windows that only the refit has learned from."""

@@ -293,6 +293,9 @@ def seasonal_lookback(dataset: Dataset, given: dict[str, Any]) -> int:
     """Return as many of the rows that the head can use as the table's longer entities have."""
     steps = dataset.schema.split.rows or dataset.table.steps
     rows = min(np.quantile(np.diff(dataset.table.offsets), 0.75), steps)
+    table, training = dataset.table, dataset.table.rows_in(dataset.schema.split, "train")
+    if len(gaps := np.flatnonzero(~table.complete[training])):  # windows must fit between them
+        rows = min(rows, np.diff(gaps, prepend=-1, append=training.sum()).max() // 2)
     season, long_season = seasons(dataset, given)
     wanted = full_lookback(season, long_season if rows >= long_season + 2 * season else 0)
     return int(np.clip(min(rows, wanted), FEWEST_ROWS, MAX_STEPS))
@@ -315,5 +318,6 @@ def suited_lookbacks(dataset: Dataset, given: dict[str, Any]) -> list[int]:
         whole = max(round(steps / unit), 1) * unit
         return int(max(whole if whole <= max(limit, longest) else steps, 2))
 
-    shortest, *longer = sorted({in_seasons(share * longest) for share in _LOOKBACK_SHARES})
+    every = sorted({in_seasons(share * longest) for share in _LOOKBACK_SHARES})
+    shortest, *longer = [one for one in every if one >= 2 * season] or every
     return [shortest, *(one for one in longer if all(dataset.windows(one, horizon, False)))]

@@ -315,8 +315,7 @@ def training_on(device: torch.device) -> Iterator[None]:
 
 def luck(windows: Windows) -> float:
     """Return the share of a validation loss that may be luck. It is large with few horizons."""
-    horizons = len(np.unique(windows.starts // windows.horizon)) * windows.values.shape[1] ** 0.5
-    return float(np.clip(0.5 / max(horizons, 1), 0.005, 0.15))
+    return float(np.clip(0.5 / windows.horizons, 0.005, 0.15))
 
 
 @dataclass(frozen=True)

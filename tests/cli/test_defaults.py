@@ -104,7 +104,7 @@ def test_a_level_that_float32_cannot_follow_is_refused(trained):
 def test_a_stopped_channel_names_both_causes(trained, caplog):
     trained.forecaster.predict_df(trained.frame.assign(a=0.0))
     assert "really stopped" in caplog.text
-    assert "--missing 0" in caplog.text
+    assert "missing=0" in caplog.text
 
 
 @pytest.mark.parametrize("refit", [False, True])

@@ -7,7 +7,7 @@ import torch
 
 from duet_core import Checkpoint, train
 from duet_export import ConfigError, Forecaster, calibrate, evaluate, export_onnx
-from tests.support import FIXTURES, make_frame
+from tests.support import FIXTURES, make_frame, shared
 
 HEADS = ["seasonal", "linear"]
 
@@ -151,6 +151,14 @@ def test_a_history_in_other_units_gives_the_forecast_in_those_units(rush_hours, 
     model = Forecaster.load(path)
     plain, scaled = (model.predict_df(one).y for one in (frame, frame.assign(y=frame.y * factor)))
     assert np.abs(scaled / factor - plain).sum() < 0.08 * plain.sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", HEADS)
+def test_a_short_validation_part_widens_the_bands_of_influenza(head):
+    path = shared("data", "national_illness.csv")
+    report = evaluate(train(path, horizon=24, head=head), path)
+    assert report["intervals"]["80"]["coverage"] >= 72
 
 
 def test_a_stored_model_says_which_head_it_has(seasonal, trained):

@@ -72,5 +72,5 @@ def test_teachers_of_two_frequencies_are_refused(trained, tmp_path):
 def test_without_a_lookback_it_takes_the_shortest_that_suits(caplog):
     caplog.set_level("INFO")
     settings = {name: value for name, value in TINY.items() if name != "lookback"}
-    assert train(make_frame(144, "MS"), epochs=1, **settings).config.lookback == 12
-    assert "took a lookback of 12 rows" in caplog.text
+    assert train(make_frame(144, "MS"), epochs=1, **settings).config.lookback == 24
+    assert "took a lookback of 24 rows" in caplog.text
