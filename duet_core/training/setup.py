@@ -42,7 +42,7 @@ NO_ROUTER = {"experts": 1, "top_k": 1, "router_width": 1}
 _NEAR_ZERO, _OFTEN = 0.05, 0.02  # as a share of a channel's high values, and of its rows
 MOST_BIAS = 0.05  # by which forecasts may add up to too little
 _MANY_ROWS = 2000  # in the training part
-_FINE_TUNING = {"learning_rate": 0.003, "schedule": "constant", "epochs": 40, "patience": 5}
+_FINE_TUNING = {"learning_rate": 0.003, "schedule": "constant", "epochs": 40}
 _FINE_TUNING |= {"clip_norm": 1.0, "balance_weight": 0.1, "window_units": True, "weight_decay": 0.1}
 _LONGEST, _LONGEST_WEEK = 512, 1024
 _LOOKBACK_SHARES = (0.19, 0.37, 0.67, 1.0)  # of the longest lookback
@@ -255,7 +255,8 @@ def suited_to_seasonal(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any
     season, long_season = seasons(dataset, given)
     suited: dict[str, Any] = _FINE_TUNING | {"season": season, "long_season": long_season}
     suited["batch_size"] = max((32 if dataset.schema.known else 64) // channels, 1)
-    suited["body"] = channels > 1 and training_rows(table, dataset.schema) >= _MANY_ROWS
+    is_long = training_rows(table, dataset.schema) >= _MANY_ROWS
+    suited |= {"body": channels > 1 and is_long, "patience": 5 if is_long else 2}
     if not given.get("body", suited["body"]):
         suited |= NO_ROUTER | {"learning_rate": 0.006}
     if not given.get("quantiles"):

@@ -315,7 +315,7 @@ def training_on(device: torch.device) -> Iterator[None]:
 
 def luck(windows: Windows) -> float:
     """Return the share of a validation loss that may be luck. It is large with few horizons."""
-    return float(np.clip(0.5 / windows.horizons, 0.005, 0.15))
+    return float(np.clip(1.2 / windows.horizons**1.5, 0.005, 0.15))
 
 
 @dataclass(frozen=True)

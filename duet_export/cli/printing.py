@@ -236,11 +236,13 @@ def inspection_lines(report: Fields) -> Iterator[str]:
             yield from (f"  {k}: {shown(one)}" for k, one in value.items() if one not in (None, []))
         elif value not in (None, []):
             yield f"{key}: {shown(value)}"
-    if found := report.get("decisions"):
+    if (found := report.get("decisions")) and not found["expert_share"]:
+        yield "\nThe seasonal head alone has no router and no attention."
+    elif found:
         yield f"\non {found['windows']:,} windows:"
         experts = enumerate(zip(found["expert_share"], found["expert_weight"], strict=True))
         rows: Any = [{"expert": n, "share": s, "mean gate": w} for n, (s, w) in experts]
-        yield table(rows) if rows else "The seasonal head alone has no router and no attention."
+        yield table(rows)
         names, rows = found["channels"], []
         for index, shares in enumerate(found["attention"][:30]):
             ranked = sorted(set(range(len(names))) - {index}, key=lambda other: -shares[other])
