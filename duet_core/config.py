@@ -212,6 +212,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
     clip_norm: Annotated[Amount, Flag("Clip gradients to this; 0 is off.")] = 0.0
     warmup_epochs: Annotated[Amount, Flag("The rate rises over this many.")] = 0.0
     average_epochs: Annotated[Amount, Flag("Memory of the average of weights that is kept.")] = 0.0
+    anchor: Annotated[Share, Flag("The head's first weights have this share of that mean.")] = 0.0
     mixed_precision: Annotated[bool, Flag("Use bfloat16 on a GPU.")] = False
     weight_decay: Annotated[Amount, Flag("As in AdamW.")] = 0.0
     window_loss: Annotated[bool, Flag("Count each window's error in its own units.")] = False

@@ -97,6 +97,8 @@ class Trainer:
         pretrained = set(model.seasonal.parameters() if model.config.is_seasonal else ())
         fresh = [one for one in self._weights if one not in pretrained]
         older = [one for one in self._weights if one in pretrained]
+        self._first: Any = [one.detach().clone() for one in self._weights if config.anchor]
+        self._anchors = [config.anchor * (one in pretrained) for one in self._weights]
         groups: Any = [{"params": fresh}, {"params": older, "share": _PRETRAINED_RATE}]
         self.optimizer = torch.optim.Adam(
             groups if older else groups[:1],
@@ -118,12 +120,14 @@ class Trainer:
             "model": on_cpu(self.model.state_dict()),
             "averaged": on_cpu(self.averaged.state_dict()),
             "optimizer": on_cpu(self.optimizer.state_dict()),
+            "first": on_cpu(self._first),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.averaged.load_state_dict(state["averaged"])
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
+        self._first = [one.to(self.device) for one in state.get("first", ())]
 
     def step(self, inputs: dict[str, Tensor], outcomes: Tensor, sizes: Tensor) -> Tensor:
         """One update. Returns the task loss, or NaN, without waiting for the device."""
@@ -269,7 +273,10 @@ class Trainer:
     def _average(self, step: int) -> None:
         # Early on the memory is short, so that the initial weights fade quickly.
         memory = max(min(self.config.average_epochs * self.steps_per_epoch, step / 4), 1)
-        torch._foreach_lerp_(self._averages, self._weights, 1 / memory)
+        weights = self._weights
+        if self._first:  # half-way from pretraining has most of the gain, and less of the risk
+            weights = torch._foreach_lerp(weights, self._first, self._anchors)
+        torch._foreach_lerp_(self._averages, weights, 1 / memory)
 
     def validate(self, windows: Windows, channels: list[int]) -> float:
         """Return the averaged model's task loss on these channels of scaled windows."""

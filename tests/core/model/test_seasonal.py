@@ -73,6 +73,14 @@ def test_training_that_gains_nothing_leaves_the_pretrained_weights():
     assert all(torch.equal(one, plain.weights[name]) for name, one in trained.weights.items())
 
 
+def test_a_resumed_run_ends_as_an_unbroken_one_does(tmp_path):
+    frame, _ = waves("MS", 120, 12)
+    whole = train(frame, horizon=6, epochs=2)
+    train(frame, tmp_path / "m.pt", horizon=6, epochs=1)
+    resumed = train(frame, tmp_path / "m.pt", resume=True, epochs=2, patience=9)
+    assert resumed.epochs == whole.epochs
+
+
 def test_a_long_lookback_leaves_room_in_the_gate(tmp_path):
     frame, _ = waves("D", 1500, 7)
     report = export_onnx(train(frame, horizon=96, epochs=0), tmp_path / "m.onnx")
