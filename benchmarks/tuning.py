@@ -35,7 +35,7 @@ def exported_scores(checkpoint: Path, data: Path) -> dict[str, Any]:
 @main.command("tune")
 @_FOLDER
 @click.option("--data", type=click.Choice(DATA), multiple=True, default=DATA)
-@click.option("--seed", type=int, multiple=True, default=[0, 1, 2])
+@click.option("--seed", type=int, multiple=True, default=[0])
 @click.option("--minutes", default=10.0)
 def tuned(folder: Path, data: list[str], seed: list[int], minutes: float) -> None:
     for name in data:
@@ -44,7 +44,7 @@ def tuned(folder: Path, data: list[str], seed: list[int], minutes: float) -> Non
             with tempfile.TemporaryDirectory() as scratch:
                 output = Path(scratch) / "model.pt"
                 given = {"horizon": horizon, "minutes": minutes, "seed": one} | protocol(path)
-                report = tune(path, output, **given)
+                report = tune(path, output, refit=False, **given)
                 scores = exported_scores(output, path)
             row = {"data": name, "seed": one, "minutes": minutes, "seconds": report["seconds"]}
             row |= {"kept": report["model"]["name"], "candidates": len(report["candidates"])}
