@@ -231,12 +231,8 @@ class Windows:
     def entity_sizes(self) -> Floats:
         """Return each entity's spread, with the channel's usual one where it has none."""
         _, spread = self.entity_moments()
-        varies = spread > 0
-        usual = [
-            np.median(one[has]) if has.any() else 1
-            for one, has in zip(spread.T, varies.T, strict=True)
-        ]
-        return np.where(varies, spread, usual)
+        usual = [np.median(one[one > 0]) if (one > 0).any() else 1 for one in spread.T]
+        return np.where(spread > 0, spread, usual)
 
     def constant_known(self) -> Booleans:
         """Mark the known values that have one value in all of these windows."""

@@ -62,6 +62,10 @@ def _windows(table: Table, starts: Integers, lookback: int, horizon: int) -> Win
 
 def pad_short_entities(table: Table, lookback: int, is_usual: bool = False) -> Table:
     """With --pad, extend each entity that is shorter than the lookback. Name it unless usual."""
+    if table.options.pad and not table.complete[table.offsets[:-1]].all():  # nothing can fill those
+        late = np.array([one.argmax() for one in np.split(table.complete, table.offsets[1:-1])])
+        log.info("left out up to %d first rows, which have a gap", late.max())
+        table = table.stretch(late, np.diff(table.offsets))
     missing = lookback - np.diff(table.offsets)
     if not (table.options.pad and (missing > 0).any()):
         return table

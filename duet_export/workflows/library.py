@@ -63,9 +63,8 @@ def build_library(
         check_writable(path, checkpoint, options.data, kind="C file", force=force)
     with ExitStack() as stack:
         if output is not None:
-            stack.enter_context(
-                claiming(output, checkpoint, options.data, kind="library", force=force)
-            )
+            claim = claiming(output, checkpoint, options.data, kind="library", force=force)
+            stack.enter_context(claim)
         model = checkpoint_source(checkpoint, options)
         check_size(model.metadata.model)
         assert isinstance(model.weights, dict)

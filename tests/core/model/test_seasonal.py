@@ -60,6 +60,13 @@ def test_any_history_works_and_a_shorter_one_gets_a_wider_band(seasonal):
     assert min(one, few) > 2 * many > 0
 
 
+def test_a_history_that_begins_with_a_gap_is_only_shorter(seasonal):
+    frame = seasonal.frame[:60].copy()
+    frame.loc[:3, "b"] = np.nan
+    made, expected = (seasonal.forecaster.predict_df(one, level=80) for one in (frame, frame[4:]))
+    pd.testing.assert_frame_equal(made, expected)
+
+
 def test_a_checkpoint_holds_its_own_copy_of_the_pretrained_weights(seasonal, monkeypatch):
     monkeypatch.setattr("duet_core.model.seasonal.SeasonalHead.load_pretrained", lambda _: None)
     made = Forecaster.load(seasonal.pt).predict(seasonal.history)
