@@ -1,6 +1,6 @@
-"""The seasonal head beside Chronos-2 and the linear head. Each ratio is from one run on one thread.
+"""The C kernels beside their rivals. Each ratio is from one run, on one thread, from Python.
 
-OMP_NUM_THREADS=1 python -m benchmarks.kernels   # needs: pip install chronos-forecasting
+OMP_NUM_THREADS=1 python -m benchmarks.kernels   # needs: pip install chronos-forecasting openvino
 """
 
 import tempfile
@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import results
 from benchmarks.shapes import SEASONAL, make_checkpoint
+from benchmarks.speed import OPENVINO, openvino_runner
 from duet_export import Forecaster, build_library, export_onnx
 from duet_export.workflows.latency import measure, wall_clock
 
@@ -35,6 +36,26 @@ def calls(shape: str, folder: Path) -> dict[str, Any]:
     }
 
 
+def int8_rows(shape: str, folder: Path, seconds: float) -> list[dict[str, Any]]:
+    """Set the int8 library against the fastest of ONNX Runtime and OpenVINO, in any precision."""
+    checkpoint, load = make_checkpoint(shape), partial(Forecaster.load, threads=1, trust=True)
+    build_library(checkpoint, folder / "int8.so", precision="int8")
+    runners = {"library": load(folder / "int8.so").predict}
+    for precision in ("fp32", "int8"):
+        export_onnx(checkpoint, path := folder / f"{precision}.onnx", precision=precision)
+        runners[f"onnxruntime {precision}"] = load(path).predict
+    runners |= {name: openvino_runner(folder / file, 1, hint) for name, file, hint in OPENVINO}
+    rows = []
+    for batch in (1, 64):
+        history = checkpoint.validation.exactly(batch).history()
+        timers = {name: wall_clock(partial(one, history=history)) for name, one in runners.items()}
+        times = {name: 1e6 * np.median(one) for name, one in measure(timers, seconds).items()}
+        own, best = times.pop("library"), min(times, key=times.get)
+        row = {"first": best, "second": f"{shape} int8 library, batch {batch}"}
+        rows.append(row | {"first us": times[best], "second us": own, "ratio": times[best] / own})
+    return rows
+
+
 @click.command()
 @click.option("--seconds", default=1.0, help="For each call.")
 def main(seconds: float) -> None:
@@ -45,6 +66,9 @@ def main(seconds: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for shape in (*SEASONAL, "plain", "default"):
             every |= calls(shape, Path(folder))
+        of_int8 = [
+            row for one in ("etth1", "weather") for row in int8_rows(one, Path(folder), seconds)
+        ]
     history = every["hourly library"].args[0]  # Chronos-2 reads the very same rows
     chronos = Chronos2Pipeline.from_pretrained("amazon/chronos-2")
     every["Chronos-2"] = partial(chronos.predict_quantiles, [history.T], 24)
@@ -62,7 +86,7 @@ def main(seconds: float) -> None:
         | {"ratio": times[first] / times[second]}
         for first, second in pairs
     ]
-    results.show(rows)
+    results.show(rows := rows + of_int8)
     results.save("kernels", rows, 1, ("first", "second"))
 
 

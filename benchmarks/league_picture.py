@@ -31,9 +31,10 @@ def our_calls(task: Task, checkpoint: Path) -> dict[str, Any]:
     for name, (write, file) in FORMS.items():
         write(checkpoint, folder / file)
         model = Forecaster.load(folder / file, trust=True)
-        rows = task.series[number][row - model.lookback : row + task.horizon]
+        first = max(row - model.lookback, 0)
+        rows = task.series[number][first : row + task.horizon]
         known = model.encode_known(rows, times=rows.time) if model.known else None
-        history = task.values[number][row - model.lookback : row].astype(np.float32)
+        history = task.values[number][first:row].astype(np.float32)
         calls[name] = partial(model.predict_quantiles, history, known=known)
     return calls
 

@@ -23,6 +23,7 @@ from msgspec.structs import replace
 from benchmarks import results
 from benchmarks.shapes import SEASONAL, flops, make_checkpoint
 from benchmarks.speed import PRODUCT_FLOPS, product_timers
+from duet_core.model.lags import tables_of
 from duet_export import Forecaster, build_library, export_onnx
 from duet_export.runtime.forecaster import loaded_model
 from duet_export.workflows.latency import measure, wall_clock
@@ -51,6 +52,10 @@ def time_shape(shape: str, folder: Path, seconds: float) -> list[dict[str, Any]]
     )
     # The graph runs every expert, and the library only the chosen ones.
     chosen = replace(checkpoint.config, experts=checkpoint.config.top_k)
+    work = flops(chosen)
+    if chosen.is_seasonal:  # it also skips the zeros in the table of the steps' experts
+        table = tables_of(chosen)
+        work -= 2 * chosen.channels * len(table.phase_rows) * np.sum(table.of_phases == 0)
     rows = []
     for batch in (1,) if shape in ("weather", "etth1") else (1, _BULK):
         inputs = checkpoint.validation.exactly(batch).inputs()
@@ -69,7 +74,7 @@ def time_shape(shape: str, folder: Path, seconds: float) -> list[dict[str, Any]]
             {"shape": shape, "batch": batch}
             | {f"{name} us": 1e6 * times[name] / batch for name in timers}
             | {f"{name} speed-up": times["onnx"] / times[name] for name in ("c", "python")}
-            | {"of limit": batch * flops(chosen) / rate / times["c"]}
+            | {"of limit": batch * work / rate / times["c"]}
             | export
         )
     return rows

@@ -43,7 +43,7 @@ Makers = dict[str, Callable[[], Any]]
 _SIDE = 1536
 PRODUCT_FLOPS = 2 * _SIDE**3
 _ROUNDS = 20
-_OPENVINO = (
+OPENVINO = (
     ("openvino", "fp32.onnx", "f32"),
     ("openvino bf16", "fp32.onnx", "bf16"),
     ("openvino int8", "int8.onnx", "f32"),
@@ -161,7 +161,7 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
             makers["torch.compile"] = partial(compiled_runner, checkpoint, device)
             makers["aotinductor"] = partial(aot_inductor_runner, checkpoint, device, Path(folder))
         if peers and device == "cpu":
-            for name, file, hint in _OPENVINO:
+            for name, file, hint in OPENVINO:
                 makers[name] = partial(openvino_runner, Path(folder) / file, threads, hint)
         for name, make in makers.items():
             try:
