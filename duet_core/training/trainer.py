@@ -21,7 +21,7 @@ from tqdm import tqdm
 from duet_core.config import TrainConfig
 from duet_core.data.arrays import FORECAST, HISTORY, QUANTILES, Forecast, Tensors
 from duet_core.data.windows import Windows
-from duet_core.errors import DataError, log
+from duet_core.errors import NAMES_FLAGS, DataError, log
 from duet_core.files import PathLike
 from duet_core.model.devices import suited_threads, without_tf32
 from duet_core.model.duet import Duet, Output
@@ -228,7 +228,9 @@ class Trainer:
         order = self.batches.split(numbers, config.batch_size)
         self.model.train(self.stochastic)
         losses = torch.zeros(len(order), device=self.device)
-        name, hidden = f"{title} {finished + 1}", None if title else True
+        # A terminal always gets a bar. So does long work in Python, which prints no notes.
+        is_long = time.monotonic() > self.began + 5 and not NAMES_FLAGS.get()
+        name, hidden = f"{title} {finished + 1}", (False if is_long else None) if title else True
         for index in tqdm(range(len(order)), name, leave=False, disable=hidden):
             step = finished * self.steps_per_epoch + index + 1
             for group in self.optimizer.param_groups:

@@ -128,3 +128,12 @@ def test_a_library_of_format_3_gives_the_quantiles_that_its_checkpoint_gave():
     expected = np.load(folder / "forecasts.npz")["model.pt"]
     np.testing.assert_allclose(result.iloc[:, 1:], expected, 0, 2e-3)
     assert model.self_test()["tolerance_used"] <= 1
+
+
+@pytest.mark.parametrize("name", ["model.pt", "fp32.onnx"])
+def test_a_seasonal_model_of_format_4_forecasts_as_it_did(name):
+    folder = FIXTURES / "format-4"
+    made = Forecaster.load(folder / name).predict_df(folder / "table.csv", level=80, sums=True)
+    expected = pd.read_csv(folder / "forecast.csv")
+    assert list(made) == list(expected)
+    np.testing.assert_allclose(made.iloc[:, 1:], expected.iloc[:, 1:], 1e-4)

@@ -144,7 +144,7 @@ def rush_hours(request, tmp_path_factory):
     usual = 10 + 300 * np.isin(times.hour, [8, 17]) + 80 * ((times.hour > 8) & (times.hour < 20))
     hires = usual * np.random.default_rng(0).lognormal(0, 0.25, len(times))
     frame = pd.DataFrame({"time": times, "y": hires})
-    model = train(frame, lookback=96, horizon=6, calendar=True, head=request.param, epochs=12)
+    model = train(frame, lookback=96, horizon=6, calendar=True, head=request.param)
     export_onnx(model, path / "m.onnx")
     return frame, path / "m.onnx"
 
