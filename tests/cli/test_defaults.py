@@ -203,8 +203,10 @@ def test_whole_days_follow_the_local_clock(trained, tmp_path):
 def test_an_output_replaces_only_its_own_kind(cli, trained):
     shutil.copy(trained.pt, "keep.pt")
     for name, rows in (("table.csv", 1500), ("short.csv", 6)):
-        trained.frame[:rows].round(2).to_csv(name, index=False)
-    trained.frame[:12].assign(a=54321.87).round(2).to_csv("money.csv", index=False)
+        trained.frame[:rows].round(dict.fromkeys("abc", 2)).to_csv(name, index=False)
+    trained.frame[:12].assign(a=54321.87).round(dict.fromkeys("abc", 2)).to_csv(
+        "money.csv", index=False
+    )
     trained.frame.assign(**{"a-actual": 1}).to_csv("actual.csv", index=False)
     Path("keep.so").write_text("someone else's")
     for *arguments, victim in (

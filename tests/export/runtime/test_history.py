@@ -97,7 +97,7 @@ def test_the_worked_case_crosses_the_clock_changes_and_a_holiday(holiday_park):
     assert (
         known.hour.tolist() == local.hour.tolist() == pd.to_datetime(case.local_times).hour.tolist()
     )
-    assert known.weekday.tolist() == local.weekday.tolist()
+    assert known.weekday.tolist() == local.day_of_week.tolist()
     assert known.hour[7:11].tolist() == [1, 3, 2, 2]
     assert known.weekday.nunique() == 7
     assert 1 in known["public holiday"].tolist()
