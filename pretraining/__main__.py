@@ -1,6 +1,7 @@
 """Pretrain the seasonal head: python -m pretraining [OUTPUT] [--steps N] [--seed S] [--device D]"""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import click
@@ -51,12 +52,14 @@ def loss_of(head: SeasonalHead, examples: Examples, totals: bool) -> Tensor:
     # Between the loss that users score and a relative one, so that easy series count too.
     unit = (width.mean(1, keepdim=True) * (naive_error + 0.03)).sqrt()
     loss = _pinball(quantiles, outcomes, unit, examples)
-    of_mean = huber_loss(point / width, outcomes / width, reduction="none", delta=10)
+    of_mean = huber_loss(point / width, outcomes / width, reduction="none", delta=20)
     loss = loss + 0.1 * (of_mean * width / unit).mean(1)
     if totals:
         means = running_mean(point.detach(), 1)[:, None] + offsets @ of_totals
         loss = loss + 2 * _pinball(means, running_mean(outcomes, 1), unit, examples)
-    return (8 * (loss / 8).log1p()).mean()  # one wild window must not steer a step
+    # One wild window must not steer a step. A rare sale must count in full, or means run low.
+    wild = torch.where(examples.sale_size[:, 0] > 0, 64, 8)
+    return (wild * (loss / wild).log1p()).mean()
 
 
 def _pinball(quantiles: Tensor, outcomes: Tensor, unit: Tensor, examples: Examples) -> Tensor:
@@ -71,7 +74,7 @@ def _pinball(quantiles: Tensor, outcomes: Tensor, unit: Tensor, examples: Exampl
 
 @click.command()
 @click.argument("output", type=click.Path(dir_okay=False), default=_SHIPPED)
-@click.option("--steps", default=80_000)
+@click.option("--steps", default=110_000)
 @click.option("--seed", default=0)
 @click.option("--device", default="cpu")
 def main(output: str, steps: int, seed: int, device: str) -> None:
@@ -86,16 +89,15 @@ def main(output: str, steps: int, seed: int, device: str) -> None:
         torch.optim.Muon(map(named.pop, hidden), weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
         torch.optim.Adam(named.values(), betas=(0.9, 0.99), fused=True),
     )
+    on_device = partial(tree_map, lambda one: one.to(device))
     losses: list[float] = []
     while len(losses) < steps:
         for batch in mixture.shuffled(_ROUND, _ROWS, _STEPS_A_ROW):
-            loss = loss_of(head, tree_map(lambda one: one.to(device), batch), totals=False)
+            loss = loss_of(head, on_device(batch), totals=False)
             losses.append(loss.item())
             if len(losses) % 3 == 0:
-                whole = mixture.whole_horizons(_CELLS_FOR_TOTALS)
-                loss += 0.1 * loss_of(
-                    head, tree_map(lambda one: one.to(device), whole), totals=True
-                )
+                whole = on_device(mixture.whole_horizons(_CELLS_FOR_TOTALS))
+                loss += 0.1 * loss_of(head, whole, totals=True)
             head.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(head.parameters(), 1, error_if_nonfinite=True)

@@ -58,22 +58,17 @@ class Source:
         season, random = self._frequency.season, self._random
         if random.random() < 0.03:
             return int(random.choice([3, 5, 8, 12, max(season, 16), max(season * 3 // 2, 20)]))
-        if (
-            random.random()
-            < (0.6 if season > 7 else 0.3) * bool(self._frequency.long_season) + 0.12
-        ):
+        full_share = 0.12 + (0.6 if season > 7 else 0.3) * bool(self._frequency.long_season)
+        if random.random() < full_share:
             return self._full
-        return int(
-            random.choice(np.geomspace(max(2 * season, 14), self._full, 20)[random.integers(6) :])
-        )
+        lengths = np.geomspace(max(2 * season, 14), self._full, 20)
+        return int(random.choice(lengths[random.integers(6) :]))
 
     def draw(self, count: int, steps: int | None) -> Examples:
         """Return `count` windows with some `steps` each, or as many cells with whole horizons."""
         frequency, random, pool = self._frequency, self._random, next(self._pools)
-        lookback, horizon = (
-            self._lookback(),
-            random.choice(self._horizons, p=[0.3, 0.52, 0.14, 0.04]),
-        )
+        lookback = self._lookback()
+        horizon = random.choice(self._horizons, p=[0.3, 0.52, 0.14, 0.04])
         count = count if steps else max(count // horizon, 4)
         chosen = random.integers(len(pool), size=count)
         starts = random.integers(pool.shape[1] - lookback - horizon + 1, size=count)
@@ -88,7 +83,9 @@ class Source:
         sample = pool[chosen, :: max(pool.shape[1] // 64, 1) | 1]
         size, level = sample.std(1, keepdims=True), np.abs(sample.mean(1, keepdims=True))
         rests = (sample.min(1, keepdims=True) == 0) & (rows.min(1, keepdims=True) >= 0)
-        size = np.maximum(size, 0.15 * rests)
+        # A table ends with its window, and so has seen none of a boom that comes later.
+        seen = np.where(rests, np.inf, 30 * np.abs(history).max(1, keepdims=True) + 1e-3)
+        size, level = np.maximum(np.minimum(size, seen), 0.15 * rests), np.minimum(level, seen)
         least = np.where(rests, 0.25, 0.02) * size
         least *= random.uniform(0.2, 1, (count, 1))
         mean = history.mean(1, keepdims=True)
@@ -108,11 +105,9 @@ class Source:
         naive_error = changes / torch.from_numpy(np.maximum(real - lag, real / 2))[:, None].float()
         of_sales = torch.tensor(rests), torch.tensor(rests * size / std, dtype=torch.float32)
         whole = Examples(features, outcomes.clamp(-100, 100), zero, naive_error, *of_sales)
-        return (
-            _with_steps(whole, torch.tensor(random.integers(horizon, size=steps)))
-            if steps
-            else whole
-        )
+        if steps is None:
+            return whole
+        return _with_steps(whole, torch.tensor(random.integers(horizon, size=steps)))
 
 
 class Mixture:

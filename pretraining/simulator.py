@@ -149,9 +149,8 @@ def business(draw: Parts) -> Floats:
     walk = pace * draw.size(0.2, 1.3, 0.85) * unrest * draw.shocks()
     walk += draw.size(0.2, 0.8, 0.3) * np.roll(walk, 1, 1)  # a total over a period has momentum
     breaks = draw.events(draw.size(0.03, 0.3, 0.35) / year) * (draw.white() - 0.3)
-    level = (growth / year + walk / year**0.5 + breaks * (pace + noise) * draw.size(0.7, 3)).cumsum(
-        1
-    )
+    jumps = breaks * (pace + noise) * draw.size(0.7, 3)
+    level = (growth / year + walk / year**0.5 + jumps).cumsum(1)
     level += pace * draw.size(0.3, 1.5, 0.35) * draw.wander(year / 4, 2 * year, 0.7)
     level += pace * draw.size(0.3, 1.5, 0.12) * draw.waves(3 * year, 12 * year)
     slumps = draw.events(draw.size(0.04, 0.2, 0.25) / year) * -np.abs(draw.white())
@@ -190,6 +189,19 @@ def outbreaks(draw: Parts) -> Floats:
     return np.exp((level - level.mean(1, keepdims=True)).clip(-6, 6))
 
 
+def booms(draw: Parts) -> Floats:
+    """Users, cases and inflated prices: fast compound growth or decay, which may stall."""
+    fastest = min(35 / draw.steps, 0.15)  # in a step, so that float32 holds the whole series
+    rate = draw.size(fastest / 8, fastest) * np.where(draw.chance(0.85), 1, -1)
+    pace = 1 + draw.size(0.1, 1, 0.7) * draw.wander(10, 150, 0.5)
+    is_stalled = (draw.wander(30, 200, 1) > 0.7) & draw.chance(0.35)
+    level = (rate * (pace * ~is_stalled + draw.size(0.1, 2, 0.7) * draw.shocks())).cumsum(1)
+    level += draw.size(0.002, 0.12) * draw.shocks()
+    if draw.season > 1:
+        level += draw.size(0.02, 0.3, 0.5) * draw.repeated(draw.shape(draw.season))
+    return np.exp((level - level.min(1, keepdims=True)).clip(max=38))
+
+
 def _days_off(draw: Parts) -> Floats:
     """Mark the weekends of a series within the day, and a few holidays."""
     days = np.arange(draw.steps) + draw.random.integers(7 * draw.season, size=(draw.count, 1))
@@ -220,9 +232,8 @@ def demand(draw: Parts) -> Floats:
         series *= draw.size(0.01, 0.5)
         series += draw.size(0.1, 2, 0.8) * draw.repeated(draw.shape(draw.long_season, 1))
     series += draw.size(0.03, 0.4) * draw.wander(hour, 6 * hour, 0.6)
-    series += (
-        draw.size(0.1, 0.6, 0.25) * shape.clip(0) * draw.by_cycle(draw.wander(0.3, 2))
-    )  # clouds
+    clouds = draw.size(0.1, 0.6, 0.25) * shape.clip(0) * draw.by_cycle(draw.wander(0.3, 2))
+    series += clouds
     busy = np.exp(draw.between(0, 0.5) * shape.clip(-2, 2))
     series += draw.size(0.005, 0.3) * busy * draw.shocks()
     spikes = draw.events(draw.size(0.002, 0.03, 0.25) * busy**2 / hour) * np.exp(0.7 * draw.white())
@@ -334,24 +345,12 @@ def _observed(draw: Parts, series: Floats) -> Floats:
 
 Family = Callable[[Parts], Floats]
 _WITHIN_DAY = {demand: 0.45, sensor: 0.39, counts: 0.07, market: 0.04, regular: 0.05}
-_BY_DAY = {daily: 0.45, counts: 0.33, sensor: 0.07, market: 0.1, regular: 0.05}
-_BY_WEEK = {
-    business: 0.52,
-    outbreaks: 0.28,
-    sensor: 0.05,
-    counts: 0.07,
-    market: 0.04,
-    regular: 0.04,
-}
-_BY_MONTH = {
-    business: 0.82,
-    outbreaks: 0.04,
-    sensor: 0.03,
-    counts: 0.05,
-    market: 0.02,
-    regular: 0.04,
-}
-_UNDATED = {business: 0.55, sensor: 0.2, counts: 0.07, market: 0.1, regular: 0.08}
+_BY_DAY = {daily: 0.43, counts: 0.33, sensor: 0.07, market: 0.09, regular: 0.05, booms: 0.03}
+_BY_WEEK = {business: 0.5, outbreaks: 0.28, sensor: 0.05, counts: 0.07, market: 0.04}
+_BY_WEEK |= {regular: 0.04, booms: 0.02}
+_BY_MONTH = {business: 0.79, outbreaks: 0.04, sensor: 0.03, counts: 0.05, market: 0.02}
+_BY_MONTH |= {regular: 0.04, booms: 0.03}
+_UNDATED = {business: 0.52, sensor: 0.19, counts: 0.07, market: 0.09, regular: 0.08, booms: 0.05}
 
 
 @dataclass(frozen=True)
