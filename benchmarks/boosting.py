@@ -103,7 +103,7 @@ def tuned(training: Windows, validation: Windows, std: np.ndarray, power: int) -
     """The settings with the lowest validation MAE (`power` 1) or MSE (2), fitted on more rows."""
 
     def score(model: Boosted) -> float:
-        return float((np.abs(model.errors(validation.spread_out(499)) / std) ** power).mean())
+        return float((np.abs(model.errors(validation.drawn(499)) / std) ** power).mean())
 
     grid = product(("window", "table"), _LEAVES, ("l1", "l2") if power == 2 else ("l1",))
     tried = [

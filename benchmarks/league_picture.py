@@ -71,7 +71,7 @@ def main(folder: Path) -> None:
             # Latency follows from a model's sizes alone, so this one is not trained.
             calls = our_calls(task, train_ours(task, Path(temporary), 0))
         calls |= {rival: partial(make(task), task.origins[-1:]) for rival, make in RIVALS.items()}
-        times = zip(calls, median_ms(list(calls.values()), 0.3, 2), strict=True)
+        times = zip(calls, median_ms(list(calls.values()), 0.3), strict=True)
         rows = [{"task": name, "contender": one, "ms": ms} for one, ms in times]
         results.show(rows)
         results.save("league-latency", rows, available_threads(), ("task", "contender"))

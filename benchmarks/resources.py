@@ -79,7 +79,7 @@ def training_step(shape: str, batch: int, reference: bool) -> dict[str, float]:
     from duet_export.workflows.latency import wall_clock
 
     checkpoint = make_checkpoint(shape)
-    windows = checkpoint.validation.spread_out(batch)
+    windows = checkpoint.validation.drawn(batch)
     scaled = replace(windows, values=checkpoint.scaler.scale(windows.values).astype(np.float32))
     batches = Batches(scaled, torch.device("cpu"))
     trainer = Trainer(checkpoint.module(reference), checkpoint.training, batches)

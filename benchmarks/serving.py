@@ -78,7 +78,7 @@ def known_values(scratch: Path) -> None:
     for shape in ("known", "plain"):
         checkpoint, path = make_checkpoint(shape), scratch / f"{shape}.onnx"
         export_onnx(checkpoint, path)
-        inputs = checkpoint.validation.spread_out(1).inputs()
+        inputs = checkpoint.validation.drawn(1).inputs()
         calls.append(partial(Forecaster.load(path).predict, **inputs))
     race("known values over plain DUET, batch 1", *calls)
 

@@ -88,7 +88,7 @@ def compiled_runner(checkpoint: Checkpoint, device: str) -> Any:
 def aot_inductor_runner(checkpoint: Checkpoint, device: str, folder: Path) -> Callable[..., Any]:
     """The public module, exported with a dynamic batch and compiled ahead of time."""
     module = checkpoint.to_module().to(device).requires_grad_(False)
-    example = checkpoint.validation.spread_out(2).inputs().values()
+    example = checkpoint.validation.drawn(2).inputs().values()
     tensors = tuple(torch.from_numpy(one).to(device) for one in example)
     batch = [{0: torch.export.Dim.DYNAMIC} for _ in tensors]
     program = torch.export.export(module, tensors, dynamic_shapes=batch)
@@ -173,7 +173,7 @@ def time_shape(shape: str, device: str, peers: bool, seconds: float) -> list[dic
     for batch in batches_for(checkpoint):
         # An engine is timed only at the batch that it was tuned for.
         runners = {n: r for n, r in made.items() if " for " not in n or n.endswith(f" {batch}")}
-        inputs = checkpoint.validation.spread_out(batch).inputs()
+        inputs = checkpoint.validation.drawn(batch).inputs()
         calls = {name: as_call(runner, inputs) for name, runner in runners.items()}
         timers = {name: wall_clock(call) for name, call in calls.items()}
         for name, runner in runners.items():

@@ -115,9 +115,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.is_seasonal and not (self.window_units and self.quantiles):
-            raise ConfigError(
-                "the seasonal head needs window units and quantiles; try --head linear"
-            )
+            raise ConfigError("this head needs window units and quantiles; try --head linear")
         if not (self.body or self.is_seasonal):
             raise ConfigError("the linear head reads DUET's body, so it cannot do without it")
         if self.long_season % self.season or self.long_season == self.season:

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
@@ -45,6 +45,16 @@ log, export_log = LOGS = logging.getLogger("duet_core"), logging.getLogger("duet
 for _one in LOGS:
     _one.addHandler(logging.NullHandler())
     _one.addFilter(_reworded)
+
+
+@contextmanager
+def logging_to(handler: Any) -> Iterator[None]:
+    """Give both packages' logs to a handler for the length of a `with` block."""
+    with ExitStack() as stack:
+        for one in LOGS:
+            one.addHandler(handler)
+            stack.callback(one.removeHandler, handler)
+        yield
 
 
 class DuetError(Exception):

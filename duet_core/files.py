@@ -24,6 +24,7 @@ _KINDS = {  # how each kind of output begins, in every release
     "C file": rb"/\* A DUET forecaster, compiled by duet-export",
     "engine": rb".trt",
     "engine's metadata": rb'\{\s*"format_version"',
+    "picture": rb"\xff\xd8.{12}\0n\0n|.*Matplotlib",  # a JPEG's only mark is our 110 dots an inch
     "benchmark": rb'\{\s*"machine"',
 }
 
@@ -75,13 +76,13 @@ def check_writable(
             probe.unlink(missing_ok=True)
 
 
-def check_plot(path: PathLike, *inputs: object) -> None:
+def check_plot(path: PathLike, *inputs: object, force: bool = False) -> None:
     """Fail now if a picture cannot be drawn, or cannot be written to `path`."""
     if Path(path).suffix.lower() not in PICTURES:
         raise ConfigError(f"a plot's name must end in one of {', '.join(PICTURES)}; got {path}")
     with require_extras():
         import matplotlib  # noqa: F401
-    check_writable(path, *inputs)
+    check_writable(path, *inputs, kind="picture", force=force)
 
 
 def holds_something(path: PathLike) -> bool:

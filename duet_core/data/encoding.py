@@ -38,9 +38,7 @@ def _column(feature: Feature, values: Any) -> Any:
         try:
             return np.asarray(values, np.float64)
         except (ValueError, TypeError) as error:
-            raise DataError(
-                f"the known column {feature.name!r} must hold numbers: {error}"
-            ) from error
+            raise DataError(f"the known column {feature.name!r} needs numbers: {error}") from error
     labels, codes = np.unique(np.asarray(values, str), return_inverse=True)
     positions = [feature.position(label) for label in labels]
     if unseen := [label for label, at in zip(labels, positions, strict=True) if at is None]:

@@ -12,13 +12,14 @@ from duet_core.errors import DataError
 MARGIN = 0.25  # of a known number's range, beyond which a model follows it no further
 SENTINEL_ADVICE = "It seems to stand for a missing value; if it is real, change its last digit"
 # What loggers and archives write for no reading. Real price caps, such as 999.99, are not here.
-_CODES = [-99, -99.9, -99.99, -999.25, -999.99, -9999.99, -6999, -7777, -7999, -8888, -(2**15)]
-_CODES += [2**16 - 1, 2**32 - 1]
-_EITHER_SIGN = [999, 999.9, 9999, 9999.9, 99_999, 999_999, 9_999_999, 2**15 - 1, 2**31 - 1]
+_CODES = [-99, -99.9, -99.99, -888, -998, -999.25, -999.99, -3276.8, -6999, -7777, -7999, -8888]
+_CODES += [-9998, -9999.99, -(2**15), -666_666_666, 6553.5, 2**16 - 1, 2**32 - 1]
+_EITHER_SIGN = [*(10 ** np.arange(3, 11) - 1), 999.9, 9999.9, 99_999.9, 2**15 - 1, 2**31 - 1]
 _SENTINELS = np.sort([*_CODES, *_EITHER_SIGN, *np.negative(_EITHER_SIGN)]).astype(np.float32)
 _FILL_VALUE = 1e20  # and above, as in NetCDF
-_APART = 2  # widths of a column's range, beyond which such a value is no reading
+_BELOW, _ABOVE = 2, 8  # widths of a range, beyond which such a value is no reading; spikes go up
 BELOW_ZERO = -50.0  # in a column that never was, this far is no cold day
+_RECENT, _OFTEN = 16, 0.2  # at least so many rows, and the share of them that make a level usual
 _LONGEST_SPACING = 0.25  # of float32, as a share of a column's usual change
 
 
@@ -60,8 +61,8 @@ def _is_code(values: Floats) -> Booleans:
 
 def _plausible(low: Floats, high: Floats) -> tuple[Floats, Floats]:
     """Return the limits within which any value passes for a reading."""
-    reach = _APART * (high - low)
-    return np.where(low >= 0, np.maximum(low - reach, BELOW_ZERO), low - reach), high + reach
+    least, most = low - _BELOW * (high - low), high + _ABOVE * (high - low)
+    return np.where(low >= 0, np.maximum(least, BELOW_ZERO), least), most
 
 
 def check_precision(values: Floats, names: Sequence[str]) -> None:
@@ -97,8 +98,11 @@ class InputCheck:
         # Laid out as one window is, which NumPy compares several times faster than a row.
         limits = np.array(_plausible(low, high), np.float32)[:, None, None, :channels]
         self._least, self._most = limits.repeat(task.lookback, 2)
+        self._under_zero = np.full(channels, -np.inf)  # clearly, for a channel that is clipped
+        self._under_zero[[*task.clipped]] = -0.05 * high[[*task.clipped]]
+        self._least[0, -1] = np.maximum(self._least[0, -1], self._under_zero)
         limits = np.array([self._low - self._margin, self._high + self._margin], np.float32)
-        self._lowest, self._highest = limits[:, None, None].repeat(task.horizon, 2)
+        self._lowest, self._highest = limits[:, None, None].repeat(1 + task.horizon, 2)
 
     def without_sentinels(self, history: Floats) -> Floats:
         """Return a history of any length, with NaN in place of each sentinel."""
@@ -106,7 +110,7 @@ class InputCheck:
         return np.where(sentinels(history, learned), np.nan, history)
 
     def check_history(self, history: Floats, first: int = 0) -> None:
-        """Refuse `[batch, lookback, channels]` for a sentinel, or too little precision."""
+        """Refuse `[batch, lookback, channels]` for a sentinel, a new sign or lost precision."""
         if not np.count_nonzero((history < self._least) | (history > self._most)):
             return
         names = self._schema.channels
@@ -117,30 +121,39 @@ class InputCheck:
                 f"{first + window}, row {row - self._lookback}). {SENTINEL_ADVICE}. fill=True "
                 "carries an earlier reading over it"
             )
+        if (is_negative := (history[:, -3:] < self._under_zero).all(1).any(0)).any():
+            raise DataError(
+                f"{names[is_negative.argmax()]!r} has gone below zero, where the model clips it, "
+                "as it never was in training. Train again with --no-non-negative"
+            )
         check_precision(history, names)
 
     def beyond_range(self, known: Floats) -> Booleans:
         """Mark the known numbers that lie too far out to follow, `[batch, steps ahead, features]`.
 
-        A level that much of the history shares is in the forecast already, so drift passes.
+        A forecast carries on from the recent rows. So a far value passes if those are near it, as
+        in a drift, and after far ones no other does.
         """
-        ahead, lowest, highest = known[:, self._lookback :], self._lowest, self._highest
+        ahead, lowest, highest = known[:, self._lookback - 1 :], self._lowest, self._highest
         if ahead.shape[1] != lowest.shape[1]:  # another horizon
             lowest, highest = lowest[:, :1], highest[:, :1]
         beyond: Booleans = (ahead < lowest) | (ahead > highest)
         if np.count_nonzero(beyond):
-            low, high = np.quantile(known[:, : self._lookback], [0.25, 0.75], 1, keepdims=True)
-            beyond &= (ahead < low - self._margin) | (ahead > high + self._margin)
+            recent = known[:, : self._lookback][:, -max(ahead.shape[1], _RECENT) :].swapaxes(0, 1)
+            near = sum(np.abs(ahead - row[:, None]) <= self._margin for row in recent)
+            beyond = (beyond | beyond[:, :1]) & (near < _OFTEN * len(recent))
             beyond &= np.isfinite(ahead)  # which is refused by its own name
-        return beyond
+        return beyond[:, 1:]
 
     def describe_beyond(self, known: Floats, beyond: Booleans) -> str:
         """Say what is wrong with the first known number that `beyond_range` has marked."""
         window, step, column = np.argwhere(beyond)[0]
+        values = known[window, self._lookback - 1 :, column]  # step 0 is the history's last row
+        is_far = not self._lowest[0, 0, column] <= values[step + 1] <= self._highest[0, 0, column]
+        step = step + 1 if is_far else 0
         return (
-            f"the known column {self._schema.known[column].name!r} is "
-            f"{known[window, self._lookback + step, column]:.7g} at step {step + 1}, and the model "
-            f"learned its effect only from {self._low[column]:.6g} to {self._high[column]:.6g}. "
-            "Check its units, or train on rows that hold such values. To accept the forecast at "
-            "the edge of that range, clip the column to it"
+            f"the known column {self._schema.known[column].name!r} is {values[step]:.7g} at step "
+            f"{step}, and the model learned its effect only from {self._low[column]:.6g} to "
+            f"{self._high[column]:.6g}. Check its units, or train on rows that hold such values. "
+            "To accept the forecast at the edge of that range, clip the column to it"
         )

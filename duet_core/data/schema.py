@@ -192,3 +192,4 @@ class Task:
     schema: Schema
     lookback: int
     horizon: int
+    clipped: tuple[int, ...] = ()  # the channels that training chose to clip at zero

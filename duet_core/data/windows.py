@@ -166,13 +166,7 @@ class Windows:
 
     def exactly(self, count: int) -> "Windows":
         """Return exactly `count` windows for timing, with repeats if there are too few."""
-        return replace(self, starts=np.resize(self.spread_out(count).starts, count))
-
-    def spread_out(self, count: int) -> "Windows":
-        """At most `count` of the windows, evenly spaced."""
-        if len(self) <= count:
-            return self
-        return self[np.linspace(0, len(self) - 1, count).round().astype(np.int64)]
+        return replace(self, starts=np.resize(self.drawn(count).starts, count))
 
     @property
     def columns(self) -> int:

@@ -116,9 +116,7 @@ def select_windows(
         start = rows[first.step_of_row[rows].argmin()]
         windows = windows[_on_schedule(first, origins, start, options.every)]
         if not len(windows):
-            raise ConfigError(
-                f"--every {options.every} leaves no whole window. Start later with --from"
-            )
+            raise ConfigError(f"--every {options.every} leaves no whole window; try a later --from")
     selections = [Selection(first, windows, channels, steps, part)]
     for task, other in zip(tasks[1:], others, strict=True):
         selections = _joined_by(selections, other, task.lookback, inside)

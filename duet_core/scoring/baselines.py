@@ -49,9 +49,7 @@ def naive_periods(table: Table, windows: Windows, season: int | None = None) -> 
         wanted["weekly_naive"] = 7 * own
     for name, period in wanted.items():
         if period is None:
-            log.info(
-                "no seasonal baseline: the frequency has no obvious season; give one with --season"
-            )
+            log.info("no seasonal baseline: this frequency has no season; give one with --season")
         elif _reaches_back(table, windows, period):
             periods[name] = period
         else:

@@ -24,16 +24,10 @@ _FLOORS = (0.25, 0.1, 0.03, 0.01, 0.003, 0.001, 1e-4, 1e-5, 1e-6)  # the first i
 _JUDGED_LEVEL, _AS_GOOD = 80, 0.002
 _MAX_SCORES_FOR_FLOOR = 2**21
 _MAX_SCORES = 2**25
-# Past this many steps times channels, all nine levels would outweigh the model in its file.
-_MANY_CELLS, _FEW_LEVELS = 250_000, (50, 80, 95, 99)
 _MOST_VALUES = 2**22
 # The evidence, in outcomes that do not overlap, at which validation counts as much as the model.
 _FOR_INCREMENTS, _FOR_PRETRAINED, _FOR_MEDIAN, _FOR_ONE_CHANNEL = 4, 50, 200, 50
 _FACTORS = 0.1, 20.0  # the most that an increment may shrink and grow
-
-
-def _stored_levels(cells: int) -> tuple[int, ...]:
-    return LEVELS if cells <= _MANY_CELLS else _FEW_LEVELS
 
 
 def calibrate(
@@ -59,8 +53,7 @@ def note_uncalibrated(bands: Bands, calibration: QuantileCalibration | None) -> 
         listed = ", ".join(f"{one:g}" for one in left)
         what = f"the quantiles {listed} are given as they were learned"
     else:
-        stored = _stored_levels(config.horizon * config.channels)
-        left = [level / 100 for level in stored if level not in intervals.levels]
+        left = [level / 100 for level in LEVELS if level not in intervals.levels]
         what = f"no intervals at {', '.join(f'{100 * one:g}' for one in left)} percent"
     if left:
         rows = (one + config.horizon - 1 for one in (max(map(windows_needed, left)), found.windows))
@@ -83,7 +76,7 @@ def _offsets(predictor: Predictor, windows: Windows, scaler: Scaler, wider: floa
     """Measure the quantiles of a point forecast's residuals."""
     horizon, channels = windows.horizon, len(scaler.std)
     most = max(_MAX_SCORES // (horizon * channels), 2 * windows_needed(LEVELS[-1] / 100))
-    windows = windows.spread_out(most)
+    windows = windows.drawn(most)
     # Both in scaled units, with the windows last.
     residuals = np.empty((horizon, channels, len(windows)), np.float32)
     spreads = np.empty((channels, len(windows)), np.float32)
@@ -126,8 +119,7 @@ def _from_scores(scores: Floats, floor: float) -> Intervals:
     scores.sort()  # NaN goes last
     counts = np.count_nonzero(~np.isnan(scores), axis=2)
     per_channel = counts.min(0)
-    stored = _stored_levels(counts.size)
-    levels = tuple(level for level in stored if windows_needed(level / 100) <= per_channel.max())
+    levels = tuple(level for level in LEVELS if windows_needed(level / 100) <= per_channel.max())
     quantiles = np.full((len(levels), *counts.shape), np.nan, "<f4")
     for table, level in zip(quantiles, levels, strict=True):
         ranks = np.ceil((counts + 1) * level / 100).astype(np.int64).clip(max=scores.shape[2]) - 1

@@ -241,17 +241,14 @@ class Errors:
             return loss
 
         wanted = self._asked.quantiles or (() if self._intervals else forecast.quantiles)
-        quantile_levels = [
-            one for one in wanted if one in forecast.quantiles
-        ]  # a baseline has none
-        if losses := [
-            add(self._quantiles[q], q, forecast.quantiles[q], outcomes) for q in quantile_levels
-        ]:
+        given = [one for one in wanted if one in forecast.quantiles]
+        losses = [add(self._quantiles[q], q, forecast.quantiles[q], outcomes) for q in given]
+        if losses:  # a baseline has none
             mean = np.mean(losses, 0)
             self.pinball.add(groups, ~np.isnan(mean), pinball=mean)
         if totals is not None:
             totals[:, :-1] = np.nan  # a total is scored at its last step
-            for share in quantile_levels:
+            for share in given:
                 add(self._of_totals[share], share, forecast.sums[share], totals)
 
     @property

@@ -160,9 +160,7 @@ def _comparable_times(table: Table, ticks: Integers, rows: Rows) -> tuple[Intege
     if axis.unit == "row":
         return np.broadcast_to(np.arange(1, ticks.shape[1] + 1), ticks.shape), count_rows(rows)
     if times is None or isinstance(times, pd.DatetimeIndex) != (axis.frequency is not None):
-        raise DataError(
-            f"the future rows need a time column like the history's {table.time_column!r}"
-        )
+        raise DataError(f"the future rows need a time column like {table.time_column!r}")
     if not isinstance(times, pd.DatetimeIndex):
         return ticks, (times * 10**axis.decimals).round().astype(np.int64)
     wanted = pd.DatetimeIndex(axis.times(ticks.ravel()))

@@ -112,11 +112,10 @@ class SoftTargetBatches(Batches):
     def __init__(
         self, soft_targets: SoftTargets, student: Checkpoint, device: torch.device
     ) -> None:
-        windows = replace(soft_targets.windows, observed=None).with_lookback(
-            student.config.lookback
-        )
+        windows = soft_targets.windows.with_lookback(student.config.lookback)
         targets = student.scaler.scale(soft_targets.targets).astype(np.float32)
-        super().__init__(scaled(windows, student.scaler), device, targets.nbytes)
+        in_scale = scaled(replace(windows, observed=None), student.scaler)
+        super().__init__(in_scale, device, targets.nbytes)
         self.weight = soft_targets.weight
         self._targets = torch.from_numpy(targets).to(self.home)
 

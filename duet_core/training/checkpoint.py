@@ -178,9 +178,7 @@ class Checkpoint:
             return self
         check_number("the threshold", threshold)
         if not 0 < threshold < 0.99:
-            raise ConfigError(
-                f"the threshold must lie strictly between 0 and 0.99, got {threshold}"
-            )
+            raise ConfigError(f"the threshold lies strictly between 0 and 0.99, got {threshold}")
         return replace(self, config=replace_fields(self.config, threshold=float(threshold)))
 
     def save(self, path: PathLike) -> None:
@@ -208,8 +206,10 @@ class Checkpoint:
         return buffer.getvalue()
 
     @classmethod
-    def load(cls, source: PathLike | bytes, name: str = "the checkpoint") -> "Checkpoint":
-        """Read a path, or bytes that messages will call `name`."""
+    def load(cls, source: Any, name: str = "the checkpoint") -> "Checkpoint":
+        """Read a path, bytes that messages will call `name`, a `Checkpoint` or a `Forecaster`."""
+        if isinstance(source, cls) or hasattr(source, "_file"):
+            return source if isinstance(source, cls) else source._file.checkpoint()
         name = name if isinstance(source, bytes) else str(source)
         content = load_tensors(source, name)
         if not is_ours(content):

@@ -53,9 +53,12 @@ class Dataset:
 
     @classmethod
     def read(
-        cls, data: Source, options: DataOptions, before: Schema | None, split: Split
+        cls, data: Source, options: DataOptions, before: Schema | None, split: Split, ahead: int = 0
     ) -> "Dataset":
-        """Read a table, as any model `before` did. `split` applies where the options name none."""
+        """Read a table, as any model `before` did. `split` applies where the options name none.
+
+        With known columns, the validation part grows to hold the steps `ahead`, if it can.
+        """
         if before is not None:
             _check_same_known(before, options)
         table = read_table(data, options.table, before, options.known_names)
@@ -63,6 +66,11 @@ class Dataset:
         split = split.changed(options.split, options.rows)
         if not all(split.shares[:2]):
             raise ConfigError("training needs a training and a validation share above 0 in --split")
+        steps, (_, validation, test) = split.rows or table.steps, split.shares
+        if table.known and validation * steps < ahead < (1 - test) * steps / 2.5:
+            validation = round((ahead + 1) / steps + 0.005, 2)
+            split = Split((round(1 - validation - test, 6), validation, test), split.rows)
+            log.info("the validation share is %g, so that it holds a horizon", validation)
         schema = schema_of(table, split, options.target or (before.targets if before else None))
         if before is None and (table.known or options.calendar or options.holidays):
             schema = with_known(schema, table, options.calendar, options.holidays)
@@ -141,9 +149,7 @@ def _check_same_known(schema: Schema, options: DataOptions) -> None:
     differs = differs or (options.holidays and options.holidays.upper() != region.upper())
     if differs or (options.calendar and len(own) == len(schema.known)):
         held = listing(feature.name for feature in schema.known) or "none"
-        raise ConfigError(
-            f"a checkpoint keeps its known values ({held}). For others, train a new model"
-        )
+        raise ConfigError(f"a checkpoint keeps its known values ({held}). For others, train anew")
 
 
 def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Schema:
@@ -152,6 +158,7 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
     options, earlier = table.options, table.context.schema
     ids = () if table.entities is None else tuple(table.entities.keys)
     long_form = earlier if earlier and not options.series_column else options
+    training = table.rows_in(split, "train")
     return Schema(
         channels=table.channels,
         frequency=table.axis.frequency,
@@ -166,10 +173,8 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
         timezone=earlier.timezone if earlier else None,
         holidays=earlier.holidays if earlier else None,
         reading=table.context.to_remember(),
-        ranges=measure_ranges(
-            table, table.rows_in(split, "train"), earlier.ranges if earlier else None
-        ),
-        spreads=_usual_spreads(table, table.rows_in(split, "train")),
+        ranges=measure_ranges(table, training, earlier.ranges if earlier else None),
+        spreads=_usual_spreads(table, training),
     )
 
 
@@ -220,7 +225,7 @@ def with_known(schema: Schema, table: Table, calendar: bool, region: str | None 
     if region and has_clock and str(table.axis.zone) == "UTC" and not table.options.timezone:
         raise DataError(
             f"the times are in UTC, and the holidays of {region} begin at its own midnight. Name "
-            "its clock with --timezone, as in --timezone Australia/Sydney"
+            "its clock with --timezone, which takes names such as Europe/Berlin"
         )
     holidays = look_up(region, local_clock(table, table.ticks, zone)) if region else None
     if holidays is not None:

@@ -45,7 +45,7 @@ class RunOptions(DataOptions):
     config: Settings | None = None
     recipe: str = "default"
     device: str = "cpu"
-    init: PathLike | None = None
+    init: Any = None  # a path, a Checkpoint or a Forecaster
     resume: bool = False
     refit: bool = False
     progress: bool = False
@@ -135,20 +135,20 @@ class Run:
         self.given = self._checked(settings)
 
         before = resumed or self.earlier
-        split = resumed.schema.split if resumed else Split()
+        split = before.schema.split if before else Split()
+        split = split if resumed else Split(split.shares)
         self.is_seasonal = setup.is_seasonal(self.given, options.recipe)
         reading = checked(options.table, pad=self.is_seasonal, other_category=options.resume)
         schema = before.schema if before else None
         if schema and (reserved := resumed and (resumed.began_with or {}).get("known")):
             schema = replace_fields(schema, known=json.decode(reserved, type=tuple[Feature, ...]))
-        dataset = Dataset.read(data, replace(options, table=reading), schema, split)
+        horizon = self.given.get("horizon", 0) if self.is_seasonal and not before else 0
+        dataset = Dataset.read(data, replace(options, table=reading), schema, split, horizon)
         if dataset.table.known and (schema is None or reserved):
             dataset = dataset.with_learned_categories(options.refit or schema is not None)
         self.dataset = dataset
-        if self.earlier and not resumed:
-            note_seen_validation(
-                dataset.table, dataset.schema.split, self.earlier.schema, "--init's model"
-            )
+        if schema and not resumed:
+            note_seen_validation(dataset.table, dataset.schema.split, schema, "the earlier model")
         is_open = options.recipe == "default" and not ("loss" in self.given or self.earlier)
         if is_open and setup.skewed_channels(dataset):
             log.info("medians would add up to too little, so the loss is mse; --loss sets another")
@@ -315,6 +315,8 @@ class Run:
         newest = self.few(every[np.flatnonzero(~np.isin(every.starts, training.starts))])
         schema = self.dataset.refitted()
         clipped = setup.never_negative(chosen.config.clipped_channels, schema)
+        if self.options.recipe == "default" and "non_negative" not in self.given:
+            clipped = setup.resting_on_zero(self.dataset.table, self.dataset.all_rows)
         config = replace_fields(chosen.config, clipped_channels=clipped)
         model = replace(chosen, config=config, schema=schema, resume=None, began_with=None)
         if not chosen.kept_epoch:  # it has learned nothing, so its errors anywhere are honest
@@ -376,9 +378,7 @@ def after(share: float, deadline: float) -> float:
 
 def _left_behind(output: PathLike | None, alone: bool) -> Checkpoint:
     if output is None or not Path(output).exists():
-        raise ConfigError(
-            f"--resume continues the checkpoint at the output, and {output} is absent"
-        )
+        raise ConfigError(f"--resume continues the output checkpoint, and {output} is absent")
     earlier = Checkpoint.load(output)
     if earlier.schema.refit and not (alone or earlier.began_with) and before_refit(output).exists():
         earlier = Checkpoint.load(before_refit(output))  # which can be validated beside new ones

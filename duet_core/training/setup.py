@@ -15,7 +15,7 @@ from duet_core.config import GRID, MAX_STEPS, MAX_SUMMED, RECIPES, ModelConfig
 from duet_core.data.arrays import Floats, checksum
 from duet_core.data.known import cardinalities
 from duet_core.data.limits import MARGIN, rounded_outward
-from duet_core.data.schema import Scaler, Schema
+from duet_core.data.schema import Scaler, Schema, Split
 from duet_core.data.windows import FEWEST_ROWS, Windows
 from duet_core.errors import ConfigError, listing, log
 from duet_core.model.duet import Duet
@@ -81,7 +81,7 @@ def prepare(
     if not earlier and is_seasonal(given, recipe):
         settings = suited_to_seasonal(dataset, given) | settings
     is_open = recipe == "default" and "non_negative" not in given
-    clipped = given.get("clipped_channels", resting_on_zero(table, schema) if is_open else ())
+    clipped = given.get("clipped_channels", resting_on_zero(table, schema.split) if is_open else ())
     settings["clipped_channels"] = never_negative(clipped, schema)
     config, training_config = configs.resolve(settings, recipe)
     training, validation = dataset.windows_of(config)
@@ -89,9 +89,10 @@ def prepare(
         _, training_config = configs.resolve(
             suited_to_size(len(training), table) | settings, recipe
         )
+    split = schema.split if training_rows(table, schema) else dataset.all_rows
     if not (len(training) and len(validation)):
         training_config = replace_fields(training_config, epochs=0)
-        training = windows_in(table, 1, 0, schema.split, "all")  # to measure the units on
+        training = windows_in(table, 1, 0, split, "train")  # to measure the units on
     elif not (training_config.epochs or earlier or config.is_seasonal):
         raise ConfigError("the linear head starts from random weights, so it needs an epoch")
     if config.is_seasonal and not (training_config.epochs or earlier):
@@ -101,7 +102,7 @@ def prepare(
         weights = with_known_bounds(earlier.weights, training, scaler, widen=True)
     else:
         is_scaled = training_config.scale
-        scaler = fit_scaler(table, schema.split) if is_scaled else Scaler.identity(channels)
+        scaler = fit_scaler(table, split) if is_scaled else Scaler.identity(channels)
         scaler = scaler.with_known(schema.known)
         weights = fresh_weights(config, training_config.seed, training, scaler)
     model = Checkpoint(
@@ -120,9 +121,9 @@ def without_body(model: Checkpoint) -> Checkpoint:
     return replace(model, config=config, weights=weights, resume=None)
 
 
-def resting_on_zero(table: Table, schema: Schema) -> tuple[int, ...]:
+def resting_on_zero(table: Table, split: Split) -> tuple[int, ...]:
     """Return the channels that often lie at zero or near it, and counts that reach it."""
-    rows = table.rows_in(schema.split, "train") | table.rows_in(schema.split, "validation")
+    rows = table.rows_in(split, "train") | table.rows_in(split, "validation")
     values = pd.DataFrame(table.values[rows])
     is_often_near = (values <= _NEAR_ZERO * values.quantile(0.95)).mean() >= _OFTEN
     is_count = (values.min() == 0) & (values.fillna(0) % 1 == 0).all()
@@ -281,11 +282,11 @@ def _strongest_period(dataset: Dataset) -> int:
     table = dataset.table
     rows = pd.DataFrame(table.values[table.rows_in(dataset.schema.split, "train")][-8192:, :32])
     changes = (rows.rolling(2).mean() - rows.rolling(16).mean()).rank(pct=True).fillna(0.5) - 0.5
-    power = np.abs(np.fft.rfft(changes - changes.mean(), 2 * len(rows), 0)) ** 2
+    power = np.abs(np.fft.rfft(changes - changes.mean(), 2 * len(rows) or 2, 0)) ** 2
     likeness = np.fft.irfft(power.sum(1))[: min(len(rows) // 3, _LONGEST_WEEK // 2)]
     # A peak counts by how far it rises from the trough before it.
     rise = np.minimum(likeness, likeness - np.minimum.accumulate(likeness)) / (likeness[:1] + 1e-9)
-    if rise.max(initial=0) < max(0.3, 4 / len(rows) ** 0.5):
+    if rise.max(initial=0) < max(0.3, 4 / max(len(rows), 1) ** 0.5):
         return 1
     near_best = np.flatnonzero(rise >= 0.85 * rise.max())[0]  # the first, and not its multiples
     return int(near_best + rise[near_best : near_best * 3 // 2 + 1].argmax())
@@ -300,6 +301,7 @@ def seasonal_lookback(dataset: Dataset, given: dict[str, Any]) -> int:
         rows = min(rows, np.diff(gaps, prepend=-1, append=training.sum()).max() // 2)
     season, long_season = seasons(dataset, given)
     wanted = full_lookback(season, long_season if rows >= long_season + 2 * season else 0)
+    rows = max(rows, 2 * season) if rows > season else rows  # padded, it keeps its season
     return int(np.clip(min(rows, wanted), FEWEST_ROWS, MAX_STEPS))
 
 

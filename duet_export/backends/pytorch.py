@@ -144,7 +144,6 @@ class TorchProgram(Program):
 
     @torch.inference_mode(False)
     def capture(self, size: int) -> Launch:
-
         def run() -> None:
             inputs = {name: self._buffers[name][:size] for name in self._inputs}
             results = self._module(**inputs)

@@ -6,13 +6,11 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
 
-from duet_core.errors import LOGS, NAMES_FLAGS, DuetError, require_extras
+from duet_core.errors import LOGS, NAMES_FLAGS, DuetError, logging_to, require_extras
 from duet_core.version import __version__
 from duet_export.cli import diagnostics as looking
 from duet_export.cli import exporting, forecasting, training
@@ -28,18 +26,12 @@ class _Printable(logging.Formatter):
         return printable_lines(super().format(record))
 
 
-@contextmanager
-def _notes_on_stderr() -> Iterator[None]:
+def _notes_on_stderr() -> logging.Handler:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Printable())
     for log in LOGS:
         log.setLevel(logging.INFO)
-        log.addHandler(handler)
-    try:
-        yield
-    finally:
-        for log in LOGS:
-            log.removeHandler(handler)
+    return handler
 
 
 class _Commands(click.Group):
@@ -48,7 +40,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         earlier = NAMES_FLAGS.set(True)
         try:
-            with _notes_on_stderr(), require_extras():
+            with logging_to(_notes_on_stderr()), require_extras():
                 return super().invoke(ctx)
         except DuetError as error:
             raise click.ClickException(printable_lines(str(error))) from error
@@ -56,9 +48,7 @@ class _Commands(click.Group):
             # PyTorch raises a RuntimeError, which only its text tells apart.
             if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
                 raise
-            raise click.ClickException(
-                "out of memory; try fewer rows or a smaller model"
-            ) from error
+            raise click.ClickException("out of memory; use less data or a smaller model") from error
         finally:
             NAMES_FLAGS.reset(earlier)
 

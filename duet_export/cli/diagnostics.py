@@ -22,8 +22,8 @@ from duet_export.cli.printing import bench_lines, emit, inspection_lines
     metavar="[FILE]",
     help="Draw what the model decides on --data.  [default file: inspect.png]",
 )
-@options.stack(options.as_json, options.table)
-def inspect(model: str, data: str | None, plot: str | None, as_json: bool, table: Any) -> None:
+@options.stack(options.force, options.as_json, options.table)
+def inspect(model: str, data: Any, plot: Any, force: bool, as_json: bool, table: Any) -> None:
     """Print what a file holds and, with --data, what the model decides and relies on."""
     from duet_export.formats.file import ModelFile
     from duet_export.workflows.inspect import inspect as run
@@ -31,7 +31,7 @@ def inspect(model: str, data: str | None, plot: str | None, as_json: bool, table
     if plot and data is None:
         raise ConfigError("--plot shows what the model decides on real rows, so it needs --data")
     if plot:
-        check_plot(plot, model, data)
+        check_plot(plot, model, data, force=force)
         from duet_export.runtime import plots
     report = run(ModelFile.read(model), data, table)
     if plot:
@@ -60,7 +60,7 @@ def bench(models: tuple[str, ...], output: str | None, plot: str | None, **argum
     if output:
         check_writable(output, *models, arguments["data"], kind="benchmark", force=force)
     if plot:
-        check_plot(plot, *models, output)
+        check_plot(plot, *models, output, force=force)
         from duet_export.runtime import plots
     threads = arguments.pop("threads") or available_threads()
     wanted = Bench(batches=sorted(set(arguments.pop("batch"))), threads=threads, **arguments)

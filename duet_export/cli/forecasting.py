@@ -75,9 +75,11 @@ def _check_outputs(arguments: dict[str, Any], *inputs: str | None) -> None:
     arguments["form"] = choose_format(arguments["output"], arguments["form"])
     paths = [arguments[name] for name in ("output", "explain", "plot")]
     for index, path in enumerate(paths):
-        if path:
-            check = check_plot if index == 2 else check_writable
-            check(path, *inputs, arguments["future"], *paths[:index])
+        others = *inputs, arguments["future"], *paths[:index]
+        if path and (index == 2 or _is_picture(path)):
+            check_plot(path, *others, force=arguments["force"])
+        elif path:
+            check_writable(path, *others)
 
 
 def _write_forecast(
@@ -92,24 +94,21 @@ def _write_forecast(
 ) -> None:
     from duet_core.tables import choose_format, encode
     from duet_export.runtime import frames
-    from duet_export.runtime.forecaster import table_forecast
+    from duet_export.runtime.forecaster import plots, table_forecast
 
     result = table_forecast(model, data, **asked)
     frame, parts = result.frame(), result.explained() if explain else None
     if output and not force:
-        longer = max(model.horizon / result.steps, 1)
-        frames.check_is_forecast(output, form, (round(longer * len(frame)), frame.shape[1]))
+        usual_rows = len(frame) * max(model.horizon / result.steps, 1)
+        frames.check_is_forecast(output, form, list(frame), usual_rows)
     if explain and parts is not None and not _is_picture(explain):
         if not force:
             frames.check_is_forecast(explain, choose_format(explain, None))
         write_whole(explain, encode(parts, choose_format(explain, None)))
-    if plot or _is_picture(explain or ""):
-        from duet_export.runtime import plots
-
-        if plot:
-            plots.plot_forecast(result, plot)
-        if explain and parts is not None and _is_picture(explain):
-            plots.plot_parts(parts, explain)
+    elif explain:
+        plots().plot_parts(parts, explain)
+    if plot:
+        plots().plot_forecast(result, plot)
     if output:
         write_whole(output, encode(frame, form))
         printing.note(f"wrote {output}")

@@ -62,10 +62,8 @@ def write_stdout(content: bytes) -> None:
 
 def emit(report: Report, as_json: bool, lines: Callable[[Report], Iterable[str]]) -> None:
     """Print a report as JSON, or as the text that `lines` makes of it."""
-    text = (
-        json.dumps(report, ensure_ascii=False) if as_json else "\n".join(lines(printable(report)))
-    )
-    write_stdout(f"{text}\n".encode(errors="replace"))
+    shown = [json.dumps(report, ensure_ascii=False)] if as_json else lines(printable(report))
+    write_stdout("".join(f"{line}\n" for line in shown).encode(errors="replace"))
 
 
 def megabytes(size: int) -> str:
@@ -291,9 +289,7 @@ def _pick(scores: Fields, headings: dict[str, str]) -> dict[str, Any]:
 
 def _seen_line(seen: Fields | None) -> str:
     if seen is None:
-        return (
-            "Whether the model has seen these rows is not known: it or the table records no dates."
-        )
+        return "Whether the model has seen these rows is not known: it or the table has no dates."
     if not seen["windows"]:
         return f"None is in rows that the model has seen, which end at {seen['validation_end']}."
     return (

@@ -167,6 +167,5 @@ def _read(source: Any) -> bytes:
 
 
 def as_checkpoint(source: "ModelSource | ModelFile") -> "duet_core.Checkpoint":
-    return (
-        source if isinstance(source, duet_core.Checkpoint) else ModelFile.read(source).checkpoint()
-    )
+    is_loaded = isinstance(source, duet_core.Checkpoint)
+    return duet_core.Checkpoint.load(source) if is_loaded else ModelFile.read(source).checkpoint()

@@ -246,7 +246,8 @@ class Metadata(Struct, frozen=True, kw_only=True):
 
     @property
     def task(self) -> Task:
-        return Task(self.table, self.model.lookback, self.model.horizon)
+        config = self.model
+        return Task(self.table, config.lookback, config.horizon, config.clipped_channels)
 
     @property
     def signature(self) -> Signature:

@@ -41,7 +41,7 @@ class ExactGate:
         cheap = min(int(_CHEAP_WORK / oracle.work), _MAX_CHEAP_WINDOWS)
 
         if self.real is not None:
-            comparison.add_real(self.real.spread_out(max(count, cheap)), group)
+            comparison.add_real(self.real.drawn(max(count, cheap)), group)
         real_windows = comparison.windows
         _limit_excuses(list(comparison.flipped.values()), real_windows)
         synthetic = probes.ordinary(metadata, max(count // 8, 2), seed=1)

@@ -114,14 +114,14 @@ def split_for_calibration(windows: Windows | None, metadata: Metadata) -> tuple[
     affordable = _WORK / (metadata.model.channels * metadata.model.parameters)
     calibration = int(np.clip(affordable / 8, _MIN_CALIBRATION, _MAX_CALIBRATION))
     scored = int(np.clip(affordable, MIN_SCORED, 4096))
-    later = windows[cut:].spread_out(scored)
+    later = windows[cut:].drawn(scored)
     outcomes = replace(later, starts=later.starts + later.lookback, lookback=0).compact().observed
     if outcomes is not None and outcomes.sum() < _MIN_OUTCOMES:
         raise DataError(
             f"{metadata.precision} is checked on at least {_MIN_OUTCOMES} observed values, and "
             f"{outcomes.sum()} are at hand.{filled} Pass --data with more"
         )
-    return windows[:cut].spread_out(calibration), later
+    return windows[:cut].drawn(calibration), later
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class ToleranceGate:
             runs = own_forecast, self.source.run
             own, fp32 = (scorer.errors(TensorPredictor(self.windows.lookback, run)) for run in runs)
         else:
-            real = self.windows and self.windows.spread_out(64)
+            real = self.windows and self.windows.drawn(64)
             own_forecast(real.inputs() if real else probes.ordinary(metadata, 8, seed=1).inputs)
         by_channel = np.sqrt(np.mean(squares, 0))
         rms, channel = float(by_channel.max()), metadata.table.channels[by_channel.argmax()]

@@ -47,9 +47,8 @@ def as_inputs(
     if is_short := 0 < rows < config.lookback and config.is_seasonal:
         before = np.arange(rows - config.lookback, 0) % min(config.season, rows)
         for name, array in arrays.items():
-            arrays[name] = (
-                np.concatenate([array[..., before, :], array], -2) if array.ndim > 1 else array
-            )
+            if array.ndim > 1:
+                arrays[name] = np.concatenate([array[..., before, :], array], -2)
     (inputs, single), observed = latest_rows(metadata, arrays, steps), None
     if fill:
         arrays[HISTORY] = check.without_sentinels(arrays[HISTORY])
@@ -167,10 +166,8 @@ def in_blocks(
         span = slice(start, start + size)
         block, run = select(inputs, span), partial(run_once, model, first=start)
         if not quantiles:
-            yield (
-                span,
-                Forecast(roll(metadata, partial(run, only=FORECAST), block, steps, np.concatenate)),
-            )
+            points = roll(metadata, partial(run, only=FORECAST), block, steps, np.concatenate)
+            yield span, Forecast(points)
             continue
         made = Forecast.from_tensors(run(whole_horizon(metadata, block)), metadata.model.quantiles)
         made = made.apply(lambda one: one[:, :steps])
@@ -256,9 +253,7 @@ def _not_finite(metadata: Metadata, inputs: Tensors, number: int) -> DataError:
     value, from_the_end = history[row, channel], row - len(history)
     where = f"channel {metadata.table.channels[channel]!r}, window {number}, row {from_the_end}"
     if np.isfinite(value):
-        return DataError(
-            f"the forecast is not finite; the most extreme input is {value:g} ({where})"
-        )
+        return DataError(f"the forecast is not finite; the largest input is {value:g} ({where})")
     advice = "Fill or drop it first"
     if np.isnan(value):
         advice += "; fill=True carries an earlier reading over it, if there is one"

@@ -155,7 +155,7 @@ class Forecaster:
         """
         return table_forecast(self, frame, **keywords).like(frame)
 
-    def explain(self, frame: Any, *, plot: PathLike | None = None, **keywords: Any) -> Any:
+    def explain(self, frame: Any, *, plot: Any = None, force: bool = False, **keywords: Any) -> Any:
         """Split what `predict_df` forecasts into its level, its season and its known columns.
 
         The frame has a row for each channel and step. `plot` names a picture to draw of it.
@@ -163,13 +163,13 @@ class Forecaster:
         result = table_forecast(self, frame, **keywords)
         parts = result.explained()
         if plot is not None:
-            check_plot(plot, frame)
-            _plots().plot_parts(parts, plot)
+            check_plot(plot, frame, force=force)
+            plots().plot_parts(parts, plot)
         return result.like(frame, parts)
 
     def plot(self, frame: Any, *, level: Any = 80, **keywords: Any) -> Any:
         """Return a matplotlib Figure of the history, and of what `predict_df` forecasts."""
-        return _plots().plot_forecast(table_forecast(self, frame, level=level, **keywords))
+        return plots().plot_forecast(table_forecast(self, frame, level=level, **keywords))
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the model's file, which for `fit`'s model is a verified ONNX file."""
@@ -242,7 +242,8 @@ def table_forecast(forecaster: Forecaster, frame: Any, **keywords: Any) -> "Tabl
     return frames.forecast_table(loaded_model(forecaster), forecaster._file, frame, **keywords)
 
 
-def _plots() -> Any:
+def plots() -> Any:
+    """Return the module that draws, which needs matplotlib."""
     with require_extras():
         return importlib.import_module("duet_export.runtime.plots")
 

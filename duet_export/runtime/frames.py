@@ -30,7 +30,6 @@ from duet_export.runtime import arrays, bounds, explain
 from duet_export.runtime.arrays import ModelPredictor
 
 Columns = list[tuple[str, Any]]
-_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class TableForecast:
         # Categories and enumerations come through Arrow as text.
         keys = self.table.entities.keys if self.table.entities else ()
         ids = {match_key(name): name for name in keys}
-        given = {match_key(name): kind for name, kind in source.collect_schema().items()}
+        given = {match_key(n): kind for n, kind in source.collect_schema().items()} if ids else {}
         types: Any = {name: given[key] for key, name in ids.items() if key in given}
         return result.cast(types) if types else result
 
@@ -245,14 +244,10 @@ def _note_ended_entities(result: TableForecast) -> None:
     last_ticks, latest = table.last_ticks[result.entities], table.last_ticks.max()
     ended = np.flatnonzero(last_ticks + result.steps * table.axis.step <= latest)
     if len(ended):
-        shown = ended[:_MOST_NAMED]
-        names = table.entities.names[result.entities[shown]]
-        pairs = zip(names, table.axis.texts(last_ticks[shown]), strict=True)
         export_log.warning(
-            "the table runs to %s, so these entities' forecasts lie wholly in its past: %s%s",
-            table.axis.describe(latest),
-            ", ".join(f"{str(name)!r} (last row {time})" for name, time in pairs),
-            f" and {len(ended) - len(shown):,} more" if len(ended) > len(shown) else "",
+            "the table runs to %s, and the rows%s end by %s, so that forecast lies in its past",
+            *(table.axis.describe(latest), table.in_entities(result.entities[ended])),
+            table.axis.describe(last_ticks[ended].max()),
         )
 
 
@@ -270,8 +265,8 @@ def _note_filled_bands(result: TableForecast, observed: Booleans, horizon: int) 
             )
 
 
-def check_is_forecast(path: PathLike, form: str, shape: tuple[int, ...] = (0, 0)) -> None:
-    """Refuse to replace a table that is no forecast. `shape` is that of a usual one.
+def check_is_forecast(path: PathLike, form: str, names: Any = (), rows: float = 0) -> None:
+    """Refuse to replace a table that is no forecast. A usual one has these `names` and `rows`.
 
     A bare forecast has its table's very columns, but few rows, of float32 values in full.
     """
@@ -284,11 +279,13 @@ def check_is_forecast(path: PathLike, form: str, shape: tuple[int, ...] = (0, 0)
         raise of_another_kind(path, "forecast") from error
     values = old.select_dtypes("floating").to_numpy().ravel()[:1000].astype(str).astype(float)
     is_float32 = np.allclose(values.astype(np.float32).astype(str).astype(float), values, 1e-12, 0)
-    digits = 6 if old.shape == shape else 7  # which hardly any table's float32 values exceed
+    is_alike = set(old) <= set(names) and len(old) == rows
+    digits = 6 if is_alike else 7  # which hardly any table's float32 values exceed
     is_full = not np.allclose([float(f"{one:.{digits}g}") for one in values], values, 1e-12, 0)
-    is_bare = len(old) <= 2 * shape[0] and is_float32 and (is_full or not values.any())
-    bounded = {re.sub(r"-(lo|hi|q)-[\d.]+$", "", str(one)) for one in old}
+    is_bare = len(old) <= 2 * rows and is_float32 and (is_full or (is_alike and not values.any()))
+    suffixed = filter(None, (re.fullmatch(r"(.*)-(lo|hi|q)-[\d.]+", str(one)) for one in old))
+    has_bounds = any(found[1] in old for found in suffixed)
     is_backtest = "cutoff" in old and any(f"{one}-actual" in old for one in old)
     is_backtest |= {"channel", "forecast", "level", "season"} <= set(old)  # or an explanation
-    if not ((is_bare and len(values)) or len(bounded) < old.shape[1] or is_backtest):
+    if not ((is_bare and len(values)) or has_bounds or is_backtest):
         raise of_another_kind(path, "forecast")

@@ -95,12 +95,9 @@ def compare(
     ):
         tests = backtests([first, second], data, table, options, level)
         if metric == "pinball" and not {*tests[0].asked.quantiles} - {0.5}:
-            raise ConfigError(
-                "--metric pinball needs an interval or quantiles that both models have"
-            )
-        errors = [
-            replace(one.scorer, by_window=True).errors(one.predictor, one.asked) for one in tests
-        ]
+            raise ConfigError("--metric pinball needs an interval or quantiles in both models")
+        tests = [one._replace(scorer=replace(one.scorer, by_window=True)) for one in tests]
+        errors = [one.scorer.errors(one.predictor, one.asked) for one in tests]
         calls = [partial(forecast_batch, one.predictor, one.selection.windows[:1]) for one in tests]
         latencies = latency.median_ms(calls, _TIMING_SECONDS)
     scores = [

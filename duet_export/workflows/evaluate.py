@@ -145,7 +145,7 @@ def evaluate(
     by = [by] if isinstance(by, str) else by
     _check_figures(by, [stock] if stock else level, min_coverage)
     if plot is not None:
-        check_plot(plot, model, data)
+        check_plot(plot, model, data, force=force)
         from duet_export.runtime import plots
     if forecasts is not None:
         check_writable(forecasts, model, data, plot)

@@ -1,6 +1,7 @@
 """From a frame to a verified forecaster in one call, and the same at several cutoffs."""
 
 import importlib
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from duet_core.config import flags
-from duet_core.errors import ConfigError, DataError
+from duet_core.errors import NAMES_FLAGS, ConfigError, DataError, export_log, logging_to
 from duet_core.scoring.backtest import BacktestOptions
 from duet_core.scoring.predictor import forecast_windows
 from duet_core.table_options import USUAL_IDS, TableOptions, checked
@@ -32,10 +33,12 @@ def fit(
     so long, and 0 trains nothing. The other keywords are those of `duet_core.train`.
     """
     own = _ON_ALL_ROWS | {"horizon": horizon} | _with_table(keywords)
-    if minutes is None:
-        model = train(frame, None, **own)
-    else:
-        model, _ = search(frame, None, minutes=minutes, **own)
+    is_logged = NAMES_FLAGS.get() or logging.root.handlers
+    with logging_to(logging.NullHandler() if is_logged else logging.lastResort):
+        if minutes is None:
+            model = train(frame, None, **own)
+        else:
+            model, _ = search(frame, None, minutes=minutes, **own)
     options = GraphOptions("onnxruntime", "fp32")
     graph = gated_graph(checkpoint_source(model, options), options)
     return Forecaster(ModelFile("onnx", graph.content, fitted=model.to_bytes()), None, None)
@@ -57,12 +60,12 @@ def cross_validate(
 
     The frame has the columns of `evaluate --forecasts`. The other keywords are those of `fit`.
     """
-    if not all(isinstance(one, int) and one > 0 for one in (folds, horizon)):
+    if not all(isinstance(one, int | np.integer) and one > 0 for one in (folds, horizon)):
         raise ConfigError(f"folds and horizon are whole and above 0; got {folds!r}, {horizon!r}")
     keywords, source, parts = _with_table(keywords), rereadable(frame), []
     table = keywords["table"]
     known = np.atleast_1d(keywords.get("known") or []).tolist()
-    steps = read_table(source(), table, known=known).steps
+    steps = keywords.pop("rows", None) or read_table(source(), table, known=known).steps
     if steps <= folds * horizon + 3:
         raise DataError(f"{folds} folds of {horizon} steps leave too few of {steps} rows to fit on")
     for rows in range(steps - folds * horizon, steps, horizon):
@@ -72,6 +75,8 @@ def cross_validate(
         own, shown = test.selection, model.metadata.model.shown_quantiles
         asked = replace(test.asked, quantiles=shown)
         windows = own.windows[np.flatnonzero(own.table.step_of_row[own.origins] == rows)]
+        if len(absent := np.setdiff1d(own.table.entity_of_row, windows.entities())):
+            export_log.warning("a fold has too few rows%s", own.table.in_entities(absent))
         made = forecast_windows(test.predictor, windows, asked.all_quantiles)
         parts.append(backtest_frame(own, asked, windows, made))
     result = pd.concat(parts, ignore_index=True)

@@ -98,7 +98,7 @@ def _graph(file: ModelFile) -> ModelFile:
 def _decisions(graph: ModelFile, windows: Windows) -> Decisions:
     """The share of rows that each expert takes, and of windows in which i attends to j."""
     config = graph.metadata.model
-    windows = windows.spread_out(int(np.clip(_MAX_CELLS // config.channels**2, 16, 4096)))
+    windows = windows.drawn(int(np.clip(_MAX_CELLS // config.channels**2, 16, 4096)))
     gates, mask = decisions(graph, (batch.inputs() for batch in windows.batches()))
     return Decisions(
         windows=len(windows),

@@ -75,23 +75,21 @@ def percentiles(samples: Sequence[float]) -> list[float]:
     return [1000 * float(np.percentile(samples, rank)) for rank in (50, 95, 99)]
 
 
-def median_ms(
-    calls: Sequence[Callable[[], object]], seconds: float, rounds: int = 5
-) -> list[float]:
+def median_ms(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """Return the median milliseconds of each call, from about `seconds` of samples of each."""
-    samples = measure(dict(enumerate(map(wall_clock, calls))), seconds, rounds)
+    samples = measure(dict(enumerate(map(wall_clock, calls))), seconds)
     return [percentiles(one)[0] for one in samples.values()]
 
 
 def at_usual_batches(
-    models: Sequence[LoadedModel], windows: Windows, seconds: float, rounds: int = 5
+    models: Sequence[LoadedModel], windows: Windows, seconds: float
 ) -> dict[int, list[float]]:
     """Return each model's median milliseconds at batch 1 and, unless they are wide, at batch 64."""
     timed = {}
     for batch in (1, 64) if windows.values.shape[1] < 100 else (1,):
         own = (windows.exactly(batch).with_lookback(one.metadata.model.lookback) for one in models)
         calls = [partial(one.run, at.inputs()) for one, at in zip(models, own, strict=True)]
-        timed[batch] = median_ms(calls, seconds, rounds)
+        timed[batch] = median_ms(calls, seconds)
     return timed
 
 

@@ -27,9 +27,6 @@ from duet_export.parity import gate as gates
 from duet_export.parity.gate import Gate, GateReport, ToleranceGate
 from duet_export.reference import probes
 from duet_export.runtime.bounds import as_levels, check_levels
-from duet_export.workflows import latency
-
-_TIMING_SECONDS = 0.04
 
 
 @dataclass(frozen=True)
@@ -47,9 +44,7 @@ class GraphOptions:
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *get_args(Precision)):
-            raise ConfigError(
-                f"precision must be one of {get_args(Precision)}, got {self.precision!r}"
-            )
+            raise ConfigError(f"precision must be fp32, fp16 or int8, got {self.precision!r}")
         if self.target not in get_args(Target):
             raise ConfigError(f"--for must be one of {get_args(Target)}, got {self.target!r}")
         errors.check_number("--max-mse-increase", self.max_mse_increase)
@@ -162,8 +157,6 @@ def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
     fp32, wanted, gate, statistics = lowered(source, options)
     content = write_onnx(source.weights, wanted, statistics)
     reduced = _gated(content, wanted, gate)
-    if wanted.precision == "int8" and wanted.target == "onnxruntime" and gate.windows:
-        _note_if_slower(content, fp32.content, gate.windows)
     return Graph(content, wanted, gate, fp32.report | reduced.report)
 
 
@@ -174,25 +167,12 @@ def lowered(
     assert isinstance(source.weights, dict)
     plain = for_target(source.metadata, options.target)
     low = {"precision": options.precision, "limits": options.limits()}
-    calibration, scored = gates.split_for_calibration(
-        source.real, replace(plain, **low)
-    )  # fails early
+    calibration, scored = gates.split_for_calibration(source.real, replace(plain, **low))
     fp32 = _fp32(source.weights, plain, source)
     # Odd windows widen the ranges a little, so that they are not clipped in production.
     batches = [*(one.inputs() for one in calibration.batches()), probes.degenerate(plain).inputs]
     gate = ToleranceGate(open_model(fp32.content), scored)
     return fp32, replace(fp32.metadata, **low), gate, _calibrate(source.weights, plain, batches)
-
-
-def _note_if_slower(int8: bytes, fp32: bytes, windows: Windows) -> None:
-    """Small models, and CPUs without integer dot products, gain nothing from int8."""
-    with open_model(int8) as reduced, open_model(fp32) as full:
-        timed = latency.at_usual_batches([reduced, full], windows, _TIMING_SECONDS, 2)
-    slower = [f"{a / b:.2f} times as long at batch {n}" for n, (a, b) in timed.items() if a > b]
-    if slower:
-        errors.export_log.warning(
-            "int8 is slower than fp32 on this machine: it takes %s", " and ".join(slower)
-        )
 
 
 def _gated(content: bytes, metadata: Metadata, gate: Gate) -> Graph:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -49,7 +48,7 @@ class Serving:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", self.name):
             raise ConfigError(
-                f"{self.name!r} cannot be a Triton model's name; choose one with --name"
+                f"{self.name!r} cannot be a Triton model's name; give one with --name"
             )
         if min(self.instances, self.threads) < 1 or self.queue_delay_us < 0:
             raise ConfigError(
@@ -72,10 +71,11 @@ def write_triton_repository(
     if file.kind == "library":
         raise ConfigError(f"{file.name} is a library, and Triton serves ONNX files and engines")
     if file.kind == "checkpoint":
-        raise ConfigError(f"Triton serves exported models. First run: duet-export onnx {file.name}")
+        raise ConfigError("Triton serves exported models: run duet-export onnx, or export_onnx")
     backend = backend or ("tensorrt" if file.kind == "engine" else "onnxruntime")
     gpu = gpu_index(device or file.default_device)
-    name, limit = name or Path(file.name).stem, _batch_limit(file, backend, gpu, max_batch)
+    name = name or Path(file.path or "model").stem
+    limit = _batch_limit(file, backend, gpu, max_batch)
     serving = Serving(name=name, backend=backend, gpu=gpu, max_batch=limit, **more)
     return _add_version(file, Path(repository) / serving.name, serving, max_batch)
 
@@ -102,15 +102,12 @@ def _add_version(
         versions = [int(entry.name) for entry in folder.iterdir() if entry.name.isdigit()]
         version = max(versions, default=0) + 1
         # A polling server must never see half a version, so it appears by one rename.
-        scratch = Path(tempfile.mkdtemp(prefix=".incoming-", dir=folder))
-        try:
-            (scratch / "version").mkdir()
+        with tempfile.TemporaryDirectory(prefix=".incoming-", dir=folder) as scratch:
+            (incoming := Path(scratch, "version")).mkdir()
             for filename, content in _files(file, backend).items():
-                (scratch / "version" / filename).write_bytes(content)
-            with staged(folder / "config.pbtxt", config.encode()):
-                (scratch / "version").rename(folder / str(version))
-        finally:
-            shutil.rmtree(scratch)
+                (incoming / filename).write_bytes(content)
+            with staged(present, config.encode()):
+                incoming.rename(folder / str(version))
     return TritonReport(name=serving.name, version=version, backend=backend, folder=str(folder))
 
 

@@ -16,6 +16,7 @@ from duet_core import Checkpoint, TableOptions, train, tune
 from duet_core.data.calendar import look_up
 from duet_core.files import is_of_kind
 from duet_core.model.duet import Duet
+from duet_core.tables import read_table
 from duet_export import DataError, Forecaster, evaluate, export_onnx
 from duet_export.workflows.sample import sample_table
 from tests.support import FIXTURES, TINY, make_frame
@@ -202,11 +203,19 @@ def test_whole_days_follow_the_local_clock(trained, tmp_path):
 
 def test_an_output_replaces_only_its_own_kind(cli, trained):
     shutil.copy(trained.pt, "keep.pt")
+    rounded = trained.frame.round(dict.fromkeys("abc", 2))
     for name, rows in (("table.csv", 1500), ("short.csv", 6)):
-        trained.frame[:rows].round(dict.fromkeys("abc", 2)).to_csv(name, index=False)
-    trained.frame[:12].assign(a=54321.87).round(dict.fromkeys("abc", 2)).to_csv(
-        "money.csv", index=False
-    )
+        rounded[:rows].to_csv(name, index=False)
+    rounded[:12].assign(a=54321.87).to_csv("money.csv", index=False)
+    others = {
+        "accounts.csv": "account,balance\n" + "A,12345.67\n" * 6,
+        "zeros.csv": "shop,returns\nA,0.0\n",
+        "quarters.csv": "sales-q-1,sales-q-2\n1,2\n",
+        "photo.png": "a photograph",
+        "thesis.pdf": "%PDF-1.7",
+    }
+    for name, content in others.items():
+        Path(name).write_text(content)
     trained.frame.assign(**{"a-actual": 1}).to_csv("actual.csv", index=False)
     Path("keep.so").write_text("someone else's")
     for *arguments, victim in (
@@ -221,6 +230,12 @@ def test_an_output_replaces_only_its_own_kind(cli, trained):
         ("predict", trained.onnx, trained.csv, "-o", "short.csv"),
         ("predict", trained.onnx, trained.csv, "-o", "money.csv"),
         ("predict", trained.onnx, trained.csv, "-o", "actual.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "accounts.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "zeros.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "quarters.csv"),
+        ("predict", trained.onnx, trained.csv, "--plot", "photo.png"),
+        ("predict", trained.onnx, trained.csv, "--explain", "thesis.pdf"),
+        ("evaluate", trained.onnx, trained.csv, "--plot", "thesis.pdf"),
     ):
         before = Path(victim).read_bytes()
         cli(*arguments, victim, fails="--force")
@@ -320,3 +335,54 @@ def test_weights_in_a_side_file_are_named(trained, tmp_path):
     onnx.save(onnx.load(trained.onnx), tmp_path / "m.onnx", save_as_external_data=True)
     with pytest.raises(duet_export.ModelFileError, match="side file"):
         Forecaster.load(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "svg", "pdf"])
+def test_a_picture_replaces_one_of_ours(cli, trained, suffix):
+    path, drawn = Path(f"f.{suffix}"), []
+    for level in (50, 90):
+        cli("predict", trained.onnx, trained.csv, "--plot", path, "--level", level)
+        drawn.append(path.read_bytes())
+    assert drawn[0] != drawn[1]
+
+
+def test_after_far_known_values_only_those_near_them_pass(priced):
+    _, model = priced
+    history = np.full((model.lookback, 1), 20.0)
+    price = np.full((model.lookback + model.horizon, 1), 18.0)
+    assert np.isfinite(model.predict(history, known=price)).all()
+    for coming, named in ((14, "is 14 at step 1"), (10, "is 18 at step 0")):
+        price[model.lookback :] = coming
+        with pytest.raises(DataError, match=named):
+            model.predict(history, known=price)
+
+
+def test_a_clipped_channel_that_goes_below_zero_is_refused():
+    frame = daily(y=np.random.default_rng(0).exponential(20, 200))
+    model = duet_export.fit(frame, 3, minutes=0)
+    history = frame[["y"]].to_numpy().copy()
+    history[-1] = -30  # one return is no change of sign
+    assert model.predict(history).min() >= 0
+    history[-3:] = -30
+    with pytest.raises(DataError, match="'y' has gone below zero"):
+        model.predict(history)
+
+
+def test_a_refit_clips_counts_that_have_only_lately_reached_zero():
+    random = np.random.default_rng(0)
+    frame = daily(y=np.r_[random.poisson(50, 350), random.poisson(0.5, 50)])
+    model = Forecaster.load(train(frame, horizon=7, epochs=0, refit=True))
+    assert model.predict_df(frame, level=95)["y-lo-95"].min() == 0
+
+
+@pytest.mark.parametrize("code", [-9998, -888, -3276.8, -666_666_666, 99_999.9, 99_999_999])
+def test_the_codes_of_loggers_and_archives_are_refused(trained, code):
+    history = trained.frame[["a", "b", "c"]].to_numpy().copy()
+    history[-3:, 0] = code
+    with pytest.raises(DataError, match="stand for a missing value"):
+        trained.forecaster.predict(history)
+
+
+def test_a_sale_of_999_is_a_spike():
+    sales = np.r_[np.random.default_rng(0).integers(20, 200, 99), 999]
+    assert read_table(daily(y=sales)).values[-1, 0] == 999

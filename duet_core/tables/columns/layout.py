@@ -28,9 +28,11 @@ PARTS_OF_A_YEAR = {
 }
 _SPELLINGS = dict.fromkeys(("wk", "week number", "week no", "week of year", "iso week"), "week")
 _SPELLINGS |= {"qtr": "quarter", "doy": "day of year", "dayofyear": "day of year"}
+# These name a part only beside a year, and only over small whole numbers: mm is also rain.
+_SHORT = {"mo": "month", "mon": "month", "mm": "month", "dy": "day", "dd": "day", "hr": "hour"}
 _LONG_FORMS: tuple[tuple[str, str], ...] = (("cols", "data"), ("unique id", "y"))  # TFB, Nixtla
 _UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?|index|index level 0")
-_NUMBERED = re.compile(r"(\D*?)[ _]?(\d+)")  # d_1, Week 12, 2019
+_NUMBERED = re.compile(r"(\D*?)[ _]?(\d+)(?: \[\w+\])?")  # d_1, Week 12, 2019 [YR2019]
 _OF_TIME = {"", "d", "day", "t", "w", "wk", "week", "m", "month", "step", "period", "time", "year"}
 _FEWEST = 4  # columns that show a pattern
 
@@ -145,9 +147,13 @@ def _time_columns(main: Column, others: list[Column], labels: list[Column]) -> T
     by_key = {_SPELLINGS.get(column.key, column.key): column for column in others}
     if main.key == "period" and "year" in by_key and main.text.str.fullmatch(r"[MQ]\d\d?").all():
         main, by_key["period"] = by_key["year"], main
-    finer = [name for name in PARTS_OF_A_YEAR if name in by_key and main.key == "year"][:1]
+    is_year = main.key in dates.YEAR_NAMES
+    for column in others if is_year else ():
+        if column.key in _SHORT and column.text.str.fullmatch(r"[0-3]?\d|[A-Za-z]{3}").all():
+            by_key.setdefault(_SHORT[column.key], column)
+    finer = [name for name in PARTS_OF_A_YEAR if name in by_key and is_year][:1]
     is_weekly = finer == ["week"] and not by_key["week"].text.str.fullmatch("[1-5]").all()
-    if main.key == "year" and "month" in by_key and ("day" in by_key or not is_weekly):
+    if is_year and "month" in by_key and ("day" in by_key or not is_weekly):
         finer = ["month", "day"] if "day" in by_key else ["month"]
     if finer:
         clock_parts = ("hour", "minute") if finer[-1].startswith("day") else ()

@@ -81,10 +81,8 @@ class Rows:
         rows, cells = self.take(keep), cells[keep]
         assert rows.column is not None
         repeat = cells.groupby(["entity", "time", "column"]).cumcount().to_numpy()
-        if (
-            self.times is not None
-            and (differs := (rows.column >= len(self.channels)) & (repeat > 0)).any()
-        ):
+        differs = (rows.column >= len(self.channels)) & (repeat > 0)
+        if self.times is not None and differs.any():
             at = int(differs.argmax())
             raise DataError(
                 f"the known column {self.known[rows.column[at] - len(self.channels)].name!r} has "
@@ -105,13 +103,11 @@ def read_rows(source: Source, context: ReadContext, with_channels: bool = True) 
     cells, context = melt_if_across(_without_blank_rows(cells, at_the_ends=True), context)
     fewer = _without_blank_rows(cells, at_the_ends=False)
     layout = find_layout(fewer, context)
-    if layout.time and (coarser := coarser_periods(layout.time.main)) is not None:
+    if layout.time and (coarser := coarser_periods(layout.time)) is not None:
         cells = fewer.take(~coarser)
         for label in filter(None, [*layout.ids, layout.series]):
             if lost := {*label.text} - {*label.text[~coarser]}:
-                raise DataError(
-                    f"{listing(lost)} has coarser periods than the rest; split the table"
-                )
+                raise DataError(f"{listing(lost)} has coarser periods than others; split the table")
     elif layout.time or layout.ids or layout.series:  # otherwise a blank row may be a missing step
         cells = fewer
     if cells is not fewer:
@@ -284,6 +280,8 @@ def _with_times(
     delimiter: str | None,
 ) -> Rows:
     if layout.time is None:
+        if context.schema is None and not rows.typed:
+            log.info("no column holds times, so the first row is taken to be the oldest")
         return rows
     options, schema = context.options, context.schema
     name = _spelling(layout.time.main.name, (schema.time_column,) if schema else (), "time")

@@ -17,9 +17,9 @@ from duet_core.tables.values.zones import micros
 
 Times = pd.DatetimeIndex | Floats
 _PERIODS = (  # years, quarters and months
-    r"\d{4}(?:[- ]?M13)?",
+    r"\d{4}(?:[- ]?M13|-(?i:total|annual|year).*)?",
     r"\d{4}[- ]?[Qq][1-4]|[Qq][1-4][- ]\d{4}",
-    r"\d{4}(?:[- ][A-Za-z]{3,9}|[-/M]\d\d?|-M\d\d)|[A-Za-z]{3,9}[- ]\d{4}",
+    r"\d{4}(?:[- ][A-Za-z]{3,9}|[-/M]\d\d?|-M\d\d)(?:-1)?|[A-Za-z]{3,9}[- ]\d{4}",
 )
 _YEAR = r"(?:19|20)\d\d"
 _MONTH = _YEAR + r"(?:0[1-9]|1[0-2])"
@@ -48,15 +48,23 @@ def read_times(columns: TimeColumns, context: ReadContext, delimiter: str | None
         how = "is not a date" if form is None else f"does not fit the format {form!r}"
         raise DataError(
             f"column {column.name!r} has {column.quote(at)}, which {how}. Correct it, remove that "
-            "row, or give the dates' format with --time-format"
+            "row, give the dates' format with --time-format, or pass --ignore-time"
         )
     if form is None and not context.options.ignore_time:
         _check_not_quarters(column, times)
+        months = np.diff(12 * times.year + times.month) if columns.parts else np.zeros(1)
+        is_in_turn = (months % 12 == months[:1] % 12).all()
+        if is_in_turn and (months < 0).any() and (months > 12).any():
+            raise DataError(
+                f"the year in {column.name!r} does not turn in January, so it seems to be fiscal. "
+                "Give calendar years, or take the rows in order with --ignore-time"
+            )
     return _with_hours(times, columns, context, delimiter)
 
 
-def coarser_periods(column: Column) -> Booleans | None:
+def coarser_periods(columns: TimeColumns) -> Booleans | None:
     """Mark the rows of whole years or quarters that are published beside finer periods."""
+    column = _joined(columns)
     if column.is_numeric or is_typed_time(column) or len("".join(column.sample[:1])) > 14:
         return None
     is_year, is_quarter, is_month = (
@@ -72,6 +80,10 @@ def coarser_periods(column: Column) -> Booleans | None:
 def _joined(columns: TimeColumns) -> Column:
     """One column for a date that is kept in several."""
     main, parts = columns.main, {name: one.text for name, one in columns.parts.items()}
+    if main.key.endswith("year") and main.text.str.fullmatch(r"\d{4}[-/](\d\d){1,2}").all():
+        start, end = (main.text.str[part].astype(int) for part in (slice(4), slice(-2, None)))
+        if ((start + 1) % 100 == end).all():  # a fiscal year, such as 2000/01, counts as its start
+            main = main.with_values(start.astype(str))
     if "month" in parts:
         return main.with_values(main.text + "-" + parts["month"] + "-" + parts.get("day", "1"))
     for name in PARTS_OF_A_YEAR.keys() & parts.keys():

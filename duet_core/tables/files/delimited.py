@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import re
-from collections import Counter
+import statistics
 
 import pandas as pd
 
@@ -16,6 +16,7 @@ from duet_core.tables.values.cells import Cells, Column
 from duet_core.tables.values.numbers import looks_like_number
 
 _DELIMITERS = "\t;|"  # before a comma, which also stands inside numbers
+_MARK_OF_NAMES = re.compile(r"(?im)^# *(?=(year|yr|yyyy)[ ,\t]+(month|mon?|mm)\b)")
 _SAMPLE_ROWS = 100
 _LONGEST_REMARK = 12  # words
 
@@ -38,10 +39,14 @@ def decode(content: bytes, encoding: str | None) -> str:
 
 def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Cells:
     """Find the delimiter and the header, and read the rest as columns of text."""
+    text = _MARK_OF_NAMES.sub("", text[: 2**16], 1) + text[2**16 :]
     delimiter = delimiter or _find_delimiter(text)
     rows = _sample(text, delimiter, context.options.header_row or 1)
     if not rows:
         raise DataError("the table is empty")
+    if delimiter == " ":  # a sentence above the names has more words than they have
+        usual = statistics.mode(row.filled for row in rows)
+        rows = [row for row in rows if row.filled <= max(usual, 2 * row.values)]
     header = find_header(rows, context.options)
     names, width = header.names, max(len(row.cells) for row in rows)
     if delimiter == " ":  # a line may end in spaces, or far down in a remark of several words
@@ -97,9 +102,7 @@ def _check_aligned(frame: pd.DataFrame, width: int, lines: pd.RangeIndex) -> Non
     is_remark = (frame[width] != "") & frame[width - 1].str.contains(r"\d|^-+$")
     is_remark &= ~frame[spare].map(looks_like_number).any(axis=1)
     if is_remark.any():
-        log.info(
-            "left out remarks at the ends of lines, such as %r", frame[width][is_remark].iloc[0]
-        )
+        log.info("left out remarks after the cells, such as %r", frame[width][is_remark].iloc[0])
         frame.loc[is_remark, spare] = ""
 
 
@@ -142,7 +145,7 @@ def _find_delimiter(text: str) -> str:
 def _is_aligned(text: str) -> bool:
     """Whether spaces alone split the rows into values, under as many names."""
     rows = [line.split() for line in text[: 2**16].splitlines()[:_SAMPLE_ROWS] if line.strip()]
-    width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+    width = statistics.mode(map(len, rows)) if rows else 0
     full = [row for row in rows if len(row) == width]
     if width < 2 or any(re.search(r"\D,|,\D|,$|,\S*,", " ".join(row)) for row in full):
         return False
@@ -150,13 +153,17 @@ def _is_aligned(text: str) -> bool:
     first, *rest = full[-1]
     is_grouped = len(first) < 4 and all(re.match(r"\d{3}(\D|$)", cell) for cell in rest)
     has_names = any(not any(map(looks_like_number, row)) for row in full)
-    return has_names and any(looks_like_number(row[-1]) for row in full) and not is_grouped
+    return (
+        has_names
+        and any(looks_like_number(row[-1].rstrip("*#")) for row in full)
+        and not is_grouped
+    )
 
 
 def _only_inside_cells(text: str, first_line: int) -> bool:
     """Whether commas split the first line that has another delimiter just like the line above."""
     rows = _sample(text, ",")
-    usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    usual = statistics.mode(len(row.cells) for row in rows)
     widths = {row.line: len(row.cells) for row in rows}
     later = [width for line, width in widths.items() if line >= first_line - 1]
     return usual > 1 and first_line - 1 in widths and set(later) == {usual}

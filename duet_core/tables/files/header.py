@@ -59,8 +59,8 @@ def find_header(rows: list[TextRow], options: TableOptions) -> Header:
             "took the names from line %d, and the data from line %d on; --header-row names another",
             *(chosen.line, block[-1].last_line + 1),
         )
-        if block[-1].filled == 1 and block[-1].cells[0]:  # the name of a saved index, on its own
-            names[0] = block[-1].cells[0]
+        if block[-1].filled == 1 and block[-1].cells[0] and not _names_a_time(chosen):
+            names[0] = block[-1].cells[0]  # the name of a saved index, on its own
     if _has_row_names(names, body):
         names.insert(0, "")
     return Header(names, chosen.line, block[-1].last_line)

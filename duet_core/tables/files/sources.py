@@ -30,6 +30,7 @@ def is_polars(source: Source) -> bool:
 
 def read_cells(source: Source, context: ReadContext) -> Cells:
     options = context.options
+    source = source.to_frame() if type(source).__name__ == "Series" else source
     if is_polars(source):
         if not hasattr(source, "collect_schema"):
             raise DataError("a Polars frame needs Polars 1.0 or newer")
@@ -40,7 +41,7 @@ def read_cells(source: Source, context: ReadContext) -> Cells:
     if isinstance(source, str | os.PathLike) and source not in ("", "-") and Path(source).is_dir():
         return _from_parquet(source, f"{source} is a folder, and not one of Parquet files")
     content = _content(source)
-    if is_workbook(content):
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):  # xlsx and ods; xls
         return read_delimited(sheet_as_csv(content, context), ",", context)
     if options.sheet is not None:
         raise ConfigError("--sheet names a sheet of a workbook, and this table is not one")
@@ -102,10 +103,6 @@ def _cells(names: list[Any], columns: list[Any], rows: int) -> Cells:
     lines = pd.RangeIndex(1, rows + 1, name="row")
     named = zip(names, columns, strict=True)
     return Cells([Column(clean_name(name), values, lines) for name, values in named], lines)
-
-
-def is_workbook(content: bytes) -> bool:
-    return content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))  # xlsx and ods; xls
 
 
 def sheet_as_csv(content: bytes, context: ReadContext) -> str:

@@ -105,11 +105,13 @@ def resample(
     if rule.how is None:
         return replace(rows, times=moved(np.where(wall - start <= end - wall, start, end))), False
     keep, fullness, starts = np.ones(len(wall), bool), None, moved(start)
-    if whole_bins and rule.how == "sum":
+    is_sum = whole_bins and rule.how == "sum"
+    if is_sum and (options.duplicates or not _repeats_are_events(rows)):
         phase = start % WEEK * bool(rule.span)
-        fullness = _fullness_of_bins(rows, start, micros(moved(end)) - micros(starts), phase)
-    if fullness is not None:
-        rows, keep = _without_repeats(rows, options.duplicates)
+        length, is_steady = micros(moved(end)) - micros(starts), _has_steady_step(rows)
+        fullness = _fullness_of_bins(rows, start, length, phase, is_steady)
+        if fullness is not None or is_steady or options.duplicates:
+            rows, keep = _without_repeats(rows, options.duplicates)
     rows, is_single = replace(rows, times=starts), keep
     if whole_bins:
         rows, keep = without_partial_bins(rows, wall, start, end, also_first=rule.how != "last")
@@ -119,7 +121,7 @@ def resample(
         rows = _without_short_bins(rows, keep[:, None] & (fullness < 0.999))
     in_order = np.argsort(micros(times), kind="stable")
     binned = _gathered(rows.take(in_order[(keep & is_single)[in_order]]), rule.how)
-    if not whole_bins or rule.how != "sum" or rows.entities is None or fullness is not None:
+    if not is_sum or rows.entities is None or fullness is not None:
         return binned, fullness is not None
     # An empty bin has no known values, so only --fill can carry those on.
     may_run_on = np.full(len(rows.entities), options.fill or not rows.known)
@@ -245,23 +247,32 @@ def with_quiet_entities(bins: Rows, may_run_on: Booleans, length: int) -> Rows:
     return longer
 
 
+def _repeats_are_events(rows: Rows) -> bool:
+    """Overlapping exports repeat rows exactly, or repeat a few short stretches. Events do not."""
+    frame = pd.DataFrame({"series": rows.series, "time": rows.times})
+    counts, repeats = frame.value_counts(sort=False).sort_index(), frame.duplicated().sum()
+    are_copies = frame.assign(value=rows.values[:, 0]).duplicated().sum() >= 0.9 * repeats
+    stretches = np.count_nonzero(np.diff(counts > 1, prepend=False)) / 2 / frame["series"].nunique()
+    are_scattered = stretches > 3 or repeats > 0.2 * len(frame)
+    return bool((counts > 3).mean() > 0.03 or (are_scattered and not are_copies))
+
+
+def _has_steady_step(rows: Rows) -> bool:
+    """Tell whether most rows follow the one before by the same step, as working days do."""
+    times = pd.DataFrame({"series": rows.series, "time": rows.times}).drop_duplicates()
+    steps = times.sort_values("time").groupby("series")["time"].diff().dropna()
+    return bool(len(steps) >= 20 and steps.value_counts(normalize=True).max() > 0.75)
+
+
 def _fullness_of_bins(
-    rows: Rows, start: Integers, length: Integers, phase: Integers
+    rows: Rows, start: Integers, length: Integers, phase: Integers, is_steady: bool
 ) -> Floats | None:
     """Return the share of its usual cells that each cell's bin has, or None for a list of events.
 
     A shop may close early on Saturdays, so a bin is held to those at its `phase` of the week.
     """
-    frame = pd.DataFrame(
-        {"series": rows.series, "phase": phase, "start": start, "time": rows.times}
-    )
-    counts, repeats = frame.groupby(["series", "time"]).size(), frame.duplicated().sum()
-    # Overlapping exports repeat rows exactly, or repeat a few short stretches.
-    are_copies = frame.assign(value=rows.values[:, 0]).duplicated().sum() >= 0.9 * repeats
-    stretches = np.count_nonzero(np.diff(counts > 1, prepend=False)) / 2 / frame["series"].nunique()
-    if counts.max() > 3 or (not are_copies and (stretches > 3 or repeats > 0.2 * len(frame))):
-        return None
-    by_bin = frame.assign(length=length).groupby(["series", "phase", "start"])
+    keys = {"series": rows.series, "phase": phase, "start": start}
+    by_bin = pd.DataFrame(keys | {"time": rows.times, "length": length}).groupby(list(keys))
     bins = by_bin.agg(count=("time", "nunique"), length=("length", "first")).reset_index()
     bins["rate"] = bins["count"] / bins["length"]  # as months and days of clock changes differ
     alike, sizes = bins.groupby(["series", "phase"]), ["count", "rate"]
@@ -272,13 +283,14 @@ def _fullness_of_bins(
     if bins["count"].median() == 1:  # as for rare events, so hardly any bin may be absent
         steps = alike["start"].diff().dropna()
         is_regular = is_regular and len(steps) > 50 and (steps < 1.2 * steps.min()).mean() >= 0.99
-    if not is_regular:
-        return None
-    of_row = by_bin.ngroup().to_numpy()
     fewest = ((usual["rate"] * bins["length"] + 1e-6) // 1).clip(1, usual["count"])
-    share = (bins["count"] / fewest).to_numpy()[of_row, None]
+    of_row, share = by_bin.ngroup().to_numpy(), (bins["count"] / fewest).to_numpy()
+    if not is_regular:  # readings that lose a row now and then have a gap only in half a bin
+        if not (is_steady and fewest.median() > 1 and share.clip(max=1).mean() >= 0.97):
+            return None
+        share = np.where(share < 0.5, share, 1)
     with_values = pd.DataFrame(~np.isnan(rows.values)).groupby(of_row).transform("mean")
-    return np.asarray(share * with_values)
+    return np.asarray(share[of_row, None] * with_values)
 
 
 def _without_repeats(

@@ -16,12 +16,13 @@ from duet_core.tables.values.cells import Column
 from duet_core.tables.values.zones import split_offsets, with_offsets
 
 TIME_NAMES: tuple[str, ...] = ("date", "datetime", "timestamp", "time", "ds", "ts", "epoch")
-TIME_NAMES += ("period", "step", "year")
+YEAR_NAMES = ("year", "yr", "yyyy", "fiscal year", "financial year")
+TIME_NAMES += ("time period", "period", "step", *YEAR_NAMES)
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE_LIKE = re.compile(
     rf"\d{{1,4}}[-/.] ?\d{{1,2}}[-/.] ?\d{{1,4}}(?!\d|,)|\d{{4}}[-/]\d\d?$|\d\d?[-/]\d{{4}}$"
     rf"|\d{{4}} \d\d? \d\d?\b|\d\d? \d\d? \d{{4}}\b"
-    rf"|\d{{8}}[t ]\d|\d{{4}}[- ]?[qwm]\d|q[1-4][- ]\d{{4}}|(?=.*\d\d).*\b{_MONTH}\b"
+    rf"|\d{{8}}[t ]\d|\d{{4}}[- ]?[qwmsh]\d|q[1-4][- ]\d{{4}}|(?=.*\d\d).*\b{_MONTH}\b"
     rf"|{_MONTH}\.? \d$|\d[- ]{_MONTH}$",
     re.IGNORECASE,
 )
@@ -43,6 +44,9 @@ _REWRITES = (
     (r"^(\d{4})-?[mM](\d\d?)$", r"\1-\2"),
     (r"^[qQ]([1-4])[- ](\d{4})$", r"\2Q\1"),
     (r"^(\d{4})[- ][qQ]([1-4])$", r"\1Q\2"),
+    (r"^(\d{4})[- ]?[SH]1$", r"\1-01"),  # half-years
+    (r"^(\d{4})[- ]?[SH]2$", r"\1-07"),
+    (r" \[\w+\]$", ""),  # a footnote
     (r"^(\d{4})-?W(\d\d)$", r"\1-W\2-1"),
     (r"(:\d\d),(\d+)", r"\1.\2"),
 )
@@ -182,18 +186,18 @@ def _wall_clock(text: pd.Series, context: ReadContext) -> pd.DatetimeIndex:
     dated = dated.mask(text.str.contains(r":\d\d(?: ?[AP]M)? ?\(?[A-Z]{3,5}\)?$"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # pandas advises on formats; failures show as NaT
-        guess = guess_datetime_format(text.iloc[0])
+        guess, tried = guess_datetime_format(text.iloc[0]), []
         for form in filter(None, ("ISO8601", "%G-W%V-%u", guess, "mixed")):
             try:
-                times = pd.DatetimeIndex(pd.to_datetime(dated, format=form, errors="coerce"))
+                tried.append(pd.DatetimeIndex(pd.to_datetime(dated, format=form, errors="coerce")))
             except ValueError as error:
                 raise DataError(
                     f"cannot read the times in {text.name!r} ({error}). Give their format with "
                     "--time-format"
                 ) from error
-            if not times.hasnans:
+            if not tried[-1].hasnans:
                 break
-    return times
+    return min(tried, key=lambda times: times.isna().sum())  # so that the wrong cell is blamed
 
 
 def full_dates(text: pd.Series, context: ReadContext) -> pd.Series:

@@ -29,7 +29,7 @@ _NUMBER = re.compile(
     "|true|false",
     re.IGNORECASE,
 )
-_FOOTNOTE = " ?[*#\u2020]+$"  # as after an estimate
+_FOOTNOTE = "(?: ?[*#\u2020]+| [bcdepuz]{1,3}| ?[(\\[][a-z][)\\]])$"  # as after an estimate
 _TOTALS = re.compile(r"total|\bsum|gesamt|average|\bmean\b", re.IGNORECASE)
 _FEW = 0.1  # of a column's cells: too few to say how another column is written
 
@@ -138,7 +138,8 @@ def _pattern(decimal: str) -> str:
 def _clean(cells: pd.Series, options: TableOptions) -> pd.Series:
     text = cells.mask(cells.isin(options.missing_texts))
     text = text.str.normalize("NFKC").str.lower().str.replace("\u2212", "-")
-    text = text.mask(text.isin(MISSING)).str.replace(rf"(\d){_FOOTNOTE}", r"\1", regex=True)
+    text = text.str.replace(rf"([\d:]){_FOOTNOTE}", r"\1", regex=True)
+    text = text.mask(text.isin(MISSING))
     if (text.isin(list(_TRUTHS)) | text.isna()).all():
         return text.replace(_TRUTHS)
     symbols = [symbol for symbol in _CURRENCIES if text.str.contains(symbol, regex=False).any()]

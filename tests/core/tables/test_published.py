@@ -170,3 +170,75 @@ def test_an_entity_with_only_coarser_periods_is_never_dropped():
     rows = [*(f"a,2010-{n:02},1" for n in range(1, 13)), *(f"b,2010Q{n},2" for n in (1, 2, 3))]
     with pytest.raises(DataError, match="'b' has coarser periods"):
         read("\n".join(["id,date,y", *rows]), id_column="id")
+
+
+MONTHS = pd.date_range("2019-01", "2022-12", freq="MS")
+
+
+def lines(*parts):
+    return "\n".join(line for part in parts for line in ([part] if isinstance(part, str) else part))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        lines("YR MON y", (f"{t.year} {t.month} {t.month}.5" for t in MONTHS[::-1])),
+        lines("# A note", "# year  month  y", (f"{t:%Y  %m}  {t.month}.5" for t in MONTHS)),
+        lines(
+            "A station at 507800 east and 176700 north",
+            "An estimate is marked with a star.",
+            "yyyy  mm  y",
+            "  degC",
+            (f"{t:%Y  %m}  {t.month}.5#" for t in MONTHS),
+        ),
+        lines(
+            "Year,Period,y", (f"{y},M{m:02},{m}.5" for y in MONTHS.year[::12] for m in range(1, 14))
+        ),
+        lines(
+            "Year,Month,y",
+            (f"{t:%Y,%b},{t.month}.5" for t in MONTHS),
+            "2021,Total,9",
+            "2022,Total,9",
+        ),
+        lines("Month,y", (f"{t:%b %Y} [p],{t.month}.5 b" for t in MONTHS)),
+        lines("UPDATED,TIME_PERIOD,y", (f"14/07/23,{t:%Y-%m},{t.month}.5" for t in MONTHS)),
+    ],
+    ids=["short names", "marked names", "station", "M13", "totals", "footnotes", "SDMX"],
+)
+def test_other_offices_months_read_as_clean_ones(text):
+    table = read(text)
+    assert (table.channels, last_time(table)) == (("y",), "2022-12-01")
+    assert table.values[:, 0].tolist() == (MONTHS.month + 0.5).tolist()
+
+
+def test_half_years_and_fiscal_years():
+    halves = read(lines("time,y", (f"{y}-S{s},{s}.5" for y in range(2000, 2005) for s in (1, 2))))
+    assert (halves.axis.frequency, last_time(halves)) == ("2Q", "2004-07-01")
+    years = read(lines("Year,y", (f"{y}/{(y + 1) % 100:02},1.5" for y in range(2000, 2012))))
+    assert years.ticks.tolist() == [*range(2000, 2012)]
+    with pytest.raises(DataError, match="seems to be fiscal"):
+        read(lines("Year,Month,y", (f"{t.year - (t.month < 4)},{t:%B},1.5" for t in MONTHS)))
+
+
+def test_rain_in_mm_beside_a_year_is_a_channel():
+    assert read(lines("Year,mm", (f"{y},{y % 7}00" for y in range(2000, 2020)))).channels == ("mm",)
+
+
+def test_a_week_that_no_year_has_is_the_one_blamed():
+    with pytest.raises(DataError, match="'2014-W53' on line 54"):
+        read(lines("Year,Week,y", (f"2014,{week},1.5" for week in range(1, 54))))
+
+
+def test_overlapping_exports_of_working_days_are_not_summed_twice():
+    days = pd.DataFrame({"time": pd.bdate_range("2022-01-03", "2023-12-29"), "y": 100})
+    overlapping = pd.concat([days, days[-60:]])
+    with pytest.raises(DataError, match="summed twice"):
+        read(overlapping, resample="M:sum")
+    assert read(overlapping, resample="M:sum", duplicates="last").values[-1, 0] == 2100
+
+
+def test_readings_that_lose_a_few_rows_have_a_gap_only_in_a_half_empty_bin():
+    hours = pd.DataFrame({"time": pd.date_range("2023-01-02", periods=24 * 70, freq="h"), "y": 1})
+    lost = [*range(60, 1600, 61), *range(24 * 68 + 6, 24 * 68 + 21)]
+    totals = read(hours.drop(lost), resample="D:sum").values[:, 0]
+    assert np.flatnonzero(np.isnan(totals)).tolist() == [68]

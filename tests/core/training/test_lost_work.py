@@ -36,6 +36,7 @@ def test_a_refit_gives_one_model_wherever_the_run_was_stopped(
     at_epoch, fine_tunes, trained, tmp_path, monkeypatch
 ):
     settings = {"epochs": 2, "refit": True} | TINY | {"init": trained.pt if fine_tunes else None}
+    settings["split"] = "0.7,0.1,0.2"  # on which the second epoch is kept, so there are four
     unbroken = train(FRAME, **settings)
     interrupted(monkeypatch, at_epoch, tmp_path / "m.pt", **settings)
     resumed = train(FRAME, tmp_path / "m.pt", resume=True, refit=True)

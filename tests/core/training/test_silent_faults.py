@@ -28,7 +28,7 @@ def test_the_gates_get_windows_of_large_and_small_entities_alike():
     panel = pd.concat(shop.assign(id=number, y=shop.y * size) for number, size in enumerate(sizes))
     settings = TINY | {"batch_size": 2048, "split": "0.2,0.8,0"}
     model = train(panel, table=TableOptions(id_column="id"), epochs=1, **settings)
-    halves = model.validation[:2000], model.validation[2000:], model.validation.spread_out(256)
+    halves = model.validation[:2000], model.validation[2000:], model.validation.drawn(256)
     for windows in halves:
         assert (windows.history().mean((1, 2)) > 100).mean() == pytest.approx(0.5, abs=0.1)
 

@@ -60,7 +60,7 @@ def test_at_every_precision_bounds_equal_predict_interval_and_bad_values_give_na
     path = tmp_path / "m.onnx"
     export_onnx(park.pt, path, precision=precision, target=target, level=[80, 95])
     verify(path, against=park.pt)
-    inputs = park.checkpoint.validation.spread_out(24).inputs()
+    inputs = park.checkpoint.validation.drawn(24).inputs()
     session = onnxruntime.InferenceSession(path)
     centre, lower, upper = session.run(["forecast", "lower", "upper"], inputs)
     assert lower.shape == (24, 2, 6, 1)

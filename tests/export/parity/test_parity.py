@@ -86,7 +86,7 @@ def test_a_flipped_route_is_found_counted_and_shown():
 
 def test_a_wide_spread_earns_no_tolerance_and_is_named_as_the_likely_cause():
     checkpoint = random_checkpoint(windows=4)
-    scaler, real = checkpoint.scaler, checkpoint.validation.spread_out(1)
+    scaler, real = checkpoint.scaler, checkpoint.validation.drawn(1)
     real.values[real.starts[0] + 3, 1] += 500 * scaler.std[1]
     model = checkpoint.module().double()
 

@@ -14,7 +14,6 @@ from duet_export import (
     verify,
 )
 from duet_export.parity.gate import split_for_calibration
-from duet_export.workflows import latency
 from tests.support import (
     TINY,
     eager_function,
@@ -40,7 +39,7 @@ def high_level():
 def test_a_high_level_and_a_huge_spike_work(high_level, precision, target, tmp_path):
     export_onnx(high_level, tmp_path / "m.onnx", precision=precision, target=target)
     model, eager = Forecaster.load(tmp_path / "m.onnx"), eager_function(high_level)
-    history = high_level.validation.spread_out(24).history()
+    history = high_level.validation.drawn(24).history()
     limit = 0.002 if precision == "fp32" else 0.03
     gaps = (model.predict(history) - eager(history)) / high_level.scaler.std
     assert np.sqrt(np.square(gaps).mean()) < limit
@@ -53,7 +52,7 @@ def test_a_high_level_and_a_huge_spike_work(high_level, precision, target, tmp_p
 def test_fp16_holds_when_every_operator_really_rounds_to_it(trained, tmp_path):
     # ONNX Runtime's CPU kernels compute much of an fp16 graph in float32; this evaluator does not.
     export_onnx(trained.pt, tmp_path / "m.onnx", precision="fp16")
-    history = trained.checkpoint.validation.spread_out(32).history()
+    history = trained.checkpoint.validation.drawn(32).history()
     history[0, 5, 0] += 3000 * trained.checkpoint.scaler.std[0]
     (actual,) = ReferenceEvaluator(onnx.load(tmp_path / "m.onnx")).run(None, {"history": history})
     gaps = (actual - trained.forecaster.predict(history)) / history.std(1, keepdims=True)
@@ -137,12 +136,3 @@ def test_the_gate_scores_no_filled_cell(tmp_path):
         export_onnx(
             tmp_path / "m.pt", tmp_path / "m.onnx", precision="fp16", data=frame, table=fill
         )
-
-
-@pytest.mark.parametrize(("int8_seconds", "noted"), [(3.0, True), (1.0, False)])
-def test_int8_that_is_slower_than_fp32_says_so(
-    trained, tmp_path, caplog, monkeypatch, int8_seconds, noted
-):
-    monkeypatch.setattr(latency, "measure", lambda *_: {0: [int8_seconds], 1: [2.0]})
-    export_onnx(trained.pt, tmp_path / "m.onnx", precision="int8")
-    assert ("1.50 times as long at batch 64" in caplog.text) == noted

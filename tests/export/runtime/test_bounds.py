@@ -6,7 +6,6 @@ import pandas as pd
 import pytest
 
 from duet_core import TableOptions, train
-from duet_core.scoring import calibration
 from duet_export import ConfigError, Forecaster, compare, evaluate, export_onnx
 from tests.support import TINY, histories, make_frame
 
@@ -89,17 +88,12 @@ def test_a_dead_sensor_has_no_interval_and_json_says_null(cli, trained, dead):
 
 
 def test_a_short_table_says_which_levels_it_cannot_calibrate(trained, tmp_path, caplog):
-    train(make_frame(200), tmp_path / "m.pt", init=trained.pt, epochs=1)
+    train(make_frame(200), tmp_path / "m.pt", init=trained.pt, epochs=1, split="0.7,0.1,0.2")
     assert "at 95, 98, 99 percent: calibrating all of them needs 104 validation rows" in caplog.text
     assert "and there are 20" in caplog.text
     caplog.set_level("INFO")
     assert list(evaluate(tmp_path / "m.pt", trained.frame)["intervals"]) == ["80"]
     assert "no coverage at 95%" in caplog.text
-
-
-def test_a_very_wide_model_stores_fewer_levels(trained, monkeypatch):
-    monkeypatch.setattr(calibration, "_MANY_CELLS", 17)
-    assert train(trained.frame, epochs=1, **TINY).intervals.levels == (50, 80, 95, 99)
 
 
 def test_bounds_need_no_more_working_memory_than_the_forecast(trained):

@@ -126,7 +126,7 @@ def test_an_entity_that_ended_long_ago_is_named_with_its_last_time(trained, capl
     panel = pd.concat(frame[:end].assign(site=site) for site, end in ends.items())
     trained.forecaster.predict_df(panel, id_column="site")
     (note,) = caplog.messages
-    assert note.endswith(f"wholly in its past: 'gone' (last row {frame.date[1493]})")
+    assert f"the rows in 'gone' end by {frame.date[1493]}" in note
 
 
 @given(

@@ -82,8 +82,9 @@ def test_fine_tuning_keeps_the_later_of_the_seen_times(trained):
     older = train(trained.frame[:300], init=trained.pt, epochs=1).schema
     assert older.validation_end == trained.checkpoint.schema.validation_end
     newer = train(make_frame(300, start="2025-01-01"), init=trained.pt, epochs=1).schema
+    assert newer.split == trained.checkpoint.schema.split
     assert (newer.training_end, newer.validation_end) == (
-        "2025-01-09T17:00:00",
+        "2025-01-07T05:00:00",
         "2025-01-10T23:00:00",
     )
 

@@ -13,9 +13,10 @@ import polars
 import pytest
 import torch
 
+import duet_core
 import duet_export
 from duet_export import BackendError, ConfigError, DataError, Forecaster, OutputError, ParityError
-from tests.support import edit_weight, make_frame
+from tests.support import edit_weight, make_frame, python
 
 MONTHS = make_frame(72, "MS", names=("x", "z"))
 LONG = MONTHS.melt("date").set_axis(["ds", "unique_id", "y"], axis=1)
@@ -167,3 +168,67 @@ def test_stock_levels_are_scored_for_each_entity_and_period(cli, shops):
     limits = {"stock": 0.9, "every": 3, "min_coverage": overall - 0.1}
     verdicts = (duet_export.evaluate(shops.onnx, shops.csv, by=by, **limits) for by in ((), "week"))
     assert [one["passed"] for one in verdicts] == [True, False]
+
+
+def monthly(values):
+    return pd.DataFrame({"ds": pd.date_range("2015", periods=len(values), freq="MS"), "y": values})
+
+
+def test_a_fold_of_a_short_table_knows_nothing_of_later_rows():
+    values = 100 + 10 * np.sin(np.arange(48) / 2) + np.random.default_rng(0).normal(size=48)
+    first, second = (
+        duet_export.cross_validate(monthly(np.r_[values[:36], later]), 12, folds=1, level=80)
+        for later in (values[36:], 100 * values[36:])
+    )
+    pd.testing.assert_frame_equal(first.drop(columns="y-actual"), second.drop(columns="y-actual"))
+
+
+def test_under_two_seasons_keep_their_season():
+    values = 100 + 30 * np.sin(np.arange(35) * np.pi / 6)
+    history = monthly(values[:23])
+    made = duet_export.fit(history, 12).predict_df(history)
+    assert np.abs(made.y - values[23:]).mean() < 8  # a flat forecast is off by 19
+
+
+def test_a_known_column_is_learned_where_a_fifth_of_the_rows_holds_no_horizon():
+    random = np.random.default_rng(0)
+    promo = (random.random(74) < 0.25) * 1.0
+    days = pd.date_range("2024-01-01", periods=74)
+    frame = pd.DataFrame(
+        {"ds": days, "y": 100 + 30 * promo + random.normal(size=74), "promo": promo}
+    )
+    model = duet_export.fit(frame[:60], 14, known="promo")
+    made = model.predict_df(frame[:60], future=frame[60:].drop(columns="y"))
+    assert np.abs(made.y - frame.y[60:].to_numpy()).mean() < 3
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_a_series_is_a_table_of_one_channel(rows):
+    series = pd.Series(np.full(rows, 50.0), name="y")
+    made = duet_export.fit(series, 3, minutes=0).predict_df(series)
+    np.testing.assert_allclose(made.y, 50, rtol=0.02)
+
+
+def test_fine_tuning_starts_from_a_model_in_memory():
+    frame = monthly(100 + np.random.default_rng(0).normal(size=60))
+    fitted = duet_export.fit(frame, 3, minutes=0, lookback=30)
+    checkpoint = duet_core.train(frame, init=fitted)
+    assert duet_core.train(frame, init=checkpoint).config.lookback == 30
+
+
+def test_a_fold_names_the_items_that_it_lacks(caplog):
+    values = np.random.default_rng(0).normal(size=60)
+    panel = pd.concat(
+        [monthly(values).assign(unique_id="a"), monthly(values[:40]).assign(unique_id="b")]
+    )
+    assert set(duet_export.cross_validate(panel, 6, folds=1, minutes=0).unique_id) == {"a"}
+    assert "a fold has too few rows in 'b'" in caplog.text
+
+
+@pytest.mark.slow
+def test_fit_shows_its_warnings_where_nothing_is_logged():
+    code = """
+import duet_export, pandas as pd
+duet_export.fit(pd.DataFrame({"y": [3, 5, 4] * 9, "x": [0, 1, 1] * 9}), 3, known="x", minutes=0)
+"""
+    assert "the known values have no effect" in python(code).stderr
