@@ -57,8 +57,8 @@ def checked_forecast(teacher: Predictor, batch: Windows, quantiles: tuple[float,
     made = forecast_batch(teacher, batch, quantiles)
     if not isinstance(made, Forecast):
         raise DataError(f"the teacher must return a duet_core.Forecast, not {type(made).__name__}")
-    given = quantiles if set(quantiles) <= set(made.quantiles) else ()
-    kinds = ({q: one[q] for q in given if one} for one in (made.quantiles, made.sums))
+    shares = quantiles if set(quantiles) <= set(made.quantiles) else ()
+    kinds = ({q: one[q] for q in shares if one} for one in (made.quantiles, made.sums))
     made = Forecast(made.point, *kinds).apply(lambda one: np.asarray(one, np.float32))
     shape = (len(batch), batch.horizon, batch.values.shape[1])
     for array in (made.point, *made.quantiles.values(), *made.sums.values()):

@@ -34,6 +34,7 @@ from duet_core.training.checkpoint import Checkpoint, Epoch
 _STEPS_BETWEEN_CHECKS = 256  # reading a loss waits for the device
 
 SEASONAL_EPOCH = 50  # steps, since a pretrained model may be at its best within one pass
+MANY_WINDOWS = 2048
 _PRETRAINED_RATE = 0.05  # as a share of the rate of the weights that start afresh
 _SIZE_SHARE = 0.2  # of an entity's spread, which is added to a window's to give its unit
 _WARMING = 0.15  # of the cosine schedule's one cycle
@@ -379,6 +380,8 @@ class Job:
         if best.config.is_seasonal and not best.epochs:
             best = replace(best, validation_loss=trainer.validate(in_scale, targets))
         margin = luck(validation)  # the pretrained weights give way only to a clear gain
+        if len(self.training) >= MANY_WINDOWS:  # from which training nearly always gains
+            margin = max(margin - 0.02, 0)
         for train_loss in trainer.epochs(len(best.epochs), title):
             epoch = Epoch(train_loss, loss := trainer.validate(in_scale, targets))
             best = replace(best, epochs=[*best.epochs, epoch])

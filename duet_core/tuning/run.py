@@ -15,12 +15,12 @@ from duet_core.tables import Source, windows_in
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.run import Candidate, Run, after
 from duet_core.training.setup import suited_lookbacks
+from duet_core.training.trainer import MANY_WINDOWS
 from duet_core.tuning.teaching import ModelRow, OutsideTeacher, Teaching, model_row
 
 _FOR_WORK = 0.9  # of the time; the rest calibrates the bands and writes the report
 _BEFORE_REFIT = 0.65
 _FOR_UNTAUGHT = 0.45  # of the candidates' time, where a teacher's students get the rest
-_MANY_WINDOWS = 2048
 _BANDS = ("quantiles", "sums", "shows_quantiles")
 _PATIENT = {"epochs": 100, "patience": 8}
 _STEADY = {"head": "linear", "layers": 1, "dropout": 0.4, "batch_size": 64, "epochs": 14}
@@ -101,7 +101,7 @@ def _planned(run: Run) -> Iterator[Candidate]:
     def candidate(kind: str, **settings: Any) -> Candidate:
         return Candidate(kind, {"lookback": lookback} | settings | given)
 
-    is_long = len(run.longest.training) >= _MANY_WINDOWS
+    is_long = len(run.longest.training) >= MANY_WINDOWS
     if run.earlier or not model.training.epochs:
         yield candidate("default")
     elif not run.is_seasonal:

@@ -197,7 +197,7 @@ def _wall_clock(text: pd.Series, context: ReadContext) -> pd.DatetimeIndex:
                 ) from error
             if not tried[-1].hasnans:
                 break
-    return min(tried, key=lambda times: times.isna().sum())  # so that the wrong cell is blamed
+    return min(tried, key=lambda times: np.sum(times.isna()))  # so the wrong cell is blamed
 
 
 def full_dates(text: pd.Series, context: ReadContext) -> pd.Series:

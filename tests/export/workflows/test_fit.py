@@ -228,7 +228,8 @@ def test_a_fold_names_the_items_that_it_lacks(caplog):
 @pytest.mark.slow
 def test_fit_shows_its_warnings_where_nothing_is_logged():
     code = """
-import duet_export, pandas as pd
+import sys, duet_export, pandas as pd
+sys.stderr = sys.stdout
 duet_export.fit(pd.DataFrame({"y": [3, 5, 4] * 9, "x": [0, 1, 1] * 9}), 3, known="x", minutes=0)
 """
-    assert "the known values have no effect" in python(code).stderr
+    assert "the known values have no effect" in python(code)
