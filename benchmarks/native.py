@@ -25,6 +25,8 @@ from benchmarks.shapes import SEASONAL, flops, make_checkpoint
 from benchmarks.speed import PRODUCT_FLOPS, product_timers
 from duet_core.model.lags import tables_of
 from duet_export import Forecaster, build_library, export_onnx
+from duet_export.graph.weights import _two_stage_work, count_segments
+from duet_export.native.weights import parities
 from duet_export.runtime.forecaster import loaded_model
 from duet_export.workflows.latency import measure, wall_clock
 
@@ -53,6 +55,10 @@ def time_shape(shape: str, folder: Path, seconds: float) -> list[dict[str, Any]]
     # The graph runs every expert, and the library only the chosen ones.
     chosen = replace(checkpoint.config, experts=checkpoint.config.top_k)
     work = flops(chosen)
+    if chosen.has_mask and (segments := count_segments(steps := chosen.lookback)):
+        work += 2 * chosen.channels * (steps * chosen.bins - _two_stage_work(steps, segments))
+    if chosen.has_mask and parities(chosen) == 2:  # its spectrum is folded twice
+        work -= chosen.channels * chosen.lookback * chosen.bins
     if chosen.is_seasonal:  # it also skips the zeros in the table of the steps' experts
         table = tables_of(chosen)
         work -= 2 * chosen.channels * len(table.phase_rows) * np.sum(table.of_phases == 0)

@@ -147,4 +147,5 @@ def triton(model: str, output: str, as_json: bool, **arguments: Any) -> None:
     """Add a model to a Triton Inference Server repository, as its next version."""
     from duet_export.workflows.triton import write_triton_repository
 
-    emit(write_triton_repository(model, output, **arguments), as_json, printing.triton_lines)
+    line = "wrote version {version} of {folder} ({backend} backend)"
+    emit(write_triton_repository(model, output, **arguments), as_json, lambda r: [line.format(**r)])

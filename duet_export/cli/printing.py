@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from duet_export.workflows.evaluate import Evaluation
     from duet_export.workflows.library import LibraryReport
     from duet_export.workflows.onnx_file import ExportReport
-    from duet_export.workflows.triton import TritonReport
     from duet_export.workflows.verify import VerifyReport
 
 
@@ -157,10 +156,6 @@ def library_lines(report: "LibraryReport") -> Iterator[str]:
 def verify_lines(report: "VerifyReport") -> Iterator[str]:
     yield from _gate_lines(report)
     yield f"{report['model']} passes"
-
-
-def triton_lines(report: "TritonReport") -> Iterator[str]:
-    yield f"wrote version {report['version']} of {report['folder']} ({report['backend']} backend)"
 
 
 def training_lines(report: Fields) -> Iterator[str]:

@@ -13,7 +13,7 @@ from duet_core.model import constants, lags
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.folding import score_lift
 from duet_export.graph.weights import Weights
-from duet_export.native.weights import STRIP, Blob, array, padded, write_constants
+from duet_export.native.weights import STRIP, Blob, array, padded, parities, write_constants
 
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
 _PREFIX = re.compile(r"\b(duet|DUET)(?=_|\.[ch]\b)")
@@ -56,7 +56,7 @@ def write_source(weights: Weights, metadata: Metadata, linked: bool = False) -> 
     # The constants hold the user's own names, so they are never searched or renamed.
     written = {
         "duet.h": f'#include "{prefix}.h"',
-        "public_sizes.h": renamed(public_sizes(metadata)),
+        "public_sizes.h": _macros(_public_sizes(metadata), f"{prefix.upper()}_"),
         "sizes.h": private_sizes(metadata, weights),
         "weight_members.h": members,
         "scratch_members.h": _scratch(metadata)[0],
@@ -107,7 +107,7 @@ def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         "series normalised gathered": config.lookback,
         "router_hidden": config.router_width,
         "gates": config.experts,
-        "sums differences": (config.lookback + 1) // 2,
+        "folded": (config.lookback + 1) // 2 // parities(config),
         "spectra projected": config.bins,
         "tokens update query key value": config.width,
         "hidden": config.ff_width,
@@ -122,6 +122,7 @@ def _buffers(metadata: Metadata) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         "shift raw_log_scale factor": steps,
     }
     yield from (("float", names, (rows, padded(size))) for names, size in of_a_row.items())
+    yield "float", "waves", (4, rows, padded(padded(config.bins) // parities(config)))
     pairs = channels if config.has_mask else 1
     yield "float", "scores", (pairs, padded(pairs))
     yield "float", "narrow", (rows * padded(max(of_a_row.values())) if metadata.limits else 1,)
@@ -149,18 +150,18 @@ def _scratch(metadata: Metadata) -> tuple[str, int]:
     return "\n".join(members), size
 
 
-def _macros(values: Mapping[str, float]) -> str:
+def _macros(values: Mapping[str, float], prefix: str = "") -> str:
     """Numbers are floats, apart from those of the mask, whose doubtful cases are run in double."""
     lines = []
     for name, value in values.items():
         suffix = "f" if isinstance(value, float) and name not in _OF_THE_MASK else ""
-        lines.append(f"#define {name} {value + 0}{suffix}")  # a flag becomes 0 or 1
+        lines.append(f"#define {prefix}{name} {value + 0}{suffix}")  # a flag becomes 0 or 1
     return "\n".join(lines)
 
 
-def public_sizes(metadata: Metadata) -> str:
+def _public_sizes(metadata: Metadata) -> dict[str, int]:
     config = metadata.model
-    sizes = {
+    return {
         "LOOKBACK": config.lookback,
         "HORIZON": config.horizon,
         "CHANNELS": config.channels,
@@ -170,7 +171,6 @@ def public_sizes(metadata: Metadata) -> str:
         "LEVELS": len(metadata.levels),
         "SCRATCH_BYTES": _scratch(metadata)[1],
     }
-    return _macros({f"DUET_{name}": size for name, size in sizes.items()})
 
 
 def private_sizes(metadata: Metadata, weights: Weights) -> str:
@@ -178,7 +178,7 @@ def private_sizes(metadata: Metadata, weights: Weights) -> str:
     config, table = metadata.model, lags.tables_of(metadata.model)
     named = vars(constants) | vars(lags) | {k.upper(): v for k, v in as_settings(config).items()}
     macros = {k: v for k, v in named.items() if k[0].isupper() and isinstance(v, int | float)}
-    macros |= {
+    macros |= _public_sizes(metadata) | {
         "SCORE_LIFT": score_lift(config),
         "INTERVAL_FLOOR": metadata.intervals.floor if metadata.intervals else 0.0,
         "PACKED": _PACKED[metadata.precision],
@@ -192,9 +192,7 @@ def private_sizes(metadata: Metadata, weights: Weights) -> str:
         "WINDOWS": _windows(config),
         "LAYERS": config.layers * config.has_layers,
         "GELU": config.activation == "gelu",
-        "KNOWN": len(config.cardinalities),
-        "QUANTILES": len(config.quantiles),
-        "LEVELS": len(metadata.levels),
+        "PARITIES": parities(config),
     }
     arrays: dict[str, Any] = {
         "CATEGORIES": config.cardinalities,

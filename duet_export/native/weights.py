@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from duet_core.config import ModelConfig
 from duet_core.data.arrays import HISTORY, KNOWN, Floats, interval_quantiles
 from duet_core.data.bands import interpolation
 from duet_core.data.calendar import CALENDAR_NAMES, MOST_COUNTED
@@ -23,17 +24,23 @@ _LINE_BYTES = 24
 _FLOATS = "const float *{}"
 _PARTICULAR = {
     **dict.fromkeys(("mean", "std", "circle"), "const double *{}"),
-    **dict.fromkeys(("cosines", "sines", "known_numbers"), "Dense {}"),
     **dict.fromkeys(("inverse_gain", "quantile_mix", "bounds"), _FLOATS),
     **dict.fromkeys(("known_mean", "known_inverse_std", "known_categories"), _FLOATS),
     **dict.fromkeys(("term_starts", "term_places"), "const int *{}"),
     "reader_of_phases": _FLOATS,
+    "known_numbers": "Dense {}",
+    "fourier": "Dense {}[2 * PARITIES]",
     "experts": "Dense {}[EXPERTS]",
 }
 
 
 def padded(count: int) -> int:
     return -(-count // STRIP) * STRIP
+
+
+def parities(config: ModelConfig) -> int:
+    """Return 2 if the spectrum's even and odd bins are computed apart, and 1 otherwise."""
+    return 2 if config.lookback % 4 == 0 else 1
 
 
 def _padded_rows(matrix: Floats) -> Floats:
@@ -204,7 +211,9 @@ def _particular(blob: Blob, weights: Weights, metadata: Metadata) -> dict[str, _
         values["term_places"] = blob.ints(places[source])
         values["reader_of_phases"] = blob.floats(by_expert[expert, source])
     if config.has_mask:
-        values["cosines"], values["sines"] = map(blob.dense, half_fourier(steps))
+        count = parities(config)
+        waves = [_padded_rows(one[: len(one) // count]) for one in half_fourier(steps)]
+        values["fourier"] = [blob.dense(one[:, at::count]) for at in range(count) for one in waves]
         angles = 2 * np.pi * np.arange(steps) / steps
         values["circle"] = blob.doubles(np.stack([np.cos(angles), np.sin(angles)], 1))
     if scaler.known is not None:

@@ -7,20 +7,25 @@
 
 /* Leaves each row's amplitude spectrum, times the metric, in `projected`. */
 static void project(Scratch *s, int rows) {
-    /* Cosines are even about the window's centre and sines are odd, which halves the work. */
-    for (int row = 0; row < rows; row++) {
-        for (int step = 0; step < HALF; step++) {
-            float early = s->series[row][step], late = s->series[row][LOOKBACK - 1 - step];
-            s->sums[row][step] = early + late;
-            s->differences[row][step] = early - late;
+    /* Cosines are even about the window's centre and sines are odd, which halves the work. About
+     * the centre of each half, a bin's parity decides, which halves it again as an FFT would. */
+    for (int part = 0; part < 2 * PARITIES; part++) { /* cosines and sines, of even and odd bins */
+        const float outer = part % 2 ? -1 : 1, inner = part / 2 ? -outer : outer;
+        for (int row = 0; row < rows; row++) {
+            const float *own = s->series[row], *end = own + LOOKBACK - 1;
+            for (int step = 0, other = HALF - 1; step < HALF / PARITIES; step++, other--) {
+                float mirrored = PARITIES > 1 ? own[other] + outer * end[-other] : 0;
+                s->folded[row][step] = own[step] + outer * end[-step] + inner * mirrored;
+            }
         }
+        dense(s->waves[part], s->folded, &WEIGHTS.fourier[part], rows);
     }
-    dense(s->spectra, s->sums, &WEIGHTS.cosines, rows);
-    dense(s->projected, s->differences, &WEIGHTS.sines, rows);
     for (int row = 0; row < rows; row++) {
-        for (int bin = 0; bin < PADDED(BINS); bin++) {
-            float real = s->spectra[row][bin], imaginary = s->projected[row][bin];
-            s->spectra[row][bin] = sqrtf(real * real + imaginary * imaginary);
+        for (int at = 0; at < PADDED(BINS) / PARITIES; at++) {
+            for (int odd = 0; odd < PARITIES; odd++) {
+                float real = s->waves[2 * odd][row][at], imaginary = s->waves[2 * odd + 1][row][at];
+                s->spectra[row][PARITIES * at + odd] = sqrtf(real * real + imaginary * imaginary);
+            }
         }
         s->spectra[row][0] = fabsf(s->moments[row].mean) * LOOKBACK;
     }

@@ -278,3 +278,10 @@ def test_a_compiler_on_windows_keeps_its_backslashes(monkeypatch):
     monkeypatch.setattr("duet_export.native.compiler.this_machine", lambda: "x86_64-windows")
     monkeypatch.setenv("CC", r'"C:\my tools\gcc.exe" -m64')
     assert find_compiler("x86_64-windows") == [r"C:\my tools\gcc.exe", "-m64"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lookback", [4, 33, 34, 35, 60, 64])
+def test_the_spectrum_is_right_however_often_the_window_folds(lookback, tmp_path):
+    checkpoint = random_checkpoint(channels=9, lookback=lookback)
+    assert build_library(checkpoint, tmp_path / "m.so")["parity"]["tolerance_used"] < 1
