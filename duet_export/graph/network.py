@@ -50,10 +50,9 @@ def _moments(series: Value, floor: Callable[[Value], Value] | None, twice: bool)
     return _Moments(centred, mean, variance, std)
 
 
-def _floor(layers: Float32Layers, level: Value, mean: Value) -> Value:
-    """Write what is added to the variance of windows whose mean lies at `level + mean`."""
-    of_level = (level - layers.exact("units.zero") + mean) * layers.exact("units.share")
-    least = layers.exact("units.least")
+def _floor(layers: Float32Layers, zero: Value, mean: Value) -> Value:
+    """Write what is added to the variance of windows with this mean, and a raw zero at `zero`."""
+    of_level, least = (mean - zero) * layers.exact("units.share"), layers.exact("units.least")
     return of_level * of_level + least * least
 
 
@@ -71,7 +70,10 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
         changes, level = (raw - first) * (1 / std), (first - high - low) * (1 / std)
         series = changes + level
     with graph.scope("revin"):
-        floor = partial(_floor, layers, level) if units else None
+        # The constants cancel first, since the head would magnify rounding in a window of zeros.
+        high, low = split_mean(mean / std)
+        zero = layers.exact("units.zero") + high + low - first * (1 / std) if units else None
+        floor = partial(_floor, layers, zero) if zero else None
         window = _moments(changes, floor, config.is_seasonal)
         in_window_units = window.centred / window.std
     with graph.scope("router"):
@@ -79,9 +81,8 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
     with graph.scope("mask"):
         mask = channel_mask(layers, metadata, raw, series) if config.has_mask else None
 
-    zero = None  # where a raw zero lies, in the window's units
-    if config.is_seasonal:
-        zero = (layers.exact("units.zero") - level - window.mean) / window.std
+    # The seasonal head reads where a raw zero lies, in the window's units.
+    zero = (zero - window.mean) / window.std if zero and config.is_seasonal else None
     heads = partial(_duet, layers, config, gates, mask)
 
     if not config.cardinalities:
@@ -96,18 +97,18 @@ def write_network(layers: Float32Layers, metadata: Metadata) -> onnx.ModelProto:
                 inner, zero = inner._replace(std=graph.constant(np.ones((1, 1)))), zero - inner.mean
             normalised, slope, offset, log_increments = heads(inner, zero)
             summary = window.mean + level, window.std, in_window_units, adjusted
-            normalised, change = known.restore(normalised * slope + offset, *summary)
-            if log_increments is not None and change is not None:
-                log_increments = log_increments + change
+            normalised, widening = known.restore(normalised * slope + offset, *summary)
+            if log_increments is not None and widening is not None:
+                log_increments = log_increments + widening
             slope, offset, spread = window.std, window.mean, inner.std * window.std
 
     with graph.scope("output"):
         # RevIN and the scaler are undone together, as one slope and one offset a channel.
-        point, increments = normalised * (slope * std) + (offset * std + first), None
+        change, increments = normalised * (slope * std) + offset * std, None
         if log_increments is not None:
             unit = (spread * std).reshape(-1, config.channels, 1, 1)
             increments = log_increments.op("Exp") * unit
-        outputs = write_outputs(metadata, point, increments, window.variance)
+        outputs = write_outputs(metadata, first, change, increments, window.variance)
     return graph.model(metadata.signature, outputs)
 
 

@@ -16,15 +16,15 @@ UNCLIPPED = {QUANTILES: "unclipped_quantiles", SUM_QUANTILES: "unclipped_sum_qua
 
 
 def write_outputs(
-    metadata: Metadata, point: Value, increments: Value | None, variance: Value
+    metadata: Metadata, first: Value, change: Value, increments: Value | None, variance: Value
 ) -> dict[str, Value]:
-    """Write every output from the raw `point`, `[batch, channels, horizon]`, and `increments`.
+    """Write every output from the raw `change` since the `first` row, `[batch, channels, horizon]`.
 
-    `variance` is that of each scaled history.
+    That row is added last, so a high level is rounded once. `variance` is each scaled history's.
     """
-    outputs = {FORECAST: _clipped(point.transpose(0, 2, 1), metadata.model)}
+    outputs = {FORECAST: _clipped((change + first).transpose(0, 2, 1), metadata.model)}
     if increments is not None:
-        outputs |= _quantiles(metadata, point, increments)
+        outputs |= _quantiles(metadata, first, change, increments)
     if metadata.levels and increments is not None:
         outputs |= _bounds_from_quantiles(metadata, outputs[QUANTILES])
     elif metadata.levels:
@@ -39,19 +39,19 @@ def _clipped(raw: Value, config: ModelConfig) -> Value:
     return raw * (1 - halves) + raw.op("Abs") * halves if halves.any() else raw
 
 
-def _quantiles(metadata: Metadata, point: Value, increments: Value) -> dict[str, Value]:
+def _quantiles(metadata: Metadata, first: Value, change: Value, gaps: Value) -> dict[str, Value]:
     config, horizon = metadata.model, metadata.model.horizon
-    graph, rows = point.graph, len(config.grid) + 1
+    graph, rows = change.graph, len(config.grid) + 1
     matrices = quantile_mix(config, metadata.calibration)
     mix = [graph.constant(one, name=name) for name, one in zip(MIXES, matrices, strict=False)]
-    centre = point.reshape(-1, config.channels, 1, horizon)
-    of_steps = increments.slice(2, 0, rows) if config.sums else increments
-    kinds = {QUANTILES: centre + mix[0] @ of_steps}
+    first = first.reshape(-1, config.channels, 1, 1)
+    change = change.reshape(-1, config.channels, 1, horizon)
+    kinds = {QUANTILES: change + mix[0] @ (gaps.slice(2, 0, rows) if config.sums else gaps) + first}
     if config.sums:
         # The head's increments are those of running means.
-        of_totals = increments.slice(2, rows, 2 * rows) * np.arange(1, horizon + 1)
-        totals = centre.op("CumSum", graph.constant(3, np.int64))
-        kinds[SUM_QUANTILES] = totals + mix[1] @ of_totals
+        count = np.arange(1, horizon + 1)
+        means = change.op("CumSum", graph.constant(3, np.int64)) / count
+        kinds[SUM_QUANTILES] = (means + mix[1] @ gaps.slice(2, rows, 2 * rows) + first) * count
     kinds = {name: one.transpose(0, 2, 3, 1) for name, one in kinds.items()}
     kinds = {
         name: _clipped(graph.named(one, UNCLIPPED[name]), config) for name, one in kinds.items()

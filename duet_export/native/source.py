@@ -19,7 +19,7 @@ _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
 _PREFIX = re.compile(r"\b(duet|DUET)(?=_|\.[ch]\b)")
 # Past these, ONNX Runtime is near the machine's limit already.
 MOST_WEIGHTS, MOST_CHANNELS = 50_000_000, 64
-_BYTES, _ALIGNMENT = {"float": 4, "double": 8, "bool": 1, "Moments": 44}, 64
+_BYTES, _ALIGNMENT = {"float": 4, "double": 8, "bool": 1, "Moments": 48}, 64
 _OF_THE_MASK = ("THRESHOLD", "DISTANCE_EPSILON", "DISTANCE_FLOOR", "MAX_PROBABILITY")
 _PACKED = {"fp32": 1, "fp16": 2, "int8": 4}
 _ROWS_TOGETHER = 24  # which share each pass over the weights

@@ -39,6 +39,7 @@ typedef struct {
     float first;  /* its oldest value, raw, from which the others are counted */
     float change; /* its mean, counted from there */
     float mean, variance, std;
+    float zero;                  /* where a raw zero lies, counted from its mean */
     float inner_mean, inner_std; /* of what the experts read, in units of `std` */
     float last, last_adjusted;   /* its newest value, with and without the known values' effects */
     float level, unit;           /* of the seasonal head, in units of `std` */

@@ -6,12 +6,6 @@ INLINE float clipped(int channel, float raw) {
     return CLIPPED[channel] ? (raw + fabsf(raw)) * 0.5f : raw; /* which hides no infinity */
 }
 
-/* Writes one channel of an output array, whose channels lie side by side. */
-INLINE void write_channel(int row, float *restrict array, const float *restrict steps) {
-    for (int step = 0; step < HORIZON; step++)
-        array[step * CHANNELS] = clipped(row % CHANNELS, steps[step]);
-}
-
 /* A total of one step is that step, and a total of values that are never negative never falls. */
 INLINE void make_consistent(int row, float *restrict totals, const float *restrict steps) {
     totals[0] = steps[0];
@@ -36,11 +30,13 @@ INLINE void write_quantiles(Scratch *s, int row, int kind, float unit, float *ou
                 offset += mix[increment] * load(increments + increment * HORIZON + step);
             /* The second kind's increments are those of running means. */
             Vector count = kind ? load(COUNTING) + (float)step : splat(1);
-            store(steps + step, load(s->steps[row] + step) + offset * unit * count);
+            Vector change = load(s->steps[row] + step) / count + offset * unit;
+            store(steps + step, (change + s->moments[row].first) * count);
         }
         if (kind && CONSISTENT_SUMS)
             make_consistent(row, steps, own);
-        write_channel(row, own + kind * QUANTILES * CELLS, steps);
+        for (int step = 0; step < HORIZON; step++)
+            own[kind * QUANTILES * CELLS + step * CHANNELS] = clipped(row % CHANNELS, steps[step]);
     }
 }
 
@@ -48,11 +44,13 @@ INLINE void write_quantiles(Scratch *s, int row, int kind, float unit, float *ou
 static void write_row(Scratch *s, int row, float *out) {
     const Moments *own = &s->moments[row];
     const float std = (float)WEIGHTS.std[row % CHANNELS];
-    const float slope = own->std * std, offset = own->change * std + own->first;
+    const float slope = own->std * std, offset = own->change * std;
+    /* The first value is added last, so that a high level is rounded once. */
     float *steps = s->steps[row];
-    for (int step = 0; step < HORIZON; step++)
+    for (int step = 0; step < HORIZON; step++) {
         steps[step] = steps[step] * slope + offset;
-    write_channel(row, out, steps);
+        out[step * CHANNELS] = clipped(row % CHANNELS, steps[step] + own->first);
+    }
     if (QUANTILES > 0) {
         apply(exponential, s->increments[row], PADDED(INCREMENTS * HORIZON));
         write_quantiles(s, row, 0, own->inner_std * slope, out);

@@ -29,10 +29,10 @@ static void read_history(Scratch *restrict s, const float *restrict history, int
 
         float floor = VARIANCE_EPSILON;
         if (WINDOW_UNITS) {
-            float of_level =
-                (float)(mean - WEIGHTS.units_zero[channel]) * WEIGHTS.units_share[channel];
-            floor =
-                of_level * of_level + WEIGHTS.units_least[channel] * WEIGHTS.units_least[channel];
+            own->zero = (float)(WEIGHTS.units_zero[channel] - mean);
+            float of_level = own->zero * WEIGHTS.units_share[channel];
+            float least = WEIGHTS.units_least[channel];
+            floor = of_level * of_level + least * least;
         }
         own->std = sqrtf(own->variance + floor);
         own->inner_mean = 0;

@@ -222,8 +222,7 @@ static void seasonal_head(Scratch *s, int rows) {
     dense(s->window_experts, s->series, &WEIGHTS.reader_of_window, rows);
     for (int row = 0; row < rows; row++) {
         const Moments *own = &s->moments[row];
-        read_window(s, row,
-                    (WEIGHTS.units_zero[row % CHANNELS] - own->mean) / own->std - own->inner_mean);
+        read_window(s, row, own->zero / own->std - own->inner_mean);
     }
     summarise_windows(s, rows);
     dense(s->of_levels, s->levels, &WEIGHTS.reader_of_levels, rows);

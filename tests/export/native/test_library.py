@@ -12,8 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from msgspec.structs import replace as replace_fields
 
+from duet_core import train
+from duet_core.config import GRID
 from duet_core.data.known import Feature
 from duet_export import (
     ConfigError,
@@ -23,6 +26,7 @@ from duet_export import (
     OutputError,
     ParityError,
     build_library,
+    export_onnx,
 )
 from duet_export.formats.file import ModelFile
 from duet_export.formats.framing import framed, split_library
@@ -30,7 +34,7 @@ from duet_export.native import compiler, weights
 from duet_export.native.compiler import compile_library, find_compiler
 from duet_export.native.source import CSource
 from duet_export.runtime.forecaster import loaded_model
-from tests.support import FIXTURES, assert_parity, python, random_checkpoint
+from tests.support import FIXTURES, assert_parity, make_frame, python, random_checkpoint
 
 pytestmark = [
     pytest.mark.slow,  # each library takes seconds to compile
@@ -285,3 +289,22 @@ def test_a_compiler_on_windows_keeps_its_backslashes(monkeypatch):
 def test_the_spectrum_is_right_however_often_the_window_folds(lookback, tmp_path):
     checkpoint = random_checkpoint(channels=9, lookback=lookback)
     assert build_library(checkpoint, tmp_path / "m.so")["parity"]["tolerance_used"] < 1
+
+
+@pytest.mark.slow
+def test_totals_of_a_high_level_and_windows_of_zeros_keep_their_digits(tmp_path):
+    frame = make_frame(1500, names=("stops", "counter", "mains"))
+    frame["stops"] += 3 - frame.stops.min()
+    frame.loc[1020:1120, "stops"] = 0
+    frame["counter"], frame["mains"] = 10_000.1, 50_000 + frame.mains / frame.mains.std()
+    checkpoint = train(frame, horizon=96, lookback=48, epochs=0)
+    export_onnx(checkpoint, tmp_path / "m.onnx")
+    build_library(checkpoint, tmp_path / "m.so")
+    history = checkpoint.validation.history()
+    is_zero = ~history[..., 0].any(1)
+    assert is_zero.any()
+    exact = checkpoint.to_module().double()(torch.from_numpy(history[is_zero]).double())[1]
+    for name in ("m.onnx", "m.so"):
+        model = Forecaster.load(tmp_path / name, trust=True)
+        made = model.predict_quantiles(history[is_zero], GRID)
+        np.testing.assert_allclose(made[..., 0], exact[..., 0].detach(), rtol=2e-5, atol=1e-7)
