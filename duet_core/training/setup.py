@@ -258,7 +258,7 @@ def suited_to_seasonal(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any
     suited["batch_size"] = max((32 if dataset.schema.known else 64) // channels, 1)
     is_long = training_rows(table, dataset.schema) >= _MANY_ROWS
     suited |= {"body": channels > 1 and is_long, "patience": 5 if is_long else 2}
-    suited["anchor"] = 0.0 if is_long and table.known else 0.5
+    suited["anchor"] = 0.0 if is_long and dataset.schema.known else 0.5
     if not given.get("body", suited["body"]):
         suited |= NO_ROUTER | {"learning_rate": 0.006}
     if not given.get("quantiles"):
