@@ -192,9 +192,11 @@ def _wall_clock(text: pd.Series, context: ReadContext) -> pd.DatetimeIndex:
                 tried.append(pd.DatetimeIndex(pd.to_datetime(dated, format=form, errors="coerce")))
             except ValueError as error:
                 raise DataError(
-                    f"cannot read the times in {text.name!r} ({error}). Give their format with "
-                    "--time-format"
+                    f"cannot read the times in {text.name!r} ({error}). Give their --time-format"
                 ) from error
+            if "%V" in form:  # pandas 2 rolls a week that its year lacks into the next year
+                years = np.array([tried[-1].strftime("%G").tolist(), text.tolist()], "U4")
+                tried[-1] = pd.DatetimeIndex(tried[-1].where(years[0] == years[1]))
             if not tried[-1].hasnans:
                 break
     return min(tried, key=lambda times: np.sum(times.isna()))  # so the wrong cell is blamed
