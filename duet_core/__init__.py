@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from duet_core.errors import lazy_attributes
+from duet_core.extras import lazy_attributes
 from duet_core.version import __version__ as __version__
 
 if TYPE_CHECKING:

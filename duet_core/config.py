@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike
+from duet_core.head_config import HeadConfig
 
 MAX_CHANNELS = 10_000
 MAX_STEPS = 16_384
@@ -112,6 +113,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     sums: Annotated[bool, Flag("Also the quantiles of running totals.")] = False
     consistent_sums: bool = False  # a total's quantiles keep to what those of its steps imply
     shows_quantiles: bool = True  # False where nobody asked for them, and they only give the bands
+    head_config: HeadConfig = HeadConfig()  # The seasonal head's sizes, and how it reads a window.
 
     def __post_init__(self) -> None:
         if self.is_seasonal and not (self.window_units and self.quantiles):
@@ -145,6 +147,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def is_seasonal(self) -> bool:
         return self.head == "seasonal"
+
+    @property
+    def reads_raw_windows(self) -> bool:
+        """Whether the model itself handles absent cells, outliers, units and the floor at zero."""
+        return self.is_seasonal and self.head_config.reads_raw_windows
 
     @property
     def has_mask(self) -> bool:

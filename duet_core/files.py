@@ -13,7 +13,9 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from duet_core.errors import ConfigError, OutputError, log, require_extras
+from duet_core.errors import ConfigError, OutputError
+from duet_core.extras import require_extras
+from duet_core.logs import log
 
 PathLike = str | os.PathLike[str]
 PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")

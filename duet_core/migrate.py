@@ -4,7 +4,7 @@ from typing import Any
 
 from duet_core.errors import ModelFileError
 
-FORMAT_VERSION = 4  # of checkpoints and of exported files' metadata, which is all that is written
+FORMAT_VERSION = 5  # of checkpoints and of exported files' metadata, which is all that is written
 
 Json = dict[str, Any]
 
@@ -19,7 +19,7 @@ def upgraded(header: Json, version: object, name: str) -> Json:
             f"{name} has format {version}, and this release reads up to format {FORMAT_VERSION}. "
             "Upgrade duet-export"
         )
-    return header if version == FORMAT_VERSION else _from_format_3(header)
+    return header if version >= 4 else _from_format_3(header)
 
 
 def _from_format_3(header: Json) -> Json:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from duet_core.config import Flag, choices, flags
-from duet_core.errors import ConfigError, listing
+from duet_core.errors import ConfigError
+from duet_core.messages import listing
 
 TIME_WORDS = ("steps", "spreadsheet")
 USUAL_IDS = ("unique id", "item id")  # as `id_column`, it takes whichever of these a table has
@@ -67,6 +68,35 @@ class TableOptions:
     def missing_texts(self) -> tuple[str, ...]:
         given = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
         return tuple(str(value).strip() for value in (() if given is None else given))
+
+
+class TableKeywords(TypedDict, total=False):
+    """The table options as keywords, which every function that reads a table takes."""
+
+    time_column: Text
+    id_column: Text | Names
+    columns: Names
+    exclude: Names
+    series_column: Text
+    value_column: Text
+    fill: bool | None
+    skip_invalid: bool | None
+    pad: bool | None
+    duplicates: Literal["first", "last", "mean"] | None
+    ignore_time: bool | None
+    timezone: Text
+    date_order: Literal["day", "month"] | None
+    decimal: Literal[".", ","] | None
+    delimiter: Text
+    header_row: int | None
+    missing: Values
+    time_format: Text
+    hour_ending: bool | None
+    times_across: bool | None
+    resample: Text
+    sheet: Text
+    other_category: bool | None
+    encoding: Text
 
 
 _CHOICES = {name: choices(kind) for name, (kind, _) in flags(TableOptions).items() if choices(kind)}

@@ -9,7 +9,7 @@ from duet_core.errors import DuetError as DuetError
 from duet_core.errors import ModelFileError as ModelFileError
 from duet_core.errors import OutputError as OutputError
 from duet_core.errors import ParityError as ParityError
-from duet_core.errors import lazy_attributes
+from duet_core.extras import lazy_attributes
 from duet_core.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from duet_core.data.arrays import Floats, Integers
 from duet_core.data.known import Feature
-from duet_core.errors import ConfigError, DataError, require_extras
+from duet_core.errors import ConfigError, DataError
+from duet_core.extras import require_extras
 
 MOST_COUNTED = 6  # holidays in the span of one row
 YEARS_AHEAD = 10

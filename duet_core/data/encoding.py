@@ -11,7 +11,8 @@ from duet_core.data.calendar import Wall, calendar_value, named_zone
 from duet_core.data.known import Feature
 from duet_core.data.names import locate
 from duet_core.data.schema import Schema
-from duet_core.errors import DataError, listing
+from duet_core.errors import DataError
+from duet_core.messages import listing
 
 
 def encode_known(schema: Schema, columns: Mapping[str, Any], times: Any) -> Float32:

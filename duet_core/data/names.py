@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 
-from duet_core.errors import DataError, listing
+from duet_core.errors import DataError
+from duet_core.messages import listing
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

@@ -13,7 +13,8 @@ from duet_core.data.arrays import Floats
 from duet_core.data.calendar import Holidays
 from duet_core.data.known import Feature
 from duet_core.data.names import locate
-from duet_core.errors import ConfigError, DataError, check_number
+from duet_core.errors import ConfigError, DataError
+from duet_core.keywords import check_number
 
 Part = Literal["train", "validation", "test", "all"]
 Shares = str | Sequence[float]

@@ -15,8 +15,10 @@ from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.names import locate
 from duet_core.data.schema import Part, Schema, Shares, Split, Task
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, check_number, log
+from duet_core.errors import ConfigError, DataError
 from duet_core.files import before_refit
+from duet_core.keywords import check_number
+from duet_core.logs import log
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table, at_or_before, rows_from
 

@@ -7,7 +7,9 @@ import pandas as pd
 
 from duet_core.data.arrays import Floats, Forecast
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, check_number, log
+from duet_core.errors import ConfigError
+from duet_core.keywords import check_number
+from duet_core.logs import log
 from duet_core.tables import Table
 
 

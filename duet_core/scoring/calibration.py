@@ -16,7 +16,8 @@ from duet_core.data.bands import (
 )
 from duet_core.data.schema import Scaler
 from duet_core.data.windows import Windows
-from duet_core.errors import listing, log
+from duet_core.logs import log
+from duet_core.messages import listing
 from duet_core.scoring.predictor import Predictor, forecast_batch, forecast_windows
 from duet_core.scoring.scorer import interval_score
 

@@ -11,7 +11,7 @@ from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.limits import BELOW_ZERO, rounded_outward
 from duet_core.data.schema import Range, Task
 from duet_core.data.windows import Windows
-from duet_core.errors import log
+from duet_core.logs import log
 from duet_core.tables import Table
 
 _FAR = 4  # widths of the training range; growth and seasons stay well inside that

@@ -10,7 +10,9 @@ from msgspec.structs import replace as replace_fields
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers
 from duet_core.data.calendar import Wall, calendar_values, named_zone
 from duet_core.data.known import Feature
-from duet_core.errors import ConfigError, DataError, listing, log
+from duet_core.errors import ConfigError, DataError
+from duet_core.logs import log
+from duet_core.messages import listing
 from duet_core.tables.columns.rows import Rows, read_rows
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source

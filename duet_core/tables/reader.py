@@ -12,7 +12,8 @@ from duet_core.data.limits import SENTINEL_ADVICE, sentinels
 from duet_core.data.names import match_key
 from duet_core.data.schema import Schema
 from duet_core.data.windows import carry_forward
-from duet_core.errors import DataError, log
+from duet_core.errors import DataError
+from duet_core.logs import log
 from duet_core.table_options import TableOptions, checked
 from duet_core.tables.columns.rows import Rows, read_rows
 from duet_core.tables.context import ReadContext

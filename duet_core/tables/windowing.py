@@ -9,7 +9,8 @@ import pandas as pd
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.schema import Part, Split
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, log
+from duet_core.errors import ConfigError, DataError
+from duet_core.logs import log
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.timecolumn import compact_format
 from duet_core.tables.context import ReadContext

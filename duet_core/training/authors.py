@@ -22,8 +22,9 @@ from duet_core.config import (
 )
 from duet_core.data.names import clean_name
 from duet_core.data.schema import Part, Scaler, Schema, Shares, Split
-from duet_core.errors import ConfigError, ModelFileError, log
+from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike, permissions
+from duet_core.logs import log
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, read_table, windows_in
 from duet_core.training.checkpoint import (

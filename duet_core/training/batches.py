@@ -10,7 +10,7 @@ from torch import Tensor
 from duet_core.data.arrays import HISTORY, KNOWN, Float32, Integers
 from duet_core.data.schema import Scaler
 from duet_core.data.windows import FEWEST_ROWS, Windows, pad_start
-from duet_core.errors import log
+from duet_core.logs import log
 from duet_core.training.checkpoint import Checkpoint
 
 _SHARE_OF_FREE_MEMORY = 0.25

@@ -21,8 +21,10 @@ from duet_core.data.bands import Bands, Intervals, QuantileCalibration
 from duet_core.data.known import cardinalities
 from duet_core.data.schema import Origin, Scaler, Schema, Shares
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, ModelFileError, check_number, listing
+from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike, permissions, write_whole
+from duet_core.keywords import check_number
+from duet_core.messages import listing
 from duet_core.migrate import FORMAT_VERSION, began_with, upgraded
 from duet_core.model.devices import without_tf32
 from duet_core.model.duet import Duet

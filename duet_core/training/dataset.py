@@ -16,8 +16,10 @@ from duet_core.data.limits import check_precision
 from duet_core.data.names import locate, match_key
 from duet_core.data.schema import Scaler, Schema, Shares, Split
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, listing, log
+from duet_core.errors import ConfigError, DataError
 from duet_core.files import permissions
+from duet_core.logs import log
+from duet_core.messages import listing
 from duet_core.scoring.backtest import with_seen_times
 from duet_core.scoring.ranges import measure_ranges, note_far_values
 from duet_core.table_options import TableOptions

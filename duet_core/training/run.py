@@ -18,8 +18,9 @@ from duet_core.config import GRID, Settings, as_settings, flags, read_settings, 
 from duet_core.data.known import Feature
 from duet_core.data.schema import Origin, Split
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, ModelFileError, OutputError, log
+from duet_core.errors import ConfigError, DataError, ModelFileError, OutputError
 from duet_core.files import PathLike, before_refit, claiming, keeping_previous
+from duet_core.logs import log
 from duet_core.model.devices import torch_device
 from duet_core.scoring.backtest import note_seen_validation
 from duet_core.scoring.predictor import Predictor

@@ -17,7 +17,9 @@ from duet_core.data.known import cardinalities
 from duet_core.data.limits import MARGIN, rounded_outward
 from duet_core.data.schema import Scaler, Schema, Split
 from duet_core.data.windows import FEWEST_ROWS, Windows
-from duet_core.errors import ConfigError, listing, log
+from duet_core.errors import ConfigError
+from duet_core.logs import log
+from duet_core.messages import listing
 from duet_core.model.duet import Duet
 from duet_core.model.lags import full_lookback
 from duet_core.tables import Table, windows_in

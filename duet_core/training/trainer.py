@@ -21,8 +21,10 @@ from tqdm import tqdm
 from duet_core.config import TrainConfig
 from duet_core.data.arrays import FORECAST, HISTORY, QUANTILES, Forecast, Tensors
 from duet_core.data.windows import Windows
-from duet_core.errors import NAMES_FLAGS, DataError, log
+from duet_core.errors import DataError
 from duet_core.files import PathLike
+from duet_core.logs import log
+from duet_core.messages import NAMES_FLAGS
 from duet_core.model.devices import suited_threads, without_tf32
 from duet_core.model.duet import Duet, Output
 from duet_core.model.quantiles import running_mean

@@ -14,7 +14,8 @@ from duet_core.data.arrays import Booleans, Floats, Forecast
 from duet_core.data.calendar import HOLIDAY_NAMES
 from duet_core.data.known import Feature
 from duet_core.data.windows import FEWEST_ROWS
-from duet_core.errors import BackendError, ConfigError, require_extras
+from duet_core.errors import BackendError, ConfigError
+from duet_core.extras import require_extras
 from duet_core.files import PathLike
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"

@@ -12,8 +12,10 @@ from msgspec.structs import replace as replace_fields
 
 from duet_core.data.schema import Origin, Teacher
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, check_number, log
+from duet_core.errors import ConfigError, DataError
 from duet_core.files import PathLike
+from duet_core.keywords import check_number
+from duet_core.logs import log
 from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training import setup
 from duet_core.training.checkpoint import Checkpoint

@@ -12,7 +12,8 @@ import onnxruntime
 
 from duet_core.data.arrays import Float32, Tensors, batch_size, select
 from duet_core.devices import WORTH_A_THREAD, available_threads
-from duet_core.errors import BackendError, ModelFileError, listing
+from duet_core.errors import BackendError, ModelFileError
+from duet_core.messages import listing
 from duet_export.backends.runner import LoadedModel, run_on_workers
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import MAX_BATCH, Signature

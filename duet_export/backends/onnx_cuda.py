@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from duet_core.errors import BackendError, DuetError, export_log
+from duet_core.errors import BackendError, DuetError
+from duet_core.logs import export_log
 from duet_export.backends.gpu import cuda_runner
 from duet_export.backends.gpu.cuda import Gpu, Launch
 from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, Result

@@ -4,7 +4,9 @@ import importlib
 from typing import Any
 
 from duet_core.devices import available_threads, gpu_index
-from duet_core.errors import ConfigError, ModelFileError, ParityError, export_log, require_extras
+from duet_core.errors import ConfigError, ModelFileError, ParityError
+from duet_core.extras import require_extras
+from duet_core.logs import export_log
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata

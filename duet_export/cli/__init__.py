@@ -10,7 +10,10 @@ from typing import Any
 
 import click
 
-from duet_core.errors import LOGS, NAMES_FLAGS, DuetError, logging_to, require_extras
+from duet_core.errors import DuetError
+from duet_core.extras import require_extras
+from duet_core.logs import LOGS, logging_to
+from duet_core.messages import NAMES_FLAGS
 from duet_core.version import __version__
 from duet_export.cli import diagnostics as looking
 from duet_export.cli import exporting, forecasting, training

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from duet_core.errors import OutputError, printable
+from duet_core.errors import OutputError
+from duet_core.messages import printable
 
 if TYPE_CHECKING:
     from duet_core.tuning.run import Tuning

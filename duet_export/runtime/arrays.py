@@ -27,7 +27,9 @@ from duet_core.data.arrays import (
 from duet_core.data.known import invalid
 from duet_core.data.limits import InputCheck
 from duet_core.data.windows import carry_forward, pad_start
-from duet_core.errors import ConfigError, DataError, export_log, listing
+from duet_core.errors import ConfigError, DataError
+from duet_core.logs import export_log
+from duet_core.messages import listing
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
 

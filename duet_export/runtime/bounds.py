@@ -6,7 +6,10 @@ import numpy as np
 
 from duet_core.config import listed_quantiles
 from duet_core.data.arrays import interval_level, interval_quantiles
-from duet_core.errors import ConfigError, check_number, export_log, listing
+from duet_core.errors import ConfigError
+from duet_core.keywords import check_number
+from duet_core.logs import export_log
+from duet_core.messages import listing
 from duet_core.scoring.scorer import QuantileRequest
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime.arrays import count_steps

@@ -21,7 +21,8 @@ from duet_core.data.arrays import (
 )
 from duet_core.data.encoding import encode_known
 from duet_core.data.limits import InputCheck
-from duet_core.errors import BackendError, ConfigError, require_extras
+from duet_core.errors import BackendError, ConfigError
+from duet_core.extras import require_extras
 from duet_core.files import PathLike, check_plot, check_writable, staged, write_whole
 from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.registry import open_model

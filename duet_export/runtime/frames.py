@@ -17,8 +17,10 @@ from duet_core.data.bands import history_std
 from duet_core.data.limits import InputCheck
 from duet_core.data.names import match_key
 from duet_core.data.windows import is_padding
-from duet_core.errors import DataError, export_log, listing
+from duet_core.errors import DataError
 from duet_core.files import PathLike, holds_something, of_another_kind
+from duet_core.logs import export_log
+from duet_core.messages import listing
 from duet_core.scoring.ranges import RangeCheck
 from duet_core.scoring.scorer import QuantileRequest
 from duet_core.table_options import checked

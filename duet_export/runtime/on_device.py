@@ -4,7 +4,8 @@ from typing import Any
 
 from duet_core.data.arrays import FORECAST, HISTORY
 from duet_core.devices import gpu_index
-from duet_core.errors import DataError, require_extras
+from duet_core.errors import DataError
+from duet_core.extras import require_extras
 from duet_export.backends.gpu.cuda_runner import CudaRunner
 from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.runner import LoadedModel

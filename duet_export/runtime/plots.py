@@ -11,8 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from duet_core.data.arrays import interval_quantiles
-from duet_core.errors import printable
 from duet_core.files import PathLike, writing
+from duet_core.messages import printable
 from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.scoring.scorer import QuantileRequest
 

@@ -14,8 +14,9 @@ import numpy as np
 import duet_export
 from duet_core.data.arrays import Tensors, batch_size, select
 from duet_core.devices import gpu_index
-from duet_core.errors import BackendError, ConfigError, DuetError, export_log
+from duet_core.errors import BackendError, ConfigError, DuetError
 from duet_core.files import PathLike, command_line
+from duet_core.logs import export_log
 from duet_core.table_options import TableOptions
 from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.backends.registry import open_model

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from duet_core.data.arrays import Forecast, Tensors
 from duet_core.data.bands import stored_level, windows_needed
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, ParityError, require_extras
+from duet_core.errors import ConfigError, DataError, ParityError
+from duet_core.extras import require_extras
 from duet_core.files import PathLike, claiming, permissions, write_whole
 from duet_core.scoring import calibration
 from duet_core.scoring.backtest import Selection, rows_to_calibrate_on, with_calibration_rows

@@ -9,7 +9,8 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 
 from duet_core.data.arrays import Floats
-from duet_core.errors import ConfigError, check_number
+from duet_core.errors import ConfigError
+from duet_core.keywords import check_number
 from duet_core.scoring.backtest import BacktestOptions, Seen, Selection
 from duet_core.scoring.predictor import forecast_batch
 from duet_core.scoring.scorer import Coverage, Errors, Figure

@@ -11,8 +11,10 @@ import torch
 from msgspec.structs import replace as replace_fields
 
 from duet_core.data.schema import Origin, Schema, Teacher
-from duet_core.errors import ConfigError, ParityError, check_number, export_log
+from duet_core.errors import ConfigError, ParityError
 from duet_core.files import PathLike, claiming, permissions
+from duet_core.keywords import check_number
+from duet_core.logs import export_log
 from duet_core.model.devices import torch_device
 from duet_core.scoring.backtest import note_seen_validation, with_seen_times
 from duet_core.scoring.predictor import Mean

@@ -7,8 +7,9 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from duet_core.devices import gpu_index
-from duet_core.errors import BackendError, ConfigError, export_log
+from duet_core.errors import BackendError, ConfigError
 from duet_core.files import PathLike, check_writable, command_line, staged, write_whole
+from duet_core.logs import export_log
 from duet_export.backends.gpu import trt
 from duet_export.backends.gpu.cuda import Gpu
 from duet_export.backends.gpu.trt import BatchProfile, BuildOptions

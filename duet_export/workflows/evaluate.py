@@ -11,8 +11,9 @@ import pandas as pd
 from duet_core.data.arrays import Forecast, interval_level
 from duet_core.data.schema import Part
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, check_number
+from duet_core.errors import ConfigError, DataError
 from duet_core.files import PathLike, check_plot, check_writable, permissions, writing
+from duet_core.keywords import check_number
 from duet_core.scoring import backtest
 from duet_core.scoring import scorer as scoring
 from duet_core.scoring.backtest import PERIODS, BacktestOptions, Seen, Selection

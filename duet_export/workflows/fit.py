@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from duet_core.config import flags
-from duet_core.errors import NAMES_FLAGS, ConfigError, DataError, export_log, logging_to
+from duet_core.errors import ConfigError, DataError
+from duet_core.logs import export_log, logging_to
+from duet_core.messages import NAMES_FLAGS
 from duet_core.scoring.backtest import BacktestOptions
 from duet_core.scoring.predictor import forecast_windows
 from duet_core.table_options import USUAL_IDS, TableOptions, checked

@@ -8,7 +8,9 @@ import numpy as np
 from duet_core.config import as_settings
 from duet_core.data.arrays import KNOWN, Forecast, Tensors
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, export_log, require_extras
+from duet_core.errors import ConfigError
+from duet_core.extras import require_extras
+from duet_core.logs import export_log
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
 from duet_core.table_options import TableOptions

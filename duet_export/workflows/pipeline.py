@@ -8,10 +8,12 @@ from typing import get_args
 import numpy as np
 from msgspec.structs import replace
 
-from duet_core import errors
 from duet_core.data.arrays import Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, ParityError
+from duet_core.extras import require_extras
+from duet_core.keywords import check_number
+from duet_core.logs import export_log
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table, read_table, windows_in
 from duet_export.backends.onnx_cpu import cpu_session
@@ -47,8 +49,8 @@ class GraphOptions:
             raise ConfigError(f"precision must be fp32, fp16 or int8, got {self.precision!r}")
         if self.target not in get_args(Target):
             raise ConfigError(f"--for must be one of {get_args(Target)}, got {self.target!r}")
-        errors.check_number("--max-mse-increase", self.max_mse_increase)
-        errors.check_number("--max-rms", self.max_rms)
+        check_number("--max-mse-increase", self.max_mse_increase)
+        check_number("--max-rms", self.max_rms)
         if not all(0 < value < np.inf for value in self.given_limits.values()):
             raise ConfigError("--max-mse-increase and --max-rms must be above 0")
 
@@ -101,7 +103,7 @@ def open_source(model: ModelSource, options: GraphOptions) -> ExportSource:
 
 def checkpoint_source(model: "ModelSource | ModelFile", options: GraphOptions) -> ExportSource:
     """Fold a checkpoint, and set up its gate."""
-    with errors.require_extras():
+    with require_extras():
         from duet_export.parity.exact import ExactGate
         from duet_export.reference.oracle import describe
     checkpoint = as_checkpoint(model).at_threshold(options.threshold)
@@ -191,7 +193,7 @@ def _fp32(weights: Weights, metadata: Metadata, source: ExportSource) -> Graph:
                 fallback = _gated(write_onnx(weights, finer), finer, source.gate)
         if fallback is None:
             raise
-    errors.export_log.warning(
+    export_log.warning(
         "some channels are too alike for float32 to rank, so the mask is computed in %s, which is "
         "slower. Leaving out the redundant ones avoids that",
         "split float32" if finer.split_distances else "float64",

@@ -13,8 +13,9 @@ from filelock import FileLock
 
 from duet_core.data.arrays import KNOWN
 from duet_core.devices import gpu_index
-from duet_core.errors import ConfigError, export_log
+from duet_core.errors import ConfigError
 from duet_core.files import PathLike, reporting_output, staged
+from duet_core.logs import export_log
 from duet_export.backends.registry import checked_metadata
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata, Signature

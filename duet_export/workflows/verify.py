@@ -3,7 +3,9 @@
 from typing import Any
 
 from duet_core.config import as_settings
-from duet_core.errors import ConfigError, ParityError, listing, require_extras
+from duet_core.errors import ConfigError, ParityError
+from duet_core.extras import require_extras
+from duet_core.messages import listing
 from duet_core.table_options import TableOptions
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, ModelSource, as_checkpoint

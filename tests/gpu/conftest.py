@@ -23,6 +23,16 @@ def torch_cuda():
 
 
 @pytest.fixture
+def host_tf32():
+    """Turn TF32 on, as a host program might. PyTorch refuses the deletion that monkeypatch uses."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "tf32"
+    yield
+    matmul.fp32_precision = before
+
+
+@pytest.fixture
 def onnxruntime_cuda(gpu):
     if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
         pytest.skip("onnxruntime-gpu is not installed")

@@ -39,8 +39,7 @@ def checkpoint(request):
     return load_case(request.param)[0]
 
 
-def test_pytorch_under_a_cuda_graph_matches_eager(torch_cuda, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")  # as a host might
+def test_pytorch_under_a_cuda_graph_matches_eager(torch_cuda, host_tf32, checkpoint, tmp_path):
     checkpoint.save(tmp_path / "m.pt")
     check_model(open_model(tmp_path / "m.pt", device="cuda"), checkpoint)
 

@@ -10,7 +10,9 @@ from duet_core.config import MAX_CHANNELS
 from duet_core.data.arrays import Floats, Integers
 from duet_core.data.known import BLANKS, MAX_CATEGORIES, NO_EVENT, OTHER, UNUSED, Feature
 from duet_core.data.names import clean_name, locate, match_key
-from duet_core.errors import DataError, listing, log
+from duet_core.errors import DataError
+from duet_core.logs import log
+from duet_core.messages import listing
 from duet_core.table_options import TableOptions
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column

@@ -10,7 +10,9 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.names import locate, match_key
-from duet_core.errors import DataError, listing, log
+from duet_core.errors import DataError
+from duet_core.logs import log
+from duet_core.messages import listing
 from duet_core.table_options import TIME_WORDS, USUAL_IDS
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values import dates

@@ -11,7 +11,9 @@ from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.known import Feature, from_columns
 from duet_core.data.names import locate, match_key
 from duet_core.data.schema import Schema
-from duet_core.errors import DataError, listing, log
+from duet_core.errors import DataError
+from duet_core.logs import log
+from duet_core.messages import listing
 from duet_core.tables.columns.channels import (
     category_indices,
     choose_channels,

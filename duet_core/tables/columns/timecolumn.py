@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Booleans, Floats
-from duet_core.errors import DataError, log
+from duet_core.errors import DataError
+from duet_core.logs import log
 from duet_core.table_options import TIME_WORDS, TableOptions
 from duet_core.tables.columns.layout import PARTS_OF_A_YEAR, TimeColumns
 from duet_core.tables.context import ReadContext

@@ -9,7 +9,8 @@ import statistics
 import pandas as pd
 
 from duet_core.data.names import clean_name
-from duet_core.errors import DataError, log
+from duet_core.errors import DataError
+from duet_core.logs import log
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.header import TextRow, find_header
 from duet_core.tables.values.cells import Cells, Column

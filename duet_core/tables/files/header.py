@@ -6,7 +6,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from duet_core.data.names import match_key
-from duet_core.errors import DataError, log
+from duet_core.errors import DataError
+from duet_core.logs import log
 from duet_core.table_options import TableOptions
 from duet_core.tables.values.dates import TIME_NAMES, looks_like_date
 from duet_core.tables.values.numbers import is_missing, looks_like_number

@@ -15,7 +15,9 @@ import pandas as pd
 import pyarrow as pa
 
 from duet_core.data.names import clean_name, locate, match_key
-from duet_core.errors import ConfigError, DataError, listing, require_extras
+from duet_core.errors import ConfigError, DataError
+from duet_core.extras import require_extras
+from duet_core.messages import listing
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.delimited import decode, read_delimited
 from duet_core.tables.values.cells import Cells, Column

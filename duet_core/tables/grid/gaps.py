@@ -6,7 +6,7 @@ import pandas as pd
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.names import match_key
 from duet_core.data.windows import Windows, touching
-from duet_core.errors import listing
+from duet_core.messages import listing
 from duet_core.tables.columns.rows import absent_ids
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, INFINITE, Table
 from duet_core.tables.values.zones import local_times

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Floats, Integers
-from duet_core.errors import DataError, log
+from duet_core.errors import DataError
+from duet_core.logs import log
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.context import ReadContext

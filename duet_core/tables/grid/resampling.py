@@ -10,7 +10,9 @@ import pandas as pd
 
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.known import NO_EVENT, Feature
-from duet_core.errors import ConfigError, DataError, listing, log
+from duet_core.errors import ConfigError, DataError
+from duet_core.logs import log
+from duet_core.messages import listing
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.grid.timeaxis import DAY, WEEK, TimeAxis

@@ -14,7 +14,9 @@ from duet_core.data.known import Feature
 from duet_core.data.names import locate
 from duet_core.data.schema import Part, Split
 from duet_core.data.windows import FEWEST_ROWS, touching
-from duet_core.errors import DataError, check_number, listing
+from duet_core.errors import DataError
+from duet_core.keywords import check_number
+from duet_core.messages import listing
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.entities import Entities
 from duet_core.tables.context import ReadContext

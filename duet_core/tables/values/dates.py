@@ -10,7 +10,8 @@ import pandas as pd
 import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
-from duet_core.errors import ConfigError, DataError, log
+from duet_core.errors import ConfigError, DataError
+from duet_core.logs import log
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.zones import split_offsets, with_offsets

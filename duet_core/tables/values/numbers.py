@@ -9,7 +9,9 @@ import pandas as pd
 import pyarrow as pa
 
 from duet_core.data.arrays import Booleans, Floats
-from duet_core.errors import DataError, listing, log
+from duet_core.errors import DataError
+from duet_core.logs import log
+from duet_core.messages import listing
 from duet_core.table_options import TableOptions
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column

@@ -12,7 +12,9 @@ import numpy as np
 
 from duet_core.data.arrays import Float32
 from duet_core.devices import gpu_index
-from duet_core.errors import BackendError, export_log, require_extras
+from duet_core.errors import BackendError
+from duet_core.extras import require_extras
+from duet_core.logs import export_log
 from duet_export.backends.gpu.dlpack import DeviceArray
 
 Launch = Callable[[], None]  # puts one run on the stream

@@ -7,8 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from duet_core.errors import BackendError, ConfigError, OutputError, export_log, require_extras
+from duet_core.errors import BackendError, ConfigError, OutputError
+from duet_core.extras import require_extras
 from duet_core.files import PathLike, write_whole
+from duet_core.logs import export_log
 from duet_export.formats.metadata import MAX_BATCH, Signature
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}

@@ -1,6 +1,6 @@
 import pytest
 
-from duet_core.errors import NAMES_FLAGS
+from duet_core.messages import NAMES_FLAGS
 
 
 @pytest.fixture(autouse=True)
