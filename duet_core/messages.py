@@ -52,8 +52,17 @@ def listing(names: Iterable[object], most: int = _MOST_NAMES_LISTED) -> str:
     return shown
 
 
+def with_article(noun: str) -> str:
+    """Put "a" or "an" before a noun."""
+    article = "an" if noun[0].lower() in "aeiou" else "a"
+    return f"{article} {noun}"
+
+
 def printable(value: Any) -> Any:
-    """`value`, with every text in it unable to steer a terminal."""
+    """Return `value` with the control characters of every text in it escaped.
+
+    Names come from users' files, and must not be able to steer a terminal.
+    """
     if isinstance(value, str):
         return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], value)
     if isinstance(value, dict):

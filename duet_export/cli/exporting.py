@@ -1,12 +1,10 @@
 """The onnx, tensorrt, native, verify and triton commands."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from duet_core.errors import ConfigError
 from duet_export.cli import options, printing
 from duet_export.cli.printing import emit
 
@@ -18,18 +16,11 @@ _GRAPH = options.stack(
     click.option("--max-mse-increase", type=float, help="fp16 and int8: percent.  [default: 0.5]"),
     click.option("--max-rms", type=float, help="fp16 and int8: from fp32.  [default: 0.03]"),
 )
-_IMPORTING = options.stack(
-    click.option("--config", metavar="FILE", help="Import: the authors' settings, as JSON."),
-    click.option("--scaler", metavar="FILE", help='Import: JSON with "mean" and "std".'),
-    options.names("--channels", "Import: the channels' names, in the model's order."),
-    click.option("--save-checkpoint", metavar="PATH", help="Import: also keep it as a checkpoint."),
-    options.split,
-)
 
 
 def _beside(model: str, precision: str | None, suffix: str) -> str:
     """ckpt.pt gives ckpt.onnx, or ckpt.int8.onnx, so that one precision spares another."""
-    path = Path(model)
+    path = Path(str(model))
     is_plain = precision in (None, "fp32") or path.stem.endswith(f".{precision}")
     tag = "" if is_plain else f".{precision}"
     return str(path.parent / f"{path.stem}{tag}{suffix}")
@@ -41,44 +32,13 @@ def _beside(model: str, precision: str | None, suffix: str) -> str:
 @click.option("--precision", type=_PRECISIONS, default="fp32", show_default=True)
 @click.option("--for", "target", type=click.Choice(_RUNTIMES), default=_RUNTIMES[0])
 @_GRAPH
-@_IMPORTING
 @options.stack(options.as_json, options.table)
 def onnx(checkpoint: str, output: str | None, as_json: bool, **arguments: Any) -> None:
     """Export a checkpoint, ours or the DUET authors', to a verified ONNX file."""
     from duet_export.workflows.onnx_file import export_onnx
 
     output = output or _beside(checkpoint, arguments["precision"], ".onnx")
-    emit(_exported(export_onnx, checkpoint, output, arguments), as_json, printing.export_lines)
-
-
-def _exported(
-    export: Callable[..., Any], checkpoint: str, output: str | None, arguments: dict[str, Any]
-) -> Any:
-    """Export our checkpoint, or import the authors' file first."""
-    from duet_core.files import check_writable
-    from duet_core.training.authors import import_checkpoint
-    from duet_core.training.checkpoint import is_ours, load_tensors
-
-    keys = ("config", "scaler", "channels", "split", "rows")
-    importing = {key: arguments.pop(key) for key in keys}
-    saved, data = arguments.pop("save_checkpoint"), arguments["data"]
-    inputs = (checkpoint, data, importing["config"], importing["scaler"])
-    if output:
-        check_writable(output, *inputs)
-    if is_ours(load_tensors(checkpoint, checkpoint)):
-        given = importing | {"save-checkpoint": saved}
-        if flags := [f"--{key}" for key, value in given.items() if value is not None]:
-            raise ConfigError(f"{checkpoint} records its own settings, so drop {', '.join(flags)}")
-        return export(checkpoint, output, **arguments)
-    if saved:
-        check_writable(saved, output, *inputs, kind="checkpoint", force=arguments["force"])
-    if data == "-":
-        raise ConfigError("an import reads --data twice, so give it a path, not stdin")
-    model = import_checkpoint(checkpoint, data=data, table=arguments["table"], **importing)
-    report = export(model, output, **arguments)
-    if saved:
-        model.save(saved)
-    return report
+    emit(export_onnx(checkpoint, output, **arguments), as_json, printing.export_lines)
 
 
 @options.command()
@@ -109,7 +69,7 @@ def tensorrt(model: str, output: str | None, as_json: bool, **arguments: Any) ->
 @click.option("--for", "target", metavar="TARGET", help="wasm, aarch64-linux or x86_64-linux.")
 @click.option("--prefix", default="duet", show_default=True, help="Of every name in the header.")
 @click.option("--precision", type=_PRECISIONS, default="fp32", show_default=True)
-@options.stack(_GRAPH, _IMPORTING, options.as_json, options.table)
+@options.stack(_GRAPH, options.as_json, options.table)
 def native(checkpoint: str, output: str | None, as_json: bool, **arguments: Any) -> None:
     """Compile a checkpoint to a verified C library that needs no runtime."""
     from duet_export.formats.framing import suffix_for, this_machine
@@ -119,7 +79,7 @@ def native(checkpoint: str, output: str | None, as_json: bool, **arguments: Any)
     if not output and (arguments["target"] or not arguments["source"]):
         tag = "" if target in ("wasm", this_machine()) else f".{target}"
         output = _beside(checkpoint, arguments["precision"], tag + suffix_for(target))
-    emit(_exported(build_library, checkpoint, output, arguments), as_json, printing.library_lines)
+    emit(build_library(checkpoint, output, **arguments), as_json, printing.library_lines)
 
 
 @options.command()
@@ -133,7 +93,7 @@ def verify(model: str, as_json: bool, **arguments: Any) -> None:
     emit(run(model, **arguments), as_json, printing.verify_lines)
 
 
-@options.command()
+@options.command(takes_checkpoints=False)
 @click.argument("model")
 @options.output("The model repository.", False, required=True)
 @click.option("--name", help="The model's name in Triton.  [default: the file's]")

@@ -1,34 +1,60 @@
 """Options that several commands share."""
 
-import csv
 import functools
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
 import click
 
 from duet_core.config import RECIPES, SETTINGS, Flag, ModelConfig, TrainConfig, choices, flags
 from duet_core.table_options import Names, TableOptions, Values
+from duet_export.cli import importing
+from duet_export.cli.parsing import split_names, table_options
 
 Command = Callable[..., None]
 Decorator = Callable[[Any], Any]
 _COMMON = {"horizon", "lookback", "head", "quantiles", "sums", "epochs", "seed", "threshold"}
+_SETTINGS_BY_TITLE = {
+    "Reading the table": flags(TableOptions),
+    "The network": flags(ModelConfig),
+    "Training": flags(TrainConfig),
+}
+_IMPORTING_TITLE = "A checkpoint from the DUET authors' code"
+_HELP_TITLES = ("Options", _IMPORTING_TITLE, *_SETTINGS_BY_TITLE)
 
 
 class Grouped(click.Command):
-    """A command whose help has the common flags first, and then the others by their subject."""
+    """A command whose help groups its flags, and whose models may be the DUET authors' files."""
+
+    def __init__(self, *arguments: Any, takes_checkpoints: bool = True, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.import_options = importing.options_for(self) if takes_checkpoints else []
+        self.params += self.import_options
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if not self.import_options:
+            return super().invoke(ctx)
+        with importing.authors_files_imported(ctx, self.import_options):
+            return super().invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups: dict[str, Any] = {"Options": (), "Reading the table": flags(TableOptions)}
-        groups |= {"The network": flags(ModelConfig), "Training": flags(TrainConfig)}
-        home = {name: title for title, own in groups.items() for name in own if name not in _COMMON}
-        params = [one for one in self.get_params(ctx) if isinstance(one, click.Option)]
-        for title in groups:
-            own = [one for one in params if home.get(one.name or "", "Options") == title]
-            if records := [record for one in own if (record := one.get_help_record(ctx))]:
+        groups: dict[str, list[tuple[str, str]]] = {title: [] for title in _HELP_TITLES}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                groups[self._help_title(parameter)].append(record)
+        for title, records in groups.items():
+            if records:
                 with formatter.section(title):
                     formatter.write_dl(records)
+
+    def _help_title(self, parameter: click.Option) -> str:
+        if parameter in self.import_options:
+            return _IMPORTING_TITLE
+        if parameter.name not in _COMMON:
+            for title, names in _SETTINGS_BY_TITLE.items():
+                if parameter.name in names:
+                    return title
+        return "Options"
 
 
 command = functools.partial(click.command, cls=Grouped)
@@ -39,13 +65,8 @@ def stack(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda c, d: d(c), reversed(decorators), command)
 
 
-def _split_names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str] | None:
-    # Read as CSV, so that a name with a comma in it can be quoted.
-    return [name for row in csv.reader(given, skipinitialspace=True) for name in row] or None
-
-
 def names(flag: str, help: str) -> Decorator:
-    return click.option(flag, multiple=True, metavar="A,B", callback=_split_names, help=help)
+    return click.option(flag, multiple=True, metavar="A,B", callback=split_names, help=help)
 
 
 def _delimiter(_: click.Context, __: click.Parameter, given: str | None) -> str | None:
@@ -58,7 +79,7 @@ def _option(name: str, kind: Any, flag: Flag) -> Decorator:
     if kind is bool and name in SETTINGS:  # whose default may be on
         return click.option(f"{spelled}/--no-{spelled[2:]}", default=None, help=flag.help)
     if kind is bool:
-        return click.option(spelled, is_flag=True, help=flag.help)
+        return click.option(spelled, is_flag=True, default=None, help=flag.help)
     if kind == Names:
         return names(spelled, flag.help)
     parsed = {int: int, int | None: int, float: float}.get(kind, str)
@@ -77,8 +98,8 @@ def table(command: Command) -> Any:
 
     @functools.wraps(command)
     def gathered(**arguments: Any) -> None:
-        options = {field.name: arguments.pop(field.name) for field in fields(TableOptions)}
-        command(table=TableOptions(**options), **arguments)
+        table_flags = {name: arguments.pop(name) for name in flags(TableOptions)}
+        command(table=table_options(table_flags), **arguments)
 
     return stack(*(_option(name, *own) for name, own in flags(TableOptions).items()))(gathered)
 
@@ -110,7 +131,11 @@ def output(help: str, forcible: bool = True, **more: Any) -> Decorator:
 
 known = stack(
     names("--known", "Columns that are given for the future, and never forecast."),
-    click.option("--calendar", is_flag=True, help="Also read the hour, weekday and the like."),
+    click.option(
+        "--calendar/--no-calendar",
+        default=None,
+        help="Read the hour, weekday and the like.  [default: if the day of the month matters]",
+    ),
     click.option("--holidays", metavar="REGION", help="Also read its holidays, as in US or DE-BY."),
 )
 training = stack(

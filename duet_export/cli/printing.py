@@ -102,6 +102,11 @@ def _gate_lines(report: "GateReport") -> Iterator[str]:
                 f"{one['routing_flips']} routing and {one['mask_flips']} mask decisions flipped, "
                 f"each within {one['largest_margin']:.1e}"
             )
+        for one in parity.get("rounded_windows", ()):
+            yield (
+                f"  {one['window']}: {one['tolerance_used']:.2g} times the tolerance, where eager "
+                f"float32 itself needs {one['eager_tolerance_used']:.2g}; twice that is allowed"
+            )
     if accuracy := report.get("accuracy"):
         yield (
             f"accuracy on {accuracy['windows']:,} real windows: MSE {accuracy['mse']:.4f}, "

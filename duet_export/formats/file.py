@@ -9,21 +9,24 @@ from typing import Any, Literal, Protocol
 
 import duet_core
 from duet_core.errors import ConfigError, ModelFileError
-from duet_core.files import PathLike
+from duet_core.files import PathLike, what_it_is
 from duet_export.formats import framing
 from duet_export.formats.framing import MAGIC, METADATA_KEY, SUFFIXES, Checksum
 from duet_export.formats.metadata import Metadata
 
 Kind = Literal["checkpoint", "onnx", "engine", "library"]
 
+# A PyTorch file is a zip archive or, from before PyTorch 1.6, a bare pickle.
+PYTORCH_MAGIC = (b"PK", b"\x80")
+
+# Our checkpoints name their format in these words, which the authors' files lack.
+CHECKPOINT_MARK = b"duet-export checkpoint"
+
 
 class InMemory(Protocol):
     """A `Checkpoint` or a `Forecaster`."""
 
     def save(self, path: PathLike) -> None: ...
-
-
-ModelSource = PathLike | bytes | InMemory
 
 
 def sidecar_path(engine: PathLike) -> Path:
@@ -40,12 +43,16 @@ class ModelFile:
     sidecar: bytes | None = field(default=None, repr=False)  # an engine's JSON file
     trusted: bool = False  # a library is code, and runs only if it is
     fitted: bytes | None = field(default=None, repr=False)  # the checkpoint behind `fit`'s file
+    # If `path` holds the authors' weights, `content` is the checkpoint that these flags made of it.
+    import_flags: tuple[str, ...] = ()
+    # A checkpoint that was in memory already is kept, so that it need not be parsed again.
+    loaded: "duet_core.Checkpoint | None" = field(default=None, repr=False, compare=False)
 
     @classmethod
     def read(
         cls,
-        source: "ModelSource | ModelFile",
-        sidecar: ModelSource | None = None,
+        source: "ModelSource",
+        sidecar: "ModelSource | None" = None,
         trust: bool = False,
     ) -> "ModelFile":
         """Read a path or take bytes or a loaded model, and tell which kind of file that is."""
@@ -53,8 +60,9 @@ class ModelFile:
             return own
         content = _read(source)
         path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-        if content.startswith((b"PK", b"\x80")):  # a zip archive, or a bare pickle
-            return cls("checkpoint", content, path)
+        if content.startswith(PYTORCH_MAGIC):
+            loaded: Any = source if hasattr(source, "weights") else None
+            return cls("checkpoint", content, path, loaded=loaded)
         if content.startswith(MAGIC) or Path(path or "").suffix.lower() in SUFFIXES:
             return cls("library", content, path, trusted=trust is True)
         is_plan = content[1:4] == b"trt" or Path(path or "").suffix in (".engine", ".plan", ".trt")
@@ -65,7 +73,8 @@ class ModelFile:
         if sidecar is None:
             raise ModelFileError(
                 f"{path or 'the model'} is an engine, and needs the .json file that was written "
-                "beside it. Keep the two together, or pass that file as metadata="
+                "beside it. Keep the two together, or pass that file to Forecaster.load as "
+                "metadata="
             )
         return cls("engine", content, path, _read(sidecar))
 
@@ -74,6 +83,9 @@ class ModelFile:
         """What messages call it."""
         return self.path or "the model"
 
+    def __str__(self) -> str:
+        return self.name
+
     @property
     def default_device(self) -> str:
         """The device that the file runs on unless another is named."""
@@ -81,9 +93,23 @@ class ModelFile:
 
     def checkpoint(self) -> "duet_core.Checkpoint":
         """Load the checkpoint that it is, which needs PyTorch."""
+        if self.loaded is not None:
+            return self.loaded
         if self.kind != "checkpoint" and not self.fitted:
-            raise ModelFileError(f"{self.name} is exported already, and this needs its checkpoint")
+            raise self._not_a_checkpoint()
         return duet_core.Checkpoint.load(self.fitted or self.content, self.name)
+
+    def _not_a_checkpoint(self) -> ModelFileError:
+        found = what_it_is(self.content)
+        if found is None:
+            return ModelFileError(f"{self.name} is empty, damaged or not a checkpoint")
+        problem = f"{self.name} is {found}, and this needs a checkpoint"
+        if found in ("an ONNX file", "an engine", "a library"):
+            return ModelFileError(
+                f"{problem}. It is exported already: give the .pt file that it came from, which "
+                "duet-export train writes"
+            )
+        return ModelFileError(f"{problem}: the .pt file that duet-export train writes")
 
     @property
     def metadata(self) -> Metadata:
@@ -140,15 +166,22 @@ class ModelFile:
         try:
             entries = framing.metadata_entries(self.content)
         except ValueError as error:
+            found = what_it_is(self.content)
+            guess = "truncated, damaged, or" if found in (None, "an ONNX file") else f"{found},"
             raise ModelFileError(
-                f"{self.name} is truncated, damaged, or not a checkpoint, ONNX file or engine"
+                f"{self.name} is {guess} not a checkpoint, ONNX file or engine"
             ) from error
         if METADATA_KEY.encode() not in entries:
             raise ModelFileError(
-                f"{self.name} has no '{METADATA_KEY}' metadata: it is damaged or cut off, or was "
-                "not written by duet-export"
+                f"{self.name} has no '{METADATA_KEY}' metadata. A tool that rewrote it, such as a "
+                "graph optimiser, may have dropped that: use the original file, or copy the key "
+                f"'{METADATA_KEY}' of its metadata_props into this one. Otherwise it is cut off, "
+                "or was not written by duet-export"
             )
         return entries[METADATA_KEY.encode()]
+
+
+ModelSource = PathLike | bytes | InMemory | ModelFile
 
 
 def _read(source: Any) -> bytes:
@@ -166,6 +199,8 @@ def _read(source: Any) -> bytes:
         raise ModelFileError(f"cannot read {source}: {error.strerror}") from error
 
 
-def as_checkpoint(source: "ModelSource | ModelFile") -> "duet_core.Checkpoint":
-    is_loaded = isinstance(source, duet_core.Checkpoint)
-    return duet_core.Checkpoint.load(source) if is_loaded else ModelFile.read(source).checkpoint()
+def as_checkpoint(source: ModelSource) -> "duet_core.Checkpoint":
+    """Return the checkpoint that a source is or holds. One that is loaded is returned as it is."""
+    if isinstance(source, duet_core.Checkpoint):
+        return source
+    return ModelFile.read(source).checkpoint()

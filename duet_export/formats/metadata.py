@@ -49,10 +49,13 @@ class Factors(Struct, frozen=True, omit_defaults=True):
     time: list[list[float]]  # [factors, lookback]
     channel: list[list[float]]  # [factors, channels]
     known: list[list[float]] | None = None  # [lookback + horizon, features], as it is
+    absent: list[tuple[int, int]] = []  # the row and the channel of each NaN in the history
 
     def inputs(self) -> dict[str, arrays.Float32]:
         products = (np.outer(t, c) for t, c in zip(self.time, self.channel, strict=True))
         inputs = {arrays.HISTORY: np.asarray(sum(products), np.float32)[None]}
+        for row, channel in self.absent:
+            inputs[arrays.HISTORY][0, row, channel] = np.nan
         if self.known is not None:
             inputs[arrays.KNOWN] = np.array([self.known], np.float32)
         return inputs
@@ -85,6 +88,11 @@ class SelfTest(Struct, frozen=True, kw_only=True):
             and {len(t) for w in self.windows for t in w.time} == {config.lookback}
             and {len(c) for w in self.windows for c in w.channel} == {config.channels}
             and all(list(map(len, w.known or ())) == row_lengths for w in self.windows)
+            and all(
+                0 <= row < config.lookback and 0 <= channel < config.channels
+                for window in self.windows
+                for row, channel in window.absent
+            )
             and len(self.steps) > 0
             and all(0 <= step < config.horizon * config.arrays for step in self.steps)
             and len(self.forecast) == 4 * len(self.windows) * len(self.steps) * config.channels
@@ -209,7 +217,8 @@ class Metadata(Struct, frozen=True, kw_only=True):
     calibration: QuantileCalibration | None = None  # of the learned quantiles
     levels: tuple[float, ...] = ()  # of the bounds that the graph gives
     origin: Origin | None = None
-    self_test: SelfTest
+    reasons: dict[str, str] = {}  # why each setting has its value; the others are the recipe's
+    self_test: SelfTest | None  # None only in the graph that `forecast` keeps in memory
     engine: EngineInfo | None = None
     library: LibraryInfo | None = None
     checksum: Checksum | None = None  # last, so that its digits end the file
@@ -236,7 +245,15 @@ class Metadata(Struct, frozen=True, kw_only=True):
             raise ValueError("the quantiles' calibration does not fit the model's sizes")
         if self.levels and self.intervals is None and not config.quantiles:
             raise ValueError("it has bounds, and no intervals")
-        self.self_test.check_sizes(config)
+        if self.self_test is not None:
+            self.self_test.check_sizes(config)
+
+    @property
+    def required_self_test(self) -> SelfTest:
+        """The self-test, for a caller that cannot do without one."""
+        if self.self_test is None:
+            raise ModelFileError("the model has no self-test, so it cannot be checked")
+        return self.self_test
 
     @property
     def scaling(self) -> Scaler:
