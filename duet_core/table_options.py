@@ -2,23 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Annotated, Any, Literal, TypedDict
+
+import numpy as np
 
 from duet_core.config import Flag, choices, flags
 from duet_core.errors import ConfigError
-from duet_core.messages import listing
+from duet_core.messages import listing, option
 
-TIME_WORDS = ("steps", "spreadsheet")
-USUAL_IDS = ("unique id", "item id")  # as `id_column`, it takes whichever of these a table has
+# These are the time formats that are words, and not codes of strftime.
+TIME_WORDS = ("steps", "spreadsheet", "epiweeks")
+
+# Given as `id_column`, this tuple stands for whichever of these columns a table has.
+USUAL_IDS = ("unique id", "item id")
 
 Text = str | None
 Names = Sequence[str] | None
 Values = Sequence[str | float] | str | float | None
+Switch = bool
+Duplicates = Literal["first", "last", "mean"]
+RowKind = Literal["events", "readings"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
-    """Each field is the command-line flag of the same name. None means: work it out."""
+    """How to read a table. Each field is the command-line flag of the same name.
+
+    None leaves an option to what the model remembers, or else to the table itself. Any other value
+    is obeyed, so False turns off a switch that the model remembers.
+
+    Raises `ConfigError` for a value of the wrong type, and for options that contradict each other.
+    """
 
     time_column: Annotated[Text, Flag("The column of times.", metavar="NAME")] = None
     id_column: Annotated[Text | Names, Flag("What names a panel's entities.", metavar="A,B")] = None
@@ -26,48 +41,87 @@ class TableOptions:
     exclude: Annotated[Names, Flag("Columns to leave out.")] = None
     series_column: Annotated[Text, Flag("A long table's channel names.", metavar="NAME")] = None
     value_column: Annotated[Text, Flag("A long table's values.", metavar="NAME")] = None
-    fill: Annotated[bool, Flag("Fill gaps with the last earlier value.")] = False
-    skip_invalid: Annotated[bool, Flag("Skip windows and entities with gaps.")] = False
-    pad: Annotated[bool, Flag("Pad entities that are shorter than the lookback.")] = False
-    duplicates: Annotated[Literal["first", "last", "mean"] | None, Flag("Which to keep.")] = None
-    ignore_time: Annotated[bool, Flag("Take rows as consecutive steps.")] = False
+    fill: Annotated[Switch, Flag("Forecast across gaps, whose values are unknown.")] = None
+    fill_zero: Annotated[Switch, Flag("Count absent rows as 0, as for days with no sale.")] = None
+    skip_invalid: Annotated[Switch, Flag("Skip windows and entities with gaps.")] = None
+    pad: Annotated[Switch, Flag("Pad entities that are shorter than the lookback.")] = None
+    duplicates: Annotated[Duplicates | None, Flag("Which value of a repeated time to keep.")] = None
+    ignore_time: Annotated[Switch, Flag("Take rows as consecutive steps.")] = None
     timezone: Annotated[Text, Flag("The times' zone, as in Europe/Berlin.", metavar="ZONE")] = None
     date_order: Annotated[Literal["day", "month"] | None, Flag("What leads in 01/02/2024.")] = None
     decimal: Annotated[Literal[".", ","] | None, Flag("The decimal mark.")] = None
     delimiter: Annotated[Text, Flag("One character, or tab.", metavar="CHAR")] = None
     header_row: Annotated[int | None, Flag("The line of column names.", metavar="LINE")] = None
     missing: Annotated[Values, Flag("Stands for a gap; repeatable.", metavar="VALUE")] = None
-    time_format: Annotated[Text, Flag("As in strftime; or steps, or spreadsheet.")] = None
-    hour_ending: Annotated[bool, Flag("Hour 1 runs from 00:00 to 01:00.")] = False
-    times_across: Annotated[bool, Flag("A row for each series, a column for each time.")] = False
+    real: Annotated[
+        Values, Flag("Looks like a code for a gap, and is real; repeatable.", metavar="VALUE")
+    ] = None
+    percent_as: Annotated[
+        Literal["points", "fractions"] | None, Flag("Whether 40% without its sign is 40 or 0.4.")
+    ] = None
+    similar_ids: Annotated[
+        Literal["join", "apart"] | None, Flag("Whether North and NORTH are one entity.")
+    ] = None
+    time_format: Annotated[Text, Flag("As in strftime; or steps, spreadsheet or epiweeks.")] = None
+    hour_ending: Annotated[Switch, Flag("Hour 1 runs from 00:00 to 01:00.")] = None
+    times_across: Annotated[Switch, Flag("A row for each series, a column for each time.")] = None
     resample: Annotated[Text, Flag("Snap to a step (15min), or gather bins (D:sum).")] = None
+    rows_are: Annotated[
+        RowKind | None, Flag("In a bin, an absent event is 0 and an absent reading is a gap.")
+    ] = None
     sheet: Annotated[Text, Flag("The sheet of a workbook.", metavar="NAME")] = None
-    other_category: Annotated[bool, Flag('Take an unseen category as "other".')] = False
+    other_category: Annotated[Switch, Flag('Take an unseen category as "other".')] = None
     encoding: Annotated[Text, Flag("The text encoding.  [default: utf-8]", metavar="NAME")] = None
 
     def __post_init__(self) -> None:
-        for name, allowed in _CHOICES.items():
-            if (value := getattr(self, name)) not in (None, *allowed):
-                raise ConfigError(f"{name} must be one of {allowed}, got {value!r}")
         for name in ("columns", "exclude"):
-            if isinstance(value := getattr(self, name), str):
-                object.__setattr__(self, name, [value])  # one name, not its letters
+            if isinstance(names := getattr(self, name), str):
+                # A bare string is one name, and not a sequence of letters.
+                object.__setattr__(self, name, [names])
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        self._check_types()
+        self._check_values()
+
+    def _check_types(self) -> None:
+        for name, allowed in _CHOICES.items():
+            value = getattr(self, name)
+            if value is not None and value not in allowed:
+                raise ConfigError(f"{option(name)} must be one of {allowed}, got {value!r}")
+        for name in _SWITCHES:
+            value = getattr(self, name)
+            if value is not None and not isinstance(value, bool | np.bool_):
+                raise ConfigError(_not_a_switch(name, value))
+        for name in _TEXTS:
+            value = getattr(self, name)
+            if value is not None and not isinstance(value, str):
+                raise ConfigError(f"{option(name)} takes text, got {value!r}")
+
+    def _check_values(self) -> None:
         if (self.series_column is None) != (self.value_column is None):
-            raise ConfigError("a long table needs both --series-column and --value-column")
+            raise ConfigError(
+                f"a long table needs both {option('series_column')} and {option('value_column')}"
+            )
         if self.delimiter is not None and len(self.delimiter) != 1:
             raise ConfigError(f"the delimiter must be one character, got {self.delimiter!r}")
-        if self.header_row is not None and self.header_row < 1:
-            raise ConfigError(f"--header-row counts lines from 1, got {self.header_row}")
+        line = self.header_row
+        if line is not None and not (isinstance(line, Integral) and line >= 1):
+            raise ConfigError(f"{option('header_row')} counts lines from 1, got {line!r}")
         if self.time_format not in (None, *TIME_WORDS) and "%" not in str(self.time_format):
             raise ConfigError(
-                f"--time-format takes {', '.join(TIME_WORDS)}, or codes as in strftime, such as "
-                f"'%d.%m.%Y %H:%M'; got {self.time_format!r}"
+                f"{option('time_format')} takes {', '.join(TIME_WORDS)}, or codes as in strftime, "
+                f"such as '%d.%m.%Y %H:%M'; got {self.time_format!r}"
             )
 
     @property
     def missing_texts(self) -> tuple[str, ...]:
-        given = [self.missing] if isinstance(self.missing, str | int | float) else self.missing
-        return tuple(str(value).strip() for value in (() if given is None else given))
+        """The values that stand for a gap, as cells would spell them."""
+        return _as_texts(self.missing)
+
+    @property
+    def real_texts(self) -> tuple[str, ...]:
+        """The values that only look like codes for a gap, as cells would spell them."""
+        return _as_texts(self.real)
 
 
 class TableKeywords(TypedDict, total=False):
@@ -80,9 +134,10 @@ class TableKeywords(TypedDict, total=False):
     series_column: Text
     value_column: Text
     fill: bool | None
+    fill_zero: bool | None
     skip_invalid: bool | None
     pad: bool | None
-    duplicates: Literal["first", "last", "mean"] | None
+    duplicates: Duplicates | None
     ignore_time: bool | None
     timezone: Text
     date_order: Literal["day", "month"] | None
@@ -90,23 +145,64 @@ class TableKeywords(TypedDict, total=False):
     delimiter: Text
     header_row: int | None
     missing: Values
+    real: Values
+    percent_as: Literal["points", "fractions"] | None
+    similar_ids: Literal["join", "apart"] | None
     time_format: Text
     hour_ending: bool | None
     times_across: bool | None
     resample: Text
+    rows_are: RowKind | None
     sheet: Text
     other_category: bool | None
     encoding: Text
 
 
-_CHOICES = {name: choices(kind) for name, (kind, _) in flags(TableOptions).items() if choices(kind)}
+_TYPES = {name: kind for name, (kind, _) in flags(TableOptions).items()}
+_CHOICES = {name: choices(kind) for name, kind in _TYPES.items() if choices(kind)}
+_SWITCHES = [name for name, kind in _TYPES.items() if kind == Switch]
+# A frame's columns may be named by numbers, so the options that name columns are not listed.
+_TEXTS = ("timezone", "delimiter", "time_format", "resample", "encoding")
 
 
-def checked(options: object, **shortcuts: object) -> TableOptions:
-    """Return the options, or the defaults for None, with any `shortcuts` that are given."""
-    if options is not None and not isinstance(options, TableOptions):
-        raise ConfigError(f"table must be a duet_core.TableOptions, got {type(options).__name__}")
-    if unknown := shortcuts.keys() - TableOptions.__annotations__:
+def _as_texts(values: Values) -> tuple[str, ...]:
+    if values is None:
+        return ()
+    if isinstance(values, str | int | float | np.number):
+        values = [values]
+    return tuple(str(value).strip() for value in values)
+
+
+def _not_a_switch(name: str, value: object) -> str:
+    problem = f"{option(name)} is True or False, got {value!r}"
+    if name == "fill":
+        return f"{problem}. To count absent rows as 0, pass {option('fill_zero', True)}"
+    return problem
+
+
+def merge_options(table: TableOptions | None, keywords: TableKeywords) -> TableOptions:
+    """Return the options of a call: its `table=`, overridden by each keyword that is not None."""
+    if table is None:
+        table = _NO_OPTIONS
+    if not isinstance(table, TableOptions):
+        raise ConfigError(f"table must be a duet_core.TableOptions, got {type(table).__name__}")
+    if unknown := keywords.keys() - _TYPES.keys():
         raise ConfigError(f"there is no keyword {listing(sorted(unknown))}")
-    given: dict[str, Any] = {k: v for k, v in shortcuts.items() if v is not None and v is not False}
-    return replace(options or TableOptions(), **given) if given else options or TableOptions()
+    given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
+    return replace(table, **given) if given else table
+
+
+def with_usual_ids(options: TableOptions) -> TableOptions:
+    """Let a column named `unique_id` or `item_id` make a panel, unless a layout is given."""
+    if options.id_column or options.series_column:
+        return options
+    return replace(options, id_column=USUAL_IDS)
+
+
+_NO_OPTIONS = TableOptions()
+
+
+def checked(options: Any, **shortcuts: Any) -> TableOptions:
+    """Return the options with the `shortcuts` that are neither None nor False."""
+    given: Any = {name: value for name, value in shortcuts.items() if value is not False}
+    return merge_options(options, given)
