@@ -12,7 +12,7 @@ from torch import Tensor
 
 from duet_core.config import (
     ModelConfig,
-    Settings,
+    SettingsSource,
     TrainConfig,
     as_settings,
     read_json_object,
@@ -36,7 +36,7 @@ from duet_core.training.checkpoint import (
 )
 from duet_core.training.dataset import fit_scaler, schema_of
 
-# Settings that change the forecast and leave no trace in the shapes.
+# SettingsSource that change the forecast and leave no trace in the shapes.
 _UNSEEN = ("heads", "top_k", "moving_average", "channel_independent", "activation", "scale")
 _RENAMES = (
     (r"^cluster\.gate\.distribution_fit", "router.score"),
@@ -61,7 +61,7 @@ _RENAMES = (
 def import_checkpoint(
     path: PathLike,
     *,
-    config: Settings | None = None,
+    config: SettingsSource | None = None,
     data: Source | None = None,
     split: Shares | None = None,
     rows: int | None = None,
@@ -166,7 +166,7 @@ def _count(weights: dict[str, Tensor], prefix: str) -> int:
 
 
 def _settings(
-    weights: dict[str, Tensor], embedded: Mapping[str, Any] | None, config: Settings | None
+    weights: dict[str, Tensor], embedded: Mapping[str, Any] | None, config: SettingsSource | None
 ) -> tuple[ModelConfig, TrainConfig]:
     if config is None and embedded is None:
         raise ConfigError(
@@ -207,7 +207,7 @@ def _settings(
     return configs
 
 
-def _as_they_read(source: Settings | None) -> dict[str, Any]:
+def _as_they_read(source: SettingsSource | None) -> dict[str, Any]:
     """In the authors' code, any other spelling of these two means GELU and Huber."""
     settings = read_settings(source)
     if settings.get("activation", "gelu") not in ("relu", "gelu"):

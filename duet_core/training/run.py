@@ -14,7 +14,15 @@ from msgspec import json
 from msgspec.structs import replace as replace_fields
 
 from duet_core import files
-from duet_core.config import GRID, Settings, as_settings, flags, read_settings, resolve, spelled
+from duet_core.config import (
+    GRID,
+    SettingsSource,
+    as_settings,
+    flags,
+    read_settings,
+    resolve,
+    spelled,
+)
 from duet_core.data.known import Feature
 from duet_core.data.schema import Origin, Split
 from duet_core.data.windows import Windows
@@ -43,7 +51,7 @@ _MOST_SCORED, _FEWEST_SCORED = 2**20, 200  # values, and the windows that a 99% 
 class RunOptions(DataOptions):
     """The keywords that `train` and `tune` take, beside the settings."""
 
-    config: Settings | None = None
+    config: SettingsSource | None = None
     recipe: str = "default"
     device: str = "cpu"
     init: Any = None  # a path, a Checkpoint or a Forecaster
