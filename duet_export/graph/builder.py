@@ -1,9 +1,9 @@
 """Writing ONNX nodes as expressions: `distances - nearest * reach` appends a Mul and a Sub."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -12,27 +12,35 @@ from onnx import helper, numpy_helper
 
 from duet_export.formats.metadata import Shapes, Signature
 
-# The first opset with LayerNormalization. Newer numbers would only shut out older runtimes.
+# This is the first opset with LayerNormalization. A newer one would only shut out older runtimes.
 OPSET = 17
-FP16_SCALES_OPSET = 19  # the first whose quantisation takes them
+
+# This is the first opset whose quantisation takes fp16 scales, which TensorRT's int8 needs.
+FP16_SCALES_OPSET = 19
+
+# Each opset is written in the oldest version of the file format that has it.
 _IR_VERSIONS = {OPSET: 8, FP16_SCALES_OPSET: 9}
+
+Reduction = Literal["Mean", "Min", "Max", "Sum", "SumSquare"]
 
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor in a graph. A number or array beside it becomes a constant of its type."""
+    """A tensor in a graph. A number or an array beside it becomes a constant of its type."""
 
     graph: "Builder"
     name: str
     dtype: DTypeLike
 
-    __array_ufunc__ = None  # so that NumPy leaves `array @ value` to this class
+    __array_ufunc__ = None  # This makes NumPy leave `array @ value` to this class.
 
     def op(self, operator: str, *others: "Operand", **attributes: Any) -> "Value":
-        """Any operator whose first input and whose result have this value's type."""
-        return self.graph.node(operator, [self, *map(self._like, others)], self.dtype, attributes)
+        """Apply any operator whose first input and whose result have this value's type."""
+        inputs = [self, *map(self.like, others)]
+        return self.graph.node(operator, inputs, self.dtype, attributes)
 
-    def _like(self, other: "Operand") -> "Value":
+    def like(self, other: "Operand") -> "Value":
+        """Turn a number or an array into a constant of this value's type."""
         return other if isinstance(other, Value) else self.graph.constant(other, self.dtype)
 
     def __add__(self, other: "Operand") -> "Value":
@@ -41,17 +49,23 @@ class Value:
     def __sub__(self, other: "Operand") -> "Value":
         return self.op("Sub", other)
 
+    def __rsub__(self, other: ArrayLike) -> "Value":
+        return self.like(other) - self
+
     def __mul__(self, other: "Operand") -> "Value":
         return self.op("Mul", other)
 
     def __truediv__(self, other: "Operand") -> "Value":
         return self.op("Div", other)
 
+    def __rtruediv__(self, other: ArrayLike) -> "Value":
+        return self.like(other) / self
+
     def __matmul__(self, other: "Operand") -> "Value":
         return self.op("MatMul", other)
 
     def __rmatmul__(self, other: ArrayLike) -> "Value":
-        return self._like(other) @ self
+        return self.like(other) @ self
 
     def __lt__(self, other: "Operand") -> "Value":
         return self.op("Less", other).typed(np.bool_)
@@ -62,8 +76,17 @@ class Value:
     def equals(self, other: "Operand") -> "Value":
         return self.op("Equal", other).typed(np.bool_)
 
+    def where(self, if_true: "Value", if_false: "Operand") -> "Value":
+        """Choose between two tensors by this one, which is boolean."""
+        inputs = [self, if_true, if_true.like(if_false)]
+        return self.graph.node("Where", inputs, if_true.dtype, {})
+
+    def affine(self, matrix: "Operand", offset: "Operand") -> "Value":
+        """Return `self @ matrix + offset` as one node. This value must have two axes."""
+        return self.op("Gemm", matrix, offset)
+
     def typed(self, dtype: DTypeLike) -> "Value":
-        """The result of an operator that changes the type. Writes no node."""
+        """Declare the type of an operator's result, where it is not the input's. It adds no node."""
         return replace(self, dtype=dtype)
 
     def cast(self, dtype: DTypeLike) -> "Value":
@@ -73,33 +96,61 @@ class Value:
         return self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).typed(dtype)
 
     def reshape(self, *shape: int) -> "Value":
-        """Give another shape, in which -1 stands for the batch."""
-        return self.op("Reshape", self.graph.constant(shape, np.int64))
+        """Give another shape, in which -1 stands for the axis that grows with the batch."""
+        return self.graph.reshape(self, shape)
 
     def transpose(self, *order: int) -> "Value":
         return self.op("Transpose", perm=order)
 
     def time_last(self, channels: int, steps: int) -> "Value":
-        """`[batch, steps, channels]` as `[batch, channels, steps]`."""
-        # Without the idle reshape, ONNX Runtime moves the transpose past later operators, which
-        # then work on strips only as long as there are channels.
-        return self.transpose(0, 2, 1).reshape(-1, channels, steps)
+        """Turn `[batch, steps, channels]` into `[batch, channels, steps]`."""
+        turned = self if channels == 1 else self.transpose(0, 2, 1)
+        # Without a reshape, ONNX Runtime moves the transpose past later operators, which then work
+        # on strips only as long as there are channels.
+        return turned.reshape(-1, channels, steps)
 
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Value":
-        bounds = (self.graph.constant([n], np.int64) for n in (start, stop, axis, step))
+        bounds = [self.graph.integers([number]) for number in (start, stop, axis, step)]
         return self.op("Slice", *bounds)
 
-    def reduce(self, how: str, axis: int = -1, keep: bool = True) -> "Value":
-        """Reduce one axis by its Mean, Min, Max, Sum or SumSquare."""
-        if self.graph.opset == OPSET and how != "Sum":  # which took its axes as an input sooner
+    def split(self, axis: int, lengths: Sequence[int]) -> list["Value"]:
+        """Cut an axis into parts of these lengths, with one node."""
+        inputs = [self, self.graph.integers(lengths)]
+        return self.graph.node_with_results("Split", inputs, len(lengths), {"axis": axis})
+
+    def gather(self, axis: int, places: ArrayLike) -> "Value":
+        return self.op("Gather", self.graph.constant(places, np.int32), axis=axis)
+
+    def reduce(self, how: Reduction, axis: int = -1, keep: bool = True) -> "Value":
+        """Reduce one axis, and `keep` it with a length of one."""
+        # In opset 17 only ReduceSum takes its axes as an input. Later they all do.
+        if self.graph.opset == OPSET and how != "Sum":
             return self.op(f"Reduce{how}", axes=[axis], keepdims=int(keep))
-        return self.op(f"Reduce{how}", self.graph.constant([axis], np.int64), keepdims=int(keep))
+        return self.op(f"Reduce{how}", self.graph.integers([axis]), keepdims=int(keep))
+
+    def abs(self) -> "Value":
+        return self.op("Abs")
 
     def sqrt(self) -> "Value":
         return self.op("Sqrt")
 
+    def exp(self) -> "Value":
+        return self.op("Exp")
+
+    def log(self) -> "Value":
+        return self.op("Log")
+
+    def tanh(self) -> "Value":
+        return self.op("Tanh")
+
     def relu(self) -> "Value":
         return self.op("Relu")
+
+    def minimum(self, other: "Operand") -> "Value":
+        return self.op("Min", other)
+
+    def maximum(self, other: "Operand") -> "Value":
+        return self.op("Max", other)
 
     def softmax(self) -> "Value":
         """Take the softmax over the last axis."""
@@ -109,19 +160,28 @@ class Value:
 Operand = Value | ArrayLike
 
 
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    """Join tensors along an axis."""
+    first, *others = parts
+    return first.op("Concat", *others, axis=axis) if others else first
+
+
 class Builder:
-    """Collects the nodes and constants of one ONNX graph."""
+    """Collects the nodes and the constants of one ONNX graph."""
 
     def __init__(self, opset: int = OPSET) -> None:
         self.opset = opset
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, onnx.TensorProto] = {}
+        self._before_reshape: dict[str, Value] = {}  # It is keyed by the name of the result.
+        self._new_names: dict[str, str] = {}
         self._scope = ""
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
         """Name nodes after their block, for profiles and viewers."""
-        outer, self._scope = self._scope, name
+        outer = self._scope
+        self._scope = name
         yield
         self._scope = outer
 
@@ -133,41 +193,84 @@ class Builder:
     ) -> Value:
         """Add a constant, which is named after its scope unless it is given a name."""
         name = name or f"{self._scope}/constant_{len(self._constants)}"
-        self._constants[name] = numpy_helper.from_array(np.asarray(value).astype(dtype), name)
+        if name not in self._constants:
+            self._constants[name] = numpy_helper.from_array(np.asarray(value).astype(dtype), name)
         return Value(self, name, dtype)
+
+    def integers(self, numbers: Sequence[int]) -> Value:
+        """Add a shape or a list of axes. Nodes share equal ones, so that the file loads sooner."""
+        return self.constant(numbers, np.int64, "integers/" + ",".join(map(str, numbers)))
 
     def node(
         self, operator: str, inputs: list[Value], dtype: DTypeLike, attributes: Mapping[str, Any]
     ) -> Value:
-        name = f"{self._scope}/{operator}_{len(self._nodes)}"
-        taken = [value.name for value in inputs]
-        self._nodes.append(helper.make_node(operator, taken, [name], name, **attributes))
+        """Add a node with one result."""
+        name = self._next_name(operator)
+        input_names = [value.name for value in inputs]
+        self._nodes.append(helper.make_node(operator, input_names, [name], name, **attributes))
         return Value(self, name, dtype)
 
+    def node_with_results(
+        self, operator: str, inputs: list[Value], count: int, attributes: Mapping[str, Any]
+    ) -> list[Value]:
+        """Add a node with `count` results, which have the type of its first input."""
+        name = self._next_name(operator)
+        input_names = [value.name for value in inputs]
+        results = [f"{name}:{index}" for index in range(count)]
+        self._nodes.append(helper.make_node(operator, input_names, results, name, **attributes))
+        return [Value(self, result, inputs[0].dtype) for result in results]
+
+    def _next_name(self, operator: str) -> str:
+        return f"{self._scope}/{operator}_{len(self._nodes)}"
+
+    def reshape(self, value: Value, shape: Sequence[int]) -> Value:
+        """Add a Reshape. Of several in a row only the last is kept, as each node costs time."""
+        source = self._before_reshape.get(value.name, value)
+        result = source.op("Reshape", self.integers(shape))
+        self._before_reshape[result.name] = source
+        return result
+
     def named(self, value: Value, name: str) -> Value:
-        """Give a node's result a name that others can ask for."""
-        for node in self._nodes:
-            for names in (node.input, node.output):
-                names[:] = [name if one == value.name else one for one in names]
-        return replace(value, name=name)
+        """Give a node's result a name in the finished graph, by which others can ask for it."""
+        if value.name in self._new_names:
+            value = value.op("Identity")  # A tensor has only one name.
+        self._new_names[value.name] = name
+        self._before_reshape.pop(value.name, None)  # Later nodes must not bypass it.
+        return value
 
     def model(self, signature: Signature, outputs: Mapping[str, Value]) -> onnx.ModelProto:
         """Finish the graph, with these values as the signature's outputs."""
         for name in signature.outputs:
             self.named(outputs[name], name)
-        inputs, results = _declared(signature.inputs), _declared(signature.outputs)
-        nodes, needed = [], set(signature.outputs)
-        for node in reversed(self._nodes):  # which leaves out whatever no output reads
+        for node in self._nodes:
+            self._rename(node.input)
+            self._rename(node.output)
+
+        # Going back from the outputs leaves out whatever none of them reads.
+        needed = set(signature.outputs)
+        nodes = []
+        for node in reversed(self._nodes):
             if needed.intersection(node.output):
                 nodes.append(node)
                 needed.update(node.input)
-        constants = [one for name, one in self._constants.items() if name in needed]
+        graph = helper.make_graph(
+            nodes=nodes[::-1],
+            name="duet",
+            inputs=_declared(signature.inputs),
+            outputs=_declared(signature.outputs),
+            initializer=[tensor for name, tensor in self._constants.items() if name in needed],
+        )
         return helper.make_model(
-            helper.make_graph(nodes[::-1], "duet", inputs, results, constants),
+            graph,
             opset_imports=[helper.make_opsetid("", self.opset)],
             ir_version=_IR_VERSIONS[self.opset],
             producer_name="duet-export",
         )
+
+    def _rename(self, names: Any) -> None:
+        for index, name in enumerate(names):
+            if name in self._new_names:
+                names[index] = self._new_names[name]
 
 
 def _declared(shapes: Shapes) -> list[onnx.ValueInfoProto]:

@@ -30,7 +30,7 @@ class KnownWriter:
         self._effects = self._write_effects(metadata)
 
     def _weight(self, name: str) -> Value:
-        return self._layers.exact(f"known.{name}")
+        return self._layers.weight(f"known.{name}")
 
     def _dense(self, rows: Value, layer: str) -> Value:
         return rows.op("Gemm", self._weight(f"{layer}.weight"), self._weight(f"{layer}.bias"))

@@ -5,25 +5,32 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from duet_core.model.constants import DISTANCE_FLOOR
-from duet_export.formats.metadata import Metadata, Target
+from duet_export.formats.metadata import Distances, Metadata, Target
 from duet_export.graph.weights import largest_tensor
 
-_DIRECT_CHANNELS = 12  # up to here, differences cost less than a product
-_SPLIT_CHANNELS = 64  # beyond this, TensorRT's tensor of differences grows too large
+# Up to this many channels, the differences cost less than a Gram product.
+_FEW_CHANNELS = 12
+
+# Beyond this many channels, TensorRT's tensor of all differences grows too large.
+_MOST_CHANNELS_BY_DIFFERENCES = 64
+
 # With more channels, over 2% of windows hold a pair within float32's rounding of the threshold.
-_FLOAT32_CHANNELS = 400
-_LARGEST_TENSOR = 2**28  # float32 values: 1 GiB
+_MOST_CHANNELS_IN_FLOAT32 = 400
+
+# By default, a GPU's batch is as large as keeps each tensor under 1 GiB of float32.
+_MOST_VALUES_IN_A_TENSOR = 2**28
+_LARGEST_DEFAULT_BATCH = 64
 
 
 class MaskForm(Enum):
     """How the distances between the channels' spectra are computed."""
 
-    PAIRS = auto()  # each pair's difference once, by products, which ONNX Runtime is fast at
-    DIFFERENCES = auto()  # all differences, which TensorRT fuses into one kernel
-    GRAM = auto()  # float32 spectra, and their Gram matrix in float64
-    FLOAT64_DIFFERENCES = auto()  # everything in float64, as is the next
+    PAIRS = auto()  # Products give each pair's difference once, which is fast in ONNX Runtime.
+    DIFFERENCES = auto()  # It takes all differences, which TensorRT fuses into one kernel.
+    GRAM = auto()  # The spectra are float32, and their Gram matrix is float64.
+    FLOAT64_DIFFERENCES = auto()
     FLOAT64_GRAM = auto()
-    SPLIT = auto()  # pairs of float32, for TensorRT, which has no float64
+    SPLIT = auto()  # Each number is two float32 parts, for TensorRT, which has no float64.
 
     @property
     def in_float64(self) -> bool:
@@ -37,15 +44,19 @@ class MaskForm(Enum):
 
 
 def mask_form(metadata: Metadata) -> MaskForm:
-    channels, recorded = metadata.model.channels, metadata.distances
-    few = channels <= _DIRECT_CHANNELS
+    """Return the form that follows from what a file's metadata records."""
     if metadata.split_distances:
         return MaskForm.SPLIT
-    if recorded == "float64" or (recorded == "gram" and channels > _FLOAT32_CHANNELS):
-        return MaskForm.FLOAT64_DIFFERENCES if few else MaskForm.FLOAT64_GRAM
-    if few and metadata.target == "onnxruntime":
+    channels = metadata.model.channels
+    has_few_channels = channels <= _FEW_CHANNELS
+    is_too_wide = metadata.distances == "gram" and channels > _MOST_CHANNELS_IN_FLOAT32
+    if metadata.distances == "float64" or is_too_wide:
+        return MaskForm.FLOAT64_DIFFERENCES if has_few_channels else MaskForm.FLOAT64_GRAM
+    if has_few_channels and metadata.target == "onnxruntime":
         return MaskForm.PAIRS
-    return MaskForm.DIFFERENCES if few or recorded == "direct" else MaskForm.GRAM
+    if has_few_channels or metadata.distances == "direct":
+        return MaskForm.DIFFERENCES
+    return MaskForm.GRAM
 
 
 def for_target(metadata: Metadata, target: Target, finer: bool = False) -> Metadata:
@@ -53,17 +64,28 @@ def for_target(metadata: Metadata, target: Target, finer: bool = False) -> Metad
 
     `finer` asks for more precision than float32 has, for channels that are nearly alike.
     """
-    channels, metadata = metadata.model.channels, replace(metadata, distance_floor=DISTANCE_FLOOR)
-    if target == "tensorrt":  # which computes float64 in float32 without a word
-        finer = finer or metadata.distances == "float64" or metadata.split_distances
-        split = finer or channels > _SPLIT_CHANNELS
-        return replace(metadata, target=target, distances="direct", split_distances=split)
-    distances = "float64" if finer else "direct" if channels <= _DIRECT_CHANNELS else "gram"
-    return replace(metadata, target=target, distances=distances, split_distances=False)
+    channels = metadata.model.channels
+    distances: Distances = "direct"
+    is_split = False
+    if target == "tensorrt":  # It computes float64 in float32 without a word.
+        was_finer = metadata.distances == "float64" or metadata.split_distances
+        is_split = finer or was_finer or channels > _MOST_CHANNELS_BY_DIFFERENCES
+    elif finer:
+        distances = "float64"
+    elif channels > _FEW_CHANNELS:
+        distances = "gram"
+    return replace(
+        metadata,
+        target=target,
+        distances=distances,
+        split_distances=is_split,
+        distance_floor=DISTANCE_FLOOR,
+    )
 
 
 def default_max_batch(metadata: Metadata) -> int:
-    """The largest power of two, up to 64, whose biggest tensor stays under 1 GiB."""
-    a_pair = metadata.model.bins * mask_form(metadata).by_differences
-    fitting = min(max(_LARGEST_TENSOR // largest_tensor(metadata.model, a_pair), 1), 64)
-    return 1 << (fitting.bit_length() - 1)
+    """Return the largest power of two, up to 64, whose biggest tensor stays under 1 GiB."""
+    values_per_pair = metadata.model.bins if mask_form(metadata).by_differences else 0
+    fitting = _MOST_VALUES_IN_A_TENSOR // largest_tensor(metadata.model, values_per_pair)
+    batch = min(max(fitting, 1), _LARGEST_DEFAULT_BATCH)
+    return 1 << (batch.bit_length() - 1)

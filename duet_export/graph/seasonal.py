@@ -22,7 +22,7 @@ def seasonal_head(
     zero = zero.reshape(-1, 1)
     stretched = series if len(table.stretch) == config.lookback else _rows(series, table.stretch)
     errors, shape = _score_rules(layers, table, stretched, zero)
-    unit, of_window = errors.reduce("Mean"), series @ layers.exact("reader.of_window")
+    unit, of_window = errors.reduce("Mean"), series @ layers.weight("reader.of_window")
     level, changes = of_window.slice(1, 0, 1), of_window.slice(1, 1, WINDOW_EXPERTS)
     to_zero = (zero - level) / unit
     experts = _joined(_joined(changes, level * -1) / unit, _squashed(to_zero))
@@ -32,15 +32,15 @@ def seasonal_head(
     summary = layers.dense(read, "seasonal.read")
     if tokens is not None:
         summary = summary + layers.dense(tokens, "of_token")
-    of_channel = layers.exact("of_channel", layers.dtype).transpose(1, 0)
+    of_channel = layers.weight("of_channel", layers.dtype).transpose(1, 0)
     summary = summary.reshape(-1, config.channels, WINDOW_WIDTH) + of_channel
     summary = summary.relu().reshape(-1, WINDOW_WIDTH)
     summary += layers.dense(layers.dense(summary, "seasonal.think").relu(), "seasonal.settle")
     steering = layers.dense(summary, "seasonal.steer").cast(np.float32)
 
     def dense(rows: Value, layer: str) -> Value:
-        product, bias = rows @ layers.exact(f"seasonal.{layer}.weight"), f"seasonal.{layer}.bias"
-        return product + layers.exact(bias) if bias in layers.weights else product
+        product, bias = rows @ layers.weight(f"seasonal.{layer}.weight"), f"seasonal.{layer}.bias"
+        return product + layers.weight(bias) if bias in layers.weights else product
 
     gates = steering.slice(1, 4 * STEP_WIDTH, 4 * STEP_WIDTH + WINDOW_EXPERTS + 1)
     carried = dense(gates * experts, "carry").reshape(-1, 1, STEP_WIDTH)
@@ -48,7 +48,7 @@ def seasonal_head(
     gain, shift, *biases = (parts.slice(1, at, at + 1) for at in range(4))
     level, unit = level.reshape(-1, 1, 1), unit.reshape(-1, 1, 1)
     of_steps = _step_experts(layers, table, series, stretched) / unit
-    state = dense(_squashed(of_steps), "step") + layers.exact("seasonal.about_steps")
+    state = dense(_squashed(of_steps), "step") + layers.weight("seasonal.about_steps")
     state = state * gain + shift
     for block, bias in enumerate(biases):
         state += dense((dense(state, f"up.{block}") + bias).relu(), f"down.{block}")
@@ -78,9 +78,9 @@ def _score_rules(
     layers: Float32Layers, table: Tables, stretched: Value, zero: Value
 ) -> tuple[Value, Value]:
     across, within, length = table.across_cycles, table.within_cycle, len(table.stretch)
-    fading = layers.exact("reader.fading")
-    residuals = _filtered(stretched, length, across, layers.exact("reader.across_cycles"))
-    errors = _filtered(residuals, across.rows, within, layers.exact("reader.within_cycle"))
+    fading = layers.weight("reader.fading")
+    residuals = _filtered(stretched, length, across, layers.weight("reader.across_cycles"))
+    errors = _filtered(residuals, across.rows, within, layers.weight("reader.within_cycle"))
     count = len(across.weights) * len(within.weights) * table.fading.shape[1]
     errors = (errors.op("Abs").reshape(-1, within.rows) @ fading).reshape(-1, count)
     recent = stretched.slice(1, length - within.rows, length)
@@ -92,8 +92,8 @@ def _score_rules(
 def _step_experts(layers: Float32Layers, table: Tables, series: Value, stretched: Value) -> Value:
     (cycles, columns), count = table.of_levels.shape, STEP_EXPERTS + SCATTERS
     levels = stretched.reshape(-1, cycles, table.cycle).reduce("Mean", keep=False)
-    of_levels = (levels @ layers.exact("reader.of_levels")).reshape(-1, 1, columns)
-    by_phase = _rows(series, table.phase_rows) @ layers.exact("reader.of_phases") + of_levels
+    of_levels = (levels @ layers.weight("reader.of_levels")).reshape(-1, 1, columns)
+    by_phase = _rows(series, table.phase_rows) @ layers.weight("reader.of_phases") + of_levels
     phases, ahead = len(table.phase_rows), columns // count
     by_cycle = by_phase.reshape(-1, phases, ahead, count).transpose(0, 2, 1, 3)
     by_step = by_cycle.reshape(-1, ahead * phases, count).slice(1, 0, len(table.about_steps))

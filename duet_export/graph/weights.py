@@ -1,11 +1,12 @@
 """The one table of a folded model's weights, and the work and the memory that follow from it.
 
-The ONNX writer, the reader of ONNX files and the C writer all go by it. Matrices are
-`[inputs, outputs]`, so every product reads left to right. Names are those in released ONNX files.
+Each block of the model lists its weights here, once. The ONNX writer, the reader of ONNX files and
+the C writer all go by that list. Matrices are `[inputs, outputs]`, so every product reads left to
+right. The names are those of the constants in an ONNX file.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,65 +18,137 @@ from duet_core.model.constants import STEP_WIDTH, WINDOW_WIDTH
 from duet_core.model.lags import SCATTERS, STEP_EXPERTS, WINDOW_EXPERTS, tables_of
 
 Weights = dict[str, Float32]
+Shape = tuple[int, ...]
 
 # ONNX Runtime cuts longer sums into blocks that can differ between columns. Copies of a channel
 # would then no longer get the very same spectrum.
 _LONGEST_SUM = 128
-_WORTH_TWO_STAGES = 3  # times less arithmetic, to pay for two transposes
+
+# A spectrum in two stages needs two transposes, so it must take this many times less arithmetic.
+_WORTH_TWO_STAGES = 3
 
 
 class Entry(NamedTuple):
     """One weight. In its name, `{}` stands for the number of a layer."""
 
     name: str
-    shape: tuple[int, ...]
-    rows: int = 0  # how many a window multiplies by it, if it is a dense layer
-    biased: bool = False  # whether NAME.bias goes with NAME.weight
-    copies: int = 1  # in this model: one for each layer, or none if it lacks the block
+    shape: Shape
+    rows: int = 0  # For a dense layer, this is how many rows one window multiplies by it.
+    biased: bool = False  # If so, NAME.bias goes with NAME.weight.
+    copies: int = 1  # The model has one for each layer, or none if it lacks the block.
 
     @property
     def names(self) -> list[str]:
+        """The name of each copy."""
         return [self.name.format(index) for index in range(self.copies)]
 
 
 def bias_of(name: str) -> str:
+    """Return the name of the bias that goes with a weight."""
     return name.removesuffix(".weight") + ".bias"
 
 
-def _block(copies: int, *entries: Entry) -> Iterator[Entry]:
-    return (entry._replace(copies=int(copies)) for entry in entries)
-
-
 def weight_table(config: ModelConfig) -> Iterator[Entry]:
-    """List every weight that any model has."""
-    channels, width, experts = config.channels, config.width, config.experts
-    floor = (Entry(f"units.{name}", (channels, 1)) for name in ("zero", "share", "least"))
-    yield from _block(config.window_units, *floor)
-    yield from _block(config.has_mask, Entry("mask.metric", (config.bins, config.bins), channels))
-    yield from _block(bool(config.cardinalities), *_of_known_values(config))
-    bounds = (Entry(f"known.{name}", (len(config.cardinalities),)) for name in ("low", "high"))
-    yield from _block(bool(config.cardinalities) and config.window_units, *bounds)
-    routed = channels if config.channel_independent else 1
-    yield from _block(
-        config.body,
-        Entry("router.hidden", (config.lookback, config.router_width), routed),
-        Entry("router.logits", (config.router_width, experts), routed),
-        Entry("revin.gain", (channels, 1)),
-        Entry("revin.shift", (channels, 1)),
-        Entry("experts.weight", (config.lookback, experts * width), channels),
-        Entry("experts.offsets", (2 * experts, width)),  # their biases, then their column sums
-        Entry("head.weight", (width, config.horizon), channels, biased=True),
-    )
-    yield from _of_layers(config)
-    shape = width, config.increments * config.horizon
-    head = Entry("quantile_head.weight", shape, channels, biased=True)
-    yield from _block(bool(config.quantiles) and not config.is_seasonal, head)
-    yield from _block(config.is_seasonal, *_of_seasonal_head(config))
-    of_token = Entry("of_token.weight", (width, WINDOW_WIDTH), channels, biased=True)
-    yield from _block(config.is_seasonal and config.body, of_token)
+    """List every weight that any model has. Those that this model lacks have no copies."""
+    has_known = bool(config.cardinalities)
+    yield from _only_if(config.window_units, _window_units(config))
+    yield from _only_if(config.has_mask, _mask(config))
+    yield from _only_if(has_known, _known_values(config))
+    yield from _only_if(config.body, _router(config))
+    yield from _only_if(config.body, _experts(config))
+    yield from _only_if(config.body, _linear_head(config))
+    yield from _only_if(config.has_mask, _attention(config))
+    yield from _only_if(config.has_layers, _feed_forward(config))
+    yield from _only_if(bool(config.quantiles) and not config.is_seasonal, _quantile_head(config))
+    yield from _only_if(config.is_seasonal, _seasonal_head(config))
 
 
-def _of_seasonal_head(config: ModelConfig) -> Iterator[Entry]:
+def _only_if(is_present: bool, entries: Iterable[Entry]) -> Iterator[Entry]:
+    for entry in entries:
+        yield entry if is_present else entry._replace(copies=0)
+
+
+def _window_units(config: ModelConfig) -> Iterator[Entry]:
+    yield Entry("units.zero", (config.channels, 1))
+    yield Entry("units.share", (config.channels, 1))
+    yield Entry("units.least", (config.channels, 1))
+
+
+def _mask(config: ModelConfig) -> Iterator[Entry]:
+    yield Entry("mask.metric", (config.bins, config.bins), config.channels)
+
+
+def _known_values(config: ModelConfig) -> Iterator[Entry]:
+    features = len(config.cardinalities)
+    width = config.known_width
+    channels = config.channels
+    steps = config.lookback + config.horizon
+    cells = config.horizon * channels
+    yield Entry("known.numbers.weight", (features, width), steps, biased=True)
+    yield Entry("known.categories.weight", (sum(config.cardinalities) + 1, width), steps)
+    yield Entry("known.mix.weight", (width, width), steps, biased=True)
+    yield Entry("known.effect.weight", (width, 2 * channels), steps, biased=True)
+    yield Entry("known.of_step.weight", (3, width), cells)
+    yield Entry("known.of_window.weight", (4, width), channels)
+    yield Entry("known.of_now.weight", (width, width), config.horizon)
+    yield Entry("known.of_past.weight", (width, width), 1)
+    yield Entry("known.step", (width, config.horizon))
+    yield Entry("known.channel", (width, channels))
+    yield Entry("known.deepen.weight", (width, width), cells, biased=True)
+    yield Entry("known.correction.weight", (width, 1 + config.increments), cells, biased=True)
+    bounds = [Entry("known.low", (features,)), Entry("known.high", (features,))]
+    yield from _only_if(config.window_units, bounds)
+
+
+def _router(config: ModelConfig) -> Iterator[Entry]:
+    routed_rows = config.channels if config.channel_independent else 1
+    yield Entry("router.hidden", (config.lookback, config.router_width), routed_rows)
+    yield Entry("router.logits", (config.router_width, config.experts), routed_rows)
+
+
+def _experts(config: ModelConfig) -> Iterator[Entry]:
+    yield Entry("revin.gain", (config.channels, 1))
+    yield Entry("revin.shift", (config.channels, 1))
+    yield Entry("experts.weight", (config.lookback, config.experts * config.width), config.channels)
+    # These are each expert's bias, and then each expert's column sums.
+    yield Entry("experts.offsets", (2 * config.experts, config.width))
+
+
+def _linear_head(config: ModelConfig) -> Iterator[Entry]:
+    yield Entry("head.weight", (config.width, config.horizon), config.channels, biased=True)
+
+
+def _in_each_layer(
+    config: ModelConfig, name: str, shape: Shape, rows: int = 0, biased: bool = True
+) -> Entry:
+    return Entry(f"layer{{}}.{name}.weight", shape, rows, biased, copies=config.layers)
+
+
+def _attention(config: ModelConfig) -> Iterator[Entry]:
+    square = (config.width, config.width)
+    yield _in_each_layer(config, "query", square, config.channels)
+    yield _in_each_layer(config, "out", square, config.channels)
+    yield _in_each_layer(config, "attention_norm", (config.width,))
+    # With one head the tokens are their own keys and values, and `row` lifts a row of scores.
+    row = _in_each_layer(config, "row", (config.width, 1))
+    key = _in_each_layer(config, "key", square, config.channels)
+    value = _in_each_layer(config, "value", square, config.channels, biased=False)
+    yield from _only_if(config.heads == 1, [row])
+    yield from _only_if(config.heads > 1, [key, value])
+
+
+def _feed_forward(config: ModelConfig) -> Iterator[Entry]:
+    yield _in_each_layer(config, "expand", (config.width, config.ff_width), config.channels)
+    yield _in_each_layer(config, "contract", (config.ff_width, config.width), config.channels)
+    yield _in_each_layer(config, "output_norm", (config.width,))
+
+
+def _quantile_head(config: ModelConfig) -> Iterator[Entry]:
+    shape = (config.width, config.increments * config.horizon)
+    yield Entry("quantile_head.weight", shape, config.channels, biased=True)
+
+
+def _seasonal_head(config: ModelConfig) -> Iterator[Entry]:
     table, rows, cells = tables_of(config), config.channels, config.channels * config.horizon
     wide, narrow, experts = WINDOW_WIDTH, STEP_WIDTH, WINDOW_EXPERTS + 1
     yield Entry("reader.across_cycles", table.across_cycles.weights.shape)
@@ -96,92 +169,91 @@ def _of_seasonal_head(config: ModelConfig) -> Iterator[Entry]:
         yield Entry(f"seasonal.down.{block}.weight", (narrow, narrow), cells, biased=True)
     yield Entry("seasonal.weigh.weight", (narrow, STEP_EXPERTS + SCATTERS), cells, biased=True)
     yield Entry("seasonal.spread.weight", (narrow, config.increments), cells, biased=True)
+    of_token = Entry("of_token.weight", (config.width, wide), rows, biased=True)
+    yield from _only_if(config.body, [of_token])
 
 
-def _of_layers(config: ModelConfig) -> Iterator[Entry]:
-    width, attending = config.width, config.layers * config.has_mask
-
-    def part(name: str, *shape: int, biased: bool = True) -> Entry:
-        return Entry(f"layer{{}}.{name}.weight", shape, config.channels * (len(shape) > 1), biased)
-
-    square = width, width
-    yield from _block(
-        attending, part("query", *square), part("out", *square), part("attention_norm", width)
-    )
-    # With one head the tokens are their own keys and values, and `row` lifts a row of scores.
-    yield from _block(attending * (config.heads == 1), part("row", width, 1)._replace(rows=0))
-    yield from _block(
-        attending * (config.heads > 1), part("key", *square), part("value", *square, biased=False)
-    )
-    yield from _block(
-        config.layers * config.has_layers,
-        part("expand", width, config.ff_width),
-        part("contract", config.ff_width, width),
-        part("output_norm", width),
-    )
-
-
-def _of_known_values(config: ModelConfig) -> Iterator[Entry]:
-    features, width, channels = len(config.cardinalities), config.known_width, config.channels
-    steps, cells = config.lookback + config.horizon, config.horizon * channels
-    yield Entry("known.numbers.weight", (features, width), steps, biased=True)
-    yield Entry("known.categories.weight", (sum(config.cardinalities) + 1, width), steps)
-    yield Entry("known.mix.weight", (width, width), steps, biased=True)
-    yield Entry("known.effect.weight", (width, 2 * channels), steps, biased=True)
-    yield Entry("known.of_step.weight", (3, width), cells)
-    yield Entry("known.of_window.weight", (4, width), channels)
-    yield Entry("known.of_now.weight", (width, width), config.horizon)
-    yield Entry("known.of_past.weight", (width, width), 1)
-    yield Entry("known.step", (width, config.horizon))
-    yield Entry("known.channel", (width, channels))
-    yield Entry("known.deepen.weight", (width, width), cells, biased=True)
-    yield Entry("known.correction.weight", (width, 1 + config.increments), cells, biased=True)
+def shapes(config: ModelConfig) -> dict[str, Shape]:
+    """Return the shape of each weight and each bias that this model has, by name."""
+    found = {}
+    for entry in weight_table(config):
+        for name in entry.names:
+            found[name] = entry.shape
+            if entry.biased:
+                found[bias_of(name)] = entry.shape[-1:]
+    return found
 
 
 def picked(arrays: Mapping[str, Floats], config: ModelConfig) -> Weights:
     """Pick a model's weights out by name, without the idle units that a file may have added."""
     weights = {}
-    for entry in weight_table(config):
-        shapes = dict.fromkeys(entry.names, entry.shape)
-        shapes |= {bias_of(name): entry.shape[-1:] for name in entry.names if entry.biased}
-        for name, shape in shapes.items():
-            stored = arrays.get(name, np.zeros(()))
-            if stored.ndim != len(shape) or np.less(stored.shape, shape).any():
-                raise ModelFileError(f"the weight {name!r} is absent, or its shape is not {shape}")
-            weights[name] = np.ascontiguousarray(stored[tuple(map(slice, shape))], np.float32)
+    for name, shape in shapes(config).items():
+        stored = arrays.get(name)
+        if stored is None or stored.ndim != len(shape) or np.less(stored.shape, shape).any():
+            raise ModelFileError(f"the weight {name!r} is absent, or its shape is not {shape}")
+        used = tuple(slice(length) for length in shape)
+        weights[name] = np.ascontiguousarray(stored[used], np.float32)
     return weights
 
 
 def multiplications(config: ModelConfig) -> int:
-    """Count those in the matrix products that the graph runs for one window."""
-    total = sum(one.copies * one.rows * math.prod(one.shape) for one in weight_table(config))
-    a_channel = config.experts * config.width * config.body  # the gates' mixing
+    """Count the multiplications in the matrix products that the graph runs for one window."""
+    total = 0
+    for entry in weight_table(config):
+        total += entry.copies * entry.rows * math.prod(entry.shape)
+    if config.body:
+        total += config.channels * config.experts * config.width  # The gates mix the experts.
     if config.has_mask:
-        segments, steps = count_segments(config.lookback), config.lookback
-        a_channel += _two_stage_work(steps, segments) if segments else steps * config.bins
-        a_channel += config.channels * (config.bins + 2 * config.layers * config.width)
-    return total + config.channels * a_channel
+        pairs = config.channels**2
+        total += config.channels * _spectrum_work(config)
+        total += pairs * config.bins  # The mask takes the distances.
+        total += pairs * 2 * config.layers * config.width  # Attention scores pairs, and mixes them.
+    return total
 
 
-def largest_tensor(config: ModelConfig, a_pair: int = 0) -> int:
-    """Count a window's values in it. `a_pair` is how many the mask holds for two channels."""
-    of_layers = max(one.rows * max(one.shape) for one in weight_table(config) if one.copies)
-    lagged = 24 * len(tables_of(config).fading) * config.channels if config.is_seasonal else 0
-    return max(
-        of_layers, lagged, config.has_mask * config.channels**2 * max(config.heads, 2, a_pair)
-    )
+def largest_tensor(config: ModelConfig, values_per_pair: int = 0) -> int:
+    """Count the values that one window has in the graph's largest tensor.
+
+    `values_per_pair` is how many the mask holds for each pair of channels.
+    """
+    sizes = [entry.rows * max(entry.shape) for entry in weight_table(config) if entry.copies]
+    if config.is_seasonal:
+        tables = tables_of(config)
+        rules = len(tables.across_cycles.weights) * len(tables.within_cycle.weights)
+        sizes.append(config.channels * rules * tables.within_cycle.rows)
+    if config.has_mask:
+        # A Gram matrix in float64 takes the room of two float32 values for each pair.
+        sizes.append(config.channels**2 * max(config.heads, 2, values_per_pair))
+    return max(sizes)
+
+
+def _spectrum_work(config: ModelConfig) -> int:
+    segments = count_segments(config.lookback)
+    if segments is None:
+        return config.lookback * config.bins
+    return two_stage_work(config.lookback, segments)
 
 
 def count_segments(steps: int) -> int | None:
-    """The cheapest way to cut a window into equal segments, if any way is worth it."""
+    """Return how many equal segments make a window's spectrum cheapest, if two stages pay."""
     work = {
-        count: _two_stage_work(steps, count)
-        for count in range(2, _LONGEST_SUM + 1)
-        if steps % count == 0 and 2 * steps // count <= _LONGEST_SUM
+        segments: two_stage_work(steps, segments)
+        for segments in range(2, _LONGEST_SUM + 1)
+        if steps % segments == 0 and 2 * steps // segments <= _LONGEST_SUM
     }
-    best = min(work, key=work.__getitem__, default=None)
-    return best if best and _WORTH_TWO_STAGES * work[best] <= steps**2 / 2 else None
+    if not work:
+        return None
+    best = min(work, key=work.__getitem__)
+    one_stage_work = steps**2 / 2
+    return best if _WORTH_TWO_STAGES * work[best] <= one_stage_work else None
 
 
-def _two_stage_work(steps: int, segments: int) -> int:
-    return (segments // 2 + 1) * (2 * steps + 4 * (steps // segments) ** 2)
+def two_stage_work(steps: int, segments: int) -> int:
+    """Count the multiplications of one spectrum, across its segments and then along them."""
+    coarse_frequencies = segments // 2 + 1
+    across = 2 * steps
+    along = 4 * (steps // segments) ** 2
+    return coarse_frequencies * (across + along)
+
+
+_two_stage_work = two_stage_work  # BRIDGE

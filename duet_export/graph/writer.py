@@ -16,7 +16,8 @@ from duet_export.formats.file import ModelFile
 from duet_export.formats.framing import METADATA_KEY, with_outputs
 from duet_export.formats.metadata import Metadata
 from duet_export.graph import precision
-from duet_export.graph.folding import quantile_mix
+from duet_export.graph.description import metadata_for
+from duet_export.graph.folding import Model, fold, quantile_mix
 from duet_export.graph.mask_form import for_target
 from duet_export.graph.network import write_network
 from duet_export.graph.outputs import MIXES, UNCLIPPED
@@ -36,7 +37,23 @@ def write_onnx(
     return serialised(write_network(layers, metadata), metadata)
 
 
+def ungated_graph(model: Model) -> bytes:
+    """Return a model's fp32 file for ONNX Runtime, quickly and with no PyTorch.
+
+    It has passed no gate and carries no self-test, so it is for running in this process only.
+    """
+    metadata = for_target(metadata_for(model), "onnxruntime")
+    return _with_metadata(write_network(_layers(fold(model), metadata, {}), metadata), metadata)
+
+
 def serialised(model: onnx.ModelProto, metadata: Metadata) -> bytes:
+    """Return a graph's whole file, once ONNX's own checker has passed it."""
+    content = _with_metadata(model, metadata)
+    onnx.checker.check_model(content, full_check=True)
+    return content
+
+
+def _with_metadata(model: onnx.ModelProto, metadata: Metadata) -> bytes:
     """Return a graph's whole file, which ends in its metadata and their checksum."""
     model.producer_version = __version__
     graph: bytes = model.SerializeToString()
@@ -47,9 +64,7 @@ def serialised(model: onnx.ModelProto, metadata: Metadata) -> bytes:
         ending: bytes = onnx.ModelProto(metadata_props=[entry]).SerializeToString()
         return graph + ending
 
-    content = metadata.to_file(after_the_graph)
-    onnx.checker.check_model(content, full_check=True)
-    return content
+    return metadata.to_file(after_the_graph)
 
 
 def _layers(

@@ -10,9 +10,9 @@ from duet_core.model.experts import moving_average
 from duet_export import Forecaster, export_onnx
 from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.formats.metadata import Signature
-from duet_export.graph import mask as spectrum
+from duet_export.graph import spectrum
 from duet_export.graph.builder import Builder
-from duet_export.graph.folding import _through_average, fold
+from duet_export.graph.folding import fold, through_moving_average
 from duet_export.graph.mask_form import default_max_batch, for_target
 from duet_export.graph.writer import read_weights, with_outputs, write_onnx
 from duet_export.reference.oracle import describe
@@ -83,7 +83,7 @@ def test_parity_holds_over_random_configurations(tmp_path_factory, configuration
 @pytest.mark.parametrize(("steps", "window"), [(9, 1), (9, 5), (4, 25), (1, 3)])
 def test_the_moving_average_folds_into_a_matrix(steps, window):
     series, weight = torch.randn(2, 1, steps).double(), torch.randn(steps, 3).double()
-    folded = series.numpy() @ _through_average(weight.numpy(), window)
+    folded = series.numpy() @ through_moving_average(weight.numpy(), window)
     np.testing.assert_allclose(folded, moving_average(series, window) @ weight)
 
 

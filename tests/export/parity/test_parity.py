@@ -8,7 +8,7 @@ from duet_core.model.duet import Overrides
 from duet_export import ParityError, export_onnx, verify
 from duet_export.backends.onnx_cpu import OnnxCpuRunner
 from duet_export.backends.registry import open_model
-from duet_export.graph import folding, mask
+from duet_export.graph import folding, mask, pairs
 from duet_export.graph.writer import write_onnx
 from duet_export.parity.exact import ExactGate
 from duet_export.reference import probes
@@ -44,7 +44,7 @@ def scaled_by(name, factor):
         (sources, "fold", scaled_by("head.weight", 1.001)),
         (sources, "fold", scaled_by("layer0.row.bias", 0)),
         (sources, "fold", scaled_by("router.logits", -1)),
-        (mask, "MAX_PROBABILITY", 0.9),
+        (pairs, "MAX_PROBABILITY", 0.9),
         (mask, "DISTANCE_EPSILON", 1e3),
     ],
 )
