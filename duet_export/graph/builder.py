@@ -86,7 +86,7 @@ class Value:
         return self.op("Gemm", matrix, offset)
 
     def typed(self, dtype: DTypeLike) -> "Value":
-        """Declare the type of an operator's result, where it is not the input's. It adds no node."""
+        """Declare the type of a result, where it is not the input's. This adds no node."""
         return replace(self, dtype=dtype)
 
     def cast(self, dtype: DTypeLike) -> "Value":

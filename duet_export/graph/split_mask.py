@@ -56,7 +56,7 @@ class SplitFloat(NamedTuple):
         return SplitFloat(self.high * short, low)
 
     def through(self, matrix: Floats, written: Value | None = None) -> "SplitFloat":
-        """Multiply a `shortened` number by a matrix, which may be `written` in the graph already."""
+        """Multiply a `shortened` number by a matrix, which may be `written` already."""
         short = _shortened_constant(matrix, np.linalg.norm(matrix, axis=0))
         low = self.high @ (matrix - short) + self.low @ (matrix if written is None else written)
         return SplitFloat(self.high @ short, low)
