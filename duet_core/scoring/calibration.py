@@ -29,6 +29,8 @@ _MOST_VALUES = 2**22
 # The evidence, in outcomes that do not overlap, at which validation counts as much as the model.
 _FOR_INCREMENTS, _FOR_PRETRAINED, _FOR_MEDIAN, _FOR_ONE_CHANNEL = 4, 50, 200, 50
 _FACTORS = 0.1, 20.0  # the most that an increment may shrink and grow
+_WIDENING_SCALE = 8
+_MOST_WIDENING = 1.5
 
 
 def calibrate(
@@ -42,6 +44,11 @@ def calibrate(
     if config.quantiles:
         return None, _quantile_factors(predictor, windows, config, wider)
     return _offsets(predictor, windows, scaler, wider), None
+
+
+def small_sample_widening(independent_windows: float) -> float:
+    """Return how much wider a band must be when so few windows without overlap have checked it."""
+    return min(1 + _WIDENING_SCALE / independent_windows**2, _MOST_WIDENING)
 
 
 def note_uncalibrated(bands: Bands, calibration: QuantileCalibration | None) -> None:
@@ -178,7 +185,6 @@ def _factors(
             wanted = _quantile(beyond, side * increment, share, horizons)
             factor = np.nan_to_num(wanted, nan=1).clip(*_FACTORS)
             factors[index] = factor ** _weight(horizons * channels**0.5, half_way)
-            factors[index] *= 1 if is_pretrained else math.sqrt(1 + 1 / horizons)  # for the doubt
         elif index - side != median:  # too far out to measure, so it follows its neighbour
             factors[index] = factors[index - side]
         calibrated[index] = calibrated[index - side] + factors[index] * increment

@@ -266,6 +266,13 @@ class Errors:
         """Return what training minimises: the loss, plus twice any quantiles' pinball loss."""
         return self.loss(metric) + 2 * (self.mean_pinball() or 0.0)
 
+    def objective_by_window(self, metric: str) -> Floats:
+        """Return each window's sum of the objective, if the scorer keeps the windows' sums."""
+        total = self.point.by_window(metric).sum(1)
+        if self.mean_pinball() is not None:
+            total = total + 2 * self.pinball.by_window("pinball").sum(1)
+        return np.asarray(total)
+
     def mean_pinball(self, by: Breakdown | None = None) -> Any:
         """Return the scaled pinball loss over all the quantiles, or None if there are none."""
         return _plain(self.pinball.mean("pinball", by))
