@@ -1,1 +1,1 @@
-"""Windows, splits, scalers, intervals and scores, in NumPy alone."""
+"""Windows, splits, scalers, bands and known values, in NumPy alone."""

@@ -12,40 +12,53 @@ Floats = NDArray[np.floating[Any]]
 Float32 = NDArray[np.float32]
 Integers = NDArray[np.integer[Any]]
 Booleans = NDArray[np.bool_]
+
+# These are the names of a model's inputs and outputs, in every form that it is exported to.
 HISTORY = "history"
 KNOWN = "known"
 FORECAST = "forecast"
-LOWER, UPPER = "lower", "upper"
-QUANTILES, SUM_QUANTILES = "quantiles", "sum_quantiles"
+LOWER = "lower"
+UPPER = "upper"
+QUANTILES = "quantiles"
+SUM_QUANTILES = "sum_quantiles"
 
+# A model's inputs or outputs by name. The first axis of each counts the windows.
 Tensors = Mapping[str, Float32]
 
 
 def named(history: Any, known: Any) -> dict[str, Any]:
-    return {HISTORY: history} if known is None else {HISTORY: history, KNOWN: known}
+    """Return a model's inputs by name, as they are. `known` is left out if it is None."""
+    if known is None:
+        return {HISTORY: history}
+    return {HISTORY: history, KNOWN: known}
 
 
 def as_tensors(history: Floats, known: Floats | None) -> dict[str, Float32]:
     """Return a model's inputs by name, as contiguous float32."""
-    given = named(history, known)
-    with np.errstate(over="ignore"):  # a forecast that is not finite is reported later, by name
-        return {name: np.ascontiguousarray(array, np.float32) for name, array in given.items()}
+    inputs = named(history, known)
+    # A value that overflows is reported by name, once its forecast turns out not to be finite.
+    with np.errstate(over="ignore"):
+        return {name: np.ascontiguousarray(array, np.float32) for name, array in inputs.items()}
 
 
 def batch_size(tensors: Tensors) -> int:
+    """Return the number of windows in these tensors."""
     return len(next(iter(tensors.values())))
 
 
 def select(tensors: Tensors, which: slice | Integers) -> dict[str, Float32]:
+    """Return some of the windows of every tensor."""
     return {name: array[which] for name, array in tensors.items()}
 
 
 def chunks(tensors: Tensors, size: int) -> Iterator[dict[str, Float32]]:
+    """Yield the windows in order, at most `size` at a time."""
     for start in range(0, batch_size(tensors), size):
         yield select(tensors, slice(start, start + size))
 
 
 def join(parts: Sequence[Tensors]) -> dict[str, Float32]:
+    """Return the windows of several batches as one batch."""
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -76,14 +89,19 @@ class Forecast:
         return self.quantiles[lower], self.quantiles[upper]
 
     def apply(self, change: Callable[[Floats], Floats]) -> "Forecast":
-        return Forecast.combine([self], lambda arrays: change(arrays[0]))
+        """Return the forecast with each of its arrays changed by one function."""
+        return Forecast(
+            change(self.point),
+            {level: change(array) for level, array in self.quantiles.items()},
+            {level: change(array) for level, array in self.sums.items()},
+        )
 
     def widened(self, factor: Floats) -> "Forecast":
         """Return the forecast with each quantile `factor` times as far from the median."""
 
-        def widen(kind: Mapping[float, Floats]) -> dict[float, Floats]:
-            median = kind.get(0.5, self.point)
-            return {q: median + factor * (one - median) for q, one in kind.items()}
+        def widen(quantiles: Mapping[float, Floats]) -> dict[float, Floats]:
+            median = quantiles.get(0.5, self.point)
+            return {level: median + factor * (array - median) for level, array in quantiles.items()}
 
         return Forecast(self.point, widen(self.quantiles), widen(self.sums))
 
@@ -93,32 +111,36 @@ class Forecast:
         Running totals become running means, so that all are in the units of one step.
         """
         steps = np.arange(1, self.point.shape[1] + 1, dtype=self.point.dtype)[:, None]
-        means = (total / steps for total in self.sums.values())
-        return np.concatenate([self.point, *self.quantiles.values(), *means], axis=1)
+        running_means = [total / steps for total in self.sums.values()]
+        return np.concatenate([self.point, *self.quantiles.values(), *running_means], axis=1)
 
     @classmethod
     def combine(
         cls, parts: Sequence["Forecast"], merge: Callable[[list[Floats]], Floats]
     ) -> "Forecast":
-        """Merge several forecasts of one kind, array by array."""
+        """Merge several forecasts that have the same quantiles, array by array."""
+        first = parts[0]
         return cls(
             merge([part.point for part in parts]),
-            {q: merge([part.quantiles[q] for part in parts]) for q in parts[0].quantiles},
-            {q: merge([part.sums[q] for part in parts]) for q in parts[0].sums},
+            {level: merge([part.quantiles[level] for part in parts]) for level in first.quantiles},
+            {level: merge([part.sums[level] for part in parts]) for level in first.sums},
         )
 
     @classmethod
     def from_tensors(cls, outputs: Mapping[str, Floats], quantiles: Sequence[float]) -> "Forecast":
         """Take a model's named outputs, whose second axis has these `quantiles`."""
 
-        def by_quantile(name: str) -> dict[float, Floats]:
-            return {q: outputs[name][:, at] for at, q in enumerate(quantiles) if name in outputs}
+        def by_level(name: str) -> dict[float, Floats]:
+            if name not in outputs:
+                return {}
+            return {level: outputs[name][:, index] for index, level in enumerate(quantiles)}
 
-        return cls(outputs[FORECAST], by_quantile(QUANTILES), by_quantile(SUM_QUANTILES))
+        return cls(outputs[FORECAST], by_level(QUANTILES), by_level(SUM_QUANTILES))
 
 
 def interval_quantiles(levels: Sequence[float]) -> list[float]:
     """Return the probabilities that bound these central intervals: 80 gives 0.1 and 0.9."""
+    # They are rounded, so that they equal the keys of `Forecast.quantiles`.
     return [round(0.5 + side * level / 200, 12) for level in levels for side in (-1, 1)]
 
 

@@ -1,36 +1,90 @@
-"""The inputs that a model cannot answer, in tables and arrays alike, and in NumPy alone."""
+"""The inputs that a model cannot answer, in tables and arrays alike, and in NumPy alone.
+
+Four things are refused: a code that stands for a missing value, changes too fine for float32, a
+channel below a floor that training fixed, and a known number far outside its learned range. Any
+other value gets a forecast, though `scoring/ranges.py` may warn of it.
+"""
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from duet_core.data.arrays import Booleans, Floats
 from duet_core.data.schema import Range, Task
 from duet_core.errors import DataError
+from duet_core.messages import option
 
-MARGIN = 0.25  # of a known number's range, beyond which a model follows it no further
+# A model follows a known number past its learned range by this share of that range's width.
+MARGIN = 0.25
+
 SENTINEL_ADVICE = "It seems to stand for a missing value; if it is real, change its last digit"
-# What loggers and archives write for no reading. Real price caps, such as 999.99, are not here.
-_CODES = [-99, -99.9, -99.99, -888, -998, -999.25, -999.99, -3276.8, -6999, -7777, -7999, -8888]
-_CODES += [-9998, -9999.99, -(2**15), -666_666_666, 6553.5, 2**16 - 1, 2**32 - 1]
-_EITHER_SIGN = [*(10 ** np.arange(3, 11) - 1), 999.9, 9999.9, 99_999.9, 2**15 - 1, 2**31 - 1]
-_SENTINELS = np.sort([*_CODES, *_EITHER_SIGN, *np.negative(_EITHER_SIGN)]).astype(np.float32)
-_FILL_VALUE = 1e20  # and above, as in NetCDF
-_BELOW, _ABOVE = 2, 8  # widths of a range, beyond which such a value is no reading; spikes go up
-BELOW_ZERO = -50.0  # in a column that never was, this far is no cold day
-_RECENT, _OFTEN = 16, 0.2  # at least so many rows, and the share of them that make a level usual
-_LONGEST_SPACING = 0.25  # of float32, as a share of a column's usual change
+
+# Loggers and archives write these for no reading. Real price caps, such as 999.99, are left out.
+_NEGATIVE_CODES = (-99, -99.9, -99.99, -888, -998, -999.25, -999.99, -6999, -7777, -7999, -8888)
+_LONG_NEGATIVE_CODES = (-9998, -9999.99, -666_666_666)
+# These are the ends of 16-bit and 32-bit integers, some of them in tenths.
+_INTEGER_ENDS = (-(2**15), -3276.8, 2**16 - 1, 6553.5, 2**32 - 1)
+_NINES = tuple(10**digits - 1 for digits in range(3, 11))
+_CODES_OF_EITHER_SIGN = (*_NINES, 999.9, 9999.9, 99_999.9, 2**15 - 1, 2**31 - 1)
+_CODES = np.sort(
+    [
+        *_NEGATIVE_CODES,
+        *_LONG_NEGATIVE_CODES,
+        *_INTEGER_ENDS,
+        *_CODES_OF_EITHER_SIGN,
+        *np.negative(_CODES_OF_EITHER_SIGN),
+    ]
+).astype(np.float32)
+# NetCDF files mark a missing value with a number of at least this size.
+_SMALLEST_FILL_VALUE = 1e20
+
+# A code passes for a reading within so many widths of its column's range. Real spikes mostly go
+# up, so the limit above is the wider one.
+_PLAUSIBLE_WIDTHS_BELOW = 2
+_PLAUSIBLE_WIDTHS_ABOVE = 8
+
+# A column that was never negative may turn so, as a temperature does in winter, but not this far.
+# Every negative code lies below this too.
+BELOW_ZERO = -50.0
+
+# A clipped channel has really turned negative when so many last rows all lie below zero, by this
+# share of its highest value. Less than that is a sensor's noise.
+_NEGATIVE_ROWS = 3
+_CLEARLY_NEGATIVE = 0.05
+
+# A known number outside its range has drifted there if this share of the recent rows lie near it.
+# The recent rows are a horizon's worth, and at least the fewest given here.
+_DRIFTED_SHARE = 0.2
+_FEWEST_RECENT_ROWS = 16
+
+# Float32 loses a change if its spacing there is over this share of that change.
+_COARSEST_SPACING = 0.25
+# A change below this share of float32's spacing is only float64's own rounding.
+_ROUNDING_OF_FLOAT64 = 1e-6
+# So many lost changes can be chance, however short the column.
+_LOST_BY_CHANCE = 2
 
 
 def rounded_outward(low: float, high: float) -> tuple[float, float]:
     """Widen a range to two digits of its width, so that a file gives away no cell of a table."""
     if not low < high:
         return low, high
-    digits = 1 - math.floor(math.log10(high - low))
-    # Rounded first, or 0.3 as float32 would lie above 0.3.
-    least, most = (round(one * 10.0**digits, 3) for one in (low, high))
-    return math.floor(least) / 10.0**digits, math.ceil(most) / 10.0**digits
+    decimals = 1 - math.floor(math.log10(high - low))
+    scale = 10.0**decimals
+    # Each end is rounded first, because 0.3 as float32 lies just above 0.3.
+    rounded_low = math.floor(round(low * scale, 3)) / scale
+    rounded_high = math.ceil(round(high * scale, 3)) / scale
+    return rounded_low, rounded_high
+
+
+def is_code(values: Floats) -> Booleans:
+    """Mark the values that are commonly written for no reading, such as -999."""
+    with np.errstate(over="ignore"):
+        rounded = values.astype(np.float32)
+    nearest_code = _CODES.take(np.searchsorted(_CODES, rounded), mode="clip")
+    return np.asarray((nearest_code == rounded) | (np.abs(rounded) >= _SMALLEST_FILL_VALUE))
 
 
 def sentinels(values: Floats, learned: Sequence[Range] | None) -> Booleans:
@@ -38,122 +92,184 @@ def sentinels(values: Floats, learned: Sequence[Range] | None) -> Booleans:
 
     Such a cell holds a usual code, and lies far from its column's other values and learned range.
     """
-    lowest, highest = (way.reduce(values, -2) for way in (np.fmin, np.fmax))
-    if not ((lowest <= BELOW_ZERO) | _is_code(highest)).any():
+    lowest = np.fmin.reduce(values, axis=-2)
+    highest = np.fmax.reduce(values, axis=-2)
+    if not ((lowest <= BELOW_ZERO) | is_code(highest)).any():
         return np.zeros(values.shape, bool)
-    is_code = _is_code(values) & (np.abs(values) <= np.finfo(np.float32).max)
-    others = np.where(is_code | np.isinf(values), np.nan, values)
-    low, high = (way.reduce(others, -2, keepdims=True) for way in (np.fmin, np.fmax))
+
+    holds_code = is_code(values) & (np.abs(values) <= np.finfo(np.float32).max)
+    others = np.where(holds_code | np.isinf(values), np.nan, values)
+    low = np.fmin.reduce(others, axis=-2, keepdims=True)
+    high = np.fmax.reduce(others, axis=-2, keepdims=True)
     if learned:
-        low = np.fmin(low, [one.low for one in learned])
-        high = np.fmax(high, [one.high for one in learned])
-    least, most = _plausible(low, high)
-    # Beside one other value, such as a zero, it may be a fixed amount.
-    return np.asarray(is_code & (low < high) & ((values < least) | (values > most)))
+        low = np.fmin(low, [column.low for column in learned])
+        high = np.fmax(high, [column.high for column in learned])
+    least, most = _plausible_limits(low, high)
+    # Beside only one other value, such as a zero, a code may be a fixed amount.
+    others_vary = low < high
+    return np.asarray(holds_code & others_vary & ((values < least) | (values > most)))
 
 
-def _is_code(values: Floats) -> Booleans:
-    with np.errstate(over="ignore"):
-        nearest = np.searchsorted(_SENTINELS, rounded := values.astype(np.float32))
-    is_listed = _SENTINELS.take(nearest, mode="clip") == rounded
-    return np.asarray(is_listed | (np.abs(rounded) >= _FILL_VALUE))
-
-
-def _plausible(low: Floats, high: Floats) -> tuple[Floats, Floats]:
-    """Return the limits within which any value passes for a reading."""
-    least, most = low - _BELOW * (high - low), high + _ABOVE * (high - low)
+def _plausible_limits(low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    """Return the limits within which any value passes for a reading of a column in this range."""
+    width = high - low
+    least = low - _PLAUSIBLE_WIDTHS_BELOW * width
+    most = high + _PLAUSIBLE_WIDTHS_ABOVE * width
     return np.where(low >= 0, np.maximum(least, BELOW_ZERO), least), most
 
 
 def check_precision(values: Floats, names: Sequence[str]) -> None:
-    """Refuse `[..., rows, columns]` if float32 would round a column's changes away."""
+    """Refuse `[..., rows, columns]` if float32 would round most of a column's changes away."""
     with np.errstate(all="ignore"):
         rounded = values.astype(np.float32)
-        spacing, changes = np.spacing(np.abs(rounded[..., 1:, :])), np.abs(np.diff(values, axis=-2))
-        moves = changes > 1e-6 * spacing  # a smaller change is only float64's own rounding
-        lost = moves & (spacing > _LONGEST_SPACING * changes) & (rounded != values)[..., 1:, :]
-    if (coarse := lost.sum(-2) > np.maximum(moves.sum(-2) / 2, 2)).any():
-        *window, column = np.argwhere(coarse)[0]
-        level = np.nanmedian(values[(*window, ..., column)])
-        raise DataError(
-            f"{names[column]!r} lies near {level:.3g}, where a model's float32 moves in steps of "
-            f"{np.spacing(np.float32(abs(level))):.3g}, and its changes would be lost. Subtract "
-            "its level or, for a meter, forecast its differences"
-        )
+        spacing = np.spacing(np.abs(rounded[..., 1:, :]))
+        changes = np.abs(np.diff(values, axis=-2))
+        has_moved = changes > _ROUNDING_OF_FLOAT64 * spacing
+        is_inexact = (rounded != values)[..., 1:, :]
+        is_lost = has_moved & is_inexact & (spacing > _COARSEST_SPACING * changes)
+    most_lost = np.maximum(has_moved.sum(axis=-2) / 2, _LOST_BY_CHANCE)
+    is_too_coarse = is_lost.sum(axis=-2) > most_lost
+    if not is_too_coarse.any():
+        return
+    *window, column = np.argwhere(is_too_coarse)[0]
+    level = np.nanmedian(values[(*window, ..., column)])
+    raise DataError(
+        f"{names[column]!r} lies near {level:.3g}, where a model's float32 moves in steps of "
+        f"{np.spacing(np.float32(abs(level))):.3g}, and its changes would be lost. Subtract "
+        "its level or, for a meter, forecast its differences"
+    )
 
 
 class InputCheck:
     """Refuses the windows that a model cannot answer. Ordinary ones cost a few comparisons."""
 
     def __init__(self, task: Task) -> None:
-        schema, self._lookback = task.schema, task.lookback
-        self._schema, channels = schema, len(schema.channels)
-        self._ranges = schema.ranges or (Range(-np.inf, np.inf, 0),) * channels
-        low, high = np.array([(one.low, one.high) for one in self._ranges]).T
-        self._low, self._high = np.full((2, len(schema.known)), [[-np.inf], [np.inf]])
-        for index, own in enumerate(self._ranges[channels:]):
-            if schema.known[index].kind == "number" and own.low < own.high:  # or it has no effect
-                self._low[index], self._high[index] = own.low, own.high
-        self._margin = MARGIN * (self._high - self._low)
-        # Laid out as one window is, which NumPy compares several times faster than a row.
-        limits = np.array(_plausible(low, high), np.float32)[:, None, None, :channels]
-        self._least, self._most = limits.repeat(task.lookback, 2)
-        self._under_zero = np.full(channels, -np.inf)  # clearly, for a channel that is clipped
-        self._under_zero[[*task.clipped]] = -0.05 * high[[*task.clipped]]
-        self._least[0, -1] = np.maximum(self._least[0, -1], self._under_zero)
-        limits = np.array([self._low - self._margin, self._high + self._margin], np.float32)
-        self._lowest, self._highest = limits[:, None, None].repeat(1 + task.horizon, 2)
+        self._task = task
+        self._names = task.schema.channels
+        channels = len(self._names)
+        ranges = task.schema.ranges or (Range(-np.inf, np.inf, 0),) * channels
+        self._channel_ranges = ranges[:channels]
+        self._set_history_limits()
+        self._set_known_limits(ranges[channels:])
 
-    def without_sentinels(self, history: Floats) -> Floats:
-        """Return a history of any length, with NaN in place of each sentinel."""
-        learned = self._schema.ranges and self._ranges[: history.shape[-1]]
-        return np.where(sentinels(history, learned), np.nan, history)
+    def _set_history_limits(self) -> None:
+        low = np.array([channel.low for channel in self._channel_ranges])
+        high = np.array([channel.high for channel in self._channel_ranges])
+        clipped = list(self._task.clipped)
+        self._clearly_negative = np.full(len(low), -np.inf)
+        self._clearly_negative[clipped] = -_CLEARLY_NEGATIVE * high[clipped]
 
-    def check_history(self, history: Floats, first: int = 0) -> None:
-        """Refuse `[batch, lookback, channels]` for a sentinel, a new sign or lost precision."""
-        if not np.count_nonzero((history < self._least) | (history > self._most)):
+        least, most = _plausible_limits(low, high)
+        self._least_usual = _for_each_row(least, self._task.lookback)
+        self._most_usual = _for_each_row(most, self._task.lookback)
+        # A negative last row is unusual too, so that the check of the sign gets to run.
+        self._least_usual[0, -1] = np.maximum(least, self._clearly_negative)
+
+    def _set_known_limits(self, column_ranges: Sequence[Range]) -> None:
+        features = self._task.schema.known
+        self._known_low = np.full(len(features), -np.inf)
+        self._known_high = np.full(len(features), np.inf)
+        for index, learned in enumerate(column_ranges):
+            # A number that never varied has no effect, so any value of it will do.
+            if features[index].kind == "number" and learned.low < learned.high:
+                self._known_low[index] = learned.low
+                self._known_high[index] = learned.high
+        self._known_margin = MARGIN * (self._known_high - self._known_low)
+        rows = 1 + self._task.horizon  # The history's last row is checked too.
+        self._least_known = _for_each_row(self._known_low - self._known_margin, rows)
+        self._most_known = _for_each_row(self._known_high + self._known_margin, rows)
+
+    def is_usual(self, history: Floats) -> bool:
+        """Tell whether `[batch, lookback, channels]` lies where no check can find fault."""
+        return not np.count_nonzero((history < self._least_usual) | (history > self._most_usual))
+
+    def find_sentinels(self, history: Floats) -> Booleans:
+        """Mark the cells of a history of any length that stand for a missing value."""
+        schema = self._task.schema
+        found = sentinels(history, self._channel_ranges if schema.ranges else None)
+        for text in schema.reading.real if schema.reading else ():
+            with suppress(ValueError), np.errstate(over="ignore"):
+                found &= history.astype(np.float32) != np.float32(text)
+        return found
+
+    def refuse_sentinels(self, history: Floats, first_window: int = 0) -> None:
+        """Refuse `[batch, lookback, channels]` if a cell stands for a missing value.
+
+        `first_window` is the number that a message gives to the first of these windows.
+        """
+        found = self.find_sentinels(history)
+        if not found.any():
             return
-        names = self._schema.channels
-        if (found := sentinels(history, self._ranges[: len(names)])).any():
-            window, row, channel = at = tuple(np.argwhere(found)[0])
+        window, row, channel = np.argwhere(found)[0]
+        raise DataError(
+            f"history holds {history[window, row, channel]:.7g} (channel "
+            f"{self._names[channel]!r}, window {first_window + window}, row "
+            f"{row - self._task.lookback}). {SENTINEL_ADVICE}. {option('fill', True)} carries an "
+            "earlier reading over it"
+        )
+
+    def check_history(self, history: Floats) -> None:
+        """Refuse `[batch, lookback, channels]` for a new sign or for lost precision."""
+        if self.is_usual(history):
+            return
+        stays_negative = (history[:, -_NEGATIVE_ROWS:] < self._clearly_negative).all(axis=1)
+        if stays_negative.any():
+            channel = stays_negative.any(axis=0).argmax()
             raise DataError(
-                f"history holds {history[at]:.7g} (channel {names[channel]!r}, window "
-                f"{first + window}, row {row - self._lookback}). {SENTINEL_ADVICE}. fill=True "
-                "carries an earlier reading over it"
+                f"{self._names[channel]!r} has gone below zero, where the model clips it, as it "
+                f"never was in training. Train again with {option('non_negative', False)}"
             )
-        if (is_negative := (history[:, -3:] < self._under_zero).all(1).any(0)).any():
-            raise DataError(
-                f"{names[is_negative.argmax()]!r} has gone below zero, where the model clips it, "
-                "as it never was in training. Train again with --no-non-negative"
-            )
-        check_precision(history, names)
+        check_precision(history, self._names)
 
     def beyond_range(self, known: Floats) -> Booleans:
         """Mark the known numbers that lie too far out to follow, `[batch, steps ahead, features]`.
 
         A forecast carries on from the recent rows. So a far value passes if those are near it, as
-        in a drift, and after far ones no other does.
+        in a drift. After a far last row, only values near the recent rows pass.
         """
-        ahead, lowest, highest = known[:, self._lookback - 1 :], self._lowest, self._highest
-        if ahead.shape[1] != lowest.shape[1]:  # another horizon
-            lowest, highest = lowest[:, :1], highest[:, :1]
-        beyond: Booleans = (ahead < lowest) | (ahead > highest)
-        if np.count_nonzero(beyond):
-            recent = known[:, : self._lookback][:, -max(ahead.shape[1], _RECENT) :].swapaxes(0, 1)
-            near = sum(np.abs(ahead - row[:, None]) <= self._margin for row in recent)
-            beyond = (beyond | beyond[:, :1]) & (near < _OFTEN * len(recent))
-            beyond &= np.isfinite(ahead)  # which is refused by its own name
-        return beyond[:, 1:]
+        lookback = self._task.lookback
+        ahead = known[:, lookback - 1 :]  # Its step 0 is the history's last row.
+        least = self._least_known
+        most = self._most_known
+        if ahead.shape[1] != least.shape[1]:
+            # This is another horizon than the model's, so one row of limits serves every step.
+            least = least[:, :1]
+            most = most[:, :1]
+        is_far: Booleans = (ahead < least) | (ahead > most)
+        if not np.count_nonzero(is_far):
+            return is_far[:, 1:]
+
+        recent = known[:, :lookback][:, -max(ahead.shape[1], _FEWEST_RECENT_ROWS) :]
+        rows_near = np.zeros(ahead.shape, np.int64)
+        for row in recent.swapaxes(0, 1):
+            rows_near += np.abs(ahead - row[:, None]) <= self._known_margin
+        rows_present = np.maximum(np.isfinite(recent).sum(axis=1, keepdims=True), 1)
+        has_drifted = rows_near >= _DRIFTED_SHARE * rows_present
+        is_suspect = is_far | is_far[:, :1]
+        # A value that is not finite is refused elsewhere, with a message of its own.
+        is_beyond: Booleans = is_suspect & ~has_drifted & np.isfinite(ahead)
+        return is_beyond[:, 1:]
 
     def describe_beyond(self, known: Floats, beyond: Booleans) -> str:
         """Say what is wrong with the first known number that `beyond_range` has marked."""
-        window, step, column = np.argwhere(beyond)[0]
-        values = known[window, self._lookback - 1 :, column]  # step 0 is the history's last row
-        is_far = not self._lowest[0, 0, column] <= values[step + 1] <= self._highest[0, 0, column]
-        step = step + 1 if is_far else 0
+        window, steps_before, column = np.argwhere(beyond)[0]
+        values = known[window, self._task.lookback - 1 :, column]
+        step = steps_before + 1
+        if self._least_known[0, 0, column] <= values[step] <= self._most_known[0, 0, column]:
+            # That value is in range, so the far one is in the history's last row.
+            step = 0
         return (
-            f"the known column {self._schema.known[column].name!r} is {values[step]:.7g} at step "
-            f"{step}, and the model learned its effect only from {self._low[column]:.6g} to "
-            f"{self._high[column]:.6g}. Check its units, or train on rows that hold such values. "
-            "To accept the forecast at the edge of that range, clip the column to it"
+            f"the known column {self._task.schema.known[column].name!r} is {values[step]:.7g} at "
+            f"step {step}, and the model learned its effect only from "
+            f"{self._known_low[column]:.6g} to {self._known_high[column]:.6g}. Check its units, or "
+            "train on rows that hold such values. To accept the forecast at the edge of that "
+            "range, clip the column to it"
         )
+
+
+def _for_each_row(limits: Floats, rows: int) -> Floats:
+    """Lay each column's limit out as one window, `[1, rows, columns]`.
+
+    NumPy compares arrays of one shape several times faster than it broadcasts a row.
+    """
+    return np.tile(limits.astype(np.float32), (1, rows, 1))

@@ -53,7 +53,7 @@ def as_inputs(
                 arrays[name] = np.concatenate([array[..., before, :], array], -2)
     (inputs, single), observed = latest_rows(metadata, arrays, steps), None
     if fill:
-        arrays[HISTORY] = check.without_sentinels(arrays[HISTORY])
+        arrays[HISTORY] = np.where(check.find_sentinels(arrays[HISTORY]), np.nan, arrays[HISTORY])
         observed = ~np.isnan(latest_rows(metadata, arrays, steps)[0][HISTORY])
         for name, array in arrays.items():  # a known value that lies ahead is never made up
             past, ahead = np.split(array, [arrays[HISTORY].shape[-2]], axis=-2)
@@ -65,7 +65,9 @@ def as_inputs(
         inputs[HISTORY] = pad_start(inputs[HISTORY], real, config.season)
     for first in range(0, count, _CHECKED):
         block = inputs if count <= _CHECKED else select(inputs, slice(first, first + _CHECKED))
-        check.check_history(block[HISTORY], first)
+        if not check.is_usual(block[HISTORY]):
+            check.refuse_sentinels(block[HISTORY], first)
+            check.check_history(block[HISTORY])
         if KNOWN in block and np.count_nonzero(beyond := check.beyond_range(block[KNOWN])):
             raise DataError(check.describe_beyond(block[KNOWN], beyond))
     return inputs, single, observed, real
