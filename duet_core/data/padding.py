@@ -81,7 +81,7 @@ def filled_at_end(observed: Booleans) -> Integers:
 def history_std(history: Floats, observed: Booleans | None, horizon: int) -> Floats:
     """Return each history's standard deviation, `[batch, 1, channels]`.
 
-    It is NaN where over half of the history is filled in, or the last reading is over a horizon old.
+    It is NaN where over half of it is filled in, or its last reading is over a horizon old.
     """
     spread = history.std(axis=1, keepdims=True, dtype=np.float64)
     if observed is None:
