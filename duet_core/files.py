@@ -28,9 +28,15 @@ PathLike = str | os.PathLike[str]
 
 PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
+# A PyTorch file is a zip archive or, from before PyTorch 1.6, a bare pickle.
+PYTORCH_MAGIC = (b"PK", b"\x80")
+
+# Our checkpoints name their format in these words, which the DUET authors' files lack.
+CHECKPOINT_MARK = b"duet-export checkpoint"
+
 # These patterns match the first bytes of each kind of output, as every release has written it.
 _PATTERN_OF_KIND = {
-    "checkpoint": rb"PK.{,1000}duet-export checkpoint",
+    "checkpoint": rb"PK.{,1000}" + CHECKPOINT_MARK,
     "ONNX file": rb"\x08.*\n\x0bduet_export\x12",
     "library": rb'(?![\x08{]|PK).*\x0bduet_export\{"',
     "C file": rb"/\* A DUET forecaster, compiled by duet-export",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from duet_core.errors import ConfigError
-from duet_core.files import check_writable
+from duet_core.files import CHECKPOINT_MARK, PYTORCH_MAGIC, check_writable
 from duet_core.logs import export_log
 from duet_export.cli.parsing import split_names, table_options
 
@@ -104,8 +104,6 @@ def _as_tuple(given: str | tuple[str, ...] | None) -> tuple[str, ...]:
 
 def _is_from_other_code(path: str) -> bool:
     """Tell whether `path` is a PyTorch file that duet-export did not write."""
-    from duet_export.formats.file import CHECKPOINT_MARK, PYTORCH_MAGIC
-
     if not Path(path).is_file():
         return False
     try:

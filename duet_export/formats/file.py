@@ -5,22 +5,20 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import duet_core
 from duet_core.errors import ConfigError, ModelFileError
-from duet_core.files import PathLike, what_it_is
+from duet_core.files import PYTORCH_MAGIC, PathLike, what_it_is
 from duet_export.formats import framing
-from duet_export.formats.framing import MAGIC, METADATA_KEY, SUFFIXES, Checksum
+from duet_export.formats.framing import METADATA_KEY, Checksum
 from duet_export.formats.metadata import Metadata
 
 Kind = Literal["checkpoint", "onnx", "engine", "library"]
 
-# A PyTorch file is a zip archive or, from before PyTorch 1.6, a bare pickle.
-PYTORCH_MAGIC = (b"PK", b"\x80")
-
-# Our checkpoints name their format in these words, which the authors' files lack.
-CHECKPOINT_MARK = b"duet-export checkpoint"
+# TensorRT does not document a plan's first bytes, so the usual endings of its name count too.
+_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+_EXPORTED_KINDS = ("an ONNX file", "an engine", "a library")
 
 
 class InMemory(Protocol):
@@ -29,7 +27,13 @@ class InMemory(Protocol):
     def save(self, path: PathLike) -> None: ...
 
 
+class _CheckedMetadata(NamedTuple):
+    metadata: Metadata
+    edited: bool
+
+
 def sidecar_path(engine: PathLike) -> Path:
+    """Return where an engine's metadata lies. A plan has no room for any."""
     return Path(f"{os.fspath(engine)}.json")
 
 
@@ -39,10 +43,11 @@ class ModelFile:
 
     kind: Kind
     content: bytes = field(repr=False)
-    path: str | None = None  # None if it was given as bytes
-    sidecar: bytes | None = field(default=None, repr=False)  # an engine's JSON file
-    trusted: bool = False  # a library is code, and runs only if it is
-    fitted: bytes | None = field(default=None, repr=False)  # the checkpoint behind `fit`'s file
+    path: str | None = None  # This is None if the model was given as bytes or as an object.
+    sidecar: bytes | None = field(default=None, repr=False)  # An engine's metadata is in this JSON.
+    trusted: bool = False  # A library is code, and runs only if the user trusts it.
+    # The ONNX file of `fit` keeps its checkpoint here, so that other forms can be made from it.
+    fitted: bytes | None = field(default=None, repr=False)
     # If `path` holds the authors' weights, `content` is the checkpoint that these flags made of it.
     import_flags: tuple[str, ...] = ()
     # A checkpoint that was in memory already is kept, so that it need not be parsed again.
@@ -50,37 +55,34 @@ class ModelFile:
 
     @classmethod
     def read(
-        cls,
-        source: "ModelSource",
-        sidecar: "ModelSource | None" = None,
-        trust: bool = False,
+        cls, source: "ModelSource", sidecar: "ModelSource | None" = None, trust: bool = False
     ) -> "ModelFile":
-        """Read a path or take bytes or a loaded model, and tell which kind of file that is."""
-        if isinstance(own := getattr(source, "_file", source), cls):
-            return own
-        content = _read(source)
+        """Read a path or take bytes or a loaded model, and tell which kind of file that is.
+
+        `sidecar` is an engine's metadata, if that does not lie beside it.
+        """
+        read_already = getattr(source, "_file", source)  # A Forecaster holds its file.
+        if isinstance(read_already, cls):
+            return read_already
+        content = _content_of(source)
         path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        suffix = Path(path or "").suffix.lower()
+
         if content.startswith(PYTORCH_MAGIC):
-            loaded: Any = source if hasattr(source, "weights") else None
+            loaded: Any = source if _is_checkpoint(source) else None
             return cls("checkpoint", content, path, loaded=loaded)
-        if content.startswith(MAGIC) or Path(path or "").suffix.lower() in SUFFIXES:
+        if content.startswith(framing.MAGIC) or suffix in framing.SUFFIXES:
+            # Only True counts, so that a text such as "false" from a setting cannot run code.
             return cls("library", content, path, trusted=trust is True)
-        is_plan = content[1:4] == b"trt" or Path(path or "").suffix in (".engine", ".plan", ".trt")
-        if sidecar is None and not is_plan:
-            return cls("onnx", content, path)
-        if sidecar is None and path is not None and sidecar_path(path).exists():
-            sidecar = sidecar_path(path)
-        if sidecar is None:
-            raise ModelFileError(
-                f"{path or 'the model'} is an engine, and needs the .json file that was written "
-                "beside it. Keep the two together, or pass that file to Forecaster.load as "
-                "metadata="
-            )
-        return cls("engine", content, path, _read(sidecar))
+        if sidecar is not None:
+            return cls("engine", content, path, _content_of(sidecar))
+        if content[1:4] == b"trt" or suffix in _ENGINE_SUFFIXES:
+            return cls("engine", content, path, _sidecar_beside(path))
+        return cls("onnx", content, path)
 
     @property
     def name(self) -> str:
-        """What messages call it."""
+        """What messages and reports call it."""
         return self.path or "the model"
 
     def __str__(self) -> str:
@@ -92,7 +94,7 @@ class ModelFile:
         return "cuda" if self.kind == "engine" else "cpu"
 
     def checkpoint(self) -> "duet_core.Checkpoint":
-        """Load the checkpoint that it is, which needs PyTorch."""
+        """Load the checkpoint that the file is or keeps, which needs PyTorch."""
         if self.loaded is not None:
             return self.loaded
         if self.kind != "checkpoint" and not self.fitted:
@@ -104,7 +106,7 @@ class ModelFile:
         if found is None:
             return ModelFileError(f"{self.name} is empty, damaged or not a checkpoint")
         problem = f"{self.name} is {found}, and this needs a checkpoint"
-        if found in ("an ONNX file", "an engine", "a library"):
+        if found in _EXPORTED_KINDS:
             return ModelFileError(
                 f"{problem}. It is exported already: give the .pt file that it came from, which "
                 "duet-export train writes"
@@ -113,39 +115,31 @@ class ModelFile:
 
     @property
     def metadata(self) -> Metadata:
-        """An exported file's metadata. A checkpoint's comes from `reference.describe`."""
-        return self._checked[0]
+        """An exported file's metadata. A checkpoint's comes from `describe`, in `reference/`."""
+        return self._checked.metadata
 
     @property
     def edited(self) -> bool:
-        """Whether another tool rewrote it, so that its checksum vouches for nothing."""
-        return self._checked[1]
+        """Whether another tool rewrote the file, so that its checksum vouches for nothing."""
+        return self._checked.edited
 
     @cached_property
-    def _checked(self) -> tuple[Metadata, bool]:
+    def _checked(self) -> _CheckedMetadata:
         if self.kind == "library":
-            return self._library_metadata(), False
+            return _CheckedMetadata(self._library_metadata(), edited=False)
         if self.sidecar is None:
-            name, covered, json = self.name, self.content, self._embedded_json()
-        else:
-            name, covered, json = f"the metadata beside {self.name}", self.sidecar, self.sidecar
-        metadata = Metadata.from_json(json, name)
-        if self.sidecar is not None:
-            self._check_plan(metadata)
-        verdict = framing.judge(covered, metadata.checksum or Checksum())
-        if verdict == "damaged":
-            raise ModelFileError(
-                f"{name} is damaged: it does not match its checksum. Copy or export it again"
-            )
-        # The first release wrote neither a checksum nor a floor.
-        return metadata, verdict == "edited" and bool(metadata.checksum or metadata.distance_floor)
+            return _check_json(self._embedded_json(), self.content, self.name)
+        checked = _check_json(self.sidecar, self.sidecar, f"the metadata beside {self.name}")
+        self._check_plan(checked.metadata)
+        return checked
 
     def _library_metadata(self) -> Metadata:
-        """Any change refuses a library, since its self-test could not run without running it."""
+        """Refuse a library that changed at all, since even its self-test would run its code."""
         if parts := framing.split_library(self.content):
-            metadata = Metadata.from_json(parts[1], self.name)
-            checksum = metadata.checksum
-            if metadata.library and checksum and framing.judge(self.content, checksum) == "whole":
+            _, json = parts
+            metadata = Metadata.from_json(json, self.name)
+            verdict = framing.judge(self.content, metadata.checksum or Checksum())
+            if metadata.library and verdict == "whole":
                 return metadata
         raise ModelFileError(
             f"{self.name} is damaged, was stripped or changed, or is no library of duet-export's. "
@@ -161,6 +155,7 @@ class ModelFile:
             )
 
     def _embedded_json(self) -> bytes:
+        """Return the metadata inside an ONNX file."""
         if not self.content:
             raise ModelFileError(f"{self.name} is empty")
         try:
@@ -184,10 +179,35 @@ class ModelFile:
 ModelSource = PathLike | bytes | InMemory | ModelFile
 
 
-def _read(source: Any) -> bytes:
+def as_checkpoint(source: ModelSource) -> "duet_core.Checkpoint":
+    """Return the checkpoint that a source is or keeps. One that is loaded is returned as it is."""
+    if isinstance(source, duet_core.Checkpoint):
+        return source
+    return ModelFile.read(source).checkpoint()
+
+
+def _check_json(json: bytes, covered: bytes, name: str) -> _CheckedMetadata:
+    """Parse metadata, and hold the bytes that its checksum covers to that checksum."""
+    metadata = Metadata.from_json(json, name)
+    verdict = framing.judge(covered, metadata.checksum or Checksum())
+    if verdict == "damaged":
+        raise ModelFileError(
+            f"{name} is damaged: it does not match its checksum. Copy or export it again"
+        )
+    # The first release wrote neither a checksum nor a floor.
+    edited = verdict == "edited" and bool(metadata.checksum or metadata.distance_floor)
+    return _CheckedMetadata(metadata, edited)
+
+
+def _is_checkpoint(source: object) -> bool:
+    """Know a `Checkpoint` by its members, since importing its class would import PyTorch."""
+    return hasattr(source, "weights") and hasattr(source, "to_bytes")
+
+
+def _content_of(source: Any) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
-    if hasattr(source, "weights") and hasattr(source, "to_bytes"):
+    if _is_checkpoint(source):
         return bytes(source.to_bytes())
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(
@@ -199,8 +219,10 @@ def _read(source: Any) -> bytes:
         raise ModelFileError(f"cannot read {source}: {error.strerror}") from error
 
 
-def as_checkpoint(source: ModelSource) -> "duet_core.Checkpoint":
-    """Return the checkpoint that a source is or holds. One that is loaded is returned as it is."""
-    if isinstance(source, duet_core.Checkpoint):
-        return source
-    return ModelFile.read(source).checkpoint()
+def _sidecar_beside(engine: str | None) -> bytes:
+    if engine is None or not sidecar_path(engine).exists():
+        raise ModelFileError(
+            f"{engine or 'the model'} is an engine, and needs the .json file that was written "
+            "beside it. Keep the two together, or give that file to Forecaster.load as metadata="
+        )
+    return _content_of(sidecar_path(engine))

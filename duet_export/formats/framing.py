@@ -3,113 +3,118 @@
 import platform
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
+from duet_export.formats import protobuf
+
+# The metadata has this key in an ONNX file, and this section name in a library.
 METADATA_KEY = "duet_export"
-GATES, MASK = "gates", "mask"  # the names of the tensors that hold a model's decisions
 
-_DIGITS = 8
-_CLOSING = b'"}}'  # of the digits, the checksum and the metadata
-_GRAPH, _OUTPUT, _METADATA_PROPS, _KEY, _VALUE = 7, 12, 14, 1, 2  # field numbers in onnx.proto
-_VARINT, _SIZED = 0, 2  # wire types
-_FIXED_SIZES = {1: 8, 5: 4}
+# These tensors inside a graph hold the model's decisions: the experts' gates and the channel mask.
+GATES = "gates"
+MASK = "mask"
+
+# A compiled library is known by its name's ending, or by its first bytes.
 SUFFIXES = (".so", ".dylib", ".dll", ".wasm")
-MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ\x90", b"MZx", b"\0asm")
+MAGIC = (
+    b"\x7fELF",  # Linux
+    b"\xcf\xfa\xed\xfe",  # macOS
+    b"MZ\x90",  # Windows, from Microsoft's linker
+    b"MZx",  # Windows, from LLVM's
+    b"\0asm",  # WebAssembly
+)
 
-_NAME = bytes([len(METADATA_KEY)]) + METADATA_KEY.encode()  # JSON can hold no such first byte
-_SIZE_BYTES = 5
-_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
-_SYSTEMS = {"darwin": "macos", "win32": "windows"}
+# A file ends in the checksum's digits, and in what closes their string and the two JSON objects.
+_BLANK_DIGITS = "00000000"
+_CLOSING = b'"}}'
+_BLANK_ENDING = _BLANK_DIGITS.encode() + _CLOSING
+
+# These are field numbers in onnx.proto.
+_MODEL_GRAPH = 7
+_MODEL_METADATA_PROPS = 14
+_GRAPH_OUTPUT = 12
+_OUTPUT_NAME = 1
+_ENTRY_KEY = 1
+_ENTRY_VALUE = 2
+
+# A custom section of WebAssembly is a zero byte, its size, its name, and then its content.
+_CUSTOM_SECTION_ID = b"\0"
+# The size always takes five bytes, so that the section's start can be found from its name.
+_SECTION_SIZE_BYTES = 5
+# The name starts with its length. That is a control character, which the JSON cannot hold.
+_SECTION_NAME = bytes([len(METADATA_KEY)]) + METADATA_KEY.encode()
+
+# Python's names for processors and systems differ from the compilers' in these cases.
+_COMPILERS_PROCESSOR = {"amd64": "x86_64", "arm64": "aarch64"}
+_COMPILERS_SYSTEM = {"darwin": "macos", "win32": "windows"}
+_SUFFIX_OF_SYSTEM = {"wasm": ".wasm", "macos": ".dylib", "windows": ".dll"}
 
 
 class Checksum(Struct, frozen=True):
-    """The length and the CRC-32 of a file."""
+    """The length of a whole file in bytes, and the CRC-32 of all that comes before its digits."""
 
-    length: int = 0  # of the whole file, in bytes
-    crc32: str = "0" * _DIGITS
+    length: int = 0
+    crc32: str = _BLANK_DIGITS
 
 
-def _digest(content: bytes) -> str:
-    return f"{zlib.crc32(memoryview(content)[: -_DIGITS - len(_CLOSING)]):08x}"
+def _before_digits(content: bytes) -> memoryview:
+    return memoryview(content)[: -len(_BLANK_ENDING)]
+
+
+def _crc32(content: bytes) -> str:
+    return f"{zlib.crc32(_before_digits(content)):08x}"
 
 
 def sealed(content: bytes) -> bytes:
-    """`content`, which ends in a blank checksum, with the digits filled in."""
-    blank = Checksum().crc32.encode() + _CLOSING
-    assert content.endswith(blank)
-    return b"".join([memoryview(content)[: -len(blank)], _digest(content).encode(), _CLOSING])
+    """Fill in the digits of a file that ends in a blank checksum."""
+    assert content.endswith(_BLANK_ENDING)
+    return b"".join([_before_digits(content), _crc32(content).encode(), _CLOSING])
 
 
 def judge(content: bytes, checksum: Checksum) -> Literal["whole", "edited", "damaged"]:
-    """Tell damage, which keeps a file's length, from an edit, which all but never does."""
+    """Tell damage, which keeps a file's length, from an edit, which almost never does."""
     if len(content) != checksum.length:
         return "edited"
-    return "whole" if _digest(content) == checksum.crc32 else "damaged"
+    return "whole" if _crc32(content) == checksum.crc32 else "damaged"
 
 
 def metadata_entries(content: bytes) -> dict[bytes, bytes]:
-    """Raises ValueError if `content` is not a whole protobuf message."""
+    """Return an ONNX file's `metadata_props`. Raise ValueError if it is no whole ONNX file."""
     entries = {}
-    for number, payload in _sized_fields(memoryview(content)):
-        if number == _METADATA_PROPS:
-            entry = dict(_sized_fields(payload))
-            entries[bytes(entry.get(_KEY, b""))] = bytes(entry.get(_VALUE, b""))
+    for number, payload in protobuf.sized_fields(memoryview(content)):
+        if number == _MODEL_METADATA_PROPS:
+            entry = dict(protobuf.sized_fields(payload))
+            key = bytes(entry.get(_ENTRY_KEY, b""))
+            entries[key] = bytes(entry.get(_ENTRY_VALUE, b""))
     return entries
 
 
 def with_outputs(content: bytes, tensors: Iterable[str]) -> bytes:
-    """Return an ONNX file that also gives these tensors. Protobuf messages merge when joined."""
-
-    def sized(number: int, payload: bytes) -> bytes:
-        return bytes([number << 3 | _SIZED, len(payload)]) + payload  # of under 128 bytes
-
-    return content + b"".join(
-        sized(_GRAPH, sized(_OUTPUT, sized(_KEY, one.encode()))) for one in tensors
-    )
-
-
-def _sized_fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """The strings and nested messages at the top level of `message`, by field number."""
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        number, wire_type = divmod(tag, 8)
-        if wire_type == _VARINT:
-            _, position = _varint(message, position)
-        elif wire_type == _SIZED:
-            size, position = _varint(message, position)
-            yield number, message[position : position + size]
-            position += size
-        elif wire_type in _FIXED_SIZES:
-            position += _FIXED_SIZES[wire_type]
-        else:
-            raise ValueError(f"unknown wire type {wire_type}")
-    if position > len(message):
-        raise ValueError("the last field is cut short")
-
-
-def _varint(message: memoryview, position: int) -> tuple[int, int]:
-    """The number at `position`, and the position after it."""
-    value = 0
-    for index, byte in enumerate(message[position : position + 10]):
-        value |= (byte & 0x7F) << (7 * index)
-        if byte < 0x80:
-            return value, position + index + 1
-    raise ValueError("a number is cut short")
+    """Return an ONNX file that also gives these inner tensors as outputs."""
+    # Protocol Buffers merges messages that are joined, so each output is appended as a tiny model.
+    parts = [content]
+    for tensor in tensors:
+        output = protobuf.sized_field(_OUTPUT_NAME, tensor.encode())
+        graph = protobuf.sized_field(_GRAPH_OUTPUT, output)
+        parts.append(protobuf.sized_field(_MODEL_GRAPH, graph))
+    return b"".join(parts)
 
 
 def suffix_for(target: str) -> str:
+    """Return how a library's name ends on a target, such as x86_64-linux or wasm."""
     system = target.rpartition("-")[2]
-    return {"wasm": ".wasm", "macos": ".dylib", "windows": ".dll"}.get(system, ".so")
+    return _SUFFIX_OF_SYSTEM.get(system, ".so")
 
 
 def this_machine() -> str:
     """Return the target that this process can load, such as x86_64-linux."""
     machine = platform.machine().lower()
-    return f"{_MACHINES.get(machine, machine)}-{_SYSTEMS.get(sys.platform, sys.platform)}"
+    processor = _COMPILERS_PROCESSOR.get(machine, machine)
+    system = _COMPILERS_SYSTEM.get(sys.platform, sys.platform)
+    return f"{processor}-{system}"
 
 
 def framed(code: bytes, json: bytes) -> bytes:
@@ -117,13 +122,15 @@ def framed(code: bytes, json: bytes) -> bytes:
 
     Other loaders ignore what follows their own sections, so one layout serves all.
     """
-    size = len(_NAME) + len(json)
-    groups = [size >> 7 * index & 0x7F for index in range(_SIZE_BYTES)]
-    leb128 = bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
-    return b"".join([code, b"\0", leb128, _NAME, json])
+    size = protobuf.varint(len(_SECTION_NAME) + len(json), least_bytes=_SECTION_SIZE_BYTES)
+    return b"".join([code, _CUSTOM_SECTION_ID, size, _SECTION_NAME, json])
 
 
 def split_library(content: bytes) -> tuple[bytes, bytes] | None:
     """Return the compiler's output and the metadata's JSON, or None if there is no metadata."""
-    at = content.rfind(_NAME + b"{")
-    return None if at < 0 else (content[: at - _SIZE_BYTES - 1], content[at + len(_NAME) :])
+    name_start = content.rfind(_SECTION_NAME + b"{")
+    if name_start < 0:
+        return None
+    section_start = name_start - _SECTION_SIZE_BYTES - len(_CUSTOM_SECTION_ID)
+    json_start = name_start + len(_SECTION_NAME)
+    return content[:section_start], content[json_start:]

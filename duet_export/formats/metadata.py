@@ -1,9 +1,7 @@
-"""What travels with a model, in an ONNX file or beside an engine: its metadata and self-test."""
+"""The metadata that travels with an exported model: in an ONNX file or library, or by an engine."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -14,133 +12,42 @@ from duet_core.data import arrays
 from duet_core.data.bands import Bands, Intervals, QuantileCalibration
 from duet_core.data.known import cardinalities, from_columns
 from duet_core.data.schema import Origin, Scaler, Schema, Task
-from duet_core.errors import ModelFileError, ParityError
+from duet_core.errors import ModelFileError
 from duet_core.migrate import FORMAT_VERSION, upgraded
 from duet_export.formats.framing import Checksum, sealed
+from duet_export.formats.self_test import TOLERANCE as TOLERANCE
+from duet_export.formats.self_test import Factors as Factors
+from duet_export.formats.self_test import SelfTest as SelfTest
+from duet_export.formats.self_test import SelfTestResult as SelfTestResult
+from duet_export.formats.self_test import WorkedCase as WorkedCase
+from duet_export.formats.self_test import allowed_error as allowed_error
+from duet_export.formats.signature import Shapes as Shapes
+from duet_export.formats.signature import Signature as Signature
 
-TOLERANCE = 1e-4
-_MAX_WINDOWS = _MAX_FACTORS = 16
+# No runner takes more windows in one call. It also bounds what a damaged file can ask for.
 MAX_BATCH = 65_536
+
+_FLOAT32_BYTES = 4
 
 Precision = Literal["fp32", "fp16", "int8"]
 Target = Literal["onnxruntime", "tensorrt"]
 Distances = Literal["direct", "gram", "float64"]
 Batch = Annotated[int, Meta(ge=1, le=MAX_BATCH)]
-Shapes = dict[str, tuple[int, ...]]  # of one window, by name
-
-
-def allowed_error(expected: arrays.Floats, scaler: Scaler) -> arrays.Floats:
-    """The fp32 tolerance of raw values in scaled units: 1e-4 x max(1, |value|), plus two steps."""
-    float32_step = np.spacing(np.abs(expected).astype(np.float32)) / scaler.std
-    return np.asarray(TOLERANCE * np.maximum(1, np.abs(scaler.scale(expected))) + 2 * float32_step)
-
-
-class SelfTestResult(TypedDict):
-    """The figures of a self-test that passed."""
-
-    windows: int
-    max_error: float
-    tolerance_used: float
-
-
-class Factors(Struct, frozen=True, omit_defaults=True):
-    """A window as a sum of outer products, which keeps it small at any number of channels."""
-
-    time: list[list[float]]  # [factors, lookback]
-    channel: list[list[float]]  # [factors, channels]
-    known: list[list[float]] | None = None  # [lookback + horizon, features], as it is
-    absent: list[tuple[int, int]] = []  # the row and the channel of each NaN in the history
-
-    def inputs(self) -> dict[str, arrays.Float32]:
-        products = (np.outer(t, c) for t, c in zip(self.time, self.channel, strict=True))
-        inputs = {arrays.HISTORY: np.asarray(sum(products), np.float32)[None]}
-        for row, channel in self.absent:
-            inputs[arrays.HISTORY][0, row, channel] = np.nan
-        if self.known is not None:
-            inputs[arrays.KNOWN] = np.array([self.known], np.float32)
-        return inputs
-
-
-class WorkedCase(Struct, frozen=True, kw_only=True):
-    """Times and texts, and the rows of `known` that they must become, for a port to check."""
-
-    times: list[str]  # ISO 8601; in UTC if the model has a zone, and then across a clock change
-    local_times: list[str]  # the same, on the table's clock
-    columns: dict[str, list[str | float]]
-    known: list[list[float]]
-
-
-class SelfTest(Struct, frozen=True, kw_only=True):
-    """Synthetic windows, and what the eager model forecasts for them."""
-
-    windows: list[Factors]
-    steps: list[int]  # those that are checked, of the forecast and then of each quantile in turn
-    forecast: bytes  # little-endian float32 [windows, steps, channels]
-    worked_case: WorkedCase | None = None
-
-    def check_sizes(self, config: ModelConfig) -> None:
-        """Raise ValueError unless the test fits a model of these sizes."""
-        rows, features = config.lookback + config.horizon, len(config.cardinalities)
-        row_lengths = [features] * rows if features else []
-        sound = (
-            0 < len(self.windows) <= _MAX_WINDOWS
-            and all(0 < len(w.time) == len(w.channel) <= _MAX_FACTORS for w in self.windows)
-            and {len(t) for w in self.windows for t in w.time} == {config.lookback}
-            and {len(c) for w in self.windows for c in w.channel} == {config.channels}
-            and all(list(map(len, w.known or ())) == row_lengths for w in self.windows)
-            and all(
-                0 <= row < config.lookback and 0 <= channel < config.channels
-                for window in self.windows
-                for row, channel in window.absent
-            )
-            and len(self.steps) > 0
-            and all(0 <= step < config.horizon * config.arrays for step in self.steps)
-            and len(self.forecast) == 4 * len(self.windows) * len(self.steps) * config.channels
-        )
-        if not sound:
-            raise ValueError("the self-test does not fit the model's sizes")
-
-    def inputs(self) -> dict[str, arrays.Float32]:
-        return arrays.join([factors.inputs() for factors in self.windows])
-
-    @property
-    def expected(self) -> arrays.Floats:
-        """The stored forecasts, `[windows, steps, channels]`."""
-        return np.frombuffer(self.forecast, "<f4").reshape(len(self.windows), len(self.steps), -1)
-
-    def judge(
-        self, forecast: arrays.Floats, scaler: Scaler, max_rms: float | None
-    ) -> SelfTestResult:
-        """Hold a stacked forecast of `inputs()` to the fp32 tolerance, or to `max_rms`."""
-        expected = self.expected
-        error = np.abs(forecast[:, self.steps].astype(np.float64) - expected) / scaler.std
-        if max_rms is None:
-            used = (error / allowed_error(expected, scaler)).max()
-        else:
-            used = np.sqrt(np.square(error).mean((1, 2))).max() / max_rms
-        if not used <= 1:
-            raise ParityError(
-                f"the self-test failed: forecasts are off by up to {error.max():.3g} in scaled "
-                f"units, {used:.3g} times the tolerance. The file is damaged, or this runtime "
-                "computes it wrongly"
-            )
-        return SelfTestResult(
-            windows=len(self.windows), max_error=float(error.max()), tolerance_used=float(used)
-        )
+Positive = Annotated[float, Meta(gt=0)]
 
 
 class ScalerValues(Struct, frozen=True):
     """Each channel's mean and standard deviation."""
 
     mean: list[float]
-    std: list[Annotated[float, Meta(gt=0)]]
+    std: list[Positive]
 
 
 class Limits(Struct, frozen=True):
-    """What an fp16 or int8 file was held to."""
+    """What an fp16 or int8 file was held to, beside the fp32 model."""
 
-    max_mse_increase: float = 0.5  # percent
-    max_rms: float = 0.03  # from fp32, in scaled units, for any channel
+    max_mse_increase: float = 0.5  # This is in percent.
+    max_rms: float = 0.03  # This is in scaled units, and holds for every channel.
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -148,59 +55,24 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     builder: Literal["tensorrt", "rtx"]
     version: str
-    gpu: str | None
+    gpu: str | None  # TensorRT-RTX can build without a GPU, and then this is None.
     min_batch: Batch
     opt_batch: Batch
     max_batch: Batch
     version_compatible: bool
     hardware_compatible: bool
-    sha256: str
+    sha256: str  # The plan's digest ties it to this metadata.
 
 
 class LibraryInfo(Struct, frozen=True, kw_only=True):
     """What a compiled library was built for."""
 
-    target: str  # such as x86_64-linux or wasm
-    prefix: str  # of its functions' names
-
-
-@dataclass(frozen=True)
-class Signature:
-    """The shapes of one window's inputs and outputs, by name."""
-
-    inputs: Shapes
-    outputs: Shapes
-
-    @property
-    def tensors(self) -> Shapes:
-        return self.inputs | self.outputs
-
-    @property
-    def values(self) -> int:
-        """How many numbers go in and come out for one window."""
-        return sum(math.prod(shape) for shape in self.tensors.values())
-
-    @property
-    def stacked_outputs(self) -> dict[str, int | slice]:
-        """Where each output lies along the second axis of a library's one array of outputs."""
-        places: dict[str, int | slice] = {arrays.FORECAST: 0}
-        start = 1
-        for name, shape in list(self.outputs.items())[1:]:
-            places[name], start = slice(start, start + shape[0]), start + shape[0]
-        return places
-
-    @property
-    def stacked_shape(self) -> tuple[int, ...]:
-        """The shape of one window in that array."""
-        others = sum(shape[0] for name, shape in self.outputs.items() if name != arrays.FORECAST)
-        return (1 + others, *self.outputs[arrays.FORECAST])
-
-    def empty_outputs(self, batch: int) -> dict[str, arrays.Float32]:
-        return {name: np.empty((batch, *shape), np.float32) for name, shape in self.outputs.items()}
+    target: str  # Examples are x86_64-linux and wasm.
+    prefix: str  # The name of each of its functions starts with this.
 
 
 class Metadata(Struct, frozen=True, kw_only=True):
-    """All that a host needs to know of a model. The manual's page on formats lists the keys."""
+    """All that a host needs to know of a model. docs/formats.md describes each key."""
 
     format_version: int = FORMAT_VERSION
     written_by: str
@@ -209,44 +81,55 @@ class Metadata(Struct, frozen=True, kw_only=True):
     scaler: ScalerValues
     precision: Precision = "fp32"
     target: Target = "onnxruntime"
+
+    # These three say how the graph computes the channel mask's distances.
     distances: Distances = "direct"
-    split_distances: bool = False  # the float32 form is split products, not differences
-    distance_floor: Annotated[float, Meta(gt=0)] | None = None  # as the graph was written
+    split_distances: bool = False  # If true, float32 products of split numbers replace differences.
+    distance_floor: Positive | None = None
+
     limits: Limits | None = None
-    intervals: Intervals | None = None
-    calibration: QuantileCalibration | None = None  # of the learned quantiles
-    levels: tuple[float, ...] = ()  # of the bounds that the graph gives
+    intervals: Intervals | None = None  # A point model's bands come from these.
+    calibration: QuantileCalibration | None = None  # This corrects a model's learned quantiles.
+    levels: tuple[float, ...] = ()  # The graph gives the bounds of these bands, in percent.
     origin: Origin | None = None
-    reasons: dict[str, str] = {}  # why each setting has its value; the others are the recipe's
-    self_test: SelfTest | None  # None only in the graph that `forecast` keeps in memory
+    # This says why a setting has its value. One that is not listed has its recipe's value.
+    reasons: dict[str, str] = {}
+    self_test: SelfTest | None  # Only the graph that `forecast` keeps in memory has none.
     engine: EngineInfo | None = None
     library: LibraryInfo | None = None
-    checksum: Checksum | None = None  # last, so that its digits end the file
+    checksum: Checksum | None = None  # It comes last, so that its digits end the file.
 
     def __post_init__(self) -> None:
-        config = self.model
+        """Raise ValueError where the parts contradict one another, as they may in a bad file."""
+        self._check_columns()
+        self._check_bands()
+        if (self.precision == "fp32") != (self.limits is None):
+            raise ValueError("fp16 and int8, and only they, have limits")
+        if self.self_test is not None:
+            self.self_test.check_sizes(self.model)
+
+    def _check_columns(self) -> None:
         counts = {len(self.table.channels), len(self.scaler.mean), len(self.scaler.std)}
-        if counts != {config.channels}:
+        if counts != {self.model.channels}:
             raise ValueError("names, scaler and sizes disagree on the number of channels")
         if not set(self.table.targets or ()) <= set(self.table.channels):
             raise ValueError("a target is not among the channels")
-        if (self.precision == "fp32") != (self.limits is None):
-            raise ValueError("fp16 and int8, and only they, have limits")
-        if self.intervals is not None:
-            cells = len(self.intervals.levels) * config.horizon * config.channels
-            if len(self.intervals.quantiles) != 4 * cells:
-                raise ValueError("the intervals do not fit the model's sizes")
-        if cardinalities(self.table.known) != config.cardinalities:
+        if cardinalities(self.table.known) != self.model.cardinalities:
             raise ValueError("the known values and the sizes disagree")
-        columns = config.channels + len(from_columns(self.table.known))
+        columns = self.model.channels + len(from_columns(self.table.known))
         if self.table.ranges is not None and len(self.table.ranges) != columns:
             raise ValueError("the ranges do not fit the columns")
+
+    def _check_bands(self) -> None:
+        config = self.model
+        if self.intervals is not None:
+            cells = len(self.intervals.levels) * config.horizon * config.channels
+            if len(self.intervals.quantiles) != _FLOAT32_BYTES * cells:
+                raise ValueError("the intervals do not fit the model's sizes")
         if self.calibration is not None and not self.calibration.fits(config):
             raise ValueError("the quantiles' calibration does not fit the model's sizes")
         if self.levels and self.intervals is None and not config.quantiles:
             raise ValueError("it has bounds, and no intervals")
-        if self.self_test is not None:
-            self.self_test.check_sizes(config)
 
     @property
     def required_self_test(self) -> SelfTest:
@@ -257,45 +140,57 @@ class Metadata(Struct, frozen=True, kw_only=True):
 
     @property
     def scaling(self) -> Scaler:
-        return Scaler(np.array(self.scaler.mean), np.array(self.scaler.std)).with_known(
-            self.table.known
-        )
+        """The scaler of the channels and of the known values, as arrays."""
+        scaler = Scaler(np.array(self.scaler.mean), np.array(self.scaler.std))
+        return scaler.with_known(self.table.known)
 
     @property
     def task(self) -> Task:
+        """What the model reads and forecasts, for checking its inputs."""
         config = self.model
         return Task(self.table, config.lookback, config.horizon, config.clipped_channels)
 
     @property
     def signature(self) -> Signature:
+        """The model's tensors, in the order in which every form of it has them."""
         config = self.model
         inputs: Shapes = {arrays.HISTORY: (config.lookback, config.channels)}
-        outputs: Shapes = {arrays.FORECAST: (config.horizon, config.channels)}
         if self.table.known:
             inputs[arrays.KNOWN] = (config.lookback + config.horizon, len(self.table.known))
+
+        forecast_shape = (config.horizon, config.channels)
+        outputs: Shapes = {arrays.FORECAST: forecast_shape}
         if config.quantiles:
-            names = (arrays.QUANTILES, arrays.SUM_QUANTILES) if config.sums else (arrays.QUANTILES,)
-            outputs |= dict.fromkeys(names, (len(config.quantiles), *outputs[arrays.FORECAST]))
+            outputs[arrays.QUANTILES] = (len(config.quantiles), *forecast_shape)
+        if config.sums:
+            outputs[arrays.SUM_QUANTILES] = (len(config.quantiles), *forecast_shape)
         if self.levels:
-            outputs |= dict.fromkeys(
-                (arrays.LOWER, arrays.UPPER), (len(self.levels), *outputs[arrays.FORECAST])
-            )
+            outputs[arrays.LOWER] = (len(self.levels), *forecast_shape)
+            outputs[arrays.UPPER] = (len(self.levels), *forecast_shape)
         return Signature(inputs, outputs)
 
     @property
     def bands(self) -> Bands:
+        """What turns the model's outputs into bands of any level."""
         return Bands(self.model, self.table, np.array(self.scaler.std), self.intervals)
 
     def half_widths(self) -> arrays.Floats:
-        """Return the raw half widths at a spread of 1, `[levels, horizon, channels]`."""
+        """Return a point model's raw half widths, `[levels, horizon, channels]`.
+
+        They are for a window whose spread is 1 in scaled units.
+        """
         assert self.intervals is not None
-        tables = [self.intervals.quantile(level, self.model.channels) for level in self.levels]
-        return np.asarray(np.stack(tables) * self.scaling.std)
+        scaled = [self.intervals.quantile(level, self.model.channels) for level in self.levels]
+        return np.asarray(np.stack(scaled) * self.scaling.std)
 
     def to_file(self, around: Callable[[bytes], bytes] = bytes) -> bytes:
-        """A whole file with its checksum. `around` puts the JSON at the end of what else it has."""
+        """Return a whole file that ends in this metadata, with its checksum.
+
+        `around` takes the JSON, and returns it behind whatever else the file holds.
+        """
         length = 0
-        while True:  # the length counts its own digits
+        # The file records its own length, whose digits count too. Two or three rounds settle it.
+        while True:
             stamped = msgspec.structs.replace(
                 self, format_version=FORMAT_VERSION, checksum=Checksum(length)
             )
@@ -306,7 +201,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_json(cls, text: str | bytes, name: str) -> "Metadata":
-        """Parse metadata, and refuse any that is damaged or of a newer format."""
+        """Parse the metadata of the file `name`. Raise ModelFileError if damaged or too new."""
         try:
             stored = msgspec.json.decode(text)
             return msgspec.convert(upgraded(stored, stored["format_version"], name), cls)
