@@ -1,15 +1,27 @@
 """The inspect and bench commands."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from duet_core.devices import available_threads
 from duet_core.errors import ConfigError
 from duet_core.files import check_plot, check_writable, write_whole
+from duet_core.table_options import TableOptions
 from duet_export.cli import options
-from duet_export.cli.printing import bench_lines, emit, inspection_lines
+from duet_export.cli.printing import emit
+from duet_export.cli.reports.bench import bench_lines
+from duet_export.cli.reports.inspect import inspection_lines
+
+if TYPE_CHECKING:
+    from duet_export.formats.file import ModelSource
+
+# This repeats `MAX_BATCH` of formats/metadata.py, whose imports would slow down --help.
+_MAX_BATCH = 65_536
+
+# A longer time for one row of `bench` is surely a mistake.
+_MAX_SECONDS = 3600
 
 
 @options.command()
@@ -22,51 +34,98 @@ from duet_export.cli.printing import bench_lines, emit, inspection_lines
     metavar="[FILE]",
     help="Draw what the model decides on --data.  [default file: inspect.png]",
 )
-@options.stack(options.force, options.as_json, options.table)
-def inspect(model: str, data: Any, plot: Any, force: bool, as_json: bool, table: Any) -> None:
-    """Print what a file holds and, with --data, what the model decides and relies on."""
+@options.force
+@options.as_json
+@options.table
+def inspect(
+    model: "ModelSource",
+    data: str | None,
+    plot: str | None,
+    force: bool,
+    as_json: bool,
+    table: TableOptions,
+) -> None:
+    """Print what a file holds, and why. With --data, also what the model decides and relies on."""
     from duet_export.formats.file import ModelFile
-    from duet_export.workflows.inspect import inspect as run
+    from duet_export.workflows.inspect import inspect_file
 
     if plot and data is None:
         raise ConfigError("--plot shows what the model decides on real rows, so it needs --data")
     if plot:
         check_plot(plot, model, data, force=force)
-        from duet_export.runtime import plots
-    report = run(ModelFile.read(model), data, table)
+    report = inspect_file(ModelFile.read(model), data, table)
     if plot:
+        from duet_export.runtime import plots
+
         plots.plot_inspection(report, plot)
     emit(report, as_json, inspection_lines)
 
 
 @options.command()
 @click.argument("models", nargs=-1, required=True)
-@click.option("--batch", type=click.IntRange(1, 65_536), multiple=True, default=(1, 64))
+@click.option(
+    "--batch",
+    "batches",
+    type=click.IntRange(1, _MAX_BATCH),
+    multiple=True,
+    default=(1, 64),
+    help="Windows in a call; repeatable.  [default: 1 and 64]",
+)
 @click.option("--device", "devices", multiple=True, metavar="cpu|cuda[:N]", help="Repeatable.")
-@click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, help="For each row.")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, _MAX_SECONDS),
+    default=1.0,
+    help="How long to time each row.  [default: 1]",
+)
 @click.option("--all", "every_form", is_flag=True, help="Build and time every form of it.")
 @options.output("Also write the results as JSON.")
-@options.stack(options.threads, options.data, options.plot, options.trust)
-@options.stack(options.as_json, options.table)
-def bench(models: tuple[str, ...], output: str | None, plot: str | None, **arguments: Any) -> None:
-    """Compare latency across files, devices and batch sizes (--batch repeats; default 1, 64).
+@options.threads
+@options.data
+@options.plot
+@options.trust
+@options.as_json
+@options.table
+def bench(
+    models: "tuple[ModelSource, ...]",
+    batches: tuple[int, ...],
+    devices: tuple[str, ...],
+    seconds: float,
+    every_form: bool,
+    output: str | None,
+    force: bool,
+    threads: int | None,
+    data: str | None,
+    plot: str | None,
+    trust: bool,
+    as_json: bool,
+    table: TableOptions,
+) -> None:
+    """Compare latency across files, devices and batch sizes.
 
     Name the checkpoint too, to get speed-ups over eager PyTorch. With --all, name it alone: every
     form that this machine can run is built through its gate, and the fastest is named.
     """
     from duet_export.workflows.bench import Bench
 
-    every_form, as_json, force = map(arguments.pop, ("every_form", "as_json", "force"))
     if output:
-        check_writable(output, *models, arguments["data"], kind="benchmark", force=force)
+        check_writable(output, *models, data, kind="benchmark", force=force)
     if plot:
         check_plot(plot, *models, output, force=force)
-        from duet_export.runtime import plots
-    threads = arguments.pop("threads") or available_threads()
-    wanted = Bench(batches=sorted(set(arguments.pop("batch"))), threads=threads, **arguments)
-    report = wanted.every_form(models) if every_form else wanted.files(models)
+    benchmark = Bench(
+        batches=sorted(set(batches)),
+        devices=devices,
+        threads=threads or available_threads(),
+        seconds=seconds,
+        data=data,
+        table=table,
+        trust=trust,
+    )
+    report = benchmark.every_form(models) if every_form else benchmark.files(models)
     if output:
         write_whole(output, json.dumps(report, indent=1).encode())
     if plot:
+        from duet_export.runtime import plots
+
         plots.plot_latency(report["rows"], plot)
     emit(report, as_json, bench_lines)

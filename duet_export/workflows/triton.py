@@ -1,28 +1,27 @@
-"""Writing a Triton Inference Server model repository."""
+"""Adding a model to a Triton Inference Server model repository."""
 
-import json
-import re
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import TypedDict
 
 from filelock import FileLock
 
-from duet_core.data.arrays import KNOWN
 from duet_core.devices import gpu_index
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, reporting_output, staged
+from duet_core.keywords import public
 from duet_core.logs import export_log
+from duet_core.messages import option
 from duet_export.backends.registry import checked_metadata
 from duet_export.formats.file import ModelFile, ModelSource
-from duet_export.formats.metadata import Metadata, Signature
+from duet_export.formats.metadata import EngineInfo, Metadata
 from duet_export.graph.mask_form import default_max_batch
+from duet_export.workflows.triton_config import Backend, Serving, fits, labels_of, model_config
 
-Backend = Literal["onnxruntime", "tensorrt", "python"]
-Labels = Mapping[str, object]  # what the tensors' axes mean, for clients to read as JSON
+# The Python backend cuts a batch into chunks itself, so a model of any size can take this many.
+_PYTHON_MAX_BATCH = 64
 
 
 class TritonReport(TypedDict):
@@ -34,29 +33,7 @@ class TritonReport(TypedDict):
     folder: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class Serving:
-    """How Triton should run a model."""
-
-    name: str
-    backend: Backend
-    gpu: int | None
-    max_batch: int
-    instances: int = 1
-    threads: int = 1
-    queue_delay_us: int = 100
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", self.name):
-            raise ConfigError(
-                f"{self.name!r} cannot be a Triton model's name; give one with --name"
-            )
-        if min(self.instances, self.threads) < 1 or self.queue_delay_us < 0:
-            raise ConfigError(
-                "--instances and --threads must be at least 1, and --queue-delay-us at least 0"
-            )
-
-
+@public
 def write_triton_repository(
     model: ModelSource,
     repository: PathLike,
@@ -65,187 +42,160 @@ def write_triton_repository(
     backend: Backend | None = None,
     device: str | None = None,
     max_batch: int | None = None,
-    **more: int,
+    instances: int = 1,
+    threads: int = 1,
+    queue_delay_us: int = 100,
 ) -> TritonReport:
-    """Add `model` to the repository as the next version of `name`. `more` is for `Serving`."""
+    """Add an ONNX file or an engine to a repository, as the next version of the model `name`.
+
+    Triton then takes `history` as `[batch, lookback, channels]`, and gives `forecast` as
+    `[batch, horizon, channels]`, beside any other tensors that the file has. The config's
+    parameters list the `channels`, and any `known` values, `quantiles` and `levels`, in order.
+
+    Args:
+        model: The file to serve.
+        repository: The folder that Triton reads. It is made if it is absent.
+        name: The model's name in Triton. The default is the file's.
+        backend: "onnxruntime" for an ONNX file and "tensorrt" for an engine, or "python" for
+            either. The last runs `Forecaster`, which checks each request.
+        device: "cpu", "cuda" or "cuda:N". The default is the CPU, except for an engine.
+        max_batch: The most windows in one run; 1 turns batching off. The default is up to 64.
+        instances: How many copies of the model run at once.
+        threads: The CPU threads of each copy.
+        queue_delay_us: How many microseconds a request may wait for others to batch with.
+
+    Raises:
+        ConfigError: Triton could not serve this file, or the earlier versions would stop working.
+        ModelFileError: The file is missing or damaged.
+        OutputError: The repository cannot be written.
+    """
     file = ModelFile.read(model)
     if file.kind == "library":
         raise ConfigError(f"{file.name} is a library, and Triton serves ONNX files and engines")
     if file.kind == "checkpoint":
         raise ConfigError("Triton serves exported models: run duet-export onnx, or export_onnx")
-    backend = backend or ("tensorrt" if file.kind == "engine" else "onnxruntime")
+    metadata = checked_metadata(file)
+    backend = _checked_backend(file, backend)
     gpu = gpu_index(device or file.default_device)
-    name = name or Path(file.path or "model").stem
-    limit = _batch_limit(file, backend, gpu, max_batch)
-    serving = Serving(name=name, backend=backend, gpu=gpu, max_batch=limit, **more)
-    return _add_version(file, Path(repository) / serving.name, serving, max_batch)
+    if max_batch is not None and max_batch < 1:
+        raise ConfigError(f"{option('max_batch')} must be at least 1, got {max_batch}")
+
+    if metadata.engine is not None:
+        _check_engine(file.name, metadata.engine, backend, gpu, max_batch)
+    elif gpu is not None and metadata.precision == "int8":
+        raise ConfigError("an int8 ONNX file is for CPUs; on a GPU use fp16, or an int8 engine")
+    serving = Serving(
+        name=name or Path(file.path or "model").stem,
+        backend=backend,
+        gpu=gpu,
+        max_batch=max_batch or _usual_max_batch(metadata, backend),
+        instances=instances,
+        threads=threads,
+        queue_delay_us=queue_delay_us,
+    )
+    folder = Path(repository) / serving.name
+    version = _add_version(file, folder, serving, batch_was_given=max_batch is not None)
+    return TritonReport(name=serving.name, version=version, backend=backend, folder=str(folder))
 
 
-def _add_version(
-    file: ModelFile, folder: Path, serving: Serving, asked_batch: int | None
-) -> TritonReport:
-    signature, labels = file.metadata.signature, _labels(file.metadata)
-    backend = serving.backend
+def _checked_backend(file: ModelFile, backend: Backend | None) -> Backend:
+    usual: Backend = "tensorrt" if file.kind == "engine" else "onnxruntime"
+    if backend not in (None, usual, "python"):
+        raise ConfigError(f"{file.name} needs the {usual} or python backend, not {backend}")
+    return backend or usual
+
+
+def _usual_max_batch(metadata: Metadata, backend: Backend) -> int:
+    if metadata.engine is not None:
+        return metadata.engine.max_batch
+    return _PYTHON_MAX_BATCH if backend == "python" else default_max_batch(metadata)
+
+
+def _check_engine(
+    name: str, engine: EngineInfo, backend: Backend, gpu: int | None, max_batch: int | None
+) -> None:
+    """Refuse an engine that Triton could not serve in this way."""
+    if gpu is None:
+        raise ConfigError("an engine runs only on a GPU")
+    if backend == "python":  # Forecaster loads any engine, and fits batches to its profile.
+        return
+    if engine.builder == "rtx":
+        raise ConfigError(
+            f"{name} is a TensorRT-RTX engine, which Triton's tensorrt backend cannot load. "
+            f"Rebuild it with {option('builder', 'tensorrt')}, or use {option('backend', 'python')}"
+        )
+    largest = max_batch or engine.max_batch
+    if engine.min_batch > 1 or largest > engine.max_batch:
+        raise ConfigError(
+            f"Triton sends batches of 1 to {largest}, and this engine takes {engine.min_batch} to "
+            f"{engine.max_batch}. Rebuild it, or lower {option('max_batch')}"
+        )
+    if engine.version_compatible:
+        export_log.warning(
+            "a version-compatible engine loads only if Triton is started as: "
+            "tritonserver --backend-config=tensorrt,version-compatible=true"
+        )
+
+
+def _add_version(file: ModelFile, folder: Path, serving: Serving, batch_was_given: bool) -> int:
+    """Write the model's next version and its config, and return the version's number."""
+    signature = file.metadata.signature
+    labels = labels_of(file.metadata)
+    config_path = folder / "config.pbtxt"
     with reporting_output(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
-    # One lock over the check, the numbering and the write, between threads and processes alike.
+    # One lock covers the check, the numbering and the write, for threads and processes alike.
     with reporting_output(folder), FileLock(folder.with_name(f".{folder.name}.lock")):
-        present = folder / "config.pbtxt"
-        if present.exists() and not fits(present.read_text("utf-8"), signature, labels, backend):
-            raise ConfigError(
-                f"the versions in {folder} have another backend, other tensors or other channels, "
-                "and would stop working. Choose another --name"
-            )
-        if backend == "tensorrt":
-            serving = _within_earlier_engines(serving, folder, asked_batch)
+        if config_path.exists():
+            earlier_config = config_path.read_text("utf-8")
+            if not fits(earlier_config, signature, labels, serving.backend):
+                raise ConfigError(
+                    f"the versions in {folder} have another backend, other tensors, or other "
+                    f"channels or quantiles, and would stop working. Choose another "
+                    f"{option('name')}"
+                )
+        if serving.backend == "tensorrt":
+            serving = _within_earlier_engines(serving, folder, batch_was_given)
         config = model_config(signature, labels, serving)
         folder.mkdir(exist_ok=True)
         versions = [int(entry.name) for entry in folder.iterdir() if entry.name.isdigit()]
         version = max(versions, default=0) + 1
         # A polling server must never see half a version, so it appears by one rename.
         with tempfile.TemporaryDirectory(prefix=".incoming-", dir=folder) as scratch:
-            (incoming := Path(scratch, "version")).mkdir()
-            for filename, content in _files(file, backend).items():
+            incoming = Path(scratch, "version")
+            incoming.mkdir()
+            for filename, content in _files_of_version(file, serving.backend).items():
                 (incoming / filename).write_bytes(content)
-            with staged(present, config.encode()):
+            with staged(config_path, config.encode()):
                 incoming.rename(folder / str(version))
-    return TritonReport(name=serving.name, version=version, backend=backend, folder=str(folder))
+    return version
 
 
-def _labels(metadata: Metadata) -> Labels:
-    """What a client needs to fill and read the tensors."""
-    labels: dict[str, object] = {"channels": metadata.table.channels}
-    if metadata.table.known:
-        labels["known"] = [
-            {"name": feature.name, "kind": feature.kind, "categories": feature.categories}
-            for feature in metadata.table.known
-        ]
-    if metadata.table.timezone:
-        labels["timezone"] = metadata.table.timezone
-    if metadata.model.quantiles:
-        labels["quantiles"] = metadata.model.quantiles
-    if metadata.model.sums:
-        labels["sum_quantiles"] = metadata.model.quantiles
-    if metadata.levels:
-        labels["levels"] = metadata.levels
-    return labels
+def _within_earlier_engines(serving: Serving, folder: Path, batch_was_given: bool) -> Serving:
+    """Lower the batch limit to that of any earlier engine, which would otherwise fail to load.
 
-
-def _within_earlier_engines(serving: Serving, folder: Path, asked: int | None) -> Serving:
-    """All versions share one max_batch_size, and an engine with a smaller profile fails to load."""
+    All versions of a model share one `max_batch_size`.
+    """
     for path in sorted(folder.glob("[0-9]*/model.plan.json")):
         engine = Metadata.from_json(path.read_bytes(), str(path)).engine
         if engine is None or engine.max_batch >= serving.max_batch:
             continue
         reason = f"version {path.parent.name} takes batches of at most {engine.max_batch}"
-        if asked is not None:
-            raise ConfigError(f"{reason}, and would stop loading. Remove it, or lower --max-batch")
+        if batch_was_given:
+            raise ConfigError(
+                f"{reason}, and would stop loading. Remove it, or lower {option('max_batch')}"
+            )
         export_log.warning("%s, so that stays the model's limit", reason)
         serving = replace(serving, max_batch=engine.max_batch)
     return serving
 
 
-def _batch_limit(file: ModelFile, backend: str, gpu: int | None, max_batch: int | None) -> int:
-    """Refuse what Triton could not serve, and return the batch limit."""
-    metadata = checked_metadata(file)
-    engine = metadata.engine
-    allowed = ("tensorrt" if engine else "onnxruntime", "python")
-    if backend not in allowed:
-        raise ConfigError(f"{file.name} needs the {' or '.join(allowed)} backend, not {backend}")
-    if max_batch is not None and max_batch < 1:
-        raise ConfigError(f"--max-batch must be at least 1, got {max_batch}")
-    if engine is None:
-        if gpu is not None and metadata.precision == "int8":
-            raise ConfigError("an int8 ONNX file is for CPUs; on a GPU use fp16, or an int8 engine")
-        # The Python backend cuts a batch into chunks; ONNX Runtime's runs it whole.
-        return max_batch or (64 if backend == "python" else default_max_batch(metadata))
-    if gpu is None:
-        raise ConfigError("an engine runs only on a GPU")
-    if backend == "tensorrt":
-        if engine.builder == "rtx":
-            raise ConfigError(
-                f"{file.name} is a TensorRT-RTX engine, which Triton's tensorrt backend cannot "
-                "load. Rebuild it with --builder tensorrt, or use --backend python"
-            )
-        if engine.min_batch > 1 or (max_batch or 0) > engine.max_batch:
-            raise ConfigError(
-                f"Triton sends batches of 1 to {max_batch or engine.max_batch}, and this engine "
-                f"takes {engine.min_batch} to {engine.max_batch}. Rebuild it, or lower --max-batch"
-            )
-        if engine.version_compatible:
-            export_log.warning(
-                "Triton loads a version-compatible engine only if it is started with "
-                "--backend-config=tensorrt,version-compatible=true"
-            )
-    return max_batch or engine.max_batch
-
-
-def _files(file: ModelFile, backend: str) -> dict[str, bytes]:
-    files = {"model.onnx": file.content}
-    if file.sidecar is not None:
+def _files_of_version(file: ModelFile, backend: Backend) -> dict[str, bytes]:
+    """Return the contents of a version's folder, under the names that Triton looks for."""
+    if file.sidecar is None:
+        files = {"model.onnx": file.content}
+    else:
         files = {"model.plan": file.content, "model.plan.json": file.sidecar}
     if backend == "python":
         files["model.py"] = resources.files(__package__).joinpath("triton_model.py").read_bytes()
     return files
-
-
-def model_config(signature: Signature, labels: Labels, serving: Serving) -> str:
-    backend, gpu = serving.backend, serving.gpu
-    place = "kind: KIND_CPU" if gpu is None else f"kind: KIND_GPU gpus: [ {gpu} ]"
-    lines = [
-        f'name: "{serving.name}"',
-        f"max_batch_size: {serving.max_batch}",
-        *_interface(signature, labels, backend),
-        "version_policy { all { } }",
-        f"instance_group [ {{ count: {serving.instances} {place} }} ]",
-    ]
-    if serving.max_batch > 1:
-        delay = serving.queue_delay_us
-        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}")
-    # Zeros need not be valid known values, which the Python backend refuses. It warms itself up.
-    if backend != "python" or KNOWN not in signature.inputs:
-        lines += [_warm_up(signature, size) for size in sorted({1, serving.max_batch})]
-    if backend == "onnxruntime" and gpu is not None:
-        # Engines are built with TF32 off, and Forecaster turns it off for the Python backend.
-        lines.append(
-            'optimization { execution_accelerators { gpu_execution_accelerator [ { name: "cuda" '
-            'parameters { key: "use_tf32" value: "0" } } ] } }'
-        )
-    # The tensorrt backend gets no CUDA graphs: with them it is reported to repeat earlier answers.
-    if backend != "tensorrt":
-        key = "threads" if backend == "python" else "intra_op_thread_count"
-        lines.append(_parameter(key, str(serving.threads)))
-    return "\n".join(lines) + "\n"
-
-
-def fits(config: str, signature: Signature, labels: Labels, backend: Backend) -> bool:
-    """Whether the versions that `config` serves have these very tensors and this backend."""
-    present = re.sub(r"\s", "", config)
-    wanted = [re.sub(r"\s", "", line) for line in _interface(signature, labels, backend)]
-    tensors = len(re.findall(r"(?:input|output)\[\{name:", present))
-    return tensors == len(signature.tensors) and all(line in present for line in wanted)
-
-
-def _interface(signature: Signature, labels: Labels, backend: Backend) -> list[str]:
-    lines = [f'backend: "{backend}"']
-    for side, shapes in (("input", signature.inputs), ("output", signature.outputs)):
-        for name, shape in shapes.items():
-            lines.append(f'{side} [ {{ name: "{name}" {_typed(shape)} }} ]')
-    return lines + [_parameter(key, json.dumps(value)) for key, value in labels.items()]
-
-
-def _typed(shape: tuple[int, ...]) -> str:
-    return f"data_type: TYPE_FP32 dims: [ {', '.join(map(str, shape))} ]"
-
-
-def _warm_up(signature: Signature, size: int) -> str:
-    samples = " ".join(
-        f'inputs {{ key: "{name}" value {{ {_typed(shape)} zero_data: true }} }}'
-        for name, shape in signature.inputs.items()
-    )
-    return f'model_warmup {{ name: "batch_{size}" batch_size: {size} {samples} }}'
-
-
-def _parameter(key: str, text: str) -> str:
-    # JSON's quoting of ASCII text is protobuf's as well.
-    return f'parameters {{ key: "{key}" value {{ string_value: {json.dumps(text)} }} }}'

@@ -39,7 +39,7 @@ def test_from_a_table_to_a_forecast(cli):
 def test_importing_the_authors_file(cli):
     folder = case_folder("toy")
     cli("onnx", folder / "ckpt.pt", "-o", "m.onnx", fails="--config")
-    cli("predict", folder / "ckpt.pt", "x.csv", fails="import it")
+    cli("predict", folder / "ckpt.pt", "x.csv", fails="--config")
     flags = ("--config", folder / "config.json", "--channels", 'a,b,c,d,e,f,"g, h"')
     cli("onnx", folder / "ckpt.pt", "-o", "m.onnx", *flags, "--save-checkpoint", "ours.pt")
     assert Forecaster.load("m.onnx").channels[-1] == "g, h"
@@ -148,7 +148,7 @@ def test_mistakes_get_one_message_and_lose_nothing(cli, trained):
     cli("predict", trained.onnx, trained.csv, "--plot", "f.txt", fails="must end in")
     cli("train", trained.csv, "--lookback", 4, fails="pass --horizon")
     cli("train", trained.csv, *QUICK, "--rows", 9999, fails="only 1,500")
-    cli("onnx", trained.onnx, "-o", "x.onnx", fails="not a PyTorch file")
+    cli("onnx", trained.onnx, "-o", "x.onnx", fails="is an ONNX file, and this needs a checkpoint")
     cli("onnx", trained.pt, "-o", "x.onnx", "--threshold", 1, fails="strictly between")
     cli("verify", trained.onnx, "--data", trained.csv, fails="needs --against")
     cli("evaluate", trained.onnx, trained.csv, "--by", "entity", fails="needs a panel")

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from duet_export import ConfigError, export_onnx, write_triton_repository
-from duet_export.formats.metadata import Signature
-from duet_export.workflows.triton import Serving, fits, model_config
+from duet_export.formats.signature import Signature
+from duet_export.workflows.triton_config import Serving, fits, model_config
 from tests.export.backends.runner_contract import TOY
 from tests.export.backends.stand_ins import write_stand_in_engine
 from tests.support import random_checkpoint

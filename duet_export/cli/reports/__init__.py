@@ -1,0 +1,1 @@
+"""Each command's report as lines of text. With --json, the report is printed as it is instead."""
