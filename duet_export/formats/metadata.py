@@ -147,8 +147,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     @property
     def task(self) -> Task:
         """What the model reads and forecasts, for checking its inputs."""
-        config = self.model
-        return Task(self.table, config.lookback, config.horizon, config.clipped_channels)
+        return Task.of(self.model, self.table)
 
     @property
     def signature(self) -> Signature:
