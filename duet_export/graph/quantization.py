@@ -43,8 +43,9 @@ class InputStatistics:
 
     def add(self, rows: Float32) -> None:
         """Count in a batch of the layer's inputs, `[rows, inputs]`."""
-        self.low = min(self.low, float(rows.min()))
-        self.high = max(self.high, float(rows.max()))
+        rows = rows[np.isfinite(rows).all(axis=1)]  # A window may be NaN for its known values.
+        self.low = min(self.low, float(rows.min(initial=0)))
+        self.high = max(self.high, float(rows.max(initial=0)))
         self.moments = self.moments + (rows.T @ rows).astype(np.float64)
 
 

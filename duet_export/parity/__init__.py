@@ -1,1 +1,1 @@
-"""The gates. They take a LoadedModel, and know no backend."""
+"""The gates, which a model must pass before it is written. They know no backend."""

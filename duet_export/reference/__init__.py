@@ -1,1 +1,1 @@
-"""What a model should compute: the float64 oracle, probes and the making of a self-test."""
+"""What a model should compute: the float64 oracle, synthetic windows, and a file's self-test."""

@@ -1,17 +1,20 @@
-"""A checkpoint to a verified ONNX file."""
+"""The `onnx` command: from a checkpoint to a verified ONNX file."""
 
-from typing import Any
+from typing import Unpack
 
-from duet_core.files import PathLike, claiming, write_whole
-from duet_core.training.checkpoint import Checkpoint
+from duet_core.files import PathLike, claiming, write_model
+from duet_core.keywords import public
 from duet_export.formats.file import ModelSource
 from duet_export.formats.metadata import Distances, Precision, Target
-from duet_export.graph.folding import fold
-from duet_export.graph.mask_form import for_target
-from duet_export.graph.writer import write_onnx
+from duet_export.graph.folding import Model
+from duet_export.graph.writer import ungated_graph
 from duet_export.parity.gate import GateReport
-from duet_export.reference.oracle import describe
-from duet_export.workflows.pipeline import GraphOptions, checkpoint_source, gated_graph
+from duet_export.workflows.pipeline import (
+    GraphKeywords,
+    GraphOptions,
+    checkpoint_source,
+    gated_graph,
+)
 
 
 class ExportReport(GateReport):
@@ -24,23 +27,48 @@ class ExportReport(GateReport):
     distances: Distances
 
 
+@public
 def export_onnx(
     checkpoint: ModelSource,
     output: PathLike,
     *,
     target: Target = "onnxruntime",
     force: bool = False,
-    **keywords: Any,
+    **keywords: Unpack[GraphKeywords],
 ) -> ExportReport:
-    """Write `output` if it passes its gate, and return the gate's figures.
+    """Write a checkpoint as one self-contained ONNX file, if that file passes its gate.
 
-    Otherwise ParityError is raised and whatever was at `output` is untouched. The keywords are
-    `precision`, `threshold`, `level`, `data`, `table`, `max_mse_increase` and `max_rms`.
+    The file takes `history`, `[batch, lookback, channels]`, and any `known` values,
+    `[batch, lookback + horizon, features]`. It gives `forecast`, `[batch, horizon, channels]`, and
+    any quantiles and bounds, `[batch, count, horizon, channels]`. All are float32 in raw units.
+
+    Args:
+        checkpoint: A checkpoint's path or bytes, a `Checkpoint`, or a `Forecaster` from `fit`.
+        output: The file to write. An earlier model of other channels is kept as `NAME.previous`.
+        target: The runtime that the graph is shaped for: "onnxruntime" or "tensorrt".
+        force: Whether to replace a file that is no ONNX file of duet-export's.
+        precision: "fp32", which is the default, "fp16" or "int8".
+        threshold: The channel mask's threshold, in place of the checkpoint's.
+        level: One or more levels in percent, such as 80, whose bounds the file should also give.
+        data: A table whose windows the gate uses, in place of those that the checkpoint keeps.
+        table: How to read `data`. Each of its options is a keyword too.
+        max_mse_increase: By how many percent fp16 or int8 may raise the loss; 0.5 by default.
+        max_rms: How far fp16 or int8 may move a channel, in scaled units; 0.03 by default.
+
+    Returns:
+        The file's size and form, and the figures of each gate that it passed.
+
+    Raises:
+        ParityError: The file fails its gate. Whatever was at `output` is then untouched.
+        ConfigError: A keyword is unknown or invalid, or the model cannot give a `level`.
+        DataError: `data` cannot be read, or there are too few windows to check fp16 or int8.
+        ModelFileError: `checkpoint` is missing, damaged or no checkpoint.
+        OutputError: `output` cannot be written, or is a file of another kind.
     """
-    options = GraphOptions(target, **keywords)
+    options = GraphOptions.from_keywords(target, keywords)
     with claiming(output, checkpoint, options.data, kind="ONNX file", force=force):
         graph = gated_graph(checkpoint_source(checkpoint, options), options)
-        write_whole(output, graph.content)
+        write_model(output, graph.content)
     return ExportReport(
         output=str(output),
         bytes=len(graph.content),
@@ -51,6 +79,5 @@ def export_onnx(
     )
 
 
-def ungated_onnx(checkpoint: Checkpoint) -> bytes:
-    """Return a graph to time or to look into. It has passed no gate, so it is never written."""
-    return write_onnx(fold(checkpoint), for_target(describe(checkpoint), "onnxruntime"))
+def ungated_onnx(checkpoint: Model) -> bytes:  # BRIDGE
+    return ungated_graph(checkpoint)

@@ -1,11 +1,12 @@
-"""The one export pipeline: source -> folded weights -> graph -> gate. It needs no PyTorch."""
+"""The one export pipeline: a source, its folded weights, their graph, and its gate.
+
+ONNX files, engines and C libraries all go through it. Only a checkpoint needs PyTorch.
+"""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, NamedTuple, get_args
 
-import numpy as np
 from msgspec.structs import replace
 
 from duet_core.data.arrays import Tensors
@@ -14,7 +15,8 @@ from duet_core.errors import ConfigError, DataError, ParityError
 from duet_core.extras import require_extras
 from duet_core.keywords import check_number
 from duet_core.logs import export_log
-from duet_core.table_options import TableOptions
+from duet_core.messages import listing, option
+from duet_core.table_options import TableKeywords, TableOptions
 from duet_core.tables import Source, Table, read_table, windows_in
 from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.backends.registry import open_model
@@ -22,21 +24,34 @@ from duet_export.formats.file import ModelFile, ModelSource, as_checkpoint
 from duet_export.formats.metadata import Limits, Metadata, Precision, Target
 from duet_export.graph.folding import fold
 from duet_export.graph.mask_form import for_target
-from duet_export.graph.precision import InputStatistics
+from duet_export.graph.quantization import InputStatistics
 from duet_export.graph.weights import Weights
 from duet_export.graph.writer import read_weights, write_calibration_graph, write_onnx
-from duet_export.parity import gate as gates
-from duet_export.parity.gate import Gate, GateReport, ToleranceGate
+from duet_export.parity.gate import Gate, GateReport, pass_gate
+from duet_export.parity.tolerance import ToleranceGate, split_for_calibration
 from duet_export.reference import probes
 from duet_export.runtime.bounds import as_levels, check_levels
+from duet_export.workflows.gate_data import options_of_data
+
+
+class GraphKeywords(TableKeywords, total=False):
+    """The keywords that shape a graph and its gate. `export_onnx` says what each does."""
+
+    precision: Precision | None
+    threshold: float | None
+    level: float | Sequence[float] | None
+    data: Source | None
+    table: TableOptions | None
+    max_mse_increase: float | None
+    max_rms: float | None
 
 
 @dataclass(frozen=True)
 class GraphOptions:
-    """The flags that shape a graph and its gate."""
+    """The checked options of a graph and its gate."""
 
     target: Target
-    precision: Precision | None = None  # None is the source's own
+    precision: Precision | None = None  # With None, it is that of the source.
     threshold: float | None = None
     level: float | Sequence[float] | None = None
     data: Source | None = None
@@ -44,29 +59,55 @@ class GraphOptions:
     max_mse_increase: float | None = None
     max_rms: float | None = None
 
+    @classmethod
+    def from_keywords(cls, target: Target, keywords: GraphKeywords) -> "GraphOptions":
+        """Parse the keywords of a public function, among which may be the table's options."""
+        table_keywords: Any = {
+            name: value for name, value in keywords.items() if name in TableKeywords.__annotations__
+        }
+        data = keywords.get("data")
+        return cls(
+            target=target,
+            precision=keywords.get("precision"),
+            threshold=keywords.get("threshold"),
+            level=keywords.get("level"),
+            data=data,
+            table=options_of_data(data, keywords.get("table"), table_keywords),
+            max_mse_increase=keywords.get("max_mse_increase"),
+            max_rms=keywords.get("max_rms"),
+        )
+
     def __post_init__(self) -> None:
         if self.precision not in (None, *get_args(Precision)):
             raise ConfigError(f"precision must be fp32, fp16 or int8, got {self.precision!r}")
         if self.target not in get_args(Target):
-            raise ConfigError(f"--for must be one of {get_args(Target)}, got {self.target!r}")
-        check_number("--max-mse-increase", self.max_mse_increase)
-        check_number("--max-rms", self.max_rms)
-        if not all(0 < value < np.inf for value in self.given_limits.values()):
-            raise ConfigError("--max-mse-increase and --max-rms must be above 0")
+            raise ConfigError(
+                f"{option('target', flag='for')} must be one of {listing(get_args(Target))}, "
+                f"got {self.target!r}"
+            )
+        for name, limit in self.given_limits.items():
+            check_number(option(name), limit)
+            if limit <= 0:
+                raise ConfigError(f"{option(name)} must be above 0, got {limit!r}")
+
+    @property
+    def is_low_precision(self) -> bool:
+        return self.precision in ("fp16", "int8")
 
     @property
     def given_limits(self) -> dict[str, float]:
-        """The limits for low precision that the user set."""
+        """The limits for a low precision that the user set."""
         limits = {"max_mse_increase": self.max_mse_increase, "max_rms": self.max_rms}
-        return {name: float(value) for name, value in limits.items() if value is not None}
+        return {name: limit for name, limit in limits.items() if limit is not None}
 
     def limits(self) -> Limits | None:
         """Return the limits of a low precision, or None for fp32."""
-        if self.precision in ("fp16", "int8"):
-            return Limits(**self.given_limits)
+        if self.is_low_precision:
+            return Limits(**{name: float(limit) for name, limit in self.given_limits.items()})
         if self.given_limits:
             raise ConfigError(
-                "--max-mse-increase and --max-rms are for fp16 and int8; fp32 is fixed"
+                f"{option('max_mse_increase')} and {option('max_rms')} are for fp16 and int8; "
+                "fp32 is fixed"
             )
         return None
 
@@ -79,41 +120,43 @@ class GraphOptions:
         return replace(metadata, levels=tuple(map(float, levels)))
 
     def real_windows(self, metadata: Metadata) -> Windows | None:
+        """Read the windows of `data`. A low precision is scored, so it needs their futures too."""
         if self.data is None:
             return None
-        scored = self.precision in ("fp16", "int8")
-        return read_windows(self.data, self.table, metadata, with_future=scored)
+        return read_windows(self.data, self.table, metadata, with_future=self.is_low_precision)
 
 
 @dataclass(frozen=True)
 class ExportSource:
     """What a graph is written from, and what it is then tested against."""
 
-    weights: Weights | bytes  # or, for an fp16 or int8 file, the finished graph
+    weights: Weights | bytes  # An fp16 or int8 file cannot be written again, so it is its bytes.
     metadata: Metadata
     real: Windows | None
-    gate: Gate  # holds a graph of the source's own precision to the source
+    gate: Gate  # It holds a graph of the source's precision to the source.
 
 
 def open_source(model: ModelSource, options: GraphOptions) -> ExportSource:
+    """Open a checkpoint, a fitted forecaster or an ONNX file as the source of a graph."""
     file = ModelFile.read(model)
-    is_trained = file.kind == "checkpoint" or file.fitted
-    return checkpoint_source(file, options) if is_trained else _from_onnx(file, options)
+    if file.kind == "checkpoint" or file.fitted:
+        return checkpoint_source(file, options)
+    return _onnx_source(file, options)
 
 
 def checkpoint_source(model: "ModelSource | ModelFile", options: GraphOptions) -> ExportSource:
     """Fold a checkpoint, and set up its gate."""
     with require_extras():
         from duet_export.parity.exact import ExactGate
-        from duet_export.reference.oracle import describe
+        from duet_export.reference.self_test import describe
     checkpoint = as_checkpoint(model).at_threshold(options.threshold)
     metadata = options.with_levels(describe(checkpoint))
     real = options.real_windows(metadata) or checkpoint.validation
     return ExportSource(fold(checkpoint), metadata, real, ExactGate(checkpoint, real))
 
 
-def _from_onnx(file: ModelFile, options: GraphOptions) -> ExportSource:
-    """The ONNX file passed its own gate, so it is what an engine is compared with."""
+def _onnx_source(file: ModelFile, options: GraphOptions) -> ExportSource:
+    """The ONNX file has passed a gate, so it is what an engine is compared with."""
     if file.kind != "onnx":
         what = "an engine already" if file.kind == "engine" else "a compiled library"
         raise ConfigError(f"{file.name} is {what}; build from a checkpoint or ONNX file")
@@ -129,14 +172,20 @@ def _from_onnx(file: ModelFile, options: GraphOptions) -> ExportSource:
 
 
 def _check_buildable_as_it_is(file: ModelFile, options: GraphOptions) -> None:
+    """Refuse an fp16 or int8 file that TensorRT cannot take, or that the options would change."""
     metadata = file.metadata
-    suits_tensorrt = metadata.precision == "fp16" or metadata.target == "tensorrt"
-    unchanged = options.precision in (None, metadata.precision) and not options.given_limits
-    unchanged = unchanged and options.with_levels(metadata).levels == metadata.levels
-    if not (suits_tensorrt and metadata.distances == "direct" and unchanged):
+    has_tensorrt_layers = metadata.precision == "fp16" or metadata.target == "tensorrt"
+    has_no_float64 = metadata.distances == "direct"
+    is_unchanged = (
+        options.precision in (None, metadata.precision)
+        and not options.given_limits
+        and options.with_levels(metadata).levels == metadata.levels
+    )
+    if not (has_tensorrt_layers and has_no_float64 and is_unchanged):
         raise ConfigError(
             f"{file.name} is fixed as {metadata.precision} for {metadata.target}. Build from the "
-            "checkpoint or an fp32 ONNX file, or export it again with --for tensorrt"
+            "checkpoint or an fp32 ONNX file, or export it again with "
+            + option("target", "tensorrt", flag="for")
         )
 
 
@@ -150,84 +199,106 @@ class Graph:
     report: GateReport
 
 
+class LowPrecision(NamedTuple):
+    """All that a writer of fp16 or int8 needs, be it of ONNX or of C."""
+
+    fp32: Graph  # This has passed its gate, and the low precision is compared with it.
+    metadata: Metadata
+    gate: ToleranceGate
+    statistics: dict[str, InputStatistics]  # These say what each narrowed layer reads.
+
+
 def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
     """Write the graph and pass it through its gate in ONNX Runtime, or raise ParityError."""
     if isinstance(source.weights, bytes):
         return _gated(source.weights, source.metadata, source.gate)
     if options.limits() is None:
-        return _fp32(source.weights, for_target(source.metadata, options.target), source)
-    fp32, wanted, gate, statistics = lowered(source, options)
-    content = write_onnx(source.weights, wanted, statistics)
-    reduced = _gated(content, wanted, gate)
-    return Graph(content, wanted, gate, fp32.report | reduced.report)
+        return _fp32_graph(source.weights, for_target(source.metadata, options.target), source.gate)
+    low = lowered(source, options)
+    content = write_onnx(source.weights, low.metadata, low.statistics)
+    graph = _gated(content, low.metadata, low.gate)
+    return Graph(content, low.metadata, low.gate, low.fp32.report | graph.report)
 
 
-def lowered(
-    source: ExportSource, options: GraphOptions
-) -> tuple[Graph, Metadata, ToleranceGate, dict[str, InputStatistics]]:
-    """Return the gated fp32 graph, and a low precision's metadata, gate and layers' inputs."""
+def lowered(source: ExportSource, options: GraphOptions) -> LowPrecision:
+    """Gate the fp32 graph, and prepare the low precision that the options ask for."""
     assert isinstance(source.weights, dict)
-    plain = for_target(source.metadata, options.target)
-    low = {"precision": options.precision, "limits": options.limits()}
-    calibration, scored = gates.split_for_calibration(source.real, replace(plain, **low))
-    fp32 = _fp32(source.weights, plain, source)
-    # Odd windows widen the ranges a little, so that they are not clipped in production.
-    batches = [*(one.inputs() for one in calibration.batches()), probes.degenerate(plain).inputs]
-    gate = ToleranceGate(open_model(fp32.content), scored)
-    return fp32, replace(fp32.metadata, **low), gate, _calibrate(source.weights, plain, batches)
+
+    def at_low_precision(metadata: Metadata) -> Metadata:
+        return replace(metadata, precision=options.precision, limits=options.limits())
+
+    metadata = for_target(source.metadata, options.target)
+    # Too few windows are refused here, before the slow gate.
+    calibration, scored = split_for_calibration(source.real, at_low_precision(metadata))
+    fp32 = _fp32_graph(source.weights, metadata, source.gate)
+    batches = [batch.inputs() for batch in calibration.batches()]
+    # Degenerate windows widen the ranges a little, so that such windows are not clipped in use.
+    batches.append(probes.degenerate(metadata).inputs)
+    return LowPrecision(
+        fp32=fp32,
+        metadata=at_low_precision(fp32.metadata),
+        gate=ToleranceGate(open_model(fp32.content), scored),
+        statistics=_measure_layer_inputs(source.weights, metadata, batches),
+    )
 
 
 def _gated(content: bytes, metadata: Metadata, gate: Gate) -> Graph:
     with open_model(content) as model:
-        return Graph(content, metadata, gate, gates.pass_gate(model, gate))
+        return Graph(content, metadata, gate, pass_gate(model, gate))
 
 
-def _fp32(weights: Weights, metadata: Metadata, source: ExportSource) -> Graph:
-    """The graph with the usual mask or, where only that passes, with a finer one."""
+def _fp32_graph(weights: Weights, metadata: Metadata, gate: Gate) -> Graph:
+    """Return the graph with the usual mask or, where only that passes, with a finer one."""
     try:
-        return _gated(write_onnx(weights, metadata), metadata, source.gate)
-    except ParityError:
-        finer, fallback = for_target(metadata, metadata.target, finer=True), None
-        if finer != metadata and metadata.model.has_mask:
-            with suppress(ParityError):  # the first failure is the one to report
-                fallback = _gated(write_onnx(weights, finer), finer, source.gate)
-        if fallback is None:
+        return _gated(write_onnx(weights, metadata), metadata, gate)
+    except ParityError as first_failure:
+        finer = for_target(metadata, metadata.target, finer=True)
+        if finer == metadata or not metadata.model.has_mask:
             raise
+        try:
+            graph = _gated(write_onnx(weights, finer), finer, gate)
+        except ParityError:
+            raise first_failure from None
     export_log.warning(
         "some channels are too alike for float32 to rank, so the mask is computed in %s, which is "
         "slower. Leaving out the redundant ones avoids that",
         "split float32" if finer.split_distances else "float64",
     )
-    return fallback
+    return graph
 
 
-def _calibrate(
+def _measure_layer_inputs(
     weights: Weights, metadata: Metadata, batches: Iterable[Tensors]
 ) -> dict[str, InputStatistics]:
-    """What each int8 layer reads, over these batches."""
-    content, tensor_of = write_calibration_graph(weights, metadata)
+    """Measure what each layer that may be int8 reads, over these batches."""
+    content, tensor_of_layer = write_calibration_graph(weights, metadata)
     session = cpu_session(content)
-    seen = {tensor: InputStatistics() for tensor in tensor_of.values()}
+    # Layers that read the same tensor share its statistics, and so its scale.
+    statistics = {tensor: InputStatistics() for tensor in tensor_of_layer.values()}
     for batch in batches:
-        for tensor, rows in zip(seen, session.run(list(seen), batch), strict=True):
-            seen[tensor].add(rows)
-    if experts := seen.get(tensor_of.get("experts", "")):
-        experts.low, experts.high = -1.0, 1.0  # true of any window
-    return {layer: seen[tensor] for layer, tensor in tensor_of.items()}
+        for tensor, rows in zip(statistics, session.run(list(statistics), batch), strict=True):
+            statistics[tensor].add(rows)
+    if "experts" in tensor_of_layer:
+        # Their input is scaled to this range row by row, so it holds for any window.
+        statistics[tensor_of_layer["experts"]].low = -1.0
+        statistics[tensor_of_layer["experts"]].high = 1.0
+    return {layer: statistics[tensor] for layer, tensor in tensor_of_layer.items()}
 
 
 def read_windows(
     data: Source, options: TableOptions | None, metadata: Metadata, with_future: bool = False
 ) -> Windows:
+    """Read a table as a model does, and return its windows from early to late."""
     table = read_table(data, options, metadata.table).for_lookback(metadata.model.lookback)
     return all_windows(table, metadata, with_future).interleaved()
 
 
 def all_windows(table: Table, metadata: Metadata, with_future: bool = False) -> Windows:
-    """Return every window of a table, with its future if that is needed."""
-    config, schema = metadata.model, metadata.table
-    horizon = config.horizon if with_future or schema.known else 0
-    windows = windows_in(table, config.lookback, horizon, schema.split, "all")
+    """Return every window of a table, with its future if that is wanted or has known values."""
+    config = metadata.model
+    horizon = config.horizon if with_future or metadata.table.known else 0
+    windows = windows_in(table, config.lookback, horizon, metadata.table.split, "all")
     if not len(windows):
-        raise DataError(f"--data has no run of {config.lookback + horizon:,} rows to make a window")
+        rows = config.lookback + horizon
+        raise DataError(f"{option('data')} has no run of {rows:,} rows to make a window")
     return windows

@@ -15,7 +15,7 @@ from duet_export.graph.builder import Builder
 from duet_export.graph.folding import fold, through_moving_average
 from duet_export.graph.mask_form import default_max_batch, for_target
 from duet_export.graph.writer import read_weights, with_outputs, write_onnx
-from duet_export.reference.oracle import describe
+from duet_export.reference.self_test import describe
 from tests.support import (
     CASES,
     ROOT,

@@ -14,7 +14,7 @@ from duet_export.graph import known as known_graph
 from duet_export.graph import outputs
 from duet_export.graph.writer import read_weights, write_onnx
 from duet_export.reference import probes
-from duet_export.reference.oracle import describe
+from duet_export.reference.self_test import describe
 from tests.export.backends.runner_contract import check_model
 from tests.support import FEATURES, assert_parity, forecast, metadata_of, random_checkpoint
 

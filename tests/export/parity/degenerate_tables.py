@@ -13,7 +13,8 @@ import pandas as pd
 
 from duet_core import train
 from duet_export import Forecaster, ParityError, export_onnx
-from duet_export.reference.oracle import Oracle, near_boundary
+from duet_export.reference.near_ties import near_ties
+from duet_export.reference.oracle import Oracle
 from tests.support import SMALL
 
 ROWS = 700
@@ -73,7 +74,7 @@ def compare_on_every_window(seed, folder):
     oracle = Oracle(checkpoint)
     truths = (oracle.truth({"history": window[None]}) for window in windows[off])
     # An exact tie is no excuse, since every runtime breaks it alike.
-    ties = sum(any(flip.margin > 0 for flip in near_boundary(truth, 0.5)) for truth in truths)
+    ties = sum(any(flip.margin > 0 for flip in near_ties(truth, 0.5)) for truth in truths)
     counts = {"windows": len(windows), "near ties": ties, "wrong": int(off.sum()) - ties}
     return Counter(counts | {distances: 1})
 

@@ -12,7 +12,8 @@ from duet_export.graph import folding, mask, pairs
 from duet_export.graph.writer import write_onnx
 from duet_export.parity.exact import ExactGate
 from duet_export.reference import probes
-from duet_export.reference.oracle import Oracle, describe
+from duet_export.reference.oracle import Oracle
+from duet_export.reference.self_test import describe
 from duet_export.workflows import pipeline as sources
 from tests.support import (
     TINY,

@@ -13,7 +13,7 @@ from duet_export import (
     export_onnx,
     verify,
 )
-from duet_export.parity.gate import split_for_calibration
+from duet_export.parity.tolerance import split_for_calibration
 from tests.support import (
     TINY,
     eager_function,

@@ -9,7 +9,10 @@ from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import allowed_error
 from duet_export.reference import probes
-from duet_export.reference.oracle import Oracle, ShortlistMask, describe, explain
+from duet_export.reference.near_ties import explain
+from duet_export.reference.oracle import Oracle
+from duet_export.reference.self_test import describe
+from duet_export.reference.shortlist import ShortlistMask
 from tests.support import forecast, histories, metadata_of, random_checkpoint
 
 
