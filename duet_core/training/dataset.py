@@ -168,7 +168,7 @@ def schema_of(table: Table, split: Split, targets: Sequence[str] | None) -> Sche
         id_columns=ids,
         series_column=long_form.series_column,
         value_column=long_form.value_column,
-        ignore_time=options.ignore_time,
+        ignore_time=bool(options.ignore_time),
         targets=None if chosen is None else tuple(table.channels[index] for index in chosen),
         split=split,
         known=earlier.known if earlier else (),
