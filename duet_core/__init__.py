@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from duet_core.extras import lazy_attributes
 from duet_core.version import __version__ as __version__
 
+# Editors and type checkers read these imports, which repeat the table below.
 if TYPE_CHECKING:
     from duet_core.data.arrays import Forecast as Forecast
     from duet_core.scoring.predictor import Predictor as Predictor
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from duet_core.training.run import train as train
     from duet_core.tuning.run import tune as tune
 
-_HOMES = {
+# Each name is imported on its first use, so that a program pays only for what it calls.
+_MODULE_OF_NAME = {
     "Checkpoint": "duet_core.training.checkpoint",
     "Forecast": "duet_core.data.arrays",
     "Predictor": "duet_core.scoring.predictor",
@@ -24,6 +26,10 @@ _HOMES = {
     "tune": "duet_core.tuning.run",
 }
 
+# A type checker that saw `__getattr__` would accept any name, even a mistyped one.
 if not TYPE_CHECKING:
-    __all__ = list(_HOMES)
-    __getattr__ = lazy_attributes(__name__, _HOMES)
+    __all__ = list(_MODULE_OF_NAME)
+    __getattr__ = lazy_attributes(__name__, _MODULE_OF_NAME)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -58,9 +58,13 @@ def _unknown_keyword(function: str, keyword: str, allowed: Collection[str]) -> C
 
 
 def check_number(name: str, value: object, what: str = "a number", whole: bool = False) -> None:
-    """Refuse an argument that is given, and is not a finite number."""
+    """Refuse an argument that is given, and is not a finite number.
+
+    The message calls the argument `name`, and says that it should be `what`.
+    """
     if value is None:
         return
+    # Python counts True and False as whole numbers, and a user does not.
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not (is_number and math.isfinite(value)):  # type: ignore[arg-type]
         raise ConfigError(f"{name} is {what}, got {value!r}")

@@ -1,5 +1,7 @@
 """The wording that errors and notes share: options, lists of names, and users' text."""
 
+import csv
+import io
 import re
 import shlex
 from collections.abc import Iterable
@@ -39,8 +41,15 @@ def option(keyword: str, value: object = None, *, flag: str | None = None) -> st
         return f"--{name}"
     if value is False:
         return f"--no-{name}"
-    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    text = _comma_separated(value) if isinstance(value, list | tuple) else str(value)
     return f"--{name} {shlex.quote(text)}"
+
+
+def _comma_separated(values: Iterable[object]) -> str:
+    """Join values as a flag reads them: as a line of CSV, where one with a comma is quoted."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(values)
+    return line.getvalue()
 
 
 def listing(names: Iterable[object], most: int = _MOST_NAMES_LISTED) -> str:

@@ -12,6 +12,7 @@ from duet_core.errors import ParityError as ParityError
 from duet_core.extras import lazy_attributes
 from duet_core.version import __version__ as __version__
 
+# Editors and type checkers read these imports, which repeat the table below.
 if TYPE_CHECKING:
     from duet_export.runtime.forecaster import Forecaster as Forecaster
     from duet_export.workflows.calibrate import calibrate as calibrate
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
     from duet_export.workflows.triton import write_triton_repository as write_triton_repository
     from duet_export.workflows.verify import verify as verify
 
-_HOMES = {
+# Each name is imported on its first use, so that a program pays only for what it calls.
+_MODULE_OF_NAME = {
     "Forecaster": "duet_export.runtime.forecaster",
     "build_engine": "duet_export.workflows.engine",
     "build_library": "duet_export.workflows.library",
@@ -40,8 +42,21 @@ _HOMES = {
     "verify": "duet_export.workflows.verify",
     "write_triton_repository": "duet_export.workflows.triton",
 }
-_ERRORS = [DuetError, *DuetError.__subclasses__()]
+_IMPORTED_AT_ONCE = [
+    "BackendError",
+    "ConfigError",
+    "DataError",
+    "DuetError",
+    "ModelFileError",
+    "OutputError",
+    "ParityError",
+    "__version__",
+]
 
+# A type checker that saw `__getattr__` would accept any name, even a mistyped one.
 if not TYPE_CHECKING:
-    __all__ = [*(one.__name__ for one in _ERRORS), "__version__", *_HOMES]
-    __getattr__ = lazy_attributes(__name__, _HOMES)
+    __all__ = [*_IMPORTED_AT_ONCE, *_MODULE_OF_NAME]
+    __getattr__ = lazy_attributes(__name__, _MODULE_OF_NAME)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -86,7 +86,7 @@ def inspect_file(
 def _checkpoint_contents(file: ModelFile) -> tuple[Metadata, dict[str, Any]]:
     """Return the metadata that an export would have, and what to show of it and of training."""
     checkpoint = file.checkpoint()
-    from duet_export.reference.oracle import describe  # This needs PyTorch.
+    from duet_export.reference.self_test import describe  # This needs PyTorch.
 
     metadata = describe(checkpoint)
     contents = msgspec.to_builtins(metadata)
@@ -119,9 +119,9 @@ def _as_graph(file: ModelFile) -> ModelFile:
     if file.kind != "checkpoint":
         what = "an engine" if file.kind == "engine" else "a library"
         raise ConfigError(f"{what} hides its decisions; inspect its checkpoint or ONNX file")
-    from duet_export.workflows.onnx_file import ungated_onnx
+    from duet_export.graph.writer import ungated_graph
 
-    return ModelFile("onnx", ungated_onnx(file.checkpoint()), file.path)
+    return ModelFile("onnx", ungated_graph(file.checkpoint()), file.path)
 
 
 def _findings(graph: ModelFile, data: "Source", options: TableOptions | None) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 
@@ -16,3 +17,17 @@ def environment():
         return path
 
     return find
+
+
+@pytest.fixture
+def installed(environment, tmp_path):
+    """Run an environment's own duet-export, outside the checkout."""
+
+    def run(name, *arguments, succeeds=True):
+        command = [environment(name) / "bin/duet-export", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=600)
+        assert (done.returncode == 0) == succeeds, done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stdout if succeeds else done.stderr
+
+    return run

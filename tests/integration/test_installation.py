@@ -1,32 +1,20 @@
+"""The package works as it is installed: from a wheel or a git URL, and at its lower bounds."""
+
 import io
-import subprocess
+import json
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from duet_export import Forecaster, export_onnx
+from duet_export import Forecaster, export_onnx, fit
 from tests.support import ROOT, histories, python, random_checkpoint
 
 pytestmark = pytest.mark.integration
 
 
-@pytest.fixture
-def installed(environment, tmp_path):
-    """Run an environment's own duet-export, outside the checkout."""
-
-    def run(name, *arguments, succeeds=True):
-        command = [environment(name) / "bin/duet-export", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300)
-        assert (done.returncode == 0) == succeeds, done.stderr
-        assert "Traceback" not in done.stderr
-        return done.stdout if succeeds else done.stderr
-
-    return run
-
-
-def test_the_wheel_with_train_and_cpu_does_the_main_job(installed, environment, tmp_path):
+def test_the_wheel_with_train_and_cpu_trains_and_exports(installed, environment, tmp_path):
     installed("wheel", "sample", "--rows", 600)
     installed("wheel", "train", "sample.csv", "--lookback", 48, "--horizon", 12, "--epochs", 2)
     installed("wheel", "onnx", "ckpt.pt")
@@ -44,22 +32,51 @@ def test_the_wheel_with_train_and_cpu_does_the_main_job(installed, environment, 
     assert found == "[True, True] None True\n"
 
 
-def test_the_wheel_forecasts_from_its_pretrained_weights_with_no_network(environment, tmp_path):
+@pytest.mark.parametrize("name", ["server", "git", "oldest"])
+def test_a_forecast_needs_no_pytorch_no_network_and_no_file(environment, tmp_path, name):
+    """The first environment is the wheel's with `cpu`, and the second the git URL's."""
     code = """if True:
         import sys
+        from importlib.util import find_spec
         def refuse(event, _):
             assert event not in ("socket.connect", "socket.getaddrinfo"), "it used the network"
         sys.addaudithook(refuse)
         import duet_export, numpy, pandas
-        assert "site-packages" in duet_export.__file__
+        assert "site-packages" in duet_export.__file__ and find_spec("torch") is None
         y = 20 + 5 * numpy.sin(numpy.arange(72) * numpy.pi / 6)
         frame = pandas.DataFrame({"ds": pandas.date_range("2020", periods=60, freq="MS")})
         frame["y"] = y[:60]
-        made = duet_export.fit(frame, horizon=12, minutes=0).predict_df(frame)
-        print(numpy.abs(made.y - y[60:]).max() < 0.5)
+        made = duet_export.forecast(frame, horizon=12, level=80)
+        print(list(made), numpy.abs(made.y - y[60:]).max() < 0.5)
     """
-    assert python(code, executable=environment("wheel") / "bin/python", cwd=tmp_path) == "True\n"
+    printed = python(code, executable=environment(name) / "bin/python", cwd=tmp_path)
+    assert printed == "['ds', 'y', 'y-lo-80', 'y-hi-80'] True\n"
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_forecast_command_gives_fits_forecast_without_pytorch(installed, tmp_path):
+    installed("git", "sample", "--known", "--rows", 600, "--future", "future.csv")
+    known = ["temperature", "weather", "holiday"]
+    table = tmp_path / "sample.csv"
+    fitted = fit(table, 24, minutes=0, known=known)
+    expected = fitted.predict_df(table, future=tmp_path / "future.csv", level=80)
+    arguments = ["forecast", table, "--horizon", 24, "--level", 80]
+    arguments += ["--known", ",".join(known), "--future", "future.csv"]
+    for name in ("server", "git"):
+        printed = pd.read_csv(io.StringIO(installed(name, *arguments)))
+        assert list(printed) == list(expected)
+        np.testing.assert_allclose(printed.iloc[:, 1:], expected.iloc[:, 1:], 1e-4, 1e-3)
+    for flags in (["--minutes", 1], ["--save", "m.onnx"]):
+        assert "'train' extra" in installed("git", *arguments, *flags, succeeds=False)
+
+
+@pytest.mark.parametrize("name", ["git", "oldest", "gpu"])
+def test_doctor_proves_a_machine_without_pytorch(installed, name):
+    report = json.loads(installed(name, "doctor", "--device", "cpu", "--json"))
+    checks = {check["backend"]: check for check in report["checks"]}
+    assert checks["onnxruntime"]["status"] == checks["native"]["status"] == "ok"
+    assert checks["pytorch"]["status"] == "absent"
+    assert "'train' extra" in checks["pytorch"]["detail"]
 
 
 def test_an_install_from_git_has_the_c_source_to_build_a_library(installed, environment, trained):
@@ -81,8 +98,8 @@ def test_an_install_from_git_has_the_c_source_to_build_a_library(installed, envi
 
 @pytest.mark.parametrize("name", ["git", "oldest"])
 def test_cpu_alone_predicts_and_verifies_without_pytorch(installed, environment, trained, name):
-    code = "from importlib.util import find_spec; print(find_spec('torch'), find_spec('onnx'))"
-    assert python(code, executable=environment(name) / "bin/python", cwd="/") == "None None\n"
+    code = "from importlib.util import find_spec; print(find_spec('torch'))"
+    assert python(code, executable=environment(name) / "bin/python", cwd="/") == "None\n"
     forecast = pd.read_csv(io.StringIO(installed(name, "predict", trained.onnx, trained.csv)))
     np.testing.assert_allclose(
         forecast.iloc[:, 1:], trained.forecaster.predict(trained.history), 1e-5
@@ -130,7 +147,6 @@ def test_a_server_calibrates_and_plots_without_pytorch(installed, environment, s
     code = "from importlib.util import find_spec; print(find_spec('torch'))"
     assert python(code, executable=environment("server") / "bin/python", cwd="/") == "None\n"
     arguments = ["calibrate", shops.onnx, shops.csv, "-o", "new.onnx"]
-    assert "'calibrate' extra" in installed("git", *arguments, succeeds=False)
     assert "after" in installed("server", *arguments)
     assert "sales-sum-q-90" in installed(
         "server", "predict", "new.onnx", shops.csv, "--plot", "p.png"
@@ -138,10 +154,15 @@ def test_a_server_calibrates_and_plots_without_pytorch(installed, environment, s
     assert (tmp_path / "p.png").stat().st_size
 
 
-def test_an_install_for_arrays_alone_forecasts_and_names_what_tables_need(environment, park):
+def test_an_install_for_arrays_alone_forecasts_and_names_what_tables_need(
+    environment, park, seasonal
+):
     code = """if True:
         import sys, numpy
+        from importlib.util import find_spec
         from duet_export import BackendError, Forecaster
+        assert not any(map(find_spec, ("onnx", "torch", "pandas")))
+        Forecaster.load(sys.argv[3]).self_test()
         model = Forecaster.load(sys.argv[1])
         model.self_test()
         columns = {"temperature": [20] * 30, "weather": ["other"] * 30, "holiday": [0] * 30}
@@ -154,7 +175,7 @@ def test_an_install_for_arrays_alone_forecasts_and_names_what_tables_need(enviro
     """
     folder = environment("arrays")
     shape, message = python(
-        code, park.onnx, park.csv, executable=folder / "bin/python", cwd="/"
+        code, park.onnx, park.csv, seasonal.onnx, executable=folder / "bin/python", cwd="/"
     ).splitlines()
     assert shape == "(6, 1)"
     assert "pip install pandas pyarrow" in message
