@@ -1,11 +1,9 @@
 """The options for reading a table, which are the command line's table flags."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Annotated, Any, Literal, TypedDict
-
-import numpy as np
 
 from duet_core.config import Flag, choices, flags
 from duet_core.errors import ConfigError
@@ -20,7 +18,7 @@ USUAL_IDS = ("unique id", "item id")
 Text = str | None
 Names = Sequence[str] | None
 Values = Sequence[str | float] | str | float | None
-Switch = bool
+Switch = bool | None
 Duplicates = Literal["first", "last", "mean"]
 RowKind = Literal["events", "readings"]
 
@@ -90,7 +88,8 @@ class TableOptions:
                 raise ConfigError(f"{option(name)} must be one of {allowed}, got {value!r}")
         for name in _SWITCHES:
             value = getattr(self, name)
-            if value is not None and not isinstance(value, bool | np.bool_):
+            # NumPy has a bool of its own, and this module must load without NumPy.
+            if value is not None and type(value).__name__ not in ("bool", "bool_"):
                 raise ConfigError(_not_a_switch(name, value))
         for name in _TEXTS:
             value = getattr(self, name)
@@ -168,7 +167,7 @@ _TEXTS = ("timezone", "delimiter", "time_format", "resample", "encoding")
 def _as_texts(values: Values) -> tuple[str, ...]:
     if values is None:
         return ()
-    if isinstance(values, str | int | float | np.number):
+    if not isinstance(values, Iterable) or isinstance(values, str):
         values = [values]
     return tuple(str(value).strip() for value in values)
 

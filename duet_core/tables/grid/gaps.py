@@ -1,15 +1,20 @@
 """What to tell the user about the gaps that windows touch. Only safe remedies are named."""
 
+from typing import Literal
+
 import numpy as np
 import pandas as pd
 
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.names import match_key
 from duet_core.data.windows import Windows, touching
-from duet_core.messages import listing
+from duet_core.messages import listing, option
 from duet_core.tables.columns.rows import absent_ids
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, INFINITE, Table
 from duet_core.tables.values.zones import local_times
+
+# This says which windows touch a gap: a forecast's own, or some or all of those to learn or score.
+Touched = Literal["latest", "some", "all"]
 
 _PHRASES = {
     EMPTY: "is empty",
@@ -17,21 +22,23 @@ _PHRASES = {
     ABSENT: "has no row",
     DUPLICATE: "is given more than once",
 }
-_SKIP = "--skip-invalid leaves out the windows that touch a gap"
-_AS_STEPS = "--ignore-time takes the rows as consecutive steps"
-_MOSTLY = 0.5  # of the grid: with more absent, filling would make up the table
+
+# With more of the grid absent than this, filling would make up the table.
+_MOSTLY_ABSENT = 0.5
 
 
-def _gaps(table: Table, starts: Integers, length: int) -> Booleans:
-    """The unfilled cells that these windows touch."""
-    used = Windows(table.cells, starts, length, 0).rows_used()
-    return np.asarray(np.isnan(table.cells) & used[:, None])
+def _gaps_in(table: Table, starts: Integers, length: int) -> Booleans:
+    """Mark the gaps that these windows touch."""
+    assert table.gaps is not None
+    is_used = Windows(table.cells, starts, length, 0).rows_used()
+    return np.asarray(table.gaps & is_used[:, None])
 
 
 def has_repeats(table: Table, starts: Integers, length: int) -> bool:
     """Tell whether these windows touch a time that is given more than once."""
-    assert table.faults is not None
-    return bool((table.faults[_gaps(table, starts, length)] == DUPLICATE).any())
+    if table.faults is None or table.gaps is None:
+        return False
+    return bool((table.faults[_gaps_in(table, starts, length)] == DUPLICATE).any())
 
 
 def closed_times(table: Table) -> str | None:
@@ -39,109 +46,166 @@ def closed_times(table: Table) -> str | None:
     if table.faults is None or table.axis.frequency is None:
         return None
     faults = table.faults[:, : len(table.channels)]
-    absent = ((faults == ABSENT) | (faults == EMPTY)).all(1)
-    if not absent.any():
+    is_blank = ((faults == ABSENT) | (faults == EMPTY)).all(1)
+    if not is_blank.any():
         return None
-    ticks, tick_of_row = np.unique(table.ticks, return_inverse=True)
-    has_row = pd.Series(np.bincount(tick_of_row, ~absent) > 0)
+    has_value = ~is_blank if table.is_padding is None else ~is_blank & ~table.is_padding
+    tick_of_row, ticks = pd.factorize(table.ticks, sort=True)
+    is_open = pd.Series(np.bincount(tick_of_row, has_value) > 0)
     times = pd.DatetimeIndex(local_times(pd.DatetimeIndex(table.axis.times(ticks))))
     # A long silence at either end repeats no pattern.
-    between = (has_row.cummax() & has_row[::-1].cummax()[::-1]).to_numpy()
-    days, years = times.normalize(), times.year
+    is_within = (is_open.cummax() & is_open[::-1].cummax()[::-1]).to_numpy()
+    # Each cycle has its name, each time's place in it, each time's turn of it, and how many turns
+    # a place must have been closed. Two nights are telling, but two Sundays may be chance.
     cycles = (
-        ("hours of the day", times.hour, days, 2),
-        ("days of the week", times.day_of_week, days, 3),
-        ("months of the year", times.month, years, 3),
+        ("hours of the day", times.hour, times.normalize(), 2),
+        ("days of the week", times.day_of_week, times.normalize(), 3),
+        ("months of the year", times.month, times.year, 3),
     )
-    for name, position, turn, often in cycles:
-        turns = pd.Series(turn).where(between).groupby(position).nunique()
-        if ((turns >= often) & ~has_row.groupby(position).any()).any():
-            closed = ~has_row.groupby(position).transform("any").to_numpy()[tick_of_row]
-            are_empty = (faults[closed] == EMPTY).any()
-            return f"Some {name} never have {'values' if are_empty else 'rows'}"
+    for name, place, turn, fewest_turns in cycles:
+        turns = pd.Series(turn).where(is_within).groupby(place).nunique()
+        if ((turns >= fewest_turns) & ~is_open.groupby(place).any()).any():
+            is_closed = ~is_open.groupby(place).transform("any").to_numpy()[tick_of_row]
+            has_empty_rows = (faults[is_closed] == EMPTY).any()
+            return f"Some {name} never have {'values' if has_empty_rows else 'rows'}"
     return None
 
 
-def gap_message(table: Table, starts: Integers, length: int, all_broken: bool | None) -> str:
-    """Name the first gap in these windows. `all_broken` is None for a forecast's own window."""
+def gap_message(table: Table, starts: Integers, length: int, touched: Touched) -> str:
+    """Name the first gap in these windows, and the ways past it."""
     assert table.faults is not None
-    if table.stray and all_broken is not None:
+    if table.stray and touched != "latest":
         return table.stray
-    gaps = _gaps(table, starts, length)
-    repeated = gaps & (table.faults == DUPLICATE)
-    shown = repeated if repeated.any() else gaps
-    row, column = divmod(int(shown.argmax()), len(table.columns))
-    what = "channel" if column < len(table.channels) else "known column"
-    message = (
-        f"{what} {table.columns[column]!r}{table.in_entities(table.entity_of_row[[row]])} "
-        f"{_PHRASES[int(table.faults[row, column])]} at {table.axis.describe(table.ticks[row])}"
-    )
-    if shown.sum() > 1:
-        affected = np.array(table.columns)[shown.any(0)]
-        message += f" ({shown.sum():,} such cells, in {listing(affected)})"
-    if repeated.any():
-        return f"{message}. {_advice_on_repeats(table)}"
-    if table.sentinel:
+    gaps = _gaps_in(table, starts, length)
+    repeats = gaps & (table.faults == DUPLICATE)
+    if repeats.any():
+        return f"{_describe(table, repeats)}. {_advice_on_repeats(table)}"
+
+    message = _describe(table, gaps)
+    if table.sentinel and (table.faults[gaps] == EMPTY).any():
         message += f". {table.sentinel}"
-    if all_broken:
+    if touched == "all":
         message = f"every window touches a gap: {message}"
     if closed := closed_times(table):
         first = "" if closed.endswith("rows") else "write 0 there, or remove those rows; then "
-        return (
-            f"{message}. {closed}, so they seem to be closed times and not gaps: {first}{_AS_STEPS}"
-        )
-    advice = _advice_on_gaps(table, gaps, starts, length, all_broken)
-    return f"{message}. {'; '.join(advice) or 'No earlier value exists to fill it from'}"
+        advice = f"{first}{_as_steps()}"
+        return f"{message}. {closed}, so they seem to be closed times and not gaps: {advice}"
+    remedies = _remedies(table, gaps, starts, length, touched)
+    advice = "; ".join(remedies) or "no earlier value exists to fill it from"
+    return f"{message}. {advice[0].upper()}{advice[1:]}"
+
+
+def _describe(table: Table, cells: Booleans) -> str:
+    """Say what is wrong with the first of these cells, and count the others."""
+    assert table.faults is not None
+    row, column = divmod(int(cells.argmax()), len(table.columns))
+    role = "channel" if column < len(table.channels) else "known column"
+    message = (
+        f"{role} {table.columns[column]!r}{table.in_entities(table.entity_of_row[[row]])} "
+        f"{_PHRASES[int(table.faults[row, column])]} at {table.axis.describe(table.ticks[row])}"
+    )
+    if (count := np.count_nonzero(cells)) > 1:
+        affected = np.array(table.columns)[cells.any(0)]
+        message += f" ({count:,} such cells, in {listing(affected)})"
+    return message
+
+
+def _as_steps() -> str:
+    return f"{option('ignore_time', True)} takes the rows as consecutive steps"
 
 
 def _advice_on_repeats(table: Table) -> str:
     if match_key(table.time_column or "") == "year":
         return (
             "If another column holds a finer part of the year, name it month, quarter, week or "
-            f"day of year; or leave it out with --exclude, and then {_AS_STEPS}. If the rows are "
-            "a panel's, name its id with --id-column"
+            f"day of year; or leave it out with {option('exclude')}, and then {_as_steps()}. If "
+            f"the rows are a panel's, name its id with {option('id_column')}"
         )
     ids = [] if table.entities is None else list(table.entities.keys)
     if advice := absent_ids(table.context.schema, ids):
         return advice
     if table.axis.zone is not None and table.axis.unit == "time" and _counts_to_24(table):
-        return "The hours seem to run from 1 to 24; if hour 1 starts at 00:00, pass --hour-ending"
-    panel = "name a panel's id with --id-column, " if table.ids is None else ""
+        return (
+            "The hours seem to run from 1 to 24; if hour 1 starts at 00:00, pass "
+            f"{option('hour_ending', True)}"
+        )
+    as_panel = f"name a panel's id with {option('id_column')}, " if table.ids is None else ""
     return (
-        "Keep one with --duplicates first, last or mean. If the rows are not really repeats, "
-        f"{panel}name a long table's columns with --series-column and --value-column, gather "
-        "events with --resample STEP:sum, or pass --timezone where clocks went back"
+        f"Keep one with {option('duplicates')}, which takes first, last or mean. If the rows are "
+        f"not really repeats, {as_panel}name a long table's columns with {option('series_column')} "
+        f"and {option('value_column')}, gather events with {option('resample', _sums(table))}, or "
+        f"pass {option('timezone')} where clocks went back"
     )
 
 
+def _sums(table: Table) -> str:
+    """Return the rule that sums rows at the table's own step, or else by the day."""
+    if table.axis.unit in ("day", "month") or table.axis.frequency == "h":
+        return f"{table.axis.frequency}:sum"
+    return "D:sum"
+
+
 def _counts_to_24(table: Table) -> bool:
-    source, saved = table.time_source, table.context.to_remember()
-    if source is None or table.typed or (saved and saved.hour_ending):
+    """Tell whether the times have an hour 24 that was read as the next day's hour 0."""
+    reading = table.context.to_remember()
+    if table.time_source is None or table.typed or (reading and reading.hour_ending):
         return False
-    return bool(source.text.str.contains("[ T]24:00").any())
+    return bool(table.time_source.text.str.contains("[ T]24:00").any())
 
 
-def _advice_on_gaps(
-    table: Table, gaps: Booleans, starts: Integers, length: int, all_broken: bool | None
+def _remedies(
+    table: Table, gaps: Booleans, starts: Integers, length: int, touched: Touched
 ) -> list[str]:
+    """List the options that get past these gaps, with the likeliest first."""
     assert table.faults is not None
-    absent = (table.faults == ABSENT).all(1)
-    if absent.mean() > _MOSTLY:
-        sparse = "Most of the grid has no rows: --resample gathers them, as in --resample D:sum"
-        return [sparse, _AS_STEPS, *[_SKIP] * (all_broken is False)]
-    # Filling needs an earlier value in the same entity.
-    row_if_valued = np.where(np.isnan(table.cells), -1, np.arange(len(gaps))[:, None])
-    last_value = np.maximum.accumulate(row_if_valued)
-    hopeless = gaps & (last_value < table.offsets[table.entity_of_row, None])
-    advice = []
-    if not touching(np.asarray(hopeless.any(1)), starts, length).all():
-        advice.append("--fill carries the last value forward")
-    if all_broken is False:
-        advice.append(_SKIP)
-    per_channel = gaps[:, : len(table.channels)].sum(0)
-    if all_broken is not None and per_channel.max() > per_channel.min():
-        worst = table.channels[int(per_channel.argmax())]
-        advice.append(f"when training, --exclude {worst!r} leaves out the emptiest channel")
-    if all_broken is not False and (absent & gaps.any(1)).any():
-        advice.append(f"if these times never have rows, {_AS_STEPS}")
-    return advice
+    options = table.options
+    is_absent_row = np.asarray((table.faults == ABSENT).all(1))
+    lacks_rows = (table.faults[gaps] == ABSENT).any() and table.axis.unit != "row"
+    skip = f"{option('skip_invalid', True)} leaves out the windows that touch a gap"
+    remedies = []
+    if lacks_rows and not options.fill_zero:
+        remedies.append(_advice_on_zeros(table))
+
+    real_rows = len(table.cells) - (0 if table.padding is None else table.padding.sum())
+    if np.count_nonzero(is_absent_row) > _MOSTLY_ABSENT * real_rows:
+        gather = f"a rule such as {option('resample', 'D:sum')} gathers them"
+        remedies.insert(0, f"most of the grid has no rows: {gather}")
+        if table.raw_windows:
+            remedies.append(_advice_on_filling(table))
+        remedies.append(_as_steps())
+        return [*remedies, skip] if touched == "some" else remedies
+
+    # Carrying forward needs an earlier value in the same entity.
+    is_unfillable = np.asarray((gaps & ~table.has_begun()).any(1))
+    if table.raw_windows and options.skip_invalid and (table.faults[gaps] == EMPTY).all():
+        remedies.append(f"without {option('skip_invalid', True)}, the model takes empty cells")
+    elif table.raw_windows or not touching(is_unfillable, starts, length).all():
+        remedies.append(_advice_on_filling(table))
+    if touched == "some":
+        remedies.append(skip)
+    gaps_in_channel = gaps[:, : len(table.channels)].sum(0)
+    if touched != "latest" and gaps_in_channel.max() > gaps_in_channel.min():
+        emptiest = option("exclude", table.channels[int(gaps_in_channel.argmax())])
+        remedies.append(f"when training, {emptiest} leaves out the emptiest channel")
+    if touched != "some" and (is_absent_row & gaps.any(1)).any():
+        remedies.append(f"if these times never have rows, {_as_steps()}")
+    return remedies
+
+
+def _advice_on_filling(table: Table) -> str:
+    how = "forecasts without it" if table.raw_windows else "carries the last one forward"
+    return f"if the value is unknown, {option('fill', True)} {how}"
+
+
+def _advice_on_zeros(table: Table) -> str:
+    """Name `fill_zero`, and press it where the values are counts that are never 0."""
+    advice = f"{option('fill_zero', True)} counts absent rows as 0"
+    readings = table.measured[:, : len(table.channels)]
+    readings = readings[~np.isnan(readings)]
+    are_counts = len(readings) and readings.min() == 1 and (readings % 1 == 0).all()
+    if not are_counts or table.options.resample or table.axis.frequency is None:
+        return f"if no row means none, {advice}"
+    return (
+        "the values are counts that are never 0, so a time with none seems to have no row: "
+        f"{advice}, as {option('resample', _sums(table))} does for events"
+    )

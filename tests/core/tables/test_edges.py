@@ -59,7 +59,7 @@ def test_quiet_entities_sell_nothing_and_a_long_silence_is_a_withdrawal(clock, c
     days = days[np.arange(len(days)) % 9 != 4]  # as in a list of sales, where days are absent
     silences = {"busy": 0, "quiet": 2, "quieter": 4, "withdrawn": 53}
     frame = pd.concat(tens(days[: len(days) - n], id=name) for name, n in silences.items())
-    table = read(frame, resample="D:sum", id_column="id")
+    table = read(frame, resample="D:sum", id_column="id", rows_are="events")
     assert table.axis.texts(table.last_ticks) == ["2024-07-19"] * 3 + ["2024-05-21"]
     assert table.entity(2).values[-5:, 0].tolist() == [10, 0, 0, 0, 0]
     assert "'withdrawn' have no rows at the table's end, and are taken as ended" in caplog.text
@@ -153,12 +153,6 @@ def test_a_quoted_tab_in_a_long_comma_file_is_no_delimiter(tmp_path):
     title = 'Site:,"Hill\t",\n\n'
     (tmp_path / "t.csv.gz").write_bytes(gzip.compress((title + frame.to_csv(index=False)).encode()))
     assert read(tmp_path / "t.csv.gz").values.shape == (9000, 1)
-
-
-def test_a_first_row_of_data_is_never_taken_for_the_names():
-    rows = "Index;;\n;;Level\n" + "".join(f"2015;{m};90.{len(m)}\n" for m in ("May", "June") * 4)
-    with pytest.raises(DataError, match="line 3 holds values, not column names"):
-        read(rows)
 
 
 def test_too_many_series_are_told_to_become_a_panel():

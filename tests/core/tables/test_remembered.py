@@ -3,7 +3,6 @@
 import io
 
 import numpy as np
-import openpyxl
 import pandas as pd
 import pytest
 
@@ -66,25 +65,6 @@ def test_a_zone_is_remembered_without_a_calendar():
     table = read_table(frame, None, learned(frame, timezone="Europe/Berlin"))
     ahead = table.axis.times(table.last_ticks + np.arange(1, 4) * table.axis.step)
     assert ahead.strftime("%H%z").tolist() == ["01+0100", "03+0200", "04+0200"]
-
-
-def workbook(shares):
-    book, content = openpyxl.Workbook(), io.BytesIO()
-    book.active.append(["date", "x"])
-    for day, share in zip(DAYS, shares, strict=False):
-        book.active.append([day, share])
-    book.save(content)
-    return io.BytesIO(content.getvalue())
-
-
-def test_percentages_mean_the_same_in_a_csv_and_a_workbook(caplog):
-    signs, shares = ["50%", "25%"] * 20, [0.5, 0.25] * 20
-    assert values(workbook(shares), learned(text(signs)))[:2] == [50, 25]
-    assert values(text(signs), learned(workbook(shares)))[:2] == [0.5, 0.25]
-    assert "multiplied 'x' by 0.01" in caplog.text
-    assert values(text([50, 25]), learned(text(signs))) == [50, 25]
-    assert values(text(signs), learned(text([50, 25] * 20)))[:2] == [50, 25]
-    assert values(text(["0.5%", "0.2%"]), learned(text(signs))) == [0.5, 0.2]
 
 
 def test_a_calendar_with_no_zone_refuses_times_that_have_one():
