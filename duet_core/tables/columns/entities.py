@@ -7,134 +7,119 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from duet_core.data.arrays import Integers
-from duet_core.data.names import clean_name
+from duet_core.data.names import match_key
+from duet_core.data.schema import Schema
 from duet_core.errors import DataError
-from duet_core.tables.values.cells import Column
-
-_WHOLE = r"^(0|-?[1-9]\d{0,14})$"  # reads back as it was written, in JSON too
-_MAY_NEED_TIDYING = r"[^ -~]"
+from duet_core.messages import listing, option
+from duet_core.tables.columns.labels import read_labels, with_plain_spaces
+from duet_core.tables.columns.layout import Layout
+from duet_core.tables.columns.similar_labels import loose_keys, settle_similar
+from duet_core.tables.context import ReadContext
+from duet_core.tables.values.cells import first_marked
 
 
 @dataclass(frozen=True)
 class Entities:
-    """A panel's entities. `keys` has each id column's values, in the type that they came in."""
+    """A panel's entities, each of which has a value in every id column."""
 
-    keys: dict[str, Any]
-    texts: list[Any]  # the same as Arrow text, for messages and for matching
+    keys: dict[str, Any]  # This has each id column's values, in the type that they came in.
+    texts: list[Any]  # This has the same as Arrow text, for messages and for matching.
 
     @cached_property
     def names(self) -> "pd.Index[Any]":
         """Each entity's name, with the parts of several id columns joined."""
-        parts = zip(*(text.to_pylist() for text in self.texts), strict=True)
-        return pd.Index([" / ".join(one) for one in parts], dtype=object)
+        parts_of_entities = zip(*(text.to_pylist() for text in self.texts), strict=True)
+        return pd.Index([" / ".join(parts) for parts in parts_of_entities], dtype=object)
 
     def __len__(self) -> int:
         return len(self.texts[0])
 
     def find(self, others: "Entities") -> Integers:
-        """Return each entity's number among the `others`, or -1, by the id columns they have."""
-        texts = dict(zip(self.keys, self.texts, strict=True))
-        ours, theirs = (
-            pd.MultiIndex.from_arrays([list(map(_spaced, text.to_pylist())) for text in side])
-            for side in ([texts[name] for name in others.keys], others.texts)
-        )
-        return theirs.get_indexer(ours)
+        """Return each entity's number among the `others`, or -1, by the id columns they have.
+
+        A name also matches its other spelling, unless either side has both spellings.
+        """
+        text_of_column = dict(zip(self.keys, self.texts, strict=True))
+        ours = [text_of_column[name] for name in others.keys]
+        numbers = _as_index(others.texts).get_indexer(_as_index(ours))
+        if (numbers >= 0).all():
+            return numbers
+        our_keys = _as_index([loose_keys(text) for text in ours])
+        their_keys = _as_index([loose_keys(text) for text in others.texts])
+        if their_keys.is_unique and our_keys.nunique() == _as_index(ours).nunique():
+            return their_keys.get_indexer(our_keys)
+        return numbers
 
     def take(self, which: Integers) -> "Entities":
+        """Return the entities with these numbers."""
         keys = {name: values[which] for name, values in self.keys.items()}
         return Entities(keys, [text.take(which) for text in self.texts])
 
 
+def _as_index(texts: Sequence[Any]) -> pd.MultiIndex:
+    parts = [[with_plain_spaces(part) for part in text.to_pylist()] for text in texts]
+    return pd.MultiIndex.from_arrays(parts)
+
+
 def number_entities(
-    columns: Sequence[Column], names: Sequence[str], typed: bool
+    layout: Layout, names: Sequence[str], typed: bool, context: ReadContext
 ) -> tuple[Integers, Entities]:
-    """Return each row's entity, and the entities. `typed` ids keep their own types."""
-    if len(columns) > 1:  # one part may be empty, as a district is where a country has none
-        unnamed = np.all([(column.text == "").to_numpy(bool) for column in columns], 0)
-        if unnamed.any():
-            raise DataError(
-                f"every id column is empty on {columns[0].place(int(unnamed.argmax()))}"
-            )
-    numbered = [_Labels(column, typed, len(columns) > 1).in_sorted_order() for column in columns]
-    entity, of_entity = numbered[0].codes, [np.arange(len(numbered[0].text))]
-    for labels in numbered[1:]:
-        pairs, entity = np.unique(entity * len(labels.text) + labels.codes, return_inverse=True)
-        earlier, own = np.divmod(pairs, len(labels.text))
-        of_entity = [*(codes[earlier] for codes in of_entity), own]
-    parts = list(zip(names, numbered, of_entity, strict=True))
-    keys = {name: labels.values[codes] for name, labels, codes in parts}
-    return entity, Entities(keys, [labels.text.take(codes) for _, labels, codes in parts])
+    """Return each row's entity, and the entities, whose id columns get these `names`.
+
+    Raises `DataError` for a row without an id, and for ids whose spellings leave doubt.
+    """
+    # One of several parts may be empty, as a district is where a country has none.
+    has_parts = len(layout.ids) > 1
+    parts = []
+    for column in layout.ids:
+        labels = read_labels(column, typed, may_be_empty=has_parts)
+        parts.append(settle_similar(labels, column, layout, context).in_sorted_order())
+    entity = parts[0].codes()
+    if not has_parts:
+        return entity, Entities({names[0]: parts[0].values}, [parts[0].text])
+
+    # For each id column so far, this has the label of each entity.
+    labels_of_entities = [np.arange(len(parts[0]))]
+    for labels in parts[1:]:
+        entity, pairs = pd.factorize(entity * len(labels) + labels.codes(), sort=True)
+        earlier_entities, new_labels = np.divmod(pairs, len(labels))
+        labels_of_entities = [codes[earlier_entities] for codes in labels_of_entities]
+        labels_of_entities.append(new_labels)
+    keys = {}
+    texts = []
+    for name, labels, codes in zip(names, parts, labels_of_entities, strict=True):
+        keys[name] = labels.values[codes]
+        texts.append(labels.text.take(codes))
+    is_unnamed = np.all([np.asarray(text) == "" for text in texts], axis=0)
+    if is_unnamed.any():
+        row = first_marked(is_unnamed[entity])
+        raise DataError(f"every id column is empty on {layout.ids[0].place(row)}")
+    return entity, Entities(keys, texts)
 
 
-def number_series(column: Column) -> tuple[Integers, list[str]]:
+def number_series(layout: Layout, context: ReadContext) -> tuple[Integers, list[str]]:
     """Return the number of each row's series in a long table, and the series' names."""
-    labels = _Labels(column, typed=True)
-    codes = labels.codes
-    # Series that come in blocks or in strict rotation have an order of their own, as in TFB.
-    in_blocks = (np.diff(codes) >= 0).all()
-    if not (in_blocks or (codes == np.arange(len(codes)) % len(labels.text)).all()):
-        labels = labels.in_sorted_order()
-    return labels.codes, labels.text.to_pylist()
+    assert layout.series is not None
+    labels = read_labels(layout.series, typed=True)
+    labels = settle_similar(labels, layout.series, layout, context)
+    codes = labels.codes()
+    # Series that come in blocks or in strict rotation keep that order, as the benchmarks expect.
+    come_in_blocks = (np.diff(labels.run_codes) >= 0).all()
+    if come_in_blocks or (codes == np.arange(len(codes)) % len(labels)).all():
+        return codes, labels.text.to_pylist()
+    labels = labels.in_sorted_order()
+    return labels.codes(), labels.text.to_pylist()
 
 
-class _Labels:
-    """A column's distinct labels, in order of appearance. Only each run's first cell is read."""
-
-    def __init__(self, column: Column, typed: bool, may_be_empty: bool = False) -> None:
-        starts = _run_starts(column.values)
-        heads = column.take(starts, column.lines)
-        text = _tidied(heads.arrow_text)
-        if not may_be_empty and (empty := pc.index(text, "").as_py()) >= 0:
-            raise DataError(f"column {column.name!r} is empty on {column.place(starts[empty])}")
-        encoded = text.dictionary_encode()
-        self._run_codes = np.asarray(encoded.indices).astype(np.int64)
-        self._run_lengths = np.diff(starts, append=len(column.values))
-        _, firsts = np.unique(self._run_codes, return_index=True)
-        self.text = encoded.dictionary
-        self.values = heads.values[firsts] if typed else _from_text(self.text)
-
-    @property
-    def codes(self) -> Integers:
-        return np.repeat(self._run_codes, self._run_lengths)
-
-    def in_sorted_order(self) -> "_Labels":
-        is_number = self.values.dtype.kind in "iuf"
-        indices = self.values.argsort() if is_number else pc.sort_indices(self.text)
-        order = np.asarray(indices, np.int64)
-        self._run_codes = order.argsort()[self._run_codes]
-        self.text, self.values = self.text.take(order), self.values[order]
-        return self
-
-
-def _run_starts(values: Any) -> Integers:
-    if values.dtype == object:  # which may hold anything, and need not compare
-        return np.arange(len(values))
-    changes = values[1:] != values[:-1]
-    if not isinstance(changes, np.ndarray):
-        changes = changes.to_numpy(bool, na_value=True)
-    return np.concatenate([[0], np.flatnonzero(changes) + 1])
-
-
-def _tidied(text: Any) -> Any:
-    text = text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
-    if not pc.any(pc.match_substring_regex(text, _MAY_NEED_TIDYING)).as_py():
-        return text
-    spellings = text.dictionary_encode()
-    names = [clean_name(one) for one in spellings.dictionary.to_pylist()]
-    # A no-break space makes no other entity, so such a name takes its twin's spelling.
-    twins = {_spaced(name): name for name in sorted(names, reverse=True)}
-    return pa.array([twins[_spaced(name)] for name in names]).take(spellings.indices)
-
-
-def _spaced(name: str) -> str:
-    return name.replace("\xa0", " ").replace("\u202f", " ")
-
-
-def _from_text(text: Any) -> Any:
-    if pc.all(pc.match_substring_regex(text, _WHOLE)).as_py():
-        return np.asarray(text.cast(pa.int64()))
-    return pd.Index(text.to_pylist()).array
+def absent_ids(schema: Schema | None, present: Sequence[str]) -> str | None:
+    """Say which of the model's id columns a table lacks, unless it has as many others."""
+    if schema is None or len(present) >= len(schema.id_columns):
+        return None
+    present_keys = set(map(match_key, present))
+    absent = [name for name in schema.id_columns if match_key(name) not in present_keys]
+    return (
+        f"The model tells entities apart by {listing(absent)}, which this table lacks. Add that "
+        f"column, or name the one that takes its place with {option('id_column')}"
+    )

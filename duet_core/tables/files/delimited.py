@@ -1,25 +1,29 @@
-"""Delimited text to columns of text."""
+"""Reading delimited text into columns of text."""
 
-import csv
 import io
-import itertools
 import re
 import statistics
 
+import numpy as np
 import pandas as pd
 
 from duet_core.data.names import clean_name
 from duet_core.errors import DataError
 from duet_core.logs import log
+from duet_core.messages import option
 from duet_core.tables.context import ReadContext
-from duet_core.tables.files.header import TextRow, find_header
-from duet_core.tables.values.cells import Cells, Column
-from duet_core.tables.values.numbers import looks_like_number
+from duet_core.tables.files.delimiters import find_delimiter
+from duet_core.tables.files.header import Header, find_header
+from duet_core.tables.files.lines import SAMPLE_CHARACTERS, TextRow, offset_of_line, sample_rows
+from duet_core.tables.files.sections import choose_section
+from duet_core.tables.values.cells import Cells, Column, first_marked
+from duet_core.tables.values.number_text import looks_like_number
 
-_DELIMITERS = "\t;|"  # before a comma, which also stands inside numbers
-_MARK_OF_NAMES = re.compile(r"(?im)^# *(?=(year|yr|yyyy)[ ,\t]+(month|mon?|mm)\b)")
-_SAMPLE_ROWS = 100
-_LONGEST_REMARK = 12  # words
+# Weather archives write their names as a comment, as in "#YY MM DD" and "# year month".
+_COMMENT_MARK_OF_NAMES = re.compile(r"(?im)^# *(?=(year|yr|yy|yyyy)[ ,\t]+(month|mon?|mm)\b)")
+
+# Where spaces line up the columns, a row may end in a remark of up to so many words.
+_LONGEST_REMARK = 12
 
 
 def decode(content: bytes, encoding: str | None) -> str:
@@ -31,140 +35,131 @@ def decode(content: bytes, encoding: str | None) -> str:
     except UnicodeError as error:
         raise DataError(
             f"the table is not {encoding or 'UTF-8'} text ({error}). Name its encoding with "
-            "--encoding, such as cp1252 or utf-16. Compressed input needs a path that ends in .gz"
+            f"{option('encoding')}, such as cp1252 or utf-16. Compressed input needs a path that "
+            "ends in .gz"
         ) from error
     if "\0" in text:
-        raise DataError("the table holds NUL bytes. If it is UTF-16, pass --encoding utf-16-le")
+        raise DataError(
+            f"the table holds NUL bytes. If it is UTF-16, pass {option('encoding', 'utf-16-le')}"
+        )
+    # Windows programs start a file with a byte-order mark, and old ones end it with Ctrl-Z.
     return text.lstrip("\ufeff").rstrip("\x1a")
 
 
 def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Cells:
-    """Find the delimiter and the header, and read the rest as columns of text."""
-    text = _MARK_OF_NAMES.sub("", text[: 2**16], 1) + text[2**16 :]
-    delimiter = delimiter or _find_delimiter(text)
-    rows = _sample(text, delimiter, context.options.header_row or 1)
-    if not rows:
+    """Find the delimiter and the header, and read the rows below it as columns of text."""
+    if mark := _COMMENT_MARK_OF_NAMES.search(text, 0, SAMPLE_CHARACTERS):
+        text = text[: mark.start()] + text[mark.end() :]
+    delimiter = delimiter or find_delimiter(text)
+    is_lined_up = delimiter == " "
+    section = choose_section(text, delimiter, context)
+    sample = sample_rows(section.text, delimiter, section.header_row or 1)
+    if not sample:
         raise DataError("the table is empty")
-    if delimiter == " ":  # a sentence above the names has more words than they have
-        usual = statistics.mode(row.filled for row in rows)
-        rows = [row for row in rows if row.filled <= max(usual, 2 * row.values)]
-    header = find_header(rows, context.options)
-    names, width = header.names, max(len(row.cells) for row in rows)
-    if delimiter == " ":  # a line may end in spaces, or far down in a remark of several words
-        names, width = names[: len(names) - (names[-1] == "")], width + _LONGEST_REMARK
+    if is_lined_up:
+        sample = _without_sentences(sample)
+    header = find_header(sample, section.header_row, context.options)
 
-    stream = io.StringIO(text)
-    for _ in range(header.last_line):
-        stream.readline()
-    first = header.last_line + 1
+    names = list(header.names)
+    # A spare column shows up the rows that are too long.
+    width = max(len(row.cells) for row in sample) + 1
+    if is_lined_up:
+        width += _LONGEST_REMARK
+        if names[-1] == "":
+            # The line of names ended in spaces.
+            names.pop()
+    frame = _parse(section.text, header.last_line + 1, delimiter, width)
+    if is_lined_up:
+        _check_no_cell_is_absent(frame, len(names))
+        _remove_remarks(frame, len(names))
+    _check_no_spare_cells(frame, len(names), header, delimiter)
+    frame = _without_repeated_names(frame, names)
+    if delimiter != "," and names[-1].endswith(","):
+        # A spreadsheet that took this for a comma file has padded its lines with commas.
+        log.info("left out the commas at the ends of the lines")
+        last = len(names) - 1
+        names[last] = names[last].rstrip(",")
+        frame[last] = frame[last].str.rstrip(",")
+    lines = frame.index
+    columns = [Column(clean_name(name), frame[place], lines) for place, name in enumerate(names)]
+    return Cells(columns, lines, delimiter)
+
+
+def _without_sentences(rows: list[TextRow]) -> list[TextRow]:
+    """Leave out the rows that have more words than the table has columns, and few numbers."""
+    usual_width = statistics.mode(row.filled for row in rows)
+    return [row for row in rows if row.filled <= usual_width or row.values >= row.filled / 2]
+
+
+def _parse(text: str, first_line: int, delimiter: str, width: int) -> pd.DataFrame:
+    """Split the text from a line on into `width` columns, whose index holds the line numbers."""
+    stream = io.BytesIO(text.encode())
+    stream.seek(len(text[: offset_of_line(text, first_line)].encode()))
     try:
         frame = pd.read_csv(
-            io.BytesIO(stream.read().encode()),
+            stream,
             sep=delimiter,
             header=None,
-            names=range(width + 1),  # a spare column shows up rows that are too long
+            names=range(width),
             dtype="string[pyarrow]",
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
         )
     except pd.errors.ParserError as error:
-        reason = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + first - 1), str(error))
-        raise DataError(f"the table is malformed: {reason.rpartition(': ')[2].strip()}") from error
-    lines = pd.RangeIndex(first, first + len(frame), name="line")
-
-    if delimiter == " ":
-        _check_aligned(frame, len(names), lines)
-    for spare in frame.columns[len(names) :]:
-        if (used := frame[spare].str.strip() != "").any():
-            line, cell = lines[int(used.argmax())], frame[spare][used].iloc[0]
-            raise DataError(
-                f"line {line} has more cells than the {len(names)} names on line {header.line}, "
-                f"such as {cell!r}. Remove it; or, as cells are split at {delimiter!r}, quote any "
-                "that contain that, or set --delimiter or --header-row"
-            )
-    if delimiter != "," and names[-1].endswith(","):
-        # A spreadsheet that took the file for a comma file pads its lines with commas.
-        log.info("left out the commas at the ends of the lines")
-        names = [*names[:-1], names[-1].rstrip(",")]
-        frame[len(names) - 1] = frame[len(names) - 1].str.rstrip(",")
-    columns = [Column(clean_name(name), frame[index], lines) for index, name in enumerate(names)]
-    return Cells(columns, lines, delimiter)
+        # pandas counts lines from the first one that it was given.
+        reason = str(error).rpartition(": ")[2].strip()
+        reason = re.sub(r"(?<=line )\d+", lambda line: str(int(line[0]) + first_line - 1), reason)
+        raise DataError(f"the table is malformed: {reason}") from error
+    frame.index = pd.RangeIndex(first_line, first_line + len(frame), name="line")
+    return frame
 
 
-def _check_aligned(frame: pd.DataFrame, width: int, lines: pd.RangeIndex) -> None:
-    """Refuse an empty cell, which spaces cannot place. Remove remarks after a row's last number."""
-    if (short := (frame[0] != "") & (frame[width - 1] == "")).any():
+def _check_no_cell_is_absent(frame: pd.DataFrame, width: int) -> None:
+    is_short = (frame[0] != "") & (frame[width - 1] == "")
+    if is_short.any():
         raise DataError(
-            f"line {lines[int(short.argmax())]} has too few cells, and spaces do not show which is "
-            "empty. Write NA there, or remove the line"
+            f"line {frame.index[first_marked(is_short)]} has too few cells, and spaces do not show "
+            "which is empty. Write NA there, or remove the line"
         )
+
+
+def _remove_remarks(frame: pd.DataFrame, width: int) -> None:
+    """Empty the words that follow a row's last number."""
     spare = frame.columns[width:]
-    is_remark = (frame[width] != "") & frame[width - 1].str.contains(r"\d|^-+$")
-    is_remark &= ~frame[spare].map(looks_like_number).any(axis=1)
-    if is_remark.any():
-        log.info("left out remarks after the cells, such as %r", frame[width][is_remark].iloc[0])
-        frame.loc[is_remark, spare] = ""
+    longer_rows = frame[frame[width] != ""]
+    if longer_rows.empty:
+        return
+    follows_a_number = longer_rows[width - 1].str.contains(r"\d|^-+$")
+    has_a_number = longer_rows[spare].map(looks_like_number).any(axis=1)
+    remarks = longer_rows[follows_a_number & ~has_a_number]
+    if len(remarks):
+        log.info("left out remarks after the cells, such as %r", remarks[width].iloc[0])
+        frame.loc[remarks.index, spare] = ""
 
 
-def _sample(text: str, delimiter: str, first_line: int = 1) -> list[TextRow]:
-    """The first rows that are not blank."""
-    raw = list(itertools.islice(io.StringIO(text[: 2**24]), first_line - 1, first_line + 10_000))
-    reader = csv.reader(raw, delimiter=delimiter, skipinitialspace=True)
-    rows: list[TextRow] = []
-    line = first_line
-    try:
-        for cells in reader:
-            last_line = first_line + reader.line_num - 1
-            if any(cell.strip() for cell in cells):
-                quoted = raw[line - first_line].startswith('"')
-                rows.append(TextRow(line, last_line, [cell.strip() for cell in cells], quoted))
-            line = last_line + 1
-            if len(rows) == _SAMPLE_ROWS:
-                break
-    except csv.Error as error:
-        if not rows:
-            return []
-        raise DataError(f"line {line} is malformed, perhaps by an open quote: {error}") from error
-    return rows
+def _check_no_spare_cells(frame: pd.DataFrame, width: int, header: Header, delimiter: str) -> None:
+    for spare in frame.columns[width:]:
+        cells = frame[spare][frame[spare] != ""]
+        cells = cells[cells.str.strip() != ""]
+        if len(cells):
+            raise DataError(
+                f"line {cells.index[0]} has more cells than the {width} names on line "
+                f"{header.line}, such as {cells.iloc[0]!r}. Remove it; or, as cells are split at "
+                f"{delimiter!r}, quote any that contain that, or set {option('delimiter')} or "
+                f"{option('header_row')}"
+            )
 
 
-def _find_delimiter(text: str) -> str:
-    for delimiter in _DELIMITERS:
-        if delimiter not in text[: 2**16]:
-            continue
-        try:
-            rows = _sample(text, delimiter)
-        except DataError:  # its quotes make no sense under this delimiter
-            continue
-        split = [row for row in rows if len(row.cells) > 1]
-        if 2 * len(split) > len(rows) and not _only_inside_cells(text, split[0].line):
-            return delimiter
-    return " " if _is_aligned(text) else ","
-
-
-def _is_aligned(text: str) -> bool:
-    """Whether spaces alone split the rows into values, under as many names."""
-    rows = [line.split() for line in text[: 2**16].splitlines()[:_SAMPLE_ROWS] if line.strip()]
-    width = statistics.mode(map(len, rows)) if rows else 0
-    full = [row for row in rows if len(row) == width]
-    if width < 2 or any(re.search(r"\D,|,\D|,$|,\S*,", " ".join(row)) for row in full):
-        return False
-    # One column of numbers such as 1 234 can have a name of two words.
-    first, *rest = full[-1]
-    is_grouped = len(first) < 4 and all(re.match(r"\d{3}(\D|$)", cell) for cell in rest)
-    has_names = any(not any(map(looks_like_number, row)) for row in full)
-    return (
-        has_names
-        and any(looks_like_number(row[-1].rstrip("*#")) for row in full)
-        and not is_grouped
-    )
-
-
-def _only_inside_cells(text: str, first_line: int) -> bool:
-    """Whether commas split the first line that has another delimiter just like the line above."""
-    rows = _sample(text, ",")
-    usual = statistics.mode(len(row.cells) for row in rows)
-    widths = {row.line: len(row.cells) for row in rows}
-    later = [width for line, width in widths.items() if line >= first_line - 1]
-    return usual > 1 and first_line - 1 in widths and set(later) == {usual}
+def _without_repeated_names(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """Leave out each row that repeats the names, as where exports were pasted together."""
+    if any(map(looks_like_number, names)) or not any(names):
+        # A row of data could equal such names.
+        return frame
+    is_repeat = np.ones(len(frame), bool)
+    for place, name in reversed(list(enumerate(names))):
+        is_repeat &= (frame[place] == name).to_numpy(bool)
+        if not is_repeat.any():
+            return frame
+    log.info("left out the repeated names, as on line %d", frame.index[first_marked(is_repeat)])
+    return frame[~is_repeat]

@@ -1,9 +1,8 @@
-"""Text to timestamps, in the spellings that have one sensible reading."""
+"""Converting text to timestamps, in the spellings that have one sensible reading."""
 
 import re
 import warnings
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -12,285 +11,222 @@ from pandas.tseries.api import guess_datetime_format
 
 from duet_core.errors import ConfigError, DataError
 from duet_core.logs import log
+from duet_core.messages import option
 from duet_core.tables.context import ReadContext
-from duet_core.tables.values.cells import Column
+from duet_core.tables.values.cells import SAMPLE_SIZE, Column
+from duet_core.tables.values.date_order import in_unmistakable_order
+from duet_core.tables.values.date_text import CLOCK
+from duet_core.tables.values.weeks import read_weeks
 from duet_core.tables.values.zones import split_offsets, with_offsets
 
-TIME_NAMES: tuple[str, ...] = ("date", "datetime", "timestamp", "time", "ds", "ts", "epoch")
-YEAR_NAMES = ("year", "yr", "yyyy", "fiscal year", "financial year")
-TIME_NAMES += ("time period", "period", "step", *YEAR_NAMES)
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DATE_LIKE = re.compile(
-    rf"\d{{1,4}}[-/.] ?\d{{1,2}}[-/.] ?\d{{1,4}}(?!\d|,)|\d{{4}}[-/]\d\d?$|\d\d?[-/]\d{{4}}$"
-    rf"|\d{{4}} \d\d? \d\d?\b|\d\d? \d\d? \d{{4}}\b"
-    rf"|\d{{8}}[t ]\d|\d{{4}}[- ]?[qwmsh]\d|q[1-4][- ]\d{{4}}|(?=.*\d\d).*\b{_MONTH}\b"
-    rf"|{_MONTH}\.? \d$|\d[- ]{_MONTH}$",
-    re.IGNORECASE,
-)
-_THOUSANDS = re.compile(r"\d{1,3}(\.\d{3})+")
-_CLOCK = r"\d\d?(?::\d\d(?::\d\d(?:\.\d+)?)?|\.\d\d\.\d\d)(?: ?[AaPp][Mm])?"
-_UNTIL = "(?: ?[-\u2013] ?| to )"
-_MIDNIGHT = r"([ T])24(:00(?::00)?)(\D|$)"
-# Spellings that pandas does not read, or reads as something else.
-_REWRITES = (
+# These two formats spell a numbered week. Only the first is also a format of strftime.
+ISO_WEEKS = "%G%V"
+EPIDEMIOLOGICAL_WEEKS = "epiweeks"
+
+# These two formats say that a column holds numbers, and what they count.
+FORMATS_OF_NUMBERS = ("steps", "spreadsheet")
+
+# pandas does not read these spellings, or reads them as something else.
+_RESPELLINGS = (
+    # A no-break space is a space.
     ("[\xa0\u202f]", " "),
-    # Of a period from a start to an end, the start.
+    # A span counts as its start, in "1/2/2024 - 7/2/2024", "2024-02-01/2024-02-07" and
+    # "2024-02-01 13:00 - 14:00".
     ("^(.*\\d[-/.]\\d.*?)(?: [-\u2013] | to ).*\\d[-/.]\\d.*$", r"\1"),
     (r"^(\d{4}-\d\d-\d\d[^/]*)/\d{4}-.*$", r"\1"),
-    (f"^(.*[ T]{_CLOCK})(?: [-\u2013] |\u2013| to ){_CLOCK}$", r"\1"),
+    (f"^(.*[ T]{CLOCK})(?: [-\u2013] |\u2013| to ){CLOCK}$", r"\1"),
+    # Spaces separate the parts of "2024 01 31" and "31 01 2024", and points those of "18.00.00".
     (r"^(\d{4}) (\d\d?) (\d\d?)\b", r"\1-\2-\3"),
     (r"^(\d\d?) (\d\d?) (\d{4})\b", r"\1-\2-\3"),
     (r"(\d[ T]\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3"),
+    # "01/2024" and "2024M01" are months.
     (r"^(\d\d?)[-/](\d{4})$", r"\2-\1"),
     (r"^(\d{4})-?[mM](\d\d?)$", r"\1-\2"),
+    # "Q1 2024" and "2024-Q1" are quarters.
     (r"^[qQ]([1-4])[- ](\d{4})$", r"\2Q\1"),
     (r"^(\d{4})[- ][qQ]([1-4])$", r"\1Q\2"),
-    (r"^(\d{4})[- ]?[SH]1$", r"\1-01"),  # half-years
+    # "2024-S1" and "2024H2" are half-years.
+    (r"^(\d{4})[- ]?[SH]1$", r"\1-01"),
     (r"^(\d{4})[- ]?[SH]2$", r"\1-07"),
-    (r" \[\w+\]$", ""),  # a footnote
-    (r"^(\d{4})-?W(\d\d)$", r"\1-W\2-1"),
+    # "[p]" is a footnote.
+    (r" \[\w+\]$", ""),
+    # A comma is the decimal mark of the seconds in "12:00:00,5".
     (r"(:\d\d),(\d+)", r"\1.\2"),
 )
-_DAY_AND_MONTH = r"^(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)(?:[ ,T]+(.*))?$"
-_MONTH_AND_NUMBER = r"[A-Za-z]{3}[- ]\d\d"
-_NO_YEAR = r"(?:[A-Za-z]{3,9}\.?[- ]\d\d?|\d\d?\.?[- ][A-Za-z]{3,9})(?:,? \d\d?:.*)?"
 
+# The groups are a numbered week and any day within it, as in 2024-W05 or 2024-W05-3.
+NUMBERED_WEEK = r"^(\d{4}[- ]?[Ww]\d\d?)(?:-([1-7]))?$"
 
-def looks_like_date(cell: str) -> bool:
-    return bool(_DATE_LIKE.match(cell)) and not _THOUSANDS.fullmatch(cell)
+_HAS_YEAR = r"\d{4}|\d\D+\d\d\b"
+_ENDS_IN_ZONE_LETTERS = r":\d\d(?: ?[AP]M)? ?\(?[A-Z]{3,5}\)?$"
 
+# The groups are a time, and the hour after its hyphen, as in "2024-01-31 13:00-14:00".
+_HYPHENATED_CLOCKS = r"^(.* \d\d?:\d\d)-(\d\d?):\d\d$"
+_LARGEST_NEGATIVE_OFFSET_HOURS = 12
 
-def is_typed_time(column: Column) -> bool:
-    return column.kind == "M" or isinstance(column.values.dtype, pd.PeriodDtype)
-
-
-def holds_dates(column: Column) -> bool:
-    """Tell whether most of a column's first cells are dates."""
-    if column.is_numeric or column.kind == "m":
-        return False
-    if is_typed_time(column):
-        return True
-    # Offices publish a series' years first, and its finer periods below them.
-    years = sum(len(cell) == 4 and cell.isdigit() for cell in column.sample)
-    years *= bool(years) and looks_like_date(str(column.values[-1]))
-    return 2 * (years + sum(map(looks_like_date, column.sample))) > len(column.sample)
-
-
-def holds_clock(column: Column) -> bool:
-    """Whether it is a time of day, or a span between two."""
-    cells = [] if column.is_numeric or column.kind in "Mm" else column.sample
-    return bool(cells) and all(re.fullmatch(rf"{_CLOCK}(?:{_UNTIL}{_CLOCK})?", c) for c in cells)
-
-
-def start_of_clock(column: Column) -> pd.Series:
-    """Return each time of day, or the start of each span such as 13:00-14:00."""
-    return column.text.str.replace(rf"^({_CLOCK}){_UNTIL}.*$", r"\1", regex=True)
+# Every day of the year exists in this one.
+_LEAP_YEAR = 2000
 
 
 def to_timestamps(column: Column, context: ReadContext, form: str | None) -> pd.DatetimeIndex:
-    """Parse a column by a strftime format, or by its looks. A cell that fails gives NaT."""
-    if isinstance(column.values.dtype, pd.PeriodDtype):
-        return pd.PeriodIndex(column.values).to_timestamp()
+    """Parse a column by a format, or by its looks if `form` is None. A bad cell gives NaT.
+
+    Raises `DataError` where the cells could be read in two ways.
+    """
     if column.kind == "M":
         return pd.DatetimeIndex(column.values, copy=False)
-    if form is None:
-        try:
-            return pd.DatetimeIndex(np.asarray(column.arrow_text.cast(pa.timestamp("us"))))
-        except pa.ArrowInvalid:  # not plain ISO 8601 throughout
-            pass
+    if isinstance(column.values.dtype, pd.PeriodDtype):
+        return pd.PeriodIndex(column.values).to_timestamp()
+    if form is None and (times := _as_plain_iso(column)) is not None:
+        return times
+
+    # A panel repeats its times, so each spelling is parsed once.
     codes, spellings = pd.factorize(column.text)
     text = pd.Series(spellings, name=column.name)
     if form is None or not form.endswith("DST"):
         text = _without_dst_mark(text, context)
-    times = (
-        _by_looks(text, context) if form is None else _past_24(text, partial(_by_format, form=form))
-    )
+    if form is None:
+        times = _by_looks(text, context)
+    elif form == EPIDEMIOLOGICAL_WEEKS:
+        times = read_weeks(text, "epidemiological")
+    elif form == ISO_WEEKS:
+        times = read_weeks(text, "iso")
+    else:
+        times = _allowing_hour_24(text, lambda cells: _by_format(cells, form))
     return times[codes]
 
 
+def _as_plain_iso(column: Column) -> pd.DatetimeIndex | None:
+    """Return the times if every cell is ISO 8601 without a zone, which Arrow reads fastest."""
+    try:
+        # A cast that fails is slow, so the first cells are tried alone.
+        column.arrow_text[:SAMPLE_SIZE].cast(pa.timestamp("us"))
+        times = np.asarray(column.arrow_text.cast(pa.timestamp("us")))
+    except pa.ArrowInvalid:
+        return None
+    return pd.DatetimeIndex(times, copy=False)
+
+
 def _without_dst_mark(text: pd.Series, context: ReadContext) -> pd.Series:
-    """Some grids write DST after the autumn's repeated hour, whose passes a zone tells apart."""
-    marked = text.str.endswith("DST")
-    if not marked.any() or 2 * marked.sum() > len(text):
+    """Remove the "DST" that some power grids write after the hour that repeats in autumn."""
+    is_marked = text.str.endswith("DST")
+    if not is_marked.any() or is_marked.mean() > 0.5:
+        # After most of the times, the letters stand for a zone.
         return text
     if context.options.timezone is None:
         raise DataError(
-            f"{text[marked].iloc[0]!r} in column {text.name!r} seems to be the hour that repeats "
-            "when clocks go back. Name the zone with --timezone; if hour 1 runs from 00:00 to "
-            "01:00, also pass --hour-ending"
+            f"{text[is_marked].iloc[0]!r} in column {text.name!r} seems to be the hour that "
+            f"repeats when clocks go back. Name the zone with {option('timezone')}; if hour 1 "
+            f"runs from 00:00 to 01:00, also pass {option('hour_ending', True)}"
         )
     return text.str.replace(r" ?DST$", "", regex=True)
 
 
-def _past_24(text: pd.Series, parse: Callable[[pd.Series], pd.DatetimeIndex]) -> pd.DatetimeIndex:
+def _allowing_hour_24(
+    text: pd.Series, parse: Callable[[pd.Series], pd.DatetimeIndex]
+) -> pd.DatetimeIndex:
     """Parse times among which 24:00 is the next day's midnight."""
-    day_after = text.str.contains(re.sub(r"\((?!\?)", "(?:", _MIDNIGHT)).to_numpy(bool)
-    if not day_after.any():
-        return parse(text)
-    times = parse(text.str.replace(_MIDNIGHT, r"\g<1>00\2\3", regex=True))
-    return times + pd.to_timedelta(day_after.astype(int), "D")
+    as_hour_0 = text.str.replace(r"([ T])24(:00(?::00)?)(\D|$)", r"\g<1>00\2\3", regex=True)
+    is_hour_24 = (as_hour_0 != text).to_numpy(bool)
+    times = parse(as_hour_0)
+    if not is_hour_24.any():
+        return times
+    return times + pd.to_timedelta(np.where(is_hour_24, 1, 0), "D")
 
 
 def _by_format(text: pd.Series, form: str) -> pd.DatetimeIndex:
-    if re.search("%[VUW]", form) and not re.search("%[uwaA]", form):  # a week needs a weekday
-        text, form = text + " 1", form + " %u"
-    has_year = re.search("%[YyG]", form)
-    if not has_year:
-        text, form = "2000 " + text, "%Y " + form  # a leap year, so that any day exists
+    names_week = re.search("%[VUW]", form)
+    names_weekday = re.search("%[uwaA]", form)
+    if names_week and not names_weekday:
+        # A week alone is no date to pandas, so it gets its Monday.
+        text = text + " 1"
+        form += " %u"
+    names_year = re.search("%[YyG]", form)
+    if not names_year:
+        text = f"{_LEAP_YEAR} " + text
+        form = "%Y " + form
     try:
         times = pd.to_datetime(text, format=form, errors="coerce", utc="%z" in form.lower())
-    except (ValueError, re.error) as error:  # the second, where a code repeats
-        raise ConfigError(f"--time-format {form!r} cannot be used: {error}") from error
-    return pd.DatetimeIndex(times if has_year or times.hasnans else _with_years(times))
+    except (ValueError, re.error) as error:
+        # pandas lets `re.error` through where a code repeats.
+        raise ConfigError(f"{option('time_format', form)} cannot be used: {error}") from error
+    if names_year or times.hasnans:
+        return pd.DatetimeIndex(times)
+    return _with_made_up_years(times)
 
 
-def _with_years(times: pd.Series) -> pd.Series:
-    """Times that name no year, in the file's order: a fall in the month starts the next one."""
-    passed = (times.dt.month.diff() < -6).cumsum()
-    leap_days = passed[(times.dt.month == 2) & (times.dt.day == 29)]
-    first = 2000 - int(leap_days.iloc[0]) if len(leap_days) else 2001
-    log.warning("the times name no year, so they are taken to start in %d", first)
-    spelled = (first + passed).astype(str) + times.dt.strftime("-%m-%d %H:%M:%S.%f")
-    return pd.Series(pd.to_datetime(spelled, errors="coerce"))
+def _with_made_up_years(times: pd.Series) -> pd.DatetimeIndex:
+    """Give years to times that name none, in the order of the file."""
+    # A fall of over half a year starts the next year. A smaller one is a row out of order.
+    years_passed = (times.dt.month.diff() < -6).cumsum()
+    years_with_leap_day = years_passed[(times.dt.month == 2) & (times.dt.day == 29)]
+    if len(years_with_leap_day):
+        first_year = _LEAP_YEAR - int(years_with_leap_day.iloc[0])
+    else:
+        first_year = _LEAP_YEAR + 1
+    log.warning("the times name no year, so they are taken to start in %d", first_year)
+    text = (first_year + years_passed).astype(str) + times.dt.strftime("-%m-%d %H:%M:%S.%f")
+    return pd.DatetimeIndex(pd.to_datetime(text, errors="coerce"))
 
 
 def _by_looks(text: pd.Series, context: ReadContext) -> pd.DatetimeIndex:
-    for pattern, replacement in _REWRITES:
+    for pattern, replacement in _RESPELLINGS:
         text = text.str.replace(pattern, replacement, regex=True)
-    plain, minutes = split_offsets(_without_hyphened_ends(text), context.options.timezone)
-    zoned = minutes.notna()
-    if zoned.any() and not zoned.all():
+    if text.str.fullmatch(NUMBERED_WEEK).mean() > 0.5:
+        return _numbered_weeks(text)
+    local_text, minutes = split_offsets(_without_span_ends(text), context.options.timezone)
+    has_offset = minutes.notna()
+    if has_offset.any() and not has_offset.all():
         raise DataError(
-            f"column {text.name!r} mixes times with a known UTC offset ({text[zoned].iloc[0]!r}) "
-            f"and cells without ({text[~zoned].iloc[0]!r}). Write them all one way, or name their "
-            "zone with --timezone"
+            f"column {text.name!r} mixes times with a known UTC offset "
+            f"({text[has_offset].iloc[0]!r}) and cells without ({text[~has_offset].iloc[0]!r}). "
+            f"Write them all one way, or name their zone with {option('timezone')}"
         )
-    wall = _past_24(plain, partial(_wall_clock, context=context))
-    if not zoned.any():
+    wall = _allowing_hour_24(local_text, lambda cells: _wall_clock(cells, context))
+    if not has_offset.any():
         return wall
-    return with_offsets(wall, minutes, context.options.timezone is not None)
+    return with_offsets(wall, minutes, zone_named=context.options.timezone is not None)
 
 
-def _without_hyphened_ends(text: pd.Series) -> pd.Series:
-    """13:00-14:00 is a span, and 13:00-05:00 an offset, which moves by an hour at most."""
-    hyphened = r"^(.* \d\d?:\d\d)-(\d\d?):\d\d$"
-    hours = text[text.str.fullmatch(hyphened)].str.replace(hyphened, r"\2", regex=True).astype(int)
-    if hours.empty or (hours.max() <= 12 and hours.max() - hours.min() <= 1):
+def _numbered_weeks(text: pd.Series) -> pd.DatetimeIndex:
+    parts = text.str.extract(NUMBERED_WEEK)
+    mondays = read_weeks(parts[0].fillna(""), "iso")
+    days_after_monday = parts[1].fillna("").replace("", "1").astype(int).to_numpy() - 1
+    return mondays + days_after_monday.astype("timedelta64[D]")
+
+
+def _without_span_ends(text: pd.Series) -> pd.Series:
+    """Cut a span such as 13:00-14:00 to its start, but keep an offset such as 13:00-05:00."""
+    hyphenated = text[text.str.fullmatch(_HYPHENATED_CLOCKS)]
+    if hyphenated.empty:
         return text
-    return text.str.replace(hyphened, r"\1", regex=True)
+    hours = hyphenated.str.replace(_HYPHENATED_CLOCKS, r"\2", regex=True).astype(int)
+    # Daylight saving moves an offset by an hour at most.
+    if hours.max() <= _LARGEST_NEGATIVE_OFFSET_HOURS and hours.max() - hours.min() <= 1:
+        return text
+    return text.str.replace(_HYPHENATED_CLOCKS, r"\1", regex=True)
 
 
 def _wall_clock(text: pd.Series, context: ReadContext) -> pd.DatetimeIndex:
-    text = full_dates(text, context)
+    """Parse times without a zone, by the strictest format that fits them all."""
+    text = in_unmistakable_order(text, context)
     # A lenient parser would make up a year, or drop letters that it takes for a zone.
-    dated = text.where(text.str.contains(r"\d{4}|\d\D+\d\d\b") & ~text.str.fullmatch(_CLOCK))
-    dated = dated.mask(text.str.contains(r":\d\d(?: ?[AP]M)? ?\(?[A-Z]{3,5}\)?$"))
+    is_complete = text.str.contains(_HAS_YEAR) & ~text.str.fullmatch(CLOCK)
+    readable = text.where(is_complete & ~text.str.contains(_ENDS_IN_ZONE_LETTERS))
+    attempts = []
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # pandas advises on formats; failures show as NaT
-        guess, tried = guess_datetime_format(text.iloc[0]), []
-        for form in filter(None, ("ISO8601", "%G-W%V-%u", guess, "mixed")):
+        # pandas warns with advice on formats. Its failures show as NaT.
+        warnings.simplefilter("ignore")
+        for form in filter(None, ("ISO8601", guess_datetime_format(text.iloc[0]), "mixed")):
             try:
-                tried.append(pd.DatetimeIndex(pd.to_datetime(dated, format=form, errors="coerce")))
+                times = pd.DatetimeIndex(pd.to_datetime(readable, format=form, errors="coerce"))
             except ValueError as error:
                 raise DataError(
-                    f"cannot read the times in {text.name!r} ({error}). Give their --time-format"
+                    f"cannot read the times in {text.name!r} ({error}). Give their format with "
+                    f"{option('time_format')}"
                 ) from error
-            if "%V" in form:  # pandas 2 rolls a week that its year lacks into the next year
-                years = np.array([tried[-1].strftime("%G").tolist(), text.tolist()], "U4")
-                tried[-1] = pd.DatetimeIndex(tried[-1].where(years[0] == years[1]))
-            if not tried[-1].hasnans:
-                break
-    return min(tried, key=lambda times: np.sum(times.isna()))  # so the wrong cell is blamed
-
-
-def full_dates(text: pd.Series, context: ReadContext) -> pd.Series:
-    """Respell dates such as 31/01/24 and Jan-24 in a way that cannot be misread."""
-    text = _first_of_the_month(text)
-    named = text.str.fullmatch(r"\d\d?[- ][A-Za-z]{3}[- ]\d\d")
-    if named.any():
-        years = _full_years(text[named].str[-2:]).astype("string[pyarrow]")
-        text = text.mask(named, text[named].str[:-2] + years)
-    numeric = text.str.fullmatch(_DAY_AND_MONTH)
-    if not numeric.any():
-        return text
-    parts = text[numeric].str.extract(_DAY_AND_MONTH).fillna("")
-    order: str | None = context.options.date_order
-    if order is None:
-        learned = context.remembered.date_order
-        _check_year_is_last(text[numeric], parts)
-        order = _proven_order(text[numeric], parts[0].astype(int), parts[1].astype(int), learned)
-    context.found["date_order"] = order
-    day, month = (parts[0], parts[1]) if order == "day" else (parts[1], parts[0])
-    year = _full_years(parts[2]).astype("string[pyarrow]")
-    iso = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + " " + parts[3]
-    # Blanked, or a lenient parser would swap an impossible month with its day.
-    return text.mask(numeric, iso.str.strip().where(month.astype(int) <= 12, ""))
-
-
-def _first_of_the_month(text: pd.Series) -> pd.Series:
-    """Jan-24 is a month of 2024 if the month turns before the number does."""
-    short = text.str.fullmatch(_MONTH_AND_NUMBER)
-    if short.any():
-        months, numbers = text[short].str[:3], text[short].str[-2:].astype(int)
-        month_stays = (months == months.shift()).fillna(False)
-        if not numbers.between(1, 31).all() or 2 * month_stays.sum() < len(months):
-            text = text.mask(short, "1-" + months + "-" + text.str[-2:])
-    if (yearless := text.str.fullmatch(_NO_YEAR)).any():
-        raise DataError(
-            f"dates such as {text[yearless].iloc[0]!r} in column {text.name!r} seem to name no "
-            "year. Add it, or give their format with --time-format, such as '%b %d' for a day or "
-            "'%b %y' for a year"
-        )
-    return text
-
-
-def _proven_order(text: pd.Series, first: pd.Series, second: pd.Series, learned: str | None) -> str:
-    day_first, month_first = text[first > 12], text[second > 12]
-    if len(day_first) and len(month_first):
-        raise DataError(
-            f"column {text.name!r} has both day-first ({day_first.iloc[0]!r}) and month-first "
-            f"({month_first.iloc[0]!r}) dates. Write them all one way"
-        )
-    if len(day_first) or len(month_first):
-        return "day" if len(day_first) else "month"
-    if learned is None and (first != second).any():
-        raise DataError(
-            f"dates such as {text[first != second].iloc[0]!r} in column {text.name!r} could have "
-            "the day or the month first. Say which with --date-order day or --date-order month"
-        )
-    return learned or "month"
-
-
-def _check_year_is_last(text: pd.Series, parts: pd.DataFrame) -> None:
-    """24-01-31 is in doubt if the rows follow each other better with the year first."""
-    if (parts[2].str.len() != 2).any() or (parts[0].str.len() != 2).any():
-        return
-    days = parts[0] + "-" + parts[1] + "-" + parts[2]
-    year_first, *year_last = (_orderliness(days, f) for f in ("%y-%m-%d", "%d-%m-%y", "%m-%d-%y"))
-    if year_first > max(year_last):
-        separator = re.sub(r"\d", "", text.iloc[0])[0]
-        clock = " and their time of day" if parts[3].iloc[0] else ""
-        raise DataError(
-            f"dates such as {text.iloc[0]!r} in column {text.name!r} seem to start with their "
-            f"year. Say so with --time-format {separator.join(['%y', '%m', '%d'])}{clock}; if the "
-            "year is last, pass --date-order day or month"
-        )
-
-
-def _orderliness(days: pd.Series, form: str) -> tuple[float, float]:
-    """How many steps are of the usual size, and then how small that is."""
-    dates = pd.to_datetime(days.drop_duplicates(), format=form, errors="coerce")
-    if dates.hasnans or len(dates) < 2:
-        return -1.0, 0.0
-    steps = np.diff(np.sort(dates.to_numpy())) / np.timedelta64(1, "D")
-    usual = float(np.median(steps))
-    return float(np.isclose(steps, usual, rtol=0.11).mean()), -round(float(np.log(usual)))
-
-
-def _full_years(digits: pd.Series) -> pd.Series:
-    years = digits.astype(int)
-    if (years >= 100).all():
-        return years
-    latest = pd.Timestamp.now().year + 10
-    log.info("two-digit years are read as %d to %d", latest - 99, latest)
-    return years.where(years >= 100, latest - (latest - years) % 100)
+            if not times.hasnans:
+                return times
+            attempts.append(times)
+    # The attempt with the fewest failures blames the cell that is really wrong.
+    return min(attempts, key=lambda attempt: np.count_nonzero(attempt.isna()))

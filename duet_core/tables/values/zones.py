@@ -9,71 +9,110 @@ from numpy.typing import NDArray
 from duet_core.data.arrays import Integers
 from duet_core.data.calendar import named_zone
 
-_ZONED = (
+# The first group is a time that ends in a clock. The second is its offset or its zone's letters.
+_TIME_AND_ZONE = (
     r"^(.*\d:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?) ?"
     r"\(?((?:UTC|GMT)?[-+]\d\d?(?::?\d\d)?|Z|[A-Z]{3,5})\)?$"
 )
-# Letters that mean one offset wherever they are used, in hours. CST, IST and BST do not.
-_LETTERS = (
-    {"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2}
-    | {"EET": 2, "EEST": 3, "MSK": 3, "JST": 9, "KST": 9, "AWST": 8, "AEST": 10, "AEDT": 11}
-    | {"NZST": 12, "NZDT": 13, "EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
-)
+
+# These letters mean one offset from UTC wherever they are used. CST, IST and BST do not.
+_LETTERS_BY_HOURS = {
+    -8: ("PST",),
+    -7: ("MST", "PDT"),
+    -6: ("MDT",),
+    -5: ("EST",),
+    -4: ("EDT",),
+    0: ("Z", "UTC", "GMT", "WET"),
+    1: ("WEST", "CET", "MEZ"),
+    2: ("CEST", "MESZ", "EET"),
+    3: ("EEST", "MSK"),
+    8: ("AWST",),
+    9: ("JST", "KST"),
+    10: ("AEST",),
+    11: ("AEDT",),
+    12: ("NZST",),
+    13: ("NZDT",),
+}
+
+# One of these days lies in summer time and the other in winter time, in either hemisphere.
+_DAYS_IN_BOTH_SEASONS = (datetime(2024, 1, 15), datetime(2024, 7, 15))
 
 
 def split_offsets(text: pd.Series, zone: str | None) -> tuple[pd.Series, pd.Series]:
-    """Each cell without its zone, and that zone's offset in minutes: NaN where it has none."""
-    letters = {name: 60.0 * hours for name, hours in _LETTERS.items()}
-    if zone is not None:  # whose own letters are then no longer in doubt
-        for month in (1, 7):
-            moment = datetime(2024, month, 15, tzinfo=named_zone(zone))
-            offset = moment.utcoffset() or timedelta()
-            letters[str(moment.tzname())] = offset / timedelta(minutes=1)
-    spelled = text.where(text.str.fullmatch(_ZONED), "").str.replace(_ZONED, r"\2", regex=True)
-    minutes = spelled.map({one: _minutes(one, letters) for one in spelled.unique()}).astype(float)
-    return text.mask(minutes.notna(), text.str.replace(_ZONED, r"\1", regex=True)), minutes
+    """Return each cell without its zone, and the zone's offset in minutes, or NaN if it has none.
+
+    `zone` is the zone that the user named, whose letters are then not in doubt.
+    """
+    minutes_of_letters = _minutes_of_letters(zone)
+    with_zone = text.where(text.str.fullmatch(_TIME_AND_ZONE), "")
+    spellings = with_zone.str.replace(_TIME_AND_ZONE, r"\2", regex=True)
+    minutes_of_spelling = {
+        spelling: _offset_minutes(spelling, minutes_of_letters) for spelling in spellings.unique()
+    }
+    minutes = spellings.map(minutes_of_spelling).astype(float)
+    without_zone = text.str.replace(_TIME_AND_ZONE, r"\1", regex=True)
+    return text.mask(minutes.notna(), without_zone), minutes
 
 
-def _minutes(spelled: str, letters: dict[str, float]) -> float | None:
-    if spelled in letters or not spelled[-1:].isdigit():
-        return letters.get(spelled)
-    signed = spelled.removeprefix("UTC").removeprefix("GMT")
+def _minutes_of_letters(zone: str | None) -> dict[str, float]:
+    minutes = {
+        letters: 60.0 * hours
+        for hours, spellings in _LETTERS_BY_HOURS.items()
+        for letters in spellings
+    }
+    if zone is not None:
+        for day in _DAYS_IN_BOTH_SEASONS:
+            local = day.replace(tzinfo=named_zone(zone))
+            offset = local.utcoffset() or timedelta()
+            minutes[str(local.tzname())] = offset / timedelta(minutes=1)
+    return minutes
+
+
+def _offset_minutes(spelling: str, minutes_of_letters: dict[str, float]) -> float | None:
+    """Read an offset such as CET, +01:00, +0100 or UTC-5. Unknown letters give None."""
+    if spelling in minutes_of_letters or not spelling[-1:].isdigit():
+        return minutes_of_letters.get(spelling)
+    signed = spelling.removeprefix("UTC").removeprefix("GMT")
     digits = signed[1:].replace(":", "")
-    hours, minutes = (digits, "0") if len(digits) <= 2 else (digits[:-2], digits[-2:])
-    return int(signed[0] + "1") * (60 * int(hours) + int(minutes))
+    has_minutes = len(digits) > 2
+    minutes = 60 * int(digits[:-2]) + int(digits[-2:]) if has_minutes else 60 * int(digits)
+    return -minutes if signed.startswith("-") else minutes
 
 
 def with_offsets(wall: pd.DatetimeIndex, minutes: pd.Series, zone_named: bool) -> pd.DatetimeIndex:
-    """Apply UTC offsets to local times. Offsets name no zone, so the latest one is kept."""
+    """Apply UTC offsets to local times. Offsets name no zone, so the latest one stands for it."""
     instants = (wall - pd.to_timedelta(minutes.to_numpy(), "min")).tz_localize("UTC")
     if zone_named or wall.hasnans:
         return instants
-    latest = timezone(timedelta(minutes=minutes.iloc[int(instants.argmax())]))
-    # Daily data keeps its hour on the wall when the offset changes; faster data keeps its pace.
-    daily = (wall - wall.normalize()).nunique() == 1
-    return wall.tz_localize(latest) if daily else instants.tz_convert(latest)
+    latest_offset = timezone(timedelta(minutes=minutes.iloc[int(instants.argmax())]))
+    # Daily rows keep their hour on the wall when the offset changes. Faster rows keep their pace.
+    is_daily = (wall - wall.normalize()).nunique() == 1
+    return wall.tz_localize(latest_offset) if is_daily else instants.tz_convert(latest_offset)
 
 
 def in_zone(times: pd.DatetimeIndex, name: str, series: Integers) -> pd.DatetimeIndex:
-    """Place times in a zone. One that its clocks skip gives NaT; `series` settles a repeat."""
+    """Place times in a zone. A time that its clocks skip gives NaT.
+
+    An hour repeats when clocks go back. `series` labels each row's series, within which the
+    order of the rows tells the two passes apart.
+    """
     zone = named_zone(name)
     if times.tz is not None:
         return times.tz_convert(zone)
-    # When clocks go back an hour repeats: its first pass is the one that comes first in time.
+    directions = np.sign(np.diff(times.to_numpy()).astype(np.int64))
+    is_newest_first = directions.sum() < 0
     keys = pd.DataFrame({"series": series, "time": times})
-    newest_first = np.sign(np.diff(times.to_numpy()).astype(np.int64)).sum() < 0
-    summer = ~keys.duplicated(keep="last" if newest_first else "first").to_numpy()
-    return times.tz_localize(zone, ambiguous=summer, nonexistent="NaT")
+    is_first_pass = ~keys.duplicated(keep="last" if is_newest_first else "first").to_numpy()
+    return times.tz_localize(zone, ambiguous=is_first_pass, nonexistent="NaT")
 
 
 def local_times(times: pd.DatetimeIndex) -> NDArray[np.datetime64]:
-    """Return the times as their own zone's clock shows them."""
-    return (times.tz_localize(None) if times.tz else times).values.astype(
-        "datetime64[us]", copy=False
-    )
+    """Return the times as their zone's clock shows them, in microseconds."""
+    wall = times.tz_localize(None) if times.tz else times
+    return wall.values.astype("datetime64[us]", copy=False)
 
 
 def micros(times: pd.DatetimeIndex) -> Integers:
     """Return the microseconds since 1970 began in UTC."""
-    naive = times.tz_convert(None) if times.tz else times
-    return naive.values.astype("datetime64[us]", copy=False).view(np.int64)
+    in_utc = times.tz_convert(None) if times.tz else times
+    return in_utc.values.astype("datetime64[us]", copy=False).view(np.int64)

@@ -154,7 +154,7 @@ def test_ids_come_back_as_they_were_written():
 def test_second_orders_holidays_and_short_quarters_are_summed():
     days = pd.DataFrame({"time": pd.date_range("2018-01-01", periods=700), "y": 1.0})
     orders = pd.concat([days, days[::10].assign(y=2.0)])
-    assert read(orders, resample="D:sum").values.sum() == 840
+    assert read(orders, resample="D:sum", rows_are="events").values.sum() == 840
     working = days[(days.time.dt.day_of_week < 5) & (days.index % 70 != 30)]
     assert set(read(working, resample="W:sum").values[:, 0]) == {4, 5}
     sundays = pd.DataFrame({"time": pd.date_range("2010-01-03", periods=520, freq="W"), "y": 1.0})
@@ -224,9 +224,9 @@ def test_rain_in_mm_beside_a_year_is_a_channel():
     assert read(lines("Year,mm", (f"{y},{y % 7}00" for y in range(2000, 2020)))).channels == ("mm",)
 
 
-def test_a_week_that_no_year_has_is_the_one_blamed():
-    with pytest.raises(DataError, match="'2014-W53' on line 54"):
-        read(lines("Year,Week,y", (f"2014,{week},1.5" for week in range(1, 54))))
+def test_a_week_that_its_year_has_in_no_calendar_is_the_one_blamed():
+    with pytest.raises(DataError, match="'2013-W53' on line 54, which is not a date"):
+        read(lines("Year,Week,y", (f"2013,{week},1.5" for week in range(1, 54))))
 
 
 def test_overlapping_exports_of_working_days_are_not_summed_twice():

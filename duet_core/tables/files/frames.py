@@ -1,0 +1,49 @@
+"""Taking the columns of a pandas or Polars frame, without copying their cells."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from duet_core.data.names import clean_name
+from duet_core.errors import DataError
+from duet_core.tables.values.cells import Cells, Column
+
+
+def from_pandas(frame: pd.DataFrame) -> Cells:
+    """Return a frame's columns, after those of its index that hold times or ids."""
+    if isinstance(frame.columns, pd.MultiIndex):
+        raise DataError("the frame has several levels of column names; flatten them to one")
+    return _as_cells([*_index_as_columns(frame), *frame.items()], len(frame))
+
+
+def from_polars(frame: Any) -> Cells:
+    """Return the columns of a Polars frame. A lazy one is collected."""
+    if not hasattr(frame, "collect_schema"):
+        raise DataError("a Polars frame needs Polars 1.0 or newer")
+    if hasattr(frame, "collect"):
+        frame = frame.collect()
+    return _as_cells(zip(frame.columns, frame.get_columns(), strict=True), frame.height)
+
+
+def _index_as_columns(frame: pd.DataFrame) -> list[tuple[Any, Any]]:
+    index = frame.index
+    if any(index.names):
+        if any(name in frame.columns for name in index.names):
+            # The index was set without dropping its columns.
+            return []
+        return [
+            (name or f"level_{level}", index.get_level_values(level))
+            for level, name in enumerate(index.names)
+        ]
+    if index.nlevels > 1 or index.dtype.kind in "biuf":
+        # An unnamed index of numbers only counts rows.
+        return []
+    # Dates are known by their looks, but durations are taken for the time only by their name.
+    is_duration = index.dtype.kind == "m"
+    return [("time" if is_duration else "", index)]
+
+
+def _as_cells(named_columns: Iterable[tuple[Any, Any]], rows: int) -> Cells:
+    lines = pd.RangeIndex(1, rows + 1, name="row")
+    return Cells([Column(clean_name(name), values, lines) for name, values in named_columns], lines)
