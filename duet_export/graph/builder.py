@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-from duet_export.formats.metadata import Shapes, Signature
+from duet_export.formats.signature import Shapes, Signature
 
 # This is the first opset with LayerNormalization. A newer one would only shut out older runtimes.
 OPSET = 17

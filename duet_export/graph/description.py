@@ -2,7 +2,8 @@
 
 from duet_core.model.constants import DISTANCE_FLOOR
 from duet_core.version import __version__
-from duet_export.formats.metadata import Metadata, ScalerValues, SelfTest
+from duet_export.formats.metadata import Metadata, ScalerValues
+from duet_export.formats.self_test import SelfTest
 from duet_export.graph.folding import Model
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats
-from duet_core.model.constants import DISTANCE_EPSILON, DISTANCE_FLOOR
 from duet_export.formats.framing import MASK
 from duet_export.formats.metadata import Metadata
 from duet_export.graph import pairs
@@ -99,6 +98,7 @@ def _keep_by_pairs(config: ModelConfig, projected: Value) -> Value:
     nearest = as_matrix(to_distances, pairs.FAR * identity).reduce("Min")
     # The rule is solved for the nearest distance, so that its other side is one product.
     reach = pairs.reach(config)
-    less_floor = to_distances - (reach - 1) * DISTANCE_FLOOR * to_lengths
-    epsilon = np.full(channels**2, (reach - 1) * DISTANCE_EPSILON / config.bins)
-    return as_matrix(less_floor / reach, -epsilon / reach) < nearest
+    factor, constant = pairs.slack_terms(config)
+    less_slack = to_distances - factor * to_lengths
+    offset = np.full(channels**2, -constant / config.bins)  # The squares are means over the bins.
+    return as_matrix(less_slack / reach, offset / reach) < nearest

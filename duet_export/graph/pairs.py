@@ -23,11 +23,16 @@ def reach(config: ModelConfig) -> float:
     return MAX_PROBABILITY / config.threshold
 
 
+def slack_terms(config: ModelConfig) -> tuple[float, float]:
+    """Return the rule's right side, as a factor of a channel's squared length and a constant."""
+    beyond_nearest = reach(config) - 1
+    return beyond_nearest * DISTANCE_FLOOR, beyond_nearest * DISTANCE_EPSILON
+
+
 def slack(config: ModelConfig, projected: Value, scale: float) -> Value:
     """Write the right side of the rule for each channel, for distances multiplied by `scale`."""
-    squared_lengths = projected.reduce("SumSquare")
-    in_floors = squared_lengths + DISTANCE_EPSILON / DISTANCE_FLOOR
-    return in_floors * ((reach(config) - 1) * DISTANCE_FLOOR * scale)
+    factor, constant = slack_terms(config)
+    return (projected.reduce("SumSquare") + constant / factor) * (factor * scale)
 
 
 def diagonal(square: Value, size: int) -> Value:

@@ -14,7 +14,7 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ParityError
 from duet_core.messages import option
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.metadata import allowed_error
+from duet_export.formats.self_test import allowed_error
 from duet_export.parity.gate import BoundaryWindow, RoundedWindow
 from duet_export.reference import probes
 from duet_export.reference.near_ties import MARGIN, explain

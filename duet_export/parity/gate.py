@@ -8,7 +8,7 @@ import numpy as np
 from duet_core.data.arrays import KNOWN
 from duet_core.errors import ParityError
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.metadata import SelfTestResult
+from duet_export.formats.self_test import SelfTestResult
 from duet_export.reference import probes
 
 _INVALID_KNOWN_SEED = 4

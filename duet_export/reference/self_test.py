@@ -7,7 +7,8 @@ import numpy as np
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats
 from duet_core.training.checkpoint import Checkpoint
-from duet_export.formats.metadata import Factors, Metadata, SelfTest
+from duet_export.formats.metadata import Metadata
+from duet_export.formats.self_test import Factors, SelfTest
 from duet_export.graph.description import metadata_for
 from duet_export.reference.near_ties import near_ties
 from duet_export.reference.oracle import Oracle

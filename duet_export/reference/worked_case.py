@@ -9,7 +9,7 @@ from duet_core.data.calendar import Holidays, named_zone
 from duet_core.data.encoding import encode_known, wall_clock
 from duet_core.data.known import Feature, from_columns
 from duet_core.data.schema import Schema
-from duet_export.formats.metadata import WorkedCase
+from duet_export.formats.self_test import WorkedCase
 
 # It is a leap year, so the week from 25 February has a 29th.
 _USUAL_YEAR = 2024

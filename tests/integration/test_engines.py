@@ -12,7 +12,7 @@ from duet_core.files import is_of_kind
 from duet_export import BackendError, build_engine, export_onnx
 from duet_export.backends.gpu import trt as plan
 from duet_export.backends.gpu.cuda import gpu_name
-from duet_export.formats.metadata import Signature
+from duet_export.formats.signature import Signature
 from duet_export.workflows import engine
 from tests.export.backends.runner_contract import TOY, toy_onnx
 from tests.support import CASES, FIXTURES, ROOT, load_case, metadata_of, python, random_checkpoint

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from duet_core.model.experts import moving_average
 from duet_export import Forecaster, export_onnx
 from duet_export.backends.onnx_cpu import cpu_session
-from duet_export.formats.metadata import Signature
+from duet_export.formats.signature import Signature
 from duet_export.graph import spectrum
 from duet_export.graph.builder import Builder
 from duet_export.graph.folding import fold, through_moving_average

@@ -3,19 +3,23 @@ import pytest
 import torch
 
 from duet_core import train
+from duet_core.data.schema import Scaler
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Overrides
 from duet_export import ParityError, export_onnx, verify
 from duet_export.backends.onnx_cpu import OnnxCpuRunner
 from duet_export.backends.registry import open_model
-from duet_export.graph import folding, mask, pairs
+from duet_export.formats.self_test import allowed_error
+from duet_export.graph import folding, pairs
 from duet_export.graph.writer import write_onnx
 from duet_export.parity.exact import ExactGate
+from duet_export.parity.real_windows import telling_windows
 from duet_export.reference import probes
 from duet_export.reference.oracle import Oracle
 from duet_export.reference.self_test import describe
 from duet_export.workflows import pipeline as sources
 from tests.support import (
+    HEAD_ALONE,
     TINY,
     as_model,
     eager_function,
@@ -46,7 +50,7 @@ def scaled_by(name, factor):
         (sources, "fold", scaled_by("layer0.row.bias", 0)),
         (sources, "fold", scaled_by("router.logits", -1)),
         (pairs, "MAX_PROBABILITY", 0.9),
-        (mask, "DISTANCE_EPSILON", 1e3),
+        (pairs, "DISTANCE_EPSILON", 1e3),
     ],
 )
 def test_a_wrong_graph_is_refused_and_nothing_is_lost(module, name, wrong, tmp_path, monkeypatch):
@@ -190,7 +194,7 @@ def test_the_probes_catch_a_graph_without_the_floor(name, monkeypatch):
     every = probes._equal_spectra  # one at a time, since the gate names only one failure
     monkeypatch.setattr(probes, "_equal_spectra", lambda *given: {name: every(*given)[name]})
 
-    monkeypatch.setattr("duet_export.graph.mask.DISTANCE_FLOOR", 1e-30)
+    monkeypatch.setattr("duet_export.graph.pairs.DISTANCE_FLOOR", 1e-30)
 
     def check_without_the_floor(seeds):
         for seed in seeds:
@@ -217,3 +221,72 @@ def test_training_and_a_refusal_both_name_an_outliers_channel_and_time(caplog):
 
     with pytest.raises(ParityError, match="'b'.*outlier -9876 at 2024-01-19 08:00:00"):
         check(checkpoint, off_there, checkpoint.validation)
+
+
+def rounding_like_eager(checkpoint, monkeypatch, eager_misses_by, export_misses_by, on):
+    """Gate a runner that misses on the windows that `on` marks, where eager float32 does too."""
+    model, scaler = checkpoint.module().double(), checkpoint.scaler
+
+    def off_by(times, exact):
+        return exact + times * allowed_error(exact, scaler) * scaler.std
+
+    def runner(history):
+        exact = forecast(model, scaler, history)
+        marked = on(scaler.scale(history))[:, None, None]
+        return np.where(marked, off_by(export_misses_by, exact), exact)
+
+    monkeypatch.setattr(
+        Oracle, "forecast_in_float32", lambda _, truth: off_by(eager_misses_by, truth.forecast)
+    )
+    return check(checkpoint, runner, checkpoint.validation)
+
+
+def is_level_shift(scaled):
+    return (scaled[:, -5:] > 6).all((1, 2))
+
+
+def test_a_degenerate_window_may_err_twice_as_much_as_eager_float32(monkeypatch):
+    report = rounding_like_eager(random_checkpoint(), monkeypatch, 1.5, 2.9, is_level_shift)
+    (shown,) = report["rounded_windows"]
+    assert shown["window"] == "a level shift"
+    assert shown["tolerance_used"] == pytest.approx(2.9, rel=0.01)
+    assert shown["eager_tolerance_used"] == pytest.approx(1.5, rel=0.01)
+
+
+@pytest.mark.parametrize(("eager", "export"), [(1.5, 3.1), (0.9, 1.1)])
+def test_no_more_than_twice_and_only_where_eager_misses_too(eager, export, monkeypatch):
+    with pytest.raises(ParityError, match="a level shift"):
+        rounding_like_eager(random_checkpoint(), monkeypatch, eager, export, is_level_shift)
+
+
+def test_a_real_window_keeps_its_tolerance_whatever_eager_float32_does(monkeypatch):
+    checkpoint = random_checkpoint(windows=4)
+    with pytest.raises(ParityError, match="real window 0"):
+        rounding_like_eager(checkpoint, monkeypatch, 5, 1.1, lambda x: np.ones(len(x), bool))
+
+
+def test_a_spike_in_the_first_row_costs_the_seasonal_head_no_digits():
+    """Counted from that spike, the other rows were rounded at 1.3 times the tolerance."""
+    sizes = {"channels": 1, "season": 96, "long_season": 672, "lookback": 2208, "horizon": 288}
+    checkpoint = random_checkpoint(**HEAD_ALONE | sizes)
+    metadata = describe(checkpoint)
+    scaled = np.full((1, 2208, 1), -0.25)
+    scaled[0, 0] += 30
+    inputs = probes.raw_inputs(checkpoint.config, checkpoint.scaler, scaled)
+    actual = open_model(write_onnx(folding.fold(checkpoint), metadata)).run(inputs).stacked()
+    expected, _ = Oracle(checkpoint).forecasts(inputs)
+    errors = np.abs(actual - expected) / checkpoint.scaler.std
+    assert (errors / allowed_error(expected, checkpoint.scaler)).max() < 0.3
+
+
+def test_a_small_choice_of_real_windows_holds_the_extremes():
+    rows = np.random.default_rng(0).normal(size=(5000, 1))
+    rows[1000:1030] = 0.5
+    rows[2000] = 400
+    rows[3000:3020] = np.nan
+    windows = Windows(rows, np.arange(4976), 24, 0)
+    chosen = telling_windows(windows, 16, Scaler.identity(1)).history()[..., 0]
+    assert len(chosen) == 16
+    assert (chosen == 0.5).all(1).any()
+    assert (chosen[:, -1] == 400).any()
+    assert (np.isnan(chosen).sum(1) == 20).any()

@@ -7,7 +7,7 @@ import torch
 from duet_export import ParityError, export_onnx
 from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.metadata import allowed_error
+from duet_export.formats.self_test import allowed_error
 from duet_export.reference import probes
 from duet_export.reference.near_ties import explain
 from duet_export.reference.oracle import Oracle
