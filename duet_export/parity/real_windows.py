@@ -37,10 +37,11 @@ def _measures(windows: Windows, scaler: Scaler) -> list[Floats]:
         totals = np.concatenate([[0], by_row.cumsum()])
         return np.asarray((totals[last_rows + 1] - totals[first_rows]) / np.maximum(lengths, 1))
 
+    level = mean_over_history(sizes)
     return [
-        mean_over_history(sizes),  # This finds the highest and the lowest level.
+        level,
         mean_over_history(jumps**2),  # This finds the roughest and the flattest window.
-        jumps[last_rows],  # The model cannot yet tell whether the last jump is an outlier.
+        sizes[last_rows] - level,  # The model cannot yet tell whether a last row is an outlier.
         mean_over_history((~is_absent).mean(axis=1)) * lengths,  # This counts the readings.
     ]
 
