@@ -29,7 +29,7 @@ from duet_core.messages import option
 
 # These limits keep a mistyped size, or a hostile file, from asking for all of the memory.
 MAX_CHANNELS = 10_000
-MAX_STEPS = 16_384
+MAX_STEPS = 65_536
 MAX_QUANTILES = 31
 # One ONNX file holds 2 GB, which is this many float32 weights.
 MAX_PARAMETERS = 500_000_000
@@ -233,6 +233,21 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return self.is_seasonal and self.head_config.reads_raw_windows
 
     @property
+    def has_regression(self) -> bool:
+        """Whether known values act through a regression within each window."""
+        return self.reads_raw_windows and self.head_config.regression.columns > 0
+
+    @property
+    def has_known_network(self) -> bool:
+        """Whether known values act through a network that training has fitted."""
+        return bool(self.cardinalities) and self.head_config.known_network
+
+    @property
+    def window_decides_floor(self) -> bool:
+        """Whether a forecast is clipped at zero wherever its window rests on zero."""
+        return self.reads_raw_windows and self.non_negative is None
+
+    @property
     def has_mask(self) -> bool:
         """Whether channels attend to each other, which takes a body and at least two of them."""
         return self.body and self.channels > 1
@@ -245,7 +260,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     @property
     def grid(self) -> tuple[float, ...]:
         """The quantiles that the head computes, from which the model's own are interpolated."""
-        return GRID if self.is_seasonal else self.quantiles
+        return self.head_config.grid if self.is_seasonal else self.quantiles
 
     @property
     def shown_quantiles(self) -> tuple[float, ...]:

@@ -12,7 +12,7 @@ MASKED_SCORE = -math.log(1e10)
 NORM_EPSILON = 1e-5
 LEVEL_REACH = 3.0  # in standard deviations: past this, the known values' correction ignores a level
 
-# The seasonal head's. Its pretrained weights hold for these values alone.
+# BRIDGE. The seasonal head's. Its pretrained weights hold for these values alone.
 WINDOW_WIDTH, STEP_WIDTH = 128, 32
 ERROR_FLOOR = 0.004  # of a naive rule's error, in the window's standard deviations
 NEAR_ZERO = 0.25  # in the same units

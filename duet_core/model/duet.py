@@ -1,23 +1,32 @@
-"""DUET: experts turn each channel into a token, and a masked transformer mixes the tokens."""
+"""The whole model: it reads each window, runs DUET's body if it has one, and then a head.
+
+In the body, experts turn each channel into a token, and a masked transformer mixes the tokens.
+"""
 
 from typing import NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from duet_core.config import ModelConfig
 from duet_core.data.bands import increment_matrix
-from duet_core.model.constants import WINDOW_WIDTH
 from duet_core.model.devices import full_precision
 from duet_core.model.experts import Experts
-from duet_core.model.known import Known, zeroed
+from duet_core.model.features import Reader
+from duet_core.model.filling import Filler
+from duet_core.model.known import Effects, Known, zeroed
 from duet_core.model.lags import tables_of
 from duet_core.model.mask import ChannelMask, sample_mask
+from duet_core.model.pretrained import median_offsets
 from duet_core.model.quantiles import QuantileHead, around
+from duet_core.model.raw_window import RawReading, RawWindow
 from duet_core.model.revin import Moments, RevIN, WindowUnits, centre
 from duet_core.model.router import Router, Routing
-from duet_core.model.seasonal import Reader, SeasonalHead
+from duet_core.model.seasonal import SeasonalHead
 from duet_core.model.transformer import ChannelTransformer
+from duet_core.model.window_tables import TINY
 
 
 class Overrides(NamedTuple):
@@ -30,31 +39,59 @@ class Overrides(NamedTuple):
 
 
 class Output(NamedTuple):
-    """The model's forecast, and the decisions that led to it."""
+    """The model's forecast, and the decisions that led to it. Nothing is clipped or calibrated."""
 
     forecast: Tensor  # [batch, horizon, channels]
     routing: Routing
-    keep_probability: Tensor | None  # None with one channel, or when the mask was given
+    keep_probability: Tensor | None  # It is None with one channel, or when the mask was given.
     quantiles: Tensor | None = None  # [batch, kinds * quantiles, horizon, channels]
+    # The rest is `[batch, 1, channels]`, and only a model that reads raw windows gives it.
+    spread: Tensor | None = None  # The window's robust standard deviation; 0 if it is all zeros.
+    rests_on_zero: Tensor | None = None
+    is_void: Tensor | None = None  # There is no forecast here, and the numbers above mean nothing.
+
+
+class _View(NamedTuple):
+    """A history as the rest of the model sees it. Series are `[batch, channels, rows]`."""
+
+    series: Tensor  # It is in units of its own moments.
+    moments: Moments  # These lead back to the history's units.
+    in_table_units: Tensor
+    table_moments: Moments  # These are the window's moments in the table's units.
+    zero: Tensor | None  # [batch, channels, 1]: where a raw 0 lies in the series
+    known: Tensor | None
+    raw: RawReading | None
+
+
+class _Steps(NamedTuple):
+    """What a head gives, in the units of the series that it read."""
+
+    point: Tensor  # [batch, channels, horizon]
+    log_increments: Tensor | None  # [batch, channels, increments, horizon]
 
 
 NO_OVERRIDES = Overrides()
 
 
 class Duet(nn.Module):
-    """Maps scaled `[batch, lookback, channels]` to scaled `[batch, horizon, channels]`.
+    """Maps `[batch, lookback, channels]` to `[batch, horizon, channels]`.
+
+    A model that reads raw windows takes and gives raw units, with NaN for an absent cell. Any other
+    takes and gives scaled units. Known values are always scaled.
 
     With `reference`, distances come from pairwise differences as the paper defines them, and each
     expert runs only on its own rows. That form is the oracle for exports and the baseline for
-    speed; the default gives the same function for less work. A float64 history gets a float64 mask.
+    speed. The default gives the same function for less work. A float64 history gets a float64 mask.
     """
 
-    offsets: Tensor  # from the increments to each quantile's distance from the point
+    offsets: Tensor  # From the increments to each quantile's distance from the mean.
+    to_median: Tensor  # From the increments to the median's distance from the mean.
 
     def __init__(self, config: ModelConfig, reference: bool = False) -> None:
         super().__init__()
         self.config = config
         self.reference = reference
+        # A stored optimiser finds the weights by their order, so the order below must stay.
         self.router = Router(config)
         if config.body:
             self.revin = RevIN(config.channels)
@@ -63,107 +100,237 @@ class Duet(nn.Module):
             self.transformer = ChannelTransformer(config)
             self.head = nn.Linear(config.width, config.horizon)
             self.head_dropout = nn.Dropout(config.head_dropout)
-        self.known = Known(config) if config.cardinalities else None
-        self.units = WindowUnits(config.channels) if config.window_units else None
+        self.known = Known(config) if config.has_known_network else None
+        self.raw = RawWindow(config) if config.reads_raw_windows else None
+        has_units = config.window_units and not config.reads_raw_windows
+        self.units = WindowUnits(config.channels) if has_units else None
         if config.quantiles:
-            offsets = torch.tensor(increment_matrix(config)).float()
+            offsets = torch.tensor(increment_matrix(config), dtype=torch.float32)
             self.register_buffer("offsets", offsets, persistent=False)
         if config.is_seasonal:
-            self.reader, self.seasonal = Reader(tables_of(config)), SeasonalHead(config.increments)
-            self.seasonal.load_pretrained()
-            self.of_channel = nn.Parameter(torch.zeros(config.channels, WINDOW_WIDTH))
-            if config.body:  # which changes nothing until it is trained
-                self.of_token = zeroed(nn.Linear(config.width, WINDOW_WIDTH))
-                zeroed(self.head)
+            self._add_seasonal_head()
         elif config.quantiles:
             self.quantile_head = QuantileHead(config)
+
+    def _add_seasonal_head(self) -> None:
+        config = self.config
+        head = config.head_config
+        tables = tables_of(config)
+        if head.window is not None:
+            self.filler = Filler(head.window, tables.layout)
+        self.reader = Reader(head, tables)
+        self.seasonal = SeasonalHead(head, config.increments)
+        if not config.reads_raw_windows:  # BRIDGE
+            from duet_core.model.pretrained import head_weights
+
+            state = {k[9:]: torch.tensor(v) for k, v in head_weights(config).items()}
+            self.seasonal.load_state_dict(state)
+        self.of_channel = nn.Parameter(torch.zeros(config.channels, head.window_width))
+        to_median = torch.tensor(median_offsets(config), dtype=torch.float32)
+        self.register_buffer("to_median", to_median, persistent=False)
+        if config.body:
+            # The body changes nothing until it is trained.
+            self.of_token = zeroed(nn.Linear(config.width, head.window_width))
+            zeroed(self.head)
 
     def forward(
         self, history: Tensor, known: Tensor | None = None, *, given: Overrides = NO_OVERRIDES
     ) -> Output:
-        """Forecast a scaled history, with the scaled known values if the model has any."""
-        config, dtype = self.config, self.router.mix.dtype
-        as_given = history.transpose(-2, -1).contiguous()  # [batch, channels, lookback]
-        centred, window = centre(as_given, self.units)
-        series = normalised = (centred / window.std).to(dtype)  # in the window's own units
-        routed = series if config.window_units else as_given.to(dtype)
-        routing, probability, mask = self._decide(routed, as_given, given)
-        inner = Moments(series.new_zeros(()), series.new_ones(()))  # of what the heads read
-        if self.known is not None:
-            assert known is not None
-            with full_precision(series):  # since one-hot encoding compares for equality
-                effects = self.known.effects(known.to(dtype))
-            adjusted = self.known.remove(series, effects)
-            centred, own = centre(adjusted)
-            inner = Moments(own.mean, inner.std) if config.is_seasonal else own
-            normalised = centred / inner.std
-
-        tokens = self._tokens(normalised, routing, mask) if config.body else None
-        if config.is_seasonal:
-            assert self.units is not None
-            zero = ((self.units.zero - window.mean) / window.std).to(dtype) - inner.mean
-            forecast, log_increments = self._seasonal_head(normalised, zero, tokens)
+        """Forecast a history, with the known values if the model has any."""
+        history = rearrange(history, "batch row channel -> batch channel row").contiguous()
+        view = (
+            self._view_full(history, known) if self.raw is None else self._view_raw(history, known)
+        )
+        routing, keep_probability, mask = self._decide(view, given)
+        if self.known is None:
+            steps = self._steps(view, view.series, view.zero, routing, mask)
         else:
-            forecast = self.revin.restore(self._linear_head(tokens))
-            log_increments = self.quantile_head(tokens) if config.quantiles else None
+            steps = self._steps_with_known(view, routing, mask)
+        forecast, quantiles = self._in_history_units(steps, view)
+        output = Output(forecast, routing, keep_probability, quantiles)
+        if view.raw is None:
+            return output
+        return output._replace(
+            spread=view.moments.std.transpose(1, 2),
+            rests_on_zero=view.raw.rests_on_zero[:, None],
+            is_void=view.raw.is_void[:, None],
+        )
 
-        log_factors: Tensor | float = 0.0  # of the quantiles' increments
-        if self.known is not None:
-            forecast = torch.addcmul(inner.mean, forecast, inner.std)
-            level = Moments(window.mean.to(dtype), window.std.to(dtype))
-            forecast, change = self.known.restore(forecast, effects, level, series, adjusted)
-            log_factors = change + inner.std[..., None].log()
-        # A small entity is a sliver of the scaled range, so a float64 history keeps float64 here.
-        mean, std = window
-        quantiles = None
-        if log_increments is not None:
-            shape = -1, config.channels, config.increments, config.horizon
-            increments = (log_increments.reshape(shape) + log_factors).exp()
-            found = around(forecast, self.offsets @ increments, config)
-            quantiles = torch.addcmul(mean[..., None], found, std[..., None]).permute(0, 2, 3, 1)
-        forecast = torch.addcmul(mean, forecast, std).transpose(-2, -1)
-        return Output(forecast, routing, probability, quantiles)
+    def _view_full(self, history: Tensor, known: Tensor | None) -> _View:
+        """Standardise a scaled history that has no absent cell."""
+        dtype = self.router.mix.dtype
+        centred, moments = centre(history, self.units)
+        zero = None
+        if self.units is not None and self.config.is_seasonal:
+            zero = ((self.units.zero - moments.mean) / moments.std).to(dtype)
+        known = None if known is None else known.to(dtype)
+        return _View(
+            (centred / moments.std).to(dtype), moments, history, moments, zero, known, None
+        )
 
-    def _tokens(self, normalised: Tensor, routing: Routing, mask: Tensor | None) -> Tensor:
-        """Run DUET's body, which gives `[batch * channels, width]`."""
-        config = self.config
-        together = 1 if config.channel_independent else config.channels  # channels sharing gates
-        rows = self.revin(normalised).reshape(-1, together, config.lookback)
-        tokens: Tensor = self.experts(rows, routing.gates).view(-1, config.width)
-        return self.transformer(tokens, mask) if config.has_layers else tokens
-
-    def _linear_head(self, tokens: Tensor | None) -> Tensor:
-        steps: Tensor = self.head_dropout(self.head(tokens))
-        return steps.view(-1, self.config.channels, self.config.horizon)
-
-    def _seasonal_head(
-        self, normalised: Tensor, zero: Tensor, tokens: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """A token enters the head's summary of its window, and adds its own linear forecast."""
-        config, rows = self.config, normalised.flatten(0, 1)
-        context = (torch.zeros_like(zero) + self.of_channel).flatten(0, 1)
-        if tokens is not None:
-            context = context + self.of_token(tokens)
-        with full_precision(rows):  # its experts are differences, which rounding would swamp
-            point, log_increments = self.seasonal(self.reader(rows, zero.flatten(0, 1)), context)
-        point = point.view(-1, config.channels, config.horizon)
-        return point if tokens is None else point + self._linear_head(tokens), log_increments
+    def _view_raw(self, history: Tensor, known: Tensor | None) -> _View:
+        """Standardise a raw history. A row that weighs nothing stands at the window's mean."""
+        assert self.raw is not None
+        with full_precision(history):
+            raw = self.raw(history, known)
+        window = raw.window
+        mean = self._by_channel(window.origin.to(history.dtype) + window.offset)
+        std = self._by_channel(window.spread)
+        table_moments = Moments(
+            (mean - self.raw.table_mean) / self.raw.table_std, std / self.raw.table_std + TINY
+        )
+        return _View(
+            series=self._by_channel(window.values),
+            moments=Moments(mean, std),
+            in_table_units=raw.in_table_units,
+            table_moments=table_moments,
+            zero=self._by_channel(window.zero),
+            known=raw.known,
+            raw=raw,
+        )
 
     def _decide(
-        self, routed: Tensor, as_given: Tensor, given: Overrides
+        self, view: _View, given: Overrides
     ) -> tuple[Routing, Tensor | None, Tensor | None]:
-        """Return the routing, and the mask's probabilities and the mask."""
+        """Return the routing, the mask's probabilities and the mask."""
         config = self.config
+        dtype = view.series.dtype
+        routed = self._lookback(view.series) if config.window_units else view.in_table_units
         # These are step functions, so they stay out of mixed precision. They read the history
-        # with the known values' effects still in it, so that no rounding of those can flip them.
+        # before the known values' network, so that none of its rounding can flip them.
         with full_precision(routed):
+            routed = routed.to(dtype)
             rows = routed.flatten(0, 1) if config.channel_independent else routed.mean(1)
             routing = self.router(rows, given.router_noise, given.chosen)
             if given.mask is not None or not config.has_mask:
                 return routing, None, given.mask
-            probability = self.mask(as_given)
+            probability = self.mask(view.in_table_units)
             if self.training:
                 mask = sample_mask(probability, given.gumbel_noise)
             else:
                 mask = probability > config.threshold
-        return routing, probability, mask.to(routed.dtype)
+        return routing, probability, mask.to(dtype)
+
+    def _steps_with_known(self, view: _View, routing: Routing, mask: Tensor | None) -> _Steps:
+        """Take the network's effects out of the history, forecast the rest, and put them back."""
+        assert self.known is not None
+        assert view.known is not None
+        with full_precision(view.series):  # One-hot encoding compares for equality.
+            effects = self.known.effects(view.known)
+        series = self._lookback(view.series)
+        adjusted = self.known.remove(series, effects)
+        normalised, inner = self._normalised_again(adjusted, view)
+        zero = None if view.zero is None else view.zero - inner.mean
+
+        steps = self._steps(view, normalised, zero, routing, mask)
+        point = torch.addcmul(inner.mean, steps.point, inner.std)
+        return self._corrected(point, steps, inner, effects, view, adjusted)
+
+    def _normalised_again(self, adjusted: Tensor, view: _View) -> tuple[Tensor, Moments]:
+        """Return the series that a head reads once the effects are out, and its moments."""
+        unchanged = Moments(adjusted.new_zeros(()), adjusted.new_ones(1))
+        if self.raw is not None:
+            return pad(adjusted, (self.raw.lead, 0)), unchanged
+        centred, moments = centre(adjusted)
+        if self.config.is_seasonal:  # That head finds its own unit.
+            return centred, Moments(moments.mean, unchanged.std)
+        return centred / moments.std, moments
+
+    def _corrected(
+        self,
+        point: Tensor,
+        steps: _Steps,
+        inner: Moments,
+        effects: Effects,
+        view: _View,
+        adjusted: Tensor,
+    ) -> _Steps:
+        assert self.known is not None
+        level = Moments(*(moment.to(point.dtype) for moment in view.table_moments))
+        point, widening = self.known.restore(point, effects, level, view.series, adjusted)
+        if steps.log_increments is None:
+            return _Steps(point, None)
+        return _Steps(point, steps.log_increments + (widening + inner.std[..., None].log()))
+
+    def _steps(
+        self,
+        view: _View,
+        series: Tensor,
+        zero: Tensor | None,
+        routing: Routing,
+        mask: Tensor | None,
+    ) -> _Steps:
+        """Run the body, if there is one, and the head, on standardised series."""
+        if view.raw is not None:
+            with full_precision(series):
+                series = self._by_channel(
+                    self.filler(series.flatten(0, 1), view.raw.window.weights)
+                )
+        tokens = self._tokens(self._lookback(series), routing, mask) if self.config.body else None
+        if zero is not None:
+            return self._seasonal_head(view, series, zero, tokens)
+        assert tokens is not None
+        point = self.revin.restore(self._linear_head(tokens))
+        if not self.config.quantiles:
+            return _Steps(point, None)
+        log_increments = rearrange(
+            self.quantile_head(tokens),
+            "(batch channel) (each step) -> batch channel each step",
+            channel=self.config.channels,
+            step=self.config.horizon,
+        )
+        return _Steps(point, log_increments)
+
+    def _tokens(self, series: Tensor, routing: Routing, mask: Tensor | None) -> Tensor:
+        """Run DUET's body, which gives `[batch * channels, width]`."""
+        config = self.config
+        rows = self.revin(series)
+        if config.channel_independent:
+            rows = rearrange(rows, "batch channel row -> (batch channel) 1 row")
+        tokens: Tensor = self.experts(rows, routing.gates).flatten(0, 1)
+        return self.transformer(tokens, mask) if config.has_layers else tokens
+
+    def _linear_head(self, tokens: Tensor) -> Tensor:
+        return self._by_channel(self.head_dropout(self.head(tokens)))
+
+    def _seasonal_head(
+        self, view: _View, series: Tensor, zero: Tensor, tokens: Tensor | None
+    ) -> _Steps:
+        """A token enters the head's summary of its window, and adds its own linear forecast."""
+        context = self.of_channel.expand(zero.shape[0], -1, -1).flatten(0, 1)
+        if tokens is not None:
+            context = context + self.of_token(tokens)
+        window = None if view.raw is None else view.raw.window
+        with full_precision(series):  # Its experts are differences, which rounding would swamp.
+            features = self.reader(series.flatten(0, 1), zero.flatten(0, 1), window)
+            point, log_increments = self.seasonal(features, context)
+        point = self._by_channel(point)
+        if tokens is not None:
+            point = point + self._linear_head(tokens)
+        return _Steps(point, self._by_channel(log_increments))
+
+    def _in_history_units(self, steps: _Steps, view: _View) -> tuple[Tensor, Tensor | None]:
+        """Return the point forecast and any quantiles, in the layouts of `Output`."""
+        # A small entity is a sliver of the scaled range, so a float64 history keeps float64 here.
+        mean, std = view.moments
+        centre_line = torch.addcmul(mean, steps.point, std)
+        if view.raw is not None and view.raw.effects is not None:
+            centre_line = centre_line + self._by_channel(view.raw.effects)
+        if steps.log_increments is None:
+            return centre_line.transpose(1, 2), None
+
+        increments = steps.log_increments.exp()
+        quantiles = around(centre_line, (self.offsets @ increments) * std[..., None], self.config)
+        point = centre_line
+        if self.config.head_config.point_is_median:
+            point = point + (self.to_median @ increments) * std
+        quantiles = rearrange(quantiles, "batch channel each step -> batch each step channel")
+        return point.transpose(1, 2), quantiles
+
+    def _lookback(self, series: Tensor) -> Tensor:
+        """Drop the rows that only make up whole cycles."""
+        return series[..., -self.config.lookback :]
+
+    def _by_channel(self, series: Tensor) -> Tensor:
+        channels = self.config.channels
+        return rearrange(series, "(batch channel) ... -> batch channel ...", channel=channels)

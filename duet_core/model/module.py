@@ -1,11 +1,11 @@
 """The model as users get it: an `nn.Module` from raw units to raw units, which can be traced."""
 
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from duet_core.data import arrays
@@ -14,7 +14,7 @@ from duet_core.data.schema import Scaler
 from duet_core.errors import DataError
 from duet_core.model.devices import full_precision, suited_threads
 from duet_core.model.duet import NO_OVERRIDES, Duet, Output, Overrides
-from duet_core.model.quantiles import consistent_totals
+from duet_core.model.quantiles import consistent_totals, steps_so_far
 
 
 class DuetModule(nn.Module):
@@ -24,23 +24,26 @@ class DuetModule(nn.Module):
     nothing is calibrated or clipped, and the router's balance loss follows the outputs.
     """
 
-    moments: Tensor  # [2, channels]: the means, and then the standard deviations
+    moments: Tensor  # [2, channels]: the means and standard deviations that scale a history
     known_moments: Tensor  # [2, features]
-    calibration: Tensor  # [channels, rows, rows], if the model has quantiles
-    clipped: Tensor  # [channels]
-    source: Any  # the checkpoint that it came from, less its weights and its rows
+    calibration: Tensor  # [channels, quantiles, quantiles], if the model has quantiles
+    clipped: Tensor  # [channels]: whether each is always clipped at zero
+    source: Any  # The checkpoint that it came from, less its weights and its rows.
 
     def __init__(
         self, model: Duet, scaler: Scaler, calibration: QuantileCalibration | None = None
     ) -> None:
         super().__init__()
-        self.model, self.training = model, model.training
-        for name, one in (("moments", scaler), ("known_moments", scaler.known or scaler)):
-            self.register_buffer(name, torch.tensor(np.array([one.mean, one.std], np.float64)))
-        self.clips = any(model.config.clipped)
-        self.register_buffer("clipped", torch.tensor(model.config.clipped), persistent=False)
-        if model.config.quantiles:
-            matrix = calibration_matrix(model.config, calibration)
+        config = model.config
+        self.model = model
+        self.training = model.training
+        of_history = Scaler.identity(config.channels) if config.reads_raw_windows else scaler
+        self.register_buffer("moments", _moments_of(of_history))
+        self.register_buffer("known_moments", _moments_of(scaler.known or scaler))
+        self.may_clip = any(config.clipped) or config.window_decides_floor
+        self.register_buffer("clipped", torch.tensor(config.clipped), persistent=False)
+        if config.quantiles:
+            matrix = calibration_matrix(config, calibration)
             self.register_buffer("calibration", torch.tensor(matrix))
         self.to(model.router.mix.device)
 
@@ -57,62 +60,119 @@ class DuetModule(nn.Module):
         """Forecast `[batch, lookback, channels]`, with `[batch, lookback + horizon, features]`."""
         self._check_shapes(history, known)
         raw, output = self.run(history, known)
-        results = [one.float() for one in raw.values()]
+        results = [tensor.float() for tensor in raw.values()]
         if self.training and output.routing.balance_loss is not None:
             results.append(output.routing.balance_loss)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _check_shapes(self, history: Tensor, known: Tensor | None) -> None:
-        config, features = self.model.config, len(self.model.config.cardinalities)
-        wanted = [[config.lookback, config.channels], [config.lookback + config.horizon, features]]
-        wanted = wanted[: 1 + bool(features)]
-        shapes = [list(one.shape[1:]) for one in (history, known) if one is not None]
-        # TorchScript's tracer warns of any comparison.
-        if not torch.jit.is_tracing() and shapes != wanted:  # type: ignore[attr-defined, no-untyped-call]
+        # TorchScript's tracer warns of any comparison of shapes.
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return
+        config = self.model.config
+        wanted = [[config.lookback, config.channels]]
+        if config.cardinalities:
+            wanted.append([config.lookback + config.horizon, len(config.cardinalities)])
+        shapes = [list(tensor.shape[1:]) for tensor in (history, known) if tensor is not None]
+        if shapes != wanted:
             raise DataError(f"after the batch axis, the inputs must be {wanted}; got {shapes}")
 
     def run(
         self, history: Tensor, known: Tensor | None = None, given: Overrides = NO_OVERRIDES
     ) -> tuple[dict[str, Tensor], Output]:
-        """Return the raw float64 outputs by name, and the model's own output in scaled units."""
+        """Return the raw float64 outputs by name, and the output of the model within."""
         # Float32 cannot rank channels that agree to five digits. Training does not need to, and
         # the reference model is the baseline for speed, so those stay in the weights' type.
-        config, is_plain = self.model.config, self.training or self.model.reference
+        is_plain = self.training or self.model.reference
         dtype = self.model.router.mix.dtype if is_plain else torch.float64
-        (mean, std), (known_mean, known_std) = self.moments.unbind(), self.known_moments.unbind()
+        history = _scaled(history, self.moments).to(dtype)
         if known is not None:
-            known = ((known - known_mean) / known_std).to(dtype)
-        with nullcontext() if self.training else full_precision(mean):  # a host may mix it
-            output: Output = self.model(((history - mean) / std).to(dtype), known, given=given)
-        raw = {arrays.FORECAST: output.forecast * std + mean}
-        if (scaled := output.quantiles) is not None:
-            if not self.training:
-                by_channel = scaled.double().permute(0, 3, 1, 2)
-                scaled = (self.calibration @ by_channel).permute(0, 2, 3, 1)
-            raw[arrays.QUANTILES], *means = (scaled * std + mean).split(len(config.quantiles), 1)
-            for one in means:
-                raw[arrays.SUM_QUANTILES] = one * torch.ones_like(one).cumsum(2)
-        if self.clips and not self.training:
-            # Not clamp, which some runtimes let turn a NaN into zero.
-            for name, one in raw.items():
-                raw[name] = torch.where(self.clipped, (one + one.abs()) / 2, one)
-        if config.sums and config.consistent_sums and not self.training:
-            kinds = raw[arrays.QUANTILES], raw[arrays.SUM_QUANTILES]
-            raw[arrays.SUM_QUANTILES] = consistent_totals(*kinds, self.clipped, config.horizon)
+            known = _scaled(known, self.known_moments).to(dtype)
+        # A host program may have turned mixed precision on around this call.
+        with nullcontext() if self.training else full_precision(history):
+            output: Output = self.model(history, known, given=given)
+
+        raw = self._in_raw_units(output)
+        if not self.training:
+            raw = self._bounded(raw, output)
+        if output.is_void is not None:
+            raw = {name: _voided(tensor, output.is_void) for name, tensor in raw.items()}
         return raw, output
 
+    def _in_raw_units(self, output: Output) -> dict[str, Tensor]:
+        config = self.model.config
+        mean, std = self.moments.unbind()
+        raw = {arrays.FORECAST: output.forecast * std + mean}
+        if output.quantiles is None:
+            return raw
+        quantiles = output.quantiles if self.training else self._calibrated(output.quantiles)
+        of_steps, *of_running_means = (quantiles * std + mean).split(len(config.quantiles), 1)
+        raw[arrays.QUANTILES] = of_steps
+        if config.sums:
+            (means,) = of_running_means
+            raw[arrays.SUM_QUANTILES] = means * steps_so_far(means, 2)
+        return raw
+
+    def _calibrated(self, quantiles: Tensor) -> Tensor:
+        by_channel = rearrange(quantiles, "batch each step channel -> batch channel each step")
+        # The buffer is cast here, since `Module.float` would have made it float32.
+        calibrated = self.calibration.double() @ by_channel.double()
+        return rearrange(calibrated, "batch channel each step -> batch each step channel")
+
+    def _bounded(self, raw: dict[str, Tensor], output: Output) -> dict[str, Tensor]:
+        """Clip at zero where that is a floor, and keep the totals consistent with their steps."""
+        config = self.model.config
+        is_clipped = self.clipped[None, None]  # [batch, 1, channels]
+        if config.window_decides_floor and output.rests_on_zero is not None:
+            is_clipped = is_clipped | output.rests_on_zero
+        if self.may_clip:
+            raw = {name: _clipped(tensor, is_clipped) for name, tensor in raw.items()}
+        if config.sums and config.consistent_sums:
+            raw[arrays.SUM_QUANTILES] = consistent_totals(
+                raw[arrays.QUANTILES],
+                raw[arrays.SUM_QUANTILES],
+                is_clipped[:, None],
+                config.horizon,
+            )
+        return raw
+
     def tensors(self, inputs: arrays.Tensors) -> tuple[Tensor, Tensor | None]:
-        copy = partial(torch.tensor, device=self.moments.device)
+        """Copy a history and any known values to the model's device."""
+        device = self.moments.device
+        history = torch.tensor(inputs[arrays.HISTORY], device=device)
         known = inputs.get(arrays.KNOWN)
-        return copy(inputs[arrays.HISTORY]), None if known is None else copy(known)
+        return history, None if known is None else torch.tensor(known, device=device)
 
     @torch.inference_mode()
     def outputs(self, inputs: arrays.Tensors) -> dict[str, arrays.Floats]:
         """Return the outputs for named arrays, in float64."""
         with suited_threads(self.model.config):
             raw, _ = self.run(*self.tensors(inputs))
-        return {name: one.cpu().numpy() for name, one in raw.items()}
+        return {name: tensor.cpu().numpy() for name, tensor in raw.items()}
 
     def forecast(self, inputs: arrays.Tensors) -> arrays.Forecast:
         """Forecast named arrays, in float64."""
         return arrays.Forecast.from_tensors(self.outputs(inputs), self.model.config.quantiles)
+
+
+def _moments_of(scaler: Scaler) -> Tensor:
+    return torch.tensor(np.array([scaler.mean, scaler.std], np.float64))
+
+
+def _scaled(raw: Tensor, moments: Tensor) -> Tensor:
+    mean, std = moments.unbind()
+    return (raw - mean) / std
+
+
+def _like(flags: Tensor, tensor: Tensor) -> Tensor:
+    """Give `[batch, 1, channels]` the axis of quantiles, if the tensor has one."""
+    return flags if tensor.dim() == flags.dim() else flags[:, None]
+
+
+def _clipped(tensor: Tensor, is_clipped: Tensor) -> Tensor:
+    # This is not `clamp`, which some runtimes let turn a NaN into zero.
+    return torch.where(_like(is_clipped, tensor), (tensor + tensor.abs()) / 2, tensor)
+
+
+def _voided(tensor: Tensor, is_void: Tensor) -> Tensor:
+    return torch.where(_like(is_void, tensor), torch.nan, tensor)

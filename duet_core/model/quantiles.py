@@ -31,15 +31,26 @@ def around(point: Tensor, offsets: Tensor, config: ModelConfig) -> Tensor:
     `point` is `[batch, channels, horizon]`. `offsets` and the result are
     `[batch, channels, kinds * quantiles, horizon]`.
     """
-    centres = [point.detach()]  # which its own loss trains
+    # The point is trained by its own loss alone.
+    centres = [point.detach()]
     if config.sums:
-        centres.append(running_mean(centres[0], -1))
+        # A running sum loses digits at a high level, so it is counted from the first step.
+        first = centres[0][..., :1]
+        centres.append(first + running_mean(centres[0] - first, -1))
     return torch.stack(centres, 2).repeat_interleave(len(config.quantiles), 2) + offsets
 
 
 def running_mean(series: Tensor, axis: int) -> Tensor:
     """Return the mean of the first 1, 2, 3 and so on steps along an axis."""
-    return series.cumsum(axis) / torch.ones_like(series).cumsum(axis)
+    return series.cumsum(axis) / steps_so_far(series, axis)
+
+
+def steps_so_far(series: Tensor, axis: int) -> Tensor:
+    """Return 1, 2, 3 and so on along an axis, in a shape that broadcasts against the series."""
+    shape = [1] * series.dim()
+    shape[axis] = -1
+    steps = torch.arange(1, series.shape[axis] + 1, dtype=series.dtype, device=series.device)
+    return steps.view(shape)
 
 
 def consistent_totals(steps: Tensor, totals: Tensor, clipped: Tensor, horizon: int) -> Tensor:
