@@ -1,0 +1,101 @@
+"""An output replaces only a file of its own kind, and a failure replaces nothing."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from duet_core import Checkpoint, train
+from duet_core.files import is_of_kind
+from tests.support import FIXTURES, TINY, make_frame
+
+QUICK = TINY | {"epochs": 1}
+FLAGS = ("--lookback", 12, "--horizon", 3, "--epochs", 1, "--width", 8, "--layers", 1)
+
+
+def test_an_output_replaces_only_its_own_kind(cli, trained):
+    shutil.copy(trained.pt, "keep.pt")
+    rounded = trained.frame.round(dict.fromkeys("abc", 2))
+    for name, rows in (("table.csv", 1500), ("short.csv", 6)):
+        rounded[:rows].to_csv(name, index=False)
+    rounded[:12].assign(a=54321.87).to_csv("money.csv", index=False)
+    others = {
+        "accounts.csv": "account,balance\n" + "A,12345.67\n" * 6,
+        "zeros.csv": "shop,returns\nA,0.0\n",
+        "quarters.csv": "sales-q-1,sales-q-2\n1,2\n",
+        "photo.png": "a photograph",
+        "thesis.pdf": "%PDF-1.7",
+    }
+    for name, content in others.items():
+        Path(name).write_text(content)
+    trained.frame.assign(**{"a-actual": 1}).to_csv("actual.csv", index=False)
+    Path("keep.so").write_text("someone else's")
+    for *arguments, victim in (
+        ("onnx", trained.pt, "-o", "keep.pt"),
+        ("calibrate", trained.onnx, trained.csv, "-o", "keep.pt"),
+        ("native", trained.pt, "-o", "keep.so"),
+        ("train", trained.csv, *FLAGS, "-o", "table.csv"),
+        ("compress", trained.pt, "--data", trained.csv, "-o", "table.csv"),
+        ("bench", trained.onnx, "-o", "table.csv"),
+        ("evaluate", trained.onnx, trained.csv, "--forecasts", "table.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "table.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "short.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "money.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "actual.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "accounts.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "zeros.csv"),
+        ("predict", trained.onnx, trained.csv, "-o", "quarters.csv"),
+        ("predict", trained.onnx, trained.csv, "--plot", "photo.png"),
+        ("predict", trained.onnx, trained.csv, "--explain", "thesis.pdf"),
+        ("evaluate", trained.onnx, trained.csv, "--plot", "thesis.pdf"),
+    ):
+        before = Path(victim).read_bytes()
+        cli(*arguments, victim, fails="--force")
+        assert Path(victim).read_bytes() == before
+    cli("predict", trained.onnx, trained.csv, "-o", "table.csv", "--force")
+    for name in ("table.csv", "f.parquet", "f.json", "f.tsv"):
+        for flags in ((), ("--level", 80), ("--horizon", 2), ()):
+            cli("predict", trained.onnx, trained.csv, "-o", name, *flags)
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "ONNX file", "library", "engine's metadata"])
+def test_the_files_of_every_release_are_known_by_their_kind(kind):
+    suffix = {"checkpoint": ".pt", "ONNX file": ".onnx", "library": ".so"}.get(kind, ".json")
+    paths = [*FIXTURES.glob("format-*/*"), *FIXTURES.glob("release-*/*")]
+    assert {one for one in paths if is_of_kind(one, kind)} == {
+        p for p in paths if p.suffix == suffix
+    }
+
+
+def test_a_model_of_other_channels_is_kept_and_nothing_stale_is_left(tmp_path):
+    train(make_frame(300), tmp_path / "m.pt", **QUICK, refit=True)
+    train(make_frame(300).drop(columns="c"), tmp_path / "m.pt", **QUICK)
+    assert sorted(one.name for one in tmp_path.iterdir()) == ["m.previous.pt", "m.pt"]
+    assert Checkpoint.load(tmp_path / "m.previous.pt").schema.channels == ("a", "b", "c")
+
+
+def test_a_full_disk_replaces_neither_the_library_nor_its_header(cli, trained, monkeypatch):
+    Path("m.h").write_text("old"), Path("m.so").write_text("old")
+
+    def fill(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.mkdtemp", fill)
+        cli("native", trained.pt, "-o", "m.so", "--force", fails="No space left")
+    synced = os.fsync
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: (fill if os.fstat(fd).st_size > 30_000 else synced)(fd)
+    )
+    cli("native", trained.pt, "-o", "m.so", "--force", fails="No space left")
+    assert {one.name: one.read_text() for one in Path().iterdir()} == {"m.h": "old", "m.so": "old"}
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "svg", "pdf"])
+def test_a_picture_replaces_one_of_ours(cli, trained, suffix):
+    path, drawn = Path(f"f.{suffix}"), []
+    for level in (50, 90):
+        cli("predict", trained.onnx, trained.csv, "--plot", path, "--level", level)
+        drawn.append(path.read_bytes())
+    assert drawn[0] != drawn[1]

@@ -1,0 +1,131 @@
+"""An input that a model cannot answer is refused, and one that is only unusual is forecast."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import duet_export
+from duet_core import TableOptions, train
+from duet_core.tables import read_table
+from duet_export import DataError, Forecaster, export_onnx
+from tests.support import TINY
+
+QUICK = TINY | {"epochs": 1}
+RANDOM = np.random.default_rng(0)
+
+
+def daily(**columns):
+    frame = pd.DataFrame(columns)
+    return frame.assign(day=pd.date_range("2020-01-01", periods=len(frame)))
+
+
+def exported(checkpoint, folder):
+    export_onnx(checkpoint, folder / "m.onnx")
+    return Forecaster.load(folder / "m.onnx")
+
+
+@pytest.fixture(scope="module")
+def priced(tmp_path_factory):
+    price = np.random.default_rng(0).uniform(9, 11, 606).round(4)
+    frame = daily(y=200 - 10 * price, price=price)
+    return frame, exported(train(frame[:600], known="price", **QUICK), tmp_path_factory.mktemp("p"))
+
+
+@pytest.mark.parametrize("price", [12, 18, 3])
+def test_a_known_number_far_beyond_its_range_is_refused(priced, price):
+    frame, model = priced
+    future = frame[600:].assign(price=price)
+    with pytest.raises(DataError, match=f"'price' is {price} at step 1.*from 9 to 11"):
+        model.predict_df(frame[:600], future=future)
+    with pytest.raises(DataError, match="from 9 to 11"):
+        model.predict(
+            frame[["y"]][:600].values, known=pd.concat([frame[:600], future])[["price"]].values
+        )
+
+
+def test_a_record_and_a_drift_are_forecast_and_a_panel_can_skip(priced):
+    frame, model = priced
+    assert len(model.predict_df(frame[:600], future=frame[600:].assign(price=11.4))) == 6
+    drifted = frame.assign(price=frame.price + 3)
+    assert len(model.predict_df(drifted[:600], future=drifted[600:].assign(price=13))) == 6
+    past = pd.concat([frame[:600].assign(id=name) for name in "ab"])
+    future = pd.concat([frame[600:].assign(id="a"), frame[600:].assign(id="b", price=18)])
+    options = TableOptions(id_column="id", skip_invalid=True)
+    assert set(model.predict_df(past, future=future, table=options).id) == {"a"}
+
+
+def test_after_far_known_values_only_those_near_them_pass(priced):
+    _, model = priced
+    history = np.full((model.lookback, 1), 20.0)
+    price = np.full((model.lookback + model.horizon, 1), 18.0)
+    assert np.isfinite(model.predict(history, known=price)).all()
+    for coming, named in ((14, "is 14 at step 1"), (10, "is 18 at step 0")):
+        price[model.lookback :] = coming
+        with pytest.raises(DataError, match=named):
+            model.predict(history, known=price)
+
+
+@pytest.mark.parametrize("code", [-9999, -999.9, 9999, 65535])
+def test_a_sentinel_is_a_gap_in_training_tables_and_arrays(trained, code):
+    frame, history = trained.frame.copy(), trained.history.copy()
+    frame.loc[[100, 1497], "b"] = history[-3, 1] = code
+    for call in (
+        lambda: train(frame, **QUICK),
+        lambda: trained.forecaster.predict_df(frame),
+        lambda: trained.forecaster.predict(history),
+    ):
+        with pytest.raises(DataError, match=f"{code}.*missing value"):
+            call()
+    filled = trained.forecaster.predict(history, fill=True)
+    history[-3, 1] = history[-4, 1]
+    np.testing.assert_array_equal(filled, trained.forecaster.predict(history))
+
+
+@pytest.mark.parametrize("code", [-9998, -888, -3276.8, -666_666_666, 99_999.9, 99_999_999])
+def test_the_codes_of_loggers_and_archives_are_refused(trained, code):
+    history = trained.frame[["a", "b", "c"]].to_numpy().copy()
+    history[-3:, 0] = code
+    with pytest.raises(DataError, match="stand for a missing value"):
+        trained.forecaster.predict(history)
+
+
+@pytest.mark.parametrize("spike", [3000, -500, 12_345])
+def test_a_real_spike_is_forecast(trained, spike):
+    frame = trained.frame.copy()
+    frame.loc[1497, "b"] = spike
+    assert len(trained.forecaster.predict_df(frame)) == 6
+    assert np.isfinite(trained.forecaster.predict(frame[["a", "b", "c"]].to_numpy())).all()
+
+
+def test_a_sale_of_999_is_a_spike():
+    sales = np.r_[np.random.default_rng(0).integers(20, 200, 99), 999]
+    assert read_table(daily(y=sales)).values[-1, 0] == 999
+
+
+def test_a_level_that_float32_cannot_follow_is_refused(trained):
+    meter = 5e9 + np.cumsum(RANDOM.uniform(5, 15, 1500))
+    frame = trained.frame.assign(b=meter)
+    for call in (
+        lambda: train(frame, **QUICK),
+        lambda: trained.forecaster.predict_df(frame),
+        lambda: trained.forecaster.predict(frame[["a", "b", "c"]].to_numpy()),
+    ):
+        with pytest.raises(DataError, match=r"'b' lies near 5e\+09.*differences"):
+            call()
+
+
+def test_a_stopped_channel_names_both_causes(trained, caplog):
+    trained.forecaster.predict_df(trained.frame.assign(a=0.0))
+    assert "really stopped" in caplog.text
+    assert "missing=0" in caplog.text
+
+
+def test_a_clipped_channel_that_goes_below_zero_is_refused():
+    frame = daily(y=np.random.default_rng(0).exponential(20, 200))
+    model = duet_export.fit(frame, 3, minutes=0)
+    history = frame[["y"]].to_numpy().copy()
+    history[-1] = -30  # one return is no change of sign
+    assert model.predict(history).min() >= 0
+    history[-3:] = -30
+    with pytest.raises(DataError, match="'y' has gone below zero"):
+        model.predict(history)
