@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
 
 from msgspec.structs import replace as replace_fields
 
@@ -23,15 +22,6 @@ class Findings:
     thousands: bool | None = None  # whether the other mark grouped digits
     percent: tuple[str, ...] | None = None  # the columns whose cells had a percent sign
     rows_seemed: RowKind | None = None
-
-    def get(self, name: str, default: Any) -> Any:
-        return getattr(self, name) or default
-
-    def update(self, **found: Any) -> None:
-        vars(self).update(found)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self, name, value)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from duet_core.data.arrays import Booleans, Integers
 from duet_core.errors import ConfigError
 from duet_core.messages import option
 from duet_core.table_options import TableOptions
-from duet_core.tables.columns.timecolumn import compact_format
 from duet_core.tables.context import ReadContext
 from duet_core.tables.grid.table import Table
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.dates import to_timestamps
-from duet_core.tables.values.numbers import looks_like_number, to_numbers
+from duet_core.tables.values.number_text import looks_like_number
+from duet_core.tables.values.numbers import to_numbers
+from duet_core.tables.values.numeric_times import compact_format
 
 
 def at_or_before(table: Table, ticks: Integers, time: str) -> Booleans:

@@ -13,7 +13,8 @@ from duet_core.data.padding import carry_forward
 from duet_core.errors import ConfigError, DataError
 from duet_core.logs import log
 from duet_core.messages import listing, option
-from duet_core.tables.columns.rows import Rows, read_rows
+from duet_core.tables.columns.meaning import read_rows
+from duet_core.tables.columns.rows import Rows
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source
 from duet_core.tables.grid.frequency import count_rows

@@ -1,19 +1,14 @@
 """The one table reader. It turns a source into cells, those into rows, and those into a `Table`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import cast
 
-import numpy as np
-import pandas as pd
-
-from duet_core.data.limits import SENTINEL_ADVICE, sentinels
 from duet_core.data.schema import Schema
 from duet_core.errors import ConfigError
-from duet_core.logs import log
 from duet_core.messages import option
 from duet_core.table_options import TableOptions, merge_options
-from duet_core.tables.columns.rows import Rows, read_rows
+from duet_core.tables.columns.meaning import read_rows
+from duet_core.tables.columns.rows import Rows
+from duet_core.tables.columns.sentinels import without_sentinels
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source
 from duet_core.tables.grid.ends import with_settled_ends
@@ -60,25 +55,6 @@ def read_table(
     check_frequency(axis, context)
     table = with_settled_ends(table, bins)
     return with_gaps_handled(table, bins)
-
-
-def without_sentinels(rows: Rows, context: ReadContext) -> tuple[Rows, str | None]:
-    """Empty each cell that stands for a missing value, and describe the first."""
-    learned = context.schema.ranges if context.schema else None
-    if rows.column is None:
-        found = sentinels(rows.values, learned)
-    else:
-        found = np.zeros(rows.values.shape, bool)
-        for column, own in pd.Series(rows.column).groupby(rows.column).indices.items():
-            found[own] = sentinels(rows.values[own], learned and [learned[cast(int, column)]])
-    if not found.any():
-        return rows, None
-    row, at = np.argwhere(found)[0]
-    names = [*rows.channels, *(one.name for one in rows.known)]
-    name = names[at if rows.column is None else rows.column[row]]
-    first = f"{name!r} has {rows.values[row, at]:.10g} on {rows.lines.name} {rows.lines[row]}"
-    log.warning("%s; such cells are gaps (%s in all)", first, f"{found.sum():,}")
-    return replace(rows, values=np.where(found, np.nan, rows.values)), f"{first}. {SENTINEL_ADVICE}"
 
 
 def _parse_rule(context: ReadContext) -> Rule | None:

@@ -49,6 +49,8 @@ FILES = {
     ),
     "comma-tail.csv": ("--date-order day", {"--exclude": ",,,"}, ("2024-03-21", 10, 30)),
     "notes-under-names.csv": ("", {"--exclude": "Flag"}, ("2023-01-01", 5000, 6000)),
+    "no-sale-no-row.csv": ("--id-column item", {"--fill-zero": ""}, ("2024-04-30", -1, 9)),
+    "twice-a-month.csv": ("", {"--resample": "2W", "--fill": ""}, ("2024-01-01", 40, 160)),
     "quoted-tab.csv.gz": ("", {"--exclude": "remark"}, (None, 0, 30)),
 }
 
@@ -80,3 +82,36 @@ def test_following_the_advice_ends_well(name, cli):
     assert forecast.iloc[:, -1].between(low, high).all()
     if first is not None:  # in every entity
         assert (forecast == first).any(axis=1).sum() == len(forecast) / 3
+
+
+def forecast_as_advised(name, own, *answers):
+    """Forecast with no training. Each message must name the next of the answers."""
+    arguments = ["forecast", str(FIXTURES / "faults" / name), "--minutes=0", *shlex.split(own)]
+    for answer in answers:
+        refused = CliRunner().invoke(command, arguments, catch_exceptions=False)
+        assert answer.removesuffix(" item") in refused.stderr.partition("Error:")[2]
+        arguments += shlex.split(answer)
+    result = CliRunner().invoke(command, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return pd.read_csv(io.StringIO(result.stdout))
+
+
+@pytest.mark.parametrize("answer", ["--fill-zero", "--resample D:sum"])
+def test_days_without_a_sale_are_forecast_at_their_rate(answer):
+    forecast = forecast_as_advised("no-sale-no-row.csv", "--id-column item --horizon 2", answer)
+    assert set(forecast.date) == {"2024-04-30", "2024-05-01"}
+    units = forecast.set_index("item").units
+    assert units["hinge"].between(0.3, 0.6).all()
+    assert units["latch"].between(0.5, 0.85).all()
+
+
+def test_rows_twice_a_month_are_forecast_on_their_own_days():
+    forecast = forecast_as_advised("twice-a-month.csv", "--horizon 4")
+    assert forecast.date.tolist() == ["2024-01-01", "2024-01-15", "2024-02-01", "2024-02-15"]
+    assert forecast.paid.tolist() == pytest.approx([150, 50, 150, 50], abs=5)
+
+
+def test_a_tills_lines_are_counted():
+    answers = "--id-column item", "--resample D:sum", "--resample D:count"
+    forecast = forecast_as_advised("till-lines.csv", "--horizon 2", *answers)
+    assert forecast["count"].between(3, 6).all()

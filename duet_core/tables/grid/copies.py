@@ -19,8 +19,8 @@ _FEWEST_COPIED_ROWS = 8
 # A run is a copy if the table's other repeats would give it this seldom.
 _CHANCE_OF_A_FALSE_COPY = 1e-6
 
-# A row's count is even at most half of the time, so no list has this many in a row by chance.
-_SURELY_COPIED_ROWS = 40
+# However busy a list is, chance makes a row's count even at most half of the time.
+_HIGHEST_CHANCE_OF_A_MULTIPLE = 0.5
 
 # A copy may begin or end in the middle of a day, so a few of its rows need not match.
 _NEARLY_ALL = 0.9
@@ -107,6 +107,7 @@ def _unlikely_runs(is_multiple: Booleans, group: Integers, time: Integers) -> Bo
     other_multiples = by_group.transform("sum") - length
     other_times = by_group.transform("size") - length
     usual_chance = ((other_multiples + 1) / (other_times + 2)).clip(0, 1)
-    is_unlikely = len(times) * usual_chance**length < _CHANCE_OF_A_FALSE_COPY
-    is_long = (rows >= _SURELY_COPIED_ROWS) | (is_unlikely & (rows >= _FEWEST_COPIED_ROWS))
-    return np.asarray((times["all"] & is_long).to_numpy()[by_time.ngroup()])
+    chance = np.minimum(usual_chance**length, _HIGHEST_CHANCE_OF_A_MULTIPLE**rows)
+    is_unlikely = len(times) * chance < _CHANCE_OF_A_FALSE_COPY
+    is_copy = times["all"] & is_unlikely & (rows >= _FEWEST_COPIED_ROWS)
+    return np.asarray(is_copy.to_numpy()[by_time.ngroup()])

@@ -98,7 +98,7 @@ def _run_on(
             may_run_on[bins.cut_off] = False
         runs_on &= may_run_on
     if options.fill or has_zeros:
-        _note(table, runs_on, "are forecast from there all the same")
+        _note(table, runs_on, "are taken as quiet until then")
         _note(table, is_behind & ~runs_on, "are taken as ended at their last rows")
     return np.where(runs_on, shared_ends, ends)
 

@@ -9,7 +9,7 @@ from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.names import match_key
 from duet_core.data.windows import Windows, touching
 from duet_core.messages import listing, option
-from duet_core.tables.columns.rows import absent_ids
+from duet_core.tables.columns.entities import absent_ids
 from duet_core.tables.grid.table import ABSENT, DUPLICATE, EMPTY, INFINITE, Table
 from duet_core.tables.values.zones import local_times
 
@@ -162,14 +162,19 @@ def _remedies(
     is_absent_row = np.asarray((table.faults == ABSENT).all(1))
     lacks_rows = (table.faults[gaps] == ABSENT).any() and table.axis.unit != "row"
     skip = f"{option('skip_invalid', True)} leaves out the windows that touch a gap"
+    padding = 0 if table.padding is None else table.padding.sum()
+    is_sparse = np.count_nonzero(is_absent_row) > _MOSTLY_ABSENT * (len(table.cells) - padding)
+    zeros = f"{option('fill_zero', True)} counts absent rows as 0"
+    sums = option("resample", _sums(table))
     remedies = []
-    if lacks_rows and not options.fill_zero:
-        remedies.append(_advice_on_zeros(table))
+    if lacks_rows and _lists_sales(table):
+        remedies.append(f"the values are counts that are never 0: {zeros}, as {sums} does")
+    elif lacks_rows:
+        remedies.append(f"if no row means none, {zeros}")
 
-    real_rows = len(table.cells) - (0 if table.padding is None else table.padding.sum())
-    if np.count_nonzero(is_absent_row) > _MOSTLY_ABSENT * real_rows:
-        gather = f"a rule such as {option('resample', 'D:sum')} gathers them"
-        remedies.insert(0, f"most of the grid has no rows: {gather}")
+    if is_sparse:
+        if not _lists_sales(table):
+            remedies.insert(0, f"most of the grid has no rows: a rule such as {sums} gathers them")
         if table.raw_windows:
             remedies.append(_advice_on_filling(table))
         remedies.append(_as_steps())
@@ -197,15 +202,12 @@ def _advice_on_filling(table: Table) -> str:
     return f"if the value is unknown, {option('fill', True)} {how}"
 
 
-def _advice_on_zeros(table: Table) -> str:
-    """Name `fill_zero`, and press it where the values are counts that are never 0."""
-    advice = f"{option('fill_zero', True)} counts absent rows as 0"
+def _lists_sales(table: Table) -> bool:
+    """Tell whether the values count from 1, as where a day without a sale has no row."""
+    if table.options.resample or table.axis.frequency is None:
+        return False
     readings = table.measured[:, : len(table.channels)]
+    if table.is_padding is not None:
+        readings = readings[~table.is_padding]
     readings = readings[~np.isnan(readings)]
-    are_counts = len(readings) and readings.min() == 1 and (readings % 1 == 0).all()
-    if not are_counts or table.options.resample or table.axis.frequency is None:
-        return f"if no row means none, {advice}"
-    return (
-        "the values are counts that are never 0, so a time with none seems to have no row: "
-        f"{advice}, as {option('resample', _sums(table))} does for events"
-    )
+    return bool(len(readings) and readings.min() == 1 and (readings % 1 == 0).all())

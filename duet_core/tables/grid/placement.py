@@ -42,9 +42,10 @@ def place_on_grid(
 ) -> Table:
     """Put each row at its entity and time, and mark every cell that holds no reading."""
     grid = _in_blocks(rows, axis, ticks) or _scattered(rows, axis, ticks, context)
+    grid = _with_faults_marked(grid)
     return Table(
         cells=grid.cells,
-        faults=_mark_faults(grid.cells, grid.faults),
+        faults=grid.faults,
         offsets=grid.offsets,
         first_ticks=grid.first_ticks,
         stray=grid.stray,
@@ -60,18 +61,20 @@ def place_on_grid(
     )
 
 
-def _mark_faults(cells: Floats, faults: NDArray[np.uint8] | None) -> NDArray[np.uint8] | None:
+def _with_faults_marked(grid: _Grid) -> _Grid:
     """Add the empty and the infinite cells to the faults, and put NaN in every faulty cell."""
+    cells = grid.cells
     # A NaN fails both comparisons.
     are_readings = cells.min() >= -LARGEST and cells.max() <= LARGEST
-    if are_readings and (faults is None or not faults.any()):
-        return None
-    if faults is None:
-        faults = np.zeros(cells.shape, np.uint8)
+    if are_readings and (grid.faults is None or not grid.faults.any()):
+        return grid._replace(faults=None)
+    faults = np.zeros(cells.shape, np.uint8) if grid.faults is None else grid.faults
     faults[np.isnan(cells) & (faults == OK)] = EMPTY
     faults[(cells > LARGEST) | (cells < -LARGEST)] = INFINITE
-    cells[faults != OK] = np.nan
-    return faults
+    is_unusable = (faults == INFINITE) | (faults == DUPLICATE)
+    if is_unusable.any():
+        cells = np.where(is_unusable, np.nan, cells)
+    return grid._replace(cells=cells, faults=faults)
 
 
 def _last_times(rows: Rows) -> pd.Series | None:

@@ -59,8 +59,8 @@ def gather(rows: Rows, rule: Rule, context: ReadContext, sentinel: str | None) -
     would_show = context.raw_windows and (kind == "readings" or not rule.adds_up)
     if sentinel and not would_show:
         raise DataError(
-            f"{sentinel}. No bin may lose a value by a guess, so if it stands for a missing one, "
-            f"name it with {option('missing')}"
+            f"{sentinel}. No bin may lose a value by a guess, so otherwise name it with "
+            f"{option('missing')}"
         )
     if rule.how == "sum":
         rows = without_rising_numbers(rows, rule, kind, context)
@@ -169,7 +169,7 @@ def _one_row_for_each_bin(rows: Rows, rule: Rule) -> tuple[Rows, Integers]:
     binned = rows.take(firsts)
 
     by_bin = pd.DataFrame(rows.values).groupby(bin_of_row)
-    values = by_bin.agg("last" if rule.how == "last" else "mean").to_numpy()
+    values = by_bin.agg("last" if rule.how == "last" else "mean").to_numpy(copy=True)
     if rule.adds_up:
         is_channel = _of_each_cell(binned, np.arange(rows.width) < len(rows.channels))
         values = np.where(is_channel, by_bin.sum(min_count=1).to_numpy(), values)

@@ -32,7 +32,7 @@ _STEP_TOLERANCE = 0.25
 # A longer step is a habit, such as a night or a weekend, once it has come this many times.
 _FEWEST_REPEATS_OF_A_HABIT = 3
 
-# Fewer steps can look regular or irregular by chance, so a model's memory counts for more.
+# Fewer steps can look regular or irregular by chance, so longer series or a model's memory decide.
 _FEWEST_TELLING_STEPS = 20
 
 # The chance that so many amounts come in rising order is one in millions.
@@ -52,7 +52,7 @@ def kind_of_rows(rows: Rows, rule: Rule, context: ReadContext) -> RowKind:
         return remembered
     if is_in_doubt and rule.adds_up and not context.options.fill_zero:
         raise DataError(
-            f"{regularity:.0%} of the rows follow the one before by the usual step, so they could "
+            f"only {regularity:.0%} of the rows follow at the usual step, so they could "
             "be events or readings. If a time without a row is worth 0, as in a list of sales, "
             f"pass {option('rows_are', 'events')}. If its reading was lost, pass "
             f"{option('rows_are', 'readings')}"
@@ -70,10 +70,12 @@ def of_channels(rows: Rows) -> Booleans:
 
 
 def _regularity(rows: Rows) -> tuple[float, int]:
-    """Return the share of regular steps in the average series, and the number of all steps.
+    """Return the share of the table's steps that are regular, and the number of all steps.
 
     A step leads from one of a series' times to its next. It is regular if it has the usual length,
     and leads to about as many rows as it left: overlapping exports add or drop one at a time.
+
+    A best seller has a row every day, so a panel is judged by the lower quartile of its series.
     """
     assert isinstance(rows.times, pd.DatetimeIndex)
     if not len(rows.entity):
@@ -96,7 +98,11 @@ def _regularity(rows: Rows) -> tuple[float, int]:
     if not is_usual.all():
         is_usual |= _is_habit(steps, DAY) | _is_habit(steps, WEEK)
     is_regular = is_usual & (np.abs(np.diff(rows_at_time))[is_step] <= 1)
-    return float(is_regular.groupby(steps["series"]).mean().mean()), len(steps)
+    of_series = is_regular.groupby(steps["series"]).mean()
+    is_telling = steps.groupby("series")["length"].sum() >= _FEWEST_TELLING_STEPS * usual
+    if is_telling.any():
+        of_series = of_series[is_telling]
+    return float(of_series.quantile(0.25, interpolation="lower")), len(steps)
 
 
 def _is_habit(steps: pd.DataFrame, cycle: int) -> pd.Series:

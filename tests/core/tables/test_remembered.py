@@ -88,3 +88,24 @@ def test_an_absent_id_column_is_named_and_never_merges_entities_in_silence():
     assert "--duplicates" not in str(caught.value)
     with pytest.raises(DataError, match=r"would be merged.*'store'"):
         read_table(bare, None, learned(panel, id_column="store", resample="D:sum"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "option", "value"),
+    [
+        ([0, 1, 3], {"fill": True}, 1),
+        ([0, 1, 3], {"fill_zero": True}, 0),
+        ([0, 1, 2, 2, 3], {"duplicates": "last"}, 2),
+    ],
+)
+def test_how_gaps_and_repeats_were_handled_is_remembered(rows, option, value):
+    frame = pd.DataFrame({"date": DAYS[:4], "x": [0.0, 1, 2, 5]}).iloc[rows]
+    assert values(frame, learned(frame, **option)) == [0, 1, value, 5]
+
+
+@pytest.mark.parametrize("switch", ["fill", "fill_zero"])
+def test_false_turns_off_a_remembered_switch(switch):
+    frame = make_frame(40).drop(37)
+    table = read_table(frame, TableOptions(**{switch: False}), learned(frame, **{switch: True}))
+    with pytest.raises(DataError, match="has no row"):
+        latest_windows(table, 5)
