@@ -13,7 +13,7 @@ from duet_core.errors import DataError
 from duet_core.logs import log
 from duet_core.messages import listing, option
 from duet_core.tables.context import ReadContext
-from duet_core.tables.values.cells import Column, without
+from duet_core.tables.values.cells import SAMPLE_SIZE, Column, without
 from duet_core.tables.values.numbers import holds_words
 
 # Fewer whole numbers than this may follow each other by chance.
@@ -32,6 +32,8 @@ def choose_channels(
     if schema and schema.named:
         if options.columns or options.exclude:
             _check_options_keep(schema.channels, context)
+        if tuple(present) == schema.channels:
+            return list(range(len(present))), schema.channels
         return locate(schema.channels, present, "channel"), schema.channels
 
     picked = locate(options.columns, present, "channel") if options.columns else range(len(present))
@@ -98,14 +100,15 @@ def without_constant_text(
         return columns
     options = context.options
     named = set(map(match_key, (*(options.exclude or ()), *context.known)))
+    # The first rows rule out most columns, at a fraction of the cost.
     constant = [
         column
         for column in columns
         if column.key not in named
         and not column.is_numeric
-        and len(set(column.sample)) <= entity_count
+        and _is_constant(column.head(SAMPLE_SIZE), entity[:SAMPLE_SIZE], entity_count)
         and holds_words(column, options)
-        and not _changes_within_entities(column, entity, entity_count)
+        and _is_constant(column, entity, entity_count)
     ]
     if constant:
         names = listing(column.name for column in constant)
@@ -113,13 +116,14 @@ def without_constant_text(
     return without(columns, constant)
 
 
-def _changes_within_entities(column: Column, entity: Integers, entity_count: int) -> bool:
+def _is_constant(column: Column, entity: Integers, entity_count: int) -> bool:
+    """Tell whether each entity has one text in all its filled cells."""
     is_filled = (column.text != "").to_numpy(bool)
     codes = pd.factorize(column.text)[0][is_filled]
     entity = entity[is_filled]
     last_code = np.zeros(entity_count, codes.dtype)
     last_code[entity] = codes
-    return bool((codes != last_code[entity]).any())
+    return bool((codes == last_code[entity]).all())
 
 
 def row_counters(values: Floats, entity: Integers) -> list[int]:

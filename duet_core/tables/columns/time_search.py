@@ -206,7 +206,7 @@ def _with_time_of_day(dates: Column, others: list[Column], labels: Sequence[Colu
 
 def _needs_hours(dates: Column, labels: Sequence[Column]) -> bool:
     """Tell whether these are bare dates, most of which a series has more than once."""
-    has_time_of_day = dates.text.str.contains(r"[1-9]\d?:|:0?[1-9]").any()
+    has_time_of_day = dates.has_match(r"[1-9]\d?:|:0?[1-9]")
     if has_time_of_day:
         return False
     keys = pd.DataFrame({place: column.text for place, column in enumerate([dates, *labels])})

@@ -36,7 +36,7 @@ Times = pd.DatetimeIndex | Floats
 _WHOLE_YEAR = r"\d{4}(?:[- ]?M13|[- ](?i:total|annual|year).*)?"
 _QUARTER = r"\d{4}[- ]?[Qq][1-4]|[Qq][1-4][- ]\d{4}"
 _MONTH = r"\d{4}(?:[- ][A-Za-z]{3,9}|[-/M]\d\d?|-M\d\d)(?:-1)?|[A-Za-z]{3,9}[- ]\d{4}"
-_LONGEST_PERIOD = len("September 2024")
+_ANY_PERIOD = re.compile(f"{_WHOLE_YEAR}|{_QUARTER}|{_MONTH}")
 
 # Times are later held as 64-bit integers, and differences between them must fit too.
 _LARGEST_TIME = 2**62
@@ -76,7 +76,7 @@ def coarser_periods(columns: TimeColumns) -> Booleans | None:
     column = joined(columns)
     if column.is_numeric or is_typed_time(column):
         return None
-    if column.sample and len(column.sample[0]) > _LONGEST_PERIOD:
+    if not any(map(_ANY_PERIOD.fullmatch, column.sample)):
         return None
     codes, spellings = pd.factorize(column.text)
     is_year = np.asarray(spellings.str.fullmatch(_WHOLE_YEAR), bool)
@@ -246,7 +246,7 @@ def _clock_shows_ends(columns: TimeColumns, context: ReadContext) -> bool:
 
 
 def _runs_to_hour_24(column: Column, is_given: bool) -> bool:
-    if is_typed_time(column) or column.text.str.contains(r"[ T]0?0:\d\d|[AaPp][Mm]").any():
+    if is_typed_time(column) or column.has_match(r"[ T]0?0:\d\d|[AaPp][Mm]"):
         return False
     # Less than a day of rows may hold no 24:00, so a remembered option applies to any whole hours.
-    return bool(column.text.str.contains(r"[ T]24:00" if is_given else r"[ T]\d\d?:00").any())
+    return column.has_match(r"[ T]24:00" if is_given else r"[ T]\d\d?:00")

@@ -6,6 +6,8 @@ import statistics
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
 
 from duet_core.data.names import clean_name
 from duet_core.errors import DataError
@@ -61,8 +63,7 @@ def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Ce
     header = find_header(sample, section.header_row, context.options)
 
     names = list(header.names)
-    # A spare column shows up the rows that are too long.
-    width = max(len(row.cells) for row in sample) + 1
+    width = max(len(row.cells) for row in sample)
     if is_lined_up:
         width += _LONGEST_REMARK
         if names[-1] == "":
@@ -92,15 +93,45 @@ def _without_sentences(rows: list[TextRow]) -> list[TextRow]:
 
 
 def _parse(text: str, first_line: int, delimiter: str, width: int) -> pd.DataFrame:
-    """Split the text from a line on into `width` columns, whose index holds the line numbers."""
-    stream = io.BytesIO(text.encode())
-    stream.seek(len(text[: offset_of_line(text, first_line)].encode()))
+    """Split the text from a line on into at least `width` columns, indexed by their lines."""
+    body = text[offset_of_line(text, first_line) :].encode()
+    frame = _split_rectangle(body, delimiter, width)
+    if frame is None:
+        frame = _split_any_rows(body, first_line, delimiter, width)
+    frame.index = pd.RangeIndex(first_line, first_line + len(frame), name="line")
+    return frame
+
+
+def _split_rectangle(body: bytes, delimiter: str, width: int) -> pd.DataFrame | None:
+    """Split rows that all have `width` cells and no quotes, or return None for any others.
+
+    Arrow does that several times as fast as pandas, but it takes no short rows, and it would not
+    notice an open quote.
+    """
+    if delimiter == " " or not delimiter.isascii() or b'"' in body:
+        return None
+    names = [str(place) for place in range(width)]
     try:
-        frame = pd.read_csv(
-            stream,
+        table = arrow_csv.read_csv(
+            pa.BufferReader(body),
+            arrow_csv.ReadOptions(column_names=names),
+            arrow_csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = map(pd.arrays.ArrowStringArray, table.columns)
+    return pd.DataFrame(dict(enumerate(columns)), copy=False)
+
+
+def _split_any_rows(body: bytes, first_line: int, delimiter: str, width: int) -> pd.DataFrame:
+    try:
+        return pd.read_csv(
+            io.BytesIO(body),
             sep=delimiter,
             header=None,
-            names=range(width),
+            # A spare column shows up the rows that are too long.
+            names=range(width + 1),
             dtype="string[pyarrow]",
             na_filter=False,
             skip_blank_lines=False,
@@ -111,8 +142,6 @@ def _parse(text: str, first_line: int, delimiter: str, width: int) -> pd.DataFra
         reason = str(error).rpartition(": ")[2].strip()
         reason = re.sub(r"(?<=line )\d+", lambda line: str(int(line[0]) + first_line - 1), reason)
         raise DataError(f"the table is malformed: {reason}") from error
-    frame.index = pd.RangeIndex(first_line, first_line + len(frame), name="line")
-    return frame
 
 
 def _check_no_cell_is_absent(frame: pd.DataFrame, width: int) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from duet_core.data.names import clean_name
@@ -14,7 +15,28 @@ def from_pandas(frame: pd.DataFrame) -> Cells:
     """Return a frame's columns, after those of its index that hold times or ids."""
     if isinstance(frame.columns, pd.MultiIndex):
         raise DataError("the frame has several levels of column names; flatten them to one")
-    return _as_cells([*_index_as_columns(frame), *frame.items()], len(frame))
+    named_columns = zip(frame.columns.tolist(), _arrays_of(frame), strict=True)
+    return _as_cells([*_index_as_columns(frame), *named_columns], len(frame.index))
+
+
+def _arrays_of(frame: pd.DataFrame) -> Iterable[Any]:
+    """Return each column's cells.
+
+    Making a Series of each column takes longer than forecasting a small table. pandas gives the
+    arrays without one only by a private method, so the public way serves if that is ever gone.
+    """
+    if iterate := getattr(pd.DataFrame, "_iter_column_arrays", None):
+        return map(_protected, iterate(frame))
+    return (series for _, series in frame.items())
+
+
+def _protected(cells: Any) -> Any:
+    """Return a read-only NumPy view where NumPy has the type, since the frame is the user's."""
+    if not isinstance(cells.dtype, np.dtype):
+        return cells
+    view = np.asarray(cells).view()
+    view.setflags(write=False)
+    return view
 
 
 def from_polars(frame: Any) -> Cells:
@@ -28,6 +50,8 @@ def from_polars(frame: Any) -> Cells:
 
 def _index_as_columns(frame: pd.DataFrame) -> list[tuple[Any, Any]]:
     index = frame.index
+    if isinstance(index, pd.RangeIndex) and index.name is None:
+        return []
     if any(index.names):
         if any(name in frame.columns for name in index.names):
             # The index was set without dropping its columns.

@@ -20,7 +20,7 @@ from duet_core.tables.values.date_text import looks_like_date
 
 # A table can end above a blank line, a # title or a ruled line. A digit after the blank line is
 # more data, which is tested here because some files have a blank line under every row.
-_POSSIBLE_END = re.compile(r'\n(?:[ \t,;|]*\n(?!\d)|"?#|"?_{5})')
+_POSSIBLE_END = re.compile(r'\n(?=[\W_])(?:[ \t,;|]*\n(?!\d)|"?#|"?_{5})')
 
 # A table with fewer rows of times above another one only describes it, as a site's coordinates do.
 _FEWEST_ROWS_OF_A_SERIES = 5

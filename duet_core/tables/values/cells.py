@@ -23,27 +23,26 @@ _LONGEST_QUOTE = 60
 _WIDE_POLARS_INTEGERS = ("Int128", "UInt128")
 
 
-@dataclass(frozen=True, eq=False)
 class Column:
     """One named column. Its cells are converted only when they are read, and then only once."""
 
-    name: str
-    given: Any  # This is a pandas or Polars Series, or an array.
-    lines: "pd.Index[Any]"  # This numbers the cells for messages, and is named "line" or "row".
-
-    @property
-    def key(self) -> str:
-        """The name in the form under which spellings are compared."""
-        return match_key(self.name)
+    def __init__(self, name: str, given: Any, lines: "pd.Index[Any]") -> None:
+        """`given` is an array, or a pandas or Polars Series. `lines` numbers its cells."""
+        self.name = name
+        self.key = match_key(name)  # Spellings of a name are compared in this form.
+        self.lines = lines  # This index is named "line" or "row", for messages.
+        self._given = given
+        if isinstance(given, np.ndarray):
+            self.values = given
 
     @cached_property
     def values(self) -> Any:
         """The cells as a NumPy array where NumPy has their type, and else as a pandas array."""
-        if isinstance(self.given, pd.Series | pd.Index):
-            return _from_pandas(self.given)
-        if hasattr(self.given, "to_arrow"):
-            return _from_polars(self.given)
-        return self.given
+        if isinstance(self._given, pd.Series | pd.Index):
+            return _from_pandas(self._given)
+        if hasattr(self._given, "to_arrow"):
+            return _from_polars(self._given)
+        return self._given
 
     @property
     def kind(self) -> str:
@@ -53,7 +52,7 @@ class Column:
     @property
     def is_numeric(self) -> bool:
         """Whether the cells came as numbers or booleans."""
-        return self.kind in "biuf"
+        return self.values.dtype.kind in "biuf"
 
     @property
     def is_duration(self) -> bool:
@@ -75,6 +74,10 @@ class Column:
     def sample(self) -> list[str]:
         """The first cells as text, without those that are empty."""
         return [cell for cell in as_arrow_text(self.values[:SAMPLE_SIZE]).to_pylist() if cell]
+
+    def has_match(self, pattern: str) -> bool:
+        """Tell whether any cell contains a match of a regular expression."""
+        return bool(pc.any(pc.match_substring_regex(self.arrow_text, pattern)).as_py())
 
     def head(self, rows: int) -> "Column":
         """Return the column's first rows."""

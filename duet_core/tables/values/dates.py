@@ -126,12 +126,11 @@ def _allowing_hour_24(
     text: pd.Series, parse: Callable[[pd.Series], pd.DatetimeIndex]
 ) -> pd.DatetimeIndex:
     """Parse times among which 24:00 is the next day's midnight."""
+    if not text.str.contains("[ T]24:00").any():
+        return parse(text)
     as_hour_0 = text.str.replace(r"([ T])24(:00(?::00)?)(\D|$)", r"\g<1>00\2\3", regex=True)
     is_hour_24 = (as_hour_0 != text).to_numpy(bool)
-    times = parse(as_hour_0)
-    if not is_hour_24.any():
-        return times
-    return times + pd.to_timedelta(np.where(is_hour_24, 1, 0), "D")
+    return parse(as_hour_0) + pd.to_timedelta(np.where(is_hour_24, 1, 0), "D")
 
 
 def _by_format(text: pd.Series, form: str) -> pd.DatetimeIndex:

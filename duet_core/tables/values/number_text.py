@@ -28,6 +28,10 @@ FOOTNOTE = "(?: ?[*#\u2020]+| [bcdepuz]{1,3}| ?[(\\[][a-z][)\\]])$"
 _TRUTH_VALUES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _CURRENCIES = "$€£¥₹"
 _UNICODE_MINUS = "\u2212"
+_NOT_ASCII = r"[^\x00-\x7f]"
+
+# This matches an empty cell too.
+_BARE_DIGITS = r"(?:-?[0-9][0-9.,]*)?"
 
 # Spaces or apostrophes group the digits, as in 1 234,5 or 1'234.5.
 _GROUP_SPACE = "[ '\u2019]"
@@ -71,7 +75,12 @@ def number_pattern(decimal: str) -> str:
 def undecorated(cells: pd.Series, options: TableOptions) -> pd.Series:
     """Strip cells down to a sign, digits and their marks. A missing cell becomes NA."""
     text = cells.mask(cells.isin(options.missing_texts))
-    text = text.str.normalize("NFKC").str.lower().str.replace(_UNICODE_MINUS, "-")
+    if text.str.fullmatch(_BARE_DIGITS).all():
+        # Most columns have no decoration, and looking for each kind takes ten times as long.
+        return text.mask(text == "")
+    if text.str.contains(_NOT_ASCII).any():
+        text = text.str.normalize("NFKC")
+    text = text.str.lower().str.replace(_UNICODE_MINUS, "-")
     # A colon is a missing value, and it can have a footnote too.
     text = text.str.replace(rf"([\d:]){FOOTNOTE}", r"\1", regex=True)
     text = text.mask(text.isin(MISSING))

@@ -160,7 +160,7 @@ def _record_spelling(
     """Note how these columns spell their numbers, for a model to remember."""
 
     def names_with(pattern: str) -> list[str]:
-        return [column.name for column in columns if column.text.str.contains(pattern).any()]
+        return [column.name for column in columns if column.has_match(pattern)]
 
     found = context.found
     has_thousands = found.thousands or bool(names_with(rf"\d[{THOUSANDS_MARK[mark]}]\d"))

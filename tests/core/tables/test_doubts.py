@@ -10,6 +10,7 @@ import polars
 import pytest
 
 from duet_core import TableOptions
+from duet_core.data.known import Feature
 from duet_core.data.schema import Range, Schema, Split
 from duet_core.errors import DataError
 from duet_core.tables import latest_windows, read_table, times_as_given
@@ -97,7 +98,8 @@ def test_a_long_tables_series_and_one_part_of_an_id_are_settled_likewise():
 
 def test_a_plan_finds_its_entity_under_another_spelling():
     frame = panel(North=WAVE, South=WAVE).assign(price=1.0)
-    table = read(frame, model_of(read(frame, known=["price"], id_column="id")))
+    model = Schema(channels=("y",), known=(Feature("price", "number"),), id_columns=("id",))
+    table = read(frame, model)
     day = DAYS[-1] + pd.Timedelta(days=1)
     plan = pd.DataFrame({"id": ["SOUTH", "north"], "date": day, "price": [3.0, 2.0]})
     known, _ = known_ahead(table, np.arange(2), 5, 1, plan)
