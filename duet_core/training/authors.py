@@ -3,17 +3,15 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
-import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace as replace_fields
 from torch import Tensor
 
 from duet_core.config import (
-    ModelConfig,
     SettingsSource,
-    TrainConfig,
     as_settings,
     read_json_object,
     read_settings,
@@ -24,20 +22,29 @@ from duet_core.data.names import clean_name
 from duet_core.data.schema import Part, Scaler, Schema, Shares, Split
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PathLike, permissions
+from duet_core.keywords import public
 from duet_core.logs import log
-from duet_core.table_options import TableOptions
+from duet_core.messages import option
+from duet_core.preparation.choice import Choice
+from duet_core.preparation.dataset import fit_scaler
+from duet_core.preparation.schemas import schema_of
+from duet_core.table_options import TableKeywords, TableOptions, merge_options
 from duet_core.tables import Source, read_table, windows_in
-from duet_core.training.checkpoint import (
-    Checkpoint,
-    check_weights,
-    is_ours,
-    keep_for_parity,
-    load_tensors,
-)
-from duet_core.training.dataset import fit_scaler, schema_of
+from duet_core.training.checkpoint import Checkpoint, StateDict, check_weights
+from duet_core.training.kept_windows import keep_for_parity
+from duet_core.training.torch_files import is_ours, load_tensors
 
-# SettingsSource that change the forecast and leave no trace in the shapes.
+# These settings change the forecast, and leave no trace in the weights' shapes.
 _UNSEEN = ("heads", "top_k", "moving_average", "channel_independent", "activation", "scale")
+
+# Training scripts wrap the weights, and any config, under these keys.
+_KEYS_OF_WEIGHTS = ("state_dict", "model_state_dict", "model")
+_KEYS_OF_CONFIG = ("config", "config_dict")
+
+# These are the constants 0 and 1 of the router's noise, which their model stores as buffers.
+_CONSTANTS = ("cluster.mean", "cluster.std")
+
+# Each pattern in the authors' names of weights is replaced in turn.
 _RENAMES = (
     (r"^cluster\.gate\.distribution_fit", "router.score"),
     (r"^cluster\.noise\.distribution_fit", "router.noise"),
@@ -57,7 +64,10 @@ _RENAMES = (
     (r"^linear_head\.0", "head"),
 )
 
+ScalerSource = Mapping[str, Sequence[float]] | PathLike
 
+
+@public
 def import_checkpoint(
     path: PathLike,
     *,
@@ -65,70 +75,95 @@ def import_checkpoint(
     data: Source | None = None,
     split: Shares | None = None,
     rows: int | None = None,
-    scaler: Mapping[str, Sequence[float]] | PathLike | None = None,
+    scaler: ScalerSource | None = None,
     channels: Sequence[str] | None = None,
     table: TableOptions | None = None,
+    **table_keywords: Unpack[TableKeywords],
 ) -> Checkpoint:
-    """Turn a file of the authors' weights into a checkpoint. Nothing is guessed."""
-    state, embedded = _unwrap(load_tensors(path, str(path)), path)
-    weights = _rename(state)
-    model_config, train_config = _settings(weights, embedded, config)
-    check_weights(weights, model_config)
-    count = model_config.channels
+    """Turn a file of the authors' weights into a checkpoint. Nothing is guessed.
 
-    if not train_config.scale and scaler is not None:
-        raise ConfigError("the config has norm false, so the model used no scaler: drop --scaler")
-    if train_config.scale and scaler is None and (data is None or split is None):
+    Args:
+        path: A state dict, alone or wrapped. No code in it is run.
+        config: The run's hyper-parameters, as a mapping or a JSON file, unless `path` has them.
+        data: The training table. It gives the channels' names and real windows for the gates.
+        split: The shares that training used. With `data`, they give the scaler and the intervals.
+        rows: How many time steps from the start training used.
+        scaler: `mean` and `std`, each `[channels]`, as a mapping or a JSON file.
+        channels: The channels' names, in the model's order.
+
+    Raises:
+        ConfigError: The config is absent or contradicts the weights, or the scaler is not known.
+        ModelFileError: The file does not hold the weights of the authors' DUET.
+        DataError: The table does not suit the model.
+    """
+    table_options = merge_options(table, table_keywords)
+    state, embedded_config = _unwrap(load_tensors(path, str(path)), path)
+    weights = _rename(state)
+    choice = _settings(weights, embedded_config, config)
+    check_weights(weights, choice.config)
+    count = choice.config.channels
+
+    if not choice.training.scale and scaler is not None:
+        raise ConfigError(
+            f"the config has norm false, so the model used no scaler: drop {option('scaler')}"
+        )
+    fits_scaler = choice.training.scale and scaler is None
+    if fits_scaler and (data is None or split is None):
         raise ConfigError(
             "the model was trained on scaled data, and its file holds no scaler. Give the values "
-            "with --scaler S.json, or the training table with --data and the --split (and "
-            "--rows) that training used"
+            f"with {option('scaler', 'S.json')}, or the training table with {option('data')} and "
+            f"the {option('split')} (and {option('rows')}) that training used"
         )
-    schema = Schema.unnamed(count)
-    if channels is not None:
-        names = tuple(clean_name(name) for name in channels)
-        if len(names) != count or len(set(names) - {""}) != count:
-            raise ConfigError(f"--channels needs {count} different names, got {list(names)}")
-        schema = Schema(channels=names)
+    if data is None and table_options != TableOptions():
+        raise ConfigError(f"the table options are for a table, so they need {option('data')}")
+    schema = _named_schema(channels, count)
+    parts = Split().changed(split, rows)
     checkpoint = Checkpoint(
-        config=model_config,
-        training=train_config,
+        config=choice.config,
+        training=choice.training,
         weights=weights,
         scaler=Scaler.identity(count) if scaler is None else _read_scaler(scaler, count),
-        schema=msgspec.structs.replace(schema, split=Split().changed(split, rows)),
+        schema=replace_fields(schema, split=parts),
+        reasons=choice.reasons,
     )
     if data is None:
         return checkpoint
 
-    loaded = read_table(data, table, schema)
+    loaded = read_table(data, table_options, schema)
     loaded.check_rows(rows)
-    parts = checkpoint.schema.split
     checkpoint = replace(
-        checkpoint, schema=schema_of(loaded, parts, None), permissions=permissions(data)
+        checkpoint,
+        schema=schema_of(loaded, parts, None),
+        scaler=fit_scaler(loaded, parts) if fits_scaler else checkpoint.scaler,
+        permissions=permissions(data),
     )
-    if train_config.scale and scaler is None:
-        checkpoint = replace(checkpoint, scaler=fit_scaler(loaded, parts))
-    # Without the split, no row is known to be held out: fit for parity, not for intervals.
+    # Without the split no row is known to be held out, so the rows serve only the gates.
     part: Part = "all" if split is None else "validation"
-    windows = windows_in(loaded, model_config.lookback, model_config.horizon, parts, part)
-    if len(windows) and split is not None:
-        return checkpoint.calibrated(windows, note=True)
-    return replace(checkpoint, validation=keep_for_parity(windows)) if len(windows) else checkpoint
+    windows = windows_in(loaded, choice.config.lookback, choice.config.horizon, parts, part)
+    if split is None:
+        return replace(checkpoint, validation=keep_for_parity(windows))
+    return checkpoint.calibrated(windows, note=True)
 
 
-def _unwrap(content: Any, path: PathLike) -> tuple[dict[str, Tensor], Mapping[str, Any] | None]:
+def _named_schema(channels: Sequence[str] | None, count: int) -> Schema:
+    if channels is None:
+        return Schema.unnamed(count)
+    names = tuple(clean_name(name) for name in channels)
+    if len(names) != count or len(set(names) - {""}) != count:
+        raise ConfigError(f"{option('channels')} needs {count} different names, got {list(names)}")
+    return Schema(channels=names)
+
+
+def _unwrap(content: Any, path: PathLike) -> tuple[StateDict, Mapping[str, Any] | None]:
+    """Return the weights in a file, under the authors' names, and any config beside them."""
     if is_ours(content):
         raise ConfigError(f"{path} is a duet-export checkpoint already, and needs no import")
     if not isinstance(content, Mapping):
         raise ModelFileError(f"{path} holds a {type(content).__name__}, not a state dict")
-
-    def inner(*keys: str) -> Any:
-        return next((content[key] for key in keys if isinstance(content.get(key), Mapping)), None)
-
-    found = inner("state_dict", "model_state_dict", "model") or content
+    entries = _first_mapping(content, _KEYS_OF_WEIGHTS) or content
     state = {
-        re.sub(r"^(module\.)+", "", str(key)): value
-        for key, value in found.items()
+        re.sub(r"^(module\.)+", "", str(key)): value  # DataParallel adds that prefix.
+        for key, value in entries.items()
         if isinstance(value, Tensor)
     }
     if any("channel_transformer.layers." in key for key in state):
@@ -138,7 +173,14 @@ def _unwrap(content: Any, path: PathLike) -> tuple[dict[str, Tensor], Mapping[st
         )
     if "mask_generator.A" not in state:
         raise ModelFileError(f"{path} holds no DUET weights: 'mask_generator.A' is absent")
-    return state, inner("config", "config_dict")
+    return state, _first_mapping(content, _KEYS_OF_CONFIG)
+
+
+def _first_mapping(content: Mapping[str, Any], keys: Sequence[str]) -> Mapping[str, Any] | None:
+    for key in keys:
+        if isinstance(inner := content.get(key), Mapping):
+            return inner
+    return None
 
 
 def our_key(key: str) -> str:
@@ -148,67 +190,85 @@ def our_key(key: str) -> str:
     return key
 
 
-def _rename(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    weights = {
-        our_key(key): (value.squeeze(-1) if value.ndim == 3 else value).detach().float().clone()
-        for key, value in state.items()
-        if key not in ("cluster.mean", "cluster.std")  # the constants 0 and 1
-    }
+def _rename(state: StateDict) -> StateDict:
+    """Return the weights under our names and in our shapes."""
+    weights = {}
+    for key, value in state.items():
+        if key in _CONSTANTS:
+            continue
+        # Their feed-forward layers are convolutions of width 1, and ours are plain matrices.
+        matrix = value.squeeze(-1) if value.ndim == 3 else value
+        weights[our_key(key)] = matrix.detach().float().clone()
     if "router.mix" not in weights:
         log.warning("no cluster.W_h: trained before 10 January 2025, when only diag(A) acted")
         weights["mask.metric"] = weights["mask.metric"].diag().diag()
-        weights["router.mix"] = torch.eye(_count(weights, "experts."))
+        weights["router.mix"] = torch.eye(_count_numbered(weights, "experts."))
     return weights
 
 
-def _count(weights: dict[str, Tensor], prefix: str) -> int:
-    return len({key[len(prefix) :].split(".")[0] for key in weights if key.startswith(prefix)})
+def _count_numbered(weights: StateDict, prefix: str) -> int:
+    """Count the modules in a list, whose weights' names have a number after `prefix`."""
+    rests = [key.removeprefix(prefix) for key in weights if key.startswith(prefix)]
+    return len({rest.partition(".")[0] for rest in rests})
+
+
+def _sizes_in(weights: StateDict) -> dict[str, int]:
+    """Return the settings that the weights' shapes reveal."""
+    try:
+        router_width, lookback = weights["router.score.0.weight"].shape
+        horizon, width = weights["head.weight"].shape
+        return {
+            "lookback": lookback,
+            "router_width": router_width,
+            "horizon": horizon,
+            "width": width,
+            "channels": weights["revin.gain"].shape[0],
+            "ff_width": weights["transformer.layers.0.expand.weight"].shape[0],
+            "layers": _count_numbered(weights, "transformer.layers."),
+            "experts": _count_numbered(weights, "experts."),
+        }
+    except (KeyError, IndexError, ValueError) as error:
+        raise ModelFileError(f"the DUET weights are incomplete: {error}") from error
 
 
 def _settings(
-    weights: dict[str, Tensor], embedded: Mapping[str, Any] | None, config: SettingsSource | None
-) -> tuple[ModelConfig, TrainConfig]:
+    weights: StateDict, embedded: Mapping[str, Any] | None, config: SettingsSource | None
+) -> Choice:
+    """Join the shapes, the config in the file and the user's config, which must all agree."""
     if config is None and embedded is None:
         raise ConfigError(
             "these are weights from the DUET authors' code, whose shapes do not reveal n_heads, "
-            "k, moving_avg, CI, activation or norm. Pass the run's hyper-parameters with --config"
+            "k, moving_avg, CI, activation or norm. Pass the run's hyper-parameters with "
+            f"{option('config')}"
         )
-    try:
-        seen = {
-            "lookback": weights["router.score.0.weight"].shape[1],
-            "router_width": weights["router.score.0.weight"].shape[0],
-            "horizon": weights["head.weight"].shape[0],
-            "width": weights["head.weight"].shape[1],
-            "channels": weights["revin.gain"].shape[0],
-            "ff_width": weights["transformer.layers.0.expand.weight"].shape[0],
-            "layers": _count(weights, "transformer.layers."),
-            "experts": _count(weights, "experts."),
-        }
-    except (KeyError, IndexError) as error:
-        raise ModelFileError(f"the DUET weights are incomplete: {error}") from error
-
-    inside, outside = _as_they_read(embedded), _as_they_read(config)
+    sizes = _sizes_in(weights)
+    in_file = _as_their_code_reads(embedded)
+    from_user = _as_their_code_reads(config)
     for name in _UNSEEN:
-        if name in inside and outside.get(name, inside[name]) != inside[name]:
+        if name in in_file and name in from_user and from_user[name] != in_file[name]:
             raise ConfigError(
-                f"{spelled(name)} is {outside[name]} in --config, and {inside[name]} in the file"
+                f"{spelled(name)} is {from_user[name]} in {option('config')}, and "
+                f"{in_file[name]} in the file"
             )
-    given = inside | outside
-    for name, size in seen.items():
-        if str(given.get(name, size)) not in (str(size), str(float(size))):
+    given = in_file | from_user
+    for name, size in sizes.items():
+        # A config may hold 96, 96.0 or "96".
+        if name in given and str(given[name]) not in (str(size), str(float(size))):
             raise ConfigError(
                 f"the config has {spelled(name)} = {given[name]}, and the weights have {size}"
             )
-    configs = resolve(given | seen, "authors")
-    if left := [name for name in _UNSEEN if name not in given]:
-        defaults = as_settings(*configs)
-        taken = ", ".join(f"{spelled(name)} = {defaults[name]}" for name in left)
+    model_config, training = resolve(given | sizes, "authors")
+    if absent := [name for name in _UNSEEN if name not in given]:
+        defaults = as_settings(model_config, training)
+        taken = ", ".join(f"{spelled(name)} = {defaults[name]}" for name in absent)
         log.warning("not in the config, so left to the authors' defaults: %s", taken)
-    return configs
+    reasons = dict.fromkeys(given, "in the run's config")
+    reasons |= dict.fromkeys(sizes, "the weights have this size")
+    return Choice(model_config, training, reasons)
 
 
-def _as_they_read(source: SettingsSource | None) -> dict[str, Any]:
-    """In the authors' code, any other spelling of these two means GELU and Huber."""
+def _as_their_code_reads(source: SettingsSource | None) -> dict[str, Any]:
+    """Read a config. In the authors' code, any unknown activation is GELU, and any loss Huber's."""
     settings = read_settings(source)
     if settings.get("activation", "gelu") not in ("relu", "gelu"):
         log.warning("activation %r ran as GELU in the authors' code", settings["activation"])
@@ -218,11 +278,12 @@ def _as_they_read(source: SettingsSource | None) -> dict[str, Any]:
     return settings
 
 
-def _read_scaler(source: Mapping[str, Any] | PathLike, channels: int) -> Scaler:
+def _read_scaler(source: ScalerSource, channels: int) -> Scaler:
     values = source if isinstance(source, Mapping) else read_json_object(source)
     expected = f'the scaler needs "mean" and "std", each {channels} finite numbers, std above 0'
     try:
-        mean, std = (np.array(values[key], np.float64) for key in ("mean", "std"))
+        mean = np.array(values["mean"], np.float64)
+        std = np.array(values["std"], np.float64)
     except (KeyError, TypeError, ValueError) as error:
         raise ConfigError(expected) from error
     is_whole = mean.shape == std.shape == (channels,) and np.isfinite([mean, std]).all()

@@ -1,4 +1,4 @@
-"""Batches of scaled windows, gathered where the model runs."""
+"""Batches of scaled windows, which are gathered and padded on the device that trains."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -7,92 +7,137 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from duet_core.data.arrays import HISTORY, KNOWN, Float32, Integers
+from duet_core.data.arrays import HISTORY, KNOWN, Float32, Floats, Integers
 from duet_core.data.schema import Scaler
-from duet_core.data.windows import FEWEST_ROWS, Windows, pad_start
+from duet_core.data.windows import FEWEST_ROWS, Windows
 from duet_core.logs import log
 from duet_core.training.checkpoint import Checkpoint
 
+# The table may take this share of a GPU's free memory. The model and its steps need the rest.
 _SHARE_OF_FREE_MEMORY = 0.25
+
+# This share of the histories is cut short, so that a model also learns to forecast young entities.
+SHARE_CUT_SHORT = 0.15
 
 
 def scaled(windows: Windows, scaler: Scaler) -> Windows:
     """Return the windows in scaled units, rounded to float32 first as a forecast's input is."""
-    own = replace(windows, places=None).compact()
-    with np.errstate(over="ignore"):
-        values = scaler.scale(own.values.astype(np.float32)).astype(np.float32, order="C")
-    if scaler.known is None or own.known is None:
-        return replace(own, values=values)
-    return replace(own, values=values, known=scaler.known.scale(own.known).astype(np.float32))
+    compact = replace(windows, places=None).compact()
+    with np.errstate(over="ignore"):  # Training reports an infinite value, with its likely cause.
+        values = scaler.scale(compact.values.astype(np.float32)).astype(np.float32, order="C")
+    if scaler.known is None or compact.known is None:
+        return replace(compact, values=values)
+    known = scaler.known.scale(compact.known).astype(np.float32)
+    return replace(compact, values=values, known=known)
 
 
 class Batch(NamedTuple):
     """What one step learns from."""
 
     inputs: dict[str, Tensor]
-    outcomes: Tensor  # NaN at filled cells
-    sizes: Tensor  # the spread of each window's entity, [batch, 1, channels]
+    outcomes: Tensor  # It is `[batch, horizon, channels]`, and NaN where there is none to learn.
+    entity_spreads: Tensor  # It is `[batch, 1, channels]`.
 
 
 class Batches:
     """Keeps the table on `device` if it fits, so that a step copies nothing from the host."""
 
-    cropped = 0.15  # the share of padded histories that are cut short
+    def __init__(
+        self,
+        windows: Windows,
+        device: torch.device,
+        *,
+        entity_spreads: Floats | None = None,
+        share_cut_short: float = 0.0,
+        more_bytes: int = 0,
+    ) -> None:
+        """Take scaled windows. `more_bytes` is what a subclass will keep beside the table."""
+        self.windows = windows
+        self._device = device
+        self._home = device if _fits(windows, device, more_bytes) else torch.device("cpu")
+        self._share_cut_short = share_cut_short
 
-    def __init__(self, windows: Windows, device: torch.device, more_bytes: int = 0) -> None:
-        """`more_bytes` is what a subclass will keep beside the table."""
-        self.windows, self._device = windows, device
-        self.home = device if _fits(windows, device, more_bytes) else torch.device("cpu")
-        self._values = self._outcomes = torch.from_numpy(windows.values).to(self.home)
+        self._values = self._at_home(windows.values)
+        self._outcomes = self._values
         if windows.observed is not None:
-            filled = torch.from_numpy(~windows.observed).to(self.home)
-            self._outcomes = self._values.masked_fill(filled, torch.nan)
-        self._known = None
-        if windows.known is not None:
-            self._known = torch.from_numpy(windows.known).to(self.home)
-        self._starts = torch.from_numpy(windows.starts).to(self.home)
-        self._entities = torch.from_numpy(windows.entities()).to(self.home)
-        self._sizes = torch.from_numpy(windows.entity_sizes()[:, None]).float().to(self.home)
+            self._outcomes = self._values.masked_fill(self._at_home(~windows.observed), torch.nan)
+        self.has_gaps = windows.observed is not None
+        self._known = None if windows.known is None else self._at_home(windows.known)
+
+        self._starts = self._at_home(windows.starts)
+        self._real_rows = None if windows.padding is None else self._at_home(windows.real_rows())
+        self._entities = self._at_home(windows.entities())
+        if entity_spreads is None:
+            entity_spreads = windows.entity_sizes()
+        self._entity_spreads = self._at_home(entity_spreads[:, None]).float()
+
+    def _at_home(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._home)
 
     def split(self, order: Integers, size: int) -> tuple[Tensor, ...]:
-        """These window numbers, as the arguments of `gather`."""
-        return torch.split(torch.from_numpy(np.asarray(order)).to(self.home), size)
+        """Cut these window numbers into batches, each of which `gather` takes."""
+        return torch.split(self._at_home(np.asarray(order)), size)
 
-    def gather(self, which: Tensor) -> Batch:
-        lookback, horizon = self.windows.lookback, self.windows.horizon
-        starts = self._starts.index_select(0, which)
-        if self.windows.padding is None:
-            inputs = {HISTORY: self._stretches(self._values, starts, lookback)}
-        else:
-            inputs = {HISTORY: self._padded(which)}
+    def gather(self, numbers: Tensor) -> Batch:
+        """Return the batch of the windows with these numbers."""
+        lookback = self.windows.lookback
+        horizon = self.windows.horizon
+        starts = self._starts[numbers]
+        history = _rows_from(self._values, starts, lookback)
+        if self._real_rows is not None:
+            real_rows = self._cut_short(self._real_rows[numbers])
+            history = _padded(history, real_rows, self.windows.season)
+        inputs = {HISTORY: history}
         if self._known is not None:
-            rows = self._known.unfold(0, lookback + horizon, 1).mT
-            inputs[KNOWN] = rows[starts].contiguous().to(self._device)
-        sizes = self._sizes[self._entities.index_select(0, which)].to(self._device)
-        return Batch(inputs, self._stretches(self._outcomes, starts + lookback, horizon), sizes)
+            inputs[KNOWN] = _rows_from(self._known, starts, lookback + horizon).contiguous()
+        outcomes = _rows_from(self._outcomes, starts + lookback, horizon)
+        return Batch(
+            inputs={name: tensor.to(self._device) for name, tensor in inputs.items()},
+            outcomes=outcomes.to(self._device),
+            entity_spreads=self._entity_spreads[self._entities[numbers]].to(self._device),
+        )
 
-    def _padded(self, which: Tensor) -> Tensor:
-        """Pad histories on the host. Some are cut short first, as a young entity's are."""
-        own = self.windows[which.cpu().numpy()]
-        # Drawn by PyTorch, which each epoch seeds, so that a resumed run draws the same.
-        real, (chance, share) = own.real_rows(), torch.rand(2, len(own)).numpy()
-        shorter = np.minimum(FEWEST_ROWS * (real / FEWEST_ROWS) ** share, real).astype(np.int64)
-        history = pad_start(own.past(), np.where(chance < self.cropped, shorter, real), own.season)
-        return torch.tensor(history, device=self._device)
+    def _cut_short(self, real_rows: Tensor) -> Tensor:
+        """Give a few of the histories fewer rows, spread evenly over the orders of magnitude."""
+        if not self._share_cut_short:
+            return real_rows
+        chance, exponent = torch.rand(2, len(real_rows), device=real_rows.device)
+        fewer = (FEWEST_ROWS * (real_rows / FEWEST_ROWS) ** exponent).long().minimum(real_rows)
+        return torch.where(chance < self._share_cut_short, fewer, real_rows)
 
-    def _stretches(self, rows: Tensor, starts: Tensor, length: int) -> Tensor:
-        """`[batch, length, columns]`, laid out with time last, as the model works on it."""
-        return rows.unfold(0, length, 1)[starts].contiguous().to(self._device).mT
+
+def _rows_from(rows: Tensor, starts: Tensor, length: int) -> Tensor:
+    """Return `[batch, length, columns]`, laid out with time last, as the model works on it."""
+    return rows.unfold(0, length, 1)[starts].contiguous().mT
+
+
+def _padded(history: Tensor, real_rows: Tensor, season: int) -> Tensor:
+    """Make up all but the last `real_rows` of each history, as `pad_start` does in NumPy."""
+    lookback = history.shape[1]
+    step = torch.arange(lookback, device=history.device)[:, None]
+    real_rows = real_rows[:, None, None]
+    first_real = lookback - real_rows
+    is_real = step >= first_real
+    filling = history.masked_fill(~is_real, 0).sum(1, keepdim=True) / real_rows
+    if season > 1:
+        same_phase = (first_real + (step - first_real) % season).clamp(max=lookback - 1)
+        first_season = history.take_along_dim(same_phase, 1)
+        filling = torch.where(real_rows >= 2 * season, first_season, filling)
+    return torch.where(is_real, history, filling)
 
 
 def _fits(windows: Windows, device: torch.device, more_bytes: int) -> bool:
+    """Tell whether the table may stay on the device, and say so if it may not."""
     if device.type != "cuda":
         return True
-    size = 2 * windows.values.nbytes + (0 if windows.known is None else windows.known.nbytes)
-    fits = size + more_bytes <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
-    if not fits:
-        log.info("the table is too large to keep on the GPU, so each batch is copied to it")
-    return bool(fits)
+    size = more_bytes + 2 * windows.values.nbytes  # The outcomes may be a second copy.
+    if windows.known is not None:
+        size += windows.known.nbytes
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    if size <= _SHARE_OF_FREE_MEMORY * free_bytes:
+        return True
+    log.info("the table is too large to keep on the GPU, so each batch is copied to it")
+    return False
 
 
 @dataclass(frozen=True)
@@ -100,14 +145,12 @@ class SoftTargets:
     """Raw windows, at least as long as a student reads, and a teacher's forecast of them."""
 
     windows: Windows
-    targets: Float32  # stacked, as by `Forecast.stacked`
-    weight: float = 1.0  # their share of the loss; the table's own outcomes have the rest
+    targets: Float32  # They are stacked as by `Forecast.stacked`.
+    weight: float = 1.0  # This is their share of the loss. The table's outcomes have the rest.
 
 
 class SoftTargetBatches(Batches):
     """Batches whose outcomes are a teacher's forecasts."""
-
-    cropped = 0.0
 
     def __init__(
         self, soft_targets: SoftTargets, student: Checkpoint, device: torch.device
@@ -115,14 +158,15 @@ class SoftTargetBatches(Batches):
         windows = soft_targets.windows.with_lookback(student.config.lookback)
         targets = student.scaler.scale(soft_targets.targets).astype(np.float32)
         in_scale = scaled(replace(windows, observed=None), student.scaler)
-        super().__init__(in_scale, device, targets.nbytes)
+        super().__init__(in_scale, device, more_bytes=targets.nbytes)
         self.weight = soft_targets.weight
-        self._targets = torch.from_numpy(targets).to(self.home)
+        self._targets = self._at_home(targets)
 
-    def gather(self, which: Tensor) -> Batch:
-        batch = super().gather(which)
-        targets = self._targets.index_select(0, which)
-        return batch._replace(outcomes=targets.to(batch.outcomes.device))
+    def gather(self, numbers: Tensor) -> Batch:
+        """Return these windows, with the teacher's stacked forecasts as their outcomes."""
+        targets = self._targets[numbers].to(self._device)
+        return super().gather(numbers)._replace(outcomes=targets)
 
     def draw(self, count: int) -> Batch:
-        return self.gather(torch.randint(len(self.windows), (count,), device=self.home))
+        """Return a batch of windows that are drawn at random."""
+        return self.gather(torch.randint(len(self.windows), (count,), device=self._home))

@@ -1,14 +1,9 @@
-"""The checkpoint file: one trained model with everything needed to use it."""
+"""The checkpoint: one model with everything that is needed to use it, and to train it further."""
 
 import io
-import pickle
-import re
-import warnings
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict, Unpack
 
 import msgspec
 import numpy as np
@@ -16,30 +11,32 @@ import torch
 from msgspec.structs import replace as replace_fields
 from torch import Tensor
 
-from duet_core.config import ModelConfig, TrainConfig
+from duet_core.config import MAX_THRESHOLD, ModelConfig, TrainConfig
 from duet_core.data.bands import Bands, Intervals, QuantileCalibration
 from duet_core.data.known import cardinalities
 from duet_core.data.schema import Origin, Scaler, Schema, Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, ModelFileError
-from duet_core.files import PathLike, permissions, write_whole
-from duet_core.keywords import check_number
+from duet_core.files import PathLike, permissions, write_model
+from duet_core.keywords import check_number, public
 from duet_core.messages import listing
 from duet_core.migrate import FORMAT_VERSION, began_with, upgraded
 from duet_core.model.devices import without_tf32
 from duet_core.model.duet import Duet
 from duet_core.model.module import DuetModule
+from duet_core.preparation.array_model import ArrayModel, Reasons
 from duet_core.scoring.calibration import calibrate, note_uncalibrated
 from duet_core.scoring.predictor import Predictor, TensorPredictor
-from duet_core.table_options import TableOptions
+from duet_core.table_options import TableKeywords, TableOptions, merge_options
+from duet_core.training.kept_windows import keep_for_parity, packed, unpacked
+from duet_core.training.randomness import seeded
+from duet_core.training.run_start import RunStart
+from duet_core.training.torch_files import FORMAT
+from duet_core.training.torch_files import is_ours as is_ours
+from duet_core.training.torch_files import load_tensors as load_tensors
 from duet_core.version import __version__
 
-FORMAT = "duet-export checkpoint"
-_KEPT_WINDOWS = 4096
-_KEPT_ENTITIES = 1024
-_KEPT_VALUES = 2**22
-_WINDOW_KEYS = {f"validation_{name}": name for name in ("starts", "known", "observed")}
-_WINDOW_KEYS["validation_rows"] = "values"
+StateDict = dict[str, Tensor]
 
 
 class Epoch(msgspec.Struct, frozen=True):
@@ -49,7 +46,16 @@ class Epoch(msgspec.Struct, frozen=True):
     validation_loss: float
 
 
-class _Header(msgspec.Struct):
+class TrainerState(TypedDict):
+    """All that a run needs to go on after an epoch as if it had not stopped."""
+
+    model: StateDict
+    averaged: StateDict
+    optimizer: dict[str, Any]
+    first: NotRequired[list[Tensor]]  # These are the weights that an anchor pulls back to.
+
+
+class _Header(msgspec.Struct, kw_only=True):
     """The part of a checkpoint that is stored as JSON. Its `model` is the checkpoint's `config`."""
 
     model: ModelConfig
@@ -61,6 +67,7 @@ class _Header(msgspec.Struct):
     calibration: QuantileCalibration | None = None
     kept_epoch: int = 0
     validation_loss: float | None = None
+    reasons: Reasons = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,35 +76,56 @@ class Checkpoint:
 
     config: ModelConfig
     training: TrainConfig
-    weights: dict[str, Tensor] = field(repr=False)
+    weights: StateDict = field(repr=False)
     scaler: Scaler = field(repr=False)
     schema: Schema
-    validation: Windows | None = field(default=None, repr=False)
+    reasons: Reasons = field(default_factory=dict, repr=False)
+    origin: Origin | None = field(default=None, repr=False)  # It names any teachers.
+
+    # A point model's bands come from `intervals`, and a quantile model's from `calibration`.
     intervals: Intervals | None = field(default=None, repr=False)
     calibration: QuantileCalibration | None = field(default=None, repr=False)
+
     epochs: list[Epoch] = field(default_factory=list, repr=False)
-    kept_epoch: int = 0  # that the weights are from, and whose loss is the next
-    validation_loss: float | None = None
-    resume: dict[str, Any] | None = field(default=None, repr=False)
-    origin: Origin | None = field(default=None, repr=False)
-    # What resuming and refitting need: a checksum of the run's rows, and --init's weights.
-    began_with: dict[str, Any] | None = field(default=None, repr=False)
-    permissions: int = field(default=0o666, repr=False)  # at most, as it holds rows of its table
+    kept_epoch: int = 0  # The weights are this epoch's, and 0 means those that the run began with.
+    validation_loss: float | None = None  # It is that of the kept epoch.
+    resume: TrainerState | None = field(default=None, repr=False)
+    began_with: RunStart | None = field(default=None, repr=False)
+
+    validation: Windows | None = field(default=None, repr=False)  # The gates test exports on these.
+    # Those windows are rows of a table, so the file allows no more than the table's did.
+    permissions: int = field(default=0o666, repr=False)
+
+    @classmethod
+    def from_arrays(cls, model: ArrayModel) -> "Checkpoint":
+        """Return the checkpoint of a model that was made without PyTorch."""
+        return cls(
+            config=model.config,
+            training=model.training,
+            weights={name: torch.tensor(array) for name, array in model.weights.items()},
+            scaler=model.scaler,
+            schema=model.schema,
+            reasons=model.reasons,
+        )
 
     def module(self, reference: bool = False) -> Duet:
-        """A fresh copy of the model on the CPU, in evaluation mode."""
-        model = _skeleton(self.config, reference)
-        model.load_state_dict({k: v.clone() for k, v in self.weights.items()}, assign=True)
+        """Return a fresh copy of the model on the CPU, in evaluation mode."""
+        model = random_model(self.config, reference=reference)
+        copies = {name: weight.clone() for name, weight in self.weights.items()}
+        model.load_state_dict(copies, assign=True)
         return model.eval()
 
     def raw_module(self, module: Duet | None = None) -> DuetModule:
         """Return the model between raw units. `module` is its model in another form or place."""
         return DuetModule(module or self.module(), self.scaler, self.calibration)
 
+    @public
     def to_module(self) -> DuetModule:
-        """Return the model as a PyTorch module from raw units to raw units, in eval mode.
+        """Return the model as a PyTorch module from raw units to raw units, in evaluation mode.
 
-        It can be traced with a dynamic batch, or trained in a loop of your own.
+        It takes `history`, `[batch, lookback, channels]`, and any `known`,
+        `[batch, lookback + horizon, features]`, and gives the outputs of the model's ONNX file. It
+        can be traced with a dynamic batch, or trained in a loop of your own.
         """
         module = self.raw_module()
         module.make_traceable()
@@ -105,6 +133,7 @@ class Checkpoint:
         return module
 
     @classmethod
+    @public
     def from_module(
         cls,
         module: torch.nn.Module,
@@ -113,13 +142,21 @@ class Checkpoint:
         split: Shares | None = None,
         rows: int | None = None,
         table: TableOptions | None = None,
+        **table_keywords: Unpack[TableKeywords],
     ) -> "Checkpoint":
         """Return a checkpoint of what `to_module` gave, with the weights that it has now.
 
         Its bands are calibrated on the validation part of `data`, and it is recorded as having
         learned the training part. The split defaults to the model's own.
+
+        Raises:
+            ConfigError: The module is not one that `to_module` gave.
+            DataError: The table does not suit the model, or is too short for one window.
+            ModelFileError: A weight is not finite.
         """
-        from duet_core.training.dataset import DataOptions, Dataset  # which needs pandas
+        # Reading a table needs pandas, which loading a checkpoint does not.
+        from duet_core.preparation.dataset import Dataset
+        from duet_core.preparation.request import DataOptions
 
         source = getattr(module, "source", None)
         if not isinstance(source, cls):
@@ -127,14 +164,20 @@ class Checkpoint:
             raise ConfigError(
                 f"from_module takes a module that to_module gave, untraced; got {kind}"
             )
+        config = source.config
         state = module.get_submodule("model").state_dict()
-        weights = {name: one.to("cpu", torch.float32, copy=True) for name, one in state.items()}
-        check_weights(weights, source.config)
-        options = DataOptions(split=split, rows=rows, table=table)
-        dataset = Dataset.read(data, options, source.schema, source.schema.split)
-        _, validation = dataset.windows(source.config.lookback, source.config.horizon)
-        trained = source.afresh(
-            weights=weights, schema=dataset.schema, permissions=dataset.permissions
+        weights = {name: value.to("cpu", torch.float32, copy=True) for name, value in state.items()}
+        check_weights(weights, config)
+
+        options = DataOptions(table=merge_options(table, table_keywords), split=split, rows=rows)
+        schema = source.schema
+        dataset = Dataset.read(data, options, schema, schema.split, config.reads_raw_windows)
+        validation = dataset.windows_of(config, needed=True).validation
+        trained = replace(
+            source.without_history(),
+            weights=weights,
+            schema=dataset.schema,
+            permissions=dataset.permissions,
         )
         return trained.calibrated(validation, note=True)
 
@@ -147,14 +190,15 @@ class Checkpoint:
     ) -> "Checkpoint":
         """Return the model with its bands fitted to these windows, and some kept for the gates.
 
-        With `note`, say what they were too few for.
+        The bands are then made so many times `wider`. With `note`, a warning names any bands that
+        the windows were too few for.
         """
-        if not len(windows):  # which leaves the pretrained quantiles as they are
-            return self
+        if not len(windows):
+            return self  # Its quantiles stay as they were pretrained.
+        model = self.as_learned() if self.config.quantiles else self
         with without_tf32():
-            predictor = (self.as_learned() if self.config.quantiles else self).predictor(device)
-            both = calibrate(predictor, windows, self.config, self.scaler, wider)
-        intervals, calibration = both
+            predictor = model.predictor(device)
+            intervals, calibration = calibrate(predictor, windows, self.config, self.scaler, wider)
         if note:
             bands = Bands(self.config, self.schema, self.scaler.std, intervals)
             note_uncalibrated(bands, calibration)
@@ -168,28 +212,51 @@ class Checkpoint:
 
     def as_learned(self) -> "Checkpoint":
         """Return the model without its clip and its calibration, as a student must learn it."""
-        config = replace_fields(self.config, non_negative=False, clipped_channels=())
-        return replace(self, config=replace_fields(config, consistent_sums=False), calibration=None)
+        config = replace_fields(
+            self.config, non_negative=False, clipped_channels=(), consistent_sums=False
+        )
+        return replace(self, config=config, calibration=None)
 
-    def afresh(self, **changes: Any) -> "Checkpoint":
-        """Return the model with these changes, and with no record of its epochs."""
-        return replace(self, epochs=[], kept_epoch=0, validation_loss=None, resume=None, **changes)
+    def without_history(self) -> "Checkpoint":
+        """Return the model with no record of its epochs."""
+        return replace(self, epochs=[], kept_epoch=0, validation_loss=None, resume=None)
 
     def at_threshold(self, threshold: float | None) -> "Checkpoint":
+        """Return the model with another threshold for its channel mask, if one is given."""
         if threshold is None:
             return self
         check_number("the threshold", threshold)
-        if not 0 < threshold < 0.99:
-            raise ConfigError(f"the threshold lies strictly between 0 and 0.99, got {threshold}")
-        return replace(self, config=replace_fields(self.config, threshold=float(threshold)))
+        if not 0 < threshold < MAX_THRESHOLD:
+            raise ConfigError(
+                f"the threshold lies strictly between 0 and {MAX_THRESHOLD}, got {threshold}"
+            )
+        config = replace_fields(self.config, threshold=float(threshold))
+        return replace(self, config=config, reasons=self.reasons | {"threshold": "given at export"})
 
+    @public
     def save(self, path: PathLike) -> None:
-        """Write the checkpoint, whole or not at all."""
-        write_whole(path, self.to_bytes(), self.permissions)
+        """Write the checkpoint, whole or not at all.
+
+        A model of other channels that was at `path` stays beside it, as `NAME.previous.pt`.
+
+        Raises:
+            OutputError: The file cannot be written.
+        """
+        write_model(path, self.to_bytes(), self.permissions)
 
     def to_bytes(self) -> bytes:
+        """Return the checkpoint's file."""
         header = _Header(
-            self.config, *(getattr(self, name) for name in _Header.__struct_fields__[1:])
+            model=self.config,
+            training=self.training,
+            schema=self.schema,
+            intervals=self.intervals,
+            epochs=self.epochs,
+            origin=self.origin,
+            calibration=self.calibration,
+            kept_epoch=self.kept_epoch,
+            validation_loss=self.validation_loss,
+            reasons=self.reasons,
         )
         content = {
             "format": FORMAT,
@@ -199,26 +266,36 @@ class Checkpoint:
             "weights": self.weights,
             "scaler": torch.from_numpy(np.stack([self.scaler.mean, self.scaler.std])),
             "resume": self.resume,
-            "began_with": self.began_with,
+            "began_with": self.began_with.stored() if self.began_with else None,
         }
         if self.validation is not None:
-            content |= _pack(self.validation)
+            content |= packed(self.validation)
         buffer = io.BytesIO()
         torch.save(content, buffer)
         return buffer.getvalue()
 
     @classmethod
+    @public
     def load(cls, source: Any, name: str = "the checkpoint") -> "Checkpoint":
-        """Read a path, bytes that messages will call `name`, a `Checkpoint` or a `Forecaster`."""
-        if isinstance(source, cls) or hasattr(source, "_file"):
-            return source if isinstance(source, cls) else source._file.checkpoint()
-        name = name if isinstance(source, bytes) else str(source)
+        """Read a path, bytes that messages will call `name`, a `Checkpoint` or a `Forecaster`.
+
+        No code in the file is ever run.
+
+        Raises:
+            ModelFileError: The file is absent, damaged, of another kind or of a newer format.
+        """
+        if isinstance(source, cls):
+            return source
+        if hasattr(source, "_file"):  # It is a Forecaster, whose class lies in a higher layer.
+            loaded: Checkpoint = source._file.checkpoint()
+            return loaded
+        if not isinstance(source, bytes):
+            name = str(source)
         content = load_tensors(source, name)
         if not is_ours(content):
             raise ModelFileError(
                 f"{name} was not written by duet-export. If it holds weights from the DUET "
-                "authors' code, import it: duet-export onnx FILE --config CONFIG.json "
-                "--save-checkpoint ckpt.pt"
+                "authors' code, read it with duet_core.import_checkpoint"
             )
         try:
             return replace(cls._from_content(content, name), permissions=permissions(source))
@@ -238,15 +315,23 @@ class Checkpoint:
             raise ValueError("its known values and its sizes disagree")
         if header.calibration is not None and not header.calibration.fits(config):
             raise ValueError("its calibration and its sizes disagree")
-        fields = msgspec.structs.asdict(header)
+        start = began_with(content)
         return cls(
-            config=fields.pop("model"),
+            config=config,
+            training=header.training,
             weights=content["weights"],
             scaler=Scaler(mean, std).with_known(header.schema.known),
-            validation=_unpack(content, config) if "validation_rows" in content else None,
+            schema=header.schema,
+            reasons=header.reasons,
+            origin=header.origin,
+            intervals=header.intervals,
+            calibration=header.calibration,
+            epochs=header.epochs,
+            kept_epoch=header.kept_epoch,
+            validation_loss=header.validation_loss,
             resume=content["resume"],
-            began_with=began_with(content),
-            **fields,
+            began_with=RunStart.from_stored(start) if start else None,
+            validation=unpacked(content, config),
         )
 
 
@@ -255,98 +340,23 @@ def longest_lookback(models: Sequence[Checkpoint]) -> Checkpoint:
     return max(models, key=lambda model: model.config.lookback)
 
 
-def _pack(windows: Windows) -> dict[str, Any]:
-    arrays = {key: getattr(windows, name) for key, name in _WINDOW_KEYS.items()}
-    arrays["validation_rows"] = windows.values.astype(np.float32)
-    content: dict[str, Any] = {k: torch.tensor(v) for k, v in arrays.items() if v is not None}
-    if windows.places is not None:
-        places = windows.places[np.arange(len(windows.values))]
-        content["validation_places"] = msgspec.json.encode(places.tolist()).decode()
-    return content
-
-
-def _unpack(content: dict[str, Any], config: ModelConfig) -> Windows:
-    arrays = {name: content[key].numpy() for key, name in _WINDOW_KEYS.items() if key in content}
-    if places := content.get("validation_places"):
-        arrays["places"] = np.array(msgspec.json.decode(places, type=list[str]), object)
-    return Windows(lookback=config.lookback, horizon=config.horizon, **arrays)
-
-
-def _skeleton(config: ModelConfig, reference: bool = False) -> Duet:
-    with torch.random.fork_rng([]):
+def random_model(config: ModelConfig, seed: int = 0, reference: bool = False) -> Duet:
+    """Return a model with random weights, and leave the caller's generator as it was."""
+    with seeded(seed):
         return Duet(config, reference)
 
 
-def check_weights(weights: dict[str, Tensor], config: ModelConfig) -> None:
+def check_weights(weights: StateDict, config: ModelConfig) -> None:
     """Refuse weights that do not fit the config, or are not finite."""
-    # Before building anything, so that absurd sizes in a small file allocate nothing.
-    if (count := sum(tensor.numel() for tensor in weights.values())) < config.parameters:
+    # This comes before any model is built, so that absurd sizes in a small file allocate nothing.
+    count = sum(weight.numel() for weight in weights.values())
+    if count < config.parameters:
         raise ModelFileError(
             f"the settings need {config.parameters:,} weights, and the file has {count:,}"
         )
-    expected = {key: value.shape for key, value in _skeleton(config).state_dict().items()}
-    found = {key: value.shape for key, value in weights.items()}
-    if wrong := [key for key in expected | found if expected.get(key) != found.get(key)]:
+    expected = {name: weight.shape for name, weight in random_model(config).state_dict().items()}
+    found = {name: weight.shape for name, weight in weights.items()}
+    if wrong := [name for name in expected | found if expected.get(name) != found.get(name)]:
         raise ModelFileError(f"these weights are absent, extra or misshapen: {listing(wrong)}")
-    if wrong := [key for key, value in weights.items() if not value.isfinite().all()]:
+    if wrong := [name for name, weight in weights.items() if not weight.isfinite().all()]:
         raise ModelFileError(f"these weights are not finite: {listing(wrong)}")
-
-
-def is_ours(content: object) -> bool:
-    """Tell whether a PyTorch file's content is one of our checkpoints."""
-    return isinstance(content, dict) and content.get("format") == FORMAT
-
-
-def load_tensors(source: PathLike | bytes, name: str) -> Any:
-    """Unpickle a PyTorch file onto the CPU without running any code from it."""
-    try:
-        content = source if isinstance(source, bytes) else Path(source).read_bytes()
-    except OSError as error:
-        raise ModelFileError(f"cannot read {name}: {error.strerror}") from error
-    try:
-        # torch.load ignores the archive's checksums, and would take altered weights.
-        if content.startswith(b"PK") and (bad := zipfile.ZipFile(io.BytesIO(content)).testzip()):
-            raise ValueError(f"wrong checksum for {bad}")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # advice on pickle protocols
-            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        needed = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and needed:
-            raise ModelFileError(
-                f"{name} is a pickle that needs code to load ({needed[1]}), which is never run "
-                "here. Where that code is trusted, save the weights alone: "
-                "torch.save(model.state_dict(), 'weights.pt')"
-            ) from error
-        raise ModelFileError(
-            f"{name} is truncated, damaged or not a PyTorch file ({type(error).__name__})"
-        ) from error
-
-
-def keep_for_parity(windows: Windows) -> Windows | None:
-    """A bounded stretch of the validation windows, to travel in the checkpoint."""
-    if not len(windows):
-        return None
-    budget = _KEPT_VALUES // windows.columns
-    length, windows = windows.lookback + windows.horizon, replace(windows, padding=None)
-    if windows.entity is not None:
-        return _across_entities(windows, budget).interleaved().compact()
-    latest = windows[-_KEPT_WINDOWS:]
-    # Going back from the newest window, each adds the rows that the next one does not cover.
-    rows_added = np.diff(latest.starts, append=latest.starts[-1] + length).clip(max=length)
-    rows_so_far = rows_added[::-1].cumsum()
-    count = max(int(np.count_nonzero(rows_so_far <= budget)), 1)
-    return latest[-count:].compact()
-
-
-def _across_entities(windows: Windows, most_rows: int) -> Windows:
-    """Return the latest windows of each entity or, if there are too many, of some of every size."""
-    entity, length = windows.entities(), windows.lookback + windows.horizon
-    lasts = np.flatnonzero(np.diff(entity, append=-1))
-    sizes = [np.abs(batch.past()).mean((1, 2)) for batch in windows[lasts].batches()]
-    count = int(np.clip(most_rows // (2 * length), 1, min(len(lasts), _KEPT_ENTITIES)))
-    ranks = np.linspace(0, len(lasts) - 1, count).round().astype(int)
-    chosen = np.sort(lasts[np.concatenate(sizes).argsort()[ranks]])
-    each = max(min(_KEPT_WINDOWS // count, most_rows // count - length + 1), 1)
-    which = chosen[:, None] - np.arange(each)[::-1]
-    return windows[which[(which >= 0) & (entity[which.clip(0)] == entity[chosen, None])]]

@@ -1,382 +1,77 @@
-"""One run, from a table to a checkpoint. `train` is the case with one candidate and no deadline."""
+"""One run, from a table to a checkpoint. It trains one candidate or several, and keeps the best."""
 
 import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-from msgspec import json
-from msgspec.structs import replace as replace_fields
-
-from duet_core import files
-from duet_core.config import (
-    GRID,
-    SettingsSource,
-    as_settings,
-    flags,
-    read_settings,
-    resolve,
-    spelled,
-)
-from duet_core.data.known import Feature
-from duet_core.data.schema import Origin, Split
+from duet_core.config import ModelConfig, Settings, as_settings, spelled
+from duet_core.data.arrays import checksum
+from duet_core.data.schema import Origin
 from duet_core.data.windows import Windows
-from duet_core.errors import ConfigError, DataError, ModelFileError, OutputError
-from duet_core.files import PathLike, before_refit, claiming, keeping_previous
+from duet_core.errors import ConfigError, DataError
+from duet_core.files import PathLike
 from duet_core.logs import log
-from duet_core.model.devices import torch_device
-from duet_core.scoring.backtest import note_seen_validation
-from duet_core.scoring.predictor import Predictor
-from duet_core.scoring.scorer import Errors, QuantileRequest, Scorer
-from duet_core.table_options import TableOptions, checked
+from duet_core.messages import option
+from duet_core.model.devices import suited_threads, torch_device, without_tf32
+from duet_core.preparation import reading
+from duet_core.preparation.choice import (
+    Choice,
+    check_compatible,
+    choose_settings,
+    without_body,
+    without_epochs,
+)
+from duet_core.preparation.dataset import padding_season
+from duet_core.preparation.request import Request
+from duet_core.preparation.untrained import note_season
+from duet_core.scoring.calibration import small_sample_widening
 from duet_core.tables import Source
-from duet_core.training import setup
-from duet_core.training.batches import SoftTargets
-from duet_core.training.checkpoint import Checkpoint, keep_for_parity
-from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.trainer import Job, luck
+from duet_core.training.batches import SoftTargets, scaled
+from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.first_weights import choice_of, first_model, head_alone
+from duet_core.training.hazards import note_choices, note_hazards
+from duet_core.training.job import Job
+from duet_core.training.kept_windows import keep_for_parity
+from duet_core.training.outputs import claimed_outputs
+from duet_core.training.progress import Progress
+from duet_core.training.run_start import RunStart
+from duet_core.training.validation import Losses, Validator
 
-_OF_THE_TASK = ("horizon", "quantiles", "sums", "shows_quantiles", "loss")
-_WORTH_A_BODY = 0.003  # of the validation loss
-_HORIZONS_TO_TRUST = 150  # with so many to learn from, a model's errors on them are half trusted
-_MOST_SCORED, _FEWEST_SCORED = 2**20, 200  # values, and the windows that a 99% interval needs
+# Scoring a model on about so many values takes a moment, and a 99% band needs so many windows.
+_VALUES_SCORED = 2**20
+_FEWEST_WINDOWS_SCORED = 200
 
-
-@dataclass(frozen=True, kw_only=True)
-class RunOptions(DataOptions):
-    """The keywords that `train` and `tune` take, beside the settings."""
-
-    config: SettingsSource | None = None
-    recipe: str = "default"
-    device: str = "cpu"
-    init: Any = None  # a path, a Checkpoint or a Forecaster
-    resume: bool = False
-    refit: bool = False
-    progress: bool = False
-    force: bool = False
-    teacher: Any = None  # for `tune` alone
+# The first of several candidates may take this share of their time, so that another gets a turn.
+_TIME_FOR_THE_FIRST = 0.6
+# A candidate is not begun with less than this share of the time that the one before it took.
+_TIME_WORTH_BEGINNING = 0.5
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """The settings of one model to try and, once it is trained, the model."""
+    """One model to try."""
 
-    kind: str
-    settings: dict[str, Any]
+    kind: str  # It names the candidate in a report, as "seasonal with body" does.
+    trial: Settings = field(default_factory=Settings)  # These set it apart from the others.
     soft_targets: SoftTargets | None = None
-    origin: Origin | None = None  # which names the soft targets' teacher
-    checkpoint: Any = None
-    seconds: float | None = None
-
-    @property
-    def name(self) -> str:
-        return f"{self.kind}, lookback {self.settings['lookback']}" if self.settings else self.kind
+    origin: Origin | None = None  # It names the teacher who gave the soft targets.
 
 
-def train(data: Source, output: PathLike | None = None, **keywords: Any) -> Checkpoint:
-    """Train DUET on `data` and return its best epoch, which is also kept in `output`.
+@dataclass(frozen=True)
+class Trained:
+    """A candidate, and the model that it became."""
 
-    The keywords are the command's flags, such as `lookback=96`, `known=["price"]` or `fill=True`.
-    Settings win over `config`, which wins over the recipe.
-    """
-    with Run.opened(data, output, keywords, alone=True) as run:
-        run.train([Candidate("default", run.given | {"lookback": run.lookbacks[0]})])
-        best = run.write()
-        return (run.options.refit and run.refit(best)) or best
+    candidate: Candidate
+    model: Checkpoint
+    seconds: float | None = None  # It is None for a model that an earlier run trained.
 
 
-class Run:
-    """A table, the settings that the user fixed, and the candidates that have been trained."""
-
-    @classmethod
-    @contextmanager
-    def opened(
-        cls, data: Source, output: PathLike | None, keywords: dict[str, Any], alone: bool
-    ) -> Iterator["Run"]:
-        """Claim the outputs, keep the files that they replace until the end, and read the table."""
-        resumed = _left_behind(output, alone) if keywords.get("resume") else None
-        asked = {name: one for name, one in keywords.items() if one is not None}
-        names = [one.name for one in fields(RunOptions)]
-        own = {name: asked.pop(name) for name in names if name in asked}
-        of_table = {name: asked.pop(name) for name in flags(TableOptions) if name in asked}
-        own["table"] = checked(own.get("table"), **of_table)
-        settings = read_settings(own.get("config")) | read_settings(asked)
-        if alone and "teacher" in own:
-            raise ConfigError("only tune takes a teacher")
-        if resumed and not alone:  # a tuning run goes on as it was asked
-            earlier, task = resumed.began_with or {}, as_settings(resumed.config, resumed.training)
-            settings = {n: task[n] for n in _OF_THE_TASK} | earlier.get("settings", {}) | settings
-            own = earlier.get("options", {}) | own
-        own.setdefault("refit", not (alone or resumed or "split" in own))
-        options = RunOptions(**own)
-        inputs = data, options.config, options.init
-        outputs = [output, before_refit(output)][: 1 + options.refit] if output else []
-        with ExitStack() as stack:
-            for path in outputs:
-                stack.enter_context(claiming(path, *inputs, kind="checkpoint", force=options.force))
-                if not options.resume:
-                    stack.enter_context(keeping_previous(path, lambda copy: run.supersedes(copy)))
-            run = cls(data, output, options, settings, resumed, alone)
-            yield run
-        if output and not options.refit and files.is_of_kind(before_refit(output), "checkpoint"):
-            with suppress(OutputError):  # it is an earlier run's, and goes unless it is an input
-                files.check_writable(before_refit(output), *inputs)
-                before_refit(output).unlink()
-
-    def __init__(
-        self,
-        data: Source,
-        output: PathLike | None,
-        options: RunOptions,
-        settings: dict[str, Any],
-        resumed: Checkpoint | None,
-        alone: bool,
-    ) -> None:
-        """A run `alone` has one candidate, which continues from the output if it resumes."""
-        self.output, self.options, self.device = output, options, torch_device(options.device)
-        self._continued = resumed if alone else None
-        self.earlier = self._continued or (Checkpoint.load(options.init) if options.init else None)
-        self.given = self._checked(settings)
-
-        before = resumed or self.earlier
-        split = before.schema.split if before else Split()
-        split = split if resumed else Split(split.shares)
-        self.is_seasonal = setup.is_seasonal(self.given, options.recipe)
-        reading = checked(options.table, pad=self.is_seasonal, other_category=options.resume)
-        schema = before.schema if before else None
-        if schema and (reserved := resumed and (resumed.began_with or {}).get("known")):
-            schema = replace_fields(schema, known=json.decode(reserved, type=tuple[Feature, ...]))
-        horizon = self.given.get("horizon", 0) if self.is_seasonal and not before else 0
-        dataset = Dataset.read(data, replace(options, table=reading), schema, split, horizon)
-        if dataset.table.known and (schema is None or reserved):
-            dataset = dataset.with_learned_categories(options.refit or schema is not None)
-        self.dataset = dataset
-        if schema and not resumed:
-            note_seen_validation(dataset.table, dataset.schema.split, schema, "the earlier model")
-        is_open = options.recipe == "default" and not ("loss" in self.given or self.earlier)
-        if is_open and setup.skewed_channels(dataset):
-            log.info("medians would add up to too little, so the loss is mse; --loss sets another")
-            self.given["loss"] = "mse"
-        if "lookback" in self.given:
-            self.lookbacks = [self.given["lookback"]]
-        elif self.is_seasonal:
-            self.lookbacks = [setup.seasonal_lookback(dataset, self.given)]
-        else:
-            self.lookbacks = setup.suited_lookbacks(dataset, self.given)[: 1 if alone else None]
-        if alone and "lookback" not in self.given:
-            log.info("took a lookback of %d rows; --lookback sets another", *self.lookbacks)
-
-        self.longest = longest = self._job(self.given | {"lookback": self.lookbacks[-1]})
-        model, channels = longest.checkpoint, len(dataset.schema.channels)
-        counted = "1 channel" if channels == 1 else f"{channels} channels"
-        counts = [len(part) for part in dataset.windows_of(model.config)]
-        log.info("%s; %s training and %s validation windows", counted, *map("{:,}".format, counts))
-        if not all(counts):
-            log.info("that is too few to learn from, so the pretrained head stays as it is")
-        setup.note_hazards(longest)
-        if options.refit:  # a gap in the newest rows fails now, before the time is spent
-            dataset.all_windows(model.config)
-        self.validation = self.few(dataset.windows_of(model.config)[1])
-        self.trained: list[Candidate] = []
-        if resumed is not None:
-            self._check_resumable(resumed)
-            self.trained = [] if alone else [Candidate("resumed", {}, checkpoint=resumed)]
-        self.best: Any = next(iter(self.trained), None)  # of those
-
-    def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Add an earlier model's settings, and refuse bad ones before the table is read."""
-        if given.get("non_negative") is False:
-            given = {"clipped_channels": ()} | given
-        if self.earlier:
-            given = setup.inherit(self.earlier, given, self._continued is not None) | given
-        to_come: dict[str, Any] = {"channels": 1, "lookback": 1}  # the table decides these
-        if setup.is_seasonal(given, self.options.recipe):
-            to_come |= {"window_units": True, "quantiles": GRID}
-        asked = as_settings(*resolve(to_come | given, self.options.recipe))
-        if asked["mixed_precision"] and self.device.type != "cuda":
-            raise ConfigError("mixed precision needs --device cuda")
-        return {name: asked[name] for name in given}
-
-    def _check_resumable(self, resumed: Checkpoint) -> None:
-        recorded, output = as_settings(resumed.config), self.output
-        for name in self.given.keys() & recorded.keys():
-            if self.given[name] != recorded[name]:
-                raise ConfigError(
-                    f"{spelled(name)} is {recorded[name]} in {output}, not {self.given[name]}"
-                )
-        if resumed.config.lookback > self.lookbacks[-1]:
-            raise ConfigError(f"to resume from {output}, pass --lookback {resumed.config.lookback}")
-        has_work = resumed.resume is not None or (self.options.refit and resumed.epochs)
-        if self._continued and not has_work:
-            raise ConfigError(
-                f"{output} is finished (it stopped early, or was tuned), so it has no optimiser "
-                "state. --resume --refit runs a refit that is left; to train on from its weights, "
-                "use --init with another output"
-            )
-        if (resumed.began_with or {}).get("data") != setup.fingerprint(self.dataset, resumed):
-            raise DataError(
-                "--resume needs the rows and split that the run began with, and these differ. "
-                "To fine-tune on new data, use --init"
-            )
-
-    def _job(self, settings: dict[str, Any]) -> Job:
-        job = setup.prepare(self.dataset, settings, self.options.recipe, self.earlier)
-        if self._continued is None:
-            options = {name: getattr(self.options, name) for name in ("refit", "recipe", "teacher")}
-            if (teacher := self.options.teacher) is not None:  # only a name can be kept
-                options["teacher"] = str(teacher) if isinstance(teacher, str | os.PathLike) else ""
-            asked: dict[str, Any] = {"settings": self.given, "options": options}
-            if whole := self.dataset.whole:  # a resumed refit needs the names of its categories
-                asked["known"] = json.encode(whole.schema.known).decode()
-            began_with = (job.checkpoint.began_with or {}) | asked
-            return replace(job, checkpoint=replace(job.checkpoint, began_with=began_with))
-        return replace(job, checkpoint=replace(self._continued, training=job.checkpoint.training))
-
-    def supersedes(self, path: Path) -> bool:
-        """Tell whether a file that the output replaced is no model of other channels."""
-        with suppress(ModelFileError):
-            is_alike = Checkpoint.load(path).schema.channels == self.dataset.schema.channels
-            return is_alike or ".before-refit." in path.name
-        return True
-
-    def few(self, windows: Windows) -> Windows:
-        """Return so few of the windows that scoring a model on them takes a moment."""
-        return windows.affordable(_MOST_SCORED, _FEWEST_SCORED)
-
-    def errors(self, model: Checkpoint | Predictor, windows: Windows, even: bool = False) -> Errors:
-        """Score a model before its calibration. `even` counts a panel's entities alike."""
-        own = self.longest.checkpoint
-        sizes = windows.entity_sizes() if even and own.training.window_loss else None
-        if isinstance(model, Checkpoint):
-            model = replace(model, calibration=None).predictor(self.device)
-        metrics, channels = ("mse", "mae", "huber"), own.schema.target_channels
-        scorer = Scorer(windows, own.scaler.std, channels, metrics, sizes=sizes)
-        return scorer.errors(model, QuantileRequest(quantiles=own.config.quantiles))
-
-    def loss(self, model: Checkpoint, windows: Windows | None = None) -> float:
-        """Return what training minimises, by default on the validation part."""
-        errors, own = self.errors(model, windows or self.validation, even=True), model.training
-        return errors.objective(own.loss)
-
-    def train(self, candidates: list[Candidate], deadline: float = math.inf) -> None:
-        """Train candidates in turn, while there is time, and keep the best one in the output."""
-        for number, candidate in enumerate(candidates):
-            began, job = time.monotonic(), self._job(candidate.settings)
-            if number and deadline - began < 0.5 * (self.trained[-1].seconds or 0):
-                return
-            untrained = replace(job.checkpoint, origin=candidate.origin)
-            output = None if self.trained else self.output
-            job = Job(untrained, job.training, job.validation, candidate.soft_targets, output)
-            until = after(0.6 if number == 0 and candidates[1:] else 1, deadline)
-            model = self._without_idle_body(job.run(self.device, until, self.options.progress))
-            done = replace(candidate, checkpoint=model, seconds=round(time.monotonic() - began, 1))
-            self.trained.append(done)
-            margin = 1 - luck(self.validation) / 2
-            if self.best is None:
-                self.best = done
-            elif self.loss(model) < margin * self.loss(self.best.checkpoint):
-                self.best = done
-                self.write(note=False)
-
-    def _without_idle_body(self, model: Checkpoint) -> Checkpoint:
-        is_open = not (self.earlier or "body" in self.given)
-        if not (is_open and model.config.is_seasonal and model.config.body):
-            return model
-        bare = setup.without_body(model)
-        if model.kept_epoch and self.loss(bare) > self.loss(model) * (1 + _WORTH_A_BODY):
-            return model
-        log.info("DUET's body adds nothing on the validation part, so it is left out")
-        return bare
-
-    def write(self, note: bool = True) -> Checkpoint:
-        """Calibrate the best model's bands, and keep it in the output."""
-        model: Checkpoint = self.best.checkpoint
-        _, validation = self.dataset.windows_of(model.config)
-        if note and model.schema.known and not model.weights["known.effect.weight"].any():
-            log.warning(
-                "the known values have no effect on this model, as it has learned none: that needs "
-                "training, on enough rows for validation to show a gain"
-            )
-        model = model.calibrated(self.few(validation), self.device, note, self._doubt(model))
-        began_with = (model.began_with or {}) | {"data": setup.fingerprint(self.dataset, model)}
-        model = replace(model, validation=keep_for_parity(validation), began_with=began_with)
-        if self.output is not None:
-            model.save(self.output)
-        return model
-
-    def _doubt(self, model: Checkpoint) -> float:
-        """Return how much wider the bands are, since a short validation part may be a calm one."""
-        doubt = 1 if self.options.recipe == "authors" else 1 + 8 / self.validation.horizons**2
-        return float(min(doubt, 1.5) ** (1 if model.kept_epoch else 0.5))  # pretraining knows more
-
-    def refit(self, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoint | None:
-        """Train the chosen model afresh on all rows. It is None if the deadline left it worse."""
-        if self.output is not None:
-            chosen.save(before_refit(self.output))
-            log.info("kept %s, which is the model to score and compare", before_refit(self.output))
-        training, _ = self.dataset.windows_of(chosen.config)
-        every = self.dataset.all_windows(chosen.config)
-        newest = self.few(every[np.flatnonzero(~np.isin(every.starts, training.starts))])
-        schema = self.dataset.refitted()
-        clipped = setup.never_negative(chosen.config.clipped_channels, schema)
-        if self.options.recipe == "default" and "non_negative" not in self.given:
-            clipped = setup.resting_on_zero(self.dataset.table, self.dataset.all_rows)
-        config = replace_fields(chosen.config, clipped_channels=clipped)
-        model = replace(chosen, config=config, schema=schema, resume=None, began_with=None)
-        if not chosen.kept_epoch:  # it has learned nothing, so its errors anywhere are honest
-            later = self.few(every[len(every) // 2 :]) if every.entity is None else newest
-            model = model.calibrated(later, self.device)
-        else:
-            log.info("refitting it on all rows")
-            job = self._on_all_rows(chosen, training, every)
-            trained = job.run(self.device, deadline, self.options.progress)
-            model = replace(model, weights=trained.weights)
-            if deadline < math.inf and self._is_worse(model, chosen, newest):
-                return None
-            model = self._recalibrated(model, chosen, newest, len(every))
-        if self.output is not None:
-            model.save(self.output)
-        return model
-
-    def _on_all_rows(self, model: Checkpoint, training: Windows, windows: Windows) -> Job:
-        """From the weights that the first command began with, however often it was resumed."""
-        config = replace_fields(model.training, epochs=model.kept_epoch)
-        first = (model.began_with or {}).get("weights")
-        first = first or setup.fresh_weights(model.config, config.seed, training, model.scaler)
-        weights = setup.with_known_bounds(first, windows, model.scaler, widen=True)
-        untrained = replace(model, weights=weights, training=config)
-        return Job(untrained, windows, None, self.best.soft_targets)
-
-    def _recalibrated(
-        self, refitted: Checkpoint, chosen: Checkpoint, newest: Windows, learned: int
-    ) -> Checkpoint:
-        """Fit a refit's bands to the `newest` windows, which it has learned, and widen them.
-
-        Its errors there are too small. The `chosen` model's on validation are honest, but stale
-        too. The fewer windows were `learned`, the nearer the bands come to those.
-        """
-        held_out, own = (
-            self.errors(one, self.validation).loss("mae") for one in (chosen, refitted)
-        )
-        distrust = _HORIZONS_TO_TRUST / (_HORIZONS_TO_TRUST + learned / newest.horizon)
-        factor = max(held_out / own if own else 1, 1) ** distrust
-        return refitted.calibrated(newest, self.device, wider=max(factor, self._doubt(chosen)))
-
-    def _is_worse(self, refitted: Checkpoint, chosen: Checkpoint, newest: Windows) -> bool:
-        """Compare the two on the windows that only the refit has learned from."""
-        before, now = (self.loss(one, newest) for one in (chosen, refitted))
-        if is_worse := not now <= before * (1.02 + luck(newest)):
-            log.warning(
-                "%s is not refitted: even on the newest rows, which it has learned, its loss is "
-                "%.4f, against %.4f before. More --minutes may help",
-                *(self.output, now, before),
-            )
-        return is_worse
+def few(windows: Windows) -> Windows:
+    """Return so few of the windows that scoring a model on them takes a moment."""
+    return windows.affordable(_VALUES_SCORED, _FEWEST_WINDOWS_SCORED)
 
 
 def after(share: float, deadline: float) -> float:
@@ -385,16 +80,223 @@ def after(share: float, deadline: float) -> float:
     return now + share * max(deadline - now, 0)
 
 
-def _left_behind(output: PathLike | None, alone: bool) -> Checkpoint:
-    if output is None or not Path(output).exists():
-        raise ConfigError(f"--resume continues the output checkpoint, and {output} is absent")
-    earlier = Checkpoint.load(output)
-    if earlier.schema.refit and not (alone or earlier.began_with) and before_refit(output).exists():
-        earlier = Checkpoint.load(before_refit(output))  # which can be validated beside new ones
-    if earlier.began_with is None:
-        state = "finished, refit and all" if earlier.schema.refit else "finished or imported"
-        raise ConfigError(
-            f"{output} is {state}, so there is nothing to resume. To train on from its weights, "
-            "use --init with another output"
+@contextmanager
+def opened_run(
+    data: Source, output: PathLike | None, request: Request, resumed: Checkpoint | None
+) -> Iterator["Run"]:
+    """Claim the outputs for the length of a `with` block, and then read the table."""
+    inputs = (data, request.config_file, request.init)
+    with claimed_outputs(output, request, *inputs), Progress(request.progress) as progress:
+        yield Run(data, output, request, resumed, progress)
+
+
+class Run:
+    """A request, its table, and the candidates that have been trained on that."""
+
+    def __init__(
+        self,
+        data: Source,
+        output: PathLike | None,
+        request: Request,
+        resumed: Checkpoint | None,
+        progress: Progress,
+    ) -> None:
+        """Read the table, and refuse whatever would fail later. `resumed` is the output's model."""
+        self.request = request
+        self.output = output
+        self.progress = progress
+        self.device = torch_device(request.device)
+        if request.settings.get("mixed_precision") and self.device.type != "cuda":
+            raise ConfigError(f"mixed precision needs {option('device', 'cuda')}")
+
+        # This is the model whose weights every candidate starts from, if there is one.
+        self.earlier = resumed if request.continues_training else None
+        if self.earlier is None and request.init is not None:
+            self.earlier = Checkpoint.load(request.init)
+        if self.earlier is not None:
+            check_compatible(request, choice_of(self.earlier))
+
+        self.dataset, self.facts = self._read(data, resumed)
+        self.default = self.choose(Settings())
+        if self.earlier is None:
+            note_season(request, self.facts)
+            note_choices(request, self.default)
+        note_hazards(self.dataset.read_by(self.default.config), self.default)
+        if not (self.default.training.epochs or request.trains_nothing):
+            log.info("that is too few to learn from, so the weights stay as they are")
+        if request.refit:
+            # A gap in the newest rows fails now, and not once the time is spent.
+            self.dataset.read_by(self.default.config).all_windows(self.default.config)
+
+        self.trained: list[Trained] = []
+        if resumed is not None:
+            self._check_resumable(resumed)
+            if not request.continues_training:
+                self.trained.append(Trained(Candidate("resumed"), resumed))
+        self.best_number = 0
+
+    @property
+    def best(self) -> Trained:
+        """The best of the trained candidates."""
+        return self.trained[self.best_number]
+
+    def _read(self, data: Source, resumed: Checkpoint | None) -> reading.MeasuredTable:
+        request = self.request
+        if resumed is not None:
+            known = resumed.began_with.known_for_refit if resumed.began_with else None
+            return reading.read_for_resuming(data, request, resumed.config, resumed.schema, known)
+        if self.earlier is not None:
+            earlier = self.earlier
+            return reading.read_for_fine_tuning(data, request, earlier.config, earlier.schema)
+        return reading.read_for_new_model(data, request)
+
+    def _check_resumable(self, resumed: Checkpoint) -> None:
+        recorded = as_settings(resumed.config)
+        for name, value in self.request.settings.items():
+            if recorded.get(name, value) != value:
+                raise ConfigError(
+                    f"{spelled(name)} is {recorded[name]} in {self.output}, not {value}"
+                )
+        has_work_left = resumed.resume is not None or (self.request.refit and resumed.epochs)
+        if self.request.continues_training and not has_work_left:
+            raise ConfigError(
+                f"{self.output} is finished (it stopped early, or was tuned), so it has no "
+                f"optimiser state. {option('resume', True)} {option('refit', True)} runs a refit "
+                f"that is left; to train on from its weights, use {option('init')} with another "
+                "output"
+            )
+        if resumed.began_with is None or resumed.began_with.checksum != self._checksum(resumed):
+            raise DataError(
+                f"{option('resume', True)} needs the rows and split that the run began with, and "
+                f"these differ. To fine-tune on new data, use {option('init')}"
+            )
+
+    def _checksum(self, model: Checkpoint) -> int:
+        """Return a number that tells whether a resumed run has the rows that a model was given."""
+        arrays = []
+        for windows in self.dataset.read_by(model.config).windows_of(model.config):
+            in_scale = scaled(windows, model.scaler)
+            arrays += [in_scale.values, in_scale.known]
+        return checksum(*arrays)
+
+    def choose(self, trial: Settings) -> Choice:
+        """Return a candidate's settings. Without windows to learn from, it has no epochs."""
+        earlier = None if self.earlier is None else choice_of(self.earlier)
+        choice = choose_settings(self.request, self.facts, earlier, trial)
+        if not choice.training.epochs:
+            return choice
+        if all(self.dataset.read_by(choice.config).windows_of(choice.config)):
+            return choice
+        reason = "the table has too few windows to learn from"
+        choice = without_epochs(choice, reason)
+        return choice if earlier else without_body(choice, reason)
+
+    def train(self, candidates: list[Candidate], deadline: float = math.inf) -> None:
+        """Train candidates in turn, while there is time, and keep the best one in the output."""
+        for number, candidate in enumerate(candidates):
+            began = time.monotonic()
+            if number == 0:
+                until = after(_TIME_FOR_THE_FIRST, deadline) if len(candidates) > 1 else deadline
+            elif deadline - began >= _TIME_WORTH_BEGINNING * (self.trained[-1].seconds or 0):
+                until = deadline
+            else:
+                return
+            model = self._job(candidate).run(self.device, until, self.progress)
+            model = self._without_idle_parts(model)
+            self.trained.append(Trained(candidate, model, round(time.monotonic() - began, 1)))
+            if len(self.trained) > 1 and self.is_better(model, self.best.model):
+                self.best_number = len(self.trained) - 1
+                self.write(note=False)
+
+    def _job(self, candidate: Candidate) -> Job:
+        choice = self.choose(candidate.trial)
+        dataset = self.dataset.read_by(choice.config)
+        if self.request.continues_training:
+            assert self.earlier is not None
+            model = replace(self.earlier, training=choice.training)
+        else:
+            model = first_model(dataset, choice, self.earlier)
+            model = replace(model, origin=candidate.origin, began_with=self._start_of(model))
+        training, validation = dataset.windows_of(choice.config)
+        # Once a candidate is in the output, only a better one may take its place.
+        output = None if self.trained else self.output
+        title = candidate.kind if self.request.search else "training"
+        return Job(model, training, validation, candidate.soft_targets, output, title)
+
+    def _start_of(self, model: Checkpoint) -> RunStart:
+        request = self.request
+        teacher = request.search.teacher if request.search else None
+        if teacher is not None:
+            teacher = os.fspath(teacher) if isinstance(teacher, str | os.PathLike) else ""
+        for_refit = self.dataset.for_refit
+        return RunStart(
+            checksum=self._checksum(model),
+            settings=request.settings,
+            recipe=request.recipe,
+            refit=request.refit,
+            teacher=teacher,
+            known_for_refit=for_refit.schema.known if for_refit else None,
+            weights=self.earlier.weights if self.earlier else None,
         )
-    return earlier
+
+    def _without_idle_parts(self, model: Checkpoint) -> Checkpoint:
+        """Drop a body that nobody asked for, unless it makes the model clearly better."""
+        start = model.began_with
+        assert start is not None
+        is_optional = start.weights is None and "body" not in start.settings
+        if not (is_optional and model.config.is_seasonal and model.config.body):
+            return model
+        bare = head_alone(model, "it added nothing on the validation part")
+        if model.kept_epoch and self.is_better(model, bare):
+            return model
+        log.info("DUET's body adds nothing on the validation part, so it is left out")
+        return bare
+
+    def validation_windows(self, config: ModelConfig, lookback: int) -> Windows:
+        """Return some of a model's validation windows. Those for one `lookback` share futures."""
+        dataset = self.dataset.read_by(config)
+        season = padding_season(config)
+        validation = dataset.windows(lookback, config.horizon, False, season).validation
+        return few(validation).with_lookback(config.lookback)
+
+    def losses(self, model: Checkpoint, windows: Windows) -> Losses:
+        """Return a model's validation loss in each of these windows, alike for all candidates."""
+        judged = replace(model, training=self.default.training)
+        with without_tf32(), suited_threads(model.config):
+            return Validator(windows, judged, self.device).losses(model.module().to(self.device))
+
+    def is_better(self, model: Checkpoint, simpler: Checkpoint) -> bool:
+        """Tell whether a model is clearly better on the validation part than a simpler one."""
+        lookback = max(model.config.lookback, simpler.config.lookback)
+        windows = self.validation_windows(model.config, lookback)
+        if not len(windows):
+            return False
+        rival_windows = self.validation_windows(simpler.config, lookback)
+        return self.losses(model, windows).is_clearly_below(self.losses(simpler, rival_windows))
+
+    def calibrated(self, model: Checkpoint, unlearned: Windows, note: bool = False) -> Checkpoint:
+        """Fit a model's bands to windows that it has not learned, and keep some for the gates."""
+        is_widened = model.kept_epoch and self.request.recipe != "authors"
+        wider = small_sample_widening(unlearned.horizons) if is_widened else 1.0
+        model = model.calibrated(few(unlearned), self.device, note, wider)
+        return replace(model, validation=keep_for_parity(unlearned))
+
+    def write(self, note: bool = True) -> Checkpoint:
+        """Calibrate the best model's bands, keep it in the output, and return it."""
+        model = self.best.model
+        if note and model.schema.known and not model.weights["known.effect.weight"].any():
+            log.warning(
+                "the known values have no effect on this model, as it has learned none: that needs "
+                "training, on enough rows for validation to show a gain"
+            )
+        validation = self.dataset.read_by(model.config).windows_of(model.config).validation
+        model = self.calibrated(model, validation, note)
+        if self.output is not None:
+            model.save(self.output)
+        return model
+
+
+def __getattr__(name: str) -> object:  # A bridge.
+    if name != "train":
+        raise AttributeError(name)
+    return __import__("importlib").import_module("duet_core.training.train").train

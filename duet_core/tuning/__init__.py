@@ -1,1 +1,1 @@
-"""This package finds a model without settings, by distilling a blend of candidates."""
+"""Finding a model within a time limit: a few candidates are trained, and the best is kept."""

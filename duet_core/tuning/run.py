@@ -1,118 +1,181 @@
-"""From a table and a time limit to a checkpoint: a few candidates, of which the best is kept."""
+"""The public `tune`: from a table and a time limit to the best of a few candidates."""
 
-import math
 import time
-from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, Unpack
 
-from duet_core.data.known import from_columns
+from duet_core.config import Settings
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, before_refit
+from duet_core.keywords import public
+from duet_core.messages import option
+from duet_core.preparation.request import (
+    DEFAULT_MINUTES,
+    Request,
+    TrainKeywords,
+    parse_request,
+    with_search,
+)
 from duet_core.scoring.baselines import Naive, naive_periods
-from duet_core.scoring.predictor import Predictor
-from duet_core.tables import Source, windows_in
-from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.run import Candidate, Run, after
-from duet_core.training.setup import suited_lookbacks
-from duet_core.training.trainer import MANY_WINDOWS
-from duet_core.tuning.teaching import ModelRow, OutsideTeacher, Teaching, model_row
+from duet_core.tables import Source
+from duet_core.training.checkpoint import Checkpoint, longest_lookback
+from duet_core.training.outputs import left_behind
+from duet_core.training.refit import refit
+from duet_core.training.run import Run, Trained, after, few, opened_run
+from duet_core.tuning.candidates import planned_candidates
+from duet_core.tuning.report import Teaching, model_row, predictor_row
+from duet_core.tuning.report import Tuning as Tuning
+from duet_core.tuning.teaching import OutsideTeacher
 
-_FOR_WORK = 0.9  # of the time; the rest calibrates the bands and writes the report
-_BEFORE_REFIT = 0.65
-_FOR_UNTAUGHT = 0.45  # of the candidates' time, where a teacher's students get the rest
-_BANDS = ("quantiles", "sums", "shows_quantiles")
-_PATIENT = {"epochs": 100, "patience": 8}
-_STEADY = {"head": "linear", "layers": 1, "dropout": 0.4, "batch_size": 64, "epochs": 14}
-
-
-class Tuning(TypedDict):
-    """The report of `tune`."""
-
-    output: str
-    before_refit: str | None
-    model: ModelRow
-    held_out: ModelRow | None  # its scores on the test part, before a refit learned that
-    candidates: list[ModelRow]
-    baselines: list[ModelRow]  # the first is the last value's
-    validation_windows: int
-    seconds: float
-    teacher: Teaching | None
+# Training gets this share of the time. The rest calibrates the bands and scores the report.
+_TIME_FOR_TRAINING = 0.9
+# Where a refit follows, the candidates get this share of the time for training.
+_TIME_BEFORE_REFIT = 0.65
+# Beside a teacher, the untaught candidates get this share of the candidates' time.
+_TIME_FOR_UNTAUGHT = 0.45
 
 
-def tune(data: Source, output: PathLike, **keywords: Any) -> Tuning:
-    """Write the best model that `minutes` (10) and so many `candidates` (8) allow to `output`.
+class Searched(NamedTuple):
+    """What a search leaves."""
 
-    The other keywords are those of `train`. Only `horizon` is needed, and other settings stay
-    fixed. Without a `split`, it is refitted on all rows. With `resume`, the model in `output` is a
-    candidate. A `teacher` is a predictor, or the name or the folder of a Chronos-2 model.
+    run: Run
+    chosen: Checkpoint  # It is the best candidate, with its bands calibrated.
+    refitted: Checkpoint | None
+    teaching: Teaching | None
+
+
+@public
+def tune(
+    data: Source,
+    output: PathLike,
+    *,
+    horizon: int | None = None,
+    minutes: float = DEFAULT_MINUTES,
+    candidates: int | None = None,
+    teacher: Any = None,
+    resume: bool = False,
+    force: bool = False,
+    **keywords: Unpack[TrainKeywords],
+) -> Tuning:
+    """Write the best model that the time allows to `output`, and return the candidates' scores.
+
+    The model forecasts `[horizon, channels]`. The other keywords are those of `train`, and any
+    setting that is given stays fixed. Without a `split`, the model is refitted on all rows.
+
+    Args:
+        data: A path, or a pandas or Polars frame.
+        output: Where the best model so far is kept.
+        horizon: The steps to forecast. It may also come from `config`, `init` or a resumed run.
+        minutes: The time limit. With 0, nothing is trained.
+        candidates: The most models to train, which is 8 unless given.
+        teacher: A `Predictor`, or the name or the folder of a Chronos-2 model, to learn from too.
+        resume: Take the model in `output` as a candidate, and go on as that run was asked to.
+        force: Replace an `output` that is no checkpoint.
+
+    Raises:
+        ConfigError: A keyword is unknown or invalid, or would have no effect on these models.
+        DataError: The table cannot be read as it is, or the teacher's forecasts are unusable.
+        ModelFileError: `init`, or the run to resume, cannot be read.
+        OutputError: `output` cannot be written, or another run is writing it.
+        BackendError: The `device`, or the teacher's library, is not there.
     """
-    return search(data, output, **keywords)[1]
+    began = time.monotonic()
+    request = parse_request(horizon, keywords, resume=resume, force=force)
+    resumed = left_behind(output, as_candidate=True) if request.resume else None
+    if resumed is not None:
+        request, teacher = _as_first_asked(request, keywords, teacher, resumed)
+    elif keywords.get("refit") is None:
+        # A user who names a split wants its test part kept for scoring.
+        request = replace(request, refit=request.data.split is None)
+    searched = search(data, output, with_search(request, minutes, candidates, teacher), resumed)
+    return _report(searched, output, began)
+
+
+def _as_first_asked(
+    request: Request, keywords: TrainKeywords, teacher: Any, resumed: Checkpoint
+) -> tuple[Request, Any]:
+    """Take whatever a resuming call leaves out from the call that began the run."""
+    start = resumed.began_with
+    assert start is not None
+    # Every candidate must do the resumed one's task, or their losses could not be compared.
+    task: Settings = {
+        "horizon": resumed.config.horizon,
+        "quantiles": resumed.config.quantiles,
+        "sums": resumed.config.sums,
+        "shows_quantiles": resumed.config.shows_quantiles,
+        "loss": resumed.training.loss,
+    }
+    settings = task | start.settings | request.settings
+    if settings.get("epochs") == 0 and "epochs" not in request.settings:
+        del settings["epochs"]  # The first call trained nothing, and this one has its own minutes.
+    request = replace(
+        request,
+        settings=settings,
+        recipe=keywords.get("recipe") or start.recipe,
+        refit=start.refit if keywords.get("refit") is None else request.refit,
+    )
+    if teacher is None and start.teacher == "":
+        raise ConfigError(f"this run had a teacher; pass that object again as {option('teacher')}")
+    return request, start.teacher if teacher is None else teacher
 
 
 def search(
-    data: Source, output: Any, *, minutes: float = 10, candidates: int = 8, **keywords: Any
-) -> tuple[Checkpoint, Tuning]:
-    """Return what `tune` writes, and its report. The `output` may be None."""
-    began = time.monotonic()
-    if not (isinstance(minutes, int | float) and 0 <= minutes < math.inf):
-        raise ConfigError(f"--minutes must be a number from 0 up, got {minutes!r}")
-    if not (isinstance(candidates, int) and candidates > 0):
-        raise ConfigError(f"--candidates must be a whole number above 0, got {candidates!r}")
-    with Run.opened(data, output, keywords | ({} if minutes else {"epochs": 0}), False) as run:
-        if (teacher := run.options.teacher) == "":
-            raise ConfigError("this run had a teacher; pass that object again as teacher=")
-        end = began + _FOR_WORK * 60 * minutes
-        outside = None if teacher is None else OutsideTeacher(teacher, run, end)
-        labelling = outside.seconds_to_label if outside else 0  # which a refit does not repeat
-        until = after(_BEFORE_REFIT if run.options.refit else 1, end - labelling)
-        planned = list(islice(_planned(run), candidates))
-        run.train(planned, after(_FOR_UNTAUGHT, until) if outside else until)
-        if outside is not None:
-            outside.teach(until)
-        best = run.write()
-        teaching = outside.report() if outside else None
-        refitted = run.refit(best, end) if run.options.refit else None
+    data: Source, output: PathLike | None, request: Request, resumed: Checkpoint | None = None
+) -> Searched:
+    """Train the candidates of a request that has a time limit, and refit the best if it asks."""
+    limits = request.search
+    assert limits is not None
+    end = time.monotonic() + _TIME_FOR_TRAINING * 60 * limits.minutes
+    with opened_run(data, output, request, resumed) as run:
+        planned = list(islice(planned_candidates(run), limits.candidates))
+        teacher = None
+        seconds_to_label = 0.0
+        if limits.teacher is not None:
+            teacher = OutsideTeacher(limits.teacher, run, planned, end)
+            seconds_to_label = teacher.seconds_to_label
+        # A refit takes about as long as a candidate, but does not label again.
+        until = after(_TIME_BEFORE_REFIT if request.refit else 1, end - seconds_to_label)
+        run.train(planned, after(_TIME_FOR_UNTAUGHT, until) if teacher else until)
+        if teacher is not None:
+            teacher.teach(until)
+        chosen = run.write()
+        teaching = teacher.report() if teacher else None
+        refitted = refit(run, chosen, end) if request.refit else None
+    return Searched(run, chosen, refitted, teaching)
 
-    lookback, horizon = run.validation.lookback, best.config.horizon
-    table = run.dataset.table.for_lookback(lookback)
-    test = windows_in(table, lookback, horizon, best.schema.split, "test") if refitted else None
-    baselines: dict[str, Predictor] = {
-        name: Naive(period) for name, period in naive_periods(table, run.validation).items()
-    }
-    rows = [model_row(run, one.name, one.checkpoint, seconds=one.seconds) for one in run.trained]
-    return refitted or best, Tuning(
+
+def _report(searched: Searched, output: PathLike, began: float) -> Tuning:
+    run, chosen, refitted, teaching = searched
+    longest = longest_lookback([trained.model for trained in run.trained]).config
+    rows = []
+    for trained in run.trained:
+        windows = run.validation_windows(trained.model.config, longest.lookback)
+        rows.append(model_row(run, _name(trained), trained.model, windows, trained.seconds))
+
+    validation = run.validation_windows(longest, longest.lookback)
+    table = run.dataset.read_by(longest).table
+    baselines = [
+        predictor_row(run, name, Naive(period), validation)
+        for name, period in naive_periods(table, validation).items()
+    ]
+    held_out = None
+    if refitted and (test := run.dataset.read_by(chosen.config).test_windows(chosen.config)):
+        held_out = model_row(run, "test part", chosen, few(test))
+    return Tuning(
         output=str(output),
-        before_refit=str(before_refit(output)) if refitted and output else None,
-        model=next(row for row, one in zip(rows, run.trained, strict=True) if one is run.best),
-        held_out=model_row(run, "test part", best, run.few(test)) if test else None,
+        before_refit=str(before_refit(output)) if refitted else None,
+        model=rows[run.best_number],
+        held_out=held_out,
         candidates=rows,
-        baselines=[model_row(run, name, one) for name, one in baselines.items()],
-        validation_windows=len(run.validation),
+        baselines=baselines,
+        validation_windows=len(validation),
         seconds=round(time.monotonic() - began, 1),
         teacher=teaching,
     )
 
 
-def _planned(run: Run) -> Iterator[Candidate]:
-    """Yield the candidates, the likeliest first. What the user gave never changes."""
-    given, model, lookback = run.given, run.longest.checkpoint, run.lookbacks[-1]
-
-    def candidate(kind: str, **settings: Any) -> Candidate:
-        return Candidate(kind, {"lookback": lookback} | settings | given)
-
-    is_long = len(run.longest.training) >= MANY_WINDOWS
-    if run.earlier or not model.training.epochs:
-        yield candidate("default")
-    elif not run.is_seasonal:
-        is_plain = run.options.recipe == "default" and not from_columns(model.schema.known)
-        steady = _STEADY if is_long and is_plain else {}
-        yield from (candidate("linear", lookback=one, **steady) for one in run.lookbacks)
-    else:
-        yield candidate("seasonal", body=False, **_PATIENT)
-        if is_long and "body" not in given:
-            yield candidate("seasonal with body", body=True, **_PATIENT)
-        if is_long and not given.keys() & {"head", "body"}:
-            shorter = min(suited_lookbacks(run.dataset, given)[-1], lookback)
-            bands = {name: getattr(model.config, name) for name in _BANDS}
-            yield candidate("linear", lookback=shorter, **_STEADY, **bands)
+def _name(trained: Trained) -> str:
+    if trained.seconds is None:
+        return trained.candidate.kind
+    return f"{trained.candidate.kind}, lookback {trained.model.config.lookback}"

@@ -1,4 +1,7 @@
-"""The sample, train, tune and compress commands."""
+"""The sample, train, tune and compress commands.
+
+Each imports its work only when it runs, so that `--help` needs no PyTorch.
+"""
 
 import time
 from collections.abc import Iterator
@@ -10,11 +13,15 @@ import click
 
 from duet_core.errors import ConfigError, OutputError
 from duet_export.cli import options
-from duet_export.cli.printing import compression_lines, emit, note, training_lines, tuning_lines
+from duet_export.cli.printing import emit, note
+from duet_export.cli.reports.training import compression_lines, training_lines, tuning_lines
+
+# A shell reports this status for a program that Ctrl-C stopped.
+_INTERRUPTED = 130
 
 
 @options.command()
-@options.output("The table to write.", False, default="sample.csv", show_default=True)
+@options.output("The table to write.", forcible=False, default="sample.csv", show_default=True)
 @click.option("--rows", type=click.IntRange(1, 10**6), default=6000, show_default=True)
 @click.option("--known", is_flag=True, help="Write one with columns that are known ahead.")
 @click.option("--future", metavar="PATH", help="With --known: also write the next week's.")
@@ -26,11 +33,16 @@ def sample(output: str, rows: int, known: bool, future: str | None) -> None:
 
     if future and not known:
         raise ConfigError("--future writes known columns, so it needs --known")
-    if future:
-        check_writable(future, output)
-    frames = known_sample(rows) if known else (sample_table(rows),)
-    pairs = zip(filter(None, (output, future)), frames, strict=False)
-    contents = {path: encode(frame, choose_format(path, None)) for path, frame in pairs}
+    if known:
+        history, next_week = known_sample(rows)
+        frames = {output: history}
+        if future:
+            check_writable(future, output)
+            frames[future] = next_week
+    else:
+        frames = {output: sample_table(rows)}
+    contents = {path: encode(frame, choose_format(path, None)) for path, frame in frames.items()}
+    # Both files are checked before either is written. The same sample may be written again.
     for path, content in contents.items():
         if Path(path).is_file() and Path(path).read_bytes() != content:
             raise OutputError(f"{path} exists and holds something else; choose another name")
@@ -46,14 +58,18 @@ def sample(output: str, rows: int, known: bool, future: str | None) -> None:
 @options.table
 def train(output: str, threads: int | None, as_json: bool, **arguments: Any) -> None:
     """Train on a table (a path, or - for stdin) and write a checkpoint."""
-    from duet_core.training.run import train as run
+    from duet_core.training.train import train as run
 
     flags = "--resume --refit" if arguments["refit"] else "--resume"
     if_stopped = f"{output} keeps the best finished epoch, if any; {flags} continues it"
     with _long_run(threads, if_stopped):
         checkpoint = run(output=output, progress=True, **_given(arguments))
-    epochs, kept, loss = len(checkpoint.epochs), checkpoint.kept_epoch, checkpoint.validation_loss
-    report = {"output": output, "epochs": epochs, "kept_epoch": kept, "validation_loss": loss}
+    report = {
+        "output": output,
+        "epochs": len(checkpoint.epochs),
+        "kept_epoch": checkpoint.kept_epoch,
+        "validation_loss": checkpoint.validation_loss,
+    }
     emit(report, as_json, training_lines)
 
 
@@ -70,9 +86,11 @@ def tune(output: str, minutes: float, threads: int | None, as_json: bool, **argu
     began = time.monotonic()
     from duet_core.tuning.run import tune as run
 
-    left = max(minutes - (time.monotonic() - began) / 60, minutes / 2)  # PyTorch is slow to import
+    # Importing PyTorch takes seconds. They count, but may use up only half of a short limit.
+    minutes_spent = (time.monotonic() - began) / 60
+    minutes_left = max(minutes - minutes_spent, minutes / 2)
     with _long_run(threads, f"{output} keeps the best model so far, if any"):
-        report = run(output=output, minutes=left, progress=True, **_given(arguments))
+        report = run(output=output, minutes=minutes_left, progress=True, **_given(arguments))
     emit(report, as_json, tuning_lines)
 
 
@@ -88,7 +106,7 @@ def compress(models: tuple[str, ...], output: str | None, as_json: bool, **argum
     """Teach a small, fast model to forecast as one or more checkpoints do."""
     from duet_export.workflows.compress import compress as run
 
-    first = Path(models[0])
+    first = Path(str(models[0]))
     output = output or str(first.parent / f"{first.stem}.small.pt")
     with _long_run(arguments.pop("threads"), f"{output} is written only once a student passes"):
         report = run(models, output, progress=True, **_given(arguments))
@@ -96,11 +114,13 @@ def compress(models: tuple[str, ...], output: str | None, as_json: bool, **argum
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the flags that were not given, so that the functions' defaults apply."""
     return {name: value for name, value in arguments.items() if value is not None}
 
 
 @contextmanager
 def _long_run(threads: int | None, if_stopped: str) -> Iterator[None]:
+    """Set PyTorch's threads, and answer Ctrl-C by saying what has been kept."""
     import torch
 
     from duet_core.devices import available_threads
@@ -110,4 +130,4 @@ def _long_run(threads: int | None, if_stopped: str) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         note(f"\nstopped. {if_stopped}")
-        raise SystemExit(130) from None
+        raise SystemExit(_INTERRUPTED) from None

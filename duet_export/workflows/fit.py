@@ -1,49 +1,90 @@
-"""From a frame to a verified forecaster in one call, and the same at several cutoffs."""
+"""From a frame to a verified forecaster in one call."""
 
 import importlib
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 from duet_core.config import flags
 from duet_core.errors import ConfigError, DataError
+from duet_core.keywords import public
 from duet_core.logs import export_log, logging_to
 from duet_core.messages import NAMES_FLAGS
+from duet_core.model.devices import torch_device
+from duet_core.preparation.request import FitKeywords, Request, fit_request
+from duet_core.preparation.untrained import untrained_model
 from duet_core.scoring.backtest import BacktestOptions
 from duet_core.scoring.predictor import forecast_windows
 from duet_core.table_options import USUAL_IDS, TableOptions, checked
 from duet_core.tables import Source, is_polars, read_table, rereadable
-from duet_core.training.run import train
+from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.kept_windows import keep_for_parity
+from duet_core.training.train import train_as_requested
 from duet_core.tuning.run import search
 from duet_export.formats.file import ModelFile
 from duet_export.runtime.forecaster import Forecaster, loaded_model
 from duet_export.workflows.evaluate import backtest_frame, backtests
 from duet_export.workflows.pipeline import GraphOptions, checkpoint_source, gated_graph
 
-_ON_ALL_ROWS: dict[str, Any] = {"split": (0.8, 0.2, 0), "refit": True, "progress": True}
 
-
+@public
 def fit(
-    frame: Source, horizon: int, *, minutes: float | None = None, **keywords: Any
+    frame: Source, horizon: int, *, minutes: float | None = None, **keywords: Unpack[FitKeywords]
 ) -> Forecaster:
-    """Return a forecaster that has learned from all rows and passed the gate. It writes no file.
+    """Return a forecaster that has learned from all rows, and has passed the parity gate.
 
-    A column named `unique_id` or `item_id` makes the frame a panel. With `minutes`, it tunes for
-    so long, and 0 trains nothing. The other keywords are those of `duet_core.train`.
+    It forecasts `[horizon, channels]` from `[lookback, channels]`. No file is written. The other
+    keywords are those of `duet_core.train` and, with `minutes`, those of `duet_core.tune`.
+
+    Args:
+        frame: A pandas or Polars frame, a Series or a path. A column named `unique_id` or
+            `item_id` makes it a panel.
+        horizon: The steps to forecast.
+        minutes: With 0, nothing is trained. With more, several models are tried for so long.
+            Without it, one model is trained to its end.
+
+    Raises:
+        ConfigError: A keyword is unknown or invalid, or would have no effect on this model.
+        DataError: The table cannot be read as it is.
+        ParityError: The exported graph does not give the trained model's forecasts.
     """
-    own = _ON_ALL_ROWS | {"horizon": horizon} | _with_table(keywords)
-    is_logged = NAMES_FLAGS.get() or logging.root.handlers
-    with logging_to(logging.NullHandler() if is_logged else logging.lastResort):
-        if minutes is None:
-            model = train(frame, None, **own)
-        else:
-            model, _ = search(frame, None, minutes=minutes, **own)
+    request = fit_request(horizon, minutes=minutes, **keywords)
+    with _showing_warnings():
+        model = _checkpoint(frame, request)
     options = GraphOptions("onnxruntime", "fp32")
     graph = gated_graph(checkpoint_source(model, options), options)
     return Forecaster(ModelFile("onnx", graph.content, fitted=model.to_bytes()), None, None)
+
+
+def _checkpoint(frame: Source, request: Request) -> Checkpoint:
+    if request.trains_nothing and request.init is None:
+        return _untrained(frame, request)
+    if request.search is None:
+        return train_as_requested(frame, None, request)
+    searched = search(frame, None, request)
+    return searched.refitted or searched.chosen
+
+
+def _untrained(frame: Source, request: Request) -> Checkpoint:
+    """Return the model that `duet_export.forecast` runs, with real windows for its gate."""
+    torch_device(request.device)  # Nothing runs there, but a device that is absent is a mistake.
+    model, dataset = untrained_model(frame, request)
+    return replace(
+        Checkpoint.from_arrays(model),
+        validation=keep_for_parity(dataset.all_windows(model.config)),
+        permissions=dataset.permissions,
+    )
+
+
+def _showing_warnings() -> AbstractContextManager[None]:
+    """Print warnings where nothing else would, as in a notebook that has set up no logging."""
+    if NAMES_FLAGS.get() or logging.root.handlers:
+        return nullcontext()
+    return logging_to(logging.lastResort)
 
 
 def _with_table(keywords: dict[str, Any]) -> dict[str, Any]:

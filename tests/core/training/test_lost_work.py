@@ -10,6 +10,7 @@ from duet_core.errors import ConfigError, OutputError
 from duet_core.files import claiming
 from duet_core.training.trainer import Trainer
 from duet_export import compress, export_onnx
+from tests.core.training.scripted import script_validation
 from tests.support import TINY, make_frame
 
 FRAME = make_frame(300)
@@ -45,8 +46,8 @@ def test_a_refit_gives_one_model_wherever_the_run_was_stopped(
 
 
 def test_the_refit_of_a_run_that_stopped_early_resumes_and_then_is_finished(tmp_path, monkeypatch):
-    losses, path = iter([1.0, 2.0]), tmp_path / "m.pt"
-    monkeypatch.setattr(Trainer, "validate", lambda *_: next(losses))
+    path = tmp_path / "m.pt"
+    script_validation(monkeypatch, [1.0, 2.0])
     interrupted(monkeypatch, 3, path, patience=1, refit=True, **TINY)
     with pytest.raises(ConfigError, match="resume=True refit=True runs a refit"):
         train(FRAME, path, resume=True)

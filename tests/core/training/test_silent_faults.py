@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from duet_core import Checkpoint, TableOptions, train
-from duet_core.training.setup import NO_ROUTER
+from duet_core.preparation.choice import NO_ROUTER
+from duet_core.training import compression
 from duet_export import ConfigError, DataError, Forecaster, compare, compress, evaluate
-from duet_export.workflows import compress as compression
 from tests.support import TINY, make_frame
 
 
@@ -36,7 +36,7 @@ def test_the_gates_get_windows_of_large_and_small_entities_alike():
 @pytest.fixture
 def quick_students(monkeypatch):
     sizes = {"width": 8, "ff_width": 8, "layers": 1, "epochs": 2} | NO_ROUTER
-    monkeypatch.setattr(compression, "_SIZES", (sizes,))
+    monkeypatch.setattr(compression, "SIZES", (sizes,))
 
 
 def test_what_an_undated_refit_has_seen_is_inherited(quick_students, tmp_path):

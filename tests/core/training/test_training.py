@@ -2,6 +2,7 @@ import contextlib
 import signal
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ from duet_core.config import as_settings, read_settings, resolve
 from duet_core.data.windows import Windows
 from duet_core.errors import BackendError, ConfigError, DataError, ModelFileError, OutputError
 from duet_core.training.batches import Batches
-from duet_core.training.checkpoint import keep_for_parity
+from duet_core.training.kept_windows import keep_for_parity
 from duet_core.training.trainer import Trainer, scheduled_rate
 from duet_export import evaluate
+from tests.core.training.scripted import script_validation
 from tests.support import TINY, make_frame, random_checkpoint
 
 FRAME = make_frame(300)
@@ -66,8 +68,7 @@ def test_an_interrupted_run_keeps_its_best_epoch_and_resumes(trained, tmp_path, 
 
 def test_stops_early_and_keeps_the_best_epoch(monkeypatch):
     def run(losses, **settings):
-        scripted = iter(losses)
-        monkeypatch.setattr(Trainer, "validate", lambda *_: next(scripted))
+        script_validation(monkeypatch, losses)
         return train(FRAME, patience=2, **TINY | {"epochs": 100} | settings)
 
     stopped = run([3.0, 1.0, 2.0, 2.0, 0.1])
@@ -123,7 +124,7 @@ def test_training_drops_windows_that_touch_a_gap_only_on_request(caplog):
 
 def test_settings_win_over_the_config_which_wins_over_the_recipe():
     config = {"seq_len": 12, "pred_len": 9, "horizon": 4, "d_model": 8, "num_epochs": 7, "CI": 0}
-    checkpoint = train(FRAME, config=config, recipe="authors", epochs=1, d_ff=8)
+    checkpoint = train(FRAME, config=config, recipe="authors", epochs=1, ff_width=8)
     authors = as_settings(*resolve({"lookback": 1, "horizon": 1, "channels": 1}, "authors"))
     assert as_settings(checkpoint.config, checkpoint.training) == authors | {
         "lookback": 12,
@@ -168,7 +169,7 @@ def test_schedules_follow_the_authors():
 def test_a_checkpoint_is_plain_data_with_a_bounded_stretch_of_rows(tmp_path):
     train(make_frame(5000), tmp_path / "m.pt", split="0.1,0.9,0", epochs=1, **TINY)
     content = torch.load(tmp_path / "m.pt", weights_only=True)
-    assert content["format_version"] == 4
+    assert content["format_version"] == 5
     assert content["validation_rows"].shape == (4096 + 29, 3)
 
 
@@ -188,7 +189,7 @@ def test_damaged_and_newer_checkpoints_are_refused(trained, tmp_path):
     content = torch.load(trained.pt, weights_only=True)
     absurd = content["header"].replace('"width":16', '"width":8192')
     for change, phrase in (
-        ({"format_version": 5}, "Upgrade"),
+        ({"format_version": 6}, "Upgrade"),
         ({"header": absurd}, "settings need"),
     ):
         torch.save(content | change, tmp_path / "m.pt")
@@ -199,15 +200,13 @@ def test_damaged_and_newer_checkpoints_are_refused(trained, tmp_path):
 def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch):
     """Meta tensors hold no values, so any wait for one raises."""
     checkpoint, meta = random_checkpoint(windows=40), torch.device("meta")
-    trainer = Trainer(
-        checkpoint.module(), checkpoint.training, Batches(checkpoint.validation, meta)
-    )
-    trainer.model.to(meta)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    trainer.optimizer.step = lambda: None  # fused Adam has no meta kernel
+    monkeypatch.setattr(torch.optim, "Adam", lambda *_, **__: Mock())  # It has no meta kernel.
+    batches = Batches(checkpoint.validation, meta, share_cut_short=0.5)
+    trainer = Trainer(checkpoint.module().to(meta), checkpoint.training, batches)
     (which, _) = trainer.batches.split(np.arange(40), 32)
     assert which.is_meta
-    assert trainer.step(*trainer.batches.gather(which)).is_meta
+    assert trainer.step(trainer.batches.gather(which)).is_meta
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import itertools
 import sys
 from dataclasses import replace
 
@@ -7,14 +8,16 @@ import pytest
 import torch
 
 from duet_core import Checkpoint, Forecast, tune
-from duet_core.data.schema import Split
 from duet_core.errors import BackendError, ConfigError, DataError
+from duet_core.preparation.choice import choose_settings
+from duet_core.preparation.reading import read_for_new_model
+from duet_core.preparation.request import parse_request
 from duet_core.scoring.predictor import forecast_windows
 from duet_core.training.batches import SoftTargets
-from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.setup import prepare
-from duet_core.training.trainer import Job, Trainer
+from duet_core.training.first_weights import first_model
+from duet_core.training.job import Job
 from duet_core.tuning.teaching import OutsideTeacher
+from tests.core.training.scripted import script_validation
 from tests.support import TINY
 
 WAVE = np.sin(np.arange(900) * np.pi / 6)
@@ -31,7 +34,7 @@ SETTINGS |= {"candidates": 1}  # with time to spare, nothing depends on the cloc
 
 @pytest.fixture(autouse=True)
 def last_epoch_is_kept(monkeypatch):
-    monkeypatch.setattr(Trainer, "validate", lambda *_: 1.0)
+    script_validation(monkeypatch, itertools.repeat(1.0))
 
 
 class Seasonal:
@@ -78,9 +81,11 @@ def test_a_bad_teacher_counts_for_nothing(tmp_path):
 @pytest.mark.parametrize("quantiles", [{}, {0.1: 1.0, 0.5: 3.0, 0.9: 7.0}])
 @pytest.mark.parametrize("weight", [1.0, 0.999])
 def test_soft_targets_pull_a_model_to_the_teachers_point_and_quantiles(quantiles, weight):
-    dataset = Dataset.read(FRAME, DataOptions(), None, Split())
     settings = TINY | {"quantiles": (0.1, 0.5, 0.9), "sums": True, "learning_rate": 0.03}
-    start = prepare(dataset, settings | {"epochs": 6, "schedule": "cosine"}, "default")
+    request = parse_request(6, settings | {"epochs": 6, "schedule": "cosine"})
+    dataset, facts = read_for_new_model(FRAME, request)
+    model = first_model(dataset, choose_settings(request, facts))
+    start = Job(model, *dataset.windows_of(model.config))
     ones = np.ones_like(start.training.future())
     taught = Forecast(3 * ones, {share: value * ones for share, value in quantiles.items()})
     start = replace(start, soft_targets=SoftTargets(start.training, taught.stacked(), weight))

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from duet_core import Checkpoint, TableOptions, tune
+from duet_core.training.refit import refit
 from duet_core.training.run import Run
+from duet_core.tuning import run as tuning
 from duet_export import DataError, Forecaster, evaluate, export_onnx
 from tests.support import SMALL, make_frame
 
@@ -85,7 +87,7 @@ def test_an_interrupted_run_leaves_a_model_to_resume_from(tmp_path, monkeypatch)
 
     frame, path = make_frame(500), tmp_path / "m.pt"
     with monkeypatch.context() as patched:
-        patched.setattr(Run, "_without_idle_body", interrupt)
+        patched.setattr(Run, "_without_idle_parts", interrupt)
         with pytest.raises(KeyboardInterrupt):
             tune(frame, path, **QUICK)
     assert Forecaster.load(path).predict_df(frame, level=50).notna().all().all()
@@ -100,8 +102,7 @@ def test_bad_arguments_are_named_before_the_table_is_read(cli):
 
 
 def test_a_refit_that_runs_out_of_time_is_not_shipped(tmp_path, monkeypatch, caplog):
-    refit = Run.refit
-    monkeypatch.setattr(Run, "refit", lambda *given: refit(*given[:2], deadline=0.0))
+    monkeypatch.setattr(tuning, "refit", lambda run, chosen, _: refit(run, chosen, deadline=0.0))
     report = tune(make_frame(100), tmp_path / "m.pt", refit=True, **QUICK | {"epochs": 20})
     assert report["before_refit"] is None
     assert "is not refitted" in caplog.text

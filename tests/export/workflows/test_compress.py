@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from duet_core import Checkpoint, import_checkpoint, train
-from duet_core.training.setup import NO_ROUTER
+from duet_core.preparation.choice import NO_ROUTER
+from duet_core.training import compression
 from duet_export import ConfigError, ParityError, compress, evaluate, export_onnx
 from duet_export.workflows import compress as workflow
 from tests.support import case_folder, make_frame
@@ -45,7 +46,7 @@ def test_the_student_is_smaller_as_good_and_names_its_teachers(cli, trained, tea
 
 @pytest.mark.slow
 def test_nothing_is_written_if_no_student_passes(trained, teacher, tmp_path, monkeypatch):
-    monkeypatch.setattr(workflow, "_SIZES", workflow._SIZES[:1])
+    monkeypatch.setattr(compression, "SIZES", compression.SIZES[:1])
     (tmp_path / "s.pt").write_text("mine")
     with pytest.raises(ParityError, match="nothing was written"):
         compress(teacher, tmp_path / "s.pt", data=trained.csv, max_mse_increase=-60, force=True)
@@ -66,14 +67,14 @@ def test_the_test_part_is_never_read(trained, teacher, tmp_path):
 def test_an_import_of_the_authors_teaches_and_what_it_saw_stays_unknown(tmp_path, monkeypatch):
     folder = case_folder("toy")
     imported = import_checkpoint(folder / "ckpt.pt", config=folder / "config.json")
-    monkeypatch.setattr(workflow, "_SIZES", ({"width": 4, "ff_width": 4} | NO_ROUTER,))
+    monkeypatch.setattr(compression, "SIZES", ({"width": 4, "ff_width": 4} | NO_ROUTER,))
     frame = make_frame(600, names=list("abcdefg"))
     compress(imported, tmp_path / "s.pt", data=frame, max_mse_increase=1e3)
     assert evaluate(tmp_path / "s.pt", frame)["seen"] is None
 
 
 def test_teachers_that_cannot_teach_are_named(cli, trained, park, tmp_path):
-    cli("compress", trained.onnx, "--data", trained.csv, fails="needs its checkpoint")
+    cli("compress", trained.onnx, "--data", trained.csv, fails="needs a checkpoint")
     cli("compress", trained.pt, park.pt, "--data", trained.csv, fails="differ in their channels")
     with pytest.raises(ConfigError, match="as small as the smallest student"):
         compress(trained.pt, tmp_path / "s.pt", data=trained.csv)

@@ -1,0 +1,55 @@
+"""The weights that are measured on a table, and that training never changes."""
+
+import numpy as np
+
+from duet_core.config import ModelConfig
+from duet_core.data.limits import MARGIN, rounded_outward
+from duet_core.data.schema import Scaler
+from duet_core.data.windows import Windows
+from duet_core.preparation.array_model import ArrayWeights
+
+# A flat window is given a spread, so that dividing by it does not magnify rounding. It is this
+# share of how much entities at its level usually vary, and this share of a small entity's spread.
+_OF_USUAL_VARIATION = 0.03
+_OF_SMALL_ENTITY = 0.02
+_SMALL_ENTITY_QUANTILE = 0.01
+
+# With this share of zeros a flat window is no sign of calm, so it gets a much larger spread.
+_ZEROS_WHEN_SPARSE = 0.3
+_OF_SMALL_SPARSE_ENTITY = {"seasonal": 0.5, "linear": 1.5}
+
+
+def spread_floors(config: ModelConfig, training: Windows, scaler: Scaler) -> ArrayWeights:
+    """Return the floor under a window's spread, as the weights of `WindowUnits`."""
+    means, _ = training.entity_moments()
+    is_present = ~np.isnan(means[:, 0])
+    spreads = training.entity_sizes()[is_present]
+    levels = np.maximum(np.abs(means[is_present]), spreads)
+    usual_variation = np.median(spreads / levels, axis=0)
+
+    zeros = (training.values[training.rows_used()] == 0).mean(axis=0)
+    of_sparse = _OF_SMALL_SPARSE_ENTITY[config.head]
+    of_small = np.where(zeros > _ZEROS_WHEN_SPARSE, of_sparse, _OF_SMALL_ENTITY)
+    small_spread = np.quantile(spreads, _SMALL_ENTITY_QUANTILE, axis=0, method="lower")
+    floors = {
+        "units.zero": -scaler.mean / scaler.std,
+        "units.share": _OF_USUAL_VARIATION * usual_variation,
+        "units.least": of_small * (small_spread / scaler.std),
+    }
+    return {name: floor[:, None].astype(np.float32) for name, floor in floors.items()}
+
+
+def known_bounds(training: Windows, scaler: Scaler) -> ArrayWeights:
+    """Return the bounds of each known number, which lie a margin beyond these windows' values."""
+    assert training.known is not None
+    assert scaler.known is not None
+    columns = training.known[training.rows_used()].T
+    ranges = [
+        rounded_outward(float(np.nanmin(column)), float(np.nanmax(column))) for column in columns
+    ]
+    least, most = scaler.known.scale(np.transpose(ranges))
+    margin = MARGIN * (most - least)
+    return {
+        "known.low": (least - margin).astype(np.float32),
+        "known.high": (most + margin).astype(np.float32),
+    }

@@ -1,0 +1,95 @@
+"""A model that forecasts with its pretrained head alone. Making one needs no PyTorch."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec.structs import replace as replace_fields
+
+from duet_core.data.schema import Scaler, Split
+from duet_core.logs import log
+from duet_core.messages import option
+from duet_core.preparation.array_model import ArrayModel
+from duet_core.preparation.choice import Choice, choose_settings
+from duet_core.preparation.dataset import Dataset, fit_scaler
+from duet_core.preparation.facts import TableFacts
+from duet_core.preparation.measured_weights import known_bounds, spread_floors
+from duet_core.preparation.reading import read_for_new_model
+from duet_core.preparation.request import Request
+from duet_core.tables import Source, Table, windows_in
+
+
+class Untrained(NamedTuple):
+    """An untrained model, and the table that it was made for, which follows its schema."""
+
+    model: ArrayModel
+    dataset: Dataset
+
+
+def untrained_model(data: Source | Table, request: Request) -> Untrained:
+    """Read a table, choose the settings, and give the model its pretrained weights.
+
+    With `request.refit`, what is measured of the table is measured on all of its rows, and
+    otherwise on the training part. A `Table` must have been read with `raw_windows`.
+    """
+    request = replace(request, settings=request.settings | {"epochs": 0})
+    dataset, facts = read_for_new_model(data, request, holds_out=not request.refit)
+    choice = choose_settings(request, facts)
+    note_season(request, facts)
+    model = pretrained_for(dataset, choice, dataset.schema.split)
+    if not request.refit:
+        return Untrained(model, dataset)
+    # The schema records the split that was asked for, as that of any refitted model does.
+    split = Split().changed(request.data.split, request.data.rows)
+    schema = replace_fields(dataset.schema, refit=True, split=split)
+    return Untrained(replace(model, schema=schema), dataset.with_schema(schema))
+
+
+def pretrained_for(dataset: Dataset, choice: Choice, split: Split) -> ArrayModel:
+    """Return the pretrained head, with what is measured on the training part of `split`."""
+    if not dataset.table.rows_in(split, "train").any():
+        split = dataset.all_rows  # The table is too short to have a training part.
+    scaler = scaler_for(dataset, choice, split)
+    config = choice.config
+
+    import torch
+
+    from duet_core.model.duet import Duet
+
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        weights = {name: value.numpy() for name, value in Duet(config).state_dict().items()}
+    rows = windows_in(dataset.table, 1, 0, split, "train")
+    weights |= spread_floors(config, rows, scaler)
+    if config.cardinalities:
+        weights |= known_bounds(rows, scaler)
+    return ArrayModel(
+        config=config,
+        training=choice.training,
+        schema=dataset.schema,
+        scaler=scaler,
+        weights=weights,
+        reasons=choice.reasons,
+    )
+
+
+def scaler_for(dataset: Dataset, choice: Choice, split: Split) -> Scaler:
+    """Return a new model's scaler, for its channels and its known values."""
+    if choice.training.scale:
+        scaler = fit_scaler(dataset.table, split)
+    else:
+        scaler = Scaler.identity(choice.config.channels)
+    return scaler.with_known(dataset.schema.known)
+
+
+def note_season(request: Request, facts: TableFacts) -> None:
+    """Say so if a new model follows another season than the calendar's."""
+    if facts.seasons_are_the_calendars or "season" in request.settings:
+        return
+    season, long_season, _ = facts.seasons
+    longer = f" and every {long_season:,}" if long_season else ""
+    log.info(
+        "the values repeat every %s rows%s; %s sets another season",
+        f"{season:,}",
+        longer,
+        option("season"),
+    )

@@ -1,0 +1,50 @@
+"""The notes and warnings that a run gives before its time is spent."""
+
+import numpy as np
+
+from duet_core.logs import log
+from duet_core.messages import listing, option
+from duet_core.preparation.choice import Choice
+from duet_core.preparation.dataset import Dataset
+from duet_core.preparation.request import Request
+
+
+def note_choices(request: Request, choice: Choice) -> None:
+    """Name the choices for a new model that a user is most likely to want otherwise."""
+    if "loss" in choice.reasons and "loss" not in request.settings and choice.training.epochs:
+        reason = choice.reasons["loss"]
+        log.info(
+            "%s, so the loss is %s; %s sets another", reason, choice.training.loss, option("loss")
+        )
+    if request.search is None and "lookback" not in request.settings:
+        lookback = choice.config.lookback
+        log.info("took a lookback of %d rows; %s sets another", lookback, option("lookback"))
+
+
+def note_hazards(dataset: Dataset, choice: Choice) -> None:
+    """Count the windows, and say what will go wrong with constant known values or with a clip."""
+    schema = dataset.schema
+    training, validation = dataset.windows_of(choice.config)
+    channels = "1 channel" if len(schema.channels) == 1 else f"{len(schema.channels)} channels"
+    log.info(
+        "%s; %s training and %s validation windows",
+        channels,
+        f"{len(training):,}",
+        f"{len(validation):,}",
+    )
+    if schema.known and choice.training.epochs and (constant := training.constant_known()).any():
+        log.warning(
+            "%s never changes in the training part, so training cannot learn an effect of it. If "
+            "it changes later, move those rows into training with %s, or pass %s",
+            listing(np.array([feature.name for feature in schema.known])[constant]),
+            option("split"),
+            option("refit", True),
+        )
+    ranges = zip(schema.channels, schema.ranges or (), strict=False)
+    negative = [name for name, seen in ranges if seen.low < 0]
+    if choice.config.non_negative and negative:
+        log.warning(
+            "%s has values below zero, which %s never forecasts",
+            listing(negative),
+            option("non_negative", True),
+        )

@@ -1,0 +1,56 @@
+"""Which models `tune` tries, and in what order."""
+
+from collections.abc import Iterator
+
+from duet_core.config import Settings
+from duet_core.preparation.lookbacks import linear_lookbacks
+from duet_core.training.run import Candidate, Run
+
+# With a time limit in place of a limit on epochs, the seasonal head may train for longer.
+_PATIENT: Settings = {"epochs": 100, "patience": 8}
+
+# On a long table, a shallow linear model with much dropout validates well after few epochs.
+_STEADY: Settings = {"head": "linear", "layers": 1, "dropout": 0.4, "batch_size": 64, "epochs": 14}
+
+
+def planned_candidates(run: Run) -> Iterator[Candidate]:
+    """Yield the candidates, the likeliest first. What the user gave wins over their settings."""
+    if run.earlier is not None or not run.default.training.epochs:
+        yield Candidate("default")
+    elif run.default.config.is_seasonal:
+        yield from _beside_seasonal_head(run)
+    else:
+        yield from _of_linear_head(run)
+
+
+def _beside_seasonal_head(run: Run) -> Iterator[Candidate]:
+    given = run.request.settings
+    if "body" in given or not run.facts.is_long:
+        yield Candidate("seasonal", _PATIENT)
+        return
+    yield Candidate("seasonal", _PATIENT | {"body": False})
+    yield Candidate("seasonal with body", _PATIENT | {"body": True})
+    if "head" in given:
+        return
+    seasonal = run.default.config
+    longest = linear_lookbacks(run.facts, seasonal.horizon)[-1]
+    like_seasonal: Settings = {
+        "lookback": min(longest, seasonal.lookback),
+        "quantiles": seasonal.quantiles,
+        "sums": seasonal.sums,
+        "shows_quantiles": seasonal.shows_quantiles,
+    }
+    yield Candidate("linear", _STEADY | like_seasonal)
+
+
+def _of_linear_head(run: Run) -> Iterator[Candidate]:
+    """Yield a candidate for each lookback that the table has windows for."""
+    is_plain = run.request.recipe == "default" and not run.facts.has_known_columns
+    steady = _STEADY if is_plain and run.facts.is_long else Settings()
+    yield Candidate("linear", steady)
+    if "lookback" in run.request.settings:
+        return
+    horizon = run.default.config.horizon
+    for lookback in linear_lookbacks(run.facts, horizon)[1:]:
+        if all(run.dataset.windows(lookback, horizon, needed=False)):
+            yield Candidate("linear", steady | {"lookback": lookback})
