@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from duet_core.messages import for_the_reader
+from duet_core.messages import NAMES_FLAGS, for_the_reader
 
 
 def _reworded(record: logging.LogRecord) -> bool:
@@ -18,12 +17,28 @@ for _one in LOGS:
     _one.addHandler(logging.NullHandler())
     _one.addFilter(_reworded)
 
+# Python's handler of last resort prints warnings on whatever stderr is at the time.
+_WARNINGS_ON_STDERR = logging.lastResort or logging.NullHandler()
+
 
 @contextmanager
-def logging_to(handler: Any) -> Iterator[None]:
+def logging_to(handler: logging.Handler) -> Iterator[None]:
     """Give both packages' logs to a handler for the length of a `with` block."""
     with ExitStack() as stack:
-        for one in LOGS:
-            one.addHandler(handler)
-            stack.callback(one.removeHandler, handler)
+        for logger in LOGS:
+            # An outer block may have added the same handler, and must keep it until it ends.
+            if handler not in logger.handlers:
+                logger.addHandler(handler)
+                stack.callback(logger.removeHandler, handler)
+        yield
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Print warnings on stderr for the length of a `with` block, unless something shows them.
+
+    A notebook has set up no logging, and its user must still learn of a doubt about the table.
+    """
+    is_shown_already = NAMES_FLAGS.get() or logging.root.handlers
+    with logging_to(logging.NullHandler() if is_shown_already else _WARNINGS_ON_STDERR):
         yield

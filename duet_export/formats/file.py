@@ -7,9 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
+import msgspec
+
 import duet_core
 from duet_core.errors import ConfigError, ModelFileError
 from duet_core.files import PYTORCH_MAGIC, PathLike, what_it_is
+from duet_core.migrate import predates_checksums
 from duet_export.formats import framing
 from duet_export.formats.framing import METADATA_KEY, Checksum
 from duet_export.formats.metadata import Metadata
@@ -194,8 +197,7 @@ def _check_json(json: bytes, covered: bytes, name: str) -> _CheckedMetadata:
         raise ModelFileError(
             f"{name} is damaged: it does not match its checksum. Copy or export it again"
         )
-    # The first release wrote neither a checksum nor a floor.
-    edited = verdict == "edited" and bool(metadata.checksum or metadata.distance_floor)
+    edited = verdict == "edited" and not predates_checksums(msgspec.json.decode(json))
     return _CheckedMetadata(metadata, edited)
 
 
