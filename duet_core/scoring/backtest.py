@@ -1,67 +1,89 @@
-"""The one backtest: the origins at which models are scored, and the guards against leakage."""
+"""Choosing the windows, channels and steps on which one model or two are scored.
+
+A window's origin is the first row that it forecasts.
+"""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TypedDict, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
-from msgspec.structs import replace as replace_fields
 
 from duet_core import tables
 from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.names import locate
-from duet_core.data.schema import Part, Schema, Shares, Split, Task
+from duet_core.data.schema import Part, Shares, Task
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
-from duet_core.files import before_refit
 from duet_core.keywords import check_number
 from duet_core.logs import log
+from duet_core.messages import option
+from duet_core.scoring.leakage import note_seen_validation as note_seen_validation
+from duet_core.scoring.leakage import rows_unseen_by_both
+from duet_core.scoring.leakage import unlearned as unlearned
+from duet_core.scoring.leakage import with_seen_times as with_seen_times
 from duet_core.table_options import TableOptions
-from duet_core.tables import Source, Table, at_or_before, rows_from
+from duet_core.tables import Source, Table
 
-_DAY = 24 * 3600 * 10**6  # in ticks
+# Scores can be broken down by these periods of the local clock.
 PERIODS = ("day", "week", "month")
-StepRange = str | Sequence[int]  # "13:36" or (13, 36), counted from 1 and with both ends
+# A range of steps is "13:36" or (13, 36). It counts from 1, and includes both ends.
+StepRange = str | Sequence[int]
+
+_MICROSECONDS_IN_A_DAY = 24 * 3600 * 10**6
+_STEP_RANGE = re.compile(r"\s*(?P<first>\d+)\s*(?::\s*(?P<last>\d+)\s*)?")
+_WEEKDAY_OF_1970 = 3  # The year began on a Thursday, and Monday is 0.
 
 
 @dataclass(frozen=True, kw_only=True)
 class BacktestOptions:
-    """The rows, channels and steps to score. A forecast is made `every` so many rows."""
+    """The rows, channels and steps to score."""
 
-    part: Part | None = None  # None is the rows that no model has seen
+    part: Part | None = None  # None means the rows that neither of two models has seen.
     split: Shares | None = None
     rows: int | None = None
     target: Sequence[str] | None = None
     from_time: object = None
-    every: int = 1
+    every: int = 1  # A forecast is made once in so many rows.
     steps: StepRange | None = None
 
     def __post_init__(self) -> None:
-        check_number("--every", self.every, "a whole number", whole=True)
+        check_number(option("every"), self.every, "a whole number", whole=True)
         if self.every is None or self.every < 1:
-            raise ConfigError(f"--every must be at least 1, got {self.every}")
-        if self.part not in (None, *get_args(Part)):
+            raise ConfigError(f"{option('every')} must be at least 1, got {self.every}")
+        if self.part is not None and self.part not in get_args(Part):
             raise ConfigError(f"part must be one of {get_args(Part)}, got {self.part!r}")
-        names_a_part = self.part in ("train", "validation") or self.split or self.rows
-        if self.from_time is not None and names_a_part:
-            raise ConfigError(
-                "--from scores to the table's end, so it takes no --part, --split or --rows"
-            )
-        if self.part == "all" and (self.split is not None or self.rows is not None):
-            raise ConfigError("--part all scores the whole table, so it takes no --split or --rows")
 
-    def span(self, horizon: int) -> slice:
-        """Return the scored part of a horizon."""
-        text = f"1:{horizon}" if self.steps is None else ":".join(map(str, np.ravel(self.steps)))
-        if not (found := re.fullmatch(r"\s*(\d+)\s*(?::\s*(\d+)\s*)?", text)):
-            raise ConfigError(f"--steps takes a first and a last step, such as 13:36; got {text!r}")
-        first, last = int(found[1]), int(found[2] or found[1])
+        changes_split = self.split is not None or self.rows is not None
+        split_or_rows = f"{option('split')} or {option('rows')}"
+        if self.from_time is not None and (changes_split or self.part in ("train", "validation")):
+            raise ConfigError(
+                f"{option('from_time')} scores to the table's end, so it takes no "
+                f"{option('part')}, {split_or_rows}"
+            )
+        if self.part == "all" and changes_split:
+            raise ConfigError(
+                f"{option('part', 'all')} scores the whole table, so it takes no {split_or_rows}"
+            )
+
+    def scored_steps(self, horizon: int) -> slice:
+        """Return the part of a horizon that is scored."""
+        if self.steps is None:
+            return slice(0, horizon)
+        text = ":".join(map(str, np.ravel(self.steps)))
+        found = _STEP_RANGE.fullmatch(text)
+        if found is None:
+            raise ConfigError(
+                f"{option('steps')} takes a first and a last step, such as 13:36; got {text!r}"
+            )
+        first = int(found["first"])
+        last = int(found["last"] or first)
         if not 1 <= first <= last <= horizon:
             raise ConfigError(
-                f"--steps must run upwards within the horizon, from 1 to {horizon}; got {text}"
+                f"{option('steps')} must run upwards within the horizon, from 1 to {horizon}; "
+                f"got {text}"
             )
         return slice(first - 1, last)
 
@@ -78,305 +100,211 @@ class Selection:
 
     @property
     def names(self) -> list[str]:
+        """The names of the scored channels."""
         return [self.table.channels[channel] for channel in self.channels]
 
     @property
     def origins(self) -> Integers:
-        return self.windows.starts + self.windows.lookback
+        """The first row that each window forecasts."""
+        return self.windows.last_rows + 1
 
     @property
     def period(self) -> list[str]:
-        """The first and the last time that is forecast."""
-        axis, ticks = self.table.axis, self.table.ticks[self.origins]
+        """The first and the last time that is scored."""
+        axis = self.table.axis
+        ticks = self.table.ticks[self.origins]
         first = int(ticks.min()) + self.steps.start * axis.step
         last = int(ticks.max()) + (self.steps.stop - 1) * axis.step
         return [axis.describe(first), axis.describe(last)]
 
 
+def read_for(task: Task, data: Source, options: TableOptions | None) -> Table:
+    """Read a table as a model needs it, so that the model's windows can be cut from it."""
+    table = tables.read_table(data, options, task.schema, raw_windows=task.reads_raw_windows)
+    return table.for_lookback(task.lookback, task.season)
+
+
 def select_windows(
-    tasks: Sequence[Task], data: Source, table: TableOptions | None, options: BacktestOptions
+    tasks: Sequence[Task],
+    data: Source,
+    table_options: TableOptions | None,
+    options: BacktestOptions,
 ) -> list[Selection]:
     """Return each model's windows, at the same times and entities, and on the first's channels."""
     horizon = min(task.horizon for task in tasks)
-    steps = options.span(horizon)  # refused before the table is read
+    steps = options.scored_steps(horizon)  # A mistake here is refused before the table is read.
     if any(task.horizon != horizon for task in tasks):
         log.warning("the horizons differ, so the first %d steps are compared", horizon)
-    source = tables.rereadable(data)
-    first, *others = (
-        tables.read_table(source(), table, one.schema).for_lookback(one.lookback) for one in tasks
-    )
-    kinds = {(one.axis.frequency, one.ids is None) for one in (first, *others)}
-    if len(kinds) > 1:
+
+    # Each model remembers its own way to read the table.
+    open_source = tables.rereadable(data)
+    readings = [read_for(task, open_source(), table_options) for task in tasks]
+    if len({(reading.axis.frequency, reading.ids is None) for reading in readings}) > 1:
         raise DataError("the two models read this table at different steps, or only one as a panel")
-    channels = first.reported(options.target)
-    part: Part = options.part if options.part and options.from_time is None else "all"
-    inside, if_none = _rows_to_score(first, tasks, horizon, options)
-    windows = tables.windows_over(first, tasks[0].lookback, horizon, inside, part)
+    table = readings[0]
+    channels = table.reported(options.target)
+
+    names_a_part = options.part is not None and options.from_time is None
+    part: Part = options.part if options.part and names_a_part else "all"
+    rows = _rows_to_score(table, tasks, horizon, options)
+    windows = tables.windows_over(table, tasks[0].lookback, horizon, rows.marked, part)
     if len(windows) and options.every > 1:
-        origins = windows.starts + windows.lookback
-        rows = np.flatnonzero(inside) if options.part is None or options.from_time else origins
-        start = rows[first.step_of_row[rows].argmin()]
-        windows = windows[_on_schedule(first, origins, start, options.every)]
-        if not len(windows):
-            raise ConfigError(f"--every {options.every} leaves no whole window; try a later --from")
-    selections = [Selection(first, windows, channels, steps, part)]
-    for task, other in zip(tasks[1:], others, strict=True):
-        selections = _joined_by(selections, other, task.lookback, inside)
-    if not len(selections[0].windows):
-        raise DataError(if_none)
+        # A schedule starts at a part's first window, or else at the first of the chosen rows.
+        candidates = windows.last_rows + 1 if names_a_part else np.flatnonzero(rows.marked)
+        first_row = candidates[table.step_of_row[candidates].argmin()]
+        windows = _on_schedule(table, windows, first_row, options.every)
+
+    selections = [Selection(table, windows, channels, steps, part)]
+    for task, reading in zip(tasks[1:], readings[1:], strict=True):
+        selections = _with_another_model(selections, reading, task.lookback, rows.marked)
+    if len(selections[0].windows) == 0:
+        raise DataError(rows.message_if_too_few)
     return selections
 
 
-def _on_schedule(table: Table, origins: Integers, first: int, every: int) -> Integers:
-    """Find the origins that lie `every` so many rows on. Whole days follow the local clock."""
-    interval, clock = every, table.step_of_row
-    if table.axis.unit == "time" and every * table.axis.step % _DAY == 0:
-        interval = every * table.axis.step
-        clock = tables.local_clock(table, table.ticks, None).view(np.int64)
-    is_due = (clock[origins] - clock[first]) % interval == 0
-    twice = pd.MultiIndex.from_arrays([table.entity_of_row[origins], clock[origins]]).duplicated()
-    return np.flatnonzero(is_due & ~twice)
+class _Rows(NamedTuple):
+    """The rows whose outcomes count, and what to say if they hold no whole window."""
+
+    marked: Booleans
+    message_if_too_few: str
 
 
 def _rows_to_score(
     table: Table, tasks: Sequence[Task], horizon: int, options: BacktestOptions
-) -> tuple[Booleans, str]:
-    """Return the rows whose outcomes count, and what to say if they hold no window."""
-    lookback, end = tasks[0].lookback, table.axis.describe(table.last_ticks.max())
+) -> _Rows:
+    lookback = tasks[0].lookback
+    end = table.axis.describe(table.last_ticks.max())
     if options.from_time is not None:
-        return tables.rows_from(table, options.from_time), (
+        return _Rows(
+            tables.rows_from(table, options.from_time),
             f"no window of {horizon} steps after {lookback} earlier ones lies from "
-            f"{options.from_time} on; the table ends at {end}"
+            f"{options.from_time} on; the table ends at {end}",
         )
     if options.part is None:
-        return _unseen(table, *(task.schema for task in tasks)), (
+        old, new = tasks
+        return _Rows(
+            rows_unseen_by_both(table, old.schema, new.schema),
             f"the table ends at {end}, and has no {horizon} steps that are surely new to both "
             "models. Wait for newer rows, compare the .before-refit model of a refit, or name "
-            "rows with --from"
+            f"rows with {option('from_time')}",
         )
+
     table.check_rows(options.rows)
     split = tasks[0].schema.split.changed(options.split, options.rows)
-    if options.rows is None and options.part != "all" and split.rows not in (None, table.steps):
-        used = min(split.rows or 0, table.steps)
+    if options.rows is None and options.part != "all" and split.rows and split.rows != table.steps:
         log.info(
-            "the model recorded --rows %d; splitting %d of %d rows", split.rows, used, table.steps
+            "the model recorded %s; splitting %d of %d rows",
+            option("rows", split.rows),
+            min(split.rows, table.steps),
+            table.steps,
         )
     start, stop = split.bounds(table.steps, options.part)
-    return table.rows_in(split, options.part), (
+    return _Rows(
+        table.rows_in(split, options.part),
         f"the {options.part} part has {stop - start:,} rows after {start:,} earlier ones, and a "
-        f"window needs {horizon} after {lookback}. Give more rows or another --split, or score the "
-        "whole table with --part all"
+        f"window needs {horizon} after {lookback}. Give more rows or another {option('split')}, "
+        f"or score the whole table with {option('part', 'all')}",
     )
 
 
-def _joined_by(
-    selections: list[Selection], table: Table, lookback: int, inside: Booleans
+def _on_schedule(table: Table, windows: Windows, first_row: int, every: int) -> Windows:
+    """Keep the windows whose origin lies a multiple of `every` rows after `first_row`."""
+    clock = table.step_of_row
+    interval = every
+    if table.axis.unit == "time" and every * table.axis.step % _MICROSECONDS_IN_A_DAY == 0:
+        # A daily job runs at the same local time, also after the clocks have changed.
+        clock = tables.local_clock(table, table.ticks, None).view(np.int64)
+        interval = every * table.axis.step
+
+    times = clock[windows.last_rows + 1]
+    is_due = (times - clock[first_row]) % interval == 0
+    # The hour that comes twice in autumn has one forecast.
+    is_repeat = pd.MultiIndex.from_arrays([windows.entities(), times]).duplicated()
+    due = np.flatnonzero(is_due & ~is_repeat)
+    if len(due) == 0:
+        raise ConfigError(
+            f"{option('every', every)} leaves no whole window; try a later {option('from_time')}"
+        )
+    return windows[due]
+
+
+def _with_another_model(
+    selections: list[Selection], table: Table, lookback: int, scored_rows: Booleans
 ) -> list[Selection]:
-    """Add another model's windows, and leave out the origins at which it has none."""
-    first = selections[0]
-    places, own_places = _places(first.table, table)
-    own_inside = own_places.isin(places[inside])
-    own = tables.windows_over(table, lookback, first.windows.horizon, own_inside, "all")
-    own = own[np.flatnonzero(~own_places[own.starts + lookback].duplicated())]
-    match = own_places[own.starts + lookback].get_indexer(places[first.origins])
-    if (lost := match < 0).any() and not lost.all():
-        where = first.table.in_entities(np.unique(first.windows.entities()[lost]))
-        message = "left out %s of OLD's origins%s, where NEW lacks its %d rows of history"
-        log.warning(message, f"{lost.sum():,}", where, lookback)
-    kept = [replace(one, windows=one.windows[np.flatnonzero(~lost)]) for one in selections]
-    channels = locate(first.names, table.channels, "channel of the new model")
-    added = replace(first, table=table, windows=own[match[~lost]], channels=channels)
-    _check_same_outcomes(kept[0], added)
-    return [*kept, added]
+    """Add the windows of a model that reads `table`, and leave out the origins that it lacks.
 
+    `scored_rows` marks rows of the first model's table.
+    """
+    old = selections[0]
+    old_places, new_places = _places(old.table, table)
+    new_rows = new_places.isin(old_places[scored_rows])
+    windows = tables.windows_over(table, lookback, old.windows.horizon, new_rows, "all")
+    # On a wall clock, the hour that comes twice cannot be matched, so only its first is kept.
+    windows = windows[np.flatnonzero(~new_places[windows.last_rows + 1].duplicated())]
 
-def _check_same_outcomes(old: Selection, new: Selection) -> None:
-    """Each model reads the table by the flags that it remembers."""
-    for batch in old.windows.spans():
-        ours, theirs = (one.windows[batch].outcomes()[..., one.channels] for one in (old, new))
-        if (differs := ~np.isclose(ours, theirs, equal_nan=True)).any():
-            window, step, channel = np.argwhere(differs)[0]
-            row = old.origins[batch][window] + step
-            raise DataError(
-                f"the two models read {old.names[channel]!r} differently at "
-                f"{old.table.place(row)}, as each remembers its own flags. "
-                "Pass those, such as --missing or --resample, so that both read it alike"
-            )
-
-
-def _unseen(table: Table, old: Schema, new: Schema) -> Booleans:
-    ends = [one.validation_end if table.axis.frequency else None for one in (old, new)]
-    inside = np.ones(len(table.cells), bool)
-    if any(one.refit and end is None for one, end in zip((old, new), ends, strict=True)):
-        raise DataError(
-            "a refitted model has learned from all its rows, and with no dates it is not known "
-            "where they end. Compare its .before-refit model, or name newer rows with --from"
-        )
-    if None in ends:
-        unknown = [name for name, end in zip(("OLD", "NEW"), ends, strict=True) if end is None]
+    match = new_places[windows.last_rows + 1].get_indexer(old_places[old.origins])
+    is_lost = match < 0
+    if is_lost.any() and not is_lost.all():
         log.warning(
-            "what %s has seen is not known, so this scores OLD's test part; --from names others",
-            " or ".join(unknown),
+            "left out %s of OLD's origins%s, where NEW lacks its %d rows of history",
+            f"{is_lost.sum():,}",
+            old.table.in_entities(np.unique(old.windows.entities()[is_lost])),
+            lookback,
         )
-        inside = table.rows_in(old.split, "test")
-    for end in filter(None, ends):
-        inside = inside & ~tables.at_or_before(table, table.ticks, end)
-    return inside
+    shared = np.flatnonzero(~is_lost)
+    kept = [replace(selection, windows=selection.windows[shared]) for selection in selections]
+    channels = locate(old.names, table.channels, "channel of the new model")
+    new = replace(old, table=table, windows=windows[match[shared]], channels=channels)
+    _check_same_outcomes(kept[0], new)
+    return [*kept, new]
 
 
 def _places(*readings: Table) -> list[pd.MultiIndex]:
-    """Each row's entity and time: on the wall clock, unless every table has a zone."""
-    on_the_wall = not all(table.axis.zone for table in readings)
+    """Return each row's entity and time. Times are on the wall clock, unless all have a zone."""
+    all_have_zones = all(table.axis.zone for table in readings)
     places = []
     for table in readings:
-        ids, times = np.zeros(1) if table.ids is None else table.ids, table.axis.times(table.ticks)
-        if on_the_wall and isinstance(times, pd.DatetimeIndex):
+        ids = np.zeros(1) if table.ids is None else table.ids
+        times = table.axis.times(table.ticks)
+        if isinstance(times, pd.DatetimeIndex) and not all_have_zones:
             times = times.tz_localize(None)
         places.append(pd.MultiIndex.from_arrays([ids[table.entity_of_row], times]))
     return places
 
 
-def periods_of(table: Table, unit: str) -> tuple[list[str], Integers]:
-    """Return the days, weeks or months on the local clock, and each row's. A week is its Monday."""
+def _check_same_outcomes(old: Selection, new: Selection) -> None:
+    """Refuse two models whose remembered table options give them different outcomes."""
+    for span in old.windows.spans():
+        old_outcomes = old.windows[span].outcomes()[..., old.channels]
+        new_outcomes = new.windows[span].outcomes()[..., new.channels]
+        differs = ~np.isclose(old_outcomes, new_outcomes, equal_nan=True)
+        if differs.any():
+            window, step, channel = np.argwhere(differs)[0]
+            place = old.table.place(old.origins[span][window] + step)
+            raise DataError(
+                f"the two models read {old.names[channel]!r} differently at {place}, as each "
+                f"remembers its own flags. Pass those, such as {option('missing')} or "
+                f"{option('resample')}, so that both read it alike"
+            )
+
+
+class Periods(NamedTuple):
+    """The days, weeks or months that a table spans."""
+
+    names: list[str]  # A week is named by its Monday.
+    of_row: Integers  # This is the place among the names of each row's period.
+
+
+def periods_of(table: Table, unit: str) -> Periods:
+    """Return the table's periods on the local clock. The `unit` is one of `PERIODS`."""
     if table.axis.frequency is None:
         raise ConfigError(
-            f"--by {unit} needs dates; this table has none, or --ignore-time sets them aside"
+            f"{option('by', unit)} needs dates; this table has none, or "
+            f"{option('ignore_time', True)} sets them aside"
         )
     times = tables.local_clock(table, table.ticks, None)
     starts = times.astype("datetime64[M]" if unit == "month" else "datetime64[D]")
     if unit == "week":
-        starts -= (starts.astype(np.int64) + 3) % 7  # 1970 began on a Thursday
+        starts -= (starts.astype(np.int64) + _WEEKDAY_OF_1970) % 7
     names, of_row = np.unique(starts, return_inverse=True)
-    return names.astype(str).tolist(), of_row
-
-
-class Seen(TypedDict):
-    """How many scored windows begin in rows that the model has seen."""
-
-    training_end: str
-    validation_end: str
-    windows: int
-    training_windows: int  # those of them that begin by the end of training
-
-
-def count_seen(selection: Selection, schema: Schema) -> Seen | None:
-    """Count the scored windows that the model has seen, and warn of any. None if unknown."""
-    table, windows = selection.table, selection.windows
-    if schema.refit and selection.part == "all" and not schema.training_end:
-        log.warning("a refit has learned all of its table, and without dates these may be its rows")
-    if not (schema.training_end and schema.validation_end and table.axis.frequency):
-        return None
-    origins = table.ticks[selection.origins]
-    trained = tables.at_or_before(table, origins, schema.training_end)
-    validated = tables.at_or_before(table, origins, schema.validation_end)
-    seen = Seen(
-        training_end=schema.training_end,
-        validation_end=schema.validation_end,
-        windows=int((trained | validated).sum()),
-        training_windows=int(trained.sum()),
-    )
-    if seen["windows"] and selection.part in ("test", "all"):
-        log.warning(
-            "%s of %s scored windows lie in rows that the model has seen, so the scores flatter it",
-            *(f"{seen['windows']:,}", f"{len(windows):,}"),
-        )
-    return seen
-
-
-def check_not_refitted(
-    selection: Selection, schema: Schema, seen: Seen | None, model: object
-) -> None:
-    """Refuse to score a refitted model on rows that it has learned."""
-    if schema.refit and (seen["training_windows"] if seen else selection.part != "all"):
-        kept = before_refit(Path(str(model)).with_suffix(".pt"))
-        earlier = kept if kept.exists() else "the .before-refit model"
-        newer = f"rows after {schema.training_end}" if seen else "newer rows"
-        raise DataError(
-            "this model was refitted on these rows, or learned from one that was, so its scores "
-            f"would flatter it. Score {earlier}, name {newer} with "
-            "--from, or pass --part train"
-        )
-
-
-def with_seen_times(schema: Schema, table: Table, earlier: Schema | None) -> Schema:
-    """Record where the parts end. `earlier` is the schema of a model that is fine-tuned."""
-    is_dated = table.axis.frequency is not None and not (earlier and earlier.validation_end is None)
-    if earlier and _learned_the_test_part(earlier, schema.split, table, is_dated):
-        schema = replace_fields(schema, refit=True)
-    if not is_dated:
-        return schema
-
-    def end_of(part: Part, before: str | None) -> str:
-        _, stop = schema.split.bounds(table.steps, part)
-        last = table.ticks[table.step_of_row < stop].max(keepdims=True)
-        if before is not None and at_or_before(table, last, before).all():
-            return before
-        return str(table.axis.times(last)[0].isoformat())
-
-    return replace_fields(
-        schema,
-        training_end=end_of("train", earlier.training_end if earlier else None),
-        validation_end=end_of("validation", earlier.validation_end if earlier else None),
-    )
-
-
-def _learned_the_test_part(earlier: Schema, split: Split, table: Table, is_dated: bool) -> bool:
-    if is_dated and earlier.training_end:
-        return earlier.refit and bool(at_or_before(table, table.ticks, earlier.training_end).all())
-    # Without dates, this may be the very table that the earlier model learned from.
-    _, learned_to = earlier.split.bounds(table.steps, "train")
-    test_from, _ = split.bounds(table.steps, "test")
-    return earlier.refit or learned_to > test_from
-
-
-def unlearned(table: Table, windows: Windows, schema: Schema) -> tuple[Windows, bool | None]:
-    """Return the windows after a model's training part and False, if there are enough of them.
-
-    Otherwise return all the windows, and True, or None if what the model learned is not known.
-    """
-    if not (schema.training_end and table.axis.frequency):
-        return windows, schema.refit or None
-    origins = table.ticks[windows.starts + windows.lookback]
-    later = np.flatnonzero(~at_or_before(table, origins, schema.training_end))
-    return (windows[later], False) if len(later) >= min(32, len(windows)) else (windows, True)
-
-
-def rows_to_calibrate_on(table: Table, schema: Schema, from_time: object) -> Booleans:
-    """Mark the rows from a time on, or else those that a model has not seen. None is learned."""
-    if not (schema.training_end and schema.validation_end and table.axis.frequency):
-        if from_time is None:
-            raise ConfigError(
-                "the model or the table records no dates, so name the new rows with --from"
-            )
-        log.warning("with no dates, it cannot be checked that the model has not learned these rows")
-        return rows_from(table, from_time)
-    if from_time is None:
-        return ~at_or_before(table, table.ticks, schema.validation_end)
-    inside = rows_from(table, from_time)
-    if at_or_before(table, table.ticks[inside], schema.training_end).any():
-        raise DataError(
-            f"the model learned from rows up to {schema.training_end}, and its errors there are "
-            "too small to calibrate on. Name a later time with --from, or leave it out"
-        )
-    return inside
-
-
-def with_calibration_rows(schema: Schema, table: Table) -> Schema:
-    """Record that a model's intervals have seen this table to its end."""
-    last = table.last_ticks.max(keepdims=True)
-    if not (schema.validation_end and table.axis.frequency):
-        return schema
-    if at_or_before(table, last, schema.validation_end).all():
-        return schema
-    return replace_fields(schema, validation_end=str(table.axis.times(last)[0].isoformat()))
-
-
-def note_seen_validation(table: Table, split: Split, earlier: Schema, whose: str) -> None:
-    """Warn if an earlier model was trained on rows that now serve for validation."""
-    validation, end = table.ticks[table.rows_in(split, "validation")], earlier.training_end
-    if end and table.axis.frequency and at_or_before(table, validation, end).any():
-        log.warning(
-            "%s was trained on rows of the validation part, up to %s, which flatters its scores "
-            "and narrows the intervals there; --split moves that part",
-            *(whose, end),
-        )
+    return Periods(names.astype(str).tolist(), of_row)

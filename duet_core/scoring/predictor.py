@@ -1,8 +1,8 @@
-"""The one idea of a thing that forecasts, which all scoring and distillation work with."""
+"""`Predictor` is the interface through which scoring and distillation use any forecaster."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -31,8 +31,9 @@ class Predictor(Protocol):
 
         `known` holds any known values, `[batch, lookback + horizon, features]`. `observed` is False
         where the history was filled in or padded, and `real_rows` counts the rows that follow any
-        padding. `quantiles` lists the probabilities to give. Later releases may pass further
-        keywords, so end the arguments with `**_`.
+        padding. Where the table was read for a model that takes raw windows, nothing is filled or
+        padded, and an absent cell is NaN. `quantiles` lists the quantile levels to give. Later
+        releases may pass further keywords, so end the arguments with `**_`.
         """
 
 
@@ -54,13 +55,13 @@ def forecast_batch(
     predictor: Predictor, batch: Windows, quantiles: Sequence[float] = ()
 ) -> Forecast:
     """Forecast the windows' futures in one call, from as much history as the predictor reads."""
-    own = batch.with_lookback(predictor.lookback)
+    batch = batch.with_lookback(predictor.lookback)
     return predictor.forecast(
-        own.past(),
-        own.horizon,
-        known=own.known_values(),
-        observed=own.history_observed(),
-        real_rows=None if own.padding is None else own.real_rows(),
+        batch.past(),
+        batch.horizon,
+        known=batch.known_values(),
+        observed=batch.history_observed(),
+        real_rows=None if batch.padding is None else batch.real_rows(),
         quantiles=quantiles,
     )
 
@@ -69,10 +70,11 @@ def forecast_windows(
     predictor: Predictor, windows: Windows, quantiles: Sequence[float] = ()
 ) -> Forecast:
     """Forecast any number of windows a batch at a time, and keep the results in float32."""
-    batches = windows.with_lookback(predictor.lookback).batches()
-    parts = (forecast_batch(predictor, batch, quantiles) for batch in batches)
-    in_float32 = [part.apply(lambda one: one.astype(np.float32)) for part in parts]
-    return Forecast.combine(in_float32, np.concatenate)
+    parts = []
+    for batch in windows.with_lookback(predictor.lookback).batches():
+        forecast = forecast_batch(predictor, batch, quantiles)
+        parts.append(forecast.apply(lambda array: array.astype(np.float32)))
+    return Forecast.combine(parts, np.concatenate)
 
 
 @dataclass(frozen=True)
@@ -83,12 +85,16 @@ class Mean:
 
     @property
     def lookback(self) -> int:
+        """The longest of the members' lookbacks."""
         return max(member.lookback for member in self.members)
 
-    def forecast(self, history: Floats, horizon: int, *, known: Any = None, **_: Any) -> Forecast:
-        parts = []
+    def forecast(
+        self, history: Floats, horizon: int, *, known: Floats | None = None, **_: object
+    ) -> Forecast:
+        """Average the members' point forecasts, and each of their quantiles."""
+        forecasts = []
         for member in self.members:
             unread = self.lookback - member.lookback
-            own = None if known is None else known[:, unread:]
-            parts.append(member.forecast(history[:, unread:], horizon, known=own))
-        return Forecast.combine(parts, lambda arrays: np.asarray(np.mean(arrays, 0)))
+            member_known = None if known is None else known[:, unread:]
+            forecasts.append(member.forecast(history[:, unread:], horizon, known=member_known))
+        return Forecast.combine(forecasts, lambda arrays: np.asarray(np.mean(arrays, axis=0)))

@@ -1,9 +1,11 @@
-"""The one scorer. It serves backtests, training, tuning and the export gates."""
+"""The scorer, which serves backtests, training, tuning and the export gates alike.
+
+Scaled units are each channel's standard deviations in training. Raw units are the table's own.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypedDict
 
 import numpy as np
@@ -11,23 +13,35 @@ import numpy as np
 from duet_core.data.arrays import Booleans, Floats, Forecast, Integers, interval_quantiles
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
+from duet_core.scoring.accumulator import Accumulator, Breakdown, Groups, divide
 from duet_core.scoring.predictor import Predictor, forecast_batch
 
-Breakdown = str  # "channel", "step", "entity", or a period such as "month"
-# Each group's number: `[batch]` for whole windows, or `[batch, horizon]` for their steps.
-Groups = Mapping[Breakdown, Integers]
-
+# Huber's loss turns from a square into a line at this error, in scaled units, as in DUET's code.
 HUBER_DELTA = 0.5
-Figure = float | None  # None where nothing was counted
+# Twice the pinball loss of a median is its absolute error, so this puts both on one scale.
+_PINBALL_WEIGHT = 2
+
+Figure = float | None  # A figure is None where nothing was counted.
 
 
 def huber(error: Floats) -> Floats:
     """Return Huber's loss, which is quadratic near zero and linear beyond."""
-    inner = np.minimum(np.abs(error), HUBER_DELTA)
-    return np.asarray(inner * (np.abs(error) - inner / 2))
+    quadratic_part = np.minimum(np.abs(error), HUBER_DELTA)
+    return np.asarray(quadratic_part * (np.abs(error) - quadratic_part / 2))
 
 
-# Each takes the errors and the outcomes, both in units of the channels' standard deviations.
+def pinball(error: Floats, quantile_level: float) -> Floats:
+    """Return a quantile's loss, from how far it lies above the outcome."""
+    return np.maximum((1 - quantile_level) * error, -quantile_level * error)
+
+
+def interval_score(width: Floats, outside: Floats, level: float) -> Floats:
+    """Return Winkler's score: the width, plus a penalty for how far the outcome lies outside."""
+    miss_rate = (100 - level) / 100
+    return np.asarray(width + 2 * outside / miss_rate)
+
+
+# Each metric takes the errors and the outcomes, both in scaled units.
 METRICS: dict[str, Callable[[Floats, Floats], Floats]] = {
     "mse": lambda error, _: np.square(error),
     "mae": lambda error, _: np.abs(error),
@@ -35,62 +49,6 @@ METRICS: dict[str, Callable[[Floats, Floats], Floats]] = {
     "error": lambda error, _: error,
     "size": lambda _, outcomes: np.abs(outcomes),
 }
-
-
-def pinball(error: Floats, share: float) -> Floats:
-    """Return the loss of a quantile with this probability, from its error above the outcome."""
-    return np.asarray(error * ((error > 0) - share))
-
-
-def interval_score(width: Floats, outside: Floats, level: float) -> Floats:
-    """Return Winkler's score: the width, plus a penalty for how far the outcome lies outside."""
-    return np.asarray(width + outside * 200 / (100 - level))
-
-
-class Accumulator:
-    """Sums of named `[batch, horizon, channels]` quantities, by step, channel and other groups."""
-
-    def __init__(
-        self, horizon: int, channels: int, groups: Mapping[Breakdown, int], by_window: bool = False
-    ) -> None:
-        """`groups` holds the number of entities, and of any periods."""
-        self._sums: dict[Breakdown, dict[str, Floats]] = {
-            by: defaultdict(partial(np.zeros, (count, channels)))
-            for by, count in {"step": horizon, **groups}.items()
-        }
-        self._by_window: dict[str, list[Floats]] = defaultdict(list)
-        self._keeps_windows = by_window
-
-    def add(self, groups: Groups, counted: Booleans, **quantities: Floats | Booleans) -> None:
-        """Add the `counted` cells of each quantity. Their number is kept as "count"."""
-        everything = counted.all()
-        for name, values in {**quantities, "count": counted}.items():
-            cells = values if everything else np.where(counted, values, 0)
-            of_windows = cells.sum(1, np.float64)
-            self._sums["step"][name] += cells.sum(0, np.float64)
-            for by, group in groups.items():
-                np.add.at(self._sums[by][name], group, of_windows if group.ndim == 1 else cells)
-            if self._keeps_windows:
-                self._by_window[name].append(of_windows)
-
-    def total(self, name: str, by: Breakdown | None = None, unit: Floats | float = 1.0) -> Floats:
-        """Return the sum for each group, after multiplying each channel by its `unit`."""
-        if by is None or by == "channel":
-            return np.asarray((self._sums["step"][name] * unit).sum(0 if by else None))
-        return np.asarray((self._sums[by][name] * unit).sum(1))
-
-    def mean(self, name: str, by: Breakdown | None = None, unit: Floats | float = 1.0) -> Floats:
-        """Return the mean for each group, or NaN where nothing was counted."""
-        return ratio(self.total(name, by, unit), self.total("count", by))
-
-    def by_window(self, name: str) -> Floats:
-        """Return the sums over the steps, `[windows, channels]`, if the sums keeps them."""
-        return np.concatenate(self._by_window[name])
-
-
-def ratio(total: Floats, count: Floats) -> Floats:
-    """Divide, giving NaN where the divisor is zero."""
-    return np.asarray(total / np.where(count == 0, np.nan, count))
 
 
 class Scores(TypedDict):
@@ -101,18 +59,18 @@ class Scores(TypedDict):
     raw_mse: Figure
     raw_mae: Figure
     mase: Figure
-    wape: Figure  # percent, as is the next
-    bias: Figure  # above zero where forecasts are too high
+    wape: Figure  # This is in percent of the outcomes' total size.
+    bias: Figure  # This is too, and it is above zero where forecasts are too high.
 
 
 class Coverage(TypedDict):
-    """How often an interval held the outcome, and how wide it was."""
+    """How often an interval held the outcome, in percent, and how wide it was."""
 
     coverage: Figure
     width: Figure
     raw_width: Figure
-    score: Figure  # Winkler's, in scaled units
-    below: Figure  # the percentage of outcomes under the lower bound
+    score: Figure  # This is Winkler's score, in scaled units.
+    below: Figure  # This is the percentage of outcomes under the lower bound.
     above: Figure
 
 
@@ -125,7 +83,7 @@ class QuantileScores(TypedDict):
 
 @dataclass(frozen=True)
 class QuantileRequest:
-    """The intervals and quantiles to score. With no `quantiles`, those are the forecast's own."""
+    """The intervals and quantiles to score. With neither, the forecast's own quantiles are."""
 
     levels: Sequence[float] = ()
     quantiles: Sequence[float] = ()
@@ -136,19 +94,36 @@ class QuantileRequest:
         return sorted({*self.quantiles, *interval_quantiles(self.levels)})
 
 
+def dead_channels(windows: Windows) -> Booleans:
+    """Mark the channels that have no reading in a window's history, `[windows, channels]`."""
+    # Most histories end in a reading, so only the others need to be copied.
+    is_dead = np.isnan(windows.values[windows.last_rows])
+    in_doubt = np.flatnonzero(is_dead.any(axis=1))
+    for span in windows[in_doubt].spans():
+        is_dead[in_doubt[span]] = np.isnan(windows[in_doubt[span]].past()).all(axis=1)
+    return np.asarray(is_dead)
+
+
 @dataclass(frozen=True)
 class Scorer:
-    """Scores forecasts of `windows` on `channels`, in units of `std`. Filled cells never count."""
+    """Scores forecasts of `windows` on `channels`.
+
+    An outcome that is absent or was filled in never counts. Nor does a channel with no reading in
+    its window's history, since nothing can be forecast from that. Any other NaN in a point
+    forecast makes the score NaN.
+    """
 
     windows: Windows
-    std: Floats  # of every channel
+    std: Floats  # This is the scaled unit of every channel, scored or not.
     channels: list[int]
     metrics: Sequence[str] = ("mse", "mae", "error", "size")
-    naive_errors: Floats | None = None  # MASE's scale, [entities, every channel]
-    by_window: bool = False  # whether each window's sums are kept too
-    sizes: Floats | None = None  # [entities, every channel]: units in place of `std`, for a panel
-    steps: slice = field(default_factory=lambda: slice(None))  # the part of the horizon that counts
-    periods: Mapping[Breakdown, Integers] = field(default_factory=dict)  # each row's, by unit
+    naive_errors: Floats | None = None  # This is the scale of MASE, [entities, every channel].
+    by_window: bool = False  # If this is true, each window's sums are kept too.
+    sizes: Floats | None = None  # A panel's units in place of `std` are [entities, every channel].
+    steps: slice = field(default_factory=lambda: slice(None))  # Only these steps count.
+    periods: Mapping[Breakdown, Integers] = field(default_factory=dict)  # Each row has a period.
+    # These are [windows, every channel]. Two models that are compared leave out each other's.
+    left_out: Booleans | None = None
 
     def score(
         self,
@@ -156,100 +131,132 @@ class Scorer:
         asked: Mapping[str, QuantileRequest] | None = None,
         each_batch: Callable[[Windows, Mapping[str, Forecast]], None] | None = None,
     ) -> dict[str, "Errors"]:
-        """Score each predictor, and the intervals and quantiles that are `asked` of it by name."""
-        wanted = {name: (asked or {}).get(name, QuantileRequest()) for name in predictors}
-        errors = {name: Errors(self, wanted[name]) for name in predictors}
-        for batch in self.windows.batches():
-            forecasts = {
-                name: forecast_batch(one, batch, wanted[name].all_quantiles)
-                for name, one in predictors.items()
-            }
-            rows = batch.starts[:, None] + batch.lookback + np.arange(batch.horizon)[self.steps]
-            groups = {by: of_row[rows] for by, of_row in self.periods.items()}
-            groups["entity"], outcomes = batch.entities(), batch.outcomes()
-            for name, forecast in forecasts.items():
-                errors[name].add(groups, forecast, outcomes)
+        """Score each predictor, and the intervals and quantiles that are `asked` of it by name.
+
+        `each_batch` is called with every batch of windows and its forecasts.
+        """
+        requests = {name: (asked or {}).get(name, QuantileRequest()) for name in predictors}
+        errors = {name: Errors(self, request) for name, request in requests.items()}
+        left_out = dead_channels(self.windows) if self.left_out is None else self.left_out
+        for span in self.windows.spans():
+            batch = self.windows[span]
+            outcomes = batch.outcomes()
+            if left_out[span].any():
+                outcomes = np.where(left_out[span, None], np.nan, outcomes)
+            groups = self._groups(batch)
+            forecasts = {}
+            for name, predictor in predictors.items():
+                forecasts[name] = forecast_batch(predictor, batch, requests[name].all_quantiles)
+                errors[name].add(groups, forecasts[name], outcomes)
             if each_batch is not None:
                 each_batch(batch, forecasts)
         return errors
 
     def errors(self, predictor: Predictor, asked: QuantileRequest | None = None) -> "Errors":
-        return self.score({"": predictor}, {"": asked or QuantileRequest()})[""]
+        """Score one predictor."""
+        return self.score({"model": predictor}, {"model": asked or QuantileRequest()})["model"]
+
+    def _groups(self, batch: Windows) -> Groups:
+        scored_rows = batch.last_rows[:, None] + 1 + np.arange(batch.horizon)[self.steps]
+        groups = {by: period_of_row[scored_rows] for by, period_of_row in self.periods.items()}
+        groups["entity"] = batch.entities()
+        return groups
 
 
 class Errors:
-    """The running sums of one predictor's errors, and the figures that follow from them."""
+    """The running sums of one predictor's errors, and the figures that follow from them.
+
+    A method that takes `by` gives a figure for each group of that breakdown, or else one overall.
+    """
 
     def __init__(self, scorer: Scorer, asked: QuantileRequest) -> None:
-        self._scorer, self._std = scorer, scorer.std[scorer.channels]
-        windows = scorer.windows
-        entities = 1 if windows.entity is None else int(windows.entity[-1]) + 1
-        periods = {by: int(one.max()) + 1 for by, one in scorer.periods.items()}
-        groups = {"entity": entities} | periods
-        sizes = len(range(windows.horizon)[scorer.steps]), len(self._std), groups
-        self.point = Accumulator(*sizes, scorer.by_window)
-        self._over_naive = Accumulator(*sizes)
-        self._intervals = {level: Accumulator(*sizes) for level in asked.levels}
+        self._scorer = scorer
         self._asked = asked
-        self.pinball = Accumulator(*sizes, scorer.by_window)  # the mean over the quantiles
-        self._quantiles: dict[float, Accumulator] = defaultdict(lambda: Accumulator(*sizes))
-        self._of_totals: dict[float, Accumulator] = defaultdict(lambda: Accumulator(*sizes))
+        self._std = scorer.std[scorer.channels]
+
+        windows = scorer.windows
+        steps = len(range(windows.horizon)[scorer.steps])
+        group_counts = {by: int(of_row.max()) + 1 for by, of_row in scorer.periods.items()}
+        group_counts["entity"] = 1 if windows.entity is None else int(windows.entity[-1]) + 1
+
+        def new_sums(keeps_windows: bool = False) -> Accumulator:
+            return Accumulator(steps, len(scorer.channels), group_counts, keeps_windows)
+
+        self.point = new_sums(scorer.by_window)
+        self.pinball = new_sums(scorer.by_window)  # This has the mean over the quantiles.
+        self._over_naive = new_sums()
+        self._intervals = {level: new_sums() for level in asked.levels}
+        self._quantiles: dict[float, Accumulator] = defaultdict(new_sums)
+        self._quantiles_of_totals: dict[float, Accumulator] = defaultdict(new_sums)
 
     def add(self, groups: Groups, forecast: Forecast, outcomes: Floats) -> None:
-        """Add a batch. NaN marks an outcome that is not known."""
-        scorer, entity = self._scorer, groups["entity"]
+        """Add a batch of whole horizons and all channels. NaN marks an outcome to leave out."""
+        scorer = self._scorer
 
-        def scored(array: Floats) -> Floats:
+        def scored_part(array: Floats) -> Floats:
             return array[:, scorer.steps][..., scorer.channels]
 
-        totals = scored(outcomes.cumsum(1)) if forecast.sums else None
-        forecast, outcomes = forecast.apply(scored), scored(outcomes)
-        unit = self._std if scorer.sizes is None else scorer.sizes[entity][:, None, scorer.channels]
-        known, error = ~np.isnan(outcomes), (forecast.point - outcomes) / unit
-        scaled = outcomes / unit
-        self.point.add(groups, known, **{m: METRICS[m](error, scaled) for m in scorer.metrics})
+        unit = self._std
+        if scorer.sizes is not None:
+            unit = scorer.sizes[groups["entity"]][:, None, scorer.channels]
+        scored_forecast = forecast.apply(scored_part)
+        scored_outcomes = scored_part(outcomes)
+        self._add_point(groups, scored_forecast.point, scored_outcomes, unit)
+        self._add_intervals(groups, scored_forecast, scored_outcomes)
+
+        quantile_levels = self._quantiles_to_score(forecast)
+        losses = []
+        for level in quantile_levels:
+            quantile = scored_forecast.quantiles[level]
+            loss = pinball((quantile - scored_outcomes) / unit, level)
+            is_under = scored_outcomes <= quantile
+            self._quantiles[level].add(groups, ~np.isnan(loss), pinball=loss, under=is_under)
+            losses.append(loss)
+        if losses:
+            mean_loss = np.mean(losses, axis=0)
+            self.pinball.add(groups, ~np.isnan(mean_loss), pinball=mean_loss)
+
+        if forecast.sums:
+            totals = scored_part(outcomes.cumsum(axis=1))
+            totals[:, :-1] = np.nan  # Only the total up to the last scored step counts.
+            for level in quantile_levels:
+                quantile = scored_forecast.sums[level]
+                loss = pinball((quantile - totals) / unit, level)
+                sums = self._quantiles_of_totals[level]
+                sums.add(groups, ~np.isnan(loss), pinball=loss, under=totals <= quantile)
+
+    def _add_point(self, groups: Groups, point: Floats, outcomes: Floats, unit: Floats) -> None:
+        scorer = self._scorer
+        is_known = ~np.isnan(outcomes)
+        error = (point - outcomes) / unit
+        scaled_outcomes = outcomes / unit
+        metrics = {name: METRICS[name](error, scaled_outcomes) for name in scorer.metrics}
+        self.point.add(groups, is_known, **metrics)
         if scorer.naive_errors is not None:
-            scale = scorer.naive_errors[entity][:, None, scorer.channels] / self._std
-            self._over_naive.add(groups, known & ~np.isnan(scale), mase=np.abs(error) / scale)
+            naive_error = scorer.naive_errors[groups["entity"]][:, None, scorer.channels]
+            mase = np.abs(point - outcomes) / naive_error
+            self._over_naive.add(groups, is_known & ~np.isnan(naive_error), mase=mase)
+
+    def _add_intervals(self, groups: Groups, forecast: Forecast, outcomes: Floats) -> None:
         for level, sums in self._intervals.items():
             lower, upper = forecast.interval(level)
             width = (upper - lower) / self._std
             outside = np.maximum(np.maximum(lower - outcomes, outcomes - upper), 0) / self._std
-            score = interval_score(width, outside, level)
             sums.add(
                 groups,
-                known & ~np.isnan(width),
+                ~np.isnan(outcomes) & ~np.isnan(width),
                 held=outside == 0,
                 width=width,
-                score=score,
+                score=interval_score(width, outside, level),
                 below=outcomes < lower,
                 above=outcomes > upper,
             )
-        self._add_quantiles(groups, forecast, outcomes, totals, unit)
 
-    def _add_quantiles(
-        self,
-        groups: Groups,
-        forecast: Forecast,
-        outcomes: Floats,
-        totals: Floats | None,
-        unit: Floats,
-    ) -> None:
-        def add(sums: Accumulator, share: float, quantile: Floats, actual: Floats) -> Floats:
-            loss = pinball((quantile - actual) / unit, share)
-            sums.add(groups, ~np.isnan(loss), pinball=loss, under=actual <= quantile)
-            return loss
-
-        wanted = self._asked.quantiles or (() if self._intervals else forecast.quantiles)
-        given = [one for one in wanted if one in forecast.quantiles]
-        losses = [add(self._quantiles[q], q, forecast.quantiles[q], outcomes) for q in given]
-        if losses:  # a baseline has none
-            mean = np.mean(losses, 0)
-            self.pinball.add(groups, ~np.isnan(mean), pinball=mean)
-        if totals is not None:
-            totals[:, :-1] = np.nan  # a total is scored at its last step
-            for share in given:
-                add(self._of_totals[share], share, forecast.sums[share], totals)
+    def _quantiles_to_score(self, forecast: Forecast) -> list[float]:
+        if self._asked.quantiles or self._asked.levels:
+            # A baseline gives no quantiles, whatever is asked of it.
+            return [level for level in self._asked.quantiles if level in forecast.quantiles]
+        return list(forecast.quantiles)
 
     @property
     def count(self) -> int:
@@ -259,50 +266,52 @@ class Errors:
     def loss(self, metric: str) -> float:
         """Return the mean of one metric. It is NaN if a forecast was."""
         if not self.count:
-            raise DataError("every value to be forecast is a filled gap")
+            raise DataError("every value to be forecast is absent, or a filled gap")
         return float(self.point.mean(metric))
 
     def objective(self, metric: str) -> float:
         """Return what training minimises: the loss, plus twice any quantiles' pinball loss."""
-        return self.loss(metric) + 2 * (self.mean_pinball() or 0.0)
+        return self.loss(metric) + _PINBALL_WEIGHT * (self.mean_pinball() or 0.0)
 
     def objective_by_window(self, metric: str) -> Floats:
         """Return each window's sum of the objective, if the scorer keeps the windows' sums."""
-        total = self.point.by_window(metric).sum(1)
+        total = self.point.by_window(metric).sum(axis=1)
         if self.mean_pinball() is not None:
-            total = total + 2 * self.pinball.by_window("pinball").sum(1)
+            total = total + _PINBALL_WEIGHT * self.pinball.by_window("pinball").sum(axis=1)
         return np.asarray(total)
 
     def mean_pinball(self, by: Breakdown | None = None) -> Any:
         """Return the scaled pinball loss over all the quantiles, or None if there are none."""
-        return _plain(self.pinball.mean("pinball", by))
+        return _as_figures(self.pinball.mean("pinball", by))
 
     def quantile_scores(
         self, by: Breakdown | None = None, of_sums: bool = False
     ) -> dict[str, list[QuantileScores]]:
-        """Return each quantile's figures for each group, under its level as text."""
-        found = {}
-        for share, one in (self._of_totals if of_sums else self._quantiles).items():
-            pinball, under = one.mean("pinball", by), 100 * one.mean("under", by)
-            found[f"{share:g}"] = _by_group(pinball=pinball, under=under)
-        return found
+        """Return the figures of each quantile, or of its totals, under its level as text."""
+        scored = self._quantiles_of_totals if of_sums else self._quantiles
+        return {
+            f"{quantile_level:g}": _by_group(
+                pinball=sums.mean("pinball", by), under=100 * sums.mean("under", by)
+            )
+            for quantile_level, sums in scored.items()
+        }
 
     def scores(self, by: Breakdown | None = None) -> list[Scores]:
-        """Return the point forecast's figures for each group. Without `by` there is one."""
-        mean, total, std = self.point.mean, self.point.total, self._std
-        size = total("size", by, std)
+        """Return the point forecast's figures."""
+        sums = self.point
+        raw_size = sums.total("size", by, self._std)
         return _by_group(
-            mse=mean("mse", by),
-            mae=mean("mae", by),
-            raw_mse=mean("mse", by, std**2),
-            raw_mae=mean("mae", by, std),
+            mse=sums.mean("mse", by),
+            mae=sums.mean("mae", by),
+            raw_mse=sums.mean("mse", by, self._std**2),
+            raw_mae=sums.mean("mae", by, self._std),
             mase=self._over_naive.mean("mase", by),
-            wape=100 * ratio(total("mae", by, std), size),
-            bias=100 * ratio(total("error", by, std), size),
+            wape=100 * divide(sums.total("mae", by, self._std), raw_size),
+            bias=100 * divide(sums.total("error", by, self._std), raw_size),
         )
 
     def coverages(self, by: Breakdown | None = None) -> dict[str, list[Coverage]]:
-        """Return each interval's figures likewise, under its level as text."""
+        """Return each interval's figures, under its level as text."""
         return {
             f"{level:g}": _by_group(
                 coverage=100 * sums.mean("held", by),
@@ -316,14 +325,16 @@ class Errors:
         }
 
     def overall_coverage(self) -> dict[str, Coverage]:
-        return {level: overall for level, (overall,) in self.coverages().items()}
+        """Return each interval's figures over everything that was scored."""
+        return {level: groups[0] for level, groups in self.coverages().items()}
 
 
-def _by_group(**columns: Floats) -> list[Any]:
-    rows = zip(*(_plain(np.atleast_1d(one)) for one in columns.values()), strict=True)
-    return [dict(zip(columns, row, strict=True)) for row in rows]
+def _by_group(**figures: Floats) -> list[Any]:
+    """Turn an array for each figure into a dictionary of figures for each group."""
+    columns = [_as_figures(np.atleast_1d(values)) for values in figures.values()]
+    return [dict(zip(figures, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _plain(values: Floats) -> Any:
-    """Return Python numbers, with None for NaN."""
+def _as_figures(values: Floats) -> Any:
+    """Return Python numbers, with None for NaN, as JSON needs them."""
     return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]

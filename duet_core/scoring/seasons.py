@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from duet_core.data.arrays import Booleans, Floats, Integers
+from duet_core.scoring.autocorrelation import candidate_periods, deviations, tamed
 from duet_core.scoring.paired import ratio_margin
-from duet_core.scoring.periods import candidate_periods, deviations, tamed
 from duet_core.tables import Table, local_clock
 
 # These newest rows of a series hold the longest candidate period five times.

@@ -1,25 +1,27 @@
-"""From a model and recent rows to a model whose bands fit them, with the same point forecast."""
+"""`calibrate` fits a model's bands to recent rows, and leaves its point forecast as it is."""
 
 import dataclasses
-from contextlib import suppress
-from typing import Any, TypedDict
+from typing import TypedDict, Unpack
 
 import numpy as np
 from msgspec.structs import replace
 
 from duet_core.data.arrays import Forecast, Tensors
-from duet_core.data.bands import stored_level, windows_needed
+from duet_core.data.bands import LEVELS, stored_level, windows_needed
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError, ParityError
 from duet_core.extras import require_extras
-from duet_core.files import PathLike, claiming, permissions, write_whole
+from duet_core.files import PathLike, claiming, permissions, write_model
+from duet_core.keywords import public
+from duet_core.messages import option
 from duet_core.scoring import calibration
-from duet_core.scoring.backtest import Selection, rows_to_calibrate_on, with_calibration_rows
+from duet_core.scoring.backtest import Selection, read_for
+from duet_core.scoring.leakage import rows_to_calibrate_on, with_calibration_rows
 from duet_core.scoring.predictor import Predictor, TensorPredictor
 from duet_core.scoring.ranges import note_unusual_windows
 from duet_core.scoring.scorer import Coverage, QuantileRequest, Scorer
-from duet_core.table_options import TableOptions
-from duet_core.tables import Source, read_table, windows_over
+from duet_core.table_options import TableKeywords, TableOptions, merge_options
+from duet_core.tables import Source, windows_over
 from duet_core.version import __version__
 from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.backends.registry import open_model
@@ -32,8 +34,11 @@ from duet_export.runtime.arrays import ModelPredictor
 with require_extras(onnx="calibrate"):
     from duet_export.graph.writer import as_learned, with_calibration
 
-_LOWEST_LEVEL_KEPT = 80  # percent, beside any level that the graph gives
-_FOR_FITTING = 2 / 3  # of the origins, when the coverage afterwards is estimated on the rest
+# A calibrated model must give at least this interval, and any that its graph has as an output.
+_USUAL_LEVEL = 80
+# Coverage on the rows that were fitted would flatter. So a trial is fitted to this share of the
+# origins, and scored on the rest.
+_SHARE_FOR_THE_TRIAL = 2 / 3
 
 
 class Calibration(TypedDict):
@@ -43,9 +48,10 @@ class Calibration(TypedDict):
     windows: int
     period: list[str]
     before: dict[str, Coverage]
-    after: dict[str, Coverage]  # estimated; empty with too few rows
+    after: dict[str, Coverage]  # This is an estimate, and it is empty with too few rows.
 
 
+@public
 def calibrate(
     model: ModelSource,
     data: Source,
@@ -53,77 +59,116 @@ def calibrate(
     *,
     from_time: object = None,
     threads: int | None = None,
-    table: TableOptions | None = None,
     force: bool = False,
+    table: TableOptions | None = None,
+    **table_keywords: Unpack[TableKeywords],
 ) -> Calibration:
-    """Write a checkpoint or an ONNX file anew, with its intervals or quantiles fitted to `data`.
+    """Write a model anew, with its intervals or quantiles fitted to recent rows.
 
-    By default it takes the rows that the model has not seen. The point forecast keeps its bits.
+    The point forecast stays the same, bit for bit.
+
+    Args:
+        model: A checkpoint or an ONNX file.
+        data: A frame, or the path of a table. It must hold rows that the model has not learned.
+        output: Where to write the new model, which is of the same kind. A model of other channels
+            that lies there is kept, as `NAME.previous.EXT`.
+        from_time: The first time to fit to. The default is the first that the model has not seen.
+        threads: The number of threads that the model runs on.
+        force: Whether `output` may replace a file of another kind.
+        table: The options for reading `data`.
+        **table_keywords: The same options one by one, such as `fill=True`.
+
+    Returns:
+        The report that `duet-export calibrate --json` prints.
+
+    Raises:
+        ConfigError: The model is an engine or a library, or its unseen rows are not known.
+        DataError: The table cannot be read, has too few new rows, or the model has learned them.
+        ModelFileError: The model cannot be loaded.
+        OutputError: `output` cannot be written, or is one of the inputs.
     """
+    table_options = merge_options(table, table_keywords)
     file = ModelFile.read(model)
+    _check_not_compiled(file)
     kind = "checkpoint" if file.kind == "checkpoint" else "ONNX file"
-    with claiming(output, model, data, kind=kind, force=force):
-        if file.kind in ("engine", "library"):
-            source, command = ("onnx", "tensorrt") if file.kind == "engine" else ("pt", "native")
-            raise ConfigError(
-                f"{file.name} is compiled, and cannot be changed. Calibrate what it was built "
-                f"from, and build it again: duet-export calibrate MODEL.{source} DATA "
-                f"-o NEW.{source} && duet-export {command} NEW.{source}"
-            )
-        with open_model(file, threads=threads) as old:
-            metadata, config = old.metadata, old.metadata.model
-            read = read_table(data, table, metadata.table).for_lookback(config.lookback)
-            inside = rows_to_calibrate_on(read, metadata.table, from_time)
-            windows = windows_over(read, config.lookback, config.horizon, inside, "all")
-            selection = Selection(read, windows, read.reported(None), slice(0, config.horizon))
-            learned = _as_learned(file) if config.quantiles else ModelPredictor(old)
-            new = _fitted(metadata, learned, windows)
-            note_unusual_windows(read, metadata.task, windows)
-            before, after = _coverage(old, windows, selection.channels), {}
+    with (
+        claiming(output, model, data, kind=kind, force=force),
+        open_model(file, threads=threads) as old,
+    ):
+        selection = _new_windows(old.metadata, data, table_options, from_time)
+        uncalibrated = _as_learned(file) if old.metadata.model.quantiles else ModelPredictor(old)
+        fitted = _fitted(old.metadata, uncalibrated, selection.windows)
+        note_unusual_windows(selection.table, old.metadata.task, selection.windows)
+        report = Calibration(
+            output=str(output),
+            windows=len(selection.windows),
+            period=selection.period,
+            before=_coverage(old, selection.windows, selection.channels),
+            after=_trial_coverage(file, old.metadata, uncalibrated, selection, threads),
+        )
+        calibration.note_uncalibrated(fitted.bands, fitted.calibration)
+        schema = with_calibration_rows(fitted.table, selection.table)
+        metadata = replace(fitted, table=schema, written_by=__version__)
+        write_model(output, _rewritten(file, metadata), permissions(model))
+    return report
 
-            # The estimate calibrates on the earlier rows alone, and scores the later ones.
-            origins = read.step_of_row[windows.starts]
-            cut = np.quantile(origins, _FOR_FITTING)
-            earlier, later = map(np.flatnonzero, (origins + config.horizon <= cut, origins >= cut))
-            with suppress(DataError):
-                trial = _changed(file, _fitted(metadata, learned, windows[earlier]))
-                with open_model(trial, threads=threads) as estimating:
-                    after = _coverage(estimating, windows[later], selection.channels)
-            calibration.note_uncalibrated(new.bands, new.calibration)
-            new = replace(new, table=with_calibration_rows(new.table, read), written_by=__version__)
-            write_whole(output, _changed(file, new), permissions(model))
-    period = selection.period
-    return Calibration(
-        output=str(output), windows=len(windows), period=period, before=before, after=after
+
+def _check_not_compiled(file: ModelFile) -> None:
+    if file.kind not in ("engine", "library"):
+        return
+    suffix = "onnx" if file.kind == "engine" else "pt"
+    command = "tensorrt" if file.kind == "engine" else "native"
+    raise ConfigError(
+        f"{file.name} is compiled, and cannot be changed. Calibrate what it was built "
+        f"from, and build it again: duet-export calibrate MODEL.{suffix} DATA "
+        f"-o NEW.{suffix} && duet-export {command} NEW.{suffix}"
     )
+
+
+def _new_windows(
+    metadata: Metadata, data: Source, table_options: TableOptions | None, from_time: object
+) -> Selection:
+    task = metadata.task
+    table = read_for(task, data, table_options)
+    rows = rows_to_calibrate_on(table, task.schema, from_time)
+    windows = windows_over(table, task.lookback, task.horizon, rows, "all")
+    return Selection(table, windows, table.reported(None), slice(0, task.horizon))
 
 
 def _as_learned(file: ModelFile) -> Predictor:
     """Return a predictor of a model's quantiles before their calibration and any clip."""
     if file.kind == "checkpoint":
         return file.checkpoint().as_learned().predictor()
-    config, (content, tensors) = file.metadata.model, as_learned(file.content, file.metadata)
-    session = cpu_session(content)
+    config = file.metadata.model
+    graph, tensor_of_output = as_learned(file.content, file.metadata)
+    session = cpu_session(graph)
 
     def run(inputs: Tensors) -> Forecast:
-        outputs = dict(zip(tensors, session.run([*tensors.values()], inputs), strict=True))
+        arrays = session.run(list(tensor_of_output.values()), inputs)
+        outputs = dict(zip(tensor_of_output, arrays, strict=True))
         return Forecast.from_tensors(outputs, config.quantiles)
 
     return TensorPredictor(config.lookback, run)
 
 
-def _fitted(metadata: Metadata, learned: Predictor, windows: Windows) -> Metadata:
+def _fitted(metadata: Metadata, uncalibrated: Predictor, windows: Windows) -> Metadata:
     """Return the metadata with a new calibration, or raise DataError if the rows are too few."""
-    config, level = metadata.model, max((_LOWEST_LEVEL_KEPT, *metadata.levels))
-    what = "its quantiles" if config.shown_quantiles else f"the {level:g}% interval"
-    needed = max(map(windows_needed, config.shown_quantiles or [stored_level(level) / 100]))
+    config = metadata.model
+    level = max((_USUAL_LEVEL, *metadata.levels))
+    if config.shown_quantiles and not config.reads_raw_windows:
+        what = "its quantiles"
+        needed = max(map(windows_needed, config.shown_quantiles))
+    else:
+        # The far quantiles of a head that reads raw windows follow their neighbours.
+        what = f"the {level:g}% interval"
+        needed = windows_needed(stored_level(min(level, LEVELS[-1])) / 100)
     if len(windows) < needed:
         raise DataError(
             f"calibrating {what} needs {needed} windows, which is {needed + config.horizon - 1} "
-            f"rows that are new to the model after {config.lookback} earlier ones, and there are "
-            f"{len(windows)} windows. Wait for more rows, or name earlier ones with --from"
+            f"rows that are new to the model, and there are {len(windows)} windows. Wait for more "
+            f"rows, or name earlier ones with {option('from_time')}"
         )
-    intervals, factors = calibration.calibrate(learned, windows, config, metadata.scaling)
+    intervals, factors = calibration.calibrate(uncalibrated, windows, config, metadata.scaling)
     if intervals and level > max(intervals.levels, default=0):
         raise DataError(f"too many of these rows are filled in to calibrate {what}")
     return replace(metadata, intervals=intervals, calibration=factors)
@@ -135,22 +180,50 @@ def _coverage(model: LoadedModel, windows: Windows, channels: list[int]) -> dict
     return scorer.errors(ModelPredictor(model), QuantileRequest(levels)).overall_coverage()
 
 
-def _changed(file: ModelFile, new: Metadata) -> bytes:
-    """Return the file with the calibration and the schema of `new`."""
+def _trial_coverage(
+    file: ModelFile,
+    metadata: Metadata,
+    uncalibrated: Predictor,
+    selection: Selection,
+    threads: int | None,
+) -> dict[str, Coverage]:
+    """Calibrate on the earlier windows alone, and return the coverage on the later ones."""
+    windows = selection.windows
+    origins = selection.table.step_of_row[selection.origins]
+    cut = np.quantile(origins, _SHARE_FOR_THE_TRIAL)
+    earlier = windows[np.flatnonzero(origins + windows.horizon <= cut)]
+    later = windows[np.flatnonzero(origins >= cut)]
+    try:
+        trial = _fitted(metadata, uncalibrated, earlier)
+    except DataError:
+        return {}  # All the rows were enough to calibrate on, and this part of them is not.
+    with open_model(_rewritten(file, trial), threads=threads) as model:
+        return _coverage(model, later, selection.channels)
+
+
+def _rewritten(file: ModelFile, metadata: Metadata) -> bytes:
+    """Return the file's content with the calibration and the schema of `metadata`."""
     if file.kind == "checkpoint":
-        bands: dict[str, Any] = {"intervals": new.intervals, "calibration": new.calibration}
-        return dataclasses.replace(file.checkpoint(), schema=new.table, **bands).to_bytes()
-    test = new.self_test
+        checkpoint = dataclasses.replace(
+            file.checkpoint(),
+            schema=metadata.table,
+            intervals=metadata.intervals,
+            calibration=metadata.calibration,
+        )
+        return checkpoint.to_bytes()
+
+    test = metadata.required_self_test
     with (
         open_model(file, threads=1) as old,
-        open_model(with_calibration(file.content, new), threads=1) as changed,
+        open_model(with_calibration(file.content, metadata), threads=1) as new,
     ):
         old.self_test()
-        before, after = (one.checked_run(test.inputs()) for one in (old, changed))
-    if not np.array_equal(before.point, after.point):
+        before = old.checked_run(test.inputs())
+        after = new.checked_run(test.inputs())
+    if not np.array_equal(before.point, after.point, equal_nan=True):
         raise ParityError("calibration changed the point forecast, which it never may")
-    # The stored point forecasts stay PyTorch's. Only the graph can give the new quantiles.
-    is_point = np.less(test.steps, new.model.horizon)[:, None]
+    # The self-test keeps PyTorch's point forecasts. Only the graph can give the new quantiles.
+    is_point = np.less(test.steps, metadata.model.horizon)[:, None]
     expected = np.where(is_point, test.expected, after.stacked()[:, test.steps])
     test = replace(test, forecast=expected.astype("<f4").tobytes())
-    return with_calibration(file.content, replace(new, self_test=test))
+    return with_calibration(file.content, replace(metadata, self_test=test))

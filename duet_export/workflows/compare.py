@@ -1,52 +1,55 @@
-"""Comparing two models on the same forecast origins, and saying how sure the difference is."""
+"""`compare` scores two models at the same origins, and says how sure their difference is."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict, Unpack
 
 import numpy as np
 
-from duet_core.data.arrays import Floats
+from duet_core.data.arrays import Floats, Integers
+from duet_core.data.schema import Part, Shares
 from duet_core.errors import ConfigError
-from duet_core.keywords import check_number
-from duet_core.scoring.backtest import BacktestOptions, Seen, Selection
+from duet_core.keywords import check_number, public
+from duet_core.messages import option
+from duet_core.scoring.backtest import BacktestOptions, Selection, StepRange
+from duet_core.scoring.leakage import Seen
+from duet_core.scoring.paired import paired_ratio
 from duet_core.scoring.predictor import forecast_batch
 from duet_core.scoring.scorer import Coverage, Errors, Figure
-from duet_core.table_options import TableOptions
+from duet_core.table_options import TableKeywords, TableOptions, merge_options
 from duet_core.tables import Source
 from duet_export.formats.file import ModelSource
 from duet_export.runtime.forecaster import opened
 from duet_export.workflows import latency
-from duet_export.workflows.evaluate import backtests
+from duet_export.workflows.backtests import Backtest, backtests
 
 METRICS = ("mse", "mae", "pinball")
+
+# This is long enough for a steady median, and short beside the backtest itself.
 _TIMING_SECONDS = 0.1
-# The 97.5% point under a Bartlett kernel, as a polynomial in its share of the sample (Kiefer and
-# Vogelsang, 2005). The normal 1.96 would be too sure of itself on a few horizons of data.
-_CRITICAL = np.polynomial.Polynomial([1.96, 2.9694, 0.4160, -0.5324])
-_FEWEST_HORIZONS = 3
+_ALL = slice(None)
 
 
 class Change(TypedDict):
-    """The change in percent of the old error. It is above zero where the new model is worse."""
+    """How the compared metric changes from the old model to the new."""
 
-    change: Figure
-    interval: list[float] | None  # 95%; None with too few origins
-    old_error: Figure  # by the metric that is compared, as is the next
+    change: Figure  # This is in percent of the old error, and above zero where the new is worse.
+    interval: list[float] | None  # This is its 95% interval, or None with too few origins.
+    old_error: Figure
     new_error: Figure
 
 
 class ModelScore(TypedDict):
-    """One of the two models' figures."""
+    """The figures of one of the two models."""
 
     model: str
     mse: float
     mae: float
     intervals: dict[str, Coverage]
-    pinball: Figure  # over the quantiles that both models can give
-    latency_ms: float  # the median for one window
+    pinball: Figure  # This is over the quantiles that both models can give.
+    latency_ms: float  # This is the median time for one window.
     seen: Seen | None
 
 
@@ -58,15 +61,16 @@ class Comparison(TypedDict):
     period: list[str]
     old: ModelScore
     new: ModelScore
-    metric: str  # that `change`, `interval` and `passed` are of
+    metric: str  # `change`, `interval` and `passed` are of this metric.
     change: Figure
     interval: list[float] | None
     max_increase: float | None
-    passed: bool | None  # None without a limit
+    passed: bool | None  # It is None without a `max_increase`.
     channels: dict[str, Change]
     entities: NotRequired[dict[str, Change]]
 
 
+@public
 def compare(
     old: ModelSource,
     new: ModelSource,
@@ -74,108 +78,187 @@ def compare(
     *,
     metric: str = "mse",
     max_increase: float | None = None,
-    level: Sequence[float] | None = None,
+    part: Part | None = None,
+    split: Shares | None = None,
+    rows: int | None = None,
+    from_time: object = None,
+    every: int = 1,
+    steps: StepRange | None = None,
+    target: Sequence[str] | None = None,
+    level: float | Sequence[float] | None = None,
     device: str | None = None,
     threads: int | None = None,
-    table: TableOptions | None = None,
     trust: bool = False,
-    **windows_wanted: Any,
+    table: TableOptions | None = None,
+    **table_keywords: Unpack[TableKeywords],
 ) -> Comparison:
-    """Score two models on the same rows, by default those that neither has seen.
+    """Score two models on the same outcomes, by default those that neither has seen.
 
-    The report's `passed` is False if the new model's `metric` is over `max_increase` percent worse.
-    `target`, `from_time`, `every` and `steps` are as for `evaluate`.
+    Errors are in the old model's scaled units, over the shorter of the two horizons. A channel is
+    left out of a window for both models if either has no reading of it there.
+
+    Args:
+        old: The model in use: a checkpoint, an exported file or a `Forecaster`.
+        new: The model that may replace it.
+        data: A frame, or the path of a table.
+        metric: "mse", "mae" or "pinball".
+        max_increase: The report's `passed` is False if `new` is over so many percent worse.
+        part: A part of the old model's split to score, in place of the unseen rows.
+        split: Other shares for that split.
+        rows: How many of the table's first time steps to split.
+        from_time: A time from which to score to the table's end.
+        every: The rows from one origin to the next.
+        steps: The first and the last step to score, such as (13, 36), counted from 1.
+        target: The channels to score. The default is the old model's targets.
+        level: The intervals to score, in percent. The default is 80 and 95.
+        device: Where the models run, as for `Forecaster.load`.
+        threads: The number of threads that they run on.
+        trust: Whether an engine or a library, which holds code, may be loaded.
+        table: The options for reading `data`.
+        **table_keywords: The same options one by one, such as `fill=True`.
+
+    Returns:
+        The report that `duet-export compare --json` prints.
+
+    Raises:
+        ConfigError: An argument is invalid, or a model lacks the quantiles that are asked for.
+        DataError: The table cannot be read, has no window that is new to both models, or gives
+            them different outcomes.
+        ModelFileError: A model cannot be loaded.
     """
-    check_number("--max-increase", max_increase, "a percentage")
+    check_number(option("max_increase"), max_increase, "a percentage")
     if metric not in METRICS:
-        raise ConfigError(f"--metric must be one of {', '.join(METRICS)}; got {metric!r}")
-    options = BacktestOptions(**windows_wanted)
+        raise ConfigError(f"{option('metric')} must be one of {', '.join(METRICS)}; got {metric!r}")
+    if part is None and (split is not None or rows is not None) and from_time is None:
+        raise ConfigError(f"{option('split')} and {option('rows')} need a {option('part')}")
+    table_options = merge_options(table, table_keywords)
+    options = BacktestOptions(
+        part=part,
+        split=split,
+        rows=rows,
+        target=target,
+        from_time=from_time,
+        every=every,
+        steps=steps,
+    )
+
     with (
-        opened(old, device, threads, trust) as first,
-        opened(new, device, threads, trust) as second,
+        opened(old, device, threads, trust) as old_model,
+        opened(new, device, threads, trust) as new_model,
     ):
-        tests = backtests([first, second], data, table, options, level)
-        if metric == "pinball" and not {*tests[0].asked.quantiles} - {0.5}:
-            raise ConfigError("--metric pinball needs an interval or quantiles in both models")
-        tests = [one._replace(scorer=replace(one.scorer, by_window=True)) for one in tests]
-        errors = [one.scorer.errors(one.predictor, one.asked) for one in tests]
-        calls = [partial(forecast_batch, one.predictor, one.selection.windows[:1]) for one in tests]
-        latencies = latency.median_ms(calls, _TIMING_SECONDS)
-    scores = [
-        ModelScore(
-            model=str(name),
-            mse=own.loss("mse"),
-            mae=own.loss("mae"),
-            intervals=own.overall_coverage(),
-            pinball=own.mean_pinball(),
-            latency_ms=milliseconds,
-            seen=test.seen,
-        )
-        for name, test, own, milliseconds in zip((old, new), tests, errors, latencies, strict=True)
-    ]
-    selection = tests[0].selection
-    change = _paired(errors, selection, metric, math.ceil(selection.steps.stop / options.every))
-    overall, everything = change(slice(None), slice(None)), slice(None)
-    before, after = overall["old_error"] or 0, overall["new_error"] or 0
+        old_test, new_test = backtests([old_model, new_model], data, table_options, options, level)
+        if metric == "pinball" and set(old_test.asked.quantiles) <= {0.5}:
+            raise ConfigError(
+                f"{option('metric', 'pinball')} needs an interval or quantiles in both models"
+            )
+        old_errors = _errors_by_window(old_test)
+        new_errors = _errors_by_window(new_test)
+        old_ms, new_ms = _latencies([old_test, new_test])
+
+    selection = old_test.selection
+    paired = _PairedErrors.of(old_errors, new_errors, metric, selection)
+    overall = paired.change(_ALL, _ALL)
     report = Comparison(
         windows=len(selection.windows),
         horizon=selection.windows.horizon,
         period=selection.period,
-        old=scores[0],
-        new=scores[1],
+        old=_model_score(old, old_test, old_errors, old_ms),
+        new=_model_score(new, new_test, new_errors, new_ms),
         metric=metric,
         max_increase=max_increase,
-        passed=None if max_increase is None else after <= before * (1 + max_increase / 100),
+        passed=_has_passed(overall, max_increase),
         channels={
-            name: change(everything, slice(at, at + 1)) for at, name in enumerate(selection.names)
+            name: paired.change(_ALL, slice(channel, channel + 1))
+            for channel, name in enumerate(selection.names)
         },
         change=overall["change"],
         interval=overall["interval"],
     )
     if (ids := selection.table.ids) is not None:
-        runs = zip(*np.unique(selection.windows.entities(), True, return_counts=True), strict=True)
+        # An entity's windows lie together.
+        entities, firsts, counts = np.unique(
+            selection.windows.entities(), return_index=True, return_counts=True
+        )
         report["entities"] = {
-            ids[one]: change(slice(at, at + n), everything) for one, at, n in runs
+            ids[entity]: paired.change(slice(first, first + count), _ALL)
+            for entity, first, count in zip(entities, firsts, counts, strict=True)
         }
     return report
 
 
-def _paired(
-    errors: list[Errors], selection: Selection, metric: str, overlapping: int
-) -> Callable[[slice, slice], Change]:
-    """Return the function that gives the change over some windows and channels."""
-    sums = [(one.pinball if metric == "pinball" else one.point).by_window(metric) for one in errors]
-    sums.append(errors[0].point.by_window("count"))
-    origins = selection.table.step_of_row[selection.origins]
-
-    def change(windows: slice, channels: slice) -> Change:
-        # Entities at one origin share the same luck, so their errors are added up first.
-        _, origin = np.unique(origins[windows], return_inverse=True)
-        old, new, cells = (np.bincount(origin, one[windows, channels].sum(1)) * 1.0 for one in sums)
-        if not cells.any():
-            return Change(change=None, interval=None, old_error=None, new_error=None)
-        before, after = float(old.sum() / cells.sum()), float(new.sum() / cells.sum())
-        percent = 100 * (after / before - 1) if before else None if after else 0.0
-        interval = None
-        if percent is not None and (margin := ratio_margin(new, old, overlapping)) is not None:
-            interval = [percent - 100 * margin, percent + 100 * margin]
-        return Change(change=percent, interval=interval, old_error=before, new_error=after)
-
-    return change
+def _errors_by_window(backtest: Backtest) -> Errors:
+    return replace(backtest.scorer, by_window=True).errors(backtest.predictor, backtest.asked)
 
 
-def ratio_margin(new: Floats, old: Floats, horizon: int) -> float | None:
-    """Return half the 95% interval of `new.sum() / old.sum()`, or None with too few origins.
+def _latencies(both: Sequence[Backtest]) -> Sequence[float]:
+    """Return each model's median milliseconds for its first window."""
+    calls = [partial(forecast_batch, test.predictor, test.selection.windows[:1]) for test in both]
+    return latency.median_ms(calls, _TIMING_SECONDS)
 
-    Each array holds one sum of errors for each forecast origin, in order of time. The variance is
-    Newey and West's, as in the Diebold-Mariano test.
-    """
-    origins = len(old)
-    if origins < _FEWEST_HORIZONS * max(horizon, 3) or not old.sum():
+
+def _model_score(
+    model: ModelSource, backtest: Backtest, errors: Errors, latency_ms: float
+) -> ModelScore:
+    return ModelScore(
+        model=str(model),
+        mse=errors.loss("mse"),
+        mae=errors.loss("mae"),
+        intervals=errors.overall_coverage(),
+        pinball=errors.mean_pinball(),
+        latency_ms=latency_ms,
+        seen=backtest.seen,
+    )
+
+
+def _has_passed(overall: Change, max_increase: float | None) -> bool | None:
+    if max_increase is None:
         return None
-    bandwidth = min(max(3 * horizon, round(1.3 * np.sqrt(origins))), origins)
-    deviations = new - old * (new.sum() / old.sum())
-    # The Bartlett estimate is the mean square of all moving sums of that length.
-    running = np.cumsum(np.pad(deviations, bandwidth))
-    variance = np.square(running[bandwidth:] - running[:-bandwidth]).sum() / bandwidth
-    return float(_CRITICAL(bandwidth / origins) * np.sqrt(variance) / old.sum())
+    allowed_error = (overall["old_error"] or 0) * (1 + max_increase / 100)
+    return (overall["new_error"] or 0) <= allowed_error
+
+
+@dataclass(frozen=True)
+class _PairedErrors:
+    """Both models' sums of one metric, and the outcomes in each sum, as `[windows, channels]`."""
+
+    old: Floats
+    new: Floats
+    counts: Floats
+    origins: Integers  # This is each window's time step.
+    horizon: int
+
+    @classmethod
+    def of(cls, old: Errors, new: Errors, metric: str, selection: Selection) -> "_PairedErrors":
+        """Take the sums of a metric from two backtests on the windows of `selection`."""
+
+        def sums(errors: Errors) -> Floats:
+            return (errors.pinball if metric == "pinball" else errors.point).by_window(metric)
+
+        return cls(
+            old=sums(old),
+            new=sums(new),
+            counts=old.point.by_window("count"),
+            origins=selection.table.step_of_row[selection.origins],
+            horizon=selection.steps.stop,
+        )
+
+    def change(self, windows: slice, channels: slice) -> Change:
+        """Return the change over some of the windows and channels."""
+        count = self.counts[windows, channels].sum()
+        if count == 0:
+            return Change(change=None, interval=None, old_error=None, new_error=None)
+        old = self.old[windows, channels].sum(axis=1)
+        new = self.new[windows, channels].sum(axis=1)
+        ratio = paired_ratio(new, old, self.origins[windows], self.horizon)
+
+        # No percentage can say how much worse a model is than one with no error.
+        percent = None if math.isinf(ratio.value) else 100 * (ratio.value - 1)
+        interval = None
+        if percent is not None and ratio.margin is not None:
+            interval = [percent - 100 * ratio.margin, percent + 100 * ratio.margin]
+        return Change(
+            change=percent,
+            interval=interval,
+            old_error=float(old.sum() / count),
+            new_error=float(new.sum() / count),
+        )

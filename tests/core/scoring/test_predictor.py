@@ -9,13 +9,13 @@ import torch
 from duet_core.data.arrays import Forecast
 from duet_core.data.schema import Split
 from duet_core.scoring.baselines import Naive
+from duet_core.scoring.paired import ratio_margin
 from duet_core.scoring.predictor import Mean, forecast_windows
 from duet_core.scoring.scorer import QuantileRequest, Scorer
 from duet_core.training import distillation
 from duet_core.training.dataset import DataOptions, Dataset
 from duet_core.training.setup import NO_ROUTER, prepare
 from duet_core.training.trainer import Job
-from duet_export.workflows.compare import ratio_margin
 from tests.support import TINY, make_frame
 
 NOISE = 0.5  # of the table

@@ -6,10 +6,10 @@ import pytest
 from click.testing import CliRunner
 
 from duet_core import TableOptions, train
+from duet_core.scoring.paired import ratio_margin
 from duet_export import DataError, Forecaster, compare, evaluate
 from duet_export.cli import command
 from duet_export.workflows import compare as workflow
-from duet_export.workflows.compare import ratio_margin
 from tests.support import TINY, edit_metadata, python
 
 
