@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from duet_core.table_options import TableOptions as TableOptions
     from duet_core.training.authors import import_checkpoint as import_checkpoint
     from duet_core.training.checkpoint import Checkpoint as Checkpoint
-    from duet_core.training.run import train as train
+    from duet_core.training.train import train as train
     from duet_core.tuning.run import tune as tune
 
 # Each name is imported on its first use, so that a program pays only for what it calls.
@@ -22,7 +22,7 @@ _MODULE_OF_NAME = {
     "Predictor": "duet_core.scoring.predictor",
     "TableOptions": "duet_core.table_options",
     "import_checkpoint": "duet_core.training.authors",
-    "train": "duet_core.training.run",
+    "train": "duet_core.training.train",
     "tune": "duet_core.tuning.run",
 }
 

@@ -9,8 +9,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from duet_core.training import setup as initial
+from duet_core.training import checkpoint
 from tests.support import make_frame
 
 QUICK = ("--lookback", 24, "--horizon", 6, "--epochs", 1, "--batch-size", 64)
@@ -48,7 +49,7 @@ def test_a_closed_stderr_loses_only_the_notes(trained, tmp_path):
 
 
 def test_pytorch_running_out_of_memory_is_one_message(cli, trained, monkeypatch):
-    monkeypatch.setattr(initial, "Duet", lambda *_: initial.torch.empty(2**50))
+    monkeypatch.setattr(checkpoint, "Duet", lambda *_: torch.empty(2**50))
     cli("train", trained.csv, *QUICK, fails="out of memory")
 
 

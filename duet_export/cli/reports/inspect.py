@@ -8,6 +8,9 @@ from duet_export.cli.reports.layout import MOST_ROWS, Fields, table
 # These parts of the report are laid out in their own ways, after the file's contents.
 _SHOWN_LAST = ("reasons", "decisions", "importance")
 
+# The pretrained head's own constants would fill a screen, and no user sets them. --json has them.
+_LEFT_OUT = ("head_config",)
+
 # A channel's row names this many of the channels that it attends to.
 _MOST_ATTENDED = 3
 
@@ -34,11 +37,13 @@ def inspection_lines(report: Fields) -> Iterator[str]:
 
 
 def _is_empty(value: Any) -> bool:
-    return value in (None, [])
+    return value in (None, [], ())
 
 
 def _filled(fields: Fields) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in fields.items() if not _is_empty(value)]
+    """Return the fields that are worth a reader's time."""
+    shown = {name: value for name, value in fields.items() if name not in _LEFT_OUT}
+    return [(name, value) for name, value in shown.items() if not _is_empty(value)]
 
 
 def _spelled(value: Any) -> str:
