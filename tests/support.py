@@ -24,7 +24,7 @@ from duet_export.backends.runner import LoadedModel
 from duet_export.formats import framing as checksum
 from duet_export.formats.file import ModelFile
 from duet_export.reference import probes
-from duet_export.reference.oracle import describe
+from duet_export.reference.self_test import describe
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"

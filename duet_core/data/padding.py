@@ -59,18 +59,18 @@ def pad_start(history: Floats, real_rows: Integers, season: int) -> Floats:
     return np.where((is_real | has_pattern[:, None])[..., None], repeated, mean)
 
 
-def pad_known(known: Floats, lookback: int, real_rows: Integers, season: int) -> Floats:
-    """Make up the known values of padded rows, `[batch, lookback + steps, features]`.
+def repeat_start(values: Floats, lookback: int, real_rows: Integers, season: int) -> Floats:
+    """Replace the padded rows of `[batch, rows, columns]`, whose history has `lookback` rows.
 
-    The first season of real rows repeats, or all of them if they are fewer. A mean would not do,
-    because a category must stay a whole number.
+    The first season of real rows repeats, or all of them if they are fewer. Known values are padded
+    so. A mean would not do for them, because a category must stay a whole number.
     """
-    rows = np.arange(known.shape[1])
+    rows = np.arange(values.shape[1])
     first_real = (lookback - real_rows)[:, None]
     period = np.minimum(real_rows, season)[:, None]
     same_phase = first_real + (rows - first_real) % period
     source_row = np.where(rows >= first_real, rows, same_phase)
-    return np.take_along_axis(known, source_row[..., None], axis=1)
+    return np.take_along_axis(values, source_row[..., None], axis=1)
 
 
 def filled_at_end(observed: Booleans) -> Integers:

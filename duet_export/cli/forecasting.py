@@ -1,119 +1,261 @@
 """The forecast, predict, evaluate, compare and calibrate commands."""
 
-from functools import partial
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from duet_core.errors import BackendError
+from duet_core.extras import require_extras
 from duet_core.files import PICTURES, check_plot, check_writable, write_whole
+from duet_core.logs import LOGS
+from duet_core.table_options import TableOptions
 from duet_export.cli import options, printing
+from duet_export.cli.reports.calibrate import calibration_lines
+from duet_export.cli.reports.compare import comparison_lines
+from duet_export.cli.reports.evaluate import evaluation_lines
 
 if TYPE_CHECKING:
-    from duet_export import Forecaster
+    from duet_export.runtime.frames import TableForecast
+    from duet_export.runtime.request import ForecastRequest
 
-WORSE = 3  # an exit code of its own: 1 is an error, and 2 a mistake in the arguments
+# A model that is worse than its limit has this exit code. 1 is an error, and 2 a wrong argument.
+WORSE = 3
 
-
-_FORECAST = options.stack(
-    options.output("The forecast to write.  [default: stdout]"),
-    click.option("--format", "form", type=click.Choice(["csv", "tsv", "parquet", "json"])),
-    click.option("--future", metavar="TABLE", help="The known columns for the times to forecast."),
-    click.option("--quantiles", metavar="LIST", help="Quantiles to give, such as 0.2,0.8."),
-    click.option("--sums", is_flag=True, help="Also give the quantiles of running totals."),
-    click.option("--explain", metavar="FILE", help="Also write its parts, or a picture of them."),
-    *(options.level, options.target, options.plot, options.table),
-)
+# An earlier forecast may be up to so many times as long as today's, as its panel may have shrunk.
+_LONGEST_EARLIER_FORECAST = 2
 
 
-@options.command()
-@click.argument("data")
-@click.option("--horizon", type=int, required=True, help="Steps to forecast.")
-@click.option("--minutes", type=click.FloatRange(0), help="Tune for so long; 0 trains nothing.")
-@click.option("--save", metavar="PATH", help="Also keep the model, as a verified ONNX file.")
-@options.stack(options.known, _FORECAST)
-def forecast(data: str, save: str | None, **arguments: Any) -> None:
-    """Fit a model to a table (a path, or - for stdin), and forecast past its end."""
-    from duet_core.tables import rereadable
-    from duet_export.workflows.fit import fit
+@dataclass(frozen=True, kw_only=True)
+class _Outputs:
+    """Where a forecast is written. Without a `path`, it goes to stdout."""
 
-    source, force = rereadable(data), arguments["force"]
-    _check_outputs(arguments, data, save)
-    if save:
-        check_writable(save, data, arguments["future"], kind="ONNX file", force=force)
-    own = {name: arguments.pop(name) for name in ("minutes", "known", "calendar", "holidays")}
-    model = fit(source(), arguments["horizon"], table=arguments["table"], **own)
-    _write_forecast(model, source(), **arguments)
-    if save:
-        model.save(save, force=force)
-        printing.note(f"wrote {save}")
+    path: str | None
+    form: str
+    explanation: str | None  # This is a table or a picture, by its suffix.
+    plot: str | None
+    force: bool
 
+    def check(self, *inputs: object) -> None:
+        """Fail before any work if an output cannot be written, or is an input or another output."""
+        if self.path:
+            check_writable(self.path, *inputs)
+        if self.explanation and _is_picture(self.explanation):
+            check_plot(self.explanation, *inputs, self.path, force=self.force)
+        elif self.explanation:
+            check_writable(self.explanation, *inputs, self.path)
+        if self.plot:
+            check_plot(self.plot, *inputs, self.path, self.explanation, force=self.force)
 
-@options.command()
-@click.argument("model")
-@click.argument("data")
-@click.option("--horizon", type=int, help="Steps to forecast; past the model's own, it rolls on.")
-@options.stack(_FORECAST, options.device, options.threads, options.trust)
-def predict(model: str, data: str, **arguments: Any) -> None:
-    """Forecast past the end of a table (a path, or - for stdin)."""
-    from duet_export import Forecaster
+    def write(self, result: "TableForecast") -> None:
+        """Write the forecast, and any explanation and picture of it."""
+        from duet_core.tables import encode
+        from duet_export.runtime.forecaster import plots
 
-    _check_outputs(arguments, model, data)
-    where = {name: arguments.pop(name) for name in ("device", "threads", "trust")}
-    with Forecaster.load(model, **where) as forecaster:
-        _write_forecast(forecaster, data, **arguments)
+        frame = result.frame()
+        if self.path and not self.force:
+            _check_replaces_a_forecast(self.path, self.form, result)
+        if self.explanation:
+            self._write_explanation(self.explanation, result)
+        if self.plot:
+            plots().plot_forecast(result, self.plot)
+        if self.path:
+            write_whole(self.path, encode(frame, self.form))
+            printing.note(f"wrote {self.path}")
+        else:
+            printing.write_stdout(encode(frame, self.form))
+
+    def _write_explanation(self, path: str, result: "TableForecast") -> None:
+        from duet_core.tables import choose_format, encode
+        from duet_export.runtime.forecaster import plots
+        from duet_export.runtime.outputs import check_is_forecast
+
+        if _is_picture(path):
+            plots().plot_parts(result.explained(), path)
+            return
+        form = choose_format(path, None)
+        if not self.force:
+            check_is_forecast(path, form)
+        write_whole(path, encode(result.explained(), form))
 
 
 def _is_picture(path: str) -> bool:
     return path.lower().endswith(PICTURES)
 
 
-def _check_outputs(arguments: dict[str, Any], *inputs: str | None) -> None:
-    """Fail before any work if an output cannot be written, or is an input or another output."""
-    from duet_core.tables import choose_format
+def _check_replaces_a_forecast(path: str, form: str, result: "TableForecast") -> None:
+    from duet_export.runtime.columns import entity_columns, time_name
+    from duet_export.runtime.outputs import check_is_forecast
 
-    arguments["output"] = None if arguments["output"] == "-" else arguments["output"]
-    arguments["form"] = choose_format(arguments["output"], arguments["form"])
-    paths = [arguments[name] for name in ("output", "explain", "plot")]
-    for index, path in enumerate(paths):
-        others = *inputs, arguments["future"], *paths[:index]
-        if path and (index == 2 or _is_picture(path)):
-            check_plot(path, *others, force=arguments["force"])
-        elif path:
-            check_writable(path, *others)
+    table = result.table
+    id_names = [name for name, _ in entity_columns(table, result.entities)]
+    rows = len(result.entities) * max(result.steps, result.model.metadata.model.horizon)
+    columns = [*id_names, time_name(table), *table.channels]
+    check_is_forecast(path, form, columns, most_rows=_LONGEST_EARLIER_FORECAST * rows)
 
 
-def _write_forecast(
-    model: "Forecaster",
-    data: Any,
-    output: str | None,
-    form: str,
-    plot: str | None,
-    explain: str | None,
-    force: bool,
-    **asked: Any,
+def _forecast_flags(command: Callable[..., None]) -> Any:
+    """Add the flags that `forecast` and `predict` share, and gather them in two arguments.
+
+    The command gets `request`, which says what to forecast, and `outputs`, which says where to.
+    """
+
+    @functools.wraps(command)
+    def gathered(
+        *,
+        future: str | None,
+        horizon: int | None,
+        level: tuple[float, ...],
+        quantiles: str | None,
+        sums: bool,
+        target: list[str] | None,
+        output: str | None,
+        form: str | None,
+        explain: str | None,
+        plot: str | None,
+        force: bool,
+        **others: Any,
+    ) -> None:
+        from duet_core.tables import choose_format
+        from duet_export.runtime.request import ForecastRequest
+
+        request = ForecastRequest(
+            future=future,
+            horizon=horizon,
+            level=level,
+            quantiles=quantiles,
+            sums=sums,
+            target=target,
+        )
+        path = None if output == "-" else output
+        outputs = _Outputs(
+            path=path, form=choose_format(path, form), explanation=explain, plot=plot, force=force
+        )
+        command(request=request, outputs=outputs, **others)
+
+    add_flags = options.stack(
+        options.output("The forecast to write.  [default: stdout]"),
+        click.option("--format", "form", type=click.Choice(["csv", "tsv", "parquet", "json"])),
+        click.option("--future", metavar="TABLE", help="The known columns for the times ahead."),
+        click.option("--quantiles", metavar="LIST", help="Quantiles to give, such as 0.2,0.8."),
+        click.option("--sums", is_flag=True, help="Also give the quantiles of running totals."),
+        click.option("--explain", metavar="FILE", help="Also write its parts, or their picture."),
+        options.level,
+        options.target,
+        options.plot,
+        options.table,
+    )
+    return add_flags(gathered)
+
+
+@options.command()
+@click.argument("data")
+@click.option("--horizon", type=int, required=True, help="Steps to forecast.")
+@click.option(
+    "--minutes",
+    type=click.FloatRange(0),
+    default=0,
+    help="Train for up to so long. Above 0, it needs the train extra.  [default: 0]",
+)
+@click.option(
+    "--save",
+    metavar="PATH",
+    help="Also keep the model, as a verified ONNX file. It needs the train extra.",
+)
+@click.option("--season", type=int, help="Rows in a season; 1 is none.  [default: from the table]")
+@click.option(
+    "--non-negative/--no-non-negative",
+    default=None,
+    help="Clip at zero.  [default: where the history rests on zero]",
+)
+@options.known
+@_forecast_flags
+def forecast(
+    data: str,
+    minutes: float,
+    save: str | None,
+    table: TableOptions,
+    request: "ForecastRequest",
+    outputs: _Outputs,
+    **settings: Any,
 ) -> None:
-    from duet_core.tables import choose_format, encode
-    from duet_export.runtime import frames
-    from duet_export.runtime.forecaster import plots, table_forecast
+    """Forecast past the end of a table (a path, or - for stdin), with the pretrained model."""
 
-    result = table_forecast(model, data, **asked)
-    frame, parts = result.frame(), result.explained() if explain else None
-    if output and not force:
-        usual_rows = len(frame) * max(model.horizon / result.steps, 1)
-        frames.check_is_forecast(output, form, list(frame), usual_rows)
-    if explain and parts is not None and not _is_picture(explain):
-        if not force:
-            frames.check_is_forecast(explain, choose_format(explain, None))
-        write_whole(explain, encode(parts, choose_format(explain, None)))
-    elif explain:
-        plots().plot_parts(parts, explain)
-    if plot:
-        plots().plot_forecast(result, plot)
-    if output:
-        write_whole(output, encode(frame, form))
-        printing.note(f"wrote {output}")
-    else:
-        printing.write_stdout(encode(frame, form))
+    from duet_core.tables import rereadable
+    from duet_export.runtime.forecaster import table_forecast
+
+    assert request.horizon is not None
+    outputs.check(data, request.future, save)
+    if save:
+        check_writable(save, data, request.future, kind="ONNX file", force=outputs.force)
+    settings = {name: value for name, value in settings.items() if value is not None}
+    fit = _import_fit("--minutes above 0 trains" if minutes else "--save verifies the file")
+    source = rereadable(data)
+    with _each_note_once():
+        forecaster = fit(source(), request.horizon, minutes=minutes, table=table, **settings)
+        result = table_forecast(forecaster, source(), request, table)
+    outputs.write(result)
+    if save:
+        forecaster.save(save, force=outputs.force)
+        printing.note(f"wrote {save}")
+
+
+def _import_fit(purpose: str) -> Any:
+    """Return `fit`, or say which flag needs PyTorch if that is not installed."""
+    try:
+        with require_extras():
+            from duet_export.workflows.fit import fit
+    except BackendError as error:
+        raise BackendError(f"{purpose} with PyTorch, so {error}") from error
+    return fit
+
+
+@contextmanager
+def _each_note_once() -> Iterator[None]:
+    """Drop any note that was given before, as the reader's are when a table is read again."""
+    given: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        was_given = message in given
+        given.add(message)
+        return not was_given
+
+    with ExitStack() as stack:
+        for logger in LOGS:
+            logger.addFilter(is_new)
+            stack.callback(logger.removeFilter, is_new)
+        yield
+
+
+@options.command()
+@click.argument("model")
+@click.argument("data")
+@click.option("--horizon", type=int, help="Steps to forecast; past the model's own, it rolls on.")
+@options.device
+@options.threads
+@options.trust
+@_forecast_flags
+def predict(
+    model: Any,
+    data: str,
+    device: str | None,
+    threads: int | None,
+    trust: bool,
+    table: TableOptions,
+    request: "ForecastRequest",
+    outputs: _Outputs,
+) -> None:
+    """Forecast past the end of a table (a path, or - for stdin), with a model's file."""
+    from duet_export.runtime.forecaster import Forecaster, table_forecast
+
+    outputs.check(model, data, request.future)
+    with Forecaster.load(model, device=device, threads=threads, trust=trust) as forecaster:
+        outputs.write(table_forecast(forecaster, data, request, table))
 
 
 @options.command()
@@ -135,12 +277,12 @@ def _write_forecast(
 @options.stack(options.split, options.level, options.target, options.plot)
 @options.stack(options.device, options.threads, options.trust, options.force)
 @options.stack(options.as_json, options.table)
-def evaluate(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
+def evaluate(as_json: bool, level: tuple[float, ...], **keywords: Any) -> None:
     """Score a model on every window of a table's test part, beside naive baselines."""
     from duet_export.workflows.evaluate import evaluate as run
 
-    report = run(level=level or None, **arguments)
-    printing.emit(report, as_json, partial(printing.evaluation_lines, by=arguments["by"]))
+    report = run(level=level or None, **keywords)
+    printing.emit(report, as_json, functools.partial(evaluation_lines, by=keywords["by"]))
     if report["passed"] is False:
         raise SystemExit(WORSE)
 
@@ -155,12 +297,12 @@ def evaluate(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
 @options.schedule
 @options.stack(options.level, options.target, options.device, options.threads, options.as_json)
 @options.stack(options.trust, options.table)
-def compare(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
+def compare(as_json: bool, level: tuple[float, ...], **keywords: Any) -> None:
     """Score two models on the same rows, by default those that neither has seen."""
     from duet_export.workflows.compare import compare as run
 
-    report = run(level=level or None, **arguments)
-    printing.emit(report, as_json, printing.comparison_lines)
+    report = run(level=level or None, **keywords)
+    printing.emit(report, as_json, comparison_lines)
     if report["passed"] is False:
         raise SystemExit(WORSE)
 
@@ -171,8 +313,8 @@ def compare(as_json: bool, level: tuple[float, ...], **arguments: Any) -> None:
 @options.output("The recalibrated model to write, of the same kind.", required=True)
 @click.option("--from", "from_time", metavar="TIME", help="[default: the rows it has not seen]")
 @options.stack(options.threads, options.as_json, options.table)
-def calibrate(as_json: bool, **arguments: Any) -> None:
+def calibrate(as_json: bool, **keywords: Any) -> None:
     """Fit a checkpoint's or an ONNX file's intervals or quantiles to recent rows."""
     from duet_export.workflows.calibrate import calibrate as run
 
-    printing.emit(run(**arguments), as_json, printing.calibration_lines)
+    printing.emit(run(**keywords), as_json, calibration_lines)

@@ -2,10 +2,11 @@
 
 import hashlib
 import importlib
+import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +17,7 @@ from duet_core.data.arrays import (
     QUANTILES,
     SUM_QUANTILES,
     Float32,
+    Forecast,
     interval_quantiles,
     named,
 )
@@ -23,38 +25,79 @@ from duet_core.data.encoding import encode_known
 from duet_core.data.limits import InputCheck
 from duet_core.errors import BackendError, ConfigError
 from duet_core.extras import require_extras
-from duet_core.files import PathLike, check_plot, check_writable, staged, write_whole
+from duet_core.files import PathLike, check_plot, check_writable, write_model
+from duet_core.keywords import public
+from duet_core.messages import option
+from duet_core.table_options import TableKeywords, TableOptions, merge_options
 from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource, sidecar_path
-from duet_export.formats.metadata import SelfTestResult
+from duet_export.formats.self_test import SelfTestResult
 from duet_export.runtime import arrays, bounds
+from duet_export.runtime.bounds import Levels, Quantiles
+from duet_export.runtime.inputs import Inputs, count_steps, prepare
+from duet_export.runtime.request import ForecastRequest
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from duet_export.runtime.frames import TableForecast
+
+# These are ONNX Runtime's providers, each a name or a name with its options.
+Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
+
+# A checkpoint holds rows of its table, so only its owner may read a saved copy.
+_OWNER_ONLY = 0o600
 
 
 class Forecaster:
-    """A loaded model. Make one with `load`; it is safe to share between threads and to pickle."""
+    """A loaded model. Make one with `load` or `duet_export.fit`.
+
+    It is safe to share between threads, and it pickles.
+
+    Attributes:
+        channels: The channels' names, in the order of a history's last axis.
+        known: The known values' names, in the order of the last axis of `known`.
+        lookback: The most rows of history that the model reads.
+        horizon: The steps that it forecasts in one run.
+        frequency: The step between rows, such as "h". It is None if the table had no dates.
+        quantiles: The quantiles that it learned, in rising order. A point model has none.
+        precision: "fp32", "fp16" or "int8".
+        version: The release of duet-export that wrote its file.
+    """
 
     def __init__(
-        self, file: ModelFile, device: str | None, threads: int | None, **chosen: Any
+        self,
+        file: ModelFile,
+        device: str | None,
+        threads: int | None,
+        providers: Providers | None = None,
+        session_options: Any = None,
     ) -> None:
-        model, self._chosen = open_model(file, device, threads, **chosen), chosen
+        given = {"providers": providers, "session_options": session_options}
+        model = open_model(file, device, threads, **{k: v for k, v in given.items() if v})
+        metadata = model.metadata
         self._model: LoadedModel | None = model
-        self._metadata, self._device = model.metadata, model.device
-        self._file, self._threads, self._check = file, threads, InputCheck(model.metadata.task)
-        config, table = model.metadata.model, model.metadata.table
-        self.channels = table.channels  # their names, in the order of an array's last axis
-        self.known = tuple(one.name for one in table.known)  # likewise
-        self.lookback, self.horizon = config.lookback, config.horizon
-        self.frequency = table.frequency  # such as "h"; None if the table had no dates
-        self.quantiles = config.quantiles  # in rising order; a point model has none
-        self.precision = model.metadata.precision
-        self.version = model.metadata.written_by  # the release that wrote the file
+        self._metadata = metadata
+        self._check = InputCheck(metadata.task)
+        self._file = file
+        self._device = model.device
+        self._threads = threads
+        self._providers = providers
+        self._has_session_options = session_options is not None
+
+        self.channels = metadata.table.channels
+        self.known = tuple(feature.name for feature in metadata.table.known)
+        self.lookback = metadata.model.lookback
+        self.horizon = metadata.model.horizon
+        self.frequency = metadata.table.frequency
+        self.quantiles = metadata.model.quantiles
+        self.precision = metadata.precision
+        self.version = metadata.written_by
 
     @classmethod
+    @public
     def load(
         cls,
         model: ModelSource,
@@ -63,31 +106,55 @@ class Forecaster:
         threads: int | None = None,
         metadata: ModelSource | None = None,
         trust: bool = False,
-        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        providers: Providers | None = None,
         session_options: Any = None,
     ) -> Self:
-        """Load an ONNX file, an engine, a library or a checkpoint, from a path or from bytes.
+        """Load an ONNX file, an engine, a library or a checkpoint.
 
-        `device` is "cpu" (the default, except for engines), "cuda" or "cuda:N". `threads` is for
-        a CPU. `metadata` is an engine's JSON file, if it is not beside the engine. A compiled
-        library is code, so it loads only with `trust`. `providers` and `session_options` are ONNX
-        Runtime's; with either, the self-test runs now.
+        Args:
+            model: A path, the file's bytes, or a `Checkpoint`.
+            device: "cpu", "cuda" or "cuda:N". The default is the CPU, except for an engine.
+            threads: The most CPU cores that a call uses. The default is all that are available.
+            metadata: An engine's JSON file, if it is not beside the engine.
+            trust: A compiled library is code, so it loads only if this is True.
+            providers: ONNX Runtime's execution providers. The self-test then runs at once.
+            session_options: ONNX Runtime's `SessionOptions`. The self-test then runs at once, and
+                the forecaster cannot be pickled.
+
+        Raises:
+            ModelFileError: The file is missing, damaged, foreign or too new.
+            BackendError: A library, a provider or the device is missing.
+            ConfigError: An argument does not suit this kind of file.
+            ParityError: A self-test that ran has failed.
         """
-        given = {"providers": providers, "session_options": session_options}
-        chosen = {name: one for name, one in given.items() if one}
-        return cls(ModelFile.read(model, metadata, trust), device, threads, **chosen)
+        file = ModelFile.read(model, metadata, trust)
+        return cls(file, device, threads, providers, session_options)
 
     @cached_property
     def checksum(self) -> str:
         """The SHA-256 of the file, as `sha256sum` prints it."""
         return hashlib.sha256(self._file.content).hexdigest()
 
+    @public
     def encode_known(
         self, columns: Mapping[str, ArrayLike] | None = None, *, times: Any = None
     ) -> Float32:
-        """The `known` array, from the known columns by name and, for a calendar, the times."""
+        """Build the `known` array that `predict` takes.
+
+        Args:
+            columns: The known columns by name, as a mapping or a frame. Each is `[rows]` or
+                `[batch, rows]`, and a category is given as its text.
+            times: The rows' times in that shape, for a model that reads the calendar.
+
+        Returns:
+            `[rows, features]` or `[batch, rows, features]`.
+
+        Raises:
+            DataError: A column or the times are absent, or the model never saw a category.
+        """
         return encode_known(self._metadata.table, {} if columns is None else columns, times)
 
+    @public
     def predict(
         self,
         history: ArrayLike,
@@ -96,21 +163,38 @@ class Forecaster:
         known: ArrayLike | None = None,
         fill: bool = False,
     ) -> Float32:
-        """Forecast from `[batch, rows, channels]` or `[rows, channels]`, in raw units.
+        """Forecast the steps that follow each history, in its own units.
 
-        The last `lookback` rows are used. A `horizon` past the model's own rolls forward. A
-        DLPack array on the model's GPU stays there, and so does its forecast. `known` has the
-        history's rows, and then the steps to forecast. `fill` carries the last reading over a NaN.
+        The seasonal head takes any number of rows, and NaN for an absent cell. A channel with no
+        reading gets NaN, and a warning names it. The linear head needs `lookback` complete rows.
+
+        Args:
+            history: `[batch, rows, channels]` or `[rows, channels]`. The last `lookback` rows are
+                read. A DLPack array on the model's GPU stays there, and so does its forecast.
+            horizon: The steps to forecast. Past the model's own horizon, it rolls forward.
+            known: `[batch, rows + horizon, features]` or `[rows + horizon, features]`.
+            fill: Accept gaps. A model that cannot read NaN gets the last earlier reading there.
+
+        Returns:
+            `[batch, horizon, channels]`, with no batch axis if `history` has none.
+
+        Raises:
+            DataError: An array has the wrong shape, or a value that the model cannot read.
+            ConfigError: `horizon` or `fill` is invalid.
         """
-        given = named(history, known)
         if type(history) is not np.ndarray and gpu_of(history) is not None:
-            from duet_export.runtime import on_device
+            return self._predict_on_device(history, horizon, known, fill)
+        steps = count_steps(self._metadata, horizon)
+        inputs, is_single = self._prepare(history, known, steps, fill)
+        if self._fits_one_run(inputs, steps):
+            forecast = self._run_once(inputs, FORECAST)
+        else:
+            forecast = np.empty((len(inputs.arrays[HISTORY]), steps, len(self.channels)), "f4")
+            for span, block in arrays.in_blocks(loaded_model(self), inputs, steps):
+                forecast[span] = block.point
+        return forecast[0] if is_single else forecast
 
-            if fill:
-                raise ConfigError("fill=True takes arrays on the host, and this one is on a GPU")
-            return on_device.predict(loaded_model(self), given, horizon)  # type: ignore[no-any-return]
-        return self._forecast(given, horizon, fill)
-
+    @public
     def predict_interval(
         self,
         history: ArrayLike,
@@ -120,103 +204,295 @@ class Forecaster:
         known: ArrayLike | None = None,
         fill: bool = False,
     ) -> tuple[Float32, Float32]:
-        """The lower and upper bounds that should hold `level` percent of outcomes."""
+        """Return the lower and upper bounds that should hold `level` percent of outcomes.
+
+        Each has the shape of `predict`'s result, and the other arguments are those of `predict`.
+
+        Raises:
+            DataError: As in `predict`.
+            ConfigError: The model's bands do not reach this level or this horizon.
+        """
         if bounds.as_levels(level) != [level]:
             raise ConfigError(f"predict_interval takes one level, such as 80; got {level!r}")
         bounds.check_levels(self._metadata, [level], horizon)
-        quantile_levels = interval_quantiles([level])
-        both = self._forecast(named(history, known), horizon, fill, QUANTILES, quantile_levels)
-        return both[..., 0, :, :], both[..., 1, :, :]
+        steps = count_steps(self._metadata, horizon)
+        inputs, is_single = self._prepare(history, known, steps, fill)
+        both = self._quantiles_in_blocks(inputs, steps, interval_quantiles([level]), sums=False)
+        if is_single:
+            return both[0, 0], both[0, 1]
+        return both[:, 0], both[:, 1]
 
+    @public
     def predict_quantiles(
         self,
         history: ArrayLike,
-        quantiles: Sequence[float] | None = None,
+        quantiles: Quantiles = None,
         horizon: int | None = None,
         *,
         known: ArrayLike | None = None,
         fill: bool = False,
         sums: bool = False,
     ) -> Float32:
-        """Return `[batch, quantiles, horizon, channels]`: the learned ones, or any between them.
+        """Forecast quantiles. `history`, `horizon`, `known` and `fill` are those of `predict`.
 
-        With `sums`, step `h` is for the total of steps 1 to `h`.
+        Args:
+            quantiles: Probabilities such as `[0.1, 0.9]`, between the lowest and the highest that
+                the model learned. The default is `self.quantiles`.
+            sums: Give the quantiles of running totals. Step `h` is then for steps 1 to `h`.
+
+        Returns:
+            `[batch, quantiles, horizon, channels]`, with no batch axis if `history` has none.
+
+        Raises:
+            DataError: As in `predict`.
+            ConfigError: The model cannot give these quantiles, or not so far ahead.
         """
         quantile_levels = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
-        as_learned, output = quantiles is None and not fill, SUM_QUANTILES if sums else QUANTILES
-        others = () if as_learned else quantile_levels
-        return self._forecast(named(history, known), horizon, fill, output, others)
+        steps = count_steps(self._metadata, horizon)
+        inputs, is_single = self._prepare(history, known, steps, fill)
+        needs_widening = inputs.observed is not None or inputs.real_rows is not None
+        if quantiles is None and not needs_widening and self._fits_one_run(inputs, steps):
+            forecast = self._run_once(inputs, SUM_QUANTILES if sums else QUANTILES)
+        else:
+            forecast = self._quantiles_in_blocks(inputs, steps, quantile_levels, sums)
+        return forecast[0] if is_single else forecast
 
-    def predict_df(self, frame: Any, **keywords: Any) -> Any:
-        """Forecast past the end of a pandas or Polars frame, or of the table at a path.
+    @public
+    def predict_all(
+        self,
+        history: ArrayLike,
+        horizon: int | None = None,
+        *,
+        known: ArrayLike | None = None,
+        level: Levels = None,
+        quantiles: Quantiles = None,
+        fill: bool = False,
+    ) -> Forecast:
+        """Return the point forecast, its quantiles and its intervals, from one run of the model.
 
-        Returns a frame of the same library (pandas for a path) with future timestamps. The keywords
-        are `horizon`, `level`, `quantiles`, `sums`, `target`, and table options such as `fill`.
-        `future` has the known columns for those times, unless `frame` ends in such rows.
+        `history`, `horizon`, `known` and `fill` are those of `predict`.
+
+        Args:
+            level: One or several intervals in percent, which the result's `interval` then gives.
+            quantiles: The quantiles to give. The default is `self.quantiles`.
+
+        Returns:
+            A `duet_core.Forecast`, whose arrays all have the shape of `predict`'s result.
+
+        Raises:
+            DataError: As in `predict`.
+            ConfigError: The model cannot give these levels or quantiles, or not so far ahead.
         """
-        return table_forecast(self, frame, **keywords).like(frame)
+        metadata = self._metadata
+        quantile_levels = []
+        if levels := bounds.as_levels(level):
+            bounds.check_levels(metadata, levels, horizon)
+            quantile_levels += interval_quantiles(levels)
+        if quantiles is not None or self.quantiles:
+            quantile_levels += bounds.chosen_quantiles(metadata, quantiles, horizon)
+        steps = count_steps(metadata, horizon)
+        inputs, is_single = self._prepare(history, known, steps, fill)
+        forecast = arrays.forecast(loaded_model(self), inputs, steps, quantile_levels)
+        return forecast.apply(lambda array: array[0]) if is_single else forecast
 
-    def explain(self, frame: Any, *, plot: Any = None, force: bool = False, **keywords: Any) -> Any:
+    @public
+    def predict_df(
+        self,
+        frame: Any,
+        *,
+        future: Any = None,
+        horizon: int | None = None,
+        level: Levels = None,
+        quantiles: Quantiles = None,
+        sums: bool = False,
+        target: str | Sequence[str] | None = None,
+        table: TableOptions | None = None,
+        **table_keywords: Unpack[TableKeywords],
+    ) -> Any:
+        """Forecast past the end of a table, or of each entity of a panel.
+
+        Args:
+            frame: A pandas or Polars frame, a Series, or the path of a table.
+            future: The known columns for the times to forecast, unless `frame` ends in such rows.
+            horizon: The steps to forecast. Past the model's own horizon, it rolls forward.
+            level: One or several intervals in percent. 80 adds `NAME-lo-80` and `NAME-hi-80`.
+            quantiles: Probabilities such as `[0.1, 0.9]`. 0.1 adds `NAME-q-10`.
+            sums: Also give those quantiles of running totals, as `NAME-sum-q-10`.
+            target: The channels to report. The default is the model's targets, or all.
+            table: How to read the table. Each of its fields is a keyword too, which overrides it.
+
+        Returns:
+            A frame of the same library, or of pandas for a path, with a row for each entity and
+            step. Its ids and times have the types that they came in.
+
+        Raises:
+            DataError: The table cannot be read, or does not suit the model.
+            ConfigError: A keyword is invalid, or asks for a band that the model cannot give.
+        """
+        request = ForecastRequest(
+            future=future,
+            horizon=horizon,
+            level=level,
+            quantiles=quantiles,
+            sums=sums,
+            target=target,
+        )
+        options = merge_options(table, table_keywords)
+        return table_forecast(self, frame, request, options).like(frame)
+
+    @public
+    def explain(
+        self,
+        frame: Any,
+        *,
+        plot: PathLike | None = None,
+        force: bool = False,
+        future: Any = None,
+        horizon: int | None = None,
+        level: Levels = None,
+        quantiles: Quantiles = None,
+        sums: bool = False,
+        target: str | Sequence[str] | None = None,
+        table: TableOptions | None = None,
+        **table_keywords: Unpack[TableKeywords],
+    ) -> Any:
         """Split what `predict_df` forecasts into its level, its season and its known columns.
 
-        The frame has a row for each channel and step. `plot` names a picture to draw of it.
+        The other arguments and errors are those of `predict_df`.
+
+        Args:
+            plot: The path of a picture to draw of the parts.
+            force: Let that picture replace a file of another kind.
+
+        Returns:
+            A frame with a row for each channel, entity and step. Its columns `level`, `season` and
+            `known: NAME` add up to `forecast`. Any band that is asked for follows, as in `lo-80`.
+
+        Raises:
+            OutputError: The picture cannot be written.
         """
-        result = table_forecast(self, frame, **keywords)
-        parts = result.explained()
         if plot is not None:
-            check_plot(plot, frame, force=force)
+            check_plot(plot, frame, future, force=force)
+        request = ForecastRequest(
+            future=future,
+            horizon=horizon,
+            level=level,
+            quantiles=quantiles,
+            sums=sums,
+            target=target,
+        )
+        result = table_forecast(self, frame, request, merge_options(table, table_keywords))
+        parts = result.explained(with_bands=level is not None or quantiles is not None or sums)
+        if plot is not None:
             plots().plot_parts(parts, plot)
         return result.like(frame, parts)
 
-    def plot(self, frame: Any, *, level: Any = 80, **keywords: Any) -> Any:
-        """Return a matplotlib Figure of the history, and of what `predict_df` forecasts."""
-        return plots().plot_forecast(table_forecast(self, frame, level=level, **keywords))
+    @public
+    def plot(
+        self,
+        frame: Any,
+        *,
+        ids: Any = None,
+        future: Any = None,
+        horizon: int | None = None,
+        level: Levels = 80,
+        quantiles: Quantiles = None,
+        target: str | Sequence[str] | None = None,
+        table: TableOptions | None = None,
+        **table_keywords: Unpack[TableKeywords],
+    ) -> "Figure":
+        """Draw the recent history, and what `predict_df` forecasts, with its bands shaded.
 
+        The other arguments and errors are those of `predict_df`.
+
+        Args:
+            ids: The entities of a panel to draw, in order. With several id columns, each is a
+                tuple. The default is the first eight series.
+
+        Returns:
+            A matplotlib Figure, with a panel for each entity and channel.
+
+        Raises:
+            BackendError: The `plot` extra is not installed.
+        """
+        drawing = plots()
+        request = ForecastRequest(
+            future=future, horizon=horizon, level=level, quantiles=quantiles, target=target
+        )
+        result = table_forecast(self, frame, request, merge_options(table, table_keywords))
+        figure: Figure = drawing.plot_forecast(result, ids=ids)
+        return figure
+
+    @public
     def save(self, path: PathLike, *, force: bool = False) -> None:
-        """Write the model's file, which for `fit`'s model is a verified ONNX file."""
-        file = self._file
-        check_writable(path, kind=file.kind.replace("onnx", "ONNX file"), force=force)
-        with staged(sidecar_path(path), file.sidecar) if file.sidecar else nullcontext():
-            write_whole(path, file.content, 0o600 if file.kind == "checkpoint" else 0o777)
+        """Write the model's file, which for `fit`'s model is a verified ONNX file.
 
+        An earlier model of other channels at `path` is kept beside it, as `NAME.previous.onnx`.
+
+        Raises:
+            OutputError: `path` cannot be written, or holds another kind of file and `force` is off.
+        """
+        file = self._file
+        check_writable(path, kind="ONNX file" if file.kind == "onnx" else file.kind, force=force)
+        if file.kind == "checkpoint":
+            write_model(path, file.content, _OWNER_ONLY)
+        elif file.sidecar is not None:
+            write_model(path, file.content, beside={sidecar_path(path): file.sidecar})
+        else:
+            write_model(path, file.content)
+
+    @public
     def self_test(self) -> SelfTestResult:
-        """Run the model's synthetic self-test. Returns its figures, or raises ParityError."""
+        """Run the synthetic windows that the file carries, and return the test's figures.
+
+        Raises:
+            ParityError: The forecasts are not those that were stored with them.
+        """
         return loaded_model(self).self_test()
 
+    @public
     def close(self) -> None:
-        """Release the model's memory now. Later calls raise BackendError."""
-        model, self._model = self._model, None
+        """Release the model's memory now. Later calls raise `BackendError`."""
+        model = self._model
+        self._model = None
         if model is not None:
             model.runner.close()
 
-    def _forecast(
-        self,
-        given: dict[str, Any],
-        horizon: int | None,
-        fill: bool,
-        output: str = FORECAST,
-        quantile_levels: Sequence[float] = (),
+    def _prepare(
+        self, history: ArrayLike, known: ArrayLike | None, steps: int, fill: bool
+    ) -> tuple[Inputs, bool]:
+        return prepare(self._metadata, self._check, named(history, known), steps, fill)
+
+    def _fits_one_run(self, inputs: Inputs, steps: int) -> bool:
+        """Tell whether this is the usual call, whose result is an output of the model as it is."""
+        windows = len(inputs.arrays[HISTORY])
+        return steps == self._metadata.model.horizon and 0 < windows <= arrays.SMALLEST_BLOCK
+
+    def _run_once(self, inputs: Inputs, output: str) -> Float32:
+        outputs = arrays.run_once(loaded_model(self), inputs.arrays, only=output)
+        return np.ascontiguousarray(outputs[output])
+
+    def _quantiles_in_blocks(
+        self, inputs: Inputs, steps: int, quantile_levels: Sequence[float], sums: bool
     ) -> Float32:
-        """Return one output. `quantile_levels` names others than the model's own quantiles."""
-        model, steps = loaded_model(self), arrays.count_steps(self._metadata, horizon)
-        inputs, single, observed, real = arrays.as_inputs(
-            self._metadata, self._check, given, steps, fill
-        )
-        if real is not None and output != FORECAST:  # a padded history's bands are wider
-            quantile_levels = quantile_levels or self.quantiles
-        is_plain = steps == self._metadata.model.horizon and not quantile_levels
-        if is_plain and 0 < len(inputs[HISTORY]) <= arrays.BLOCK:  # the usual call, kept short
-            found = np.ascontiguousarray(arrays.run_once(model, inputs, 0, output)[output])
-            return found[0] if single else found
-        quantile_levels = quantile_levels or (() if output == FORECAST else self.quantiles)
-        shape = len(inputs[HISTORY]), len(quantile_levels) or 1, steps, len(self.channels)
-        found = np.empty(shape, np.float32)
-        for span, made in arrays.in_blocks(model, inputs, steps, quantile_levels, observed, real):
-            kind = made.sums if output == SUM_QUANTILES else made.quantiles
-            for at, array in enumerate([kind[one] for one in quantile_levels] or [made.point]):
-                found[span, at] = array
-        found = found if quantile_levels else found[:, 0]
-        return found[0] if single else found
+        """Return `[batch, quantiles, steps, channels]`, and keep nothing else of each block."""
+        windows = len(inputs.arrays[HISTORY])
+        result = np.empty((windows, len(quantile_levels), steps, len(self.channels)), np.float32)
+        for span, block in arrays.in_blocks(loaded_model(self), inputs, steps, quantile_levels):
+            by_level = block.sums if sums else block.quantiles
+            for index, quantile_level in enumerate(quantile_levels):
+                result[span, index] = by_level[quantile_level]
+        return result
+
+    def _predict_on_device(self, history: Any, horizon: int | None, known: Any, fill: bool) -> Any:
+        # Its imports are for a GPU, and would slow every other program's start.
+        from duet_export.runtime import on_device
+
+        if fill and not self._metadata.model.reads_raw_windows:
+            raise ConfigError(
+                f"{option('fill', True)} takes arrays on the host, and this one is on a GPU"
+            )
+        return on_device.predict(loaded_model(self), named(history, known), horizon)
 
     def __enter__(self) -> Self:
         return self
@@ -225,10 +501,22 @@ class Forecaster:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._has_session_options:
+            raise _NotPicklable(
+                f"a Forecaster that was loaded with {option('session_options')} cannot be pickled, "
+                "as ONNX Runtime's SessionOptions cannot. Load it in each process, or use "
+                f"{option('threads')} and {option('providers')}, which do pickle"
+            )
+        load = partial(
+            type(self).load,
+            device=self._device,
+            threads=self._threads,
+            metadata=self._file.sidecar,
+            trust=self._file.trusted,
+            providers=self._providers,
+        )
         # The bytes travel, so the copy works where the file does not exist.
-        options: Any = {"device": self._device, "threads": self._threads}
-        options |= {"trust": self._file.trusted, "metadata": self._file.sidecar} | self._chosen
-        return partial(type(self).load, **options), (self._file.content,)
+        return load, (self._file.content,)
 
     def __repr__(self) -> str:
         return (
@@ -237,10 +525,28 @@ class Forecaster:
         )
 
 
-def table_forecast(forecaster: Forecaster, frame: Any, **keywords: Any) -> "TableForecast":
+class _NotPicklable(ConfigError, pickle.PicklingError):
+    """To our users it is a setting's fault, and to a pool of processes a failure to pickle."""
+
+
+def table_forecast(
+    forecaster: Forecaster,
+    source: Any,
+    request: ForecastRequest,
+    options: TableOptions | None = None,
+) -> "TableForecast":
+    """Forecast a frame or a path with these `options`, or a `Table` read for this model."""
+    model = loaded_model(forecaster)
     with require_extras():
-        from duet_export.runtime import frames
-    return frames.forecast_table(loaded_model(forecaster), forecaster._file, frame, **keywords)
+        # These need pandas, which an install for arrays alone lacks.
+        from duet_core.tables import Table, read_table
+        from duet_export.runtime.frames import forecast_table
+
+    table = source
+    if not isinstance(table, Table):
+        raw_windows = model.metadata.model.reads_raw_windows
+        table = read_table(source, options, model.metadata.table, raw_windows=raw_windows)
+    return forecast_table(model, forecaster._file, forecaster._check, table, request)
 
 
 def plots() -> Any:
@@ -250,7 +556,7 @@ def plots() -> Any:
 
 
 def loaded_model(forecaster: Forecaster) -> LoadedModel:
-    """What the rest of the package works with. Not public."""
+    """Return the model inside a forecaster, which the rest of the package works with."""
     if (model := forecaster._model) is None:
         raise BackendError("this Forecaster has been closed")
     return model

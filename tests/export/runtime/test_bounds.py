@@ -26,7 +26,7 @@ def test_intervals_nest_around_the_forecast_and_follow_the_windows_spread(traine
 def test_intervals_that_the_data_cannot_support_are_refused(trained, tmp_path):
     with pytest.raises(ConfigError, match="trained horizon of 6"):
         trained.forecaster.predict_df(trained.frame, level=80, horizon=7)
-    with pytest.raises(ConfigError, match="percentage from 1 to 99, got 0.8"):
+    with pytest.raises(ConfigError, match="percentage from 1 to 99.9, got 0.8"):
         trained.forecaster.predict_df(trained.frame, level=0.8)
     train(make_frame(150), tmp_path / "m.pt", epochs=1, **TINY)
     with pytest.raises(ConfigError, match="at least 19 validation windows, and this model had 10"):

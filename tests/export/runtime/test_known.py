@@ -14,7 +14,7 @@ from duet_core.data.calendar import calendar_value, supported
 from duet_export import ConfigError, DataError, Forecaster, evaluate, export_onnx
 from duet_export.graph.folding import fold
 from duet_export.graph.writer import write_onnx
-from duet_export.reference.oracle import describe
+from duet_export.reference.self_test import describe
 from tests.support import FEATURES, TINY, make_frame, python, random_checkpoint
 
 
