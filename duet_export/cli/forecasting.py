@@ -184,15 +184,22 @@ def forecast(
     **settings: Any,
 ) -> None:
     """Forecast past the end of a table (a path, or - for stdin), with the pretrained model."""
+    from duet_core.preparation.request import fit_request
 
     from duet_core.tables import rereadable
     from duet_export.runtime.forecaster import table_forecast
+    from duet_export.workflows.forecast import untrained_forecaster
 
     assert request.horizon is not None
     outputs.check(data, request.future, save)
     if save:
         check_writable(save, data, request.future, kind="ONNX file", force=outputs.force)
-    settings = {name: value for name, value in settings.items() if value is not None}
+    if minutes == 0 and not save:
+        model_request = fit_request(request.horizon, minutes=0, table=table, **settings)
+        forecaster, read_table = untrained_forecaster(data, model_request)
+        outputs.write(table_forecast(forecaster, read_table, request))
+        return
+
     fit = _import_fit("--minutes above 0 trains" if minutes else "--save verifies the file")
     source = rereadable(data)
     with _each_note_once():
