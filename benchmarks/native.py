@@ -25,8 +25,8 @@ from benchmarks.shapes import SEASONAL, flops, make_checkpoint
 from benchmarks.speed import PRODUCT_FLOPS, product_timers
 from duet_core.model.lags import tables_of
 from duet_export import Forecaster, build_library, export_onnx
-from duet_export.graph.weights import _two_stage_work, count_segments
-from duet_export.native.weights import parities
+from duet_export.graph.weights import count_segments, two_stage_work
+from duet_export.native.blocks.mask import parities
 from duet_export.runtime.forecaster import loaded_model
 from duet_export.workflows.latency import measure, wall_clock
 
@@ -56,7 +56,7 @@ def time_shape(shape: str, folder: Path, seconds: float) -> list[dict[str, Any]]
     chosen = replace(checkpoint.config, experts=checkpoint.config.top_k)
     work = flops(chosen)
     if chosen.has_mask and (segments := count_segments(steps := chosen.lookback)):
-        work += 2 * chosen.channels * (steps * chosen.bins - _two_stage_work(steps, segments))
+        work += 2 * chosen.channels * (steps * chosen.bins - two_stage_work(steps, segments))
     if chosen.has_mask and parities(chosen) == 2:  # its spectrum is folded twice
         work -= chosen.channels * chosen.lookback * chosen.bins
     if chosen.is_seasonal:  # it also skips the zeros in the table of the steps' experts

@@ -1,1 +1,1 @@
-"""One runner a file. `registry.open_model` picks among them."""
+"""The backends that run a model's file. `registry.open_model` picks among them."""

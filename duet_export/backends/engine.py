@@ -8,10 +8,12 @@ from duet_export.backends.gpu.cuda import Gpu, Launch
 from duet_export.backends.gpu.cuda_runner import CudaRunner, Program, allocate_buffers, batch_sizes
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
-from duet_export.formats.metadata import EngineInfo, Signature
+from duet_export.formats.metadata import EngineInfo
+from duet_export.formats.signature import Signature
 
 
 def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
+    """Load an engine, and capture a CUDA graph for each batch size within its profile."""
     metadata = file.metadata
     info = metadata.engine
     assert info is not None
@@ -21,38 +23,32 @@ def load(file: ModelFile, device: str, threads: int) -> LoadedModel:
 
 
 class EngineProgram(Program):
-    """A graph freezes its context's shapes, so each size has a context of its own.
+    """An engine with an execution context for each batch size.
 
-    They never run at once, so they share one scratch buffer.
+    A CUDA graph freezes its context's shapes, so sizes cannot share a context. They never run at
+    once, so they do share one scratch buffer.
     """
 
     backend = "tensorrt"
 
     def __init__(self, file: ModelFile, info: EngineInfo) -> None:
-        self._file, self._info = file, info
+        self._file = file
+        self._info = info
         self._contexts: list[Any] = []
         self._cache: plumbing.RuntimeCache | None = None
 
     def load(self, gpu: Gpu, signature: Signature, largest: int) -> None:
-        self._gpu, self._signature = gpu, signature
-        info, name = self._info, self._file.name
-        if info.builder == "rtx":
+        """Deserialise the engine, and allocate its scratch and its buffers."""
+        self._gpu = gpu
+        self._signature = signature
+        is_rtx = self._info.builder == "rtx"
+        if is_rtx:
             plumbing.check_rtx_runs_on(gpu.name, gpu.compute_capability)
-        trt = plumbing.import_tensorrt(_runtime_module(info))
-        self._logger = plumbing.logger_for(trt)
-        self._runtime = trt.Runtime(self._logger)
-        # A version-compatible plan embeds the runtime that it was built with.
-        self._runtime.engine_host_code_allowed = info.version_compatible
-        self._engine = self._runtime.deserialize_cuda_engine(self._file.content)
-        if self._engine is None:
-            raise ModelFileError(
-                f"{name} was built by {plumbing.MODULES[info.builder]} {info.version} on "
-                f"{info.gpu or 'no GPU'}, and does not load in {trt.__version__} on {gpu.name}. "
-                f"Rebuild it on this machine: duet-export tensorrt MODEL -o {name}\n"
-                + self._logger.drain()
-            )
+        trt = plumbing.import_tensorrt(_runtime_module(self._info))
+        self._deserialise(trt)
+
         self._context_options = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        if info.builder == "rtx":
+        if is_rtx:
             self._context_options = plumbing.rtx_runtime_config(
                 trt, self._engine, self._context_options
             )
@@ -62,8 +58,24 @@ class EngineProgram(Program):
         self.addresses = allocate_buffers(gpu, signature, largest)
         gpu.on_close(self._release)
 
+    def _deserialise(self, trt: Any) -> None:
+        info = self._info
+        self._logger = plumbing.logger_for(trt)
+        self._runtime = trt.Runtime(self._logger)
+        # A version-compatible plan embeds the runtime that it was built with.
+        self._runtime.engine_host_code_allowed = info.version_compatible
+        self._engine = self._runtime.deserialize_cuda_engine(self._file.content)
+        if self._engine is None:
+            name = self._file.name
+            raise ModelFileError(
+                f"{name} was built by {plumbing.MODULES[info.builder]} {info.version} on "
+                f"{info.gpu or 'no GPU'}, and does not load in {trt.__version__} on "
+                f"{self._gpu.name}. Rebuild it on this machine: duet-export tensorrt MODEL -o "
+                f"{name}\n{self._logger.drain()}"
+            )
+
     def capture(self, size: int) -> Launch:
-        """Capture one batch size, in an execution context of its own."""
+        """Capture one batch size, in a new execution context."""
         context = self._engine.create_execution_context(self._context_options)
         self._check(context is not None, "create_execution_context")
         self._contexts.append(context)
@@ -73,9 +85,11 @@ class EngineProgram(Program):
         for name, address in self.addresses.items():
             self._check(context.set_tensor_address(name, address), "set_tensor_address")
         stream = int(self._gpu.stream)
-        return self._gpu.capture(
-            lambda: self._check(context.execute_async_v3(stream), "execute_async_v3")
-        )
+
+        def enqueue() -> None:
+            self._check(context.execute_async_v3(stream), "execute_async_v3")
+
+        return self._gpu.capture(enqueue)
 
     def finish(self) -> None:
         """Save the kernels that TensorRT-RTX has compiled."""
@@ -87,13 +101,21 @@ class EngineProgram(Program):
             raise BackendError(f"TensorRT failed in {step}: {self._logger.drain()}")
 
     def _release(self) -> None:
+        # Each of TensorRT's objects must go before the object that made it.
         self._contexts.clear()
-        del self._context_options, self._cache, self._engine, self._runtime
+        del self._context_options
+        del self._cache
+        del self._engine
+        del self._runtime
 
 
 def _runtime_module(info: EngineInfo) -> str:
+    """Return the package that will load this engine."""
     module = plumbing.MODULES[info.builder]
-    lean_will_do = (
-        module == "tensorrt" and info.version_compatible and not plumbing.is_installed(module)
-    )
-    return "tensorrt_lean" if lean_will_do and plumbing.is_installed("tensorrt_lean") else module
+    if plumbing.is_installed(module):
+        return module
+    # The lean runtime has no builder, and loads only version-compatible engines.
+    suits_lean = info.builder == "tensorrt" and info.version_compatible
+    if suits_lean and plumbing.is_installed("tensorrt_lean"):
+        return "tensorrt_lean"
+    return module

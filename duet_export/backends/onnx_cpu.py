@@ -1,4 +1,4 @@
-"""ONNX Runtime: its sessions, and the runner for the CPU."""
+"""An ONNX file in ONNX Runtime: on the CPU, or with the providers that a user chose."""
 
 import ctypes
 import math
@@ -7,92 +7,49 @@ import threading
 import weakref
 from typing import Any
 
-import numpy as np
-import onnxruntime
-
 from duet_core.data.arrays import Float32, Tensors, batch_size, select
-from duet_core.devices import WORTH_A_THREAD, available_threads
-from duet_core.errors import BackendError, ModelFileError
-from duet_core.messages import listing
-from duet_export.backends.runner import LoadedModel, run_on_workers
+from duet_core.devices import WORTH_A_THREAD
+from duet_core.errors import BackendError
+from duet_export.backends.onnx_session import (
+    NVIDIA_PROVIDERS,
+    check_signature,
+    fixed_batch,
+    run_in_fixed_batches,
+)
+from duet_export.backends.onnx_session import cpu_session as cpu_session
+from duet_export.backends.runner import NO_CHOICES, LoadedModel, SessionChoices
+from duet_export.backends.workers import run_on_workers
 from duet_export.formats.file import ModelFile
-from duet_export.formats.metadata import MAX_BATCH, Signature
+from duet_export.formats.metadata import MAX_BATCH
+from duet_export.formats.signature import Signature
 from duet_export.graph.weights import multiplications
 
-_SPIN_MICROSECONDS = "500"
-_CHUNK_VALUES = 45_000  # of input, so that a chunk stays in a core's cache
-_CHUNK_ROWS = 64, 400  # but enough for full-speed products, and few for the layers after them
-_ALWAYS_WHOLE = 3  # so that the gate shows a real batch to even the widest graph
+# A chunk of a batch has about this many input values, so that it stays in a core's cache.
+_CHUNK_VALUES = 45_000
+# Fewer series than this do not bring a matrix product to its full speed.
+_FEWEST_CHUNK_SERIES = 64
+# More series than this would push the layers after the first product out of the cache.
+_MOST_CHUNK_SERIES = 400
+# So many windows are never split, so that the gate shows a real batch to even the widest graph.
+_NEVER_SPLIT = 3
 
 
-def session_options(threads: int | None) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or available_threads()
-    options.log_severity_level = 4  # its errors reach us as exceptions
-    # Idle workers spin for many milliseconds by default. This bridges the calls of a tight loop,
-    # and no more. Releases that lack the key stop spinning when a run ends.
-    if runtime_version() >= (1, 27):
-        options.add_session_config_entry("session.intra_op.spin_duration_us", _SPIN_MICROSECONDS)
-    else:
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
-
-
-def runtime_version() -> tuple[int, ...]:
-    return tuple(map(int, onnxruntime.__version__.split(".")[:2]))
-
-
-def cpu_session(
-    content: bytes, threads: int | None = None, name: str = "the model", **chosen: Any
-) -> Any:
-    """Open an ONNX file on the CPU or with the `chosen` providers, or say why it does not load."""
-    options = chosen.get("session_options") or session_options(threads)
-    providers = chosen.get("providers") or ["CPUExecutionProvider"]
-    providers = [providers] if isinstance(providers, str) else providers
-    names = [one if isinstance(one, str) else one[0] for one in providers]
-    _check_providers(names, onnxruntime.get_available_providers(), "is not in this ONNX Runtime")
-    try:
-        session = onnxruntime.InferenceSession(
-            content, options, providers=providers, enable_fallback=False
-        )
-    except Exception as error:  # its exception classes share no other base
-        if "INVALID_PROTOBUF" in str(error) or "No graph" in str(error) or "opset in" in str(error):
-            raise ModelFileError(f"{name} is truncated or damaged") from error
-        if b"\n\x08location\x12" in content:
-            raise ModelFileError(
-                f"another tool moved the weights of {name} to a side file. Save it as one file, as "
-                "with mlflow.onnx.log_model(..., save_as_external_data=False)"
-            ) from error
-        raise ModelFileError(
-            f"ONNX Runtime {onnxruntime.__version__} cannot load {name}: {error}"
-        ) from error
-    _check_providers(names, session.get_providers(), "did not start")
-    return session
-
-
-def _check_providers(wanted: list[str], found: list[str], failure: str) -> None:
-    if absent := [name for name in wanted if name not in found]:
-        raise BackendError(f"the provider {listing(absent)} {failure}; there is {listing(found)}")
-
-
-def check_signature(session: Any, signature: Signature, name: str) -> None:
-    """Refuse a graph whose tensors are not those that its metadata lists."""
-    tensors = [*session.get_inputs(), *session.get_outputs()]
-    found = {tensor.name: tuple(tensor.shape[1:]) for tensor in tensors}
-    if found != signature.tensors:
-        raise ModelFileError(
-            f"{name} is damaged: its metadata says {signature.tensors}, its graph {found}"
-        )
-
-
-def load(file: ModelFile, device: str, threads: int, **chosen: Any) -> LoadedModel:
+def load(
+    file: ModelFile, device: str, threads: int, choices: SessionChoices = NO_CHOICES
+) -> LoadedModel:
+    """Load an ONNX file."""
     metadata = file.metadata
-    rows = int(np.clip(_CHUNK_VALUES // metadata.model.lookback, *_CHUNK_ROWS))
-    chunk = max(rows // metadata.model.channels, 1)
-    work = multiplications(metadata.model)
-    if chosen:  # one session, which shares out its own work
-        chunk, work = MAX_BATCH, WORTH_A_THREAD
-    runner = OnnxCpuRunner(file, metadata.signature, threads, chunk, work, **chosen)
+    config = metadata.model
+    if choices:
+        # The user's one session takes whole batches, and shares out the work as it was told to.
+        chunk = MAX_BATCH
+        work = WORTH_A_THREAD
+    else:
+        series = _CHUNK_VALUES // config.lookback
+        series = min(max(series, _FEWEST_CHUNK_SERIES), _MOST_CHUNK_SERIES)
+        chunk = max(series // config.channels, 1)
+        work = multiplications(config)
+    runner = OnnxCpuRunner(file, metadata.signature, threads, chunk, work, choices)
     return LoadedModel(runner, metadata)
 
 
@@ -100,8 +57,8 @@ class OnnxCpuRunner:
     """A small batch of a large model splits each operator; a large batch is itself split.
 
     Most of ONNX Runtime's light operators use one core. With whole chunks on each core they
-    run in parallel too, and working memory does not grow with the batch. A small model has no
-    threads of its own, so a service can hold hundreds.
+    run in parallel too, and working memory does not grow with the batch. A small model's session
+    has no threads, so a service can hold hundreds.
     """
 
     backend = "onnxruntime"
@@ -113,50 +70,72 @@ class OnnxCpuRunner:
         threads: int,
         chunk: int,
         work: int = 1,
-        **chosen: Any,
+        choices: SessionChoices = NO_CHOICES,
     ) -> None:
-        """`work` is the multiplications for one window."""
-        self._file, self._signature, self._chosen = file, signature, chosen
-        self._threads, self._chunk, self._work = threads, chunk, work
-        is_large = work >= WORTH_A_THREAD
-        self._own_threads = threads if is_large else 1
-        whole = chunk if is_large else min(chunk, 2 * WORTH_A_THREAD // work)
-        self._whole = max(whole, _ALWAYS_WHOLE)
-        self._outputs = list(signature.outputs)
+        """`chunk` is the most windows in one run, and `work` the multiplications for a window."""
+        self._file = file
+        self._signature = signature
+        self._choices = choices
+        self._threads = threads
+        self._chunk = chunk
+        self._work = work
+        self._output_names = list(signature.outputs)
+
+        if work >= WORTH_A_THREAD:
+            self._operator_threads = threads
+            largest_unsplit = chunk
+        else:
+            self._operator_threads = 1
+            # Splitting pays once each of two workers gets enough to do.
+            largest_unsplit = min(chunk, 2 * WORTH_A_THREAD // work)
+        self._largest_unsplit = max(largest_unsplit, _NEVER_SPLIT)
+
         self._lock = threading.Lock()
-        self._sessions: dict[int, Any] = {}  # by their number of threads
-        _LIVE.add(self)
-        check_signature(self._session(self._own_threads), signature, file.name)
+        self._sessions_by_threads: dict[int, Any] = {}
+        _LIVE_RUNNERS.add(self)
+        session = self._session(self._operator_threads)
+        check_signature(session, signature, file.name)
+        self.fixed_batch = fixed_batch(session)
+        self.may_use_tf32 = bool(NVIDIA_PROVIDERS.intersection(session.get_providers()))
 
     def _session(self, threads: int) -> Any:
-        """Made on first use, since each holds a copy of the weights."""
-        if (session := self._sessions.get(threads)) is None:
-            with self._lock:
-                if threads not in self._sessions:
-                    self._sessions[threads] = cpu_session(
-                        self._file.content, threads, self._file.name, **self._chosen
-                    )
-                session = self._sessions[threads]
-        return session
+        """Return the session with so many threads. Each copies the weights, so it waits for use."""
+        session = self._sessions_by_threads.get(threads)
+        if session is not None:
+            return session
+        with self._lock:
+            if threads not in self._sessions_by_threads:
+                self._sessions_by_threads[threads] = cpu_session(
+                    self._file.content, threads, self._file.name, self._choices
+                )
+            return self._sessions_by_threads[threads]
 
     def _run(self, session: Any, inputs: Tensors) -> dict[str, Float32]:
+        names = self._output_names
         try:
-            return dict(zip(self._outputs, session.run(self._outputs, inputs), strict=True))
-        except Exception as error:  # its exception classes share no other base
+            if self.fixed_batch is None:
+                outputs = session.run(names, inputs)
+            else:
+                outputs = run_in_fixed_batches(session, names, inputs, self.fixed_batch)
+        except Exception as error:  # Its exception classes share no other base.
             raise BackendError(f"ONNX Runtime failed: {error}") from error
+        return dict(zip(names, outputs, strict=True))
 
     def __call__(self, inputs: Tensors) -> dict[str, Float32]:
         """Run a batch, on several cores if it is large enough to repay that."""
         batch = batch_size(inputs)
-        if batch <= self._whole:
-            return self._run(self._session(self._own_threads), inputs)
-        outputs = self._signature.empty_outputs(batch)
+        if batch <= self._largest_unsplit:
+            return self._run(self._session(self._operator_threads), inputs)
+
         workers = min(self._threads, batch, math.ceil(batch * self._work / WORTH_A_THREAD))
-        if workers < self._own_threads:  # too few windows for all the threads
+        if workers < self._operator_threads:
+            # There are too few windows for all the threads, so those split each operator instead.
             workers = 1
+        session = self._session(self._operator_threads if workers == 1 else 1)
+        # Equal chunks, in whole rounds of the workers, let all of them finish together.
         rounds = math.ceil(batch / (self._chunk * workers))
         size = math.ceil(batch / (rounds * workers))
-        session = self._session(self._own_threads if workers == 1 else 1)
+        outputs = self._signature.empty_outputs(batch)
 
         def run_chunk(span: slice) -> None:
             for name, array in self._run(session, select(inputs, span)).items():
@@ -166,25 +145,26 @@ class OnnxCpuRunner:
         return outputs
 
     def close(self) -> None:
+        """Drop the sessions, and with them their threads."""
         with self._lock:
-            self._sessions = {}
+            self._sessions_by_threads = {}
 
-    def _after_fork(self) -> None:
-        """The child has none of the parent's threads, so it starts its own sessions."""
-        for session in self._sessions.values():
-            # Never freed, even at exit: freeing waits for those threads, and hangs or crashes.
+    def abandon_sessions(self) -> None:
+        """Leave the parent's sessions behind in a forked child, which has none of their threads."""
+        for session in self._sessions_by_threads.values():
+            # Freeing a session waits for those threads, and hangs or crashes. So it is never freed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))
         self._lock = threading.Lock()
         self.close()
 
 
-_LIVE: weakref.WeakSet[OnnxCpuRunner] = weakref.WeakSet()
+_LIVE_RUNNERS: weakref.WeakSet[OnnxCpuRunner] = weakref.WeakSet()
 
 
-def _restart_sessions() -> None:
-    for runner in list(_LIVE):
-        runner._after_fork()
+def _abandon_all_sessions() -> None:
+    for runner in list(_LIVE_RUNNERS):
+        runner.abandon_sessions()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_sessions)
+    os.register_at_fork(after_in_child=_abandon_all_sessions)

@@ -1,13 +1,15 @@
 """From a file to a loaded model. The file's kind and the device decide the backend."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 from duet_core.devices import available_threads, gpu_index
 from duet_core.errors import ConfigError, ModelFileError, ParityError
 from duet_core.extras import require_extras
 from duet_core.logs import export_log
-from duet_export.backends.runner import LoadedModel
+from duet_core.messages import option
+from duet_export.backends.runner import LoadedModel, Provider, SessionChoices
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.metadata import Metadata
 
@@ -21,52 +23,105 @@ _BACKENDS = {
     ("engine", "cuda"): "duet_export.backends.engine",
 }
 
+# No machine has more cores, so a larger number is a mistake that would exhaust the memory.
+_MOST_THREADS = 4096
 
-class _FailedEdit(ModelFileError, ParityError):
-    """To `load` it is a bad file, and to `verify` a failed self-test."""
+_TF32_ADVICE = (
+    "On a GPU the usual cause is TF32, which rounds the inputs of every product. The CUDA provider "
+    "must keep use_tf32 at 0. The TensorRT provider has no such option, so set "
+    "NVIDIA_TF32_OVERRIDE=0 before the process starts. For an engine, run 'trtexec --noTF32'"
+)
+
+
+class _FailedEditError(ModelFileError, ParityError):
+    """An edited file failed its self-test. `load` reports a bad file, and `verify` a failure."""
 
 
 def open_model(
-    source: "ModelFile | ModelSource",
+    source: ModelSource,
     device: str | None = None,
     threads: int | None = None,
-    **chosen: Any,
+    *,
+    providers: str | Sequence[Provider] | None = None,
+    session_options: Any = None,
 ) -> LoadedModel:
-    """By default on the CPU or, for an engine, on the first GPU. ONNX Runtime takes `chosen`."""
+    """Load a model, by default on the CPU or, if it is an engine, on the first GPU.
+
+    `providers` and `session_options` go to ONNX Runtime. The self-test runs now wherever the
+    gate ran on other bytes or other kernels than those that will serve.
+    """
     file = ModelFile.read(source)
     device = device or file.default_device
     hardware = "cpu" if gpu_index(device) is None else "cuda"
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 4096):
-        raise ConfigError(f"threads must be a whole number from 1 to 4096, got {threads!r}")
-    if (file.kind, hardware) not in _BACKENDS:
-        what = "compiled library" if hardware == "cuda" else "TensorRT engine"
-        where = "CPU" if hardware == "cuda" else "GPU"
-        raise ConfigError(f"{file.name} is a {what}, and runs only on a {where}")
-    if chosen and (file.kind, hardware) != ("onnx", "cpu"):
-        raise ConfigError("providers= and session_options= are for an ONNX file, with no device=")
+    choices = SessionChoices(providers, session_options)
+    _check_arguments(file, hardware, threads, choices)
     with require_extras():
         backend = importlib.import_module(_BACKENDS[file.kind, hardware])
-    model: LoadedModel = backend.load(file, device, threads or available_threads(), **chosen)
-    edited = file.kind != "checkpoint" and file.edited
-    if edited or chosen or hardware == "cuda":  # its gate ran on other bytes or other kernels
+
+    threads = threads or available_threads()
+    model: LoadedModel
+    if choices:
+        model = backend.load(file, device, threads, choices)
+    else:
+        model = backend.load(file, device, threads)
+
+    was_edited = file.kind != "checkpoint" and file.edited
+    differs_from_gate = was_edited or bool(choices) or hardware == "cuda"
+    # A graph that was written for one forecast has no self-test, and never reaches the disk.
+    if differs_from_gate and (was_edited or model.metadata.self_test is not None):
         try:
-            model.self_test()
-        except BaseException as error:
+            _run_self_test(model, file, was_edited)
+        except BaseException:
             model.runner.close()
-            if edited and isinstance(error, ParityError):
-                raise _FailedEdit(f"{file.name} was changed after export, and {error}") from error
             raise
-    if edited:
+    return model
+
+
+def _check_arguments(
+    file: ModelFile, hardware: str, threads: int | None, choices: SessionChoices
+) -> None:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
+        raise ConfigError(
+            f"{option('threads')} must be a whole number from 1 to {_MOST_THREADS}, got {threads!r}"
+        )
+    if file.kind == "library" and hardware == "cuda":
+        raise ConfigError(f"{file.name} is a compiled library, and runs only on a CPU")
+    if file.kind == "engine" and hardware == "cpu":
+        raise ConfigError(f"{file.name} is a TensorRT engine, and runs only on a GPU")
+    if choices and (file.kind != "onnx" or hardware != "cpu"):
+        raise ConfigError(
+            f"{option('providers')} and {option('session_options')} are for an ONNX file, with no "
+            f"{option('device')}"
+        )
+
+
+def _run_self_test(model: LoadedModel, file: ModelFile, was_edited: bool) -> None:
+    """Run the self-test, and add its likely cause to any failure."""
+    try:
+        model.self_test()
+    except ParityError as error:
+        failure = str(error)
+        # Only the runner for a user's own providers can have TF32 on.
+        if getattr(model.runner, "may_use_tf32", False):
+            failure = f"{failure}. {_TF32_ADVICE}"
+        if was_edited:
+            raise _FailedEditError(
+                f"{file.name} was changed after export, and {failure}"
+            ) from error
+        raise ParityError(failure) from error
+    if was_edited:
         export_log.warning(
             "%s was changed after export, so its checksum no longer applies. It passes its "
             "self-test; duet-export verify --against runs the whole gate",
             file.name,
         )
-    return model
 
 
 def checked_metadata(file: ModelFile) -> Metadata:
-    """For a command that does not run the file: an edited one must still pass its self-test."""
+    """Return the metadata for a command that does not run the file.
+
+    An edited file must still pass its self-test.
+    """
     if file.kind == "onnx" and file.edited:
         open_model(file, threads=1).runner.close()
     return file.metadata

@@ -1,22 +1,36 @@
-"""The one protocol that every backend meets, and the sharing of a batch among cores."""
+"""The one protocol that every backend meets, and a runner together with its metadata."""
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from duet_core.data import arrays
 from duet_core.data.arrays import HISTORY, LOWER, UPPER, Float32, Forecast, Tensors
-from duet_core.devices import available_threads
 from duet_core.errors import ParityError
-from duet_export.formats.metadata import Metadata, SelfTestResult, allowed_error
+from duet_export.formats.metadata import Metadata
+from duet_export.formats.self_test import SelfTestResult, allowed_error
 
-BASELINE = "pytorch-literal"  # the backend that speed-ups are measured against
+# This names the backend that speed-ups are measured against: the reference model, run eagerly.
+BASELINE = "pytorch-literal"
+
+# ONNX Runtime takes a provider as its name, or as its name and its options.
+Provider = str | tuple[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class SessionChoices:
+    """What a user chose for an ONNX Runtime session, in place of our defaults."""
+
+    providers: str | Sequence[Provider] | None = None
+    session_options: Any = None  # This is an `onnxruntime.SessionOptions`.
+
+    def __bool__(self) -> bool:
+        return bool(self.providers) or self.session_options is not None
+
+
+NO_CHOICES = SessionChoices()
 
 
 class Runner(Protocol):
@@ -25,7 +39,7 @@ class Runner(Protocol):
     backend: str
 
     def __call__(self, inputs: Tensors) -> dict[str, Float32]:
-        """Contiguous inputs of at least one window in; arrays that the caller owns out."""
+        """Take contiguous inputs of at least one window, and return arrays that the caller owns."""
 
     def close(self) -> None:
         """Release what the runner holds."""
@@ -36,7 +50,15 @@ class TimedOnGpu(Protocol):
     """A runner that can time its work on the GPU apart from the transfers."""
 
     def device_seconds(self, batch: int) -> float:
-        """Time one more run on inputs that are on the GPU already."""
+        """Time one more run on the inputs that the last call left on the GPU."""
+
+
+@runtime_checkable
+class TestsItself(Protocol):
+    """A runner whose compiled code has a self-test, beside the one in the metadata."""
+
+    def check_itself(self) -> None:
+        """Raise ParityError if that test fails."""
 
 
 @dataclass(frozen=True)
@@ -48,33 +70,42 @@ class LoadedModel:
     device: str = "cpu"
 
     def run(self, inputs: Tensors) -> Forecast:
+        """Forecast named arrays, with no check of the inputs or the outputs."""
         return Forecast.from_tensors(self.runner(inputs), self.metadata.model.quantiles)
 
     def checked_run(self, inputs: Tensors) -> Forecast:
-        """For gates: any bounds in the graph must be those of its own forecast, or ParityError."""
-        metadata, outputs = self.metadata, self.runner(inputs)
-        scaler, made = metadata.scaling, Forecast.from_tensors(outputs, metadata.model.quantiles)
-        for index, level in enumerate(metadata.levels):
-            wanted = arrays.interval_quantiles([level])
-            expected = metadata.bands.around(made, inputs[HISTORY], wanted).interval(level)
-            # Both are sums of the same terms, whose rounding the larger one shows.
-            allowed = np.maximum(*(allowed_error(one, scaler) for one in expected)) * scaler.std
-            for name, bound in zip((LOWER, UPPER), expected, strict=True):
-                actual = outputs[name][:, index]
-                both_empty = np.isnan(actual) & np.isnan(bound)
-                if not ((np.abs(actual - bound) <= allowed) | both_empty).all():
-                    raise ParityError(
-                        f"the graph's {name} bound at {level:g}% is not its forecast's"
-                    )
-        return made
+        """Forecast for a gate, and raise ParityError unless the graph's bounds fit its forecast."""
+        outputs = self.runner(inputs)
+        forecast = Forecast.from_tensors(outputs, self.metadata.model.quantiles)
+        for index, level in enumerate(self.metadata.levels):
+            bounds = {name: outputs[name][:, index] for name in (LOWER, UPPER)}
+            self._check_bounds(bounds, level, forecast, inputs)
+        return forecast
+
+    def _check_bounds(
+        self, bounds: Tensors, level: float, forecast: Forecast, inputs: Tensors
+    ) -> None:
+        """Compare the graph's bounds at one level with those that NumPy makes of its forecast."""
+        scaler = self.metadata.scaling
+        quantile_levels = arrays.interval_quantiles([level])
+        banded = self.metadata.bands.around(forecast, inputs[HISTORY], quantile_levels)
+        lower, upper = banded.interval(level)
+        # Both bounds are sums of the same terms, so the larger one shows how those were rounded.
+        allowed = np.maximum(allowed_error(lower, scaler), allowed_error(upper, scaler))
+        for name, expected in ((LOWER, lower), (UPPER, upper)):
+            is_close = np.abs(bounds[name] - expected) <= allowed * scaler.std
+            both_absent = np.isnan(bounds[name]) & np.isnan(expected)
+            if not (is_close | both_absent).all():
+                raise ParityError(f"the graph's {name} bound at {level:g}% is not its forecast's")
 
     def self_test(self) -> SelfTestResult:
         """Run the file's self-test, and raise ParityError if it fails."""
-        test, limits = self.metadata.self_test, self.metadata.limits
+        test = self.metadata.required_self_test
+        limits = self.metadata.limits
         max_rms = limits.max_rms if limits else None
-        made = self.checked_run(test.inputs())
-        result = test.judge(made.stacked(), self.metadata.scaling, max_rms)
-        if hasattr(self.runner, "check_itself"):  # a library has a self-test in its own code
+        forecast = self.checked_run(test.inputs())
+        result = test.judge(forecast.stacked(), self.metadata.scaling, max_rms)
+        if isinstance(self.runner, TestsItself):
             self.runner.check_itself()
         return result
 
@@ -83,31 +114,3 @@ class LoadedModel:
 
     def __exit__(self, *_: object) -> None:
         self.runner.close()
-
-
-def run_on_workers(work: Callable[[slice], None], batch: int, size: int, workers: int) -> None:
-    """Call `work` on each chunk of `size` windows, from this thread and `workers - 1` others."""
-    starts = iter(range(0, batch, size))  # shared: each worker takes the next chunk
-
-    def drain() -> None:
-        for start in starts:
-            work(slice(start, start + size))
-
-    helpers = []
-    with suppress(RuntimeError):  # no new threads while Python shuts down
-        for _ in range(workers - 1):
-            helpers.append(_helpers().submit(drain))
-    drain()
-    for helper in helpers:
-        if not helper.cancel():  # still queued behind other callers, with nothing left to do
-            helper.result()
-
-
-@cache
-def _helpers() -> ThreadPoolExecutor:
-    """Shared by every model. Its threads start on first need, and sleep when idle."""
-    return ThreadPoolExecutor(max(available_threads() - 1, 1), "duet-export")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_helpers.cache_clear)

@@ -3,117 +3,219 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from duet_core.devices import available_threads
 from duet_core.errors import BackendError, ConfigError
 from duet_core.files import reporting_output
+from duet_core.messages import option
 from duet_export.formats.framing import suffix_for, this_machine
+from duet_export.native.blob import BLOB_FILE
 from duet_export.native.source import CSource
 
-# Zig's name for each. An old glibc, so that the library loads on older systems too.
+# This is Zig's name for each target. With glibc 2.17, a library loads on old systems too.
 TARGETS = {
     "wasm": "wasm32-wasi",
     "aarch64-linux": "aarch64-linux-gnu.2.17",
     "x86_64-linux": "x86_64-linux-gnu.2.17",
 }
+
 # None of these changes a value, apart from the fused multiply-add, which rounds less.
 FLAGS = ("-std=c11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
-_AVX512 = ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
-_FUNCTIONS = ("forecast", "self_test", "known_column", "category", "calendar", "metadata")
-_INSTALL = "the 'native' extra: pip install \".[native]\" in a clone of duet-export"
+
+_AVX2 = ("-mavx2", "-mfma")
+_AVX512 = (
+    "-mfma",
+    "-mavx512f",
+    "-mavx512dq",
+    "-mavx512bw",
+    "-mavx512vl",
+    "-mprefer-vector-width=512",
+)
+
+# These are the functions of duet.h. WebAssembly exports only what is named.
+_FUNCTIONS = (
+    "forecast",
+    "self_test",
+    "known_column",
+    "category",
+    "calendar",
+    "metadata",
+    "scratch_bytes",
+)
+
+_SYSTEM_COMPILERS = ("cc", "gcc", "clang")
+_NATIVE_EXTRA = "the 'native' extra: pip install \".[native]\" in a clone of duet-export"
+
+# A compiler's message may quote a very long line of the source, and its start is enough.
+_LONGEST_CAUSE = 300
 
 
 def find_compiler(target: str) -> list[str]:
-    """Return the command of `CC` or the system's compiler, or else of Zig's."""
-    is_native = target == this_machine()
-    if not is_native and target not in TARGETS:
-        raise ConfigError(f"--for must be one of {', '.join(TARGETS)}, got {target!r}")
-    is_windows, has_zig = target.endswith("windows"), bool(find_spec("ziglang"))
-    if is_native and (chosen := shlex.split(os.environ.get("CC", ""), posix=not is_windows)):
+    """Return the command of the compiler in `CC`, or of the system's, or else of Zig's."""
+    has_zig = find_spec("ziglang") is not None
+    if target != this_machine():
+        if target not in TARGETS:
+            raise ConfigError(
+                f"{option('target', flag='for')} must be one of {', '.join(TARGETS)}, "
+                f"got {target!r}"
+            )
+        if not has_zig:
+            raise BackendError(f"building for {target} needs ziglang. Install {_NATIVE_EXTRA}")
+        return _zig_for(target)
+
+    is_windows = target.endswith("windows")
+    # POSIX's rules would take the backslashes out of a Windows path. Its rules keep the quotes.
+    if chosen := shlex.split(os.environ.get("CC", ""), posix=not is_windows):
         return [word.strip('"') for word in chosen]
-    found = next(filter(shutil.which, ("cc", "gcc", "clang")), None)
-    if is_native and found and not (is_windows and has_zig):  # whose own compilers have quirks
-        return [found]
-    if has_zig:  # without a target, it would use all of this processor's instructions
-        named = ["-target", TARGETS[target]] if target in TARGETS else ["-mcpu=baseline"]
-        return [sys.executable, "-m", "ziglang", "cc", *named, "-s"]
-    if not is_native:
-        raise BackendError(f"building for {target} needs ziglang. Install {_INSTALL}")
+    # The compilers that Windows machines happen to have vary in quality, so Zig goes first there.
+    if is_windows and has_zig:
+        return _zig_for(target)
+    for name in _SYSTEM_COMPILERS:
+        if shutil.which(name):
+            return [name]
+    if has_zig:
+        return _zig_for(target)
     raise BackendError(
-        f"there is no C compiler here. Name one in CC, or install {_INSTALL}. --source writes the "
-        "C files without one"
+        f"there is no C compiler here. Name one in CC, or install {_NATIVE_EXTRA}. "
+        f"{option('source')} writes the C files without one"
     )
+
+
+def _zig_for(target: str) -> list[str]:
+    # With neither flag, Zig would use all of this processor's instructions.
+    processor = ["-target", TARGETS[target]] if target in TARGETS else ["-mcpu=baseline"]
+    strip_symbols = "-s"
+    return [sys.executable, "-m", "ziglang", "cc", *processor, strip_symbols]
 
 
 def compile_library(
     source: CSource, target: str, compiler: Sequence[str], name: str = "model"
 ) -> bytes:
-    """Return the library's bytes."""
-    prefix = source.prefix
+    """Return the bytes of a library whose file will have the stem `name`.
+
+    Windows and macOS record that name inside the library, and linked programs look for it.
+    """
+    command = [*compiler, *FLAGS, *_code_flags(target, compiler)]
+    kernels = _kernel_flags(target, source.precision == "int8", "ziglang" in compiler)
+    code_file = f"{source.prefix}.c"
     with (
         reporting_output("to the temporary folder (see TMPDIR)"),
         tempfile.TemporaryDirectory(prefix="duet-export-") as folder,
     ):
-        Path(folder, f"{prefix}.h").write_text(source.header)
-        Path(folder, f"{prefix}.c").write_text(source.code)
-        Path(folder, "blob.bin").write_bytes(source.blob)
+        Path(folder, f"{source.prefix}.h").write_text(source.header)
+        Path(folder, code_file).write_text(source.code)
+        Path(folder, BLOB_FILE).write_bytes(source.blob)
 
-        def run(arguments: Sequence[str]) -> None:
-            _run([*compiler, *FLAGS, *arguments], folder)
+        inputs = [code_file]
+        if kernels:
+            # The source is compiled once for each kernel, and once more for everything else.
+            flags_of_object = {"rest.o": ["-DCHOOSE_KERNEL"]}
+            for kernel, flags in kernels.items():
+                naming = f"-DKERNEL={source.prefix}_{kernel}"
+                flags_of_object[f"{kernel}.o"] = ["-DKERNEL_ONLY", naming, *flags]
+            compilations = [
+                [*command, *flags, "-c", code_file, "-o", object_file]
+                for object_file, flags in flags_of_object.items()
+            ]
+            _run_together(compilations, folder)
+            inputs = list(flags_of_object)
 
-        output, placing = f"model{suffix_for(target)}", ["-fPIC"]
-        if target.endswith("windows"):
-            # MinGW's GCC aligns the stack to less than its AVX spills need.
-            is_gcc = Path(compiler[0]).stem.endswith("cc")
-            placing = ["-Wa,-muse-unaligned-vector-move"] * is_gcc
-        inputs, linking = [f"{prefix}.c"], ["-shared", *placing]
-        if target.endswith("macos"):  # a program finds a dylib by the name recorded in it
-            linking.append(f"-Wl,-install_name,@rpath/{name}.dylib")
-        if target == "wasm":
-            exports = (f"-Wl,--export={prefix}_{name}" for name in (*_FUNCTIONS, "scratch_bytes"))
-            linking = ["-msimd128", "-mexec-model=reactor", *exports]
-        elif kernels := _kernels(target, source.packed == 4, "ziglang" in compiler):
-            parts = {
-                f"{kernel}.o": ["-DKERNEL_ONLY", f"-DKERNEL={prefix}_{kernel}", *flags]
-                for kernel, flags in kernels.items()
-            } | {"rest.o": ["-DCHOOSE_KERNEL"]}
-            steps = [[*flags, *placing, "-c", *inputs, "-o", part] for part, flags in parts.items()]
-            with ThreadPoolExecutor(available_threads()) as pool:
-                list(pool.map(run, steps))
-            inputs = list(parts)
-        run([*linking, *inputs, "-lm", "-o", output])
-        if not Path(folder, output).exists():
+        output = Path(folder, name + suffix_for(target))
+        linking = _link_flags(target, source.prefix, name)
+        _run_together([[*command, *linking, *inputs, "-lm", "-o", str(output)]], folder)
+        if not output.exists():
             raise BackendError(f"the C compiler {compiler[0]} wrote nothing. Name another in CC")
-        return Path(folder, output).read_bytes()
+        return output.read_bytes()
 
 
-def _kernels(target: str, is_int8: bool, is_zig: bool) -> dict[str, Sequence[str]]:
-    """Return the flags of each set of instructions that a library chooses among as it runs."""
+def _code_flags(target: str, compiler: Sequence[str]) -> list[str]:
+    """Return the flags that the target's machine code needs."""
+    if target == "wasm":
+        return ["-msimd128"]
+    if not target.endswith("windows"):
+        return ["-fPIC"]
+    is_gcc = Path(compiler[0]).stem.endswith("cc")
+    # MinGW's GCC aligns the stack to less than its spills of AVX registers need.
+    return ["-Wa,-muse-unaligned-vector-move"] if is_gcc else []
+
+
+def _link_flags(target: str, prefix: str, name: str) -> list[str]:
+    if target == "wasm":
+        exports = [f"-Wl,--export={prefix}_{function}" for function in _FUNCTIONS]
+        # A reactor is a module with no `main`.
+        return ["-mexec-model=reactor", *exports]
+    if target.endswith("macos"):
+        return ["-shared", f"-Wl,-install_name,@rpath/{name}.dylib"]
+    return ["-shared"]
+
+
+def _kernel_flags(target: str, is_int8: bool, is_zig: bool) -> dict[str, Sequence[str]]:
+    """Return the flags of each kernel that dispatch.h chooses among. With none, there is one."""
     if target.startswith("x86_64"):
-        avx512 = "-mfma", *_AVX512, *["-mavx512vnni"] * is_int8
-        return {"avx512": avx512, "avx2": ("-mavx2", "-mfma"), "baseline": ()}
-    dot = "-mcpu=baseline+dotprod" if is_zig else "-march=armv8.2-a+dotprod"
-    return {"dot": [dot], "baseline": ()} if is_int8 and target == "aarch64-linux" else {}
+        avx512 = (*_AVX512, "-mavx512vnni") if is_int8 else _AVX512
+        return {"avx512": avx512, "avx2": _AVX2, "baseline": ()}
+    if target == "aarch64-linux" and is_int8:
+        dot_product = "-mcpu=baseline+dotprod" if is_zig else "-march=armv8.2-a+dotprod"
+        return {"dot": [dot_product], "baseline": ()}
+    return {}
 
 
-def _run(command: list[str], folder: str) -> None:
+def _run_together(commands: Sequence[list[str]], folder: str) -> None:
+    """Run the commands at once. A failure, or a signal to this process, ends all of them."""
+    with ExitStack() as stack:
+        processes = []
+        for command in commands:
+            process = stack.enter_context(_start(command, folder))
+            stack.callback(_kill_if_running, process)
+            processes.append(process)
+        for command, process in zip(commands, processes, strict=True):
+            _, errors = process.communicate()
+            if process.returncode:
+                raise _failure(command[0], process.returncode, errors)
+
+
+def _start(command: list[str], folder: str) -> "subprocess.Popen[str]":
     try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        return subprocess.Popen(
+            command,
+            cwd=folder,
+            # A compiler that is killed leaves its temporary files, so they go into our folder.
+            env={**os.environ, "TMPDIR": folder},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            # The compiler's own children join this session, and so can be killed with it.
+            start_new_session=True,
+        )
     except OSError as error:
         raise BackendError(
             f"cannot run the C compiler {command[0]}: {error.strerror}. Name another in CC"
         ) from error
-    if done.returncode:
-        lines = done.stderr.strip().splitlines()
-        cause = next((line for line in lines if "error" in line), lines[0] if lines else "")
-        raise BackendError(
-            f"the C compiler {command[0]} failed with status {done.returncode}: "
-            f"{cause[:300] or 'it gave no reason'}. It must be GCC or Clang; name another in CC"
-        )
+
+
+def _kill_if_running(process: "subprocess.Popen[str]") -> None:
+    if process.returncode is not None:
+        return
+    if sys.platform == "win32":
+        process.kill()
+        return
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _failure(compiler: str, status: int, errors: str) -> BackendError:
+    lines = errors.strip().splitlines() or ["it gave no reason"]
+    cause = next((line for line in lines if "error" in line), lines[0])
+    return BackendError(
+        f"the C compiler {compiler} failed with status {status}: {cause[:_LONGEST_CAUSE]}. It "
+        "must be GCC or Clang; name another in CC"
+    )

@@ -1,34 +1,29 @@
 """Comparing the latency of model files, or of every form of one checkpoint, in one table."""
 
-import itertools
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict, cast
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
-import duet_export
 from duet_core.data.arrays import Tensors, batch_size, select
 from duet_core.devices import gpu_index
 from duet_core.errors import BackendError, ConfigError, DuetError
-from duet_core.files import PathLike, command_line
-from duet_core.logs import export_log
+from duet_core.extras import require_extras
+from duet_core.messages import option
 from duet_core.table_options import TableOptions
-from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel, TimedOnGpu
-from duet_export.formats.file import ModelFile
-from duet_export.formats.framing import suffix_for, this_machine
+from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.reference import probes
 from duet_export.runtime.arrays import run_once
 from duet_export.workflows import latency
-from duet_export.workflows.latency import Machine, machine
-
-_BUILDERS = {"onnx": "export_onnx", "native": "build_library", "tensorrt": "build_engine"}
+from duet_export.workflows.bench_forms import Exports, Form, forms_of_file
+from duet_export.workflows.machine import Machine, gpu_clocks, machine
 
 
 class Timing(TypedDict):
@@ -43,7 +38,8 @@ class Timing(TypedDict):
     p50_ms: float
     p95_ms: float
     p99_ms: float
-    device_p50_ms: NotRequired[float]  # on a GPU, without the transfers
+    # A GPU also reports its time without the transfers.
+    device_p50_ms: NotRequired[float]
     device_p95_ms: NotRequired[float]
     device_p99_ms: NotRequired[float]
     windows_per_second: float
@@ -52,28 +48,36 @@ class Timing(TypedDict):
     max_error: float
 
 
+class Unavailable(TypedDict):
+    """A form that could not be built or loaded on this machine."""
+
+    model: str
+    device: str
+    reason: str
+
+
+class Fastest(TypedDict):
+    """The fastest form at one batch size, and the command that makes it."""
+
+    batch: int
+    model: str
+    p50_ms: float
+    command: str
+
+
 class Benchmark(TypedDict):
     """The report of `bench`."""
 
     machine: Machine
     rows: list[Timing]
-    unavailable: list[dict[str, str]]  # each has a model, a device and the reason
-    fastest: NotRequired[list[dict[str, Any]]]  # each has a batch, a model, p50_ms and a command
-
-
-@dataclass(frozen=True)
-class Form:
-    """One way to run a model. Getting its file may build it, and may fail on this machine."""
-
-    name: str
-    device: str
-    file: Callable[[], ModelFile]
-    command: str = ""  # that makes it
-    batch: int | None = None  # the only size that it is timed at
-    is_baseline: bool = False  # whether it is a checkpoint's reference eager model
+    unavailable: list[Unavailable]
+    fastest: NotRequired[list[Fastest]]
+    gpu_clocks: NotRequired[dict[str, str]]  # They are read as the last timing ends.
 
 
 class _Contender(NamedTuple):
+    """A form that has loaded, and has run once."""
+
     form: Form
     bytes: int
     model: LoadedModel
@@ -91,139 +95,195 @@ class Bench:
     table: TableOptions | None = None
     trust: bool = False
 
-    def files(self, models: Sequence[PathLike]) -> Benchmark:
+    def files(self, models: Sequence[ModelSource]) -> Benchmark:
         """Time every model on every device. A checkpoint brings the eager baseline with it."""
-        forms = []
-        for file in (ModelFile.read(one, trust=self.trust) for one in models):
-            usable = [one for one in self.devices if file.kind != "engine" or one != "cpu"]
-            for device in (usable if file.kind != "library" else []) or [file.default_device]:
-                form = Form(file.name, device, partial(replace, file))
-                forms += [replace(form, is_baseline=True)] * (file.kind == "checkpoint") + [form]
-        report = self._timed(forms, (RuntimeError,))
+        forms: list[Form] = []
+        for model in models:
+            forms += forms_of_file(ModelFile.read(model, trust=self.trust), self.devices)
+        # A missing backend is listed, but a damaged file is the user's to mend.
+        report = self._time_forms(forms, excused=(RuntimeError,))
         del report["fastest"]
         return report
 
-    def every_form(self, models: Sequence[PathLike]) -> Benchmark:
+    def every_form(self, models: Sequence[ModelSource]) -> Benchmark:
         """Build each form of one checkpoint through its gate, time them, and name the fastest."""
         file = ModelFile.read(models[0])
         if len(models) > 1 or file.kind != "checkpoint":
-            raise ConfigError("--all builds every form of one checkpoint, so name just that")
+            raise ConfigError(
+                f"{option('all', True)} builds every form of one checkpoint, so name just that"
+            )
         with tempfile.TemporaryDirectory() as folder:
-            devices = self.devices or ["cpu"]
-            forms = [one for device in devices for one in self._forms(file, device, Path(folder))]
-            return self._timed(forms, (DuetError, RuntimeError))  # PyTorch raises the second
+            forms: list[Form] = []
+            for device in self.devices or ["cpu"]:
+                exports = Exports(file, device, Path(folder), self.data, self.table)
+                forms += exports.forms(self.batches)
+            # A form may fail its gate, and PyTorch reports its own failures as RuntimeError.
+            return self._time_forms(forms, excused=(DuetError, RuntimeError))
 
-    def _forms(self, file: ModelFile, device: str, folder: Path) -> Iterator[Form]:
-        index = gpu_index(device)
+    def _time_forms(self, forms: Iterable[Form], excused: tuple[type[Exception], ...]) -> Benchmark:
+        """Time the forms side by side. One that fails with an `excused` error is listed instead."""
+        gpus = [index for index in map(gpu_index, self.devices) if index is not None]
+        rows: list[Timing] = []
+        fastest = []
+        with ExitStack() as stack:
+            contenders, unavailable = self._open_all(forms, excused, stack)
+            inputs = self._inputs(contenders)
+            for batch in self.batches:
+                entrants = [
+                    entrant for entrant in contenders if entrant.form.batch in (None, batch)
+                ]
+                timings = _time_side_by_side(entrants, select(inputs, slice(batch)), self.seconds)
+                rows += timings
+                fastest.append(_fastest(entrants, timings))
+            clocks = gpu_clocks(gpus[0]) if gpus else None
 
-        def built(name: str, command: str, suffix: str, **flags: Any) -> Form:
-            def build() -> ModelFile:
-                export_log.info("preparing %s on %s", name, device)
-                if index is not None:
-                    gpu_name(index)  # a missing GPU fails before the slow part
-                path, builder = folder / f"{name}{suffix}", getattr(duet_export, _BUILDERS[command])
-                builder(file.name, path, data=self.data, table=self.table, **flags)
-                return ModelFile.read(path, trust=True)
+        here = machine(self.threads, gpus[0] if gpus else 0)
+        report = Benchmark(machine=here, rows=rows, unavailable=unavailable, fastest=fastest)
+        if clocks:
+            report["gpu_clocks"] = clocks
+        return report
 
-            given = (flags | {"data": self.data}).items()
-            pairs = [(f"--{key.replace('_', '-')}", str(value)) for key, value in given if value]
-            words = [word for pair in pairs for word in pair]
-            line = command_line(["duet-export", command, file.name, *words])
-            return Form(name, device, build, line, flags.get("opt_batch"))
+    def _open_all(
+        self, forms: Iterable[Form], excused: tuple[type[Exception], ...], stack: ExitStack
+    ) -> tuple[list[_Contender], list[Unavailable]]:
+        contenders = []
+        unavailable = []
+        for form in forms:
+            try:
+                with require_extras():
+                    contenders.append(self._open(form, stack))
+            except excused as error:
+                failure = Unavailable(model=form.name, device=form.device, reason=str(error))
+                # A checkpoint and its baseline have one name, and often fail for one reason.
+                if failure not in unavailable:
+                    unavailable.append(failure)
+        if not contenders:
+            distinct_reasons = dict.fromkeys(failure["reason"] for failure in unavailable)
+            raise BackendError("nothing could run: " + "; ".join(distinct_reasons))
+        return contenders, unavailable
 
-        as_it_is = partial(replace, file), f"Forecaster.load({file.name!r}, device={device!r})"
-        yield Form("eager", device, *as_it_is, is_baseline=True)
-        yield Form("checkpoint" if index is None else "CUDA graph", device, *as_it_is)
-        for precision in ("fp32", "int8" if index is None else "fp16"):
-            yield built(f"ONNX {precision}", "onnx", ".onnx", precision=precision)
-        if index is None:
-            for one in ("fp32", "fp16", "int8"):
-                yield built(f"native {one}", "native", suffix_for(this_machine()), precision=one)
-            return
-        for precision, batch in itertools.product(("fp32", "fp16", "int8"), self.batches):
-            name = f"engine {precision} for batch {batch}"
-            sizes = {"opt_batch": batch, "max_batch": batch}
-            yield built(name, "tensorrt", ".engine", precision=precision, **sizes, device=device)
-
-    def _opened(self, form: Form, stack: ExitStack) -> _Contender:
+    def _open(self, form: Form, stack: ExitStack) -> _Contender:
         file = form.file()
         if form.is_baseline:
-            checkpoint = file.checkpoint()
-            import torch
-
-            from duet_export.backends.pytorch import reference_model
-
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(self.threads)
-            model = reference_model(checkpoint, form.device)
+            model = self._open_baseline(file, form.device, stack)
         else:
             model = stack.enter_context(open_model(file, form.device, self.threads))
         # A first run compiles, captures and allocates, and so may fail.
         model.run(probes.ordinary(model.metadata, 1, seed=0).inputs)
         return _Contender(form, len(file.content), model)
 
-    def _timed(self, forms: Iterable[Form], excused: tuple[type[Exception], ...]) -> Benchmark:
-        """Time the forms side by side. One that fails with an `excused` error is listed instead."""
-        ready, unavailable, rows, fastest = [], [], [], []
-        with ExitStack() as stack:
-            for form in forms:
-                try:
-                    ready.append(self._opened(form, stack))
-                except excused as error:
-                    failure = {"model": form.name, "device": form.device, "reason": str(error)}
-                    unavailable += [failure] * (failure not in unavailable)
-            if not ready:
-                reasons = dict.fromkeys(one["reason"] for one in unavailable)
-                raise BackendError("nothing could run: " + "; ".join(reasons))
-            inputs = self._inputs(ready)
-            for batch in self.batches:
-                own = [one for one in ready if one.form.batch in (None, batch)]
-                rows += (timed := list(_rows(own, select(inputs, slice(batch)), self.seconds)))
-                best, row = min(zip(own, timed, strict=True), key=lambda pair: pair[1]["p50_ms"])
-                named = {"batch": batch, "model": row["model"], "p50_ms": row["p50_ms"]}
-                fastest.append(named | {"command": best.form.command})
-        gpu = next((index for index in map(gpu_index, self.devices) if index is not None), 0)
-        return Benchmark(
-            machine=machine(self.threads, gpu), rows=rows, unavailable=unavailable, fastest=fastest
-        )
+    def _open_baseline(self, file: ModelFile, device: str, stack: ExitStack) -> LoadedModel:
+        # Exported files are timed without PyTorch, so it is imported only here.
+        import torch
 
-    def _inputs(self, ready: Sequence[_Contender]) -> Tensors:
-        first = ready[0].model.metadata
-        for form, _, model in ready:
-            own, inputs = model.metadata, first.signature.inputs
-            if own.signature.inputs != inputs or own.model.horizon != first.model.horizon:
+        from duet_export.backends.pytorch import reference_model
+
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(self.threads)
+        return reference_model(file.checkpoint(), device)
+
+    def _inputs(self, contenders: Sequence[_Contender]) -> Tensors:
+        """Return enough windows for the largest batch, from the table or else made up."""
+        first = contenders[0]
+        metadata = first.model.metadata
+        for other in contenders[1:]:
+            same_inputs = other.model.metadata.signature.inputs == metadata.signature.inputs
+            same_horizon = other.model.metadata.model.horizon == metadata.model.horizon
+            if not (same_inputs and same_horizon):
                 raise ConfigError(
-                    f"{form.name} and {ready[0].form.name} differ in lookback, horizon, channels "
-                    "or known values, so they cannot be compared on one input. Bench them apart"
+                    f"{other.form.name} and {first.form.name} differ in lookback, horizon, "
+                    "channels or known values, so they cannot be compared on one input. Bench "
+                    "them apart"
                 )
+        count = max(self.batches)
         if self.data is None:
-            return probes.ordinary(first, max(self.batches), seed=0).inputs
+            return probes.ordinary(metadata, count, seed=0).inputs
+        # The pipeline needs the onnx package, which timing a file does not.
         from duet_export.workflows.pipeline import read_windows
 
-        return read_windows(self.data, self.table, first).exactly(max(self.batches)).inputs()
+        return read_windows(self.data, self.table, metadata).exactly(count).inputs()
 
 
-def _rows(contenders: Sequence[_Contender], inputs: Tensors, seconds: float) -> Iterator[Timing]:
-    batch, first = batch_size(inputs), contenders[0].model
+def _time_side_by_side(
+    contenders: Sequence[_Contender], inputs: Tensors, seconds: float
+) -> list[Timing]:
+    """Time each contender on one batch, and compare its forecast with the first one's."""
+    batch = batch_size(inputs)
     timers: dict[tuple[int, str], latency.Timer] = {}
-    for index, (_, _, model) in enumerate(contenders):
-        timers[index, ""] = latency.wall_clock(run_once, model, inputs)
-        if isinstance(model.runner, TimedOnGpu):
-            timers[index, "device_"] = partial(model.runner.device_seconds, batch)
+    for index, contender in enumerate(contenders):
+        runner = contender.model.runner
+        timers[index, "whole call"] = latency.wall_clock(run_once, contender.model, inputs)
+        if isinstance(runner, TimedOnGpu):
+            timers[index, "device"] = partial(runner.device_seconds, batch)
     samples = latency.measure(timers, seconds)
-    times: list[dict[str, Any]] = [{} for _ in contenders]
-    for (index, prefix), values in samples.items():
-        ranks = zip((50, 95, 99), latency.percentiles(values), strict=True)
-        times[index] |= {f"{prefix}p{rank}_ms": milliseconds for rank, milliseconds in ranks}
-    pairs = list(zip(contenders, times, strict=True))
-    eager_ms = {one.model.device: own["p50_ms"] for one, own in pairs[::-1] if one.form.is_baseline}
-    reference = first.run(inputs).point
-    for index, ((form, size, model), own) in enumerate(pairs):
-        # Against eager PyTorch on the same device, where that was timed.
-        baseline = eager_ms.get(model.device) or next(reversed(eager_ms.values()), None)
-        error = np.abs(model.run(inputs).point - reference) / first.metadata.scaling.std
-        own |= {"model": form.name, "backend": model.runner.backend, "device": model.device}
-        own |= {"precision": model.metadata.precision, "batch": batch, "bytes": size}
-        own |= {"runs": len(samples[index, ""]), "windows_per_second": 1000 * batch / own["p50_ms"]}
-        own |= {"speedup": baseline and baseline / own["p50_ms"], "max_error": float(error.max())}
-        yield cast(Timing, own)
+
+    first_model = contenders[0].model
+    first_forecast = first_model.run(inputs).point
+    timings = []
+    for index, contender in enumerate(contenders):
+        difference = np.abs(contender.model.run(inputs).point - first_forecast)
+        # A channel with no reading is NaN in every form, and so has no error.
+        max_error = float(np.nanmax(difference / first_model.metadata.scaling.std, initial=0))
+        whole_call = samples[index, "whole call"]
+        on_device = samples.get((index, "device"))
+        timings.append(_timing(contender, batch, whole_call, on_device, max_error))
+    _add_speedups(contenders, timings)
+    return timings
+
+
+def _timing(
+    contender: _Contender,
+    batch: int,
+    whole_call: Sequence[float],
+    on_device: Sequence[float] | None,
+    max_error: float,
+) -> Timing:
+    """Make a row of the report from the samples, which are in seconds."""
+    model = contender.model
+    milliseconds = latency.percentiles(whole_call)
+    timing = Timing(
+        model=contender.form.name,
+        backend=model.runner.backend,
+        device=model.device,
+        precision=model.metadata.precision,
+        batch=batch,
+        runs=len(whole_call),
+        p50_ms=milliseconds.p50,
+        p95_ms=milliseconds.p95,
+        p99_ms=milliseconds.p99,
+        windows_per_second=1000 * batch / milliseconds.p50,
+        speedup=None,
+        bytes=contender.bytes,
+        max_error=max_error,
+    )
+    if on_device is not None:
+        device_milliseconds = latency.percentiles(on_device)
+        timing["device_p50_ms"] = device_milliseconds.p50
+        timing["device_p95_ms"] = device_milliseconds.p95
+        timing["device_p99_ms"] = device_milliseconds.p99
+    return timing
+
+
+def _add_speedups(contenders: Sequence[_Contender], timings: Sequence[Timing]) -> None:
+    """Compare each row with the baseline on its device or, failing that, with the first one."""
+    baselines = [
+        timing
+        for contender, timing in zip(contenders, timings, strict=True)
+        if contender.form.is_baseline
+    ]
+    if not baselines:
+        return
+    for timing in timings:
+        on_same_device = [row for row in baselines if row["device"] == timing["device"]]
+        baseline = (on_same_device or baselines)[0]
+        timing["speedup"] = baseline["p50_ms"] / timing["p50_ms"]
+
+
+def _fastest(contenders: Sequence[_Contender], timings: Sequence[Timing]) -> Fastest:
+    best = int(np.argmin([timing["p50_ms"] for timing in timings]))
+    return Fastest(
+        batch=timings[best]["batch"],
+        model=timings[best]["model"],
+        p50_ms=timings[best]["p50_ms"],
+        command=contenders[best].form.command,
+    )

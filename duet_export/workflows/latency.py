@@ -1,33 +1,42 @@
-"""Timing runners fairly, and recording the machine that they ran on."""
+"""Timing runners fairly, on a machine whose speed drifts."""
 
-import importlib.metadata
-import os
-import platform
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from duet_core.data.windows import Windows
-from duet_core.errors import BackendError
-from duet_core.version import __version__
-from duet_export.backends.gpu.cuda import driver_version, gpu_name
 from duet_export.backends.runner import LoadedModel
+from duet_export.workflows.machine import machine as machine
 
-Timer = Callable[[], float]  # does the work once, and returns the seconds that it took
-_PACKAGES = re.compile(  # whose versions bear on speed
-    r"numpy|torch|openvino|cuda-bindings|onnxruntime(-gpu)?|tensorrt(-rtx)?"
-    r"|nvidia-(cuda-runtime|cublas|cudnn)(-cu\d+)?"
-)
-_VECTOR_FLAGS = {"avx2", "avx512f", "avx512_vnni", "amx_int8", "asimd", "asimddp", "sve"}
+# A timer does its work once, and returns the seconds that it took.
+Timer = Callable[[], float]
+
+# The process counts as idle once it uses under a tenth of a core during a short sleep.
+_IDLE_SLEEP_SECONDS = 0.01
+_IDLE_CPU_SECONDS = 0.001
+
+# Each turn begins with this share of untimed runs, which wake threads and refill caches.
+_WARM_UP_SHARE = 0.2
+
+# Reports give the latency of one window, and of a batch that a busy service would gather.
+_USUAL_BATCHES = (1, 64)
+# From this many channels on, one window is a large batch in itself, and 64 would take too long.
+_WIDE_CHANNELS = 100
+
+
+class Percentiles(NamedTuple):
+    """The median of some timings and their slow tail, in milliseconds."""
+
+    p50: float
+    p95: float
+    p99: float
 
 
 def wall_clock(work: Callable[..., object], *arguments: object) -> Timer:
-    """For work that returns only when it is done, as every runner does."""
+    """Return a timer for work that returns only when it is done, as every runner does."""
 
     def timer() -> float:
         start = time.perf_counter()
@@ -38,31 +47,35 @@ def wall_clock(work: Callable[..., object], *arguments: object) -> Timer:
 
 
 def wait_until_idle(limit: float = 1.0) -> None:
-    """Thread pools spin for a while after their work, and would slow whoever runs next."""
+    """Wait up to `limit` seconds for spinning thread pools, which would slow whoever runs next."""
     deadline = time.perf_counter() + limit
     while time.perf_counter() < deadline:
-        used = time.process_time()
-        time.sleep(0.01)
-        if time.process_time() - used < 0.001:
+        cpu_before = time.process_time()
+        time.sleep(_IDLE_SLEEP_SECONDS)
+        if time.process_time() - cpu_before < _IDLE_CPU_SECONDS:
             return
 
 
 def measure(timers: Mapping[Any, Timer], seconds: float, rounds: int = 5) -> dict[Any, list[float]]:
-    """About `seconds` of samples from each timer, taken in turns so that drift hits all alike."""
+    """Take about `seconds` of samples from each timer, in turns, so that drift hits all alike."""
     keys = list(timers)
     for key in keys:
-        timers[key]()  # compiles, captures and allocates
+        # A first run compiles, captures and allocates, so it does not count.
+        timers[key]()
+    seconds_per_turn = seconds / rounds
     samples: dict[Any, list[float]] = {key: [] for key in keys}
-    for turn in range(rounds):
-        first = turn % len(keys)
+    for round_number in range(rounds):
+        # The order rotates, so that no timer always goes first.
+        first = round_number % len(keys)
         for key in keys[first:] + keys[:first]:
             wait_until_idle()
-            _repeat(timers[key], 0.2 * seconds / rounds)  # wakes threads and caches
-            samples[key] += _repeat(timers[key], seconds / rounds)
+            _repeat(timers[key], _WARM_UP_SHARE * seconds_per_turn)
+            samples[key] += _repeat(timers[key], seconds_per_turn)
     return samples
 
 
 def _repeat(timer: Timer, seconds: float) -> list[float]:
+    """Run a timer at least once, and until so many seconds have passed."""
     deadline = time.perf_counter() + seconds
     samples = [timer()]
     while time.perf_counter() < deadline:
@@ -70,82 +83,32 @@ def _repeat(timer: Timer, seconds: float) -> list[float]:
     return samples
 
 
-def percentiles(samples: Sequence[float]) -> list[float]:
-    """The 50th, 95th and 99th, in milliseconds."""
-    return [1000 * float(np.percentile(samples, rank)) for rank in (50, 95, 99)]
+def percentiles(samples: Sequence[float]) -> Percentiles:
+    """Summarise timings that are given in seconds."""
+    milliseconds = 1000 * np.percentile(samples, [50, 95, 99])
+    return Percentiles._make(milliseconds.tolist())
 
 
 def median_ms(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """Return the median milliseconds of each call, from about `seconds` of samples of each."""
-    samples = measure(dict(enumerate(map(wall_clock, calls))), seconds)
-    return [percentiles(one)[0] for one in samples.values()]
+    timers = {index: wall_clock(call) for index, call in enumerate(calls)}
+    return [percentiles(samples).p50 for samples in measure(timers, seconds).values()]
+
+
+def usual_batches(channels: int) -> tuple[int, ...]:
+    """Return the batch sizes at which a model of so many channels is timed."""
+    return (1,) if channels >= _WIDE_CHANNELS else _USUAL_BATCHES
 
 
 def at_usual_batches(
     models: Sequence[LoadedModel], windows: Windows, seconds: float
 ) -> dict[int, list[float]]:
-    """Return each model's median milliseconds at batch 1 and, unless they are wide, at batch 64."""
-    timed = {}
-    for batch in (1, 64) if windows.values.shape[1] < 100 else (1,):
-        own = (windows.exactly(batch).with_lookback(one.metadata.model.lookback) for one in models)
-        calls = [partial(one.run, at.inputs()) for one, at in zip(models, own, strict=True)]
-        timed[batch] = median_ms(calls, seconds)
-    return timed
-
-
-class Machine(TypedDict):
-    """The hardware and the package versions of a benchmark."""
-
-    cpu: str
-    cpu_family: str | None
-    vector: list[str]
-    cores: int | None
-    threads: int
-    gpu: str | None
-    driver: str | None
-    driver_cuda: str | None  # the newest CUDA that the driver runs
-    system: str
-    versions: dict[str, str]
-
-
-def machine(threads: int, gpu_index: int = 0) -> Machine:
-    cpu = _cpu_info()
-    gpu: str | None
-    driver_cuda: str | None
-    try:
-        gpu, driver_cuda = gpu_name(gpu_index), driver_version()
-    except BackendError:
-        gpu = driver_cuda = None
-    versions = {"python": platform.python_version(), "duet-export": __version__}
-    for installed in importlib.metadata.distributions():
-        if _PACKAGES.fullmatch(package := str(installed.name).lower().replace("_", "-")):
-            versions.setdefault(package, installed.version)
-    # Linux on ARM gives only the maker's and the core's numbers.
-    arm = "CPU part" in cpu and f"ARM {cpu.get('CPU implementer')} {cpu['CPU part']}"
-    features = cpu.get("flags", cpu.get("Features", "")).split()
-    return Machine(
-        cpu=cpu.get("model name") or arm or platform.processor(),
-        cpu_family=cpu.get("cpu family"),
-        vector=sorted(_VECTOR_FLAGS.intersection(features)),
-        cores=os.cpu_count(),
-        threads=threads,
-        gpu=gpu,
-        driver=_driver_release() if gpu else None,
-        driver_cuda=driver_cuda,
-        system=f"{platform.system()} {platform.machine()}",
-        versions=versions,
-    )
-
-
-def _driver_release() -> str | None:
-    """Such as 580.65.06."""
-    path = Path("/proc/driver/nvidia/version")
-    found = re.search(r"\b\d{3}\.\d+(\.\d+)?", path.read_text()) if path.exists() else None
-    return found[0] if found else None
-
-
-def _cpu_info() -> dict[str, str]:
-    path = Path("/proc/cpuinfo")
-    lines = path.read_text().splitlines() if path.exists() else []
-    pairs = (line.partition(":") for line in lines)
-    return {key.strip(): value.strip() for key, _, value in pairs}
+    """Return each model's median milliseconds, by batch size."""
+    medians = {}
+    for batch in usual_batches(channels=windows.values.shape[1]):
+        calls = []
+        for model in models:
+            inputs = windows.exactly(batch).with_lookback(model.metadata.model.lookback).inputs()
+            calls.append(partial(model.run, inputs))
+        medians[batch] = median_ms(calls, seconds)
+    return medians

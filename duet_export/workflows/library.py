@@ -4,34 +4,44 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Unpack
 
 from msgspec.structs import replace
 
-from duet_core import files
 from duet_core.errors import BackendError, ConfigError
-from duet_core.files import PathLike, check_writable, claiming, write_whole
+from duet_core.files import PathLike, check_writable, claiming, reporting_output, write_model
+from duet_core.keywords import public
+from duet_core.messages import option
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, ModelSource
 from duet_export.formats.framing import framed, suffix_for, this_machine
 from duet_export.formats.metadata import LibraryInfo, Metadata
 from duet_export.native.compiler import compile_library, find_compiler
+from duet_export.native.low_precision import rounded_layers
 from duet_export.native.source import CSource, check_prefix, check_size, write_source
-from duet_export.native.weights import narrowed
 from duet_export.parity.gate import Gate, GateReport, pass_gate
-from duet_export.workflows.pipeline import GraphOptions, checkpoint_source, lowered
+from duet_export.workflows.pipeline import GraphKeywords, GraphOptions, checkpoint_source, lowered
 
 
 class LibraryReport(GateReport):
     """The report of `native`. The gate's figures are always of a build for this machine."""
 
     output: str | None
-    files: list[str]  # the header, and any source
+    files: list[str]  # These are the header, and any source.
     bytes: int | None
     target: str
-    ran: bool  # whether the very code that was written passed the gate
+    ran: bool  # This is true if the very code that was written passed the gate.
 
 
+class _Translation(NamedTuple):
+    """A model in C, and the gate that its compiled code must pass."""
+
+    code: CSource
+    metadata: Metadata
+    gate: Gate
+
+
+@public
 def build_library(
     checkpoint: ModelSource,
     output: PathLike | None = None,
@@ -40,70 +50,137 @@ def build_library(
     target: str | None = None,
     prefix: str = "duet",
     force: bool = False,
-    **keywords: Any,
+    **keywords: Unpack[GraphKeywords],
 ) -> LibraryReport:
-    """Write a library and its header to `output`, its C files to the folder `source`, or both.
+    """Compile a checkpoint to a C library that needs no runtime, or write its C source, or both.
 
-    The code is first compiled for this machine and passed through its gate. If that fails,
-    ParityError is raised and nothing is written. The other keywords are those of `export_onnx`.
+    The library maps `[batch, lookback, channels]`, and any known values, to
+    `[batch, arrays, horizon, channels]`. Its header says which arrays those are. The code is first
+    compiled for this machine and passed through its gate.
+
+    Args:
+        checkpoint: A checkpoint's path, a `Checkpoint`, or a `Forecaster` from `fit`.
+        output: The library to write. Its header goes beside it.
+        source: A folder for `PREFIX.c` and `PREFIX.h`. Writing only those needs no compiler.
+        target: "wasm", "aarch64-linux" or "x86_64-linux". The default is this machine.
+        prefix: The start of every public name, so that several models can be linked together.
+        force: Whether to replace a file that is no library or C file of ours.
+        **keywords: Those of `export_onnx`, such as `precision`, `level` and `data`.
+
+    Raises:
+        ParityError: The code failed its gate. Nothing was written.
+        BackendError: No compiler was found, or it failed.
+        ConfigError: An argument is wrong, or the model is too large to gain from C.
+        ModelFileError: `checkpoint` is no checkpoint.
+        OutputError: A file cannot be written.
     """
-    target, options = target or this_machine(), GraphOptions("onnxruntime", **keywords)
+    options = GraphOptions.from_keywords("onnxruntime", keywords)
+    target = target or this_machine()
     check_prefix(prefix)
-    if output is None and (source is None or target != this_machine()):
-        raise ConfigError("name a library to write; only the C source needs none, and no target")
-    if output is not None and Path(output).suffix != suffix_for(target):
-        raise ConfigError(f"a library for {target} must end in {suffix_for(target)}; got {output}")
+    _check_output(output, source, target)
+    # A missing compiler is reported now, before the slow work.
     compiler = None if output is None else find_compiler(target)
-    texts = [] if output is None else [Path(output).with_suffix(".h")]
-    if source is not None:
-        with files.reporting_output(source):
-            Path(source).mkdir(parents=True, exist_ok=True)
-        texts += [Path(source, prefix + suffix) for suffix in (".h", ".c")]
-    for path in texts:
+    text_paths = _text_paths(output, source, prefix)
+    for path in text_paths:
         check_writable(path, checkpoint, options.data, kind="C file", force=force)
+
     with ExitStack() as stack:
         if output is not None:
             claim = claiming(output, checkpoint, options.data, kind="library", force=force)
             stack.enter_context(claim)
-        model = checkpoint_source(checkpoint, options)
-        check_size(model.metadata.model)
-        assert isinstance(model.weights, dict)
-        weights, metadata, gate = model.weights, model.metadata, model.gate
-        if options.limits():
-            _, metadata, gate, statistics = lowered(model, options)
-            weights = narrowed(weights, statistics, metadata.precision)
-        metadata = replace(metadata, library=LibraryInfo(target=target, prefix=prefix))
-        # Only an ELF assembler can include the weights as a file, which is far quicker than text.
-        is_linked = source is None and target.endswith("linux") and sys.platform == "linux"
-        code = write_source(weights, metadata, is_linked)
-        content, figures = _gated_here(code, metadata, gate, Path(output or "model").stem)
-        ran = content is not None and target == this_machine()
+        # Only an assembler for ELF can include the weights as a file, and users get no such file.
+        blob_as_file = source is None and target.endswith("linux") and sys.platform == "linux"
+        info = LibraryInfo(target=target, prefix=prefix)
+        translation = _translated(checkpoint, options, info, blob_as_file)
+
+        name = Path(output or "model").stem
+        library, figures = _gated_on_this_machine(translation, name)
+        ran = library is not None and target == this_machine()
         if compiler is not None and not ran:
-            content = metadata.to_file(partial(framed, compile_library(code, target, compiler)))
-        for path in texts:  # all are on the disk before any replaces a file
-            text = code.header if path.suffix == ".h" else code.code
-            stack.enter_context(files.staged(path, text.encode()))
-        if output is not None and content is not None:
-            write_whole(output, content)
+            library = _compiled(translation, target, compiler, name)
+        _write(output, library, text_paths, translation.code)
+
     return LibraryReport(
         output=None if output is None else str(output),
-        files=[str(path) for path in texts],
-        bytes=len(content) if output and content else None,
+        files=[str(path) for path in text_paths],
+        bytes=len(library) if output and library else None,
         target=target,
         ran=ran,
         **figures,
     )
 
 
-def _gated_here(
-    code: CSource, metadata: Metadata, gate: Gate, name: str
-) -> tuple[bytes | None, GateReport]:
+def _check_output(output: PathLike | None, source: PathLike | None, target: str) -> None:
+    if output is None:
+        if source is None or target != this_machine():
+            raise ConfigError(
+                f"name a library to write. Only {option('source')} needs none, and it then takes "
+                f"no {option('target', flag='for')}"
+            )
+    elif Path(output).suffix != suffix_for(target):
+        raise ConfigError(f"a library for {target} must end in {suffix_for(target)}; got {output}")
+
+
+def _text_paths(output: PathLike | None, source: PathLike | None, prefix: str) -> list[Path]:
+    """Return the paths of the headers and of any source, and make the source's folder."""
+    paths = []
+    if output is not None:
+        paths.append(Path(output).with_suffix(".h"))
+    if source is not None:
+        with reporting_output(source):
+            Path(source).mkdir(parents=True, exist_ok=True)
+        paths.append(Path(source, f"{prefix}.h"))
+        paths.append(Path(source, f"{prefix}.c"))
+    return paths
+
+
+def _translated(
+    checkpoint: ModelSource, options: GraphOptions, info: LibraryInfo, blob_as_file: bool
+) -> _Translation:
+    model = checkpoint_source(checkpoint, options)
+    check_size(model.metadata.model)
+    assert isinstance(model.weights, dict)
+    metadata = model.metadata
+    gate = model.gate
+    rounded = {}
+    if options.limits():
+        low = lowered(model, options)
+        metadata = low.metadata
+        gate = low.gate
+        rounded = rounded_layers(model.weights, low.statistics, metadata.precision)
+    metadata = replace(metadata, library=info)
+    code = write_source(model.weights, metadata, rounded, blob_as_file)
+    return _Translation(code, metadata, gate)
+
+
+def _compiled(translation: _Translation, target: str, compiler: list[str], name: str) -> bytes:
+    """Return a library's whole file: its machine code, and then its metadata."""
+    info = LibraryInfo(target=target, prefix=translation.code.prefix)
+    machine_code = compile_library(translation.code, target, compiler, name)
+    return replace(translation.metadata, library=info).to_file(partial(framed, machine_code))
+
+
+def _gated_on_this_machine(translation: _Translation, name: str) -> tuple[bytes | None, GateReport]:
     """Return a library for this machine and its gate's figures, if there is a compiler."""
     try:
         compiler = find_compiler(this_machine())
-    except BackendError:  # only the source was asked for, and the report says that it has not run
+    except BackendError:
+        # Only the source was asked for, and the report will say that it has not run.
         return None, {}
-    here = replace(metadata, library=LibraryInfo(target=this_machine(), prefix=code.prefix))
-    content = here.to_file(partial(framed, compile_library(code, this_machine(), compiler, name)))
-    with open_model(ModelFile("library", content, trusted=True)) as loaded:
-        return content, pass_gate(loaded, gate)
+    library = _compiled(translation, this_machine(), compiler, name)
+    with open_model(ModelFile("library", library, trusted=True)) as model:
+        return library, pass_gate(model, translation.gate)
+
+
+def _write(
+    output: PathLike | None, library: bytes | None, text_paths: list[Path], code: CSource
+) -> None:
+    """Write all of the files, or none."""
+    texts = {
+        path: (code.header if path.suffix == ".h" else code.code).encode() for path in text_paths
+    }
+    if output is not None and library is not None:
+        write_model(output, library, beside=texts)
+        return
+    header_path, code_path = text_paths
+    write_model(code_path, texts[code_path], beside={header_path: texts[header_path]})

@@ -1,22 +1,24 @@
+"""These need an NVIDIA GPU. Run them as `pytest tests/gpu`, which imports no other test file."""
+
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.speed import compiled_cuda_graph
 from duet_core import Checkpoint, train, tune
-from duet_core.training.batches import Batches
 from duet_core.training.trainer import Trainer
 from duet_export import Forecaster, build_engine, evaluate, export_onnx, verify
 from duet_export.backends import engine
 from duet_export.backends.gpu import cuda
 from duet_export.backends.gpu.cuda_runner import CudaRunner, batch_sizes
 from duet_export.backends.onnx_cuda import OnnxProgram
-from duet_export.backends.pytorch import TorchProgram
+from duet_export.backends.pytorch import TorchProgram, captured_model
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
-from duet_export.formats.metadata import Signature
+from duet_export.formats.signature import Signature
+from duet_export.workflows.sample import known_sample
 from tests.export.backends.runner_contract import (
     TOY,
     ToyModule,
@@ -25,7 +27,7 @@ from tests.export.backends.runner_contract import (
     toy_onnx,
 )
 from tests.export.backends.stand_ins import INFO, PLAN, stand_in_tensorrt
-from tests.support import SYNTHETIC_CASES, TINY, histories, load_case, random_checkpoint
+from tests.support import SYNTHETIC_CASES, TINY, histories, load_case, make_frame, random_checkpoint
 
 pytestmark = pytest.mark.gpu
 
@@ -45,6 +47,8 @@ def test_pytorch_under_a_cuda_graph_matches_eager(torch_cuda, host_tf32, checkpo
 
 
 def test_the_compiled_module_matches_eager(torch_cuda, trained):
+    from benchmarks.speed import compiled_cuda_graph
+
     model = compiled_cuda_graph(trained.checkpoint, "cuda", [1])
     history = histories(trained.checkpoint, 1)
     actual = model.run({"history": history}).point
@@ -136,6 +140,7 @@ def test_training_repeats_and_its_checkpoint_loads_on_a_cpu(
 
 
 def test_a_tensor_on_the_gpu_gets_its_forecast_there(torch_cuda, trained):
+    pytest.importorskip("array_api_compat")
     history = histories(trained.checkpoint, 70)
     with Forecaster.load(trained.pt, device="cuda") as model:
         forecast = model.predict(torch.from_numpy(history).cuda().double(), horizon=9)
@@ -143,15 +148,84 @@ def test_a_tensor_on_the_gpu_gets_its_forecast_there(torch_cuda, trained):
     np.testing.assert_allclose(forecast.cpu(), trained.forecaster.predict(history, 9), rtol=1e-5)
 
 
-def test_a_training_step_never_waits_for_the_gpu(torch_cuda, trained):
-    checkpoint = trained.checkpoint
-    batches = Batches(checkpoint.validation, torch.device("cuda"))
-    trainer = Trainer(checkpoint.module().cuda(), checkpoint.training, batches)
-    first, second = batches.split(np.arange(64), 32)
-    trainer.step(*batches.gather(first))
-    torch.cuda.set_sync_debug_mode("error")
+def training_job(name):
+    """Return a table and the settings that train one kind of model on it, on the GPU."""
+    options = {"horizon": 6, "device": "cuda", "epochs": 2}
+    if name == "linear":
+        return make_frame(1500), options | TINY
+    if name == "default":
+        return make_frame(1500), options
+    frame, _ = known_sample(1500)
+    return frame, options | {"known": ["temperature", "weather", "holiday"], "calendar": True}
+
+
+TRAINING_JOBS = ["linear", "default", "default with known values"]
+
+
+@pytest.mark.parametrize("job", TRAINING_JOBS[1:])
+def test_the_default_model_trains_to_the_same_weights_twice(torch_cuda, job, monkeypatch):
+    # The saved weights may be the first ones, if training gained nothing. So each step is compared.
+    step = Trainer.step
+    runs = []
+
+    def recorded_step(trainer, *arguments, **keywords):
+        loss = step(trainer, *arguments, **keywords)
+        weights = torch.nn.utils.parameters_to_vector(trainer.model.parameters())
+        runs[-1].append(weights.detach().view(torch.int32).sum())
+        return loss
+
+    monkeypatch.setattr(Trainer, "step", recorded_step)
+    frame, options = training_job(job)
+    weights = []
+    for _ in range(2):
+        runs.append([])
+        weights.append(train(frame, **options).weights)
+    first_run, second_run = (torch.stack(run).tolist() for run in runs)
+    assert len(set(first_run)) > 5
+    assert first_run == second_run
+    torch.testing.assert_close(weights[0], weights[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("job", TRAINING_JOBS)
+def test_neither_a_training_step_nor_its_batch_waits_for_the_gpu(torch_cuda, job, monkeypatch):
+    step = Trainer.step
+    losses = []
+
+    def watched_step(trainer, *arguments, **keywords):
+        losses.append(step(trainer, *arguments, **keywords))
+        # The first step sets up the optimiser. The next three, and their batches, may not wait.
+        torch.cuda.set_sync_debug_mode("error" if len(losses) < 4 else "default")
+        return losses[-1]
+
+    monkeypatch.setattr(Trainer, "step", watched_step)
+    frame, options = training_job(job)
     try:
-        loss = trainer.step(*batches.gather(second))
+        train(frame, **options | {"epochs": 1})
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
+    assert len(losses) >= 4
+    assert torch.stack(losses).isfinite().all()
+
+
+def test_loading_again_takes_no_new_workspace_for_each_batch_size(torch_cuda, trained):
+    captured_model(trained.checkpoint, "cuda").runner.close()
+    before = torch.cuda.memory_allocated()
+    captured_model(trained.checkpoint, "cuda").runner.close()
+    # The runner's new stream takes one workspace, or two with cuBLASLt. Its 12 sizes take none.
+    largest_workspace = 32 * 2**20
+    assert torch.cuda.memory_allocated() - before < 3 * largest_workspace
+
+
+def test_bench_times_what_is_there_and_lists_the_rest(torch_cuda, cli, seasonal):
+    flags = ("--device", "cuda", "--seconds", 0.05, "--json")
+    report = json.loads(cli("bench", seasonal.pt, seasonal.onnx, *flags).stdout)
+    assert {"pytorch-literal", "pytorch-cuda-graph"} <= {row["backend"] for row in report["rows"]}
+    assert len(report["rows"]) / 2 + len(report["unavailable"]) == 3
+    for row in report["rows"]:
+        assert row["device_p50_ms"] > 0
+        assert row["max_error"] < 1e-3
+
+
+def test_the_cuda_provider_passes_the_self_test_when_a_user_names_it(onnxruntime_cuda, seasonal):
+    with Forecaster.load(seasonal.onnx, providers=["CUDAExecutionProvider"]) as model:
+        assert model.self_test()["tolerance_used"] < 1

@@ -23,7 +23,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.integration
 
-WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wvla", "-Werror"]
+WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wvla", "-Wundef", "-Werror"]
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # Every buffer is on the heap at its exact size, so that the sanitizer sees any access past one.

@@ -11,19 +11,23 @@ from typing import Any, TypeVar
 
 from duet_core.data.arrays import Float32, Tensors, batch_size, select
 from duet_core.errors import BackendError, DataError
-from duet_export.backends.gpu.cuda import CAPTURING, Gpu, Launch
-from duet_export.backends.gpu.dlpack import DeviceArray
-from duet_export.formats.metadata import Signature
+from duet_export.backends.gpu.cuda import Gpu, Launch, capturing
+from duet_export.backends.gpu.dlpack import FLOAT32_BYTES, DeviceArray
+from duet_export.formats.signature import Signature
 
 Result = TypeVar("Result")
 
 
 def batch_sizes(smallest: int, largest: int, *also: int) -> list[int]:
-    """1, 2, 3, 4, 6, 8, 12 and so on: padding up to one wastes under a third of a run."""
-    ladder = {base << shift for base in (1, 3) for shift in range(largest.bit_length())}
-    return sorted(
-        size for size in {smallest, largest, *also} | ladder if smallest <= size <= largest
-    )
+    """Return the batch sizes to capture, in rising order.
+
+    They run 1, 2, 3, 4, 6, 8, 12 and so on, so padding a batch wastes under a third of a run.
+    """
+    sizes = {smallest, largest, *also}
+    for exponent in range(largest.bit_length()):
+        sizes.add(2**exponent)
+        sizes.add(3 * 2**exponent)
+    return sorted(size for size in sizes if smallest <= size <= largest)
 
 
 class Program(ABC):
@@ -41,7 +45,7 @@ class Program(ABC):
         """Prepare one batch size, and return the function that launches it."""
 
     def finish(self) -> None:  # noqa: B027
-        """Called once every size is captured."""
+        """Do whatever must wait until every size is captured."""
 
     def dispatch(self, work: Callable[[], Result]) -> Result:
         """Do `work` on a thread that may use this program."""
@@ -49,19 +53,22 @@ class Program(ABC):
 
 
 def allocate_buffers(gpu: Gpu, signature: Signature, batch: int) -> dict[str, int]:
-    shapes = signature.tensors
-    return {name: gpu.allocate(4 * batch * math.prod(shape)) for name, shape in shapes.items()}
+    """Allocate each input and output for so many windows, and return the addresses by name."""
+    return {
+        name: gpu.allocate(FLOAT32_BYTES * batch * math.prod(shape))
+        for name, shape in signature.tensors.items()
+    }
 
 
-def _whole_windows(arrays: Mapping[str, DeviceArray], signature: Signature) -> int:
-    """The batch size, once every shape is known to be right. A wrong one would be read past."""
-    batch = next(iter(arrays.values())).shape[:1]
+def _checked_batch_size(arrays: Mapping[str, DeviceArray], signature: Signature) -> int:
+    """Return the batch size if every shape is right. A copy would read past a wrong one's end."""
+    first_shape = next(iter(arrays.values())).shape
     for name, shape in signature.inputs.items():
-        if not batch or arrays[name].shape != (*batch, *shape):
+        if not first_shape or arrays[name].shape != (first_shape[0], *shape):
             raise DataError(
                 f"{name} on the GPU must be {['batch', *shape]}, got {list(arrays[name].shape)}"
             )
-    return batch[0]
+    return first_shape[0]
 
 
 class CudaRunner:
@@ -71,12 +78,15 @@ class CudaRunner:
         self, program: Program, device: str, signature: Signature, sizes: list[int]
     ) -> None:
         self.backend = program.backend
-        self._program, self._signature, self._sizes = program, signature, sizes
+        self._program = program
+        self._signature = signature
+        self._sizes = sizes
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._gpu = Gpu(device)
         self._release = weakref.finalize(self, self._gpu.close)
-        self._release.atexit = False  # by then the driver may be gone
+        # Nothing is freed as Python exits, since by then the driver may be gone.
+        self._release.atexit = False
         try:
             program.dispatch(self._load)
         except BaseException:
@@ -85,12 +95,18 @@ class CudaRunner:
 
     def _load(self) -> None:
         """Capture every size now, so that no forecast ever waits for a capture or disturbs one."""
-        gpu, program, largest = self._gpu, self._program, self._sizes[-1]
-        shapes = self._signature.tensors
-        with CAPTURING, gpu.current():
+        gpu = self._gpu
+        program = self._program
+        largest = self._sizes[-1]
+        with capturing(), gpu.current():
             program.load(gpu, self._signature, largest)
-            self._staging = {name: gpu.pinned((largest, *shapes[name])) for name in shapes}
-            for name in self._signature.inputs:  # zeros, for the runs that capturing makes
+            # Every transfer passes through these pinned arrays, which start as zeros.
+            self._staging = {
+                name: gpu.pinned((largest, *shape))
+                for name, shape in self._signature.tensors.items()
+            }
+            # Capturing runs the model, which must not read uninitialised memory.
+            for name in self._signature.inputs:
                 gpu.upload(program.addresses[name], self._staging[name])
             gpu.synchronize()
             self._launches = {size: program.capture(size) for size in reversed(self._sizes)}
@@ -98,15 +114,18 @@ class CudaRunner:
         gpu.on_close(self._launches.clear)
 
     def _pieces(self, batch: int) -> list[tuple[slice, Launch]]:
-        """Each stretch of a batch, and the smallest graph that holds it."""
+        """Cut a batch into pieces, each with the launch of the smallest graph that holds it."""
+        largest = self._sizes[-1]
         pieces = []
-        for start in range(0, batch, self._sizes[-1]):
-            count = min(batch - start, self._sizes[-1])
+        for start in range(0, batch, largest):
+            count = min(batch - start, largest)
             size = self._sizes[bisect.bisect_left(self._sizes, count)]
             pieces.append((slice(start, start + count), self._launches[size]))
         return pieces
 
     def _in_turn(self, work: Callable[[], Result]) -> Result:
+        """Do `work` with this GPU current, once no other caller is using the buffers."""
+
         def on_the_gpu() -> Result:
             with self._gpu.current():
                 return work()
@@ -130,7 +149,8 @@ class CudaRunner:
         return outputs
 
     def _run_piece(self, inputs: Tensors, outputs: Tensors, launch: Launch) -> None:
-        gpu, addresses = self._gpu, self._program.addresses
+        gpu = self._gpu
+        addresses = self._program.addresses
         staging = select(self._staging, slice(batch_size(inputs)))
         for name, array in inputs.items():
             staging[name][:] = array
@@ -143,14 +163,15 @@ class CudaRunner:
             array[:] = staging[name]
 
     def on_device(self, inputs: Mapping[str, Any], wanted: str) -> DeviceArray:
-        """One output, from DLPack arrays on this GPU. Nothing passes through the host."""
-        # On the caller's thread, whose current stream is the one that made them.
+        """Return one output for DLPack arrays on this GPU. Nothing passes through the host."""
+        # They are borrowed on the caller's thread, whose current stream is the one that made them.
         stream = int(self._gpu.stream)
         arrays = {name: DeviceArray.borrow(array, stream) for name, array in inputs.items()}
-        batch = _whole_windows(arrays, self._signature)
+        batch = _checked_batch_size(arrays, self._signature)
 
         def run() -> DeviceArray:
-            gpu, addresses = self._gpu, self._program.addresses
+            gpu = self._gpu
+            addresses = self._program.addresses
             result = gpu.hand_out((batch, *self._signature.outputs[wanted]))
             for span, launch in self._pieces(batch):
                 count = span.stop - span.start
@@ -167,7 +188,11 @@ class CudaRunner:
 
     def device_seconds(self, batch: int) -> float:
         """Time a batch on the GPU alone, without the transfers."""
-        return self._in_turn(lambda: sum(self._gpu.time(one) for _, one in self._pieces(batch)))
+
+        def run() -> float:
+            return sum(self._gpu.time(launch) for _, launch in self._pieces(batch))
+
+        return self._in_turn(run)
 
     def close(self) -> None:
         """Free the GPU's memory, once any running call has ended."""

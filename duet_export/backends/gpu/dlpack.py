@@ -5,7 +5,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -14,12 +14,17 @@ import numpy as np
 
 from duet_core.errors import DataError
 
-_CUDA = 2  # DLPack's number for the device type
-_FLOAT32 = (2, 32, 1)  # code, bits, lanes
+FLOAT32_BYTES = 4
+
+# This is DLPack's number for the memory of a CUDA device.
+_CUDA = 2
+
+# DLPack describes a type by its code, its bits and its lanes. Code 2 is a floating-point number.
+_FLOAT32 = (2, 32, 1)
 
 
 class _Tensor(ctypes.Structure):
-    """DLTensor, which is also the start of DLManagedTensor."""
+    """The layout of DLTensor in dlpack.h, which is also the start of DLManagedTensor."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -40,12 +45,31 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _inside(capsule: object) -> _Tensor:
+def _tensor_in(capsule: object) -> _Tensor:
     return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
+def _is_contiguous(tensor: _Tensor, shape: tuple[int, ...]) -> bool:
+    # DLPack lets a contiguous array leave out its strides.
+    if not tensor.strides:
+        return True
+    return all(
+        size == 1 or tensor.strides[axis] == math.prod(shape[axis + 1 :])
+        for axis, size in enumerate(shape)
+    )
+
+
+def _on_gpu_of(array: Any) -> AbstractContextManager[object]:
+    """PyTorch shares a tensor only while its GPU is the thread's current one."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return nullcontext()
+    context: AbstractContextManager[object] = torch.cuda.device_of(array)
+    return context
+
+
 def gpu_of(array: Any) -> int | None:
-    """The GPU that holds `array`, or None for anything on the host."""
+    """Return the index of the GPU that holds `array`, or None for anything on the host."""
     if not hasattr(array, "__dlpack_device__"):
         return None
     kind, index = array.__dlpack_device__()
@@ -53,7 +77,7 @@ def gpu_of(array: Any) -> int | None:
 
 
 class _Memory:
-    """Lives for as long as any view of an allocation does."""
+    """An object that lives for as long as any view of an allocation does."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +86,7 @@ class DeviceArray:
 
     address: int
     shape: tuple[int, ...]
-    index: int
+    index: int  # This numbers the GPU.
     owner: object
 
     @classmethod
@@ -71,44 +95,49 @@ class DeviceArray:
     ) -> "DeviceArray":
         """Wrap an allocation, which is freed when the last view of it goes."""
         memory = _Memory()
-        weakref.finalize(memory, free).atexit = False  # by then the driver may be gone
+        # Nothing is freed as Python exits, since by then the driver may be gone.
+        weakref.finalize(memory, free).atexit = False
         return cls(address, shape, index, memory)
 
     @classmethod
     def borrow(cls, array: Any, stream: int) -> "DeviceArray":
-        """A view of another library's array, whose pending work then comes before `stream`'s."""
-        # PyTorch shares a tensor only while its GPU is the thread's current one.
-        torch = sys.modules.get("torch")
-        is_tensor = torch is not None and isinstance(array, torch.Tensor)
-        with torch.cuda.device_of(array) if torch and is_tensor else nullcontext():
+        """View another library's array, whose pending work then comes before `stream`'s."""
+        with _on_gpu_of(array):
             capsule = array.__dlpack__(stream=stream)
-        tensor = _inside(capsule)
+        tensor = _tensor_in(capsule)
         shape = tuple(tensor.shape[: tensor.ndim])
-        packed = not tensor.strides or all(
-            size == 1 or tensor.strides[axis] == math.prod(shape[axis + 1 :])
-            for axis, size in enumerate(shape)
-        )
-        if (tensor.code, tensor.bits, tensor.lanes) != _FLOAT32 or not packed:
+        is_float32 = (tensor.code, tensor.bits, tensor.lanes) == _FLOAT32
+        if not (is_float32 and _is_contiguous(tensor, shape)):
             raise DataError(
                 f"a {type(array).__name__} on the GPU must be contiguous float32; convert it there"
             )
-        return cls((tensor.data or 0) + tensor.byte_offset, shape, tensor.device_id, capsule)
+        # An empty array may have a null pointer, which ctypes gives as None.
+        address = (tensor.data or 0) + tensor.byte_offset
+        return cls(address, shape, tensor.device_id, capsule)
 
     @property
     def window_bytes(self) -> int:
-        return 4 * math.prod(self.shape[1:])
+        """The size of one entry along the first axis."""
+        return FLOAT32_BYTES * math.prod(self.shape[1:])
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _CUDA, self.index
 
     def __dlpack__(self, **options: Any) -> Any:
-        """The array is finished before anyone sees it, so no stream needs to wait."""
+        """Share the array. It is finished before anyone sees it, so no stream needs to wait."""
         if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
             raise BufferError("this array can be shared on its own GPU, but not copied")
         # NumPy makes the capsule and its deleter, and never reads the memory behind them.
-        layout = {"data": (self.address, False), "shape": self.shape, "typestr": "<f4"}
-        described = SimpleNamespace(__array_interface__=layout | {"version": 3}, owner=self.owner)
+        is_read_only = False
+        layout = {
+            "data": (self.address, is_read_only),
+            "shape": self.shape,
+            "typestr": "<f4",
+            "version": 3,
+        }
+        described = SimpleNamespace(__array_interface__=layout, owner=self.owner)
         capsule = np.asarray(described).__dlpack__()
-        tensor = _inside(capsule)
-        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        tensor = _tensor_in(capsule)
+        tensor.device_type = _CUDA
+        tensor.device_id = self.index
         return capsule

@@ -11,23 +11,35 @@ from duet_core.errors import BackendError, ConfigError, OutputError
 from duet_core.extras import require_extras
 from duet_core.files import PathLike, write_whole
 from duet_core.logs import export_log
-from duet_export.formats.metadata import MAX_BATCH, Signature
+from duet_core.messages import option
+from duet_export.formats.metadata import MAX_BATCH
+from duet_export.formats.signature import Signature
 
-MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 BuilderName = Literal["tensorrt", "rtx"]
+
+# This is each builder's Python package, in the order of our preference.
+MODULES: dict[BuilderName, str] = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+
+# TensorRT-RTX targets Turing, but has only low-precision matrix products for it.
+_TURING = 75
+
+# It also targets these major compute capabilities: Ampere and Ada, and Blackwell's RTX cards.
+_RTX_GENERATIONS = (8, 12)
+
+_BYTES_PER_MIB = 2**20
 
 
 def check_rtx_runs_on(gpu_name: str, compute_capability: int) -> None:
     """Refuse a GPU that TensorRT-RTX does not target, before an engine is built or loaded."""
-    if compute_capability == 75:  # Turing
+    if compute_capability == _TURING:
         reason = f"has no float32 matrix product for the {gpu_name}, and our graphs need one"
-    elif compute_capability // 10 not in (8, 12):  # Ampere, Ada and the RTX cards of Blackwell
+    elif compute_capability // 10 not in _RTX_GENERATIONS:
         reason = f"does not target the {gpu_name}"
     else:
         return
     raise BackendError(
-        f"TensorRT-RTX {reason}. Install the 'tensorrt' extra and build with --builder tensorrt, "
-        "or use ONNX Runtime"
+        f"TensorRT-RTX {reason}. Install the 'tensorrt' extra and build with "
+        f"{option('builder', 'tensorrt')}, or use ONNX Runtime"
     )
 
 
@@ -42,9 +54,12 @@ def import_tensorrt(module: str) -> Any:
         return importlib.import_module(module)
 
 
-@cache  # TensorRT keeps the first logger that it is given for the life of the process
+@cache
 def logger_for(trt: Any) -> Any:
-    """Return the logger that keeps this package's errors."""
+    """Return the logger that keeps the errors of this TensorRT package.
+
+    It is made once, since TensorRT holds on to its first logger for the life of the process.
+    """
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -58,15 +73,19 @@ def logger_for(trt: Any) -> Any:
                 export_log.warning("TensorRT: %s", message)
 
         def drain(self) -> str:
-            """Every error since the last call. TensorRT's calls only return None or False."""
-            errors, self.errors = self.errors, []
+            """Return every error since the last call. A failed call only gives None or False."""
+            errors = self.errors
+            self.errors = []
             return "\n".join(errors)
 
     return Logger()
 
 
 def rtx_runtime_config(rtx: Any, engine: Any, allocation: Any) -> Any:
-    """RTX compiles a shape's kernels lazily, and a CUDA graph would freeze its slow stand-ins."""
+    """Return the options that make RTX compile each shape's kernels at once.
+
+    By default it runs slow general kernels meanwhile, and a CUDA graph would keep those for good.
+    """
     rtx_config = engine.create_runtime_config()
     eager = rtx.DynamicShapesKernelSpecializationStrategy.EAGER
     rtx_config.dynamic_shapes_kernel_specialization_strategy = eager
@@ -79,7 +98,8 @@ class RuntimeCache:
 
     def __init__(self, rtx_config: Any, engine_path: str | None) -> None:
         self._path = None if engine_path is None else Path(f"{engine_path}.cache")
-        self._cache, self._stored = rtx_config.create_runtime_cache(), b""
+        self._cache = rtx_config.create_runtime_cache()
+        self._stored = b""
         if self._path is not None and self._path.is_file():
             self._stored = self._path.read_bytes()
             if not self._cache.deserialize(self._stored):
@@ -93,15 +113,17 @@ class RuntimeCache:
             return
         try:
             write_whole(self._path, content)
-        except OutputError as error:  # as in a read-only image
+        except OutputError as error:
+            # A container's image is often read-only, and the engine works without the cache.
             export_log.info("%s, so the next load compiles its kernels again", error)
 
 
 def choose_builder(asked: BuilderName | None) -> BuilderName:
     """Return the builder that was asked for, or else the first that is installed."""
     if asked not in (None, *MODULES):
-        raise ConfigError(f"the builder must be tensorrt or rtx, got {asked!r}")
-    for name in (asked,) if asked else ("tensorrt", "rtx"):
+        raise ConfigError(f"{option('builder')} must be tensorrt or rtx, got {asked!r}")
+    candidates = [asked] if asked else list(MODULES)
+    for name in candidates:
         if is_installed(MODULES[name]):
             return name
     raise BackendError(
@@ -111,7 +133,7 @@ def choose_builder(asked: BuilderName | None) -> BuilderName:
 
 
 class BatchProfile(NamedTuple):
-    """An engine's profile."""
+    """The batch sizes that an engine takes, and the size that its kernels are chosen for."""
 
     smallest: int
     tuned: int
@@ -133,24 +155,26 @@ class BuildOptions:
             raise ConfigError(f"the workspace must be at least 1 MiB, got {self.workspace_mib}")
         for name in ("timing_cache", "version_compatible", "hardware_compatible"):
             if self.builder == "rtx" and getattr(self, name):
-                flag = "--" + name.replace("_", "-")
-                raise ConfigError(f"TensorRT-RTX does not support {flag}; it needs full TensorRT")
+                raise ConfigError(
+                    f"TensorRT-RTX does not support {option(name)}; it needs full TensorRT"
+                )
 
 
 def build_plan(
     onnx: bytes, signature: Signature, batches: BatchProfile, options: BuildOptions
 ) -> tuple[bytes, str]:
-    """The serialised engine, and the version that built it."""
+    """Return the serialised engine, and the version that built it."""
     if not 1 <= batches.smallest <= batches.tuned <= batches.largest <= MAX_BATCH:
         raise ConfigError(
             f"batch sizes need 1 <= min <= opt <= max <= {MAX_BATCH}, got {tuple(batches)}"
         )
     trt = import_tensorrt(MODULES[options.builder])
     logger = logger_for(trt)
-    logger.drain()
+    logger.drain()  # Errors of an earlier build must not be reported as this one's.
     builder = trt.Builder(logger)
-    # Strongly typed: precision is whatever the graph says. The flag's value differs by version.
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    # In a strongly typed network the graph decides every precision. The bit differs by version.
+    strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = builder.create_network(strongly_typed)
     parser = trt.OnnxParser(network, logger)
     if not parser.parse(onnx):
         errors = "\n".join(str(parser.get_error(index)) for index in range(parser.num_errors))
@@ -159,14 +183,18 @@ def build_plan(
     settings = builder.create_builder_config()
     profile = builder.create_optimization_profile()
     for name, shape in signature.inputs.items():
-        profile.set_shape(name, *((batch, *shape) for batch in batches))
+        smallest = (batches.smallest, *shape)
+        tuned = (batches.tuned, *shape)
+        largest = (batches.largest, *shape)
+        profile.set_shape(name, smallest, tuned, largest)
     settings.add_optimization_profile(profile)
     configure(trt, settings, options)
-    cache = None
     if options.timing_cache is not None:
         path = Path(options.timing_cache)
-        cache = settings.create_timing_cache(path.read_bytes() if path.exists() else b"")
-        if cache is None or not settings.set_timing_cache(cache, False):
+        # TensorRT keeps no reference to the cache, so this name must hold it through the build.
+        timings = settings.create_timing_cache(path.read_bytes() if path.exists() else b"")
+        ignore_mismatch = False
+        if timings is None or not settings.set_timing_cache(timings, ignore_mismatch):
             raise BackendError(
                 f"the timing cache {path} is from another GPU or version; delete it, or name "
                 f"another\n{logger.drain()}"
@@ -182,9 +210,12 @@ def build_plan(
 
 def configure(trt: Any, settings: Any, options: BuildOptions) -> None:
     """Set the builder's flags and its memory limit."""
-    settings.clear_flag(trt.BuilderFlag.TF32)  # it can flip routing and mask decisions
-    settings.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
-    if options.builder == "rtx":  # or its engines allocate while running, which capture forbids
+    # TF32 can flip the decisions of the router and of the mask.
+    settings.clear_flag(trt.BuilderFlag.TF32)
+    workspace_bytes = options.workspace_mib * _BYTES_PER_MIB
+    settings.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_bytes)
+    if options.builder == "rtx":
+        # Its engines would otherwise allocate while they run, which a capture forbids.
         settings.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     if options.version_compatible:
         settings.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)

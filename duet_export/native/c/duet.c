@@ -2,9 +2,11 @@
  *
  *   cc -O3 -march=native -c duet.c
  *
- * Never add -ffast-math, which drops the checks for bad values. An x86-64 library that must run
- * anywhere is built in parts: once with KERNEL_ONLY and a KERNEL name for each set of instructions,
- * and once with CHOOSE_KERNEL for the rest.
+ * Never add -ffast-math, which drops the checks for absent and bad values.
+ *
+ * A library that must run on any processor of its kind is built in parts. The model is compiled
+ * once for each set of instructions, with KERNEL_ONLY and with KERNEL set to that kernel's name.
+ * Everything else is compiled once with CHOOSE_KERNEL, and picks a kernel when it first runs.
  */
 #include "duet.h"
 
@@ -13,17 +15,17 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "sizes.h"
+#include "generated_sizes.h"
 #include "model.h"
 
-#ifndef CHOOSE_KERNEL
-#include "forecast.h"
-#else
+#ifdef CHOOSE_KERNEL
 #include "dispatch.h"
+#else
+#include "forecast.h"
 #endif
 
 #ifndef KERNEL_ONLY
-#include "weights.h"
+#include "generated_constants.h"
 #include "calendar.h"
 #include "interface.h"
 #endif

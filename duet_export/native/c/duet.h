@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-#include "public_sizes.h"
+#include "generated_public_sizes.h"
 
 /* Where each kind of array starts among a window's DUET_ARRAYS outputs. */
 #define DUET_FORECAST_AT 0

@@ -1,121 +1,154 @@
 /* The channel mask: a learned distance between spectra, relative to the nearest channel's.
  *
  * It is computed in float32, and again in float64 for a window in which rounding could matter.
+ * Wherever a function takes `first`, that is the number of a window's first series.
  */
 
-#define ROUNDING 3e-7 /* the float32 error of a projected spectrum, as a share of its length */
+/* This is the float32 error of a projected spectrum, as a share of its length. */
+#define SPECTRUM_ROUNDING 3e-7
 
-/* Leaves each row's amplitude spectrum, times the metric, in `projected`. */
-static void project(Scratch *s, int rows) {
-    /* Cosines are even about the window's centre and sines are odd, which halves the work. About
-     * the centre of each half, a bin's parity decides, which halves it again as an FFT would. */
-    for (int part = 0; part < 2 * PARITIES; part++) { /* cosines and sines, of even and odd bins */
-        const float outer = part % 2 ? -1 : 1, inner = part / 2 ? -outer : outer;
-        for (int row = 0; row < rows; row++) {
-            const float *own = s->series[row], *end = own + LOOKBACK - 1;
-            for (int step = 0, other = HALF - 1; step < HALF / PARITIES; step++, other--) {
-                float mirrored = PARITIES > 1 ? own[other] + outer * end[-other] : 0;
-                s->folded[row][step] = own[step] + outer * end[-step] + inner * mirrored;
-            }
-        }
-        dense(s->waves[part], s->folded, &WEIGHTS.fourier[part], rows);
+/* Folds a history for one of the Fourier products, which shortens that product.
+ *
+ * About the window's centre, cosines are even and sines are odd. So the two halves are added or
+ * subtracted first. About the centre of each half, the parity of the frequency decides in the same
+ * way, which halves the work again, as an FFT would.
+ */
+INLINE void fold(float *restrict folded, const float *restrict values, bool for_sines,
+                 bool for_odd_bins) {
+    const float outer_sign = for_sines ? -1 : 1;
+    const float inner_sign = for_odd_bins ? -outer_sign : outer_sign;
+    const int half = (LOOKBACK + 1) / 2;
+    const int last = LOOKBACK - 1;
+    for (int step = 0; step < half / PARITIES; step++) {
+        const int mirror = half - 1 - step;
+        const float here = values[step] + outer_sign * values[last - step];
+        const float there = values[mirror] + outer_sign * values[last - mirror];
+        folded[step] = PARITIES == 2 ? here + inner_sign * there : here;
     }
-    for (int row = 0; row < rows; row++) {
-        for (int at = 0; at < PADDED(BINS) / PARITIES; at++) {
-            for (int odd = 0; odd < PARITIES; odd++) {
-                float real = s->waves[2 * odd][row][at], imaginary = s->waves[2 * odd + 1][row][at];
-                s->spectra[row][PARITIES * at + odd] = sqrtf(real * real + imaginary * imaginary);
-            }
-        }
-        s->spectra[row][0] = fabsf(s->moments[row].mean) * LOOKBACK;
-    }
-    dense(s->projected, s->spectra, &WEIGHTS.mask_metric, rows);
 }
 
-/* Fills `distances` and `lengths`, both squared, for the window that starts at this row. */
+/* Leaves each series' amplitude spectrum, times the learned metric, in `projected`. */
+static void project_spectra(Scratch *s, int count) {
+    /* Part 2 * parity has the cosines of the bins of that parity, and the next part their sines. */
+    for (int part = 0; part < 2 * PARITIES; part++) {
+        for (int series = 0; series < count; series++)
+            fold(s->folded[series], s->values[series], part % 2 == 1, part / 2 == 1);
+        dense(s->waves[part], s->folded, &WEIGHTS.fourier[part], count);
+    }
+    for (int series = 0; series < count; series++) {
+        for (int at = 0; at < PADDED(BINS) / PARITIES; at++) {
+            for (int parity = 0; parity < PARITIES; parity++) {
+                const float real = s->waves[2 * parity][series][at];
+                const float imaginary = s->waves[2 * parity + 1][series][at];
+                const int bin = PARITIES * at + parity;
+                s->spectra[series][bin] = sqrtf(real * real + imaginary * imaginary);
+            }
+        }
+        /* The series was centred, so its first bin comes from the mean that was taken out. */
+        s->spectra[series][0] = fabsf(s->mean[series]) * LOOKBACK;
+    }
+    dense(s->projected, s->spectra, &WEIGHTS.mask_metric, count);
+}
+
+/* Fills `squared_lengths` and `squared_distances` for one window. */
 static void measure(Scratch *s, int first) {
-    for (int i = 0; i < CHANNELS; i++) {
-        const float *own = s->projected[first + i];
-        s->lengths[i] = dot(own, own, PADDED(BINS));
-        for (int j = 0; j < i; j++) {
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        const float *spectrum = s->projected[first + channel];
+        s->squared_lengths[channel] = dot(spectrum, spectrum, PADDED(BINS));
+        for (int other = 0; other < channel; other++) {
             Vector squares = {0};
             for (int bin = 0; bin < PADDED(BINS); bin += LANES) {
-                Vector gap = load(own + bin) - load(s->projected[first + j] + bin);
+                const Vector gap = load(spectrum + bin) - load(s->projected[first + other] + bin);
                 squares += gap * gap;
             }
-            s->distances[i][j] = s->distances[j][i] = total(squares);
+            s->squared_distances[channel][other] = total(squares);
+            s->squared_distances[other][channel] = s->squared_distances[channel][other];
         }
     }
 }
 
-/* The same projection for one channel of a raw history, in float64. */
+/* Projects the spectrum of one channel of a raw history into `exact_projected`, in float64. */
 static void project_exactly(Scratch *s, const float *history, int channel) {
     for (int step = 0; step < LOOKBACK; step++) {
-        double raw = history[step * CHANNELS + channel];
-        s->exact_series[step] = (raw - WEIGHTS.mean[channel]) / WEIGHTS.std[channel];
+        const double raw = history[step * CHANNELS + channel];
+        s->exact_values[step] = (raw - WEIGHTS.scaler_mean[channel]) / WEIGHTS.scaler_std[channel];
     }
     for (int bin = 0; bin < BINS; bin++) {
-        double real = 0, imaginary = 0; /* `circle` has the cosine and the sine of each step */
-        for (int step = 0, angle = 0; step < LOOKBACK; step++) {
-            real += s->exact_series[step] * WEIGHTS.circle[2 * angle];
-            imaginary += s->exact_series[step] * WEIGHTS.circle[2 * angle + 1];
-            angle += angle + bin < LOOKBACK ? bin : bin - LOOKBACK;
+        double real = 0;
+        double imaginary = 0;
+        int angle = 0; /* This is step * bin, modulo LOOKBACK. */
+        for (int step = 0; step < LOOKBACK; step++) {
+            real += s->exact_values[step] * WEIGHTS.cosines[angle];
+            imaginary += s->exact_values[step] * WEIGHTS.sines[angle];
+            angle += bin;
+            if (angle >= LOOKBACK)
+                angle -= LOOKBACK;
         }
         s->exact_spectrum[bin] = sqrt(real * real + imaginary * imaginary);
     }
-    for (int out = 0; out < BINS; out++) {
-        const float *column = WEIGHTS.mask_metric.weight + out / STRIP * BINS * STRIP + out % STRIP;
+    for (int output = 0; output < BINS; output++) {
+        const float *strip = WEIGHTS.mask_metric.weight + output / STRIP * BINS * STRIP;
         double projected = 0;
         for (int bin = 0; bin < BINS; bin++)
-            projected += s->exact_spectrum[bin] * column[bin * STRIP];
-        s->exact_projected[channel][out] = projected;
+            projected += s->exact_spectrum[bin] * strip[bin * STRIP + output % STRIP];
+        s->exact_projected[channel][output] = projected;
     }
 }
 
-static __attribute__((noinline)) void measure_exactly(Scratch *s, const float *history) {
-    for (int i = 0; i < CHANNELS; i++) {
-        const double *own = s->exact_projected[i];
-        project_exactly(s, history, i);
-        s->lengths[i] = 0;
+/* Does what `measure` does, in float64 and from one window's raw history. */
+NOINLINE void measure_exactly(Scratch *s, const float *history) {
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        project_exactly(s, history, channel);
+        const double *spectrum = s->exact_projected[channel];
+        s->squared_lengths[channel] = 0;
         for (int bin = 0; bin < BINS; bin++)
-            s->lengths[i] += own[bin] * own[bin];
-        for (int j = 0; j < i; j++) {
+            s->squared_lengths[channel] += spectrum[bin] * spectrum[bin];
+        for (int other = 0; other < channel; other++) {
             double squares = 0;
             for (int bin = 0; bin < BINS; bin++) {
-                double gap = own[bin] - s->exact_projected[j][bin];
+                const double gap = spectrum[bin] - s->exact_projected[other][bin];
                 squares += gap * gap;
             }
-            s->distances[i][j] = s->distances[j][i] = squares;
+            s->squared_distances[channel][other] = squares;
+            s->squared_distances[other][channel] = squares;
         }
     }
 }
 
-/* Fills `attends` from the distances, and returns whether float32 was enough to be sure. */
+/* Fills one window's part of `attends`, and returns whether float32 was enough to be sure. */
 static bool decide(Scratch *s, int first) {
-    bool sure = true;
-    for (int i = 0; i < CHANNELS; i++) {
-        double floor = DISTANCE_EPSILON + DISTANCE_FLOOR * s->lengths[i], nearest = INFINITY;
-        for (int j = 0; j < CHANNELS; j++)
-            nearest = j != i && s->distances[i][j] < nearest ? s->distances[i][j] : nearest;
-        for (int j = 0; j < CHANNELS; j++) {
-            if (j == i) {
-                s->attends[first + i][j] = MAX_PROBABILITY > THRESHOLD;
+    bool is_sure = true;
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        const double *distances = s->squared_distances[channel];
+        const double floor = DISTANCE_EPSILON + DISTANCE_FLOOR * s->squared_lengths[channel];
+        double nearest = INFINITY;
+        for (int other = 0; other < CHANNELS; other++)
+            nearest = other != channel && distances[other] < nearest ? distances[other] : nearest;
+
+        for (int other = 0; other < CHANNELS; other++) {
+            if (other == channel) {
+                s->attends[first + channel][other] = MAX_PROBABILITY > MASK_THRESHOLD;
                 continue;
             }
-            double distance = s->distances[i][j] + floor;
-            double margin = MAX_PROBABILITY * (nearest + floor) - THRESHOLD * distance;
-            s->attends[first + i][j] = margin > 0;
+            /* A pair is kept if MAX_PROBABILITY * nearest / distance is above the threshold. */
+            const double distance = distances[other] + floor;
+            const double margin = MAX_PROBABILITY * (nearest + floor) - MASK_THRESHOLD * distance;
+            s->attends[first + channel][other] = margin > 0;
+
             /* An error e in a vector moves a squared distance d by up to 2 e sqrt(d). */
-            double squared_error = ROUNDING * ROUNDING * (s->lengths[i] + s->lengths[j]);
-            sure &= !(margin * margin < 4 * squared_error * distance);
+            const double lengths = s->squared_lengths[channel] + s->squared_lengths[other];
+            const double squared_error = SPECTRUM_ROUNDING * SPECTRUM_ROUNDING * lengths;
+            if (margin * margin < 4 * squared_error * distance)
+                is_sure = false;
         }
     }
-    return sure;
+    return is_sure;
 }
 
-static void mask_channels(Scratch *s, const float *history, int rows) {
-    project(s, rows);
-    for (int first = 0; first < rows; first += CHANNELS) {
+/* Fills `attends`, [series][channel]: the channels of its window that each series may read. */
+static void mask_channels(Scratch *s, const float *history, int count) {
+    project_spectra(s, count);
+    for (int first = 0; first < count; first += CHANNELS) {
         measure(s, first);
         if (!decide(s, first)) {
             measure_exactly(s, history + first * LOOKBACK);

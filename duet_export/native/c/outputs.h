@@ -1,105 +1,138 @@
-/* The outputs in raw units: the forecast, and any quantiles and bounds. */
+/* The outputs in raw units: the forecast, and any quantiles and bounds.
+ *
+ * A window's outputs are [array][step][channel]. Functions on one series take `out`, which points
+ * at that series' channel in the first step of the first array.
+ */
 
-static const float COUNTING[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16};
-
-INLINE float clipped(int channel, float raw) {
-    return CLIPPED[channel] ? (raw + fabsf(raw)) * 0.5f : raw; /* which hides no infinity */
+/* Clips a value at zero if its channel is never negative. Unlike a maximum, this keeps a NaN, and
+ * turns minus infinity into one. */
+INLINE float clipped(int series, float raw) {
+    return CLIPPED[series % CHANNELS] ? (raw + fabsf(raw)) * 0.5f : raw;
 }
 
-/* A total of one step is that step, and a total of values that are never negative never falls. */
-INLINE void make_consistent(int row, float *restrict totals, const float *restrict steps) {
+#if QUANTILES > 0
+/* A model has quantiles of single steps, and may also have them of running totals. */
+enum Kind { OF_STEPS, OF_TOTALS };
+
+/* Mends one quantile of the running totals. `steps` is the same quantile of the single steps, in
+ * the outputs. A total of one step is that step. A total of values that are never negative is at
+ * least its last step, and at least every earlier total. */
+INLINE void make_consistent(int series, float *restrict totals, const float *restrict steps) {
     totals[0] = steps[0];
-    for (int step = 1; CLIPPED[row % CHANNELS] && step < HORIZON; step++) {
-        float least =
-            steps[step * CHANNELS] > totals[step - 1] ? steps[step * CHANNELS] : totals[step - 1];
+    if (!CLIPPED[series % CHANNELS])
+        return;
+    for (int step = 1; step < HORIZON; step++) {
+        const float last_step = steps[step * CHANNELS];
+        const float least = last_step > totals[step - 1] ? last_step : totals[step - 1];
         totals[step] = totals[step] < least ? least : totals[step];
     }
 }
 
-/* Writes a row's quantiles of single steps (kind 0) or of running totals (kind 1). */
-INLINE void write_quantiles(Scratch *s, int row, int kind, float unit, float *out) {
-    enum { OF_A_KIND = INCREMENTS / (1 + SUMS) };
-    const float *increments = s->increments[row] + kind * OF_A_KIND * HORIZON;
+/* Writes a series' quantiles of one kind. `forecast` holds their centres, counted from the pivot,
+ * and `unit` is the raw size of an increment of 1. */
+INLINE void write_quantiles(Scratch *s, int series, enum Kind kind, float unit, float *out) {
+    const int channel = series % CHANNELS;
+    const float *increments = s->increments[series] + kind * INCREMENTS_PER_KIND * HORIZON;
     for (int quantile = 0; quantile < QUANTILES; quantile++) {
-        int index = (kind * CHANNELS + row % CHANNELS) * QUANTILES + quantile;
-        const float *mix = WEIGHTS.quantile_mix + index * OF_A_KIND;
-        float steps[PADDED(HORIZON)], *own = out + (DUET_QUANTILES_AT + quantile) * CELLS;
+        const int mix_row = (kind * CHANNELS + channel) * QUANTILES + quantile;
+        const float *mix = WEIGHTS.quantile_mix + mix_row * INCREMENTS_PER_KIND;
+        float raw[PADDED(HORIZON)];
         for (int step = 0; step < HORIZON; step += LANES) {
-            Vector offset = {0}; /* past the horizon it reads numbers that are not used */
-            for (int increment = 0; increment < OF_A_KIND; increment++)
+            /* Lanes past the horizon read other numbers, and their results are not used. */
+            Vector offset = {0};
+            for (int increment = 0; increment < INCREMENTS_PER_KIND; increment++)
                 offset += mix[increment] * load(increments + increment * HORIZON + step);
-            /* The second kind's increments are those of running means. */
-            Vector count = kind ? load(COUNTING) + (float)step : splat(1);
-            Vector change = load(s->steps[row] + step) / count + offset * unit;
-            store(steps + step, (change + s->moments[row].first) * count);
+            /* The increments of totals are those of running means, so they are counted back up. */
+            const Vector summed = kind == OF_TOTALS ? lane_numbers() + (float)(step + 1) : splat(1);
+            const Vector change = load(s->forecast[series] + step) / summed + offset * unit;
+            store(raw + step, (change + s->pivot[series]) * summed);
         }
-        if (kind && CONSISTENT_SUMS)
-            make_consistent(row, steps, own);
+
+        float *of_steps = out + (DUET_QUANTILES_AT + quantile) * CELLS;
+        float *of_totals = out + (DUET_SUM_QUANTILES_AT + quantile) * CELLS;
+        if (kind == OF_TOTALS && CONSISTENT_SUMS)
+            make_consistent(series, raw, of_steps);
+        float *written = kind == OF_TOTALS ? of_totals : of_steps;
         for (int step = 0; step < HORIZON; step++)
-            own[kind * QUANTILES * CELLS + step * CHANNELS] = clipped(row % CHANNELS, steps[step]);
+            written[step * CHANNELS] = clipped(series, raw[step]);
     }
 }
+#endif
 
-/* Writes a row's forecast and quantiles. `out` points at its channel in its window's outputs. */
-static void write_row(Scratch *s, int row, float *out) {
-    const Moments *own = &s->moments[row];
-    const float std = (float)WEIGHTS.std[row % CHANNELS];
-    const float slope = own->std * std, offset = own->change * std;
-    /* The first value is added last, so that a high level is rounded once. */
-    float *steps = s->steps[row];
+/* Writes a series' forecast and quantiles. */
+static void write_series(Scratch *s, int series, float *out) {
+    const float scaler_std = (float)WEIGHTS.scaler_std[series % CHANNELS];
+    const float slope = s->std[series] * scaler_std;
+    const float offset = s->mean_from_pivot[series] * scaler_std;
+    const float pivot = s->pivot[series];
+    float *forecast = s->forecast[series];
+
+    /* The pivot is added last, so that a high level is rounded only once. */
     for (int step = 0; step < HORIZON; step++) {
-        steps[step] = steps[step] * slope + offset;
-        out[step * CHANNELS] = clipped(row % CHANNELS, steps[step] + own->first);
+        forecast[step] = forecast[step] * slope + offset;
+        out[step * CHANNELS] = clipped(series, forecast[step] + pivot);
     }
-    if (QUANTILES > 0) {
-        apply(exponential, s->increments[row], PADDED(INCREMENTS * HORIZON));
-        write_quantiles(s, row, 0, own->inner_std * slope, out);
-    }
-    if (DUET_SUM_QUANTILES > 0) {
+#if QUANTILES > 0
+    const float unit = s->adjusted_std[series] * slope;
+    apply(exponential, s->increments[series], PADDED(INCREMENTS * HORIZON));
+    write_quantiles(s, series, OF_STEPS, unit, out);
+    if (SUM_QUANTILES > 0) {
         for (int step = 1; step < HORIZON; step++)
-            steps[step] += steps[step - 1];
-        write_quantiles(s, row, 1, own->inner_std * slope, out);
+            forecast[step] += forecast[step - 1];
+        write_quantiles(s, series, OF_TOTALS, unit, out);
     }
+#endif
 }
 
-/* A quantile model's bounds lie between its quantiles. */
-static void interpolate_bounds(float *out) {
-    memset(out + DUET_LOWER_AT * CELLS, 0, 2 * LEVELS * CELLS * sizeof *out);
+#if LEVELS > 0 && QUANTILES > 0
+/* A quantile model's bounds lie between its quantiles. The upper ones follow the lower ones. */
+static void interpolate_bounds(float *outputs) {
     for (int bound = 0; bound < 2 * LEVELS; bound++) {
-        for (int quantile = 0; quantile < QUANTILES; quantile++)
-            add_scaled(out + (DUET_LOWER_AT + bound) * CELLS,
-                       out + (DUET_QUANTILES_AT + quantile) * CELLS,
-                       WEIGHTS.bounds[bound * QUANTILES + quantile], CELLS);
+        float *written = outputs + (DUET_LOWER_AT + bound) * CELLS;
+        memset(written, 0, CELLS * sizeof *written);
+        for (int quantile = 0; quantile < QUANTILES; quantile++) {
+            const float weight = WEIGHTS.bound_mix[bound * QUANTILES + quantile];
+            add_scaled(written, outputs + (DUET_QUANTILES_AT + quantile) * CELLS, weight, CELLS);
+        }
     }
 }
-
+#elif LEVELS > 0
 /* A point model's bounds are its calibrated residuals, times the spread of each history. */
-static void conformal_bounds(const Moments *moments, float *out) {
+static void write_conformal_bounds(Scratch *s, int window, float *outputs) {
     for (int channel = 0; channel < CHANNELS; channel++) {
-        float spread = sqrtf(moments[channel].variance) + INTERVAL_FLOOR;
+        const int series = window * CHANNELS + channel;
+        const float spread = sqrtf(s->variance[series]) + INTERVAL_FLOOR;
         for (int level = 0; level < LEVELS; level++) {
+            float *lower = outputs + (DUET_LOWER_AT + level) * CELLS;
+            float *upper = outputs + (DUET_UPPER_AT + level) * CELLS;
             for (int cell = channel; cell < CELLS; cell += CHANNELS) {
-                float half = spread * WEIGHTS.bounds[level * CELLS + cell];
-                out[(DUET_LOWER_AT + level) * CELLS + cell] = clipped(channel, out[cell] - half);
-                out[(DUET_UPPER_AT + level) * CELLS + cell] = out[cell] + half;
+                const float half_width = spread * WEIGHTS.half_widths[level * CELLS + cell];
+                lower[cell] = clipped(series, outputs[cell] - half_width);
+                upper[cell] = outputs[cell] + half_width;
             }
         }
     }
 }
+#endif
 
 /* Writes all of one window's outputs, or NaN if it is bad. Returns whether it was good. */
-static bool write_window(Scratch *s, int window, bool valid, float *out) {
+static bool write_window(Scratch *s, int window, bool known_is_valid, float *outputs) {
     for (int channel = 0; channel < CHANNELS; channel++)
-        write_row(s, window * CHANNELS + channel, out + channel);
-    if (QUANTILES > 0)
-        interpolate_bounds(out);
-    else
-        conformal_bounds(s->moments + window * CHANNELS, out);
-    /* A NaN or an infinity in the history reaches the forecast through its mean. */
-    int invalid = !valid;
+        write_series(s, window * CHANNELS + channel, outputs + channel);
+#if LEVELS > 0 && QUANTILES > 0
+    interpolate_bounds(outputs);
+#elif LEVELS > 0
+    write_conformal_bounds(s, window, outputs);
+#endif
+
+    /* A NaN or an infinity in the history reaches the forecast through its mean. The bounds are not
+     * checked, since a channel that could not be calibrated has NaN for those. */
+    int is_bad = !known_is_valid;
     for (int cell = 0; cell < DUET_LOWER_AT * CELLS; cell++)
-        invalid |= out[cell] - out[cell] != 0;
-    for (int cell = 0; invalid && cell < DUET_ARRAYS * CELLS; cell++)
-        out[cell] = NAN;
-    return !invalid;
+        is_bad |= !is_finite(outputs[cell]);
+    if (is_bad) {
+        for (int cell = 0; cell < DUET_ARRAYS * CELLS; cell++)
+            outputs[cell] = NAN;
+    }
+    return !is_bad;
 }

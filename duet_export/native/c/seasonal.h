@@ -1,234 +1,194 @@
-/* The seasonal head. A window's summary runs on all rows at once. The steps' network runs on a
- * block of steps at a time, which lie along the vectors, so that nothing is summed across lanes. */
+/* The seasonal head's network, which mixes the experts that reader.h computes.
+ *
+ * Its first half summarises each series, and runs on all of them at once. The summary steers its
+ * second half, which runs on a block of steps at a time. The steps of a block lie along the
+ * vectors, so nothing is ever summed across lanes.
+ */
 
+/* This is where each part lies in a series' `steering`. */
 enum {
-    STRETCHED = CYCLES * CYCLE,
-    PHASES = CYCLE < HORIZON ? CYCLE : HORIZON,
-    LAGS = 6,           /* of a filter, which is also how many outputs the second one has */
-    RESIDUAL_KINDS = 4, /* the outputs of the first */
-    MEMORIES = 3,
-    ERRORS = RESIDUAL_KINDS * LAGS * MEMORIES,
-    STATISTICS = WINDOW_WIDTH - WINDOW_EXPERTS - 1,
-    TOGETHER = ACCUMULATORS > 16 ? 8 : 4, /* outputs of a block's layer */
+    GAIN_AT = 0,
+    SHIFT_AT = STEP_WIDTH,
+    LAYER_BIASES_AT = 2 * STEP_WIDTH, /* Each of the steps' layers has STEP_WIDTH of them. */
+    GATES_AT = LAYER_BIASES_AT + STEP_LAYERS * STEP_WIDTH,
 };
-typedef Vector Block[2];
 
-INLINE Vector squashed(Vector x) {
-    return x / (size_of(x) * (1 / REACH) + 1);
-}
+/* A block holds one number for each of BLOCK_STEPS steps. */
+enum { BLOCK_VECTORS = 2, BLOCK_STEPS = BLOCK_VECTORS * LANES };
+typedef Vector Block[BLOCK_VECTORS];
 
-/* One output of a filter, for a vector of rows. */
-INLINE Vector filtered(const float *rows, const int *lags, const float *weights) {
-    Vector result = weights[0] * load(rows - lags[0]);
-#pragma GCC unroll 6
-    for (int lag = 1; lag < LAGS; lag++)
-        result = weights[lag] != 0 ? result + weights[lag] * load(rows - lags[lag]) : result;
-    return result;
-}
+/* A layer computes this many outputs together, whose sums then fill most of the registers. */
+enum { OUTPUTS_TOGETHER = SUM_REGISTERS > 16 ? 8 : 4 };
+_Static_assert(STRIP % OUTPUTS_TOGETHER == 0, "a group of outputs must lie within one strip");
 
-INLINE void add_fading(Vector *means, Vector values, int at) {
-    for (int memory = 0; memory < MEMORIES; memory++)
-        means[memory] += values * load(WEIGHTS.reader_fading + memory * PADDED(SCORED) + at);
-}
+/* Fills `steering` and `carried` from `window_features` and any tokens. */
+static void summarise_windows(Scratch *s, int count) {
+    const int width = PADDED(WINDOW_WIDTH);
 
-/* Writes the naive rules' recent errors in `stretched`, and how skewed and seldom zero it is. */
-static void score_rules(Scratch *restrict s, float *restrict statistics, float zero) {
-    const float *end = s->stretched + STRETCHED;
-    for (int at = 0; at < RESIDUALS + STRIP; at += LANES) {
-#pragma GCC unroll 4
-        for (int kind = 0; kind < RESIDUAL_KINDS; kind++)
-            store(s->residuals[kind] + at,
-                  filtered(end - RESIDUALS + at, ACROSS_LAGS, ACROSS_CYCLES + kind * LAGS));
+    /* The first layer reads the features, and adds what was learned of the channel. */
+    dense_in_any_precision(s, s->summary, s->window_features, &WEIGHTS.seasonal_read, count);
+    for (int series = 0; series < count; series++)
+        add(s->summary[series], WEIGHTS.of_channel + series % CHANNELS * width, width);
+#if BODY
+    dense_in_any_precision(s, s->summary_update, s->tokens, &WEIGHTS.of_token, count);
+    add((float *)s->summary, (float *)s->summary_update, count * width);
+#endif
+    apply(relu, (float *)s->summary, count * width);
+
+    /* One residual block refines it. */
+    dense_in_any_precision(s, s->summary_hidden, s->summary, &WEIGHTS.seasonal_think, count);
+    apply(relu, (float *)s->summary_hidden, count * width);
+    dense_in_any_precision(s, s->summary_update, s->summary_hidden, &WEIGHTS.seasonal_settle,
+                           count);
+    add((float *)s->summary, (float *)s->summary_update, count * width);
+
+    /* The summary steers the steps' network, and gates the window's experts on their way to it. */
+    dense_in_any_precision(s, s->steering, s->summary, &WEIGHTS.seasonal_steer, count);
+    for (int series = 0; series < count; series++) {
+        for (int expert = 0; expert < WINDOW_EXPERTS; expert++)
+            s->window_experts[series][expert] *= s->steering[series][GATES_AT + expert];
     }
-    for (int kind = 0; kind < RESIDUAL_KINDS; kind++) {
-        const float *scored = s->residuals[kind] + RESIDUALS - SCORED;
-        Vector means[LAGS * MEMORIES] = {0};
-        for (int at = 0; at < SCORED; at += LANES) {
-#pragma GCC unroll 6
-            for (int rule = 0; rule < LAGS; rule++) {
-                Vector error = filtered(scored + at, WITHIN_LAGS, WITHIN_CYCLE + rule * LAGS);
-                add_fading(means + rule * MEMORIES, size_of(error), at);
-            }
-        }
-        for (int at = 0; at < LAGS * MEMORIES; at++)
-            statistics[kind * LAGS * MEMORIES + at] = total(means[at]) + ERROR_FLOOR;
-    }
-    Vector skew[MEMORIES] = {0}, off_zero[MEMORIES] = {0};
-    for (int at = 0; at < SCORED; at += LANES) {
-        Vector recent = load(end - SCORED + at);
-        add_fading(skew, recent * size_of(recent), at);
-        add_fading(off_zero, at_most(size_of(recent - zero) * (1 / NEAR_ZERO), 1), at);
-    }
-    for (int memory = 0; memory < MEMORIES; memory++) {
-        statistics[ERRORS + 2 + memory] = total(skew[memory]) / (1 + fabsf(total(skew[memory])));
-        statistics[ERRORS + 2 + MEMORIES + memory] = total(off_zero[memory]);
-    }
+    dense(s->carried, s->window_experts, &WEIGHTS.seasonal_carry, count);
 }
 
-/* Leaves a row in `stretched` as whole cycles, of which the first repeats. */
-static void stretch(Scratch *restrict s, int row) {
-    for (int at = 0; at < STRETCHED - LOOKBACK; at++)
-        s->stretched[at] = s->series[row][STRETCH[at]];
-    memcpy(s->stretched + STRETCHED - LOOKBACK, s->series[row], LOOKBACK * sizeof(float));
-    memset(s->stretched + STRETCHED, 0, 2 * STRIP * sizeof(float));
-}
+/* A layer on a block may store its result, store the positive part, or add to what is there. */
+enum Ending { STORE, STORE_RELU, ADD };
 
-/* Leaves what the summary reads of a row in `thought`, and puts its experts in its own unit. */
-static void read_window(Scratch *restrict s, int row, float zero) {
-    float *read = s->thought[row], *experts = s->window_experts[row], shape[2 * MEMORIES];
-    stretch(s, row);
-    for (int cycle = 0; cycle < CYCLES; cycle++)
-        s->levels[row][cycle] = sum(s->stretched + cycle * CYCLE, CYCLE) / CYCLE;
-    score_rules(s, read, zero);
-
-    const float unit = s->moments[row].unit = sum(read, ERRORS) / ERRORS;
-    const float level = s->moments[row].level = experts[0], to_zero = (zero - level) / unit;
-    for (int at = 0; at < WINDOW_EXPERTS - 1; at++)
-        experts[at] = experts[at + 1] / unit;
-    experts[WINDOW_EXPERTS - 1] = -level / unit;
-    experts[WINDOW_EXPERTS] = squashed(splat(to_zero))[0];
-    for (int at = 0; at < ERRORS; at++)
-        read[at] /= unit;
-    read[ERRORS] = unit;
-    read[ERRORS + 1] = 1 + at_most(splat(fabsf(to_zero)), 1e3f)[0];
-    memcpy(shape, read + ERRORS + 2, sizeof shape);
-    apply(logarithm, read, STATISTICS);
-    memcpy(read + ERRORS + 2, shape, sizeof shape);
-    for (int at = 0; at <= WINDOW_EXPERTS; at += LANES)
-        store(read + STATISTICS + at, squashed(load(experts + at)));
-}
-
-/* Leaves each row's gain, shift and two biases in `steering`, and its experts' mix in `carried`. */
-static void summarise_windows(Scratch *s, int rows) {
-    narrow_dense(s, s->summary, s->thought, &WEIGHTS.seasonal_read, rows);
-    if (BODY)
-        narrow_dense(s, s->thought, s->tokens, &WEIGHTS.of_token, rows);
-    for (int row = 0; row < rows; row++) {
-        add_scaled(s->summary[row], WEIGHTS.of_channel + row % CHANNELS * WINDOW_WIDTH, 1,
-                   WINDOW_WIDTH);
-        if (BODY)
-            add_scaled(s->summary[row], s->thought[row], 1, WINDOW_WIDTH);
-    }
-    apply(relu, (float *)s->summary, rows * WINDOW_WIDTH);
-    narrow_dense(s, s->thought, s->summary, &WEIGHTS.seasonal_think, rows);
-    apply(relu, (float *)s->thought, rows * WINDOW_WIDTH);
-    narrow_dense(s, s->settled, s->thought, &WEIGHTS.seasonal_settle, rows);
-    add_scaled((float *)s->summary, (float *)s->settled, 1, rows * WINDOW_WIDTH);
-    narrow_dense(s, s->steering, s->summary, &WEIGHTS.seasonal_steer, rows);
-    for (int row = 0; row < rows; row++) {
-        for (int at = 0; at <= WINDOW_EXPERTS; at++)
-            s->window_experts[row][at] *= s->steering[row][4 * STEP_WIDTH + at];
-    }
-    dense(s->carried, s->window_experts, &WEIGHTS.seasonal_carry, rows);
-}
-
-/* A layer on a block of steps. It adds to `out`, or stores its result or the positive part. */
-enum Ending { STORE, RELU, ADD };
-INLINE void on_block(Block *restrict out, Block *restrict in, const Dense *layer, const float *bias,
-                     int outputs, enum Ending ending) {
+/* A dense layer on a block of steps. The last three arguments are constants wherever it is
+ * inlined. It rounds the outputs up to a whole group, so `out` and `bias` need room for that. */
+INLINE void dense_on_block(Block *restrict out, Block *restrict in, const Dense *layer,
+                           const float *bias, int inputs, int outputs, enum Ending ending) {
 #pragma GCC unroll 1
-    for (int first = 0; first < outputs; first += TOGETHER) {
-        const float *weight = layer->weight + first / STRIP * STEP_WIDTH * STRIP + first % STRIP;
-        Vector sums[2 * TOGETHER];
-#pragma GCC unroll 16
-        for (int at = 0; at < 2 * TOGETHER; at++)
-            sums[at] = ending == ADD ? out[first + at / 2][at % 2] + bias[first + at / 2]
-                                     : splat(bias[first + at / 2]);
+    for (int first = 0; first < outputs; first += OUTPUTS_TOGETHER) {
+        const float *weight = layer->weight + first / STRIP * inputs * STRIP + first % STRIP;
+        Block sums[OUTPUTS_TOGETHER];
+#pragma GCC unroll 8
+        for (int output = 0; output < OUTPUTS_TOGETHER; output++) {
 #pragma GCC unroll 2
-        for (int k = 0; k < STEP_WIDTH; k++) {
-#pragma GCC unroll 16
-            for (int at = 0; at < 2 * TOGETHER; at++)
-                sums[at] += weight[k * STRIP + at / 2] * in[k][at % 2];
-        }
-#pragma GCC unroll 16
-        for (int at = 0; at < 2 * TOGETHER; at++)
-            out[first + at / 2][at % 2] = ending == RELU ? relu(sums[at]) : sums[at];
-    }
-}
-
-/* Fills `step_experts`, cycle by cycle. A vector that reaches past its cycle is overwritten. */
-static void find_step_experts(Scratch *restrict s, int row) {
-    enum { VECTORS = PHASES > LANES ? 2 : 1 };
-    const float inverse_unit = 1 / s->moments[row].unit;
-    stretch(s, row);
-    for (int copy = 0; copy < 2 * CYCLES; copy++) /* so that a cycle can be read from any phase */
-        memcpy(s->twice + copy * CYCLE, s->stretched + copy / 2 * CYCLE, CYCLE * sizeof(float));
-    for (int column = 0; column < (HORIZON + CYCLE - 1) / CYCLE * STEP_WIDTH; column++) {
-        const int start = column / STEP_WIDTH * CYCLE, expert = column % STEP_WIDTH;
-        for (int phase = 0; phase < PHASES && start + phase < HORIZON; phase += VECTORS * LANES) {
-            Block sums = {splat(s->of_levels[row][column]), splat(s->of_levels[row][column])};
-            for (int term = WEIGHTS.term_starts[column]; term < WEIGHTS.term_starts[column + 1];
-                 term++) {
-                const float *source = s->twice + WEIGHTS.term_places[term] + phase;
-                for (int at = 0; at < VECTORS; at++)
-                    sums[at] += WEIGHTS.reader_of_phases[term] * load(source + at * LANES);
+            for (int vector = 0; vector < BLOCK_VECTORS; vector++) {
+                sums[output][vector] = splat(bias[first + output]);
+                if (ending == ADD)
+                    sums[output][vector] += out[first + output][vector];
             }
-            for (int at = 0; at < VECTORS; at++)
-                store(s->step_experts[expert] + start + phase + at * LANES,
-                      (expert < STEP_EXPERTS ? sums[at] : size_of(sums[at])) * inverse_unit);
+        }
+#pragma GCC unroll 2
+        for (int input = 0; input < inputs; input++) {
+#pragma GCC unroll 8
+            for (int output = 0; output < OUTPUTS_TOGETHER; output++) {
+#pragma GCC unroll 2
+                for (int vector = 0; vector < BLOCK_VECTORS; vector++)
+                    sums[output][vector] += weight[input * STRIP + output] * in[input][vector];
+            }
+        }
+#pragma GCC unroll 8
+        for (int output = 0; output < OUTPUTS_TOGETHER; output++) {
+#pragma GCC unroll 2
+            for (int vector = 0; vector < BLOCK_VECTORS; vector++) {
+                const Vector result = sums[output][vector];
+                out[first + output][vector] = ending == STORE_RELU ? relu(result) : result;
+            }
         }
     }
-    for (int expert = 0; expert < STEP_WIDTH; expert++)
-        memset(s->step_experts[expert] + HORIZON, 0, sizeof(Block));
 }
 
-/* Runs the steps' network on the block that begins at step `start`. */
-static void forecast_block(Scratch *restrict s, int row, int start) {
-    const Moments *own = &s->moments[row];
-    const float *gain = s->steering[row], *shift = gain + STEP_WIDTH;
-    const Dense *up[] = {&WEIGHTS.seasonal_up_0, &WEIGHTS.seasonal_up_1};
-    const Dense *down[] = {&WEIGHTS.seasonal_down_0, &WEIGHTS.seasonal_down_1};
-    Block state[STEP_WIDTH], hidden[STEP_WIDTH], change = {0};
-    for (int at = 0; at < 2 * STEP_WIDTH; at++)
-        hidden[at / 2][at % 2] = squashed(load(s->step_experts[at / 2] + start + at % 2 * LANES));
-    on_block(state, hidden, &WEIGHTS.seasonal_step, WEIGHTS.seasonal_step.bias, STEP_WIDTH, STORE);
-    for (int at = 0; at < 2 * STEP_WIDTH; at++) {
-        const int step = start + at % 2 * LANES < HORIZON ? start + at % 2 * LANES : 0;
-        Vector about = load(WEIGHTS.seasonal_about_steps + at / 2 * PADDED(HORIZON) + step);
-        state[at / 2][at % 2] = (state[at / 2][at % 2] + about) * gain[at / 2] + shift[at / 2];
+/* Leaves in `state` the steps' network's view of the block that begins at step `start`. */
+INLINE void run_step_network(Scratch *restrict s, int series, int start, Block *restrict state) {
+    const float *steering = s->steering[series];
+
+    /* Read the steps' experts. */
+    Block features[STEP_FEATURES];
+    for (int expert = 0; expert < STEP_FEATURES; expert++) {
+        for (int vector = 0; vector < BLOCK_VECTORS; vector++) {
+            const Vector value = load(s->step_experts[expert] + start + vector * LANES);
+            features[expert][vector] = SQUASHED(value, magnitude(value));
+        }
     }
-    for (int layer = 0; layer < 2; layer++) {
-        on_block(hidden, state, up[layer], shift + (1 + layer) * STEP_WIDTH, STEP_WIDTH, RELU);
-        on_block(state, hidden, down[layer], down[layer]->bias, STEP_WIDTH, ADD);
+    const Dense *first = &WEIGHTS.seasonal_step;
+    dense_on_block(state, features, first, first->bias, STEP_FEATURES, STEP_WIDTH, STORE);
+
+    /* Add how far ahead each step is, and apply the summary's gain and shift. */
+    for (int unit = 0; unit < STEP_WIDTH; unit++) {
+        const float *distances = WEIGHTS.seasonal_about_steps + unit * PADDED(HORIZON);
+        for (int vector = 0; vector < BLOCK_VECTORS; vector++) {
+            /* A vector that lies wholly past the horizon may read any steps. */
+            const int step = start + vector * LANES < HORIZON ? start + vector * LANES : 0;
+            const Vector placed = state[unit][vector] + load(distances + step);
+            state[unit][vector] = placed * steering[GAIN_AT + unit] + steering[SHIFT_AT + unit];
+        }
     }
-    on_block(hidden, state, &WEIGHTS.seasonal_weigh, WEIGHTS.seasonal_weigh.bias, STEP_WIDTH,
-             STORE);
-    for (int at = 0; at < STEP_WIDTH; at++) {
-        for (int half = 0; half < 2; half++)
-            change[half] += hidden[at][half] * load(s->step_experts[at] + start + half * LANES) +
-                            state[at][half] * s->carried[row][at];
+
+    /* Run the residual layers, whose first biases come from the summary. */
+    for (int layer = 0; layer < STEP_LAYERS; layer++) {
+        const Dense *up = &WEIGHTS.seasonal_up[layer];
+        const Dense *down = &WEIGHTS.seasonal_down[layer];
+        const float *bias = steering + LAYER_BIASES_AT + layer * STEP_WIDTH;
+        Block hidden[PADDED(STEP_WIDTH)];
+        dense_on_block(hidden, state, up, bias, STEP_WIDTH, STEP_WIDTH, STORE_RELU);
+        dense_on_block(state, hidden, down, down->bias, STEP_WIDTH, STEP_WIDTH, ADD);
     }
-    on_block(hidden, state, &WEIGHTS.seasonal_spread, WEIGHTS.seasonal_spread.bias, INCREMENTS,
-             STORE);
-    const float log_unit = logarithm(splat(own->unit))[0];
-    const int count = HORIZON - start < 2 * LANES ? HORIZON - start : 2 * LANES;
-    for (int step = 0; step < count; step++) {
-        float point = own->inner_mean + own->level + own->unit * ((float *)change)[step];
-        s->steps[row][start + step] = point + (BODY ? s->steps[row][start + step] : 0);
+}
+
+/* Writes `forecast` and `increments` for the block that begins at step `start`. */
+static void forecast_block(Scratch *restrict s, int series, int start) {
+    const int steps = HORIZON - start < BLOCK_STEPS ? HORIZON - start : BLOCK_STEPS;
+    Block state[PADDED(STEP_WIDTH)];
+    run_step_network(s, series, start, state);
+
+    /* The change from the level is a mix of the steps' experts and of the window's. */
+    const Dense *weigh = &WEIGHTS.seasonal_weigh;
+    Block weights[PADDED(STEP_FEATURES)];
+    dense_on_block(weights, state, weigh, weigh->bias, STEP_WIDTH, STEP_FEATURES, STORE);
+    Block of_steps = {0};
+    Block of_window = {0};
+    for (int expert = 0; expert < STEP_FEATURES; expert++) {
+        for (int vector = 0; vector < BLOCK_VECTORS; vector++) {
+            const Vector value = load(s->step_experts[expert] + start + vector * LANES);
+            of_steps[vector] += weights[expert][vector] * value;
+        }
     }
+    for (int unit = 0; unit < STEP_WIDTH; unit++) {
+        for (int vector = 0; vector < BLOCK_VECTORS; vector++)
+            of_window[vector] += state[unit][vector] * s->carried[series][unit];
+    }
+    const float level = s->adjusted_mean[series] + s->level[series];
+    float *forecast = s->forecast[series] + start;
+    for (int step = 0; step < steps; step++) {
+        const float change = ((float *)of_steps)[step] + ((float *)of_window)[step];
+        /* DUET's body, if there is one, has left its linear forecast there. */
+        forecast[step] = level + s->unit[series] * change + (BODY ? forecast[step] : 0);
+    }
+
+    /* The network gives the logarithms of the increments in the series' unit. */
+    const Dense *spread = &WEIGHTS.seasonal_spread;
+    Block log_increments[PADDED(INCREMENTS)];
+    dense_on_block(log_increments, state, spread, spread->bias, STEP_WIDTH, INCREMENTS, STORE);
+    const float log_unit = logarithm(splat(s->unit[series]))[0];
     for (int increment = 0; increment < INCREMENTS; increment++) {
-        for (int step = 0; step < count; step++)
-            s->increments[row][increment * HORIZON + start + step] =
-                ((float *)hidden[increment])[step] + log_unit;
+        float *written = s->increments[series] + increment * HORIZON + start;
+        for (int step = 0; step < steps; step++)
+            written[step] = ((float *)log_increments[increment])[step] + log_unit;
     }
 }
 
-static void seasonal_head(Scratch *s, int rows) {
-    for (int row = 0; KNOWN == 0 && row < rows; row++) { /* known values leave it in these units */
-        const float inverse_std = 1 / s->moments[row].std;
+static void seasonal_head(Scratch *s, int count) {
+    /* Standardise each series. Taking out the effects of known values has done so already. */
+    for (int series = 0; !KNOWN_NETWORK && series < count; series++) {
+        const float inverse_std = 1 / s->std[series];
         for (int step = 0; step < LOOKBACK; step++)
-            s->series[row][step] *= inverse_std;
+            s->values[series][step] *= inverse_std;
     }
-    dense(s->window_experts, s->series, &WEIGHTS.reader_of_window, rows);
-    for (int row = 0; row < rows; row++) {
-        const Moments *own = &s->moments[row];
-        read_window(s, row, own->zero / own->std - own->inner_mean);
-    }
-    summarise_windows(s, rows);
-    dense(s->of_levels, s->levels, &WEIGHTS.reader_of_levels, rows);
-    for (int row = 0; row < rows; row++) {
-        find_step_experts(s, row);
-        for (int start = 0; start < HORIZON; start += 2 * LANES)
-            forecast_block(s, row, start);
+
+    /* Read each series as a whole, and summarise it. */
+    dense(s->level_and_changes, s->values, &WEIGHTS.reader_of_window, count);
+    for (int series = 0; series < count; series++)
+        read_window(s, series, s->zero[series] / s->std[series] - s->adjusted_mean[series]);
+    summarise_windows(s, count);
+
+    /* Forecast its steps. */
+    dense(s->of_cycle_means, s->cycle_means, &WEIGHTS.reader_of_levels, count);
+    for (int series = 0; series < count; series++) {
+        find_step_experts(s, series);
+        for (int start = 0; start < HORIZON; start += BLOCK_STEPS)
+            forecast_block(s, series, start);
     }
 }

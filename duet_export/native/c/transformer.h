@@ -1,88 +1,129 @@
 /* The masked transformer, which mixes the tokens of each window's channels. */
 
-/* A LayerNorm of every token. Its gain and shift may be null. */
-INLINE void layer_norm(Scratch *s, const float *gain, const float *shift, int rows) {
-    float scales[ROWS];
-    for (int row = 0; row < rows; row++) {
-        float mean = sum(s->tokens[row], WIDTH) / WIDTH;
+/* A LayerNorm of every token. Without a gain and a shift, which may be null, it standardises. */
+INLINE void layer_norm(Scratch *s, const float *gain, const float *shift, int count) {
+    /* In three passes, the slow square roots of different tokens can overlap. */
+    for (int series = 0; series < count; series++) {
+        float *token = s->tokens[series];
+        const float mean = sum(token, WIDTH) / WIDTH;
         for (int at = 0; at < WIDTH; at += LANES)
-            store(s->tokens[row] + at, load(s->tokens[row] + at) - mean);
+            store(token + at, load(token + at) - mean);
     }
-    for (int row = 0; row < rows; row++)
-        scales[row] = 1 / sqrtf(dot(s->tokens[row], s->tokens[row], WIDTH) / WIDTH + NORM_EPSILON);
-    for (int row = 0; row < rows; row++) {
+    float inverse_stds[MOST_SERIES];
+    for (int series = 0; series < count; series++) {
+        const float variance = dot(s->tokens[series], s->tokens[series], WIDTH) / WIDTH;
+        inverse_stds[series] = 1 / sqrtf(variance + NORM_EPSILON);
+    }
+    for (int series = 0; series < count; series++) {
+        float *token = s->tokens[series];
         for (int at = 0; at < WIDTH; at += LANES) {
-            Vector unit = load(s->tokens[row] + at) * scales[row];
-            store(s->tokens[row] + at, gain ? unit * load(gain + at) + load(shift + at) : unit);
+            const Vector standard = load(token + at) * inverse_stds[series];
+            store(token + at, gain ? standard * load(gain + at) + load(shift + at) : standard);
         }
     }
 }
 
-static void add_and_norm(Scratch *s, const float *gain, const float *shift, int rows) {
-    for (int row = 0; row < rows; row++)
-        add_scaled(s->tokens[row], s->update[row], 1, PADDED(WIDTH));
-    layer_norm(s, gain, shift, rows);
+/* Adds `update` to the tokens, and normalises them. */
+static void add_and_norm(Scratch *s, const float *gain, const float *shift, int count) {
+    for (int series = 0; series < count; series++)
+        add(s->tokens[series], s->update[series], PADDED(WIDTH));
+    layer_norm(s, gain, shift, count);
 }
 
-/* One head's attention within the window that starts at row `first`. It overwrites the queries. */
+#if MASK
+enum { HEAD_WIDTH = WIDTH / HEADS };
+
+/* With one head, the weights of the keys and the values are folded into those of the queries and
+ * the outputs, so the tokens themselves serve as both. */
+#if HEADS == 1
+#define KEYS tokens
+#define VALUES tokens
+#else
+#define KEYS attention_keys
+#define VALUES attention_values
+#endif
+
+/* Returns what is added to each kept score of a series. A softmax ignores a shift of all of its
+ * scores, and after this one a masked score is zero. */
+INLINE float score_lift(Scratch *s, int layer, int series) {
+#if HEADS == 1
+    /* The key's bias adds a term that depends on the query, which masked scores lack. */
+    const float of_query = dot(s->tokens[series], WEIGHTS.layer_row[layer], WIDTH);
+    return of_query + WEIGHTS.layer_row_bias[layer][0];
+#else
+    (void)s;
+    (void)layer;
+    (void)series;
+    return SCORE_LIFT;
+#endif
+}
+
+/* One head's attention within the window whose first series is `first`. The result takes the place
+ * of that head's queries. */
 static void attend(Scratch *s, int layer, int first, int head) {
-    float (*keys)[PADDED(WIDTH)] = (HEADS == 1 ? s->tokens : s->key) + first;
-    float (*values)[PADDED(WIDTH)] = (HEADS == 1 ? s->tokens : s->value) + first;
     const int start = head * HEAD_WIDTH;
+
+    /* Score each pair of channels that the mask keeps. */
     memset(s->scores, 0, sizeof s->scores);
-    for (int i = 0; i < CHANNELS; i++) {
-        /* A softmax ignores a shift of its row, and after this one a masked score is zero. */
-        float lift = SCORE_LIFT;
-        if (HEADS == 1)
-            lift = dot(s->tokens[first + i], WEIGHTS.layer_row[layer], WIDTH) +
-                   WEIGHTS.layer_row_bias[layer][0];
-        for (int j = 0; j < CHANNELS; j++) {
-            if (s->attends[first + i][j])
-                s->scores[i][j] =
-                    lift + dot(s->query[first + i] + start, keys[j] + start, HEAD_WIDTH);
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        const float *query = s->queries[first + channel] + start;
+        const float lift = score_lift(s, layer, first + channel);
+        for (int other = 0; other < CHANNELS; other++) {
+            const float *key = s->KEYS[first + other] + start;
+            if (s->attends[first + channel][other])
+                s->scores[channel][other] = lift + dot(query, key, HEAD_WIDTH);
         }
     }
-    softmax((float *)s->scores, CHANNELS, CHANNELS);
-    for (int i = 0; i < CHANNELS; i++) {
+    for (int channel = 0; channel < CHANNELS; channel++)
+        softmax(s->scores[channel], CHANNELS);
+
+    /* Mix the values by those weights. */
+    for (int channel = 0; channel < CHANNELS; channel++) {
         float mixed[HEAD_WIDTH] = {0};
-        for (int j = 0; j < CHANNELS; j++)
-            add_scaled(mixed, values[j] + start, s->scores[i][j], HEAD_WIDTH);
-        memcpy(s->query[first + i] + start, mixed, sizeof mixed);
+        for (int other = 0; other < CHANNELS; other++) {
+            const float *value = s->VALUES[first + other] + start;
+            add_scaled(mixed, value, s->scores[channel][other], HEAD_WIDTH);
+        }
+        memcpy(s->queries[first + channel] + start, mixed, sizeof mixed);
     }
 }
 
-static void attention(Scratch *s, int layer, int rows) {
-    narrow_dense(s, s->query, s->tokens, &WEIGHTS.layer_query[layer], rows);
-    if (HEADS > 1) {
-        narrow_dense(s, s->key, s->tokens, &WEIGHTS.layer_key[layer], rows);
-        narrow_dense(s, s->value, s->tokens, &WEIGHTS.layer_value[layer], rows);
-    }
-    for (int first = 0; first < rows; first += CHANNELS) {
+static void attention(Scratch *s, int layer, int count) {
+    dense_in_any_precision(s, s->queries, s->tokens, &WEIGHTS.layer_query[layer], count);
+#if HEADS > 1
+    dense_in_any_precision(s, s->KEYS, s->tokens, &WEIGHTS.layer_key[layer], count);
+    dense_in_any_precision(s, s->VALUES, s->tokens, &WEIGHTS.layer_value[layer], count);
+#endif
+    for (int first = 0; first < count; first += CHANNELS) {
         for (int head = 0; head < HEADS; head++)
             attend(s, layer, first, head);
     }
-    narrow_dense(s, s->update, s->query, &WEIGHTS.layer_out[layer], rows);
+    dense_in_any_precision(s, s->update, s->queries, &WEIGHTS.layer_out[layer], count);
     add_and_norm(s, WEIGHTS.layer_attention_norm[layer], WEIGHTS.layer_attention_norm_bias[layer],
-                 rows);
+                 count);
 }
+#endif
 
-static void feed_forward(Scratch *s, int layer, int rows) {
-    narrow_dense(s, s->hidden, s->tokens, &WEIGHTS.layer_expand[layer], rows);
-    for (int row = 0; row < rows; row++) {
+static void feed_forward(Scratch *s, int layer, int count) {
+    dense_in_any_precision(s, s->expanded, s->tokens, &WEIGHTS.layer_expand[layer], count);
+    for (int series = 0; series < count; series++) {
         if (GELU)
-            apply(gelu, s->hidden[row], PADDED(FF_WIDTH));
+            apply(gelu, s->expanded[series], PADDED(FF_WIDTH));
         else
-            apply(relu, s->hidden[row], PADDED(FF_WIDTH));
+            apply(relu, s->expanded[series], PADDED(FF_WIDTH));
     }
-    narrow_dense(s, s->update, s->hidden, &WEIGHTS.layer_contract[layer], rows);
-    add_and_norm(s, WEIGHTS.layer_output_norm[layer], WEIGHTS.layer_output_norm_bias[layer], rows);
+    dense_in_any_precision(s, s->update, s->expanded, &WEIGHTS.layer_contract[layer], count);
+    add_and_norm(s, WEIGHTS.layer_output_norm[layer], WEIGHTS.layer_output_norm_bias[layer], count);
 }
 
-static void transform(Scratch *s, int rows) {
-    for (int index = 0; index < LAYERS; index++) {
-        if (CHANNELS > 1)
-            attention(s, index, rows);
-        feed_forward(s, index, rows);
+/* Runs every layer on `tokens`. A model of one channel has no attention. */
+static void transform(Scratch *s, int count) {
+    for (int layer = 0; layer < LAYERS; layer++) {
+#if MASK
+        attention(s, layer, count);
+#endif
+        feed_forward(s, layer, count);
     }
-    layer_norm(s, NULL, NULL, rows); /* its gain and shift are in the heads' weights */
+    /* The last norm's gain and shift are folded into the heads' weights. */
+    layer_norm(s, NULL, NULL, count);
 }

@@ -9,8 +9,18 @@
 #endif
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
-typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef float Quad __attribute__((vector_size(16)));
+/* A cast between these two and a Vector keeps the bits. */
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+
+/* A float32 has a sign bit, 8 bits of exponent with a bias, and 23 bits of fraction. */
+#define FRACTION_BITS 23
+#define EXPONENT_BIAS 127
+#define ALL_BUT_SIGN 0x7fffffff
+
+/* Adding this to a small number rounds it, and leaves the whole number in the lowest bits. */
+#define ROUNDER 0x1.8p23f
 
 INLINE Vector load(const float *from) {
     Vector vector;
@@ -22,23 +32,41 @@ INLINE void store(float *to, Vector vector) {
     memcpy(to, &vector, sizeof vector);
 }
 
+/* Returns a vector with this value in every lane. */
 INLINE Vector splat(float value) {
     return value - (Vector){0};
 }
 
-INLINE Vector choose(Bits condition, Vector yes, Vector no) {
-    return (Vector)((condition & (Bits)yes) | (~condition & (Bits)no));
+/* Returns 0, 1, 2 and so on. */
+INLINE Vector lane_numbers(void) {
+    static const float numbers[STRIP] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(numbers);
 }
 
-/* These two keep a NaN, which must reach the outputs. */
+/* Takes each lane from `yes` or from `no`. The condition is a comparison of vectors. */
+INLINE Vector choose(Integers condition, Vector yes, Vector no) {
+    return (Vector)((condition & (Integers)yes) | (~condition & (Integers)no));
+}
+
+/* This and the next keep a NaN, which must reach the outputs. */
 INLINE Vector at_least(Vector x, float low) {
-    return choose((Bits)(x < low), splat(low), x);
+    return choose(x < low, splat(low), x);
 }
 
 INLINE Vector at_most(Vector x, float high) {
-    return choose((Bits)(x > high), splat(high), x);
+    return choose(x > high, splat(high), x);
 }
 
+INLINE Vector magnitude(Vector x) {
+    return (Vector)((Bits)x & ALL_BUT_SIGN);
+}
+
+/* Unlike isfinite, this lets a loop be vectorised. Only an infinity or a NaN does not cancel. */
+INLINE bool is_finite(float x) {
+    return x - x == 0;
+}
+
+/* Returns the sum of a vector's lanes. */
 INLINE float total(Vector vector) {
     union {
         Vector whole;
@@ -70,7 +98,7 @@ INLINE float dot(const float *x, const float *y, int count) {
     return result;
 }
 
-/* Adds a multiple of one row to another. */
+/* Adds a multiple of one array to another. */
 INLINE void add_scaled(float *restrict to, const float *restrict from, float scale, int count) {
     for (int at = 0; at + LANES <= count; at += LANES)
         store(to + at, load(to + at) + scale * load(from + at));
@@ -78,58 +106,88 @@ INLINE void add_scaled(float *restrict to, const float *restrict from, float sca
         to[at] += scale * from[at];
 }
 
-/* e^x = 2^n * e^r, with r small enough for a Taylor series to be exact in float32. */
+INLINE void add(float *restrict to, const float *restrict from, int count) {
+    add_scaled(to, from, 1, count);
+}
+
+/* e^x = 2^n * e^r, where n is whole, and r is so small that a Taylor series is exact in float32. */
 INLINE Vector exponential(Vector x) {
-    const float rounder = 0x1.8p23f;   /* adding it leaves a whole number in the lowest bits */
-    x = at_most(at_least(x, -60), 88); /* smaller results would lead to slow subnormal numbers */
-    Vector shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-    Vector r = x - n * 0.693145752f - n * 1.42860677e-6f; /* ln 2, in two parts */
+    const float lowest = -60; /* Smaller results would lead to slow subnormal numbers. */
+    const float highest = 88; /* Larger results would overflow. */
+    const float log2_e = 1.44269504f;
+    /* ln 2 is split in two, and the first part has so few bits that n times it is exact. */
+    const float ln2_head = 0.693145752f;
+    const float ln2_tail = 1.42860677e-6f;
+
+    x = at_most(at_least(x, lowest), highest);
+    const Vector n_in_low_bits = x * log2_e + ROUNDER;
+    const Vector n = n_in_low_bits - ROUNDER;
+    const Vector r = x - n * ln2_head - n * ln2_tail;
+
+    /* The coefficients are 1 / k!, from k = 7 down. */
     Vector series = r * (1.0f / 5040) + 1.0f / 720;
-    series = ((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
-    series = ((series * r + 0.5f) * r + 1) * r + 1;
-    return series * (Vector)(((Bits)shifted + 127) << 23);
+    series = series * r + 1.0f / 120;
+    series = series * r + 1.0f / 24;
+    series = series * r + 1.0f / 6;
+    series = series * r + 0.5f;
+    series = series * r + 1;
+    series = series * r + 1;
+    const Vector two_to_the_n = (Vector)(((Bits)n_in_low_bits + EXPONENT_BIAS) << FRACTION_BITS);
+    return series * two_to_the_n;
 }
 
-/* ln x = n ln 2 + ln m for positive x, with m so near 1 that a short series is exact. */
+/* ln x = n ln 2 + ln m for positive x, where m is so near 1 that a short series is exact. */
 INLINE Vector logarithm(Vector x) {
-    Bits exponent = ((Bits)x + 0x004afb0d) >> 23; /* which puts m between 0.71 and 1.41 */
-    Vector n = (Vector)(exponent | 0x4b000000) - (0x1p23f + 127);
-    Vector m = (Vector)((Bits)x - ((exponent - 127) << 23)), r = (m - 1) / (m + 1), q = r * r;
-    return n * 0.693147181f + r * (2 + q * (2.0f / 3 + q * (0.4f + q * (2.0f / 7 + q * 2 / 9))));
-}
+    const float ln2 = 0.693147181f;
+    /* Adding this carries into the exponent from sqrt(2) on, so m lies between 0.71 and 1.41. */
+    const uint32_t carry_from_sqrt2 = 0x004afb0d;
+    /* A whole number in the fraction of 2^23 is added to its value, which converts it cheaply. */
+    const uint32_t bits_of_2_to_the_23 = 0x4b000000;
 
-INLINE Vector size_of(Vector x) {
-    return (Vector)((Bits)x & 0x7fffffff);
+    const Bits exponent = ((Bits)x + carry_from_sqrt2) >> FRACTION_BITS;
+    const Vector n = (Vector)(exponent | bits_of_2_to_the_23) - (0x1p23f + EXPONENT_BIAS);
+    const Vector m = (Vector)((Bits)x - ((exponent - EXPONENT_BIAS) << FRACTION_BITS));
+
+    /* ln m = 2 (r + r^3 / 3 + r^5 / 5 + ...) */
+    const Vector r = (m - 1) / (m + 1);
+    const Vector r2 = r * r;
+    Vector series = r2 * (2.0f / 9) + 2.0f / 7;
+    series = series * r2 + 2.0f / 5;
+    series = series * r2 + 2.0f / 3;
+    series = series * r2 + 2;
+    return n * ln2 + r * series;
 }
 
 INLINE Vector relu(Vector x) {
     return at_least(x, 0);
 }
 
-/* Exact GELU, by formula 7.1.26 of Abramowitz and Stegun for the normal distribution's tail. */
+/* The exact GELU. The numbers are those of Abramowitz and Stegun's formula 7.1.26 for erfc. */
 INLINE Vector gelu(Vector x) {
-    Vector size = size_of(x), t = 1 / (1 + 0.231641888f * size);
-    Vector series = (1.061405429f * t - 1.453152027f) * t + 1.421413741f;
-    series = ((series * t - 0.284496736f) * t + 0.254829592f) * t;
+    const Vector size = magnitude(x);
+    const Vector t = 1 / (1 + 0.231641888f * size);
+    Vector series = 1.061405429f * t - 1.453152027f;
+    series = series * t + 1.421413741f;
+    series = series * t - 0.284496736f;
+    series = series * t + 0.254829592f;
+    series = series * t;
     return relu(x) - 0.5f * size * series * exponential(-0.5f * x * x);
 }
 
-/* Replaces a run of whole strips by a function of them. */
+/* Replaces `count` numbers, which must fill whole strips, by a function of them. */
 INLINE void apply(Vector function(Vector), float *x, int count) {
     for (int at = 0; at < count; at += LANES)
         store(x + at, function(load(x + at)));
 }
 
-/* Replaces `rows` padded rows of `count` numbers by their softmax. */
-INLINE void softmax(float *x, int rows, int count) {
-    for (float *row = x; row < x + rows * PADDED(count); row += PADDED(count)) {
-        float peak = row[0];
-        for (int at = 1; at < count; at++)
-            peak = row[at] > peak ? row[at] : peak;
-        for (int at = 0; at < count; at += LANES)
-            store(row + at, exponential(load(row + at) - peak));
-        float scale = 1 / sum(row, count);
-        for (int at = 0; at < count; at += LANES)
-            store(row + at, load(row + at) * scale);
-    }
+/* Replaces the `count` numbers of a padded row by their softmax. */
+INLINE void softmax(float *row, int count) {
+    float peak = row[0];
+    for (int at = 1; at < count; at++)
+        peak = row[at] > peak ? row[at] : peak;
+    for (int at = 0; at < count; at += LANES)
+        store(row + at, exponential(load(row + at) - peak));
+    const float scale = 1 / sum(row, count);
+    for (int at = 0; at < count; at += LANES)
+        store(row + at, load(row + at) * scale);
 }

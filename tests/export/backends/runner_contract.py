@@ -7,7 +7,7 @@ import torch
 
 from duet_core.data.arrays import select
 from duet_export.formats.file import ModelFile
-from duet_export.formats.metadata import Signature
+from duet_export.formats.signature import Signature
 from duet_export.graph.builder import Builder
 from duet_export.parity.exact import ExactGate
 from duet_export.reference import probes

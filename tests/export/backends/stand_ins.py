@@ -73,6 +73,7 @@ class HostDriver:
             "cuDriverGetVersion": 13_020,
             "cuDeviceGetAttribute": self.capability,
             "cuDeviceGetName": b"Host\0 ",
+            "cuDeviceGetPCIBusId": b"0000:3B:00.0\0 ",
             "cuThreadExchangeStreamCaptureMode": self.real.CUstreamCaptureMode(0),
         }
         if name in known:

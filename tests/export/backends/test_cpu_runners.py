@@ -4,7 +4,7 @@ from duet_export import ModelFileError
 from duet_export.backends.onnx_cpu import OnnxCpuRunner
 from duet_export.backends.pytorch import EagerRunner
 from duet_export.backends.registry import open_model
-from duet_export.formats.metadata import Signature
+from duet_export.formats.signature import Signature
 from tests.export.backends.runner_contract import TOY, check_model, check_toy_runner, toy, toy_onnx
 
 

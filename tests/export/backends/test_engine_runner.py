@@ -1,5 +1,6 @@
 """The engine runner's own logic, against stand-ins. tests/gpu runs the real things."""
 
+import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
@@ -7,15 +8,23 @@ from types import SimpleNamespace
 
 import pytest
 
-from duet_export import BackendError, ConfigError, Forecaster, ModelFileError, ParityError
+from duet_export import (
+    BackendError,
+    ConfigError,
+    Forecaster,
+    ModelFileError,
+    ParityError,
+    export_onnx,
+)
 from duet_export.backends import engine, onnx_cuda
 from duet_export.backends.gpu import cuda, trt
 from duet_export.backends.gpu.cuda_runner import CudaRunner, batch_sizes
 from duet_export.backends.gpu.trt import RuntimeCache
-from duet_export.backends.onnx_cpu import cpu_session
+from duet_export.backends.onnx_session import cpu_session
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile
 from duet_export.workflows import engine as building
+from duet_export.workflows import machine
 from tests.export.backends.runner_contract import TOY, check_model, check_toy_runner, toy
 from tests.export.backends.stand_ins import (
     INFO,
@@ -24,7 +33,7 @@ from tests.export.backends.stand_ins import (
     stand_in_tensorrt,
     write_stand_in_engine,
 )
-from tests.support import histories
+from tests.support import histories, random_checkpoint
 
 
 @pytest.mark.parametrize("smallest", [1, 4])
@@ -95,6 +104,47 @@ def test_no_two_runners_capture_at_once_and_none_waits_on_the_whole_device(load,
     assert "cuCtxSynchronize" not in driver.calls
 
 
+def test_no_forgotten_runner_is_collected_during_a_capture(load, trained, driver):
+    plain = open_model(trained.onnx).runner
+    collecting = []
+
+    def run(inputs):
+        collecting.append(gc.isenabled())
+        return plain(inputs)
+
+    load(run)
+    assert collecting == [False] * 6 + [True]  # Only the self-test runs outside the captures.
+    driver.failing = "cuMemHostAlloc"
+    with pytest.raises(BackendError):
+        load()
+    assert gc.isenabled()
+
+
+def test_device_time_starts_behind_an_untimed_launch(load, driver):
+    runner = load().runner
+    driver.calls.clear()
+    runner.device_seconds(1)
+    timed = [name for name in driver.calls if name in ("cuGraphLaunch", "cuEventRecord")]
+    assert timed == ["cuGraphLaunch", "cuEventRecord", "cuGraphLaunch", "cuEventRecord"]
+
+
+def test_an_engine_of_other_channels_is_kept_with_its_metadata(
+    trained, driver, tmp_path, monkeypatch
+):
+    other = tmp_path / "other.onnx"
+    export_onnx(random_checkpoint(channels=2), other)
+    path = write_stand_in_engine(other, tmp_path / "m.engine")
+    earlier = ModelFile.read(path)
+    module = stand_in_tensorrt(on_the_host(driver, open_model(trained.onnx).runner))
+    monkeypatch.setattr(engine.plumbing, "import_tensorrt", lambda _: module)
+    monkeypatch.setattr(building.trt, "choose_builder", lambda _: "tensorrt")
+    monkeypatch.setattr(building.trt, "build_plan", lambda *_: (PLAN + b" anew", "11"))
+    building.build_engine(trained.onnx, path, max_batch=2)
+    kept = ModelFile.read(tmp_path / "m.previous.engine")
+    assert (kept.content, kept.sidecar) == (earlier.content, earlier.sidecar)
+    assert ModelFile.read(path).metadata.table.channels == ("a", "b", "c")
+
+
 def _is_held():
     if free := cuda.CAPTURING.acquire(blocking=False):
         cuda.CAPTURING.release()
@@ -122,6 +172,10 @@ def test_bench_all_builds_an_engine_for_each_batch(cli, trained, driver, monkeyp
     monkeypatch.setattr(
         building.trt, "build_plan", lambda *given: built.append(given[2]) or (PLAN, "11")
     )
+    clocks = "1755 MHz, 1980 MHz, 2619 MHz, 2619 MHz\n"
+    monkeypatch.setattr(
+        machine, "subprocess", SimpleNamespace(check_output=lambda *_, **__: clocks)
+    )
     flags = ("--all", "--device", "cuda", "--batch", 1, "--batch", 3, "--seconds", 0, "--json")
     report = json.loads(cli("bench", trained.pt, *flags).stdout)
     assert built == [(1, 1, 1), (1, 3, 3)] * 3
@@ -131,11 +185,12 @@ def test_bench_all_builds_an_engine_for_each_batch(cli, trained, driver, monkeyp
     assert {"device_p50_ms", "device_p95_ms", "device_p99_ms"} <= report["rows"][-1].keys()
     assert len(report["rows"]) / 2 + len(report["unavailable"]) == 7
     assert (report["machine"]["gpu"], report["machine"]["driver_cuda"]) == ("Host", "13.2")
+    assert report["gpu_clocks"]["clocks.sm"] == "1755 MHz"
 
 
 def test_an_rtx_engine_on_a_data_centre_gpu_names_the_other_builder(load, driver):
     driver.capability = 9
-    with pytest.raises(BackendError, match="does not target the Host.*builder= tensorrt"):
+    with pytest.raises(BackendError, match="does not target the Host.*builder='tensorrt'"):
         load(builder="rtx")
 
 

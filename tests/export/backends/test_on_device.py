@@ -84,7 +84,7 @@ def test_a_capsule_names_the_gpu():
     array = dlpack.DeviceArray(4096, (2, 3), 5, None)
     assert dlpack.DeviceArray.borrow(array, 1).index == dlpack.gpu_of(array) == 5
     capsule = array.__dlpack__(stream=1, max_version=(1, 0))
-    assert (dlpack._inside(capsule).device_type, dlpack._inside(capsule).data) == (2, 4096)
+    assert (dlpack._tensor_in(capsule).device_type, dlpack._tensor_in(capsule).data) == (2, 4096)
 
 
 def test_a_tensor_is_borrowed_with_its_own_gpu_current(model, trained, monkeypatch):

@@ -1,16 +1,21 @@
 import ctypes
 import json
 import multiprocessing
+import os
 import pickle
 import shutil
+import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from msgspec.structs import replace as replace_fields
@@ -29,12 +34,13 @@ from duet_export import (
     export_onnx,
 )
 from duet_export.formats.file import ModelFile
-from duet_export.formats.framing import framed, split_library
-from duet_export.native import compiler, weights
+from duet_export.formats.framing import framed, split_library, suffix_for
+from duet_export.native import compiler
+from duet_export.native.blocks import mask
 from duet_export.native.compiler import compile_library, find_compiler
 from duet_export.native.source import CSource
 from duet_export.runtime.forecaster import loaded_model
-from tests.support import FIXTURES, assert_parity, make_frame, python, random_checkpoint
+from tests.support import FIXTURES, ROOT, assert_parity, make_frame, python, random_checkpoint
 
 pytestmark = [
     pytest.mark.slow,  # each library takes seconds to compile
@@ -128,7 +134,7 @@ def test_code_is_opened_only_when_trusted_and_whole(cli, library, park, monkeypa
     monkeypatch.setattr(ctypes, "CDLL", lambda *_: pytest.fail("it was opened"))
     content = library.read_bytes()
     for source in (library, content):
-        with pytest.raises(ModelFileError, match="trust=True"):
+        with pytest.raises(ModelFileError, match="pass trust=True"):
             Forecaster.load(source)
     Path("m.onnx").write_bytes(content)
     cli("verify", "m.onnx", fails="--trust")
@@ -155,8 +161,8 @@ def test_the_helpers_give_numpys_calendar_and_the_categories(library, park):
     times = [datetime(1899, 12, 20) + timedelta(hours=3571 * step) for step in range(600)]
     columns = {"temperature": [0] * 600, "weather": [names[0]] * 600, "holiday": [0] * 600}
     rows = np.zeros((600, len(model.known)), np.float32)
-    for time, row in zip(times, rows, strict=True):
-        assert c.park_calendar(*time.timetuple()[:5], row.ctypes) == 0
+    for moment, row in zip(times, rows, strict=True):
+        assert c.park_calendar(*moment.timetuple()[:5], row.ctypes) == 0
     np.testing.assert_array_equal(rows, model.encode_known(columns, times=times))
     assert [c.park_calendar(year, 2, 29, 0, 0, rows.ctypes) for year in (2000, 2100)] == [0, 2]
 
@@ -212,8 +218,8 @@ def test_names_stay_text(tmp_path):
 
 
 def test_wrong_code_fails_the_gate_and_writes_nothing(tmp_path, monkeypatch):
-    right = weights.half_fourier
-    monkeypatch.setattr(weights, "half_fourier", lambda steps: (right(steps)[0],) * 2)
+    right = mask.half_fourier
+    monkeypatch.setattr(mask, "half_fourier", lambda steps: (right(steps)[0],) * 2)
     with pytest.raises(ParityError, match="parity failed"):
         build_library(random_checkpoint(windows=50), tmp_path / "m.so")
     assert list(tmp_path.iterdir()) == []
@@ -268,14 +274,55 @@ def test_other_systems_get_the_flags_that_they_need(
 ):
     words = set()
 
-    def record(command, folder):
-        words.update(command)
-        Path(folder, command[-1]).touch()
+    def record(commands, folder):
+        for command in commands:
+            words.update(command)
+            Path(folder, command[-1]).touch()
 
-    monkeypatch.setattr("duet_export.native.compiler._run", record)
-    compile_library(CSource("duet", "", "", 1, b""), target, [compiler], "load")
+    monkeypatch.setattr("duet_export.native.compiler._run_together", record)
+    compile_library(CSource("duet", "", "", "fp32", b""), target, [compiler], "load")
+    assert f"load{suffix_for(target)}" in {Path(word).name for word in words}
     assert wanted in words
     assert unwanted not in words
+
+
+def test_sigterm_ends_the_compiler_at_once_and_leaves_nothing(tmp_path):
+    random_checkpoint(channels=1).save(tmp_path / "m.pt")
+    (tmp_path / "temporary").mkdir()
+    # Like GCC, this compiler does its work in a child.
+    script = tmp_path / "slow-cc"
+    script.write_text(f"#!/bin/sh\nsleep 600 &\necho $! >> {tmp_path}/children\nwait\n")
+    script.chmod(0o755)
+    variables = os.environ | {"CC": str(script), "TMPDIR": str(tmp_path / "temporary")}
+    command = [sys.executable, ROOT / "cli.py", "native", tmp_path / "m.pt"]
+    children = tmp_path / "children"
+    with subprocess.Popen(command, env=variables) as process:
+        while process.poll() is None and not (children.exists() and children.read_text()):
+            time.sleep(0.05)
+        time.sleep(0.2)
+        process.terminate()
+        assert process.wait(timeout=60) != 0
+    time.sleep(0.2)
+    for child in children.read_text().split():
+        with suppress(psutil.NoSuchProcess):
+            assert psutil.Process(int(child)).status() == psutil.STATUS_ZOMBIE
+    assert not list((tmp_path / "temporary").glob("duet-export-*"))
+    assert not list(tmp_path.glob("*m.so*"))
+
+
+@pytest.mark.parametrize("written", [{"output": "m.so"}, {"source": "."}])
+def test_a_model_of_other_channels_is_kept(written, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    build_library(random_checkpoint(channels=1), **written)
+    earlier = {path.name: path.read_bytes() for path in Path().iterdir()}
+    build_library(random_checkpoint(channels=2), **written)
+    for name, content in earlier.items():
+        assert Path(name.replace(".", ".previous.")).read_bytes() == content
+        assert Path(name).read_bytes() != content
+
+
+def test_an_onnx_file_is_named_for_what_it_is(cli, trained):
+    cli("native", trained.onnx, "-o", "m.so", fails="is an ONNX file, and this needs a checkpoint")
 
 
 def test_a_compiler_on_windows_keeps_its_backslashes(monkeypatch):
