@@ -16,7 +16,7 @@ from duet_core.preparation.facts import TableFacts, measure_table, rows_before_t
 from duet_core.preparation.request import Request
 from duet_core.scoring.backtest import note_seen_validation
 from duet_core.scoring.seasons import Seasons, choose_seasons
-from duet_core.tables import Source, Table
+from duet_core.tables import Source, Table, read_table
 
 
 class MeasuredTable(NamedTuple):
@@ -24,6 +24,23 @@ class MeasuredTable(NamedTuple):
 
     dataset: Dataset
     facts: TableFacts
+
+
+def read_for_fit(
+    data: Source, request: Request, earlier: tuple[ModelConfig, Schema] | None = None
+) -> Table:
+    """Read a table as `fit` would, so that parts of it can be fitted without another reading.
+
+    `earlier` has the config and the schema of the request's `init`, if it has one.
+    """
+    options = request.data
+    if earlier is not None:
+        config, schema = earlier
+        return read_table(data, options.table, schema, raw_windows=config.reads_raw_windows)
+    is_seasonal = asks_for_seasonal_head(request)
+    if is_seasonal and not NEW_HEAD.reads_raw_windows:
+        return read_table(data, replace(options.table, pad=True), known=options.known)
+    return read_table(data, options.table, known=options.known, raw_windows=is_seasonal)
 
 
 def read_for_new_model(
@@ -59,7 +76,7 @@ def read_for_new_model(
 
 
 def read_for_fine_tuning(
-    data: Source, request: Request, config: ModelConfig, schema: Schema
+    data: Source | Table, request: Request, config: ModelConfig, schema: Schema
 ) -> MeasuredTable:
     """Read a table for a model that starts from an earlier one with this config and schema."""
     # The earlier model's count of rows was for its own table, so only its shares carry over.
@@ -70,7 +87,7 @@ def read_for_fine_tuning(
 
 
 def read_for_resuming(
-    data: Source,
+    data: Source | Table,
     request: Request,
     config: ModelConfig,
     schema: Schema,

@@ -28,7 +28,7 @@ from duet_core.preparation.dataset import padding_season
 from duet_core.preparation.request import Request
 from duet_core.preparation.untrained import note_season
 from duet_core.scoring.calibration import small_sample_widening
-from duet_core.tables import Source
+from duet_core.tables import Source, Table
 from duet_core.training.batches import SoftTargets, scaled
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.first_weights import choice_of, first_model, head_alone
@@ -82,7 +82,7 @@ def after(share: float, deadline: float) -> float:
 
 @contextmanager
 def opened_run(
-    data: Source, output: PathLike | None, request: Request, resumed: Checkpoint | None
+    data: Source | Table, output: PathLike | None, request: Request, resumed: Checkpoint | None
 ) -> Iterator["Run"]:
     """Claim the outputs for the length of a `with` block, and then read the table."""
     inputs = (data, request.config_file, request.init)
@@ -95,7 +95,7 @@ class Run:
 
     def __init__(
         self,
-        data: Source,
+        data: Source | Table,
         output: PathLike | None,
         request: Request,
         resumed: Checkpoint | None,
@@ -140,7 +140,7 @@ class Run:
         """The best of the trained candidates."""
         return self.trained[self.best_number]
 
-    def _read(self, data: Source, resumed: Checkpoint | None) -> reading.MeasuredTable:
+    def _read(self, data: Source | Table, resumed: Checkpoint | None) -> reading.MeasuredTable:
         request = self.request
         if resumed is not None:
             known = resumed.began_with.known_for_refit if resumed.began_with else None

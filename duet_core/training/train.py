@@ -5,7 +5,7 @@ from typing import Unpack
 from duet_core.files import PathLike
 from duet_core.keywords import public
 from duet_core.preparation.request import Request, TrainKeywords, parse_request
-from duet_core.tables import Source
+from duet_core.tables import Source, Table
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.outputs import left_behind
 from duet_core.training.refit import refit
@@ -47,7 +47,9 @@ def train(
     return train_as_requested(data, output, request)
 
 
-def train_as_requested(data: Source, output: PathLike | None, request: Request) -> Checkpoint:
+def train_as_requested(
+    data: Source | Table, output: PathLike | None, request: Request
+) -> Checkpoint:
     """Do what `train` does, for a call that has been parsed."""
     resumed = left_behind(output, as_candidate=False) if request.resume else None
     with opened_run(data, output, request, resumed) as run:

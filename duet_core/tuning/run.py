@@ -18,7 +18,7 @@ from duet_core.preparation.request import (
     with_search,
 )
 from duet_core.scoring.baselines import Naive, naive_periods
-from duet_core.tables import Source
+from duet_core.tables import Source, Table
 from duet_core.training.checkpoint import Checkpoint, longest_lookback
 from duet_core.training.outputs import left_behind
 from duet_core.training.refit import refit
@@ -121,7 +121,10 @@ def _as_first_asked(
 
 
 def search(
-    data: Source, output: PathLike | None, request: Request, resumed: Checkpoint | None = None
+    data: Source | Table,
+    output: PathLike | None,
+    request: Request,
+    resumed: Checkpoint | None = None,
 ) -> Searched:
     """Train the candidates of a request that has a time limit, and refit the best if it asks."""
     limits = request.search

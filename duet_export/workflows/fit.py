@@ -20,7 +20,7 @@ from duet_core.preparation.untrained import untrained_model
 from duet_core.scoring.backtest import BacktestOptions
 from duet_core.scoring.predictor import forecast_windows
 from duet_core.table_options import USUAL_IDS, TableOptions, checked
-from duet_core.tables import Source, is_polars, read_table, rereadable
+from duet_core.tables import Source, Table, is_polars, read_table, rereadable
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.kept_windows import keep_for_parity
 from duet_core.training.train import train_as_requested
@@ -60,7 +60,7 @@ def fit(
     return Forecaster(ModelFile("onnx", graph.content, fitted=model.to_bytes()), None, None)
 
 
-def _checkpoint(frame: Source, request: Request) -> Checkpoint:
+def _checkpoint(frame: Source | Table, request: Request) -> Checkpoint:
     if request.trains_nothing and request.init is None:
         return _untrained(frame, request)
     if request.search is None:
@@ -69,7 +69,7 @@ def _checkpoint(frame: Source, request: Request) -> Checkpoint:
     return searched.refitted or searched.chosen
 
 
-def _untrained(frame: Source, request: Request) -> Checkpoint:
+def _untrained(frame: Source | Table, request: Request) -> Checkpoint:
     """Return the model that `duet_export.forecast` runs, with real windows for its gate."""
     torch_device(request.device)  # Nothing runs there, but a device that is absent is a mistake.
     model, dataset = untrained_model(frame, request)
