@@ -19,7 +19,7 @@ from duet_core.logs import log
 from duet_core.messages import listing, option
 from duet_core.preparation.request import DataOptions
 from duet_core.preparation.schemas import schema_of, usual_spreads, with_known
-from duet_core.scoring.backtest import with_seen_times
+from duet_core.scoring.leakage import with_seen_times
 from duet_core.scoring.ranges import measure_ranges
 from duet_core.tables import Source, Table, as_filled_and_padded, read_table, windows_in
 

@@ -14,7 +14,7 @@ from duet_core.preparation.choice import NEW_HEAD, asks_for_seasonal_head
 from duet_core.preparation.dataset import Dataset
 from duet_core.preparation.facts import TableFacts, measure_table, rows_before_test
 from duet_core.preparation.request import Request
-from duet_core.scoring.backtest import note_seen_validation
+from duet_core.scoring.leakage import note_seen_validation
 from duet_core.scoring.seasons import Seasons, choose_seasons
 from duet_core.tables import Source, Table, read_table
 

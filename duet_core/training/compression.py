@@ -18,7 +18,7 @@ from duet_core.model.devices import without_tf32
 from duet_core.preparation.choice import NO_ROUTER
 from duet_core.preparation.dataset import Dataset
 from duet_core.preparation.request import DataOptions
-from duet_core.scoring.backtest import note_seen_validation, with_seen_times
+from duet_core.scoring.leakage import note_seen_validation, with_seen_times
 from duet_core.scoring.predictor import Mean
 from duet_core.scoring.scorer import Scorer
 from duet_core.tables import Source

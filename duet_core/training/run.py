@@ -294,9 +294,3 @@ class Run:
         if self.output is not None:
             model.save(self.output)
         return model
-
-
-def __getattr__(name: str) -> object:  # A bridge.
-    if name != "train":
-        raise AttributeError(name)
-    return __import__("importlib").import_module("duet_core.training.train").train

@@ -17,7 +17,7 @@ from duet_core.preparation.request import (
     parse_request,
     with_search,
 )
-from duet_core.scoring.baselines import Naive, naive_periods
+from duet_core.scoring.baselines import naive_baselines
 from duet_core.tables import Source, Table
 from duet_core.training.checkpoint import Checkpoint, longest_lookback
 from duet_core.training.outputs import left_behind
@@ -159,8 +159,8 @@ def _report(searched: Searched, output: PathLike, began: float) -> Tuning:
     validation = run.validation_windows(longest, longest.lookback)
     table = run.dataset.read_by(longest).table
     baselines = [
-        predictor_row(run, name, Naive(period), validation)
-        for name, period in naive_periods(table, validation).items()
+        predictor_row(run, name, baseline, validation)
+        for name, baseline in naive_baselines(table, validation).items()
     ]
     held_out = None
     if refitted and (test := run.dataset.read_by(chosen.config).test_windows(chosen.config)):

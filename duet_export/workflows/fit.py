@@ -1,8 +1,6 @@
 """From a frame to a verified forecaster in one call."""
 
 import importlib
-import logging
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -12,8 +10,7 @@ import pandas as pd
 from duet_core.config import flags
 from duet_core.errors import ConfigError, DataError
 from duet_core.keywords import public
-from duet_core.logs import export_log, logging_to
-from duet_core.messages import NAMES_FLAGS
+from duet_core.logs import export_log, showing_warnings
 from duet_core.model.devices import torch_device
 from duet_core.preparation.request import FitKeywords, Request, fit_request
 from duet_core.preparation.untrained import untrained_model
@@ -52,8 +49,12 @@ def fit(
         DataError: The table cannot be read as it is.
         ParityError: The exported graph does not give the trained model's forecasts.
     """
-    request = fit_request(horizon, minutes=minutes, **keywords)
-    with _showing_warnings():
+    return fit_as_requested(frame, fit_request(horizon, minutes=minutes, **keywords))
+
+
+def fit_as_requested(frame: Source | Table, request: Request) -> Forecaster:
+    """Do what `fit` does, for a call that has been parsed. A table comes from `read_for_fit`."""
+    with showing_warnings():
         model = _checkpoint(frame, request)
     options = GraphOptions("onnxruntime", "fp32")
     graph = gated_graph(checkpoint_source(model, options), options)
@@ -78,13 +79,6 @@ def _untrained(frame: Source | Table, request: Request) -> Checkpoint:
         validation=keep_for_parity(dataset.all_windows(model.config)),
         permissions=dataset.permissions,
     )
-
-
-def _showing_warnings() -> AbstractContextManager[None]:
-    """Print warnings where nothing else would, as in a notebook that has set up no logging."""
-    if NAMES_FLAGS.get() or logging.root.handlers:
-        return nullcontext()
-    return logging_to(logging.lastResort)
 
 
 def _with_table(keywords: dict[str, Any]) -> dict[str, Any]:
