@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Annotated, Any, Literal, TypedDict
 
 from duet_core.config import Flag, choices, flags
@@ -91,6 +91,14 @@ class TableOptions:
             # NumPy has a bool of its own, and this module must load without NumPy.
             if value is not None and type(value).__name__ not in ("bool", "bool_"):
                 raise ConfigError(_not_a_switch(name, value))
+        for name in ("missing", "real"):
+            for value in _as_list(getattr(self, name)):
+                if not isinstance(value, str | Real):
+                    raise ConfigError(f"{option(name)} takes texts and numbers, got {value!r}")
+        for name in ("columns", "exclude"):
+            value = getattr(self, name)
+            if value is not None and not isinstance(value, Iterable):
+                raise ConfigError(f"{option(name)} takes a list of names, got {value!r}")
         for name in _TEXTS:
             value = getattr(self, name)
             if value is not None and not isinstance(value, str):
@@ -164,12 +172,17 @@ _SWITCHES = [name for name, kind in _TYPES.items() if kind == Switch]
 _TEXTS = ("timezone", "delimiter", "time_format", "resample", "encoding")
 
 
-def _as_texts(values: Values) -> tuple[str, ...]:
+def _as_list(values: object) -> list[object]:
+    """Return the values of an option that takes one or several."""
     if values is None:
-        return ()
-    if not isinstance(values, Iterable) or isinstance(values, str):
-        values = [values]
-    return tuple(str(value).strip() for value in values)
+        return []
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [values]
+    return list(values)
+
+
+def _as_texts(values: Values) -> tuple[str, ...]:
+    return tuple(str(value).strip() for value in _as_list(values))
 
 
 def _not_a_switch(name: str, value: object) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from typing import Any
 
 from msgspec.structs import replace as replace_fields
 
@@ -10,6 +11,7 @@ from duet_core.table_options import RowKind, TableOptions
 
 # A model remembers these switches, until a call turns one off with False.
 _REMEMBERED_SWITCHES = ("fill", "fill_zero", "pad", "hour_ending", "times_across")
+_NOTHING_REMEMBERED = SavedReadOptions()
 
 
 @dataclass
@@ -43,7 +45,7 @@ class ReadContext:
     def remembered(self) -> SavedReadOptions:
         """What the model remembers, without the switches that this call turns off."""
         if self.schema is None or self.schema.reading is None:
-            return SavedReadOptions()
+            return _NOTHING_REMEMBERED
         given = self.given
         turned_off = [name for name in _REMEMBERED_SWITCHES if _is_off(getattr(given, name))]
         if given.skip_invalid and given.fill is None:
@@ -54,24 +56,34 @@ class ReadContext:
     @cached_property
     def options(self) -> TableOptions:
         """The given options, completed by every remembered one that cannot harm a clean file."""
-        if self.schema is None:
-            return self.given
         given = self.given
+        schema = self.schema
+        if schema is None:
+            return given
         remembered = self.remembered
-        return replace(
-            given,
-            ignore_time=self.schema.ignore_time if given.ignore_time is None else given.ignore_time,
-            timezone=given.timezone or self.schema.timezone or remembered.timezone,
-            missing=_joined(given.missing_texts, remembered.missing, unless=given.real_texts),
-            real=_joined(given.real_texts, remembered.real, unless=given.missing_texts),
-            similar_ids=given.similar_ids or remembered.similar_ids,
-            resample=given.resample or remembered.resample,
-            rows_are=given.rows_are or remembered.rows_are,
-            duplicates=given.duplicates or remembered.duplicates,
-            fill=given.fill or remembered.fill,
-            fill_zero=given.fill_zero or remembered.fill_zero,
-            pad=given.pad or remembered.pad,
-        )
+        recalled: dict[str, Any] = {
+            "ignore_time": schema.ignore_time,
+            "timezone": schema.timezone or remembered.timezone,
+            "similar_ids": remembered.similar_ids,
+            "resample": remembered.resample,
+            "rows_are": remembered.rows_are,
+            "duplicates": remembered.duplicates,
+            "fill": remembered.fill,
+            "fill_zero": remembered.fill_zero,
+            "pad": remembered.pad,
+        }
+        additions = {
+            name: value
+            for name, value in recalled.items()
+            if value and getattr(given, name) is None
+        }
+        if remembered.missing:
+            additions["missing"] = _joined(
+                given.missing_texts, remembered.missing, given.real_texts
+            )
+        if remembered.real:
+            additions["real"] = _joined(given.real_texts, remembered.real, given.missing_texts)
+        return replace(given, **additions) if additions else given
 
     @property
     def takes_short_entities(self) -> bool:
@@ -125,7 +137,7 @@ class ReadContext:
         if self.found.decimal is not None:
             # A frame has no delimiter, so None is a finding too where a decimal mark was found.
             reading = replace_fields(reading, delimiter=self.found.delimiter)
-        return None if reading == SavedReadOptions() else reading
+        return None if reading == _NOTHING_REMEMBERED else reading
 
 
 def _is_off(switch: bool | None) -> bool:
@@ -133,8 +145,8 @@ def _is_off(switch: bool | None) -> bool:
 
 
 def _joined(
-    given: tuple[str, ...], remembered: tuple[str, ...], unless: tuple[str, ...]
+    given: tuple[str, ...], remembered: tuple[str, ...], contradicted: tuple[str, ...]
 ) -> tuple[str, ...]:
     """Return the given values, and the remembered ones that this call does not contradict."""
-    kept = [value for value in remembered if value not in unless]
+    kept = [value for value in remembered if value not in contradicted]
     return tuple(dict.fromkeys([*given, *kept]))

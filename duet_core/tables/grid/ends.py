@@ -8,7 +8,8 @@ from duet_core.data.arrays import Booleans, Integers
 from duet_core.logs import log
 from duet_core.messages import listing
 from duet_core.tables.grid.resampling import Bins
-from duet_core.tables.grid.table import ABSENT, EMPTY, MOST_ENTITIES_NAMED, Table, counting_from
+from duet_core.tables.grid.runs import counting_from
+from duet_core.tables.grid.table import ABSENT, EMPTY, MOST_ENTITIES_NAMED, Table
 
 # An entity is still live after a silence of four weeks of daily rows, or of twice its longest
 # earlier one. After that it is taken to be withdrawn.
@@ -21,7 +22,7 @@ def with_settled_ends(table: Table, bins: Bins | None) -> Table:
     Any later rows hold no channel's value. They become `table.ahead`, and give the known values of
     the future.
     """
-    if table.faults is None and table.last_ticks.min() == table.last_ticks.max():
+    if table.faults is None and (table.last_ticks == table.last_ticks[0]).all():
         return table
     has_value = _has_value(table)
     value_ends = _value_ends(table, has_value)

@@ -12,6 +12,7 @@ from duet_core.messages import option
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.context import ReadContext
 from duet_core.tables.grid.rule import Rule
+from duet_core.tables.grid.runs import blocks, in_order_of_time
 from duet_core.tables.grid.timeaxis import (
     DAY,
     LAST_DAY,
@@ -25,6 +26,11 @@ from duet_core.tables.values.zones import local_times, micros
 
 # Times that are plain numbers are followed to a millionth, as timestamps are.
 _MOST_DECIMALS = 6
+
+# A sample of this many entities shows a large panel's step, if it has this many rows. Any row that
+# is off that step is still refused.
+_TELLING_ENTITIES = 200
+_TELLING_ROWS = 5000
 
 _SHORTEST_MONTH = 28  # days
 
@@ -50,15 +56,13 @@ def find_axis(rows: Rows, context: ReadContext, rule: Rule | None) -> tuple[Time
     if not isinstance(rows.times, pd.DatetimeIndex):
         return _number_axis(rows.times, rows.entity, context)
 
-    axis, ticks = _date_axis(rows.times, rows.entity, context)
+    axis, ticks = _date_axis(rows, context, rule)
     if rule is not None:
         # Days without rows stay out of a working week, unless they are to add up to zero.
         keeps_its_week = axis.unit == "business day" and rule.span == DAY and not rule.adds_up
         if not keeps_its_week:
             axis = rule.axis(rows.times)
             ticks = axis.ticks(rows.times)
-    elif axis.frequency != context.frequency and not context.options.fill_zero:
-        _check_no_stray_weekday(rows, axis, ticks)
     if not axis.step:
         raise DataError(
             "the time column needs two different times to show a frequency. To take the rows as "
@@ -77,47 +81,30 @@ def count_rows(rows: Rows) -> Integers:
 
 def _find_step(ticks: Integers, entity: Integers, context: ReadContext) -> int:
     """Return the commonest distance between an entity's consecutive times, or 0 if none has two."""
-    steps = np.diff(ticks)
-    if len(steps) and steps[0] > 0:
-        # Most tables come in order and have one step throughout, and then need no sorting.
-        is_as_the_first = steps == steps[0]
-        is_as_the_first &= entity[1:] == entity[:-1]
-        pairs = len(ticks) - (int(entity.max()) + 1)
-        if np.count_nonzero(is_as_the_first) == pairs > 0:
-            return int(steps[0])
-    sizes, counts = _steps_in_order(ticks, entity)
-    if not len(sizes):
+    entity_count = int(entity.max()) + 1
+    if entity_count > _TELLING_ENTITIES:
+        is_sampled = np.arange(entity_count) % (entity_count // _TELLING_ENTITIES) == 0
+        rows = np.flatnonzero(is_sampled[entity])
+        if len(rows) >= _TELLING_ROWS:
+            ticks = ticks[rows]
+            entity = entity[rows]
+    steps = _steps(ticks, entity)
+    if not len(steps):
         return 0
+    if (steps == steps[0]).all():
+        return int(steps[0])
+    sizes, counts = np.unique(steps, return_counts=True)
     if context.options.fill_zero:
         # Where most rows may be absent, the commonest step may span several.
         return int(np.gcd.reduce(sizes))
     return int(sizes[counts.argmax()])
 
 
-def _steps_in_order(ticks: Integers, entity: Integers) -> tuple[Integers, Integers]:
-    """Return the distances between an entity's consecutive times, and how often each occurs."""
+def _steps(ticks: Integers, entity: Integers) -> Integers:
+    """Return the distance from each of an entity's different times to its next."""
     ticks, entity = in_order_of_time(ticks, entity)
-    steps = np.diff(ticks)
-    counts = pd.Series(steps[(entity[1:] == entity[:-1]) & (steps > 0)]).value_counts().sort_index()
-    return counts.index.to_numpy(), counts.to_numpy()
-
-
-def in_order_of_time(ticks: Integers, entity: Integers) -> tuple[Integers, Integers]:
-    """Return ticks and their entities, with each entity's together and in order."""
-    changes = entity[1:] != entity[:-1]
-    is_together = np.count_nonzero(changes) == entity.max()
-    if is_together and (changes | (ticks[1:] >= ticks[:-1])).all():
-        return ticks, entity
-    first = int(ticks.min())
-    span = int(ticks.max()) - first + 1
-    if span * (int(entity.max()) + 1) < np.iinfo(np.int64).max:
-        # Sorting one number for each row is ten times as fast as sorting by two keys.
-        keys = entity * span + (ticks - first)
-        keys.sort()
-        entity, ticks = np.divmod(keys, span)
-        return ticks + first, entity
-    order = np.lexsort((ticks, entity))
-    return ticks[order], entity[order]
+    steps = ticks[1:] - ticks[:-1]
+    return steps[(entity[1:] == entity[:-1]) & (steps > 0)]
 
 
 def _number_axis(
@@ -132,10 +119,11 @@ def _number_axis(
     return TimeAxis("number", step, decimals=decimals), ticks
 
 
-def _date_axis(
-    times: pd.DatetimeIndex, entity: Integers, context: ReadContext
-) -> tuple[TimeAxis, Integers]:
+def _date_axis(rows: Rows, context: ReadContext, rule: Rule | None) -> tuple[TimeAxis, Integers]:
     """Return the axis that timestamps lie on, and their ticks. A model settles a short table."""
+    times = rows.times
+    entity = rows.entity
+    assert isinstance(times, pd.DatetimeIndex)
     wall = local_times(times).view(np.int64)
     clock = int(wall[0]) % DAY
     if context.frequency and len(times) == entity.max() + 1:
@@ -157,6 +145,9 @@ def _date_axis(
         or _working_week_axis(daily, present, context)
         or daily
     )
+    absence_is_settled = rule is not None or context.options.fill_zero
+    if axis.frequency != context.frequency and not absence_is_settled:
+        _check_no_stray_weekday(rows, axis, present)
     return axis, axis.ticks_of_days(days)
 
 
@@ -165,14 +156,19 @@ def _whole_days(wall: Integers, clock: int) -> Integers | None:
     if int(wall[min(1, len(wall) - 1)]) % DAY != clock:
         return None
     days = wall // DAY
-    at_clock = days * DAY
-    at_clock += clock
-    return days if np.array_equal(at_clock, wall) else None
+    for block in blocks(len(days)):
+        if (days[block] * DAY + clock != wall[block]).any():
+            return None
+    return days
 
 
 def _distinct_days(days: Integers) -> Integers:
+    """Return the days that occur, in order."""
     first = days.min()
-    return np.asarray(first + np.flatnonzero(np.bincount(days - first)))
+    occurs = np.zeros(days.max() - first + 1, bool)
+    for block in blocks(len(days)):
+        occurs[days[block] - first] = True
+    return np.asarray(first + np.flatnonzero(occurs))
 
 
 def _holds(axis: TimeAxis, present: Integers) -> bool:
@@ -247,12 +243,11 @@ def _working_week_axis(daily: TimeAxis, present: Integers, context: ReadContext)
     return replace(daily, unit="business day", step=1, week=week) if is_shown else None
 
 
-def _check_no_stray_weekday(rows: Rows, axis: TimeAxis, ticks: Integers) -> None:
+def _check_no_stray_weekday(rows: Rows, axis: TimeAxis, present: Integers) -> None:
     """Refuse one Saturday among weekdays, which would make a gap of every other Saturday."""
     if axis.unit not in ("day", "business day") or axis.step != 1:
         return
     assert isinstance(rows.times, pd.DatetimeIndex)
-    present = axis.days(_distinct_days(ticks)).view(np.int64)
     counts = np.bincount(weekday(present), minlength=7)
     is_stray = (counts > 0) & (counts <= min(counts.max() // _STRAY_RATIO, _MOST_STRAY_DAYS))
     weeks = np.ptp(present) / 7

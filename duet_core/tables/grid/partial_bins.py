@@ -10,6 +10,7 @@ from duet_core.logs import log
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.grid.row_kind import of_channels
 from duet_core.tables.grid.rule import Rule
+from duet_core.tables.grid.runs import number_pairs
 from duet_core.tables.grid.timeaxis import WEEK
 from duet_core.tables.values.zones import micros
 
@@ -78,16 +79,19 @@ def without_partial_ends(rows: Rows, rule: Rule, of_each_entity: bool) -> tuple[
 
 def _stops_early(group: Integers, time: Integers, end: Integers) -> Booleans:
     """Mark the rows of each group's last bin, if it falls silent clearly sooner than others do."""
-    by_bin = pd.Series(end - time).groupby([group, end])
-    bins = by_bin.min().rename_axis(["group", "end"]).reset_index(name="silence")
-    is_last = ~bins["group"].duplicated(keep="last")
-    other_silences = bins["silence"].where(~is_last)
+    bin_of_row, firsts = number_pairs(group, end)
+    silences = pd.Series(end - time).groupby(bin_of_row).min()
+    ends = pd.Series(end[firsts])
+    is_last = ends == ends.groupby(group[firsts]).transform("max")
+    other_silences = silences.where(~is_last)
     limit: pd.Series | float
     if other_silences.count() < _FEWEST_BINS:
         limit = _longest_usual_step(group, time)
+    elif silences[is_last].max() <= other_silences.min():
+        return np.zeros(len(time), bool)
     else:
-        limit = _longest_usual_silence(other_silences, bins["end"] % WEEK)
-    return np.asarray((is_last & (bins["silence"] > limit)).to_numpy()[by_bin.ngroup()])
+        limit = _longest_usual_silence(other_silences, ends % WEEK)
+    return np.asarray((is_last & (silences > limit)).to_numpy()[bin_of_row])
 
 
 def _longest_usual_step(group: Integers, time: Integers) -> float:
@@ -120,8 +124,8 @@ def without_short_bins(rows: Rows, rule: Rule, absent_are_zero: bool) -> Rows:
     assert isinstance(rows.times, pd.DatetimeIndex)
     start, end = rule.bins(rule.clock(rows.times))
     length = micros(rule.moved(rows.times, end)) - micros(rule.moved(rows.times, start))
-    bin_of_row = pd.Series(start).groupby([rows.series, start]).ngroup().to_numpy()
-    _, firsts, sizes = np.unique(bin_of_row, return_index=True, return_counts=True)
+    bin_of_row, firsts = number_pairs(rows.series, start)
+    sizes = np.bincount(bin_of_row)
     time_of_week = start[firsts] % WEEK if rule.span else np.zeros_like(firsts)
     expected = _expected_rows(rows.series[firsts], time_of_week, sizes, length[firsts])[:, None]
 

@@ -12,6 +12,7 @@ from duet_core.table_options import Duplicates
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.context import ReadContext
 from duet_core.tables.grid.misfits import check_span, off_grid
+from duet_core.tables.grid.runs import blocks, counting_from
 from duet_core.tables.grid.table import (
     ABSENT,
     DUPLICATE,
@@ -19,12 +20,14 @@ from duet_core.tables.grid.table import (
     INFINITE,
     OK,
     Table,
-    counting_from,
 )
 from duet_core.tables.grid.timeaxis import TimeAxis
 
 # Models read float32, so anything larger is as good as infinite.
 LARGEST = float(np.finfo(np.float32).max)
+
+# From about this length on, copying each block is faster than listing the rows to take.
+_ROWS_WORTH_A_COPY = 100
 
 
 class _Grid(NamedTuple):
@@ -89,16 +92,21 @@ def _in_blocks(rows: Rows, axis: TimeAxis, ticks: Integers) -> _Grid | None:
     """Return the grid, if the rows come entity by entity and step by step, so only blocks move."""
     if rows.given is not None and not rows.given.all():
         return None
-    starts = np.concatenate([[0], np.flatnonzero(rows.entity[1:] != rows.entity[:-1]) + 1])
-    entity_count = 1 if rows.entities is None else len(rows.entities)
-    if len(starts) != entity_count:
+    follows_on = np.empty(len(ticks) - 1, bool)
+    for block in blocks(len(follows_on)):
+        follows_on[block] = ticks[1:][block] - ticks[:-1][block] == axis.step
+    if rows.entities is None:
+        if not follows_on.all():
+            return None
+        return _Grid(rows.values, None, np.array([0, len(ticks)]), ticks[:1].copy())
+
+    changes_entity = rows.entity[1:] != rows.entity[:-1]
+    if np.count_nonzero(changes_entity) != len(rows.entities) - 1:
         return None
+    starts = np.concatenate([[0], np.flatnonzero(changes_entity) + 1])
     order = rows.entity[starts].argsort()
-    if (rows.entity[starts[order]] != np.arange(entity_count)).any():
-        return None
-    follows_on = ticks[1:] - ticks[:-1] == axis.step
-    follows_on[starts[1:] - 1] = True
-    if not follows_on.all():
+    has_one_block_each = (rows.entity[starts[order]] == np.arange(len(starts))).all()
+    if not (has_one_block_each and (follows_on | changes_entity).all()):
         return None
 
     stops = np.concatenate([starts[1:], [len(ticks)]])
@@ -106,9 +114,19 @@ def _in_blocks(rows: Rows, axis: TimeAxis, ticks: Integers) -> _Grid | None:
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     cells = rows.values
     if (starts[order] != offsets[:-1]).any():
-        # The columns lie one after another in memory, so rows are taken from the transpose.
-        cells = cells.T.take(counting_from(starts[order], lengths), axis=1).T
+        cells = _reordered(cells, starts[order], offsets)
     return _Grid(cells, None, offsets, ticks[starts[order]])
+
+
+def _reordered(cells: Floats, sources: Integers, offsets: Integers) -> Floats:
+    """Move the block that starts at each of the `sources` to its offset."""
+    lengths = np.diff(offsets)
+    if lengths.mean() < _ROWS_WORTH_A_COPY:
+        return cells[counting_from(sources, lengths)]
+    moved = np.empty_like(cells)
+    for source, offset, length in np.stack([sources, offsets[:-1], lengths], 1).tolist():
+        moved[offset : offset + length] = cells[source : source + length]
+    return moved
 
 
 def _scattered(rows: Rows, axis: TimeAxis, ticks: Integers, context: ReadContext) -> _Grid:
@@ -122,17 +140,19 @@ def _scattered(rows: Rows, axis: TimeAxis, ticks: Integers, context: ReadContext
     lengths = ((last_ticks - first_ticks) // axis.step + 1).clip(min=0)
     offsets = np.concatenate([[0], np.cumsum(lengths)])
 
-    slot = ticks - first_ticks[rows.entity]
-    if axis.step != 1:
-        slot, remainder = np.divmod(slot, axis.step)
-        if remainder.any():
+    slot = np.empty_like(ticks)
+    for block in blocks(len(ticks)):
+        entity = rows.entity[block]
+        elapsed = ticks[block] - first_ticks[entity]
+        steps = elapsed // axis.step
+        if (steps * axis.step != elapsed).any():
             raise off_grid(rows, axis, ticks)
-    slot += offsets[rows.entity]
+        slot[block] = offsets[entity] + steps
     grid_rows = int(offsets[-1])
     stray = check_span(rows, axis, ticks, grid_rows, context.options)
 
     # `counts` says how many rows each cell has, in one column for all unless the table was long.
-    counts = np.bincount(slot, minlength=grid_rows)[:, None]
+    counts = np.bincount(slot, minlength=grid_rows).astype(np.int32)[:, None]
     shares_slots = counts.max() > 1
     if rows.given is not None:
         counts = np.zeros((grid_rows, rows.width), np.int32)

@@ -19,6 +19,7 @@ from duet_core.tables.grid.copies import check_no_copies
 from duet_core.tables.grid.partial_bins import without_partial_ends, without_short_bins
 from duet_core.tables.grid.row_kind import kind_of_rows, of_channels, without_rising_numbers
 from duet_core.tables.grid.rule import Rule
+from duet_core.tables.grid.runs import number_pairs
 from duet_core.tables.values.zones import micros
 
 
@@ -164,8 +165,7 @@ def _one_row_for_each_bin(rows: Rows, rule: Rule) -> tuple[Rows, Integers]:
     times = _dates(rows)
     start, _ = rule.bins(rule.clock(times))
     rows = replace(rows, times=rule.moved(times, start))
-    bin_of_row = pd.Series(start).groupby([rows.series, start], sort=False).ngroup().to_numpy()
-    _, firsts, sizes = np.unique(bin_of_row, return_index=True, return_counts=True)
+    bin_of_row, firsts = number_pairs(rows.series, start)
     binned = rows.take(firsts)
 
     by_bin = pd.DataFrame(rows.values).groupby(bin_of_row)
@@ -176,7 +176,7 @@ def _one_row_for_each_bin(rows: Rows, rule: Rule) -> tuple[Rows, Integers]:
     if _are_categories(rows).any():
         is_category = _of_each_cell(binned, _are_categories(rows))
         values = np.where(is_category, _categories_of_bins(rows, binned, bin_of_row), values)
-    return replace(binned, values=values), sizes
+    return replace(binned, values=values), np.bincount(bin_of_row)
 
 
 def _categories_of_bins(rows: Rows, binned: Rows, bin_of_row: Integers) -> Floats:

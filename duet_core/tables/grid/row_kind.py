@@ -16,8 +16,8 @@ from duet_core.messages import listing, option
 from duet_core.table_options import RowKind
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.context import ReadContext
-from duet_core.tables.grid.frequency import in_order_of_time
 from duet_core.tables.grid.rule import Rule
+from duet_core.tables.grid.runs import in_order_of_time
 from duet_core.tables.grid.timeaxis import DAY, WEEK
 from duet_core.tables.values.zones import local_times, micros
 

@@ -20,6 +20,7 @@ from duet_core.messages import listing, option
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.entities import Entities
 from duet_core.tables.context import ReadContext
+from duet_core.tables.grid.runs import counting_from
 from duet_core.tables.grid.timeaxis import TimeAxis
 from duet_core.tables.values.cells import Column
 
@@ -363,14 +364,6 @@ class Table:
         if self.gaps is None:
             return np.zeros(len(starts), bool)
         return touching(np.asarray(self.gaps.any(1)), starts, length)
-
-
-def counting_from(firsts: Integers, lengths: Integers, step: int = 1) -> Integers:
-    """Join runs of numbers that count up by `step`, each from its first and with its length."""
-    run_starts = np.cumsum(lengths) - lengths
-    numbers = np.arange(0, int(lengths.sum()) * step, step, dtype=np.int64)
-    numbers += (firsts - run_starts * step).repeat(lengths)
-    return numbers
 
 
 def _moved(

@@ -10,8 +10,8 @@ from duet_core import TableOptions
 from duet_core.data.encoding import encode_known
 from duet_core.data.schema import Split
 from duet_core.errors import DataError
+from duet_core.preparation.schemas import schema_of, with_known
 from duet_core.tables import latest_windows, read_table
-from duet_core.training.dataset import schema_of, with_known
 from tests.support import make_frame
 
 DAYS = pd.date_range("2024-01-01", periods=40)
