@@ -103,10 +103,6 @@ def _windows(table: Table, starts: Integers, lookback: int, horizon: int) -> Win
     )
 
 
-def pad_short_entities(table: Table, lookback: int, is_usual: bool = False) -> Table:
-    return _long_enough(table, lookback, None)
-
-
 def latest_windows(
     table: Table, lookback: int, *, horizon: int | None = None, season: int | None = None
 ) -> Windows:

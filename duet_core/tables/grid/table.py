@@ -330,9 +330,6 @@ class Table:
             faults = _moved(faults, is_kept, has_source, beyond)
         return replace(table, cells=cells, faults=faults)
 
-    def stretch(self, starts: Integers, stops: Integers) -> "Table":
-        return self.between(starts, stops)
-
     def padded(self, rows: Integers | int, season: int | None = None) -> "Table":
         """Put so many rows before each entity.
 

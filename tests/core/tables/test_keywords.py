@@ -68,7 +68,7 @@ CASES = {
     "decimal": (",", lines("day,y", "2024-01-{:02},1.234"), {}),
     "delimiter": ("~", lines("day~y", "2024-01-{:02}~5"), {}),
     "header_row": (1, lines("101,102", "{}.5,5"), {}),
-    "missing": (12, WAVE, {}),
+    "missing": (0, WAVE.assign(y=WAVE.y.mask(WAVE.index == 59, 0)), {}),
     "real": (-9999, WAVE.replace(12, -9999), {}),
     "percent_as": ("fractions", WAVE.assign(y=WAVE.y / 100), {"schema": signed}),
     "similar_ids": ("join", panel(a=WAVE[:30], A=WAVE[30:]), {"id_column": "id"}),
@@ -157,7 +157,11 @@ def test_false_overrides_the_options_and_zero_is_no_switch(trained):
 
 @pytest.mark.parametrize(
     ("frame", "keywords"),
-    [(GAPPY, {"fill": True}), (GAPPY, {"fill_zero": True}), (CASES["duplicates"][1], {"duplicates": "last"})],
+    [
+        (GAPPY, {"fill": True}),
+        (GAPPY, {"fill_zero": True}),
+        (CASES["duplicates"][1], {"duplicates": "last"}),
+    ],
 )
 def test_a_fitted_model_needs_no_keyword_again(frame, keywords):
     model = duet_export.fit(frame, 3, minutes=0, **keywords)
