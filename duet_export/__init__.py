@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from duet_export.workflows.evaluate import evaluate as evaluate
     from duet_export.workflows.fit import cross_validate as cross_validate
     from duet_export.workflows.fit import fit as fit
+    from duet_export.workflows.forecast import forecast as forecast
     from duet_export.workflows.library import build_library as build_library
     from duet_export.workflows.onnx_file import export_onnx as export_onnx
     from duet_export.workflows.triton import write_triton_repository as write_triton_repository
@@ -36,9 +37,10 @@ _MODULE_OF_NAME = {
     "compare": "duet_export.workflows.compare",
     "compress": "duet_export.workflows.compress",
     "cross_validate": "duet_export.workflows.fit",
-    "fit": "duet_export.workflows.fit",
     "evaluate": "duet_export.workflows.evaluate",
     "export_onnx": "duet_export.workflows.onnx_file",
+    "fit": "duet_export.workflows.fit",
+    "forecast": "duet_export.workflows.forecast",
     "verify": "duet_export.workflows.verify",
     "write_triton_repository": "duet_export.workflows.triton",
 }

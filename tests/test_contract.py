@@ -11,30 +11,22 @@ import torch
 
 import duet_core
 import duet_export
-from duet_core import TableOptions
-from duet_core.config import RECIPES, as_settings, read_settings, resolve
-from duet_core.scoring.backtest import BacktestOptions
-from duet_core.training.dataset import DataOptions
-from duet_core.training.run import RunOptions
-from duet_core.tuning.run import search
+from duet_core import train
+from duet_core.config import SETTINGS, as_settings, read_settings
 from duet_export import compare, evaluate
 from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.cli import command
-from duet_export.runtime.frames import forecast_table
-from duet_export.workflows.pipeline import GraphOptions
-from tests.support import ROOT
+from tests.support import ROOT, make_frame
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
 
 def rows(page, *heading):
-    """The cells of the table on a page whose heading starts with these cells."""
-    lines = re.search(
-        rf"^\| {re.escape(' | '.join(heading))} \|.*\n((?:\|.*\n)+)", PAGES[page], re.M
-    )
-    found = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[1].splitlines()[1:]]
-    assert len(found) > 2
-    return found
+    """Return the cells of every table on a page whose heading starts with these cells."""
+    pattern = rf"^\| {re.escape(' | '.join(heading))} \|.*\n.*\n((?:\|.*\n)+)"
+    lines = "".join(re.findall(pattern, PAGES[page], re.MULTILINE)).splitlines()
+    assert len(lines) > 2
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 
 def names(text):
@@ -45,23 +37,8 @@ def first_column(page, *heading):
     return {name for row in rows(page, *heading) for name in names(row[0])}
 
 
-_PASSED_ON = {
-    "train": [RunOptions, TableOptions],
-    "tune": [RunOptions, TableOptions, search],
-    "compress": [DataOptions],
-    "export_onnx": [GraphOptions],
-    "build_library": [GraphOptions],
-    "evaluate": [BacktestOptions],
-    "compare": [BacktestOptions],
-    "predict_df": [forecast_table, TableOptions],
-    "build_engine": [GraphOptions],
-}
-
-
 def keywords(function):
-    """A function's arguments, with those of any declaration that it passes its keywords on to."""
-    takers = function, *_PASSED_ON.get(function.__name__, [])
-    return {name for one in takers for name in inspect.signature(one).parameters}
+    return set(inspect.signature(function).parameters)
 
 
 def stored_metadata(path):
@@ -70,8 +47,9 @@ def stored_metadata(path):
 
 
 def test_every_flag_belongs_to_a_command():
-    options = [one for own in command.commands.values() for one in own.params]
-    flags = {flag for one in options for flag in (*one.opts, *one.secondary_opts)} | {"--help"}
+    options = [option for each in command.commands.values() for option in each.params]
+    flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+    flags.add("--help")
     pages = (text for name, text in PAGES.items() if name not in ("speed.md", "accuracy.md"))
     shown = {flag for text in pages for flag in re.findall(r"`(--[a-z-]*[a-z])[ `]", text)}
     assert len(shown) > 60
@@ -83,22 +61,44 @@ def test_every_command_is_listed():
     assert listed == set(command.commands)
 
 
-def test_every_setting_has_its_flag_its_other_name_and_its_defaults():
-    sizes = {"channels": 2, "lookback": 8, "horizon": 4}
-    linear = sizes | {"head": "linear"}  # the other head needs what a table decides
-    recipes = [
-        as_settings(*resolve(linear, name)) | RECIPES[name] for name in ("default", "authors")
-    ]
-    flags = {one.name for one in command.commands["train"].params}
-    for ours, theirs, *defaults, _ in rows("commands.md", "setting", "the authors' name"):
-        assert set(names(ours)) <= flags
-        assert set(read_settings(dict.fromkeys(names(theirs), 1))) <= set(names(ours))
-        for cell, recipe in zip(defaults, recipes, strict=True):
-            values = [one.strip("` ") for one in cell.split(",")]
-            if len(values) == len(names(ours)) and " " not in values[0] and all(values):
-                actual = [recipe[name] for name in names(ours)]
-                spelled = [f"{one:g}" if type(one) is float else str(one).lower() for one in actual]
-                assert [one.replace("()", "none") for one in spelled] == values, ours
+SETTING_HEADING = ("setting", "the authors' name", "seasonal head", "linear head", "authors")
+
+
+def test_every_setting_has_a_row_with_its_other_name_and_a_sentence():
+    listed = {names(row[0])[0]: row for row in rows("commands.md", *SETTING_HEADING)}
+    assert listed.keys() == SETTINGS.keys()
+    for name, (_, theirs, *defaults, meaning) in listed.items():
+        assert names(theirs) == ([SETTINGS[name][1].authors] if SETTINGS[name][1].authors else [])
+        assert set(read_settings(dict.fromkeys(names(theirs), 1))) <= {name}
+        assert all(defaults), name
+        assert meaning.endswith("."), name
+
+
+def spelled(value):
+    return f"{value:g}" if isinstance(value, float) else str(value).lower()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("column", "runs"),
+    [
+        ("seasonal head", [("a", {}), ("abc", {"body": True})]),
+        ("linear head", [("a", {"head": "linear"}), ("abc", {"head": "linear"})]),
+        ("authors", [("abc", {"recipe": "authors"})]),
+    ],
+)
+def test_the_defaults_are_those_of_real_checkpoints(column, runs):
+    """The values that a cell sets as code are exactly those that these short tables get."""
+    frames = {channels: make_frame(260, names=channels) for channels, _ in runs}
+    checkpoints = [train(frames[channels], horizon=2, **given) for channels, given in runs]
+    settings = [as_settings(each.config, each.training) for each in checkpoints]
+    checked = 0
+    for row in rows("commands.md", *SETTING_HEADING):
+        (name,) = names(row[0])
+        if shown := set(re.findall(r"`(.*?)`", row[SETTING_HEADING.index(column)])):
+            assert {spelled(each[name]) for each in settings} == shown, name
+            checked += 1
+    assert checked >= 30
 
 
 def test_every_function_takes_its_keywords():
@@ -117,29 +117,36 @@ def test_the_forecaster_has_its_members_and_the_package_its_exceptions(trained):
         if "(" in member:
             assert set(re.findall(r"(\w+)(?:=None)?[,)]", member)) <= keywords(found[0]), member
     for kinds, _ in rows("python.md", "exception", "raised when"):
-        own, *builtin = names(kinds)
-        bases = {base.__name__ for base in getattr(duet_export, own).__mro__}
+        ours, *builtin = names(kinds)
+        bases = {base.__name__ for base in getattr(duet_export, ours).__mro__}
         assert {"DuetError", *builtin} <= bases
 
 
 def test_a_file_has_its_tensors_and_its_keys(shops, park):
-    sessions = [cpu_session(one.onnx.read_bytes()) for one in (shops, park)]
-    tensors = {one.name for own in sessions for one in (*own.get_inputs(), *own.get_outputs())}
+    sessions = [cpu_session(model.onnx.read_bytes()) for model in (shops, park)]
+    tensors = {
+        tensor.name
+        for session in sessions
+        for tensor in (*session.get_inputs(), *session.get_outputs())
+    }
     shown = [names(row[0].split(",")[0]) for row in rows("formats.md", "tensor", "shape")]
     assert tensors == {name for row in shown for name in row}
     metadata = stored_metadata(park.onnx)
-    assert first_column("formats.md", "key", "holds") == set(metadata)
+    exported = rows("formats.md", "key", "holds")
+    assert {name for row in exported for name in names(row[0])} == set(metadata)
     assert first_column("formats.md", "key of `table`") <= set(metadata["table"])
-    inner = {row[0].strip("`"): names(row[1]) for row in rows("formats.md", "key", "holds")}
+    inner = {row[0].strip("`"): names(row[1]) for row in exported}
     for key in ("model", "scaler", "intervals", "self_test", "checksum"):
         assert set(inner[key]) <= set(metadata[key]), key
     assert set(inner["calibration"]) == set(stored_metadata(shops.onnx)["calibration"])
 
 
 def test_a_checkpoint_has_its_keys(park):
-    section = PAGES["formats.md"].partition("## Checkpoint")[2]
-    shown = {name for cell in re.findall(r"^\| (`.*?) \|", section, re.M) for name in names(cell)}
-    assert shown - set(torch.load(park.pt)) == {"validation_observed"}  # nothing was filled in
+    shown = first_column("formats.md", "key of a checkpoint")
+    stored = set(torch.load(park.pt))
+    assert stored <= shown
+    # The table is no panel, and nothing in it was filled.
+    assert shown - stored <= {"validation_observed", "validation_entity"}
 
 
 def test_a_forecast_has_its_columns(cli, shops):
@@ -149,7 +156,7 @@ def test_a_forecast_has_its_columns(cli, shops):
     cli("evaluate", shops.onnx, shops.csv, "--every", 50, "--forecasts", "all.csv")
     backtest = list(pd.read_csv("all.csv").columns)
     assert backtest[:6] == ["shop", "cutoff", "day", "step", "sales", "sales-actual"]
-    shown = {"sales" + one for one in re.findall(r"`NAME(-[\w-]+)`", PAGES["commands.md"])}
+    shown = {"sales" + ending for ending in re.findall(r"`NAME(-[\w-]+)`", PAGES["commands.md"])}
     assert len(shown) == 5
     assert shown <= set(backtest)
     assert shown - set(columns) == {"sales-actual"}

@@ -127,12 +127,12 @@ def _as_graph(file: ModelFile) -> ModelFile:
 def _findings(graph: ModelFile, data: "Source", options: TableOptions | None) -> dict[str, Any]:
     """Run the model over a table, and return the parts of the report that come of that."""
     # These import pandas, which a look at the metadata alone does without.
-    from duet_core.scoring.backtest import unlearned
-    from duet_core.tables import read_table
+    from duet_core.scoring.backtest import read_for
+    from duet_core.scoring.leakage import unlearned
     from duet_export.workflows.pipeline import all_windows
 
     metadata = graph.metadata
-    table = read_table(data, options, metadata.table).for_lookback(metadata.model.lookback)
+    table = read_for(metadata.task, data, options)
     windows = all_windows(table, metadata)
     findings: dict[str, Any] = {"decisions": _decisions(graph, windows)}
     if not metadata.table.known:

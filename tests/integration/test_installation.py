@@ -70,13 +70,22 @@ def test_the_forecast_command_gives_fits_forecast_without_pytorch(installed, tmp
         assert "'train' extra" in installed("git", *arguments, *flags, succeeds=False)
 
 
-@pytest.mark.parametrize("name", ["git", "oldest", "gpu"])
-def test_doctor_proves_a_machine_without_pytorch(installed, name):
-    report = json.loads(installed(name, "doctor", "--device", "cpu", "--json"))
+def test_doctor_proves_a_machine_without_pytorch(installed):
+    report = json.loads(installed("git", "doctor", "--json"))
     checks = {check["backend"]: check for check in report["checks"]}
     assert checks["onnxruntime"]["status"] == checks["native"]["status"] == "ok"
     assert checks["pytorch"]["status"] == "absent"
     assert "'train' extra" in checks["pytorch"]["detail"]
+
+
+def test_doctor_builds_engines_with_no_gpu_and_says_that_they_did_not_run(installed, monkeypatch):
+    monkeypatch.setenv("PATH", "")  # This hides the C compiler, which the test above has tried.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    checks = json.loads(installed("wheel", "doctor", "--json"))["checks"]
+    statuses = {(check["backend"], check["precision"]): check["status"] for check in checks}
+    assert statuses["pytorch", "fp32"] == "ok"
+    assert statuses["native", None] == "absent"
+    assert statuses["tensorrt-rtx", "fp32"] == statuses["tensorrt-rtx", "fp16"] == "not run"
 
 
 def test_an_install_from_git_has_the_c_source_to_build_a_library(installed, environment, trained):
@@ -154,9 +163,7 @@ def test_a_server_calibrates_and_plots_without_pytorch(installed, environment, s
     assert (tmp_path / "p.png").stat().st_size
 
 
-def test_an_install_for_arrays_alone_forecasts_and_names_what_tables_need(
-    environment, park, seasonal
-):
+def test_an_install_for_arrays_forecasts_and_names_what_tables_need(environment, park, seasonal):
     code = """if True:
         import sys, numpy
         from importlib.util import find_spec

@@ -13,7 +13,7 @@ from duet_export.cli.reports.layout import (
 )
 
 if TYPE_CHECKING:
-    from duet_export.workflows.evaluate import Evaluation
+    from duet_export.workflows.evaluation_report import Evaluation
 
 # These are the headings of the scores, and their keys in the report.
 _ERROR_COLUMNS = {
@@ -96,7 +96,7 @@ def _quantile_row(report: "Evaluation", quantile: str) -> Fields:
 
 
 def _coverage_verdict(report: "Evaluation") -> str:
-    from duet_export.workflows.evaluate import held_in_each_period
+    from duet_export.workflows.evaluation_report import held_in_each_period
 
     limit = report["min_coverage"]
     if report["stock"]:
