@@ -10,7 +10,7 @@ from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.known import Feature
 from duet_core.errors import DataError
 from duet_core.messages import option
-from duet_core.tables.columns.entities import Entities, absent_ids  # noqa: F401
+from duet_core.tables.columns.entities import Entities
 from duet_core.tables.columns.timecolumn import Times
 from duet_core.tables.values.cells import Column, first_marked
 
@@ -133,9 +133,3 @@ class Rows:
         is_kept = np.ones(len(self.column), bool)
         is_kept[known_rows[is_copy]] = False
         return self.take(is_kept)
-
-
-def read_rows(source: Any, context: Any, with_channels: bool = True) -> Rows:
-    from duet_core.tables.columns import meaning
-
-    return meaning.read_rows(source, context, with_channels)

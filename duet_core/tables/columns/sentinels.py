@@ -62,7 +62,7 @@ def _columns_that_end_in_a_code(rows: Rows) -> Integers:
         extremes = np.full((2, rows.width), np.nan)
         np.fmin.at(extremes[0], rows.column, rows.values[:, 0])
         np.fmax.at(extremes[1], rows.column, rows.values[:, 0])
-    return is_code(extremes).any(axis=0).nonzero()[0]
+    return np.flatnonzero(is_code(extremes).any(axis=0))
 
 
 def _in_doubt(

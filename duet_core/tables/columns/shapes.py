@@ -92,7 +92,7 @@ def read_long(
         value_column = value_column.take(source_rows, cells.lines[source_rows])
         column_of_row = column_of_row[source_rows]
     if context.counts_rows and len(read_places) == len(channels):
-        values = np.ones((len(source_rows), 1))
+        values: Floats = np.ones((len(source_rows), 1))
     else:
         values = to_numbers([value_column], context, cells.delimiter)
         if context.counts_rows:

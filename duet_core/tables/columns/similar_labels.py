@@ -4,6 +4,7 @@ Two such labels are different series if they run side by side, each with its own
 times. Otherwise only the user knows, and the `similar_ids` option says.
 """
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from duet_core.data.arrays import Booleans, Integers
-from duet_core.data.names import match_key
 from duet_core.errors import DataError
 from duet_core.logs import log
 from duet_core.messages import option
@@ -22,13 +22,31 @@ from duet_core.tables.columns.layout import Layout
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column, first_marked, without
 
+# Each pattern is something that typing, pasting or a spreadsheet changes, with its replacement.
+_INCIDENTAL_DIFFERENCES = (
+    # These are a terminal's colours, HTML and Markdown.
+    (r"\x1b\[[\d;]*m|</?[a-z]+>|&nbsp;|[*`]", ""),
+    # These are accents, once they are split from their letters.
+    (r"[\x{300}-\x{36f}]", ""),
+    # Spacing matters only between digits, and a hyphen matters unless it is between letters.
+    (r"[\s_]+", " "),
+    (r"(\D) | (\D)", r"\1\2"),
+    (r"(\pL)-(\pL)", r"\1\2"),
+    # A spreadsheet drops a number's leading zeros unless an apostrophe guards them, and a column
+    # of floats adds ".0".
+    (r"^'?0*(\d+)(?:\.0+)?$", r"\1"),
+)
+
 
 def loose_keys(text: Any) -> Any:
-    """Strip Arrow labels of what people and spreadsheets change: case, spacing and zeros."""
+    """Reduce Arrow labels to a form that the spellings of one name have in common."""
     if not pc.all(pc.string_is_ascii(text)).as_py():
-        text = pa.array([match_key(label) for label in text.to_pylist()])
-    keys = pc.replace_substring_regex(pc.utf8_lower(text), r"[\s_]+", " ")
-    return pc.replace_substring_regex(keys, r"^0*(\d+)(?:\.0+)?$", r"\1")
+        labels = text.to_pylist()
+        text = pa.array([unicodedata.normalize("NFKD", label.casefold()) for label in labels])
+    keys = pc.utf8_lower(text)
+    for pattern, replacement in _INCIDENTAL_DIFFERENCES:
+        keys = pc.replace_substring_regex(keys, pattern, replacement)
+    return keys
 
 
 def settle_similar(labels: Labels, column: Column, layout: Layout, context: ReadContext) -> Labels:

@@ -106,7 +106,7 @@ def _format_for(column: Column, context: ReadContext) -> str | None:
     if remembered in FORMATS_OF_NUMBERS:
         return None if holds_dates(column) else remembered
     fits = to_timestamps(column.head(SAMPLE_SIZE), context, remembered).notna()
-    return remembered if fits.mean() > 0.5 else None
+    return remembered if np.mean(fits) > 0.5 else None
 
 
 def _parse(column: Column, form: str | None, context: ReadContext, delimiter: str | None) -> Times:

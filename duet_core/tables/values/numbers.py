@@ -19,7 +19,6 @@ from duet_core.tables.values.decimal_mark import find_decimal_mark
 from duet_core.tables.values.number_text import (
     FOOTNOTE,
     THOUSANDS_MARK,
-    looks_like_number,  # noqa: F401
     number_pattern,
     undecorated,
 )

@@ -45,7 +45,7 @@ def week_numbers(starts: pd.DatetimeIndex, calendar: Calendar) -> Integers:
 
 def _first_weeks(years: Days, calendar: Calendar) -> Days:
     fourth_of_january = years.astype("datetime64[D]") + _TO_FOURTH_DAY
-    return np.busday_offset(fourth_of_january, 0, "backward", _FIRST_WEEKDAY[calendar])
+    return np.asarray(np.busday_offset(fourth_of_january, 0, "backward", _FIRST_WEEKDAY[calendar]))
 
 
 def _years_of(week_starts: Days) -> Days:

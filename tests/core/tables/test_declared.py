@@ -10,10 +10,9 @@ import pytest
 from duet_core import TableOptions
 from duet_core.data.schema import Split
 from duet_core.errors import ConfigError, DataError
-from duet_core.scoring.ranges import note_far_values
+from duet_core.preparation.schemas import schema_of
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
-from duet_core.training.dataset import schema_of
 from tests.support import make_frame
 
 HOURLY = make_frame(72, start="2023-05-20", names=["in", "out"])
@@ -212,7 +211,7 @@ def test_flags_counts_and_closed_days_are_not_taken_for_sentinels(caplog):
         "sales": generator.normal(900, 30, 2000).round() * (np.arange(2000) % 7 > 0),
         "returns": generator.standard_t(3, 2000),
     }
-    note_far_values(read(pd.DataFrame(columns)))
+    assert read(pd.DataFrame(columns)).faults is None
     assert caplog.text == ""
 
 

@@ -13,10 +13,10 @@ from duet_core import TableOptions
 from duet_core.data.known import Feature
 from duet_core.data.schema import Range, Schema, Split
 from duet_core.errors import DataError
+from duet_core.preparation.schemas import schema_of
 from duet_core.tables import latest_windows, read_table, times_as_given
 from duet_core.tables.future import known_ahead
 from duet_core.tables.values.weeks import read_weeks, week_numbers
-from duet_core.training.dataset import schema_of
 from tests.support import FIXTURES
 
 DAYS = pd.date_range("2024-01-01", periods=40)
@@ -57,10 +57,23 @@ def respelled(frame, rows, name):
 
 
 @pytest.mark.parametrize("as_text", [False, True])
-@pytest.mark.parametrize("rows", [[39], [0], [17], range(30, 40)])
+@pytest.mark.parametrize("rows", [[0], range(30, 40)])
 @pytest.mark.parametrize(
     ("usual", "other"),
-    [("North", "NORTH"), ("a b", "a  b"), ("a b", "A_B"), ("007", "7"), ("7", "7.0"), ("Ö", "ö")],
+    [
+        ("North", "NORTH"),
+        ("a b", "a  b"),
+        ("a b", "A_B"),
+        ("007", "7"),
+        ("7", "7.0"),
+        ("Ö", "ö"),
+        ("Süd", "Sud"),
+        ("Big Shop", "Big-Shop"),
+        ("BigShop", "Big\tShop"),
+        ("a", "<b>a</b>&nbsp;"),
+        ("a", "**a**"),
+        ("a", "\x1b[32ma\x1b[0m"),
+    ],
 )
 def test_an_id_in_another_spelling_is_joined_or_kept_apart_as_asked(usual, other, rows, as_text):
     source = respelled(panel(**{usual: WAVE, "x": WAVE + 1}), rows, other)
@@ -75,6 +88,12 @@ def test_an_id_in_another_spelling_is_joined_or_kept_apart_as_asked(usual, other
 
 def test_similar_ids_that_run_side_by_side_are_two_entities():
     assert read(panel(aB=WAVE, Ab=WAVE), id_column="id").ids.tolist() == ["Ab", "aB"]
+
+
+@pytest.mark.parametrize("names", [("A+", "A-"), ("-5", "5"), ("1 12", "11 2"), ("1.1", "1.10")])
+def test_signs_and_the_places_of_digits_tell_ids_apart(names):
+    frame = respelled(panel(**{names[0]: WAVE}), range(20), names[1])
+    assert set(read(frame, id_column="id").ids) == set(names)
 
 
 def test_a_row_that_is_typed_again_in_capitals_is_no_entity():

@@ -9,8 +9,8 @@ import pytest
 from duet_core import TableOptions
 from duet_core.data.schema import Split
 from duet_core.errors import DataError
+from duet_core.preparation.schemas import schema_of
 from duet_core.tables import read_table
-from duet_core.training.dataset import schema_of
 from tests.support import FIXTURES
 
 MONTHS = pd.date_range("2019-01", "2021-12", freq="MS")

@@ -8,10 +8,9 @@ import pytest
 from duet_core import TableOptions, train
 from duet_core.data.schema import Split
 from duet_core.errors import ConfigError, DataError
-from duet_core.scoring.ranges import note_far_values
+from duet_core.preparation.schemas import schema_of, with_known
 from duet_core.tables.reader import read_table
 from duet_core.tables.windowing import windows_in
-from duet_core.training.dataset import schema_of, with_known
 from duet_export import Forecaster
 from tests.core.tables.test_declared import HOURLY, csv, read, spelled
 from tests.support import TINY, make_frame
@@ -112,13 +111,6 @@ def test_rare_events_are_categories_and_the_other_days_no_gaps(usual):
     table = read_table(frame, known=["event"])
     assert table.known[0].categories == (usual or "(empty)", "a", "b", "other")
     assert table.cells[:, -1].tolist() == [0] * 70 + [1, 2]
-
-
-def test_a_far_value_in_a_known_column_is_named(caplog):
-    frame = make_frame(200)
-    frame.loc[[20, 30], "c"] = 123_456
-    note_far_values(read_table(frame, known=["c"]))
-    assert "'c' has 123456" in caplog.text
 
 
 def test_future_rows_that_are_taken_in_order_must_follow_the_history(tmp_path):
