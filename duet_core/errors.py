@@ -1,13 +1,8 @@
 """The exceptions that the project raises on purpose."""
 
-from duet_core.messages import for_the_reader
-
 
 class DuetError(Exception):
     """Base of every error whose message is meant for the user."""
-
-    def __str__(self) -> str:
-        return for_the_reader(super().__str__())
 
 
 class DataError(DuetError, ValueError):

@@ -4,18 +4,15 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from duet_core.messages import NAMES_FLAGS, for_the_reader
+from duet_core.messages import NAMES_FLAGS
 
+log = logging.getLogger("duet_core")
+export_log = logging.getLogger("duet_export")
+LOGS = (log, export_log)
 
-def _reworded(record: logging.LogRecord) -> bool:
-    record.msg, record.args = for_the_reader(record.getMessage()), ()
-    return True
-
-
-log, export_log = LOGS = logging.getLogger("duet_core"), logging.getLogger("duet_export")
-for _one in LOGS:
-    _one.addHandler(logging.NullHandler())
-    _one.addFilter(_reworded)
+# A library stays silent until the application that embeds it sets up logging.
+log.addHandler(logging.NullHandler())
+export_log.addHandler(logging.NullHandler())
 
 # Python's handler of last resort prints warnings on whatever stderr is at the time.
 _WARNINGS_ON_STDERR = logging.lastResort or logging.NullHandler()

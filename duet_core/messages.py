@@ -11,7 +11,7 @@ from typing import Any
 # This is true while a command runs. Messages then name flags, and otherwise Python's keywords.
 NAMES_FLAGS = ContextVar("NAMES_FLAGS", default=False)
 
-# These keywords have a flag of another name, because `from` is a reserved word in Python.
+# This keyword has a flag of another name, because `from` is a reserved word in Python.
 _FLAG_OF_KEYWORD = {"from_time": "from"}
 
 # A longer list of names would bury the rest of its message.
@@ -79,28 +79,3 @@ def printable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [printable(inner) for inner in value]
     return value
-
-
-# A user's quoted text and a whole command come first, so that no flag is found within them.
-_FLAG = re.compile(
-    r"""(?<!\w)'[^']*'|"[^"]*"|duet-export [a-z]+ [^;]*?(?:\. |$)|(?<![^\s(])--([a-z][a-z-]*)"""
-    r"(?: (-?\d++(?:\.\d+)?+(?![\w:]|,\d)|(?<=missing )\S+$|\S*[\d:%/_.]\S*\w|"
-    r"[.,](?= |$)|(?:all|train|linear|cuda|steps|spreadsheet|day|month|first)\b))?"
-)
-_KEYWORDS = {"from": "from_time", "for": "target"}
-_SWITCHES = {"fill", "skip_invalid", "pad", "ignore_time", "hour_ending", "times_across", "sums"}
-_SWITCHES |= {"other_category", "refit", "resume", "force", "trust", "calendar", "non_negative"}
-
-
-def _as_keyword(found: re.Match[str]) -> str:
-    if not (flag := found[1]):
-        return found[0]
-    name, value = _KEYWORDS.get(flag, flag.replace("-", "_")), found[2] or ""
-    if name in _SWITCHES:
-        return f"{name}=True {value}".strip()
-    return f"{name}={value if re.fullmatch(r'(-?[0-9][0-9.]*)?', value) else repr(value)}"
-
-
-def for_the_reader(message: str) -> str:
-    """Messages are written with the commands' flags. In Python they name the keywords instead."""
-    return message if NAMES_FLAGS.get() else _FLAG.sub(_as_keyword, message)

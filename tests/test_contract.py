@@ -14,7 +14,7 @@ import duet_export
 from duet_core import train
 from duet_core.config import SETTINGS, as_settings, read_settings
 from duet_export import compare, evaluate
-from duet_export.backends.onnx_cpu import cpu_session
+from duet_export.backends.onnx_session import cpu_session
 from duet_export.cli import command
 from tests.support import ROOT, make_frame
 

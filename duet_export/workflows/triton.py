@@ -82,8 +82,8 @@ def write_triton_repository(
 
     if metadata.engine is not None:
         _check_engine(file.name, metadata.engine, backend, gpu, max_batch)
-    elif gpu is not None and metadata.precision == "int8":
-        raise ConfigError("an int8 ONNX file is for CPUs; on a GPU use fp16, or an int8 engine")
+    else:
+        _check_onnx_file(file, backend, gpu)
     serving = Serving(
         name=name or Path(file.path or "model").stem,
         backend=backend,
@@ -109,6 +109,21 @@ def _usual_max_batch(metadata: Metadata, backend: Backend) -> int:
     if metadata.engine is not None:
         return metadata.engine.max_batch
     return _PYTHON_MAX_BATCH if backend == "python" else default_max_batch(metadata)
+
+
+def _check_onnx_file(file: ModelFile, backend: Backend, gpu: int | None) -> None:
+    """Refuse an ONNX file that Triton could not serve in this way."""
+    if gpu is not None and file.metadata.precision == "int8":
+        raise ConfigError("an int8 ONNX file is for CPUs; on a GPU use fp16, or an int8 engine")
+    if backend == "python" or not file.edited:  # Only another tool gives a file a fixed batch.
+        return
+    from duet_export.backends.onnx_session import cpu_session, fixed_batch
+
+    if batch := fixed_batch(cpu_session(file.content, threads=1)):
+        raise ConfigError(
+            f"{file.name} was edited to take batches of exactly {batch}, and Triton sends any "
+            f"size. Give the original file, or use {option('backend', 'python')}"
+        )
 
 
 def _check_engine(
@@ -151,7 +166,7 @@ def _add_version(file: ModelFile, folder: Path, serving: Serving, batch_was_give
             if not fits(earlier_config, signature, labels, serving.backend):
                 raise ConfigError(
                     f"the versions in {folder} have another backend, other tensors, or other "
-                    f"channels or quantiles, and would stop working. Choose another "
+                    "channels or quantiles, and would stop working. Choose another "
                     f"{option('name')}"
                 )
         if serving.backend == "tensorrt":

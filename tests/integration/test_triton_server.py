@@ -127,9 +127,20 @@ def test_known_values_go_in_and_bounds_come_out(server, park):
     np.testing.assert_allclose(answer.as_numpy("upper")[:, 1], upper, 1e-5, 1e-3)
 
 
-def test_the_seasonal_head_is_served(server, seasonal):
+def test_the_seasonal_head_is_served_with_gaps_and_a_dead_channel(server, seasonal):
     write_triton_repository(seasonal.onnx, server.repository, name="seasonal", backend="python")
     server.client.load_model("seasonal")
     history, client = histories(seasonal.checkpoint, 2), grpc.InferenceServerClient(server.grpc)
-    expected = seasonal.forecaster.predict(history)
-    np.testing.assert_allclose(infer(grpc, client, "seasonal", history), expected, 1e-5)
+    history[0, :40] = np.nan
+    history[1, :, 2] = np.nan
+    tensor = grpc.InferInput("history", history.shape, "FP32")
+    tensor.set_data_from_numpy(history)
+    answer = client.infer("seasonal", [tensor])
+    forecast = answer.as_numpy("forecast")
+    assert np.isnan(forecast).any(axis=1).tolist() == [[False] * 3, [False, False, True]]
+    np.testing.assert_allclose(forecast, seasonal.forecaster.predict(history), 1e-5)
+
+    # A client finds a quantile by the config, and not by a place that it has learned.
+    listed = server.client.get_model_config("seasonal")["parameters"]["quantiles"]["string_value"]
+    upper = answer.as_numpy("quantiles")[:, json.loads(listed).index(0.9)]
+    np.testing.assert_allclose(upper, seasonal.forecaster.predict_interval(history, 80)[1], 1e-5)

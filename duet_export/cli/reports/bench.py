@@ -14,6 +14,8 @@ def bench_lines(report: "Benchmark") -> Iterator[str]:
     machine = report["machine"]
     timings = report["rows"]
     yield f"{machine['cpu']}, {machine['threads']} threads; GPU: {machine['gpu'] or 'none'}"
+    if clocks := report.get("gpu_clocks"):
+        yield ", ".join(f"{name} {speed}" for name, speed in clocks.items())
     any_on_gpu = any("device_p50_ms" in timing for timing in timings)
     yield table([_row(timing, any_on_gpu) for timing in timings])
     if winners := report.get("fastest"):

@@ -1,14 +1,22 @@
+import json
 import re
+import runpy
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
+import onnx
 import pytest
 
 from duet_export import ConfigError, export_onnx, write_triton_repository
+from duet_export.backends.onnx_session import cpu_session
 from duet_export.formats.signature import Signature
+from duet_export.runtime.forecaster import loaded_model
 from duet_export.workflows.triton_config import Serving, fits, model_config
 from tests.export.backends.runner_contract import TOY
 from tests.export.backends.stand_ins import write_stand_in_engine
-from tests.support import random_checkpoint
+from tests.support import histories, random_checkpoint
 
 
 def test_exporting_again_adds_a_version_and_keeps_the_old_one(trained, tmp_path):
@@ -93,3 +101,93 @@ def test_a_new_engine_cannot_raise_the_batch_past_an_earlier_ones_profile(
     assert "max_batch_size: 8\n" in config
     assert "graphs" not in config
     assert "version-compatible=true" in caplog.text
+
+
+def test_a_file_with_a_fixed_batch_is_for_the_python_backend_alone(trained, tmp_path):
+    model = onnx.load(trained.onnx)
+    for tensor in (*model.graph.input, *model.graph.output):
+        tensor.type.tensor_type.shape.dim[0].dim_value = 1
+    onnx.save(model, tmp_path / "one.onnx")
+    with pytest.raises(ConfigError, match="batches of exactly 1"):
+        write_triton_repository(tmp_path / "one.onnx", tmp_path / "r")
+    assert write_triton_repository(tmp_path / "one.onnx", tmp_path / "r", backend="python")
+
+
+@pytest.fixture
+def python_backend(tmp_path, monkeypatch):
+    """Load a repository's model.py as Triton would. A request and a response are dictionaries."""
+
+    class TritonError(SimpleNamespace):
+        INVALID_ARG = "invalid"
+        INTERNAL = "internal"
+
+        def __init__(self, message, code):
+            super().__init__(message=message, code=code)
+
+    utilities = SimpleNamespace(
+        get_input_tensor_by_name=lambda request, name: SimpleNamespace(
+            as_numpy=lambda: request[name]
+        ),
+        Tensor=lambda name, array: (name, array),
+        InferenceResponse=lambda tensors=(), error=None: error or dict(tensors),
+        TritonError=TritonError,
+    )
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", utilities)
+
+    def load(path):
+        write_triton_repository(path, tmp_path / "r", name="m", backend="python")
+        config = (tmp_path / "r/m/config.pbtxt").read_text()
+        pairs = re.findall(r'parameters \{ key: "(\w+)" value \{ string_value: (".*") \}', config)
+        parameters = {key: {"string_value": json.loads(text)} for key, text in pairs}
+        backend = runpy.run_path(tmp_path / "r/m/1/model.py")["TritonPythonModel"]()
+        model_config = json.dumps({"parameters": parameters})
+        backend.initialize({"model_instance_kind": "CPU", "model_config": model_config})
+        return backend
+
+    return load
+
+
+def test_the_python_backend_gives_every_tensor_of_the_file_from_one_run(
+    python_backend, shops, monkeypatch
+):
+    backend = python_backend(shops.onnx)
+    history = shops.history[:, -28:].astype(np.float32)
+    session = cpu_session(shops.onnx.read_bytes())
+    names = [tensor.name for tensor in session.get_outputs()]
+    expected = dict(zip(names, session.run(names, {"history": history}), strict=True))
+    assert len(expected) == 5
+
+    runs = []
+    runner = type(loaded_model(backend.forecaster).runner)
+    run = runner.__call__
+    monkeypatch.setattr(runner, "__call__", lambda *given: runs.append(1) or run(*given))
+    first, second = backend.execute([{"history": history[:1]}, {"history": history[1:]}])
+    assert len(runs) == 1
+    assert first.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_allclose(np.concatenate([first[name], second[name]]), array, 1e-5, 1e-4)
+
+
+def test_the_python_backend_takes_absent_cells_as_the_file_does(python_backend, seasonal):
+    backend = python_backend(seasonal.onnx)
+    history = histories(seasonal.checkpoint, 3)
+    history[0, :40] = np.nan  # The series began late.
+    history[1, 50:60, 1] = np.nan
+    history[2, :, 2] = np.nan
+    answers = backend.execute([{"history": window[None]} for window in history])
+    forecast = np.concatenate([answer["forecast"] for answer in answers])
+    is_dead = np.isnan(history).all(axis=1, keepdims=True)
+    assert (np.isnan(forecast) == is_dead).all()
+    (expected,) = cpu_session(seasonal.onnx.read_bytes()).run(["forecast"], {"history": history})
+    np.testing.assert_allclose(forecast, expected, 1e-5)
+    assert answers[0]["quantiles"].shape[1] == len(seasonal.forecaster.quantiles) >= 11
+
+
+def test_the_python_backend_fails_a_nan_alone_where_the_model_cannot_take_one(
+    python_backend, trained
+):
+    history = histories(trained.checkpoint, 2)
+    history[0, 3, 1] = np.nan
+    bad, good = python_backend(trained.onnx).execute([{"history": row[None]} for row in history])
+    assert bad.code == "invalid"
+    np.testing.assert_array_equal(good["forecast"], trained.forecaster.predict(history[1:]))
