@@ -121,12 +121,45 @@ class Value:
     def gather(self, axis: int, places: ArrayLike) -> "Value":
         return self.op("Gather", self.graph.constant(places, np.int32), axis=axis)
 
-    def reduce(self, how: Reduction, axis: int = -1, keep: bool = True) -> "Value":
-        """Reduce one axis, and `keep` it with a length of one."""
+    def pad(self, axis: int, rank: int, before: int, after: int, fill: float = 0) -> "Value":
+        """Lengthen one of `rank` axes at both ends."""
+        widths = [0] * (2 * rank)
+        widths[axis] = before
+        widths[rank + axis] = after
+        return self.op("Pad", self.graph.integers(widths), fill)
+
+    def reduce(self, how: Reduction, axis: int | Sequence[int] = -1, keep: bool = True) -> "Value":
+        """Reduce one axis or several, and `keep` each with a length of one."""
+        axes = [axis] if isinstance(axis, int) else list(axis)
         # In opset 17 only ReduceSum takes its axes as an input. Later they all do.
         if self.graph.opset == OPSET and how != "Sum":
-            return self.op(f"Reduce{how}", axes=[axis], keepdims=int(keep))
-        return self.op(f"Reduce{how}", self.graph.integers([axis]), keepdims=int(keep))
+            return self.op(f"Reduce{how}", axes=axes, keepdims=int(keep))
+        return self.op(f"Reduce{how}", self.graph.integers(axes), keepdims=int(keep))
+
+    def running_sum(self, axis: int, reverse: bool = False) -> "Value":
+        return self.op("CumSum", self.graph.constant(axis, np.int64), reverse=int(reverse))
+
+    def largest(self, count: int) -> "Value":
+        """Return the `count` largest values along the last axis, in falling order."""
+        inputs = [self, self.graph.integers([count])]
+        values, _places = self.graph.node_with_results("TopK", inputs, 2, {})
+        return values
+
+    def clip(self, low: float, high: float) -> "Value":
+        return self.op("Clip", low, high)
+
+    def ramp(self, slope: float, offset: float = 0) -> "Value":
+        """Return `slope * self + offset`, clipped between 0 and 1, with one node."""
+        return self.op("HardSigmoid", alpha=float(slope), beta=float(offset))
+
+    def softsign(self) -> "Value":
+        return self.op("Softsign")
+
+    def sign(self) -> "Value":
+        return self.op("Sign")
+
+    def __neg__(self) -> "Value":
+        return self.op("Neg")
 
     def abs(self) -> "Value":
         return self.op("Abs")
@@ -149,8 +182,8 @@ class Value:
     def minimum(self, other: "Operand") -> "Value":
         return self.op("Min", other)
 
-    def maximum(self, other: "Operand") -> "Value":
-        return self.op("Max", other)
+    def maximum(self, *others: "Operand") -> "Value":
+        return self.op("Max", *others) if others else self
 
     def softmax(self) -> "Value":
         """Take the softmax over the last axis."""
@@ -164,6 +197,12 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     """Join tensors along an axis."""
     first, *others = parts
     return first.op("Concat", *others, axis=axis) if others else first
+
+
+def total(terms: Sequence[Value]) -> Value:
+    """Add up tensors, with one node."""
+    first, *others = terms
+    return first.op("Sum", *others) if others else first
 
 
 class Builder:

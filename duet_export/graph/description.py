@@ -18,5 +18,6 @@ def metadata_for(model: Model, self_test: SelfTest | None = None) -> Metadata:
         intervals=model.intervals,
         calibration=model.calibration,
         origin=model.origin,
+        reasons=dict(model.reasons),
         self_test=self_test,
     )

@@ -53,6 +53,9 @@ class Model(Protocol):
     @property
     def origin(self) -> Origin | None: ...
 
+    @property
+    def reasons(self) -> Mapping[str, str]: ...
+
 
 def fold(model: Model) -> Weights:
     """Merge a model's weights into the fewest matrices that give the same function."""
@@ -66,6 +69,8 @@ def fold(model: Model) -> Weights:
     for name, weight in trained.items():
         if name.startswith(("revin.", "units.")):  # These have one value for each channel.
             folded[name] = weight.reshape(-1, 1)
+        elif name.startswith(("reader.", "raw.")):  # These tables keep the model's layout.
+            folded[name] = weight.T
     if config.body:
         folded["router.hidden"] = trained["router.score.0.weight"]
         folded["router.logits"] = trained["router.score.2.weight"]
@@ -73,7 +78,7 @@ def fold(model: Model) -> Weights:
     if config.has_layers:
         folded |= _fold_transformer(trained, config)
     if config.is_seasonal:
-        folded |= _fold_seasonal_head(trained)
+        folded |= _fold_seasonal_head(folded)
     return picked(folded, config)
 
 
@@ -168,14 +173,12 @@ def _fold_attention(layer: _ExactWeights, config: ModelConfig) -> _ExactWeights:
     }
 
 
-def _fold_seasonal_head(trained: _ExactWeights) -> _ExactWeights:
+def _fold_seasonal_head(weights: _ExactWeights) -> _ExactWeights:
     """Turn what the network is told of the season and of each step, a constant, into biases."""
-    # The reader's tables already read left to right, so they are transposed back.
-    tables = {name: table.T for name, table in trained.items() if name.startswith("reader.")}
-    about_window = tables["reader.about_window"] @ trained["seasonal.about_window.weight"]
-    about_steps = tables["reader.about_steps"] @ trained["seasonal.about_steps.weight"]
-    return tables | {
-        "seasonal.read.bias": trained["seasonal.read.bias"] + about_window,
+    about_window = weights["reader.about_window"] @ weights["seasonal.about_window.weight"]
+    about_steps = weights["reader.about_steps"] @ weights["seasonal.about_steps.weight"]
+    return {
+        "seasonal.read.bias": weights["seasonal.read.bias"] + about_window,
         "seasonal.about_steps": about_steps,
     }
 

@@ -1,14 +1,15 @@
-"""The known values' networks of `duet_core.model.known` as ONNX nodes, always in float32."""
+"""The known values' network, `duet_core.model.known`, as ONNX nodes. It is always float32."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from duet_core.config import ModelConfig
 from duet_core.data.arrays import KNOWN
 from duet_core.data.known import one_hot_layout, true_when_valid
 from duet_core.model.constants import LEVEL_REACH
 from duet_export.formats.metadata import Metadata
-from duet_export.graph.builder import Value
+from duet_export.graph.builder import Builder, Value, concat
 from duet_export.graph.precision import Float32Layers
 
 
@@ -17,51 +18,61 @@ class Effects(NamedTuple):
 
     hidden: Value  # [batch, steps, width]
     shift: Value  # [batch, channels, steps], as are the next two
-    raw_log_scale: Value
+    raw_log_scale: Value  # This is the factor's logarithm, before it is bounded.
     factor: Value
     nan_if_invalid: Value  # [batch, 1, 1]: zero, or NaN if a known value is invalid
 
 
-class KnownWriter:
-    """Writes the known values' effects, and the nodes that take them out and put them back."""
+def scaled_known(graph: Builder, metadata: Metadata) -> Value:
+    """Write the input `known` in scaled units, in which a category is its position."""
+    scaler = metadata.scaling.known
+    assert scaler is not None
+    # Each step gets its own copy of the moments, as ONNX Runtime is slow to repeat a short row.
+    for_each_step = (metadata.model.lookback + metadata.model.horizon, 1)
+    centred = graph.input(KNOWN) - np.tile(scaler.mean, for_each_step)
+    return centred * np.tile(1 / scaler.std, for_each_step)
 
-    def __init__(self, layers: Float32Layers, metadata: Metadata) -> None:
-        self._layers, self._config = layers, metadata.model
-        self._effects = self._write_effects(metadata)
+
+class KnownNetwork:
+    """Writes the known values' effects, and the nodes that take them out and put them back.
+
+    Series are `[batch, channels, rows]`, in units of their window's spread.
+    """
+
+    def __init__(self, layers: Float32Layers, config: ModelConfig, known: Value) -> None:
+        """`known` is scaled, and `[batch, lookback + horizon, features]`."""
+        self._layers = layers
+        self._config = config
+        self._effects = self._write_effects(known.reshape(-1, len(config.cardinalities)))
 
     def _weight(self, name: str) -> Value:
         return self._layers.weight(f"known.{name}")
 
     def _dense(self, rows: Value, layer: str) -> Value:
-        return rows.op("Gemm", self._weight(f"{layer}.weight"), self._weight(f"{layer}.bias"))
+        return rows.affine(self._weight(f"{layer}.weight"), self._weight(f"{layer}.bias"))
 
-    def _write_effects(self, metadata: Metadata) -> Effects:
-        config, scaler = self._config, metadata.scaling.known
-        assert scaler is not None
-        levels, steps = config.cardinalities, config.lookback + config.horizon
-        # A mean for every step, as ONNX Runtime is slow to repeat a short row.
-        means = np.tile(scaler.mean, (steps, 1))
-        centred = (self._layers.graph.input(KNOWN) - means).reshape(-1, len(levels))
-        selector, positions = one_hot_layout(levels)
-        hot = (centred @ selector).equals(positions).cast(np.float32)
-        # The constants are multiplied when the graph is loaded.
+    def _write_effects(self, rows: Value) -> Effects:
+        config = self._config
+        channels = config.channels
+        steps = config.lookback + config.horizon
+        selector, positions = one_hot_layout(config.cardinalities)
+        one_hot = (rows @ selector).equals(positions).cast(np.float32)
+        # A valid window has a fixed number of ones, and any other has fewer.
+        ones = one_hot.reshape(-1, 1, steps * len(positions)).reduce("Sum")
+        nan_if_invalid = (ones - true_when_valid(config)).sqrt()
+
         if config.window_units:
-            low, high = (self._weight(bound) * scaler.std for bound in ("low", "high"))
-            centred = centred.op("Max", low).op("Min", high)
-        scales = (np.equal(levels, 0) / scaler.std)[:, None]
-        first = centred.op(
-            "Gemm", self._weight("numbers.weight") * scales, self._weight("numbers.bias")
+            rows = rows.maximum(self._weight("low")).minimum(self._weight("high"))
+        is_number = np.equal(config.cardinalities, 0)[:, None]
+        first = rows.affine(
+            self._weight("numbers.weight") * is_number, self._weight("numbers.bias")
         )
-        first = hot.op("Gemm", self._weight("categories.weight"), first)
+        first = one_hot.affine(self._weight("categories.weight"), first)
         hidden = self._dense(first.relu(), "mix").relu()
-        by_step = self._dense(hidden, "effect").reshape(-1, steps, 2 * config.channels)
-        both = by_step.time_last(2 * config.channels, steps)
-        shift, raw_log_scale = (
-            both.slice(1, at, at + config.channels) for at in (0, config.channels)
-        )
-        factor = ((raw_log_scale * 0.5).op("Tanh") * 2).op("Exp")
-        true = hot.reshape(-1, 1, steps * len(positions)).reduce("Sum")
-        nan_if_invalid = (true - true_when_valid(config)).sqrt()
+
+        by_step = self._dense(hidden, "effect").reshape(-1, steps, 2 * channels)
+        shift, raw_log_scale = by_step.time_last(2 * channels, steps).split(1, [channels, channels])
+        factor = ((raw_log_scale * 0.5).tanh() * 2).exp()
         hidden = hidden.reshape(-1, steps, config.known_width)
         return Effects(hidden, shift, raw_log_scale, factor, nan_if_invalid)
 
@@ -77,40 +88,59 @@ class KnownWriter:
         return (series - self._past(self._effects.shift)) / self._past(self._effects.factor)
 
     def restore(
-        self, forecast: Value, mean: Value, std: Value, series: Value, adjusted: Value
+        self,
+        *,
+        point: Value,
+        log_increments: Value | None,
+        mean: Value,
+        std: Value,
+        series: Value,
+        adjusted: Value,
     ) -> tuple[Value, Value | None]:
-        """Put the effects on a forecast, and correct it. `adjusted` is `remove`'s result.
+        """Put the effects on a head's forecast, and correct its point and its increments.
 
-        Also return any change to the quantile head's output, `[batch, channels, rows, horizon]`.
+        `mean` and `std` are the window's, in the table's units. `adjusted` is what `remove` made of
+        `series`.
         """
-        config, effects = self._config, self._effects
-        channels, horizon, width = config.channels, config.horizon, config.known_width
-        shift, raw_log_scale = self._ahead(effects.shift), self._ahead(effects.raw_log_scale)
-        base = forecast * self._ahead(effects.factor) + shift
+        config = self._config
+        channels = config.channels
+        horizon = config.horizon
+        width = config.known_width
+        shift = self._ahead(self._effects.shift)
+        base = point * self._ahead(self._effects.factor) + shift
 
-        average = np.full((1, config.lookback), 1 / config.lookback)  # faster than ReduceMean
-        past = average @ self._past(effects.hidden, 1) @ self._weight("of_past.weight")
-        by_step = self._ahead(effects.hidden, 1) @ self._weight("of_now.weight") + past
-        by_step = by_step + self._weight("step").transpose(1, 0)
-        lasts = (one.slice(2, config.lookback - 1, config.lookback) for one in (series, adjusted))
-        level, spread = self._level(mean, std)
-        summary = level.op("Concat", spread, *lasts, axis=-1)
-        by_channel = summary @ self._weight("of_window.weight")
-        by_channel = by_channel + self._weight("channel").transpose(1, 0)
+        of_cell = [base, shift, self._ahead(self._effects.raw_log_scale)]
+        cells = concat([value.reshape(-1, 1) for value in of_cell], axis=1)
+        hidden = (cells @ self._weight("of_step.weight")).reshape(-1, channels, horizon, width)
+        hidden = hidden + self._of_each_step().reshape(-1, 1, horizon, width)
+        of_each_channel = self._of_each_channel(mean, std, series, adjusted)
+        hidden = hidden + of_each_channel.reshape(-1, channels, 1, width)
+        hidden = self._dense(hidden.relu().reshape(-1, width), "deepen").relu()
+        correction = self._dense(hidden, "correction")
 
-        first, *others = (one.reshape(-1, 1) for one in (base, shift, raw_log_scale))
-        hidden = first.op("Concat", *others, axis=1) @ self._weight("of_step.weight")
-        hidden = hidden.reshape(-1, channels, horizon, width)
-        hidden = hidden + by_step.reshape(-1, 1, horizon, width)
-        hidden = (hidden + by_channel.reshape(-1, channels, 1, width)).relu().reshape(-1, width)
-        correction = self._dense(self._dense(hidden, "deepen").relu(), "correction")
-        log_increments = None
-        if rows := config.increments:
-            by_row = correction.reshape(-1, channels, horizon, 1 + rows).transpose(0, 1, 3, 2)
-            correction, log_increments = by_row.slice(2, 0, 1), by_row.slice(2, 1, 1 + rows)
-        return base + correction.reshape(
-            -1, channels, horizon
-        ) + effects.nan_if_invalid, log_increments
+        if log_increments is not None:
+            # The first output corrects the point, and the others each increment's logarithm.
+            by_output = correction.reshape(-1, channels, horizon, 1 + config.increments)
+            correction, widening = by_output.transpose(0, 1, 3, 2).split(2, [1, config.increments])
+            log_increments = log_increments + widening
+        corrected = base + correction.reshape(-1, channels, horizon)
+        return corrected + self._effects.nan_if_invalid, log_increments
+
+    def _of_each_step(self) -> Value:
+        """Write what the correction reads of each step's known values, and of the past's."""
+        lookback = self._config.lookback
+        hidden = self._effects.hidden
+        average = np.full((1, lookback), 1 / lookback)  # A product is faster than ReduceMean.
+        of_past = average @ self._past(hidden, axis=1) @ self._weight("of_past.weight")
+        of_now = self._ahead(hidden, axis=1) @ self._weight("of_now.weight")
+        return of_now + of_past + self._weight("step").transpose(1, 0)
+
+    def _of_each_channel(self, mean: Value, std: Value, series: Value, adjusted: Value) -> Value:
+        """Write what the correction reads of each channel's level and its last value."""
+        lookback = self._config.lookback
+        last_values = [rows.slice(2, lookback - 1, lookback) for rows in (series, adjusted)]
+        summary = concat([*self._level(mean, std), *last_values], axis=2)
+        return summary @ self._weight("of_window.weight") + self._weight("channel").transpose(1, 0)
 
     def _level(self, mean: Value, std: Value) -> tuple[Value, Value]:
         """Return what the correction reads of the window's mean and spread."""
@@ -118,7 +148,8 @@ class KnownWriter:
             zero = mean * 0
             return zero, zero
         if not self._config.window_units:
-            return mean, std.op("Log")
+            return mean, std.log()
+        # Far from the levels of training both fade to zero, where they would otherwise run away.
         square = mean * mean
-        fade = (square * square * -(LEVEL_REACH**-4)).op("Exp")
-        return mean * fade, std.op("Log").op("Tanh") * fade
+        fade = (square * square * -(LEVEL_REACH**-4)).exp()
+        return mean * fade, std.log().tanh() * fade

@@ -8,6 +8,7 @@ import numpy as np
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats
+from duet_core.data.schema import Scaler
 from duet_export.formats.framing import MASK
 from duet_export.formats.metadata import Metadata
 from duet_export.graph import pairs
@@ -18,20 +19,22 @@ from duet_export.graph.spectrum import magnitudes
 from duet_export.graph.split_mask import keep_in_split_float32
 
 
-def channel_mask(layers: Float32Layers, metadata: Metadata, raw: Value, scaled: Value) -> Value:
+def channel_mask(
+    layers: Float32Layers, metadata: Metadata, scaler: Scaler, raw: Value, scaled: Value
+) -> Value:
     """Write the mask, `[batch, channels, channels]` of ones and zeros.
 
-    `raw` is the history as `[batch, channels, lookback]`, and `scaled` is that in scaled units. The
-    finer forms scale it again themselves, with less rounding.
+    `raw` is the history as `[batch, channels, lookback]`, and `scaled` is that in the `scaler`'s
+    units. The finer forms scale it again themselves, with less rounding.
     """
+    config = metadata.model
     form = mask_form(metadata)
     if form is MaskForm.SPLIT:
-        keep = keep_in_split_float32(layers, metadata, raw)
+        keep = keep_in_split_float32(layers, config, scaler, raw)
     else:
         if form.in_float64:
-            scaler = metadata.scaling
             scaled = (raw.cast(np.float64) - scaler.mean[:, None]) / scaler.std[:, None]
-        keep = _keep(form, metadata.model, _projected_spectra(layers, metadata.model, scaled))
+        keep = _keep(form, config, _projected_spectra(layers, config, scaled))
     return layers.graph.named(keep.cast(np.float32), MASK)
 
 

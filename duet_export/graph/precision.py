@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from duet_core.data.arrays import HISTORY
+from duet_core.errors import ConfigError
 from duet_core.model.constants import NORM_EPSILON
 from duet_export.graph.builder import FP16_SCALES_OPSET, OPSET, Builder, Value
 from duet_export.graph.quantization import InputStatistics as InputStatistics  # BRIDGE
@@ -29,6 +30,8 @@ class Float32Layers:
 
     def weight(self, name: str, dtype: DTypeLike = np.float32) -> Value:
         """Write a weight as a constant of its own name, by which `read_weights` finds it again."""
+        if np.abs(self.weights[name]).max(initial=0) > np.finfo(np.dtype(dtype)).max:
+            raise ConfigError(f"the weight {name!r} exceeds the range of fp16; export in fp32")
         return self.graph.constant(self.weights[name], dtype, name)
 
     def dense(self, rows: Value, layer: str) -> Value:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats
 from duet_core.data.schema import Scaler
-from duet_export.formats.metadata import Metadata
 from duet_export.graph import pairs
 from duet_export.graph.builder import Value
 from duet_export.graph.folding import half_fourier, split_mean
@@ -68,10 +68,11 @@ class SplitFloat(NamedTuple):
         return SplitFloat(total, self.low + rounded_away)
 
 
-def keep_in_split_float32(layers: Float32Layers, metadata: Metadata, raw: Value) -> Value:
+def keep_in_split_float32(
+    layers: Float32Layers, config: ModelConfig, scaler: Scaler, raw: Value
+) -> Value:
     """Decide which pairs to keep, from the raw `[batch, channels, lookback]`."""
-    config = metadata.model
-    spectra = _magnitudes(_scaled(raw, metadata.scaling), config.lookback)
+    spectra = _magnitudes(_scaled(raw, scaler), config.lookback)
     metric = layers.weights["mask.metric"].astype(np.float64)
     projected = spectra.through(metric, layers.weight("mask.metric"))
     half_distances = _half_distances(projected, config.channels, config.bins)

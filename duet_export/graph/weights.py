@@ -14,8 +14,7 @@ import numpy as np
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Float32, Floats
 from duet_core.errors import ModelFileError
-from duet_core.model.constants import STEP_WIDTH, WINDOW_WIDTH
-from duet_core.model.lags import SCATTERS, STEP_EXPERTS, WINDOW_EXPERTS, tables_of
+from duet_core.model.lags import layout_of, tables_of
 
 Weights = dict[str, Float32]
 Shape = tuple[int, ...]
@@ -50,16 +49,20 @@ def bias_of(name: str) -> str:
 
 def weight_table(config: ModelConfig) -> Iterator[Entry]:
     """List every weight that any model has. Those that this model lacks have no copies."""
-    has_known = bool(config.cardinalities)
-    yield from _only_if(config.window_units, _window_units(config))
+    is_raw = config.reads_raw_windows
+    reads_table_units = config.has_mask or config.has_known_network
+    yield from _only_if(config.window_units and not is_raw, _window_units(config))
+    yield from _only_if(is_raw and reads_table_units, _table_units(config))
+    yield from _only_if(config.has_regression, _regression(config))
     yield from _only_if(config.has_mask, _mask(config))
-    yield from _only_if(has_known, _known_values(config))
+    yield from _only_if(config.has_known_network, _known_network(config))
     yield from _only_if(config.body, _router(config))
     yield from _only_if(config.body, _experts(config))
     yield from _only_if(config.body, _linear_head(config))
     yield from _only_if(config.has_mask, _attention(config))
     yield from _only_if(config.has_layers, _feed_forward(config))
     yield from _only_if(bool(config.quantiles) and not config.is_seasonal, _quantile_head(config))
+    yield from _only_if(config.is_seasonal, _features(config))
     yield from _only_if(config.is_seasonal, _seasonal_head(config))
 
 
@@ -74,11 +77,24 @@ def _window_units(config: ModelConfig) -> Iterator[Entry]:
     yield Entry("units.least", (config.channels, 1))
 
 
+def _table_units(config: ModelConfig) -> Iterator[Entry]:
+    yield Entry("raw.table_mean", (config.channels, 1))
+    yield Entry("raw.table_std", (config.channels, 1))
+
+
+def _regression(config: ModelConfig) -> Iterator[Entry]:
+    columns = config.head_config.regression.columns
+    yield Entry("raw.regression.selector", (len(config.cardinalities), columns))
+    yield Entry("raw.regression.low", (columns,))
+    yield Entry("raw.regression.high", (columns,))
+    yield Entry("raw.regression.stored", (config.channels, columns))
+
+
 def _mask(config: ModelConfig) -> Iterator[Entry]:
     yield Entry("mask.metric", (config.bins, config.bins), config.channels)
 
 
-def _known_values(config: ModelConfig) -> Iterator[Entry]:
+def _known_network(config: ModelConfig) -> Iterator[Entry]:
     features = len(config.cardinalities)
     width = config.known_width
     channels = config.channels
@@ -148,29 +164,43 @@ def _quantile_head(config: ModelConfig) -> Iterator[Entry]:
     yield Entry("quantile_head.weight", shape, config.channels, biased=True)
 
 
+def _features(config: ModelConfig) -> Iterator[Entry]:
+    tables = tables_of(config)
+    series = config.channels
+    yield Entry("reader.across_cycles", tables.across_cycles.weights.shape)
+    yield Entry("reader.within_cycle", tables.within_cycle.weights.shape)
+    yield Entry("reader.fading", tables.fading.shape)
+    yield Entry("reader.of_window", tables.of_window.shape, series)
+    yield Entry("reader.of_levels", tables.of_levels.shape, series)
+    yield Entry("reader.of_phases", tables.of_phases.shape, series * len(tables.phase_rows))
+
+
 def _seasonal_head(config: ModelConfig) -> Iterator[Entry]:
-    table, rows, cells = tables_of(config), config.channels, config.channels * config.horizon
-    wide, narrow, experts = WINDOW_WIDTH, STEP_WIDTH, WINDOW_EXPERTS + 1
-    yield Entry("reader.across_cycles", table.across_cycles.weights.shape)
-    yield Entry("reader.within_cycle", table.within_cycle.weights.shape)
-    yield Entry("reader.fading", table.fading.shape)
-    yield Entry("reader.of_window", table.of_window.shape, rows)
-    yield Entry("reader.of_levels", table.of_levels.shape, rows)
-    yield Entry("reader.of_phases", table.of_phases.shape, rows * len(table.phase_rows))
-    yield Entry("of_channel", (wide, rows))
-    for name in ("read", "think", "settle"):
-        yield Entry(f"seasonal.{name}.weight", (wide, wide), rows, biased=True)
-    yield Entry("seasonal.steer.weight", (wide, 4 * narrow + experts), rows, biased=True)
-    yield Entry("seasonal.carry.weight", (experts, narrow), rows)
-    yield Entry("seasonal.step.weight", (STEP_EXPERTS + SCATTERS, narrow), cells, biased=True)
+    head = config.head_config
+    wide = head.window_width
+    narrow = head.step_width
+
+    # These run once for each series.
+    series = config.channels
+    inputs = head.statistics + head.window_features
+    yield Entry("of_channel", (wide, config.channels))
+    of_token = Entry("of_token.weight", (config.width, wide), series, biased=True)
+    yield from _only_if(config.body, [of_token])
+    yield Entry("seasonal.read.weight", (inputs, wide), series, biased=True)
+    yield Entry("seasonal.think.weight", (wide, wide), series, biased=True)
+    yield Entry("seasonal.settle.weight", (wide, wide), series, biased=True)
+    yield Entry("seasonal.steer.weight", (wide, head.steering), series, biased=True)
+    yield Entry("seasonal.carry.weight", (head.window_features, narrow), series)
+
+    # These run once for each step of each series.
+    cells = config.channels * config.horizon
+    yield Entry("seasonal.step.weight", (head.step_features, narrow), cells, biased=True)
     yield Entry("seasonal.about_steps", (config.horizon, narrow))
-    for block in range(2):
+    for block in range(head.step_blocks):
         yield Entry(f"seasonal.up.{block}.weight", (narrow, narrow), cells)
         yield Entry(f"seasonal.down.{block}.weight", (narrow, narrow), cells, biased=True)
-    yield Entry("seasonal.weigh.weight", (narrow, STEP_EXPERTS + SCATTERS), cells, biased=True)
+    yield Entry("seasonal.weigh.weight", (narrow, head.step_features), cells, biased=True)
     yield Entry("seasonal.spread.weight", (narrow, config.increments), cells, biased=True)
-    of_token = Entry("of_token.weight", (config.width, wide), rows, biased=True)
-    yield from _only_if(config.body, [of_token])
 
 
 def shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -201,6 +231,10 @@ def multiplications(config: ModelConfig) -> int:
     total = 0
     for entry in weight_table(config):
         total += entry.copies * entry.rows * math.prod(entry.shape)
+    if config.has_regression:
+        # It multiplies each pair of its columns and its target, in every row.
+        kinds = config.head_config.regression.columns + 1
+        total += config.channels * layout_of(config).rows * kinds**2
     if config.body:
         total += config.channels * config.experts * config.width  # The gates mix the experts.
     if config.has_mask:
@@ -221,6 +255,10 @@ def largest_tensor(config: ModelConfig, values_per_pair: int = 0) -> int:
         tables = tables_of(config)
         rules = len(tables.across_cycles.weights) * len(tables.within_cycle.weights)
         sizes.append(config.channels * rules * tables.within_cycle.rows)
+        sizes.append(config.channels * 2 * tables.layout.rows)  # The bulk reads both sides.
+    if config.has_regression:
+        kinds = config.head_config.regression.columns + 1
+        sizes.append(config.channels * kinds * (layout_of(config).rows + config.horizon))
     if config.has_mask:
         # A Gram matrix in float64 takes the room of two float32 values for each pair.
         sizes.append(config.channels**2 * max(config.heads, 2, values_per_pair))

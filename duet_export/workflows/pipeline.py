@@ -18,7 +18,7 @@ from duet_core.logs import export_log
 from duet_core.messages import listing, option
 from duet_core.table_options import TableKeywords, TableOptions
 from duet_core.tables import Source, Table, read_table, windows_in
-from duet_export.backends.onnx_cpu import cpu_session
+from duet_export.backends.onnx_session import cpu_session
 from duet_export.backends.registry import open_model
 from duet_export.formats.file import ModelFile, ModelSource, as_checkpoint
 from duet_export.formats.metadata import Limits, Metadata, Precision, Target

@@ -3,18 +3,19 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from duet_export.backends.onnx_session import cpu_session
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from duet_core.model.experts import moving_average
 from duet_export import Forecaster, export_onnx
-from duet_export.backends.onnx_cpu import cpu_session
+from duet_export.formats.framing import with_outputs
 from duet_export.formats.signature import Signature
 from duet_export.graph import spectrum
 from duet_export.graph.builder import Builder
 from duet_export.graph.folding import fold, through_moving_average
 from duet_export.graph.mask_form import default_max_batch, for_target
-from duet_export.graph.writer import read_weights, with_outputs, write_onnx
+from duet_export.graph.writer import read_weights, write_onnx
 from duet_export.reference.self_test import describe
 from tests.support import (
     CASES,

@@ -1,0 +1,97 @@
+"""A raw window in its own units, `duet_core.model.window`, as ONNX nodes.
+
+Series are `[series, cycles, phases]`, and what describes a whole series is `[series, 1, 1]`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from duet_core.head_config import MEMORIES, WindowConfig
+from duet_core.model.lags import Layout, fading_means
+from duet_core.model.window_tables import LOG_SCALE, OUTLIER_GAIN, TINY, window_tables
+from duet_export.graph.builder import Value, concat
+from duet_export.graph.readings import WHOLE_SERIES, Bulk, Readings
+
+# A value that weighs nothing may be huge. Clipped to this many widths, its square is still finite.
+_FURTHEST_IN_WIDTHS = 1e15
+
+
+class Window(NamedTuple):
+    """Series in their own units. A raw value is `bulk.low + offset + spread * value`."""
+
+    values: Value  # They are 0 where the weight is.
+    weighted: Value  # These are the values times their weights.
+    weights: Value  # They run from 0 to 1.
+    offset: Value
+    spread: Value
+    zero: Value  # It says where a raw 0 lies among the values.
+    statistics: list[Value]  # Each is [series, some], and tells the network of gaps or outliers.
+
+
+def scale_window(
+    config: WindowConfig,
+    layout: Layout,
+    from_low: Value,
+    low: Value,
+    readings: Readings,
+    bulk: Bulk,
+) -> Window:
+    """Weigh each reading, and standardise the window by the readings that count.
+
+    `from_low` has each value's distance above the bulk's low end, whose raw value is `low`.
+    """
+    width = bulk.width + TINY
+    unexcused = _unexcused(layout, bulk.beyond * readings.kept) / width
+    ramp_length = config.ignored_distance - config.trusted_distance
+    trust = (config.ignored_distance - unexcused).ramp(slope=1 / ramp_length)
+    weights = readings.kept * trust
+
+    in_widths = (from_low / width).clip(-_FURTHEST_IN_WIDTHS, _FURTHEST_IN_WIDTHS)
+    count = weights.reduce("Sum", WHOLE_SERIES).maximum(TINY)
+    mean = (weights * in_widths).reduce("Sum", WHOLE_SERIES) / count
+    centred = in_widths - mean
+    weighted = weights * centred
+    variance = (weighted * centred).reduce("Sum", WHOLE_SERIES) / count
+    whole_count = count.maximum(1)
+    lone_spread = bulk.size / width * whole_count.op("Pow", -3) * config.lone_spread
+    floor = lone_spread + config.least_spread
+    std = (variance + floor * floor).sqrt()
+
+    furthest = (bulk.beyond * readings.seen).reduce("Max", WHOLE_SERIES)
+    log_furthest = (furthest + width).log() - width.log()
+    of_whole_series = concat([log_furthest, whole_count.log(), readings.rests_on_zero], axis=2)
+    statistics = [
+        weights.reshape(-1, layout.rows) @ window_tables(layout).age_bands,
+        _outlier_shares(layout, readings.seen - weights, from_low),
+        (of_whole_series * [1 / LOG_SCALE, 1 / LOG_SCALE, 1]).reshape(-1, 3),
+    ]
+    return Window(
+        values=centred * weights.sign() / std,
+        weighted=weighted / std,
+        weights=weights,
+        offset=mean * bulk.width,
+        spread=std * bulk.width,
+        zero=-(low / width + mean) / std,
+        statistics=statistics,
+    )
+
+
+def _unexcused(layout: Layout, distance: Value) -> Value:
+    """Excuse each distance by twice the largest one at the same phase, a season away."""
+    cycles_away = [lag // layout.cycle for lag in window_tables(layout).excusing_lags]
+    if not cycles_away:
+        return distance
+    margin = max(cycles_away)
+    padded = (distance * 2).pad(axis=1, rank=3, before=margin, after=margin)
+    starts = [margin + side * away for away in cycles_away for side in (-1, 1)]
+    first, *others = (padded.slice(1, start, start + layout.cycles) for start in starts)
+    return distance - first.maximum(*others)
+
+
+def _outlier_shares(layout: Layout, left_out: Value, from_low: Value) -> Value:
+    """Write how much was left out of late, and on which side, `[series, 2 * memories]`."""
+    # The rows that are not scored get a weight of zero, which spares a slice.
+    fading = np.pad(fading_means(layout), [(layout.rows - layout.scored, 0), (0, 0)])
+    both = concat([left_out, left_out * from_low.sign()], axis=1).reshape(-1, layout.rows)
+    return (both @ (OUTLIER_GAIN * fading)).softsign().reshape(-1, 2 * MEMORIES)
