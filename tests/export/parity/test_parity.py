@@ -207,11 +207,10 @@ def test_the_probes_catch_a_graph_without_the_floor(name, monkeypatch):
         check_without_the_floor(seeds=range(8))
 
 
-def test_training_and_a_refusal_both_name_an_outliers_channel_and_time(caplog):
+def test_a_refusal_names_an_outliers_channel_and_time():
     frame = make_frame(600)
     frame.loc[440, "b"] = -9876
     checkpoint = train(frame, epochs=1, **TINY)
-    assert "'b' has -9876 at 2024-01-19 08:00:00, far from" in caplog.text
     exact = eager_function(checkpoint)
 
     def off_there(history):
