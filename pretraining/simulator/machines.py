@@ -1,0 +1,82 @@
+"""Families of series that machines, schedules and textbooks make, at any frequency."""
+
+import numpy as np
+
+from duet_core.data.arrays import Floats
+from pretraining.simulator.parts import Parts, logistic, standardised
+
+
+def sensor(draw: Parts) -> Floats:
+    """Machines and networks: a weaker season, noise of many memories, regimes and outages."""
+    has_season = draw.season > 1
+    cycle = draw.season if has_season else int(draw.random.choice([6, 24, 60]))
+    series = draw.size(0.05, 0.8, chance=0.85) * draw.shocks()
+    series += draw.size(0.15, 1.2, chance=0.85) * draw.wander(0.7, 1 + cycle / 3, smooth=0.3)
+    series += draw.size(0.15, 1.5, chance=0.75) * draw.wander(cycle / 3, 4 * cycle, smooth=0.3)
+    series += draw.size(0.3, 3, chance=0.7) * draw.wander(4 * cycle, 80 * cycle)
+    series += draw.size(0.3, 3, chance=0.35) * draw.regimes(draw.size(0.02, 0.4) / cycle)
+    is_burst = draw.events(draw.size(0.02, 0.5, chance=0.35) / cycle)
+    bursts = is_burst * (draw.white() + 1.5 * draw.normal())
+    series += draw.size(0.7, 4) * draw.fading(bursts, 0.3, cycle / 2)
+    series += draw.size(0.3, 3, chance=0.06 if has_season else 0.3) * draw.waves(3, 6 * cycle)
+    if has_season:
+        season = draw.evolving(0.5, 2.2, draw.size(0.1, 0.9), memory=15)
+        strength = draw.size(0.1, 0.5) * draw.wander(cycle / 4, 2 * cycle)
+        strength += draw.size(0.1, 0.6) * draw.wander(5 * cycle, 40 * cycle)
+        series += draw.size(0.2, 3.5, chance=0.85) * season * np.exp(strength)
+        if draw.has_week_of_days:
+            weekend = draw.normal() - 0.5 * season
+            series += draw.size(0.1, 1.5, chance=0.25) * draw.days_off() * weekend
+    return draw.measured(series + 0.01 * draw.white())
+
+
+def regular(draw: Parts) -> Floats:
+    """Schedules, meters and textbook examples: a fixed season, a straight trend, plain noise."""
+    cycles_so_far = draw.time / draw.cycle
+    slope = draw.size(0.005, 5, chance=0.55) * draw.sign(0.75)
+    series = slope * cycles_so_far
+    if draw.season > 1:
+        growth = 1 + draw.size(0.01, 0.2, chance=0.2) * cycles_so_far
+        series += draw.chance(0.78) * growth * _exact_season(draw)
+    if draw.long_season:
+        long_shape = draw.repeated(draw.shape(draw.long_season, 1.5, 5))
+        series += draw.size(0.2, 2, chance=0.4) * long_shape
+    waves = draw.waves(4, 8 * draw.cycle)
+    series += draw.size(0.3, 2, chance=0.05 if draw.season > 1 else 0.3) * waves
+    noise = np.where(draw.chance(0.6), draw.size(0.03, 1.5), draw.size(0.001, 0.03, chance=0.6))
+    # A series of nothing but noise must have some.
+    noise = np.where(series.std(1, keepdims=True) > 0, noise, 1)
+    return series + noise * draw.white() + draw.size(1, 100, chance=0.8)
+
+
+def _exact_season(draw: Parts) -> Floats:
+    """Draw a sine, a sawtooth, a shift pattern, a lone peak or any shape, with unit variance."""
+    phase = draw.phase(draw.season)
+    shape = draw.one_of(
+        (0.35, np.sin(2 * np.pi * phase)),
+        (0.1, phase * draw.sign()),
+        (0.12, (phase < draw.between(0.2, 0.8)).astype(np.float32)),
+        (0.05, (phase == 0) * draw.sign(0.7)),
+        (0.38, draw.repeated(draw.shape(draw.season))),
+    )
+    return standardised(shape)
+
+
+def endings(draw: Parts) -> Floats:
+    """Series whose course ends: they stop, jump to a new level, level off, or run out."""
+    noise = draw.size(0.0005, 0.25, chance=0.9) * draw.white()
+    season = np.zeros_like(noise)
+    if draw.season > 1:
+        season += draw.size(0.05, 0.4, chance=0.55) * draw.repeated(draw.shape(draw.season))
+    usual = np.exp(season + noise)
+    # Windows end in the last part of a series, so most endings come shortly before or within it.
+    since = draw.time - draw.steps + draw.size(3, draw.steps / 2)
+
+    stopped = np.where(since < 0, usual, 0)
+    moved = np.where(since < 0, usual, usual * np.exp(draw.size(0.1, 4) * draw.sign()))
+    pace = draw.size(1.5, max(draw.steps / 15, 3))
+    curve = logistic((since / pace + 2) * draw.sign(0.8))
+    levelled = (curve + draw.size(0.01, 1, chance=0.5)) * usual**0.2
+    ramp = (-since / draw.steps).clip(0)
+    capped = np.where(draw.chance(0.5), ramp, 1 - ramp) * usual**0.03
+    return draw.one_of((0.25, stopped), (0.3, moved), (0.33, levelled), (0.12, capped))
