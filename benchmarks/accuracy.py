@@ -1,9 +1,9 @@
 """Train, export and score the ONNX file under the DUET paper's protocol.
 
-python -m benchmarks.accuracy FOLDER --table tuned --data ETTh1 [--horizon 96] [--seed 0]...
+    python -m benchmarks.accuracy FOLDER --data ETTh1 --table tuned [--horizon 96] [--seed 0]...
 
-FOLDER holds ETTh1.csv, ETTh2.csv, exchange_rate.csv and national_illness.csv. The table
-"defaults" sets nothing but lookback and horizon.
+FOLDER holds the tables as NAME.csv or NAME.csv.gz. "tuned" and "lookback-96" are the paper's two
+tables of settings, which are trained as the authors do. "defaults" sets nothing but the horizon.
 """
 
 import json
@@ -13,111 +13,149 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 import numpy as np
+import pandas as pd
 import torch
 
 from benchmarks import results
 from duet_core import Checkpoint, train
-from duet_core.config import ModelConfig, TrainConfig, read_settings
 from duet_core.model.duet import Overrides
 from duet_core.model.mask import sample_mask
 from duet_core.tables import read_table, windows_in
 from duet_export import Forecaster, evaluate, export_onnx
 
 PUBLISHED = json.loads(Path(__file__).with_name("recipes.json").read_text())
-_OUR_ADDITIONS = ("balance_weight", "clip_norm", "warmup_epochs", "average_epochs")
+DATA = list(dict.fromkeys(recipe["data"] for recipe in PUBLISHED["recipes"]))
+DEFAULTS = "defaults"
+
+# The papers cut the ETT tables to 20 months of 30 days, of which 12 are for training.
+_ETT_ROWS = {"ETTh1": 14_400, "ETTh2": 14_400, "ETTm1": 57_600, "ETTm2": 57_600}
+_ETT_SPLIT = (0.6, 0.2, 0.2)
+_USUAL_SPLIT = (0.7, 0.1, 0.2)
+# The weather station wrote this for no reading, and the papers learn and score it as a value.
+_WEATHER_CODE = -9999
+
+
+def published_recipe(table: str, data: str, horizon: int | None) -> dict[str, Any]:
+    """Return the paper's settings and scores. Without a horizon, it is the shortest."""
+    for recipe in PUBLISHED["recipes"]:
+        is_wanted = recipe["table"] == table and recipe["data"] == data
+        if is_wanted and horizon in (None, recipe["settings"]["horizon"]):
+            return recipe
+    raise click.ClickException(f"the {table} table has no {data} at that horizon")
+
+
+def paper_settings(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords of `train` that repeat one of the paper's runs."""
+    return {"recipe": "authors", "config": PUBLISHED["common"] | recipe["settings"]}
+
+
+def load(folder: Path, data: str) -> pd.DataFrame:
+    """Read a table with its rows as they stand."""
+    paths = [path for path in (folder / f"{data}.csv", folder / f"{data}.csv.gz") if path.exists()]
+    if not paths:
+        raise click.ClickException(f"{folder} has no {data}.csv or {data}.csv.gz")
+    frame = pd.read_csv(paths[0], parse_dates=["date"], encoding_errors="replace")
+    if data == "weather":
+        # It has a repeated time and absent rows, and the papers take its rows as even steps.
+        frame["date"] = pd.date_range(frame["date"][0], periods=len(frame), freq="10min")
+    return frame
+
+
+def protocol(data: str) -> dict[str, Any]:
+    """Return the keywords that split and read a table as the papers do."""
+    if data in _ETT_ROWS:
+        return {"rows": _ETT_ROWS[data], "split": _ETT_SPLIT}
+    if data == "weather":
+        return {"split": _USUAL_SPLIT, "real": _WEATHER_CODE}
+    return {"split": _USUAL_SPLIT}
+
+
+def exported(checkpoint: Checkpoint | Path, threads: int | None = None) -> Forecaster:
+    """Export a checkpoint through the parity gate, and load the ONNX file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        export_onnx(checkpoint, path)
+        return Forecaster.load(path, threads=threads)
 
 
 @torch.inference_mode()
-def sampled_mse(checkpoint: Checkpoint, path: Path) -> float:
-    """The test MSE with the mask drawn by Gumbel sampling, as the authors evaluate."""
-    config, scaler, model = checkpoint.config, checkpoint.scaler, checkpoint.module()
-    windows = windows_in(
-        read_table(path), config.lookback, config.horizon, checkpoint.schema.split, "test"
-    )
+def sampled_mse(checkpoint: Checkpoint, frame: pd.DataFrame) -> float:
+    """Return the test MSE with the mask drawn by Gumbel sampling, as the authors evaluate."""
+    config = checkpoint.config
+    scaler = checkpoint.scaler
+    model = checkpoint.module()
+    table = read_table(frame, None, checkpoint.schema)
+    windows = windows_in(table, config.lookback, config.horizon, checkpoint.schema.split, "test")
     torch.manual_seed(0)
     total = 0.0
     for batch in windows.batches():
         history = torch.from_numpy(scaler.scale(batch.history()))
-        forecast = model(
-            history, given=Overrides(mask=sample_mask(model.mask(history.mT).float()))
-        ).forecast
-        total += np.square(forecast.numpy() - scaler.scale(batch.future())).mean() * len(batch)
+        mask = sample_mask(model.mask(history.mT).float())
+        forecast = model(history, given=Overrides(mask=mask)).forecast.numpy()
+        total += len(batch) * np.square(forecast - scaler.scale(batch.future())).mean()
     return float(total / len(windows))
 
 
-def find(table: str, data: str, horizon: int | None) -> dict[str, Any]:
-    """The published recipe; for "defaults", the one that it is compared with."""
-    wanted = ("lookback-96", "tuned") if table == "defaults" else (table,)
-    for name in wanted:
-        for recipe in PUBLISHED["recipes"]:
-            length = recipe["settings"]["horizon"]
-            if (recipe["table"], recipe["data"]) == (name, data) and horizon in (None, length):
-                return recipe
-    raise click.ClickException(f"the {table} table has no {data} at that horizon")
+def run(frame: pd.DataFrame, keywords: dict[str, Any], threads: int) -> results.Row:
+    """Train with these keywords, and score the exported file on every test window."""
+    began = time.perf_counter()
+    checkpoint = train(frame, **keywords)
+    seconds = time.perf_counter() - began
+
+    report = evaluate(exported(checkpoint, threads), frame)
+    scores = {"mse": report["mse"], "mae": report["mae"]}
+    if keywords.get("recipe") == "authors":
+        scores["sampled mse"] = sampled_mse(checkpoint, frame)
+    scores["seasonal naive mse"] = report["baselines"].get("seasonal_naive", {}).get("mse")
+    for level, interval in report["intervals"].items():
+        scores[f"coverage {level}"] = interval["coverage"]
+    scores["windows"] = report["windows"]
+    scores["epochs"] = len(checkpoint.epochs)
+    scores["seconds"] = round(seconds)
+    return scores
 
 
-def protocol(path: Path) -> dict[str, Any]:
-    return {"rows": 14_400, "split": "0.6,0.2,0.2"} if path.stem.startswith("ETT") else {}
-
-
-def run(path: Path, settings: dict[str, Any], seed: int, threads: int) -> dict[str, Any]:
-    start = time.perf_counter()
-    checkpoint = train(path, seed=seed, **protocol(path), **settings)
-    seconds = time.perf_counter() - start
-    with tempfile.TemporaryDirectory() as folder:
-        export_onnx(checkpoint, Path(folder) / "model.onnx")
-        forecaster = Forecaster.load(Path(folder) / "model.onnx", threads=threads)
-    report = evaluate(forecaster, path)
-    return {
-        "mse": report["mse"],
-        "mae": report["mae"],
-        "sampled mse": sampled_mse(checkpoint, path),
-        "seasonal naive mse": report["baselines"].get("seasonal_naive", {}).get("mse"),
-        **{f"coverage {level}": one["coverage"] for level, one in report["intervals"].items()},
-        "epochs": len(checkpoint.epochs),
-        "seconds": round(seconds),
-    }
-
-
-@click.command()
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--table", type=click.Choice(["tuned", "lookback-96", "defaults"]), required=True)
-@click.option("--data", required=True)
+@click.command(help=__doc__)
+@results.data_folder
+@click.option("--data", type=click.Choice(DATA), required=True)
+@click.option("--table", type=click.Choice(["tuned", "lookback-96", DEFAULTS]), required=True)
 @click.option("--horizon", type=int, help="[default: the shortest]")
-@click.option("--recipe", type=click.Choice(["authors", "default"]), default="authors")
-@click.option("--seed", type=int, multiple=True, default=[0])
+@click.option("--seed", "seeds", type=int, multiple=True, default=[0])
 @click.option("--threads", default=1)
+@results.device_option
+@results.results_option
 def main(
     folder: Path,
-    table: str,
     data: str,
+    table: str,
     horizon: int | None,
-    recipe: str,
-    seed: tuple[int, ...],
+    seeds: list[int],
     threads: int,
+    device: str,
+    results_folder: Path,
 ) -> None:
     torch.set_num_threads(threads)
-    published = find(table, data, horizon)
-    fields = (*msgspec.structs.fields(ModelConfig), *msgspec.structs.fields(TrainConfig))
-    settings = {one.name: one.default for one in fields if not one.required}
-    settings |= read_settings(PUBLISHED["common"] | published["settings"])
-    del settings["seed"]
-    if table == "defaults":
-        recipe, settings = (
-            "default",
-            {key: settings[key] for key in ("lookback", "horizon", "head")},
-        )
-    elif recipe == "default":  # the published sizes and rates, trained our way
-        settings = {key: value for key, value in settings.items() if key not in _OUR_ADDITIONS}
-    for one in seed:
-        key = {"table": table, "data": data, "horizon": settings["horizon"], "recipe": recipe}
-        key["seed"] = one
-        scores = run(folder / f"{data}.csv", settings, one, threads)
-        row = key | {"published mse": published["mse"]} | scores
+    # Our defaults are set beside the paper's best.
+    recipe = published_recipe("tuned" if table == DEFAULTS else table, data, horizon)
+    horizon = recipe["settings"]["horizon"]
+    settings = {"horizon": horizon} if table == DEFAULTS else paper_settings(recipe)
+    frame = load(folder, data)
+    for seed in seeds:
+        keywords = settings | protocol(data) | {"seed": seed, "device": device}
+        key = {
+            "table": table,
+            "data": data,
+            "horizon": horizon,
+            "recipe": settings.get("recipe", "default"),
+            "seed": seed,
+        }
+        row = key | {"published mse": recipe["mse"]} | run(frame, keywords, threads)
+        row["device"] = device
         results.show([row])
-        results.save("accuracy", [row], threads, tuple(key), any_machine=True)
+        results.save(
+            "accuracy", [row], threads, tuple(key), any_machine=True, folder=results_folder
+        )
 
 
 if __name__ == "__main__":

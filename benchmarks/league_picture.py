@@ -1,8 +1,9 @@
-"""Error against latency on the league's short tables, as docs/league.png.
+"""Draw error against latency on the league's short tables, as docs/league.png.
 
-python -m benchmarks.league_picture FOLDER   # after benchmarks.league, which gives the errors
+    python -m benchmarks.league_picture FOLDER
 
-Latency is that of one origin's quantiles from arrays, with every model loaded or fitted already.
+Run benchmarks.league first, which gives the errors. Latency is that of one origin's quantiles from
+arrays, with every model loaded or fitted already.
 """
 
 import tempfile
@@ -22,36 +23,52 @@ from duet_core.devices import available_threads
 from duet_export import Forecaster, build_library, export_onnx
 from duet_export.workflows.latency import median_ms
 
-FORMS = {f"{OURS}, ONNX": (export_onnx, "m.onnx"), f"{OURS}, C library": (build_library, "m.so")}
+ONNX_FILE = f"{OURS}, ONNX"
+C_LIBRARY = f"{OURS}, C library"
+PICTURE = Path(__file__).parent.parent / "docs" / "league.png"
+# Each contender is timed for so long, which gives a steady median.
+_TIMING_SECONDS = 0.3
 
 
 def our_calls(task: Task, checkpoint: Path) -> dict[str, Any]:
-    """Export a checkpoint in each form, and return a call that forecasts the task's last origin."""
-    folder, (number, row), calls = checkpoint.parent, task.origins[-1], {}
-    for name, (write, file) in FORMS.items():
-        write(checkpoint, folder / file)
-        model = Forecaster.load(folder / file, trust=True)
-        first = max(row - model.lookback, 0)
-        rows = task.series[number][first : row + task.horizon]
+    """Export a checkpoint in each form, and return calls that forecast the task's last origin."""
+    files = {ONNX_FILE: checkpoint.with_suffix(".onnx"), C_LIBRARY: checkpoint.with_suffix(".so")}
+    export_onnx(checkpoint, files[ONNX_FILE])
+    build_library(checkpoint, files[C_LIBRARY])
+
+    series, row = task.origins[-1]
+    calls = {}
+    for name, path in files.items():
+        model = Forecaster.load(path, trust=True)
+        first_row = max(row - model.lookback, 0)
+        rows = task.series[series][first_row : row + task.horizon]
         known = model.encode_known(rows, times=rows.time) if model.known else None
-        history = task.values[number][first:row].astype(np.float32)
+        history = task.values[series][first_row:row].astype(np.float32)
         calls[name] = partial(model.predict_quantiles, history, known=known)
     return calls
 
 
+def _geometric_mean(table: pd.DataFrame) -> pd.Series:
+    return np.exp(np.log(table).mean())
+
+
 def draw(path: Path) -> None:
+    """Draw the stored results."""
     from matplotlib.figure import Figure
 
     losses = pd.DataFrame(results.load("league")).pivot_table("pinball", "task", "contender")
     losses = losses.loc[list(GROUPS["short"])]
-    errors = np.exp(np.log(losses.div(losses[YARDSTICK], axis=0)).mean())
+    errors = _geometric_mean(losses.div(losses[YARDSTICK], axis=0))
     times = pd.DataFrame(results.load("league-latency")).pivot_table("ms", "task", "contender")
+
     figure = Figure((7, 3.8), layout="constrained")
     axes = figure.subplots()
-    for name, milliseconds in np.exp(np.log(times).mean()).items():
-        error = errors[OURS if name in FORMS else name]
-        axes.plot(milliseconds, error, "o", color="#1f6fb5" if name in FORMS else "#555555")
-        shift = (0, -16) if name.endswith("ONNX") else (0, 8)
+    for name, milliseconds in _geometric_mean(times).items():
+        is_ours = name in (ONNX_FILE, C_LIBRARY)
+        error = errors[OURS if is_ours else name]
+        axes.plot(milliseconds, error, "o", color="#1f6fb5" if is_ours else "#555555")
+        # Our two forms lie side by side, so one label goes below its point.
+        shift = (0, -16) if name == ONNX_FILE else (0, 8)
         axes.annotate(name, (milliseconds, error), shift, textcoords="offset points", ha="center")
     axes.set(
         xscale="log", xlabel="milliseconds for one forecast", ylabel="pinball loss over Chronos-2's"
@@ -62,20 +79,24 @@ def draw(path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-@click.command()
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.command(help=__doc__)
+@results.data_folder
 def main(folder: Path) -> None:
     for name in GROUPS["short"]:
         task = league_tasks.load(name, folder)
-        with tempfile.TemporaryDirectory() as temporary:
+        with tempfile.TemporaryDirectory() as scratch:
             # Latency follows from a model's sizes alone, so this one is not trained.
-            calls = our_calls(task, train_ours(task, Path(temporary), 0))
-        calls |= {rival: partial(make(task), task.origins[-1:]) for rival, make in RIVALS.items()}
-        times = zip(calls, median_ms(list(calls.values()), 0.3), strict=True)
-        rows = [{"task": name, "contender": one, "ms": ms} for one, ms in times]
+            calls = our_calls(task, train_ours(task, Path(scratch), minutes=0))
+        for rival, entrant_for in RIVALS.items():
+            calls[rival] = partial(entrant_for(task), task.origins[-1:])
+        times = median_ms(list(calls.values()), _TIMING_SECONDS)
+        rows = [
+            {"task": name, "contender": contender, "ms": milliseconds}
+            for contender, milliseconds in zip(calls, times, strict=True)
+        ]
         results.show(rows)
         results.save("league-latency", rows, available_threads(), ("task", "contender"))
-    draw(Path(__file__).parent.parent / "docs" / "league.png")
+    draw(PICTURE)
 
 
 if __name__ == "__main__":

@@ -15,123 +15,144 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks import results
-from duet_core import TableOptions, train
+from benchmarks.accuracy import exported
+from duet_core import train
 from duet_core.scoring.scorer import pinball
-from duet_export import Forecaster, evaluate, export_onnx
+from duet_export import Forecaster, evaluate
 
+# A check yields the name and the value of each of its figures.
 Figures = Iterator[tuple[str, Any]]
 
-
-def exported(checkpoint: Any) -> Forecaster:
-    with tempfile.TemporaryDirectory() as folder:
-        export_onnx(checkpoint, Path(folder) / "model.onnx")
-        return Forecaster.load(Path(folder) / "model.onnx", threads=1)
+# Stock is ordered for so many days, and should last through this share of such spans.
+_STOCK_DAYS = 14
+_STOCK_LEVEL = 0.95
 
 
 def sizes(_: Path) -> Figures:
-    """Six made-up entities, from 1 to 1,000 in size, with the same relative noise."""
-    random, days = np.random.default_rng(0), pd.date_range("2020-01-01", periods=1500)
+    """Measure the coverage of six made-up entities, from 1 to 1,000 in size, with like noise."""
+    generator = np.random.default_rng(0)
+    days = pd.date_range("2020-01-01", periods=1500)
     week = 1 + 0.3 * np.sin(2 * np.pi * np.arange(len(days)) / 7)
-    frame = pd.concat(
-        pd.DataFrame({"id": n, "day": days, "y": size * week * random.normal(1, 0.1, len(days))})
-        for n, size in enumerate(np.geomspace(1, 1000, 6))
-    )
-    model = train(frame, horizon=14, id_column="id")
-    held = evaluate(exported(model), frame, level=[80])["intervals"]["80"]["entities"]
-    yield "coverage at 80%", [round(one["coverage"], 1) for one in held.values()]
+    entities = []
+    for number, size in enumerate(np.geomspace(1, 1000, 6)):
+        values = size * week * generator.normal(1, 0.1, len(days))
+        entities.append(pd.DataFrame({"id": number, "day": days, "y": values}))
+    frame = pd.concat(entities)
+    model = exported(train(frame, horizon=14, id_column="id"))
+    of_entities = evaluate(model, frame, level=80)["intervals"]["80"]["entities"]
+    yield "coverage at 80%", [round(band["coverage"], 1) for band in of_entities.values()]
 
 
 def levels(folder: Path) -> Figures:
-    """Victoria's first 6,000 rows with the calendar, scored at other levels than in training."""
+    """Score a calendar model of Victoria's first 6,000 rows at other levels than it learned."""
     frame = pd.read_csv(folder / "victoria.csv", usecols=["time", "demand"])[:6000]
-    table = TableOptions(timezone="Australia/Melbourne")
-    model = exported(train(frame, horizon=24, calendar=True, table=table))
-    errors = {
-        times: evaluate(model, frame.assign(demand=times * frame.demand))["raw_mae"] / times
-        for times in (1, 2, 10)
-    }
-    yield "MAE", errors[1]
-    yield from ((f"MAE at {n} times, over that", errors[n] / errors[1]) for n in (2, 10))
+    model = exported(train(frame, horizon=24, calendar=True, timezone="Australia/Melbourne"))
+
+    def mae_in_like_units(factor: int) -> float:
+        return evaluate(model, frame.assign(demand=factor * frame.demand))["raw_mae"] / factor
+
+    usual_mae = mae_in_like_units(1)
+    yield "MAE", usual_mae
+    for factor in (2, 10):
+        yield f"MAE at {factor} times, over that", mae_in_like_units(factor) / usual_mae
 
 
-def _test_windows(rows: pd.Series, lookback: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the histories whose next 14 days lie in the last `count` rows, and those totals."""
-    windows = sliding_window_view(rows.to_numpy(float)[-count - lookback :], lookback + 14)
-    return windows[:, :lookback, None], windows[:, lookback:].sum(1)
+def _stock_windows(sales: pd.Series, lookback: int, days: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the histories whose stock days lie in the last `days`, and those days' totals."""
+    # A history that begins before the first sale is absent there.
+    rows = np.concatenate([np.full(lookback, np.nan), sales])
+    windows = sliding_window_view(rows[-days - lookback :], lookback + _STOCK_DAYS)
+    return windows[:, :lookback, None], windows[:, lookback:].sum(axis=1)
+
+
+def _stock_needed(model: Forecaster, histories: np.ndarray) -> np.ndarray:
+    running_totals = model.predict_quantiles(histories, [_STOCK_LEVEL], sums=True)
+    return running_totals[:, 0, -1, 0]
+
+
+def _stock_scores(name: str, stocked: np.ndarray, totals: np.ndarray) -> Figures:
+    yield f"{name}: coverage", 100 * np.mean(totals <= stocked)
+    yield f"{name}: pinball loss", pinball(stocked - totals, _STOCK_LEVEL).mean()
+    yield f"{name}: safety stock", np.mean(stocked - totals)
 
 
 def stock(folder: Path) -> Figures:
-    """The 95% quantile of M5's 14-day totals: for an item, a young item, and all items together."""
+    """Score stock levels of M5: for an item, for a young item, and for all items together."""
     frame = pd.read_csv(folder / "m5_sample.csv", usecols=["unique_id", "ds", "y"])
-    count = frame.ds.nunique() // 5
+    test_days = frame.ds.nunique() // 5  # The default split tests on the last fifth.
 
-    def level(model: Forecaster, history: np.ndarray) -> np.ndarray:
-        return model.predict_quantiles(history, [0.95], sums=True)[:, 0, -1, 0]
-
-    def scored(name: str, stocked: np.ndarray, totals: np.ndarray) -> Figures:
-        yield f"{name}: coverage", 100 * np.mean(totals <= stocked)
-        yield f"{name}: pinball loss", pinball(stocked - totals, 0.95).mean()
-        yield f"{name}: safety stock", np.mean(stocked - totals)
-
-    model = exported(train(frame, horizon=14, id_column="unique_id"))
-    items = [_test_windows(one.y, model.lookback, count) for _, one in frame.groupby("unique_id")]
-    history, totals = map(np.concatenate, zip(*items, strict=True))
-    yield "bias in percent", 100 * (model.predict(history).sum() / totals.sum() - 1)
-    yield from scored("an item", level(model, history), totals)
-    by_day = model.predict_quantiles(history, [0.95]).sum((1, 2, 3))
-    yield from scored("its days' quantiles added", by_day, totals)
+    model = exported(train(frame, horizon=_STOCK_DAYS, id_column="unique_id"))
+    items = [
+        _stock_windows(rows.y, model.lookback, test_days) for _, rows in frame.groupby("unique_id")
+    ]
+    histories = np.concatenate([of_item for of_item, _ in items])
+    totals = np.concatenate([of_item for _, of_item in items])
+    yield "bias in percent", 100 * (model.predict(histories).sum() / totals.sum() - 1)
+    yield from _stock_scores("an item", _stock_needed(model, histories), totals)
+    days_added = model.predict_quantiles(histories, [_STOCK_LEVEL]).sum(axis=(1, 2, 3))
+    yield from _stock_scores("its days' quantiles added", days_added, totals)
     for days in (2, 10, 56):
-        yield from scored(f"from {days} days", level(model, history[:, -days:]), totals)
+        stocked = _stock_needed(model, histories[:, -days:])
+        yield from _stock_scores(f"from {days} days", stocked, totals)
 
-    added = sum(level(model, own) for own, _ in items)
-    whole = frame.groupby("ds").y.sum()
-    of_whole = exported(train(whole.reset_index(), horizon=14))
-    history, totals = _test_windows(whole, of_whole.lookback, count)
-    yield from scored("all items, as one series", level(of_whole, history), totals)
-    yield from scored("all items, their levels added", added, totals)
+    items_added = sum(_stock_needed(model, of_item) for of_item, _ in items)
+    all_sales = frame.groupby("ds").y.sum()
+    model = exported(train(all_sales.reset_index(), horizon=_STOCK_DAYS))
+    histories, totals = _stock_windows(all_sales, model.lookback, test_days)
+    yield from _stock_scores("all items, as one series", _stock_needed(model, histories), totals)
+    yield from _stock_scores("all items, their levels added", items_added, totals)
 
 
 def hours(folder: Path) -> Figures:
-    """The 80% interval's coverage of bike hires at each hour, from a calendar model."""
+    """Measure the 80% band's coverage of bike hires at each hour, from a calendar model."""
     frame = pd.read_csv(folder / "bikes.csv", usecols=["date_time", "users"])
     for head in ("seasonal", "linear"):
         model = exported(train(frame, horizon=24, calendar=True, head=head))
         with tempfile.TemporaryDirectory() as scratch:
-            evaluate(model, frame, level=[80], forecasts=Path(scratch, "all.parquet"))
-            made = pd.read_parquet(Path(scratch, "all.parquet"))
-        held = made["users-actual"].between(made["users-lo-80"], made["users-hi-80"])
-        by_hour = 100 * held.groupby(made.date_time.dt.hour).mean()
+            path = Path(scratch, "forecasts.parquet")
+            evaluate(model, frame, level=80, forecasts=path)
+            made = pd.read_parquet(path)
+        is_held = made["users-actual"].between(made["users-lo-80"], made["users-hi-80"])
+        by_hour = 100 * is_held.groupby(made.date_time.dt.hour).mean()
         yield f"{head}: least and most", by_hour.agg(["min", "max"]).round(1).tolist()
 
 
 def holidays(folder: Path) -> Figures:
-    """Bike hires' MAE on the test part's holidays."""
-    frame, weather = (
-        pd.read_csv(folder / "bikes.csv", parse_dates=["date_time"]),
-        ["weather", "temp", "hum"],
-    )
-    on_holiday = frame.date_time[frame.holiday == 1].dt.strftime("%F").unique()
-    for name, given in {
+    """Measure the MAE of bike hires on the test part's holidays."""
+    frame = pd.read_csv(folder / "bikes.csv", parse_dates=["date_time"])
+    weather = ["weather", "temp", "hum"]
+    holiday_dates = frame.date_time[frame.holiday == 1].dt.strftime("%F").unique()
+    variants = {
         "calendar alone": {"known": weather},
         "--holidays US-DC": {"known": weather, "holidays": "US-DC"},
         "the table's own columns": {"known": [*weather, "holiday", "workingday"]},
-    }.items():
-        model = train(frame, horizon=24, calendar=True, columns=["users"], **given)
-        days = evaluate(exported(model), frame, by="day")["periods"]["day"]
-        yield name, np.mean([one["raw_mae"] for day, one in days.items() if day in on_holiday])
+    }
+    for name, keywords in variants.items():
+        model = exported(train(frame, horizon=24, calendar=True, columns=["users"], **keywords))
+        days = evaluate(model, frame, by="day")["periods"]["day"]
+        yield name, np.mean([days[date]["raw_mae"] for date in holiday_dates if date in days])
 
 
-CHECKS = {one.__name__: one for one in (sizes, levels, stock, hours, holidays)}
+CHECKS = {check.__name__: check for check in (sizes, levels, stock, hours, holidays)}
 
 
-@click.command()
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.command(help=__doc__)
+@results.data_folder
 @click.option("--check", "checks", type=click.Choice(CHECKS), multiple=True, default=list(CHECKS))
-def main(folder: Path, checks: list[str]) -> None:
+@results.results_option
+def main(folder: Path, checks: list[str], results_folder: Path) -> None:
     for check in checks:
-        rows = [{"check": check, "figure": k, "value": one} for k, one in CHECKS[check](folder)]
+        figures = CHECKS[check](folder)
+        rows = [{"check": check, "figure": name, "value": value} for name, value in figures]
         results.show(rows)
-        results.save("planning", rows, torch.get_num_threads(), ("check", "figure"), True)
+        results.save(
+            "planning",
+            rows,
+            torch.get_num_threads(),
+            ("check", "figure"),
+            any_machine=True,
+            folder=results_folder,
+        )
 
 
 if __name__ == "__main__":

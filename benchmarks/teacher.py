@@ -16,33 +16,38 @@ from duet_core import Checkpoint
 
 TEACHER = "amazon/chronos-2"
 KINDS = {"taught": TEACHER, "untaught": None}
+# One task of each kind keeps the run short: a short table, a panel, and many channels.
+_USUAL_TASKS = ("ili", "pjm", "ETTh1")
 
 
 def teachers_share(checkpoint: Path) -> float:
+    """Return the weight that the teacher had in what the chosen model learned from."""
     origin = Checkpoint.load(checkpoint).origin
-    return sum(one.weight for one in origin.teachers if one.name == TEACHER) if origin else 0.0
+    teachers = origin.teachers if origin else ()
+    return float(sum(teacher.weight for teacher in teachers if teacher.name == TEACHER))
 
 
-@click.command()
-@click.argument("folder", type=click.Path(exists=True, path_type=Path))
-@click.option(
-    "--task", "tasks", type=click.Choice(NAMES), multiple=True, default=("ili", "pjm", "ETTh1")
-)
+@click.command(help=__doc__)
+@results.data_folder
+@click.option("--task", "names", type=click.Choice(NAMES), multiple=True, default=_USUAL_TASKS)
 @click.option("--kind", "kinds", type=click.Choice(list(KINDS)), multiple=True, default=list(KINDS))
 @click.option("--minutes", type=float, default=4)
-def main(folder: Path, tasks: list[str], kinds: list[str], minutes: float) -> None:
-    for name in tasks:
+def main(folder: Path, names: list[str], kinds: list[str], minutes: float) -> None:
+    for name in names:
         task = league_tasks.load(name, folder)
         for kind in kinds:
-            with tempfile.TemporaryDirectory() as home:
-                checkpoint = train_ours(task, Path(home), minutes, teacher=KINDS[kind])
-                row = {"task": name, "kind": kind, "minutes": minutes}
-                row |= scored(task, exported(task, checkpoint))
-                row |= {"teacher's share": teachers_share(checkpoint)}
+            with tempfile.TemporaryDirectory() as scratch:
+                checkpoint = train_ours(task, Path(scratch), minutes, teacher=KINDS[kind])
+                row = {
+                    "task": name,
+                    "kind": kind,
+                    "minutes": minutes,
+                    **scored(task, exported(task, checkpoint)),
+                    "teacher's share": teachers_share(checkpoint),
+                }
             results.show([row])
-            results.save(
-                "teacher", [row], torch.get_num_threads(), ("task", "kind"), any_machine=True
-            )
+            threads = torch.get_num_threads()
+            results.save("teacher", [row], threads, ("task", "kind"), any_machine=True)
 
 
 if __name__ == "__main__":

@@ -7,73 +7,93 @@ python -m benchmarks.tuning compress FOLDER
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import click
 
 from benchmarks import results
-from benchmarks.accuracy import find, protocol
+from benchmarks.accuracy import DATA, exported, load, paper_settings, protocol, published_recipe
 from duet_core import train, tune
-from duet_core.config import read_settings
 from duet_core.devices import available_threads
-from duet_export import compress, evaluate, export_onnx
+from duet_export import compress, evaluate
 
-DATA = ("ETTh1", "ETTh2", "national_illness", "exchange_rate")
-_FOLDER = click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+_USUAL_DATA = ("ETTh1", "ETTh2", "national_illness", "exchange_rate")
 
 
-@click.group()
+@click.group(help=__doc__)
 def main() -> None:
     pass
 
 
-def exported_scores(checkpoint: Path, data: Path) -> dict[str, Any]:
-    export_onnx(checkpoint, checkpoint.with_suffix(".onnx"))
-    return evaluate(checkpoint.with_suffix(".onnx"), data)
-
-
 @main.command("tune")
-@_FOLDER
-@click.option("--data", type=click.Choice(DATA), multiple=True, default=DATA)
-@click.option("--seed", type=int, multiple=True, default=[0])
+@results.data_folder
+@click.option("--data", "names", type=click.Choice(DATA), multiple=True, default=_USUAL_DATA)
+@click.option("--seed", "seeds", type=int, multiple=True, default=[0])
 @click.option("--minutes", default=10.0)
-def tuned(folder: Path, data: list[str], seed: list[int], minutes: float) -> None:
-    for name in data:
-        path, horizon = folder / f"{name}.csv", find("tuned", name, None)["settings"]["horizon"]
-        for one in seed:
+@results.device_option
+@results.results_option
+def tuned(
+    folder: Path,
+    names: list[str],
+    seeds: list[int],
+    minutes: float,
+    device: str,
+    results_folder: Path,
+) -> None:
+    """Tune on each table, at the shortest horizon that the paper has for it."""
+    for name in names:
+        frame = load(folder, name)
+        horizon = published_recipe("tuned", name, None)["settings"]["horizon"]
+        for seed in seeds:
             with tempfile.TemporaryDirectory() as scratch:
-                output = Path(scratch) / "model.pt"
-                given = {"horizon": horizon, "minutes": minutes, "seed": one} | protocol(path)
-                report = tune(path, output, refit=False, **given)
-                scores = exported_scores(output, path)
-            row = {"data": name, "seed": one, "minutes": minutes, "seconds": report["seconds"]}
-            row |= {"kept": report["model"]["name"], "candidates": len(report["candidates"])}
-            row |= {"mse": scores["mse"], "mae": scores["mae"]}
-            row["last value mse"] = scores["baselines"]["last_value"]["mse"]
-            row["coverage 80"] = scores["intervals"]["80"]["coverage"]
+                checkpoint = Path(scratch, "model.pt")
+                report = tune(
+                    frame,
+                    checkpoint,
+                    horizon=horizon,
+                    minutes=minutes,
+                    seed=seed,
+                    refit=False,
+                    device=device,
+                    **protocol(name),
+                )
+                scores = evaluate(exported(checkpoint), frame)
+            key = {"data": name, "seed": seed, "minutes": minutes}
+            row = key | {
+                "seconds": report["seconds"],
+                "kept": report["model"]["name"],
+                "candidates": len(report["candidates"]),
+                "mse": scores["mse"],
+                "mae": scores["mae"],
+                "last value mse": scores["baselines"]["last_value"]["mse"],
+                "coverage 80": scores["intervals"]["80"]["coverage"],
+            }
             results.show([row])
-            results.save("tune", [row], available_threads(), ("data", "seed", "minutes"))
+            results.save("tune", [row], available_threads(), tuple(key), folder=results_folder)
 
 
 @main.command("compress")
-@_FOLDER
+@results.data_folder
 def compressed(folder: Path) -> None:
-    """The teacher has the published settings at lookback 96, which are the etth1 shape."""
-    path = folder / "ETTh1.csv"
-    settings = read_settings(find("lookback-96", "ETTh1", 96)["settings"]) | {"loss": "mae"}
+    """Compress a model of ETTh1 that has the paper's settings at lookback 96."""
+    frame = load(folder, "ETTh1")
+    settings = paper_settings(published_recipe("lookback-96", "ETTh1", 96))
     with tempfile.TemporaryDirectory() as scratch:
-        teacher, student = Path(scratch) / "teacher.pt", Path(scratch) / "student.pt"
-        train(path, teacher, recipe="authors", patience=5, **protocol(path), **settings)
-        start = time.perf_counter()
-        report = compress(teacher, student, data=path)
-        own = exported_scores(student, path)["mse"]
-        seconds = time.perf_counter() - start
-        theirs = exported_scores(teacher, path)["mse"]
-    shared = {"student": report["student"]["name"], "seconds": round(seconds)}
-    shared |= {"validation mse increase": report["student"]["mse_increase"]}
-    shared |= {"teacher mse": theirs, "mse": own}
-    shared |= {key: report[key] for key in ("bytes", "teacher_bytes")}
-    rows = [speed | shared for speed in report["speed"]]
+        teacher = Path(scratch, "teacher.pt")
+        student = Path(scratch, "student.pt")
+        train(frame, teacher, **protocol("ETTh1"), **settings)
+        began = time.perf_counter()
+        report = compress(teacher, student, data=frame)
+        seconds = time.perf_counter() - began
+        figures = {
+            "student": report["student"]["name"],
+            "seconds": round(seconds),
+            "validation mse increase": report["student"]["mse_increase"],
+            "teacher mse": evaluate(exported(teacher), frame)["mse"],
+            "mse": evaluate(exported(student), frame)["mse"],
+            "bytes": report["bytes"],
+            "teacher_bytes": report["teacher_bytes"],
+        }
+    rows = [speed | figures for speed in report["speed"]]
     results.show(rows)
     results.save("compress", rows, available_threads(), ("batch",))
 
