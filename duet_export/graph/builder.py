@@ -1,5 +1,6 @@
 """Writing ONNX nodes as expressions: `distances - nearest * reach` appends a Mul and a Sub."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -182,8 +183,8 @@ class Value:
     def minimum(self, other: "Operand") -> "Value":
         return self.op("Min", other)
 
-    def maximum(self, *others: "Operand") -> "Value":
-        return self.op("Max", *others) if others else self
+    def maximum(self, other: "Operand") -> "Value":
+        return self.op("Max", other)
 
     def softmax(self) -> "Value":
         """Take the softmax over the last axis."""
@@ -200,9 +201,13 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 
 def total(terms: Sequence[Value]) -> Value:
-    """Add up tensors, with one node."""
-    first, *others = terms
-    return first.op("Sum", *others) if others else first
+    """Add up tensors. ONNX Runtime's Sum and Max are slower with many inputs than in pairs."""
+    return functools.reduce(Value.__add__, terms)
+
+
+def greatest(terms: Sequence[Value]) -> Value:
+    """Take the maximum of tensors, cell by cell."""
+    return functools.reduce(Value.maximum, terms)
 
 
 class Builder:

@@ -21,7 +21,7 @@ from duet_core.head_config import (
     HeadConfig,
 )
 from duet_core.model.lags import Layout, Tables, nearest_lags, tables_of
-from duet_export.graph.builder import Value, concat, total
+from duet_export.graph.builder import Value, concat
 from duet_export.graph.precision import Float32Layers
 from duet_export.graph.window import Window
 
@@ -153,12 +153,15 @@ def _rules(layers: Float32Layers, tables: Tables, cycles: Value) -> list[Value]:
 
 def _weighted_sum(terms: list[Value], weights: Floats) -> Value:
     """Add up terms, of which the first has a weight of 1, with no product where none is needed."""
-    added = [term for term, weight in zip(terms, weights, strict=True) if weight == 1]
-    result = total(added)
-    for term, weight in zip(terms, weights, strict=True):
-        if weight == -1:
+    result = terms[0]
+    for term, weight in zip(terms[1:], weights[1:], strict=True):
+        if weight == 1:
+            result = result + term
+        elif weight == -1:
             result = result - term
-        elif weight not in (0, 1):
+        elif weight == -2:  # The runtime shares the first of these with the rule that ends there.
+            result = result - term - term
+        elif weight != 0:
             result = result + term * weight
     return result
 
@@ -195,12 +198,12 @@ def _step_experts(
         return layers.weight(name).reshape(-1, cycles_ahead, features).transpose(1, 0, 2)
 
     # With time first, Gather copies a row of every series at once, and not one number at a time.
-    rows = flat.transpose(1, 0).gather(0, tables.phase_rows.T).reshape(sources, -1)
-    of_rows = rows.transpose(1, 0) @ for_each_cycle_ahead("reader.of_phases")
+    rows = flat.transpose(1, 0).gather(0, tables.phase_rows.T).transpose(1, 2, 0)
+    of_rows = rows.reshape(-1, sources) @ for_each_cycle_ahead("reader.of_phases")
     of_levels = for_each_cycle_ahead("reader.of_levels").reshape(cycles_ahead, 1, -1, features)
     experts = of_rows.reshape(cycles_ahead, phases, -1, features) + levels @ of_levels
     experts = experts.reshape(cycles_ahead * phases, -1, features)
     if cycles_ahead * phases > horizon:
         experts = experts.slice(0, 0, horizon)
-    # A slope of -1 below zero gives a number's size, which is what a scatter is.
-    return experts.op("PRelu", np.where(np.arange(features) < STEP_EXPERTS, 1, -1))
+    # The larger of a number and its negative is its size, which is what a scatter is.
+    return experts.maximum(experts * np.where(np.arange(features) < STEP_EXPERTS, 1, -1))

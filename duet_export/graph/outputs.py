@@ -5,7 +5,6 @@ the quantiles of single steps, and any of running totals. Channels move to the l
 end, where no operator is left to work on strips as short as there are channels.
 """
 
-from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -33,10 +32,6 @@ UNCLIPPED = "unclipped"
 
 # This is the floor of a channel that has none. It is finite, so that it makes no NaN.
 _NO_FLOOR = -3e38
-
-# Each stage of a running maximum looks at about this many steps. More stages would be more nodes,
-# and fewer would copy more.
-_STEPS_PER_STAGE = 5
 
 
 class Steps(NamedTuple):
@@ -160,8 +155,8 @@ def _consistent_totals(
     config: ModelConfig, steps: Value, totals: Value, floor: Value | None
 ) -> Value:
     """Write `duet_core.model.quantiles.consistent_totals`, with time as the last axis."""
-    is_first = totals.graph.constant(np.arange(config.horizon) == 0, np.bool_)
-    totals = is_first.where(steps, totals)
+    is_first = np.arange(config.horizon) == 0
+    totals = steps * is_first + totals * ~is_first
     if floor is None or config.horizon == 1:
         return totals
     by_step = (totals.maximum(steps) + floor).reshape(-1, config.horizon).transpose(1, 0)
@@ -172,14 +167,12 @@ def _consistent_totals(
 
 
 def _running_maximum(by_step: Value, steps: int) -> Value:
-    """Write the maximum so far along the first axis, in stages that each look further back."""
-    stages = max(ceil(np.log(steps) / np.log(_STEPS_PER_STAGE)), 1)
-    per_stage = ceil(steps ** (1 / stages))
-    stride = 1
-    while stride < steps:
-        earlier = np.arange(steps) - stride * np.arange(per_stage)[:, None]
-        by_step = by_step.gather(0, earlier.clip(0)).reduce("Max", axis=0, keep=False)
-        stride *= per_stage
+    """Write the maximum so far along the first axis. Each stage looks twice as far back."""
+    distance = 1
+    while distance < steps:
+        earlier = np.maximum(np.arange(steps) - distance, 0)
+        by_step = by_step.maximum(by_step.gather(0, earlier))
+        distance *= 2
     return by_step
 
 

@@ -155,10 +155,9 @@ def _standardise(
     with layers.graph.scope("bulk"):
         bulk = find_bulk(settings, layout, readings.sides, readings)
         origin = bulk.low
-        from_origin = readings.values - origin
     if not config.has_regression:
         with layers.graph.scope("window"):
-            window = scale_window(settings, layout, from_origin, origin, readings, bulk)
+            window = scale_window(settings, layout, readings, bulk, origin)
             offset = _per_channel(config, window.offset)
             return _Standardised(window, _per_channel(config, origin), offset, None)
 
@@ -168,10 +167,10 @@ def _standardise(
         past_effects, effects = known_effects(layers, config, known, readings, bulk)
     with layers.graph.scope("bulk"):
         # The rest stays counted from the origin, or a high level would round the effects away.
-        rest = from_origin - past_effects
+        rest = bulk.from_low - past_effects
         bulk = find_bulk(settings, layout, sides_of(rest, readings.unless_kept), readings, origin)
     with layers.graph.scope("window"):
-        window = scale_window(settings, layout, rest - bulk.low, origin + bulk.low, readings, bulk)
+        window = scale_window(settings, layout, readings, bulk, origin + bulk.low)
         offset = _per_channel(config, bulk.low + window.offset)
         return _Standardised(window, _per_channel(config, origin), offset, effects)
 

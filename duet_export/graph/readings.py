@@ -14,7 +14,7 @@ import numpy as np
 from duet_core.head_config import WindowConfig
 from duet_core.model.lags import Layout
 from duet_core.model.window_tables import RECURRENCES, window_tables
-from duet_export.graph.builder import Value
+from duet_export.graph.builder import Value, greatest
 
 # This dwarfs any reading, and 200,000 times it is still finite in float32.
 BARRIER = 2.0**110
@@ -40,7 +40,8 @@ class Readings(NamedTuple):
 class Sides(NamedTuple):
     """A series and its negative, whose peaks are the troughs of the series."""
 
-    values: Value  # [2, series, cycles, phases]
+    series: Value
+    both: Value  # [2, series, cycles, phases]
     peaks: Value  # [2, series, cycles, 1], of the kept cells
 
 
@@ -50,6 +51,7 @@ class Bulk(NamedTuple):
     low: Value
     width: Value
     size: Value  # It is the larger end's distance from zero.
+    from_low: Value  # It says how far each cell lies above the low end.
     beyond: Value  # It says how far each cell lies outside the range, in the series' units.
 
 
@@ -86,7 +88,9 @@ def find_readings(config: WindowConfig, layout: Layout, raw: Value) -> Readings:
 
 def _unless_newest(config: WindowConfig, layout: Layout, seen: Value) -> Value:
     """Write a barrier for every cell that lies before the few newest readings."""
-    readings_from_here = seen.reshape(-1, layout.rows).running_sum(axis=1, reverse=True)
+    # ONNX Runtime sums along the first axis several times as fast as along the last.
+    by_row = seen.reshape(-1, layout.rows).transpose(1, 0)
+    readings_from_here = by_row.running_sum(axis=0, reverse=True).transpose(1, 0)
     is_older = readings_from_here.ramp(slope=1, offset=-config.lasting_readings)
     return (is_older * BARRIER).reshape(-1, layout.cycles, layout.cycle)
 
@@ -99,7 +103,7 @@ def _bursts(config: WindowConfig, layout: Layout, sizes: Value, unless_newest: V
         if lag != layout.cycle:
             recent = recent.reshape(-1, RECURRENCES, lag)
         at_each_lag.append(recent.reduce("Min", axis=1).reduce("Max", axis=2))
-    recurring_size = at_each_lag[0].maximum(*at_each_lag[1:])
+    recurring_size = greatest(at_each_lag)
     lasting_size = (sizes + unless_newest).reduce("Min", WHOLE_SERIES)
     limit = recurring_size.maximum(lasting_size) * config.burst_ratio
     # Where nothing recurs, the series is sparse or short, and any size may be its own.
@@ -110,7 +114,7 @@ def _bursts(config: WindowConfig, layout: Layout, sizes: Value, unless_newest: V
 def sides_of(values: Value, unless_kept: Value) -> Sides:
     """Put series beside their negatives, so that one pass finds both peaks and troughs."""
     both = values * _SIGN_OF_EACH_SIDE
-    return Sides(both, (both - unless_kept).reduce("Max", axis=3))
+    return Sides(values, both, (both - unless_kept).reduce("Max", axis=3))
 
 
 def find_bulk(
@@ -130,12 +134,15 @@ def find_bulk(
     unless_outvoted = (needed - readings.voters).relu() * BARRIER
     ends = (ranked + unless_outvoted).reduce("Min", axis=3)
     # The range also reaches as far as all of the newest readings do.
-    lasting = (sides.values + readings.unless_newest).reduce("Min", axis=(2, 3))
+    lasting = (sides.both + readings.unless_newest).reduce("Min", axis=(2, 3))
     ends = ends.maximum(lasting)  # These are the high end, and the negative of the low end.
 
     from_zero = ends if origin is None else ends + origin * _SIGN_OF_EACH_SIDE
     size = from_zero.abs().reduce("Max", axis=0, keep=False)
     # Under a steep trend the two ends can cross.
-    width = ends.reduce("Sum", axis=0, keep=False).abs() + size * config.least_width
-    beyond = (sides.values - ends).reduce("Max", axis=0, keep=False).relu()
-    return Bulk(-ends.gather(0, 1), width, size, beyond)
+    span = ends.reduce("Sum", axis=0, keep=False)
+    width = span.abs() + size * config.least_width
+    low = -ends.gather(0, 1)
+    from_low = sides.series - low
+    beyond = (from_low - span).maximum(-from_low).relu()
+    return Bulk(low, width, size, from_low, beyond)

@@ -42,7 +42,7 @@ def known_effects(
     width = bulk.width + TINY
     weights = over_time(readings.kept / ((bulk.beyond / width).minimum(settings.furthest) + 1))
     shares = weights / weights.reduce("Sum").maximum(TINY)
-    target = ((readings.values - bulk.low) / width).clip(-settings.furthest, settings.furthest)
+    target = (bulk.from_low / width).clip(-settings.furthest, settings.furthest)
 
     columns = _columns(layers, config, known)
     level = (shares * over_time((target + bulk.low / width).abs())).reduce("Sum")

@@ -54,13 +54,14 @@ def seasonal_head(
     change = (state * per_state) @ np.ones((head.step_width, 1))
     change = change + features.step_experts @ weight("weigh.bias").reshape(-1, 1)
     point = (change - features.to_mean) * features.expert_unit
-    log_increments = state @ weight("spread.weight") + weight("spread.bias")
+    by_series = (state @ weight("spread.weight")).transpose(1, 2, 0)
+    log_increments = by_series + weight("spread.bias").reshape(-1, 1)
 
     channels = config.channels
     by_increment = (-1, channels, config.increments, config.horizon)
     return HeadOutput(
         point=point.transpose(1, 2, 0).reshape(-1, channels, config.horizon),
-        log_increments=log_increments.transpose(1, 2, 0).reshape(*by_increment),
+        log_increments=log_increments.reshape(*by_increment),
         unit=features.unit.reshape(-1, channels, 1),
     )
 

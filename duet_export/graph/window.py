@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duet_core.head_config import MEMORIES, WindowConfig
+from duet_core.head_config import WindowConfig
 from duet_core.model.lags import Layout, fading_means
 from duet_core.model.window_tables import LOG_SCALE, OUTLIER_GAIN, TINY, window_tables
-from duet_export.graph.builder import Value, concat
+from duet_export.graph.builder import Value, concat, greatest
 from duet_export.graph.readings import WHOLE_SERIES, Bulk, Readings
 
 # A value that weighs nothing may be huge. Clipped to this many widths, its square is still finite.
 _FURTHEST_IN_WIDTHS = 1e15
+
+# A ramp this steep is a step. It takes an eighth of the time of ONNX Runtime's Sign.
+_STEEP = 1e20
 
 
 class Window(NamedTuple):
@@ -32,14 +35,13 @@ class Window(NamedTuple):
 def scale_window(
     config: WindowConfig,
     layout: Layout,
-    from_low: Value,
-    low: Value,
     readings: Readings,
     bulk: Bulk,
+    raw_low: Value,
 ) -> Window:
     """Weigh each reading, and standardise the window by the readings that count.
 
-    `from_low` has each value's distance above the bulk's low end, whose raw value is `low`.
+    `raw_low` is the bulk's low end in raw units, whatever the bulk itself is counted from.
     """
     width = bulk.width + TINY
     unexcused = _unexcused(layout, bulk.beyond * readings.kept) / width
@@ -47,7 +49,7 @@ def scale_window(
     trust = (config.ignored_distance - unexcused).ramp(slope=1 / ramp_length)
     weights = readings.kept * trust
 
-    in_widths = (from_low / width).clip(-_FURTHEST_IN_WIDTHS, _FURTHEST_IN_WIDTHS)
+    in_widths = (bulk.from_low / width).clip(-_FURTHEST_IN_WIDTHS, _FURTHEST_IN_WIDTHS)
     count = weights.reduce("Sum", WHOLE_SERIES).maximum(TINY)
     mean = (weights * in_widths).reduce("Sum", WHOLE_SERIES) / count
     centred = in_widths - mean
@@ -63,16 +65,16 @@ def scale_window(
     of_whole_series = concat([log_furthest, whole_count.log(), readings.rests_on_zero], axis=2)
     statistics = [
         weights.reshape(-1, layout.rows) @ window_tables(layout).age_bands,
-        _outlier_shares(layout, readings.seen - weights, from_low),
+        _outlier_shares(layout, readings.seen - weights, in_widths),
         (of_whole_series * [1 / LOG_SCALE, 1 / LOG_SCALE, 1]).reshape(-1, 3),
     ]
     return Window(
-        values=centred * weights.sign() / std,
+        values=centred * weights.ramp(slope=_STEEP) / std,
         weighted=weighted / std,
         weights=weights,
         offset=mean * bulk.width,
         spread=std * bulk.width,
-        zero=-(low / width + mean) / std,
+        zero=-(raw_low / width + mean) / std,
         statistics=statistics,
     )
 
@@ -85,13 +87,15 @@ def _unexcused(layout: Layout, distance: Value) -> Value:
     margin = max(cycles_away)
     padded = (distance * 2).pad(axis=1, rank=3, before=margin, after=margin)
     starts = [margin + side * away for away in cycles_away for side in (-1, 1)]
-    first, *others = (padded.slice(1, start, start + layout.cycles) for start in starts)
-    return distance - first.maximum(*others)
+    return distance - greatest([padded.slice(1, start, start + layout.cycles) for start in starts])
 
 
 def _outlier_shares(layout: Layout, left_out: Value, from_low: Value) -> Value:
     """Write how much was left out of late, and on which side, `[series, 2 * memories]`."""
     # The rows that are not scored get a weight of zero, which spares a slice.
     fading = np.pad(fading_means(layout), [(layout.rows - layout.scored, 0), (0, 0)])
-    both = concat([left_out, left_out * from_low.sign()], axis=1).reshape(-1, layout.rows)
-    return (both @ (OUTLIER_GAIN * fading)).softsign().reshape(-1, 2 * MEMORIES)
+    above = left_out * from_low.ramp(slope=_STEEP, offset=0.5)
+    both = concat([left_out, above], axis=1).reshape(-1, 2 * layout.rows)
+    # The side is what lay above less what lay below, which is twice the former less the whole.
+    means = np.block([[fading, -fading], [np.zeros_like(fading), 2 * fading]])
+    return (both @ (OUTLIER_GAIN * means)).softsign()

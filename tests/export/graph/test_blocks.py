@@ -6,8 +6,8 @@ When the gate fails after a change to the model, the first block that fails here
 import numpy as np
 import pytest
 import torch
-from duet_export.backends.onnx_session import cpu_session
 
+from duet_export.backends.onnx_session import cpu_session
 from duet_export.formats.framing import with_outputs
 from duet_export.graph import heads, known, network, raw_window
 from duet_export.graph.builder import concat

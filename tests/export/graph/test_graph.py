@@ -3,12 +3,12 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from duet_export.backends.onnx_session import cpu_session
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from duet_core.model.experts import moving_average
 from duet_export import Forecaster, export_onnx
+from duet_export.backends.onnx_session import cpu_session
 from duet_export.formats.framing import with_outputs
 from duet_export.formats.signature import Signature
 from duet_export.graph import spectrum
