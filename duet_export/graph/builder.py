@@ -149,6 +149,9 @@ class Value:
     def clip(self, low: float, high: float) -> "Value":
         return self.op("Clip", low, high)
 
+    def at_least(self, low: float) -> "Value":
+        return self.op("Clip", low)
+
     def ramp(self, slope: float, offset: float = 0) -> "Value":
         """Return `slope * self + offset`, clipped between 0 and 1, with one node."""
         return self.op("HardSigmoid", alpha=float(slope), beta=float(offset))

@@ -26,7 +26,7 @@ def _level_and_profile(
     """Write each cycle's local level, plus what each phase usually adds if there is a season."""
     tables = window_tables(layout)
     kernel = weights.like(tables.level_kernel.T)
-    level_weight = (kernel @ weights.reduce("Sum")).maximum(TINY)
+    level_weight = (kernel @ weights.reduce("Sum")).at_least(TINY)
     totals = weighted.reduce("Sum")
     level = kernel @ totals / level_weight  # [series, cycles, 1]
     if not layout.has_season:

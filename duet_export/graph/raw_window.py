@@ -234,7 +234,7 @@ def _with_known_network(
         point=head.point,
         log_increments=head.log_increments,
         mean=(series.origin - layers.weight("raw.table_mean") + series.offset) / table_std,
-        std=(_per_channel(config, window.spread) / table_std).maximum(TINY),
+        std=(_per_channel(config, window.spread) / table_std).at_least(TINY),
         series=values,
         adjusted=adjusted,
     )

@@ -41,7 +41,7 @@ def known_effects(
     # A far reading counts little, yet a column that marks only such readings is fitted to them.
     width = bulk.width + TINY
     weights = over_time(readings.kept / ((bulk.beyond / width).minimum(settings.furthest) + 1))
-    shares = weights / weights.reduce("Sum").maximum(TINY)
+    shares = weights / weights.reduce("Sum").at_least(TINY)
     target = (bulk.from_low / width).clip(-settings.furthest, settings.furthest)
 
     columns = _columns(layers, config, known)
@@ -111,7 +111,7 @@ def _less_phase_means(config: ModelConfig, series: Value, weights: Value) -> Val
     by_phase = (layout.cycles, layout.cycle) if layout.has_season else (layout.rows,)
     series = series.reshape(-1, kinds, *by_phase)
     weights = weights.reshape(-1, 1, *by_phase)
-    shares = weights / weights.reduce("Sum", axis=2).maximum(TINY)
+    shares = weights / weights.reduce("Sum", axis=2).at_least(TINY)
     centred = series - (shares * series).reduce("Sum", axis=2)
     return centred.reshape(-1, config.channels, kinds, layout.rows)
 

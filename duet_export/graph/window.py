@@ -50,12 +50,12 @@ def scale_window(
     weights = readings.kept * trust
 
     in_widths = (bulk.from_low / width).clip(-_FURTHEST_IN_WIDTHS, _FURTHEST_IN_WIDTHS)
-    count = weights.reduce("Sum", WHOLE_SERIES).maximum(TINY)
+    count = weights.reduce("Sum", WHOLE_SERIES).at_least(TINY)
     mean = (weights * in_widths).reduce("Sum", WHOLE_SERIES) / count
     centred = in_widths - mean
     weighted = weights * centred
     variance = (weighted * centred).reduce("Sum", WHOLE_SERIES) / count
-    whole_count = count.maximum(1)
+    whole_count = count.at_least(1)
     lone_spread = bulk.size / width * whole_count.op("Pow", -3) * config.lone_spread
     floor = lone_spread + config.least_spread
     std = (variance + floor * floor).sqrt()

@@ -15,6 +15,8 @@ from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.formats.signature import Signature
 from duet_export.workflows import engine
 from tests.export.backends.runner_contract import TOY, toy_onnx
+from tests.export.graph.raw_models import raw_checkpoint
+from tests.export.graph.test_raw_windows import TRAINED, UNTRAINED
 from tests.support import CASES, FIXTURES, ROOT, load_case, metadata_of, python, random_checkpoint
 
 pytestmark = pytest.mark.integration
@@ -97,6 +99,21 @@ def test_engines_give_quantiles_and_totals(kind, request, precision, tmp_path, g
     ]
     assert "CumSum" in {node.op_type for node in graphs[0].node}
     assert is_of_kind(tmp_path / "m.engine", "engine")
+
+
+@pytest.mark.parametrize(
+    ("shape", "precision"),
+    [
+        *(("everything", precision) for precision in ("fp32", "fp16", "int8")),
+        *((shape, "fp32") for shape in ("hours", "one row", "known values without a season")),
+    ],
+)
+def test_engines_read_raw_windows(shape, precision, tmp_path, graphs):
+    checkpoint = raw_checkpoint(windows=300, **(TRAINED | UNTRAINED)[shape])
+    path = tmp_path / "m.engine"
+    report = build_engine(checkpoint, path, precision=precision, level=80, builder="rtx")
+    assert report["bytes"] == path.stat().st_size > 1000
+    assert "TopK" in {node.op_type for node in graphs[0].node}
 
 
 def test_a_wide_onnx_file_is_rewritten_without_float64(cli, no_gpu, graphs):
