@@ -39,7 +39,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def seasonal(trained, tmp_path_factory):
-    """The default head on the same table, with DUET's body under it."""
+    """The default head on the same table, with DUET's body under it. It reads raw windows."""
     folder = tmp_path_factory.mktemp("seasonal")
     files = SimpleNamespace(**vars(trained) | {"pt": folder / "m.pt", "onnx": folder / "m.onnx"})
     sizes = {"horizon": 6, "lookback": 96, "width": 16, "layers": 1, "body": True, "epochs": 2}
@@ -47,6 +47,12 @@ def seasonal(trained, tmp_path_factory):
     export_onnx(files.pt, files.onnx)
     files.forecaster = Forecaster.load(files.onnx)
     return files
+
+
+@pytest.fixture(scope="session", params=["trained", "seasonal"], ids=["linear", "seasonal"])
+def each_head(request):
+    """The two models above in turn."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")

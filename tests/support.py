@@ -4,21 +4,24 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from msgspec.structs import replace as replace_fields
 
 from duet_core import Checkpoint, import_checkpoint
-from duet_core.config import GRID, resolve
+from duet_core.config import resolve
 from duet_core.data.known import Feature, cardinalities
+from duet_core.data.regression import fit_regression
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
+from duet_core.head_config import PRETRAINED, HeadConfig, RegressionConfig
 from duet_core.model.duet import Duet
 from duet_core.model.module import DuetModule
+from duet_core.model.pretrained import untrained_weights
 from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats import framing as checksum
@@ -33,9 +36,21 @@ CASES = [*SYNTHETIC_CASES, "etth1_trained"]
 SMALL = {"head": "linear", "width": 16, "ff_width": 16, "router_width": 8, "layers": 1}
 # A small table trains at batch 8 by default. This takes a quarter of the steps, at twice the rate.
 TINY = SMALL | {"lookback": 24, "horizon": 6, "batch_size": 32, "learning_rate": 0.002}
-SEASONAL = {"head": "seasonal", "season": 6, "lookback": 40, "window_units": True}
-SEASONAL |= {"quantiles": GRID, "sums": True}
-HEAD_ALONE = SEASONAL | {"body": False, "experts": 1, "top_k": 1}
+# This is the seasonal head of stored files, which needs complete windows.
+SEASONAL = {
+    "head": "seasonal",
+    "season": 6,
+    "lookback": 40,
+    "window_units": True,
+    "quantiles": HeadConfig().grid,
+    "sums": True,
+    "head_config": HeadConfig(),
+}
+NO_BODY = {"body": False, "experts": 1, "top_k": 1}
+HEAD_ALONE = SEASONAL | NO_BODY
+# This is the seasonal head of new models, which reads raw windows.
+RAW = SEASONAL | {"quantiles": PRETRAINED.grid, "head_config": PRETRAINED}
+RAW_HEAD_ALONE = RAW | NO_BODY
 
 
 def shared(*parts):
@@ -69,38 +84,73 @@ FEATURES = (
 
 
 def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, known=(), **settings):
-    """An untrained model with every weight off its initial value, so that no term can hide."""
+    """An untrained model with every weight off its initial value, so that no term can hide.
+
+    With the settings `RAW` and `known` values, it has a regression on those as well as a network.
+    """
     config, training = resolve(
         TINY | {"channels": 4, "cardinalities": cardinalities(known)} | settings
     )
-    torch.manual_seed(seed)
-    weights = Duet(config).state_dict()
-    for key, value in weights.items():  # the seasonal head's tables stay, and it moves less
-        size = {"reader": 0, "seasonal": 0.002}.get(key.partition(".")[0], 0.05)
-        weights[key] = value + size * torch.randn_like(value)
-    if config.window_units:  # which training measures, and never leaves near zero
-        weights["units.least"] = torch.full((config.channels, 1), 0.01)
     generator = np.random.default_rng(seed)
     spread = std * generator.uniform(0.5, 2, config.channels)
-    scaler = Scaler(mean + spread * generator.normal(size=config.channels), spread).with_known(
-        known
-    )
-    validation = None
-    if windows:
-        time = np.arange(config.lookback + config.horizon + windows - 1)[:, None]
-        rows = np.sin(time / generator.uniform(2, 9, config.channels))
-        rows = scaler.unscale(rows + generator.normal(0, 0.3, rows.shape)).astype(np.float32)
-        validation = Windows(rows, np.arange(windows), config.lookback, config.horizon)
-        if known:
-            drawn = np.concatenate(probes.ordinary_known(config, windows, generator))[: len(rows)]
-            validation = replace(validation, known=scaler.known.unscale(drawn).astype(np.float32))
+    centre = mean + spread * generator.normal(size=config.channels)
+    scaler = Scaler(centre, spread).with_known(known)
+    validation = _waves(config, scaler, windows, generator) if windows else None
+    regression = None
+    if config.reads_raw_windows and known:
+        regression = _regression_with_clear_effects(config, scaler, known, generator)
+        columns = RegressionConfig(columns=regression.columns)
+        head_config = replace_fields(config.head_config, regression=columns)
+        config = replace_fields(config, head_config=head_config)
     return Checkpoint(
         config=config,
         training=training,
-        weights=weights,
+        weights=_moved_weights(config, scaler, regression, seed),
         scaler=scaler,
         schema=Schema(channels=tuple(f"c{index}" for index in range(config.channels)), known=known),
         validation=validation,
+    )
+
+
+def _moved_weights(config, scaler, regression, seed):
+    torch.manual_seed(seed)
+    weights = Duet(config).state_dict()
+    if config.reads_raw_windows:
+        pretrained = untrained_weights(config, scaler, regression)
+        weights |= {name: torch.from_numpy(weight) for name, weight in pretrained.items()}
+    # The fixed tables stay as they are, and the seasonal head moves less than the body.
+    move_of_block = {"reader": 0, "raw": 0, "seasonal": 0.002}
+    for name, weight in weights.items():
+        block, _, _ = name.partition(".")
+        weights[name] = weight + move_of_block.get(block, 0.05) * torch.randn_like(weight)
+    if "units.least" in weights:
+        # Training measures this floor, and never leaves it near zero.
+        weights["units.least"] = torch.full((config.channels, 1), 0.01)
+    return weights
+
+
+def _ordinary_known(config, scaler, rows, generator):
+    windows = probes.ordinary_known(config, rows - config.lookback - config.horizon + 1, generator)
+    return scaler.known.unscale(np.concatenate(windows)[:rows]).astype(np.float32)
+
+
+def _waves(config, scaler, windows, generator):
+    """So many consecutive windows of noisy waves."""
+    time = np.arange(config.lookback + config.horizon + windows - 1)[:, None]
+    waves = np.sin(time / generator.uniform(2, 9, config.channels))
+    rows = scaler.unscale(waves + generator.normal(0, 0.3, waves.shape)).astype(np.float32)
+    known = _ordinary_known(config, scaler, len(rows), generator) if scaler.known else None
+    return Windows(rows, np.arange(windows), config.lookback, config.horizon, known=known)
+
+
+def _regression_with_clear_effects(config, scaler, features, generator):
+    rows = 10 * (config.lookback + config.horizon)
+    known = _ordinary_known(config, scaler, rows, generator)
+    effects = scaler.known.scale(known) @ generator.uniform(1, 2, (len(features), config.channels))
+    values = 100 + effects + generator.normal(0, 0.3, effects.shape)
+    offsets = np.array([0, rows])
+    return fit_regression(
+        values, known, offsets, features, season=config.season, lookback=config.lookback
     )
 
 

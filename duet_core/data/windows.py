@@ -40,9 +40,9 @@ class Places(Protocol):
 class Windows:
     """A set of windows, each a history of `lookback` rows and a future of `horizon` rows.
 
-    For a model that reads raw windows, an absent cell is NaN in `values`. A window may then start
-    before its entity's first row, and its history is NaN up to that row. Any other model needs
-    complete windows, and `observed` and `padding` tell which cells were made up for it.
+    For a model that reads raw windows, every absent cell is NaN in `values`, as are the rows before
+    an entity began. Any other model needs complete windows, and `observed` and `padding` tell which
+    cells were made up for it.
     """
 
     values: Floats  # The channels' cells, [rows, channels].
@@ -52,7 +52,7 @@ class Windows:
     observed: Booleans | None = None  # False at each cell that was filled in; None if none was.
     places: Places | None = None
     known: Floats | None = None  # The known values, [rows, features].
-    entity: Integers | None = None  # The number of each row's entity in a panel, in rising order.
+    entity: Integers | None = None  # The number of each row's entity in a panel.
     padding: Booleans | None = None  # True at placeholders for the time before an entity began.
     season: int = 1  # The rows in the cycle that padding repeats.
 
@@ -69,11 +69,7 @@ class Windows:
 
     @property
     def first_rows(self) -> Integers:
-        """The first row of each window's history that belongs to its entity."""
-        if self.entity is None:
-            return np.maximum(self.starts, 0)
-        entity_starts = np.searchsorted(self.entity, self.entities())
-        return np.maximum(self.starts, entity_starts)
+        return self.starts
 
     def entities(self) -> Integers:
         """Return the number of each window's entity, which is 0 outside a panel."""
@@ -82,15 +78,15 @@ class Windows:
         return self.entity[self.last_rows]
 
     def real_rows(self) -> Integers:
-        """Count the rows of each history that belong to its entity, and are not padding."""
+        """Count the rows of each history that are not padding."""
         if self.padding is None:
-            return self.last_rows - self.first_rows + 1
+            return np.full(len(self), self.lookback)
         padded = sliding_window_view(self.padding, self.lookback)[self.starts]
         return np.asarray(self.lookback - padded.sum(axis=1))
 
     def past(self) -> Floats:
         """Return the histories, `[windows, lookback, channels]`, in the table's own precision."""
-        history = self._from_start(self.values, self.lookback)
+        history = _runs_of_rows(self.values, self.starts, self.lookback)
         if self.padding is None:
             return history
         return pad_start(history, self.real_rows(), self.season)
@@ -103,7 +99,7 @@ class Windows:
         """Return any known values, `[windows, lookback + horizon, features]`."""
         if self.known is None:
             return None
-        return self._from_start(self.known, self.lookback + self.horizon)
+        return _runs_of_rows(self.known, self.starts, self.lookback + self.horizon)
 
     def inputs(self) -> dict[str, Float32]:
         """Return a model's inputs for these windows, by name."""
@@ -126,18 +122,8 @@ class Windows:
         is_observed = _runs_of_rows(self.observed, self.starts + self.lookback, self.horizon)
         return np.where(is_observed, self.future(), np.nan)
 
-    def _from_start(self, rows: Floats, length: int) -> Floats:
-        """Copy `length` rows from each window's start, with NaN before its entity's first row."""
-        first_rows = self.first_rows
-        if (first_rows == self.starts).all():
-            return _runs_of_rows(rows, self.starts, length)
-        wanted = self.starts[:, None] + np.arange(length)
-        copied = rows.take(wanted, axis=0, mode="clip")
-        copied[wanted < first_rows[:, None]] = np.nan
-        return copied
-
     def with_lookback(self, lookback: int) -> "Windows":
-        """Return the same futures after another length of history."""
+        """Return the same futures after another length of history, which must be in the table."""
         return replace(self, starts=self.starts + self.lookback - lookback, lookback=lookback)
 
     def drawn(self, count: int) -> "Windows":
@@ -203,20 +189,18 @@ class Windows:
     def rows_used(self) -> Booleans:
         """Mark the rows that lie in at least one window."""
         edges = len(self.values) + 1
-        opened = np.bincount(self.first_rows, minlength=edges)
+        opened = np.bincount(self.starts, minlength=edges)
         closed = np.bincount(self.starts + self.lookback + self.horizon, minlength=edges)
         return np.cumsum(opened - closed)[:-1] > 0
 
     def compact(self) -> "Windows":
         """Return the same windows over a copy of only the rows that they touch."""
-        is_used = self.rows_used()
-        used_rows = np.flatnonzero(is_used)
+        used_rows = np.flatnonzero(self.rows_used())
         kept = {}
         for name in _FIELDS_BY_ROW:
             if (by_row := getattr(self, name)) is not None:
                 kept[name] = by_row[used_rows]
-        new_last_rows = np.searchsorted(used_rows, self.last_rows)
-        return replace(self, starts=new_last_rows + 1 - self.lookback, **kept)
+        return replace(self, starts=np.searchsorted(used_rows, self.starts), **kept)
 
     def entity_moments(self) -> tuple[Floats, Floats]:
         """Return each entity's mean and spread in these windows, both `[entities, channels]`.
@@ -266,4 +250,4 @@ def _runs_of_rows(rows: NDArray[Any], starts: Integers, length: int) -> NDArray[
 def touching(rows: Booleans, starts: Integers, length: int) -> Booleans:
     """Mark the windows of `length` rows that hold at least one of the marked `rows`."""
     marked_before = np.concatenate([[0], np.cumsum(rows)])
-    return np.asarray(marked_before[starts + length] > marked_before[np.maximum(starts, 0)])
+    return np.asarray(marked_before[starts + length] > marked_before[starts])

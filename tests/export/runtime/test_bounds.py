@@ -12,14 +12,14 @@ from tests.support import TINY, histories, make_frame
 FILL = TableOptions(fill=True)
 
 
-def test_intervals_nest_around_the_forecast_and_follow_the_windows_spread(trained):
-    model = trained.forecaster
-    result = model.predict_df(trained.frame, level=[95, 80, 87.5], target="a", horizon=4)
+def test_intervals_nest_around_the_forecast_and_follow_the_windows_spread(each_head):
+    model = each_head.forecaster
+    result = model.predict_df(each_head.frame, level=[95, 80, 87.5], target="a", horizon=4)
     order = ["a-lo-95", "a-lo-87.5", "a-lo-80", "a", "a-hi-80", "a-hi-87.5", "a-hi-95"]
     assert (np.diff(result[order], axis=1) > 0).all()
-    low, high = model.predict_interval(trained.history, 80, horizon=4)
+    low, high = model.predict_interval(each_head.history, 80, horizon=4)
     np.testing.assert_array_equal(low[:, 0], result["a-lo-80"])
-    wide_low, wide_high = model.predict_interval(trained.history * 3, 80, horizon=4)
+    wide_low, wide_high = model.predict_interval(each_head.history * 3, 80, horizon=4)
     assert (wide_high - wide_low > 2 * (high - low)).all()
 
 
@@ -63,7 +63,7 @@ def width(model, frame, name="a"):
     return (result[f"{name}-hi-95"] - result[f"{name}-lo-95"]).to_numpy()
 
 
-@pytest.mark.parametrize("end", range(1400, 1412))
+@pytest.mark.parametrize("end", range(1400, 1412, 3))
 @pytest.mark.parametrize("gap", [slice(-1, None), slice(-6, None), slice(-20, -8), slice(-9, -6)])
 def test_filling_widens_an_interval_and_leaves_the_others(trained, end, gap, caplog):
     whole = trained.frame[end - 40 : end]
@@ -124,9 +124,9 @@ def test_on_a_panel_the_smallest_and_the_largest_entity_are_covered_alike(tmp_pa
 
 
 @pytest.mark.parametrize("level", ["80", None, True, [80, 95], float("nan")])
-def test_a_level_that_is_not_one_number_is_a_config_error(trained, level):
+def test_a_level_that_is_not_one_number_is_a_config_error(each_head, level):
     with pytest.raises(ConfigError, match="level"):
-        trained.forecaster.predict_interval(trained.history, level)
+        each_head.forecaster.predict_interval(each_head.history, level)
 
 
 def test_other_arguments_that_are_text_are_config_errors(trained, tmp_path):

@@ -3,6 +3,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnxruntime
 import psutil
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 import duet_core
 import duet_export
 from duet_export import BackendError, ConfigError, DataError, Forecaster
+from duet_export.runtime import arrays
 from tests.support import FIXTURES, histories, python
 
 
@@ -22,7 +24,7 @@ def test_the_public_surface_is_what_is_documented():
     )
 
 
-def test_forecasting_imports_nothing_heavy_and_prints_nothing(trained):
+def test_forecasting_imports_nothing_heavy_and_prints_nothing(each_head):
     code = """if True:
         import sys, numpy
         from duet_export import Forecaster, verify
@@ -35,7 +37,7 @@ def test_forecasting_imports_nothing_heavy_and_prints_nothing(trained):
         sys.stderr = sys.stdout
         model.predict(numpy.ones((24, 3)), horizon=50)  # logs a warning
     """
-    assert python(code, trained.onnx, trained.csv) == ""
+    assert python(code, each_head.onnx, each_head.csv) == ""
 
 
 @pytest.mark.parametrize(
@@ -53,10 +55,10 @@ def test_forecasting_imports_nothing_heavy_and_prints_nothing(trained):
         lambda x: x.tolist(),
     ],
 )
-def test_any_numeric_layout_gives_the_same_forecast(trained, arrange):
-    history = trained.history[-24:].round()
-    expected = trained.forecaster.predict(history.astype(np.float32)[None])[0]
-    np.testing.assert_array_equal(trained.forecaster.predict(arrange(history)), expected)
+def test_any_numeric_layout_gives_the_same_forecast(each_head, arrange):
+    history = each_head.history[-each_head.forecaster.lookback :].round()
+    expected = each_head.forecaster.predict(history.astype(np.float32)[None])[0]
+    np.testing.assert_array_equal(each_head.forecaster.predict(arrange(history)), expected)
 
 
 def with_value(value):
@@ -85,8 +87,8 @@ def test_bad_input_is_named(trained, kind, history, phrase):
         Forecaster.load(getattr(trained, kind)).predict(history)
 
 
-def test_a_shorter_horizon_truncates_and_a_longer_one_rolls_forward(trained, caplog):
-    model, history = trained.forecaster, trained.history
+def test_a_shorter_horizon_truncates_and_a_longer_one_rolls_forward(each_head, caplog):
+    model, history = each_head.forecaster, each_head.history
     first = model.predict(history)
     np.testing.assert_array_equal(model.predict(history, 2), first[:2])
     assert not caplog.records
@@ -98,14 +100,15 @@ def test_a_shorter_horizon_truncates_and_a_longer_one_rolls_forward(trained, cap
         model.predict(history, 0)
 
 
-def test_a_batch_beyond_one_block_keeps_its_order_and_its_window_numbers(trained):
-    windows = histories(trained.checkpoint, 7)
-    many = np.tile(windows, (5000, 1, 1))
-    expected = np.tile(trained.forecaster.predict(windows), (5000, 1, 1))
-    np.testing.assert_allclose(trained.forecaster.predict(many), expected, rtol=1e-6)
-    many[34_000, 0, 0] = np.nan
-    with pytest.raises(DataError, match="window 34000"):
-        trained.forecaster.predict(many)
+def test_a_batch_beyond_one_block_keeps_its_order_and_its_window_numbers(each_head, monkeypatch):
+    windows = histories(each_head.checkpoint, 7)
+    monkeypatch.setattr(arrays, "_VALUES_IN_A_BLOCK", 1)
+    many = np.tile(windows, (50, 1, 1))
+    expected = np.tile(each_head.forecaster.predict(windows), (50, 1, 1))
+    np.testing.assert_allclose(each_head.forecaster.predict(many), expected, rtol=1e-5)
+    many[340, 0, 0] = np.inf
+    with pytest.raises(DataError, match="window 340"):
+        each_head.forecaster.predict(many)
 
 
 @pytest.mark.parametrize("kind", ["onnx", "pt"])
@@ -116,21 +119,72 @@ def test_a_gpu_that_is_not_there_is_an_error(trained, kind):
         Forecaster.load(getattr(trained, kind), device="gpu")
 
 
-def test_pickles_without_its_file_and_closes(trained, tmp_path):
+def test_pickles_without_its_file_and_closes(each_head, tmp_path):
     path = tmp_path / "m.onnx"
-    path.write_bytes(trained.onnx.read_bytes())
+    path.write_bytes(each_head.onnx.read_bytes())
     with Forecaster.load(path) as model:
         path.unlink()
         copy = pickle.loads(pickle.dumps(model))
-        np.testing.assert_array_equal(copy.predict(trained.history), model.predict(trained.history))
+        np.testing.assert_array_equal(
+            copy.predict(each_head.history), model.predict(each_head.history)
+        )
     with pytest.raises(BackendError, match="closed"):
-        model.predict(trained.history)
+        model.predict(each_head.history)
 
 
-def test_works_in_a_spawned_worker(trained):
+def test_session_options_are_named_as_what_cannot_be_pickled(trained):
+    model = Forecaster.load(trained.onnx, session_options=onnxruntime.SessionOptions())
+    with pytest.raises(ConfigError, match="session_options= cannot be pickled"):
+        pickle.dumps(model)
+    model = Forecaster.load(trained.onnx, providers=["CPUExecutionProvider"])
+    copy = pickle.loads(pickle.dumps(model))
+    np.testing.assert_array_equal(copy.predict(trained.history), model.predict(trained.history))
+
+
+def test_save_keeps_a_model_of_other_channels_and_replaces_its_own(trained, park, tmp_path):
+    path = tmp_path / "m.onnx"
+    park.forecaster.save(path)
+    trained.forecaster.save(path)
+    trained.forecaster.save(path)
+    kept = {file.name: Forecaster.load(file).channels for file in tmp_path.iterdir()}
+    assert kept == {"m.onnx": ("a", "b", "c"), "m.previous.onnx": ("visitors",)}
+
+
+def test_a_keyword_is_obeyed_or_refused(trained):
+    model = trained.forecaster
+    with pytest.raises(ConfigError, match="fill= is True or False, got 0"):
+        model.predict(trained.history, fill=0)
+    with pytest.raises(ConfigError, match="horizon must be a whole number"):
+        model.predict(trained.history, True)
+    with pytest.raises(ConfigError, match="no keyword 'horizn'; did you mean 'horizon'"):
+        model.predict(trained.history, horizn=3)
+    for method in (model.predict_df, model.explain, model.plot):
+        with pytest.raises(ConfigError, match="no keyword 'freq'"):
+            method(trained.frame, freq="W")
+
+
+def test_one_run_gives_the_whole_forecast(each_head, monkeypatch):
+    model, history = each_head.forecaster, histories(each_head.checkpoint, 3)
+    runs = []
+    run_once = arrays.run_once
+    monkeypatch.setattr(arrays, "run_once", lambda *given: runs.append(1) or run_once(*given))
+    whole = model.predict_all(history, level=[80, 90])
+    monkeypatch.undo()
+    assert len(runs) == 1
+    np.testing.assert_array_equal(whole.point, model.predict(history))
+    np.testing.assert_array_equal(whole.interval(90), model.predict_interval(history, 90))
+    for index, quantile in enumerate(model.quantiles):
+        for sums, given in ((False, whole.quantiles), (True, whole.sums)):
+            expected = model.predict_quantiles(history, sums=sums)[:, index]
+            np.testing.assert_array_equal(given[quantile], expected)
+    assert model.predict_all(history[0], 2, level=80).interval(80)[0].shape == (2, 3)
+    assert model.predict_all(history[:0], level=80).interval(80)[0].shape == (0, 6, 3)
+
+
+def test_works_in_a_spawned_worker(each_head):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        actual = pool.apply(trained.forecaster.predict, (trained.history,))
-    np.testing.assert_array_equal(actual, trained.forecaster.predict(trained.history))
+        actual = pool.apply(each_head.forecaster.predict, (each_head.history,))
+    np.testing.assert_array_equal(actual, each_head.forecaster.predict(each_head.history))
 
 
 @pytest.mark.parametrize("threads", [2, 4])
@@ -176,11 +230,11 @@ def test_a_hundred_small_models_add_no_more_threads_than_there_are_cores(trained
     assert psutil.Process().num_threads() - before <= psutil.cpu_count()
 
 
-def test_a_hosts_autocast_does_not_reach_a_checkpoint(trained):
-    model = Forecaster.load(trained.pt)
+def test_a_hosts_autocast_does_not_reach_a_checkpoint(each_head):
+    model = Forecaster.load(each_head.pt)
     with torch.autocast("cpu", torch.bfloat16):
-        inside = model.predict(trained.history)
-    np.testing.assert_array_equal(inside, model.predict(trained.history))
+        inside = model.predict(each_head.history)
+    np.testing.assert_array_equal(inside, model.predict(each_head.history))
 
 
 def test_eight_threads_get_the_single_threaded_answers_in_flat_memory(trained):

@@ -6,7 +6,7 @@ import pytest
 
 from duet_core import TableOptions, train
 from duet_export import DataError, Forecaster
-from tests.support import TINY, metadata_of
+from tests.support import FIXTURES, TINY, metadata_of
 
 
 def test_fill_follows_the_tables_rule(trained):
@@ -101,3 +101,27 @@ def test_the_worked_case_crosses_the_clock_changes_and_a_holiday(holiday_park):
     assert known.hour[7:11].tolist() == [1, 3, 2, 2]
     assert known.weekday.nunique() == 7
     assert 1 in known["public holiday"].tolist()
+
+
+@pytest.mark.parametrize("fixture", ["format-4", "format-4-known", "format-4-long-season"])
+@pytest.mark.parametrize("share_of_lookback", [0.05, 0.3, 0.9])
+def test_a_stored_model_gives_a_short_history_one_forecast(fixture, share_of_lookback):
+    folder = FIXTURES / fixture
+    model = Forecaster.load(folder / "fp32.onnx")
+    schema = metadata_of(folder / "fp32.onnx").table
+    table = pd.read_csv(folder / "table.csv")
+    future = pd.read_csv(folder / "future.csv") if model.known else None
+    for name in schema.id_columns:
+        table = table[table[name] == table[name].iloc[-1]]
+        future = None if future is None else future[future[name] == table[name].iloc[-1]]
+    table = table.tail(max(int(share_of_lookback * model.lookback), 2))
+    known = None
+    if model.known:
+        rows = pd.concat([table, future.head(model.horizon)])
+        known = model.encode_known(rows, times=rows[schema.time_column])
+
+    made = model.predict_df(table, future=future, level=80, target=model.channels)
+    arrays = model.predict_all(table[list(model.channels)].to_numpy(), known=known, level=80)
+    lower, _ = arrays.interval(80)
+    np.testing.assert_array_equal(made[list(model.channels)], arrays.point)
+    np.testing.assert_array_equal(made[[f"{name}-lo-80" for name in model.channels]], lower)
