@@ -3,6 +3,9 @@
 pip install fastapi uvicorn prometheus-client
 DUET_MODEL=ckpt.onnx uvicorn examples.fastapi_service:app
 
+A history may be short, and may hold null for an absent reading, unless the model has the linear
+head. A channel with no reading at all is answered with nulls.
+
 To change the model, replace that file and POST to /reload. Each process holds its own model and its
 own metrics, so run one process in each container.
 """
@@ -18,10 +21,20 @@ from pydantic import BaseModel, Field
 
 from duet_export import ConfigError, DataError, DuetError, Forecaster
 
+# These limits bound the work that one request can ask for.
+MOST_STEPS = 1000
+MOST_LEVELS = 10
+
+# The buckets double from a tenth of a millisecond to about a second.
+SECONDS_BUCKETS = 1e-4 * 2 ** np.arange(14)
+
 REQUESTS = Counter("duet_requests", "Requests for a forecast.", ["outcome"])
 RELOADS = Counter("duet_reloads", "Attempts to load the model again.", ["outcome"])
-SECONDS = Histogram("duet_forecast_seconds", "Time to forecast.", buckets=1e-4 * 2 ** np.arange(14))
+SECONDS = Histogram("duet_forecast_seconds", "Time to forecast.", buckets=SECONDS_BUCKETS)
 MODEL = Info("duet_model", "The model that is being served.")
+
+# These are series by name, oldest first. JSON has no NaN, so null stands for it.
+Columns = dict[str, list[float | None]]
 
 
 def tested_model() -> Forecaster:
@@ -34,41 +47,51 @@ def describe(model: Forecaster) -> dict[str, str]:
     return {"checksum": model.checksum, "precision": model.precision, "version": model.version}
 
 
-forecaster = tested_model()  # one, shared by every request thread
+# Every request's thread shares this one model.
+forecaster = tested_model()
 MODEL.info(describe(forecaster))
 reloading = threading.Lock()
 app = FastAPI()
 
 
 class Request(BaseModel):
-    history: dict[str, list[float]]  # by channel name, oldest first
-    horizon: int | None = Field(None, ge=1, le=1000)
-    levels: list[float] = Field([], max_length=10)  # in percent
-    # For a model with known values: the history's rows, and then the steps to forecast.
-    known: dict[str, list[float] | list[str]] = {}
-    times: list[str] | None = None  # ISO 8601, for a calendar
+    history: Columns
+    horizon: int | None = Field(None, ge=1, le=MOST_STEPS)
+    levels: list[float] = Field([], max_length=MOST_LEVELS)  # These are percentages.
+    # A model with known values needs them for the history's rows, and then the steps to forecast.
+    known: dict[str, list[float | None] | list[str]] = {}
+    times: list[str] | None = None  # A calendar needs those rows' times, in ISO 8601.
 
 
-def answer(model: Forecaster, request: Request) -> dict[str, list[float]]:
+def answer(model: Forecaster, request: Request) -> Columns:
+    """Return each channel's forecast and bounds, under the names that `predict_df` gives them."""
     columns = [request.history.get(name, []) for name in model.channels]
     if len({len(column) for column in columns}) > 1:
         raise DataError(f"history needs equally long {list(model.channels)}")
-    history, horizon = np.transpose(columns), request.horizon
+    history = np.array(columns, float).T  # This turns each None into NaN.
     known = model.encode_known(request.known, times=request.times) if model.known else None
-    arrays = {"": model.predict(history, horizon, known=known)}
-    for level in request.levels:
-        lower, upper = model.predict_interval(history, level, horizon, known=known)
-        arrays |= {f"-lo-{level:g}": lower, f"-hi-{level:g}": upper}
+
+    if request.levels:
+        made = model.predict_all(history, request.horizon, known=known, level=request.levels)
+        by_suffix = {"": made.point}
+        for level in request.levels:
+            lower, upper = made.interval(level)
+            by_suffix[f"-lo-{level:g}"] = lower
+            by_suffix[f"-hi-{level:g}"] = upper
+    else:
+        by_suffix = {"": model.predict(history, request.horizon, known=known)}
     return {
-        name + suffix: array[:, channel].tolist()
-        for suffix, array in arrays.items()
+        name + suffix: np.where(np.isnan(array), None, array)[:, channel].tolist()
+        for suffix, array in by_suffix.items()
         for channel, name in enumerate(model.channels)
     }
 
 
 @app.post("/forecast")
-def forecast(request: Request, response: Response) -> dict[str, list[float | None]]:
-    model, began = forecaster, time.perf_counter()  # a reload cannot change this request's model
+def forecast(request: Request, response: Response) -> Columns:
+    # The request keeps this model, even if a reload replaces it meanwhile.
+    model = forecaster
+    began = time.perf_counter()
     try:
         columns = answer(model, request)
     except (DataError, ConfigError) as error:
@@ -93,7 +116,8 @@ def reload() -> dict[str, str]:
         except DuetError as error:
             RELOADS.labels("refused").inc()
             raise HTTPException(409, f"{error}. The old model is still served") from error
-        forecaster = model  # the old one is freed when its last request ends
+        # The old model is freed when its last request ends.
+        forecaster = model
         RELOADS.labels("loaded").inc()
         MODEL.info(describe(model))
         return describe(model)

@@ -32,7 +32,7 @@ def decisions(graph: ModelFile, batches: Iterable[Tensors]) -> tuple[Floats, Boo
     another.
     """
     # A compiled library needs no ONNX Runtime, so it is imported only here.
-    from duet_export.backends.onnx_cpu import cpu_session
+    from duet_export.backends.onnx_session import cpu_session, fixed_batch, run_in_fixed_batches
 
     config = graph.metadata.model
     wanted = []
@@ -47,8 +47,10 @@ def decisions(graph: ModelFile, batches: Iterable[Tensors]) -> tuple[Floats, Boo
     masks = []
     for batch in batches:
         windows = batch_size(batch)
-        # With nothing wanted, ONNX Runtime gives the file's usual outputs, which are left out.
-        found = dict(zip(wanted, session.run(wanted, batch), strict=False))
+        found = {}
+        if wanted:
+            outputs = run_in_fixed_batches(session, wanted, batch, fixed_batch(session) or windows)
+            found = dict(zip(wanted, outputs, strict=True))
         # A router may decide once for a whole window, and its channels then share its gates.
         gate = found[GATES].reshape(windows, -1, config.experts) if config.body else np.zeros(0)
         gates.append(np.broadcast_to(gate, (windows, channels, gate.shape[-1])))

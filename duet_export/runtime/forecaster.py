@@ -31,7 +31,7 @@ from duet_core.messages import option
 from duet_core.table_options import TableKeywords, TableOptions, merge_options
 from duet_export.backends.gpu.dlpack import gpu_of
 from duet_export.backends.registry import open_model
-from duet_export.backends.runner import LoadedModel
+from duet_export.backends.runner import LoadedModel, Provider
 from duet_export.formats.file import ModelFile, ModelSource, sidecar_path
 from duet_export.formats.self_test import SelfTestResult
 from duet_export.runtime import arrays, bounds
@@ -43,9 +43,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from duet_export.runtime.frames import TableForecast
-
-# These are ONNX Runtime's providers, each a name or a name with its options.
-Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 
 # A checkpoint holds rows of its table, so only its owner may read a saved copy.
 _OWNER_ONLY = 0o600
@@ -72,11 +69,12 @@ class Forecaster:
         file: ModelFile,
         device: str | None,
         threads: int | None,
-        providers: Providers | None = None,
+        providers: Sequence[Provider] | None = None,
         session_options: Any = None,
     ) -> None:
-        given = {"providers": providers, "session_options": session_options}
-        model = open_model(file, device, threads, **{k: v for k, v in given.items() if v})
+        model = open_model(
+            file, device, threads, providers=providers, session_options=session_options
+        )
         metadata = model.metadata
         self._model: LoadedModel | None = model
         self._metadata = metadata
@@ -106,7 +104,7 @@ class Forecaster:
         threads: int | None = None,
         metadata: ModelSource | None = None,
         trust: bool = False,
-        providers: Providers | None = None,
+        providers: Sequence[Provider] | None = None,
         session_options: Any = None,
     ) -> Self:
         """Load an ONNX file, an engine, a library or a checkpoint.

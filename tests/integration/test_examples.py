@@ -170,3 +170,35 @@ def test_node_with_quantiles(environment, shops, tmp_path):
     made = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
     expected = shops.forecaster.predict_quantiles(shops.history[2], [0.9], sums=True)
     np.testing.assert_allclose(made["sales-sum-q-90"], expected.ravel(), 1e-4)
+
+
+def untidy_history(frame):
+    """Twenty rows as JSON has them: `a` has gaps, and `c` has no reading at all."""
+    rows = frame[["a", "b", "c"]].tail(20).assign(c=np.nan)
+    rows.iloc[[4, 5, -1], 0] = np.nan
+    return rows, rows.astype(object).where(rows.notna(), None).to_dict("list")
+
+
+def test_node_takes_a_short_history_with_gaps(environment, seasonal, tmp_path):
+    rows, given = untidy_history(seasonal.frame)
+    (tmp_path / "h.json").write_text(json.dumps(given))
+    command = ["node", environment("node") / "forecast.mjs", seasonal.onnx, tmp_path / "h.json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr[-2000:]
+    expected = seasonal.forecaster.predict_df(rows, quantiles=[0.0005, 0.9]).drop(columns="step")
+    actual = pd.DataFrame(json.loads(done.stdout), dtype=float)[expected.columns]
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)
+    assert actual.c.isna().all()
+
+
+def test_fastapi_takes_a_short_history_with_gaps(seasonal, monkeypatch):
+    testclient = pytest.importorskip("fastapi.testclient")
+    monkeypatch.setenv("DUET_MODEL", str(seasonal.onnx))
+    service = importlib.import_module("examples.fastapi_service")
+    monkeypatch.setattr(service, "forecaster", seasonal.forecaster)
+    rows, given = untidy_history(seasonal.frame)
+    request = {"history": given, "levels": [80]}
+    answer = testclient.TestClient(service.app).post("/forecast", json=request).json()
+    assert answer["c"] == [None] * 6
+    expected = seasonal.forecaster.predict_df(rows, level=80).drop(columns="step")
+    np.testing.assert_array_equal(pd.DataFrame(answer, dtype=float)[expected.columns], expected)
