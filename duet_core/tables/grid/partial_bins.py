@@ -30,6 +30,9 @@ _MOSTLY_WHOLE_OF_LONG_BINS = 0.95
 _TOLERATED_ROWS = 2
 _TOLERATED_SHARE = 0.1
 
+# Fewer rows in most of this many bins, or for over a week of days, mean that the schedule changed.
+_BINS_OF_A_SCHEDULE = 15
+
 
 def without_partial_ends(rows: Rows, rule: Rule, of_each_entity: bool) -> tuple[Rows, Integers]:
     """Drop a first bin that starts late, and a last one that stops early.
@@ -127,7 +130,11 @@ def without_short_bins(rows: Rows, rule: Rule, absent_are_zero: bool) -> Rows:
     bin_of_row, firsts = number_pairs(rows.series, start)
     sizes = np.bincount(bin_of_row)
     time_of_week = start[firsts] % WEEK if rule.span else np.zeros_like(firsts)
-    expected = _expected_rows(rows.series[firsts], time_of_week, sizes, length[firsts])[:, None]
+    series = rows.series[firsts]
+    expected = _expected_rows(series, time_of_week, sizes, length[firsts])
+    if (sizes < expected).any():
+        expected = np.round(expected * _share_in_force(series, start[firsts], sizes / expected))
+    expected = expected[:, None].clip(min=1)
 
     values = rows.values.copy()
     channels = values[:, : len(rows.channels)]
@@ -172,3 +179,19 @@ def _expected_rows(
     # The small addition keeps a product that should be whole from being rounded down.
     at_usual_rate = np.floor(usual["rate"].to_numpy() * length + 1e-6)
     return np.asarray(np.clip(at_usual_rate, 1, np.floor(usual["size"].to_numpy())))
+
+
+def _share_in_force(series: Integers, start: Integers, shares: Floats) -> Floats:
+    """Return the share of its usual rows that a series has around each bin, and at most 1.
+
+    It is lower where a logger ran at a slower pace, or a shop kept its winter hours.
+    """
+    order = np.lexsort((start, series))
+    in_order = pd.DataFrame({"series": series[order], "share": shares[order]}, index=order)
+    around = in_order.rolling(_BINS_OF_A_SCHEDULE, center=True)
+    is_one_series = around["series"].min() == around["series"].max()
+    share = around["share"].median().where(is_one_series)
+    # The bins at either end of a series take the share of the nearest whole span.
+    share = share.groupby(in_order["series"]).ffill()
+    share = share.groupby(in_order["series"]).bfill()
+    return share.fillna(1).clip(upper=1).sort_index().to_numpy()

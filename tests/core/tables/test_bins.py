@@ -57,6 +57,14 @@ def test_a_day_without_its_daylight_is_a_gap(day, how, as_empty_cells):
     np.testing.assert_allclose(values[~np.isnan(values)], SOLAR.y[:24].agg(how))
 
 
+@pytest.mark.parametrize("how", ["sum", "mean"])
+@pytest.mark.parametrize("is_kept", [STEPS % 3 == 0, STEPS % 24 > 5])
+def test_a_schedule_that_lasts_is_no_gap_and_a_few_such_days_are(how, is_kept):
+    for days, gaps in ((20, 0), (5, 5)):
+        table = read(SOLAR[is_kept | (STEPS < 24 * (60 - days))], resample=f"D:{how}")
+        assert 60 - np.count_nonzero(~np.isnan(table.values)) == gaps
+
+
 def test_a_mean_bears_one_lost_hour_and_weighs_a_repeated_one_once():
     assert read(SOLAR.drop(100), resample="D:mean").faults is None
     noon_twice = pd.concat([SOLAR, SOLAR[-14:-9]])
