@@ -167,7 +167,7 @@ class TableKeywords(TypedDict, total=False):
 
 _TYPES = {name: kind for name, (kind, _) in flags(TableOptions).items()}
 _CHOICES = {name: choices(kind) for name, kind in _TYPES.items() if choices(kind)}
-_SWITCHES = [name for name, kind in _TYPES.items() if kind == Switch]
+_SWITCHES = [name for name, kind in _TYPES.items() if kind is bool]
 # A frame's columns may be named by numbers, so the options that name columns are not listed.
 _TEXTS = ("timezone", "delimiter", "time_format", "resample", "encoding")
 

@@ -61,7 +61,9 @@ def test_a_day_without_its_daylight_is_a_gap(day, how, as_empty_cells):
 @pytest.mark.parametrize("is_kept", [STEPS % 3 == 0, STEPS % 24 > 5])
 def test_a_schedule_that_lasts_is_no_gap_and_a_few_such_days_are(how, is_kept):
     for days, gaps in ((20, 0), (5, 5)):
-        table = read(SOLAR[is_kept | (STEPS < 24 * (60 - days))], resample=f"D:{how}")
+        table = read(
+            SOLAR[is_kept | (24 * (60 - days) > STEPS)], resample=f"D:{how}", rows_are="readings"
+        )
         assert 60 - np.count_nonzero(~np.isnan(table.values)) == gaps
 
 
