@@ -8,6 +8,7 @@ import numpy as np
 from duet_core.data.arrays import Floats, Integers
 from duet_core.data.known import Feature
 from duet_core.data.names import locate, match_key
+from duet_core.errors import DataError
 from duet_core.logs import log
 from duet_core.messages import listing, option
 from duet_core.tables.columns.channels import choose_channels, row_counters
@@ -42,16 +43,24 @@ def read_wide(
     values = _read_values(channel_columns, known_columns, features, context, cells.delimiter)
     rows = Rows(values, None, entity, cells.lines, channels, features)
     channels_are_named = context.schema is not None or context.options.columns
-    return rows if channels_are_named else _without_row_counters(rows)
+    return rows if channels_are_named else _without_row_counters(rows, layout, context)
 
 
-def _without_row_counters(rows: Rows) -> Rows:
+def _without_row_counters(rows: Rows, layout: Layout, context: ReadContext) -> Rows:
     if len(rows.channels) < 2:
         return rows
     counters = row_counters(rows.values[:, : len(rows.channels)], rows.entity)
     if not counters or len(counters) == len(rows.channels):
         return rows
     names = [rows.channels[place] for place in counters]
+    for name, place in zip(names, counters, strict=True):
+        counts_down = (np.diff(rows.values[:, place]) < 0).mean() > 0.5
+        if counts_down and layout.time is None and not context.options.ignore_time:
+            raise DataError(
+                f"column {name!r} counts down, so the newest row may come first. If it is the "
+                f"time, pass {option('time_column', name)}; if the first row is the oldest, pass "
+                f"{option('ignore_time', True)}"
+            )
     log.warning(
         "left out %s, which only counts rows; %s keeps it", listing(names), option("columns")
     )

@@ -15,6 +15,9 @@ from duet_core.tables.values.date_text import month_number, start_of_clock
 # Besides a month, these parts divide a year. A period brings its letter, as in M01 or Q01.
 PARTS_OF_A_YEAR = ("week", "quarter", "day of year", "period")
 
+_TWO_YEARS = re.compile(r"\d{4}[-/](?:\d\d){1,2}")
+ROMAN_QUARTERS = {"I": "1", "II": "2", "III": "3", "IV": "4"}
+
 # This matches a quarter or a word, with a year before it, after it or not at all.
 _PERIOD_WITH_ANY_YEAR = re.compile(
     r"(?P<before>\d{4})?[- ]?(?P<period>[Qq][1-4]|[^\W\d]+\.?)[- ]?(?P<after>\d{4})?"
@@ -44,9 +47,7 @@ class TimeColumns:
 
 def joined(columns: TimeColumns) -> Column:
     """Return one column that spells each row's date, and its time of day if that is text."""
-    main = columns.main
-    if main.key.endswith("year"):
-        main = _fiscal_years_as_their_start(main)
+    main = _fiscal_years_as_their_start(columns.main)
     if columns.part_of_year is not None:
         return main.with_values(_year_with_its_part(main, columns))
     if columns.clock is not None:
@@ -62,12 +63,20 @@ def whole_number_text(column: Column) -> pd.Series:
 
 def _fiscal_years_as_their_start(years: Column) -> Column:
     """Respell 2000/01 and 2000-2001 as 2000, if every cell spans two years in that way."""
-    if years.is_numeric or not years.text.str.fullmatch(r"\d{4}[-/](\d\d){1,2}").all():
+    if years.is_numeric or years.kind == "M":
+        return years
+    if not all(map(_TWO_YEARS.fullmatch, years.sample)):
+        return years
+    if not years.text.str.fullmatch(_TWO_YEARS.pattern).all():
         return years
     starts = years.text.str[:4].astype(int)
     ends = years.text.str[-2:].astype(int)
     spans_two_years = ((starts + 1) % 100 == ends).all()
-    return years.with_values(starts.astype(str)) if spans_two_years else years
+    # A lone 2011/12 is more likely December, unless the column's name says otherwise.
+    may_be_a_month = starts.nunique() == 1 and 1 <= ends.iloc[0] <= 12
+    if not spans_two_years or (may_be_a_month and not years.key.endswith("year")):
+        return years
+    return years.with_values(starts.astype(str))
 
 
 def _year_with_its_part(main: Column, columns: TimeColumns) -> pd.Series:
@@ -83,7 +92,7 @@ def _year_with_its_part(main: Column, columns: TimeColumns) -> pd.Series:
     elif name == "week":
         dates = years + "-W" + _number_in(part).str.zfill(2)
     elif name == "quarter":
-        dates = years + "Q" + _number_in(part)
+        dates = years + "Q" + _number_in(part.replace(ROMAN_QUARTERS))
     elif name == "day of year":
         dates = years + "-" + _number_in(part).str.zfill(3)
     else:
@@ -148,7 +157,7 @@ def _split_period(cell: str) -> tuple[str, str]:
 
 def _place_in_year(period: str) -> float:
     """Return the number of a month, a quarter or a week, or NaN if the text has none."""
-    if number := re.search(r"\d+", period):
+    if number := re.search(r"\d+", ROMAN_QUARTERS.get(period, period)):
         return int(number[0])
     return month_number(period) or np.nan
 

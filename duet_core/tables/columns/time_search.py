@@ -28,10 +28,11 @@ from duet_core.tables.values.time_names import (
     YEAR_NAMES,
     hints_at_elapsed_time,
     hints_at_time,
+    names_a_date,
 )
 
 _YEAR = re.compile(r"(1[89]|20)\d\d(\.0)?")
-_QUARTER = re.compile(r"(?i)q ?[1-4]|[1-4]\D{0,4}(q|quartal|quarter|qtr)")
+_QUARTER = re.compile(r"(?i)q ?[1-4]|[1-4]\D{0,4}(q|quartal|quarter|qtr)|i{1,3}|iv")
 
 # With two rows a day, half of the dates are repeats. A few missing rows make it somewhat less.
 _REPEATS_OF_HOURLY_DATES = 0.4
@@ -96,7 +97,9 @@ def _holds_numeric_times(column: Column, labels: Sequence[Column]) -> bool:
         # Other numbers do not all spell a year, a month and a day by chance.
         return True
     looks_right = compact or _holds_years(column) or unix_unit(first_numbers)
-    return bool(looks_right or hints_at_elapsed_time(column.key)) and _runs_evenly(column, labels)
+    may_be_day_numbers = names_a_date(column.key) and (first_numbers % 1 == 0).all()
+    name_fits = may_be_day_numbers or hints_at_elapsed_time(column.key)
+    return bool(looks_right or name_fits) and _runs_evenly(column, labels)
 
 
 def _runs_evenly(column: Column, labels: Sequence[Column]) -> bool:

@@ -22,7 +22,12 @@ from duet_core.tables.values.cells import Cells, Column, first_marked
 from duet_core.tables.values.number_text import looks_like_number
 
 # Weather archives write their names as a comment, as in "#YY MM DD" and "# year month".
-_COMMENT_MARK_OF_NAMES = re.compile(r"(?im)^# *(?=(year|yr|yy|yyyy)[ ,\t]+(month|mon?|mm)\b)")
+_COMMENT_ON_YEAR_AND_MONTH = re.compile(
+    r"(?im)^(?P<mark># *)(?:year|yr|yy|yyyy)[ ,\t]+(?:month|mon?|mm)\b"
+)
+
+# NumPy writes names with spaces between them as the last comment above the numbers.
+_COMMENT_ABOVE_NUMBERS = re.compile(r"(?:#.*\n)*(?P<mark># +)[^,;|\t\n]*\n *-?\d")
 
 # Where spaces line up the columns, a row may end in a remark of up to so many words.
 _LONGEST_REMARK = 12
@@ -50,8 +55,7 @@ def decode(content: bytes, encoding: str | None) -> str:
 
 def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Cells:
     """Find the delimiter and the header, and read the rows below it as columns of text."""
-    if mark := _COMMENT_MARK_OF_NAMES.search(text, 0, SAMPLE_CHARACTERS):
-        text = text[: mark.start()] + text[mark.end() :]
+    text = _with_names_uncommented(text)
     delimiter = delimiter or find_delimiter(text)
     is_lined_up = delimiter == " "
     section = choose_section(text, delimiter, context)
@@ -84,6 +88,14 @@ def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Ce
     lines = frame.index
     columns = [Column(clean_name(name), frame[place], lines) for place, name in enumerate(names)]
     return Cells(columns, lines, delimiter)
+
+
+def _with_names_uncommented(text: str) -> str:
+    start = text[:SAMPLE_CHARACTERS]
+    match = _COMMENT_ON_YEAR_AND_MONTH.search(start) or _COMMENT_ABOVE_NUMBERS.match(start)
+    if match is None:
+        return text
+    return text[: match.start("mark")] + text[match.end("mark") :]
 
 
 def _without_sentences(rows: list[TextRow]) -> list[TextRow]:

@@ -192,9 +192,16 @@ def _descriptions(names: TextRow, below: list[TextRow], options: TableOptions) -
     if time_column is None and _time_column(names) in value_columns:
         time_column = _time_column(names)
 
+    starts_with_label = all(row.cells[0] and not is_value_or_date(row.cells[0]) for row in data)
+
     def is_description(row: TextRow) -> bool:
         if time_column is not None and _lacks_a_time(row, time_column):
             return True
+        if starts_with_label and not row.cells[0]:
+            # A row of a panel's data has its id, and a time or at least a value.
+            may_be_data = row.values > 0 if time_column is None else bool(row.cell(time_column))
+            if not may_be_data:
+                return True
         cells = [row.cells[column] for column in value_columns if column < len(row.cells)]
         has_words = any(
             not (is_missing(cell) or cell in options.missing_texts or is_value(cell))

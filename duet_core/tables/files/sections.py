@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from duet_core.data.names import match_key
@@ -20,7 +21,7 @@ from duet_core.tables.values.date_text import looks_like_date
 
 # A table can end above a blank line, a # title or a ruled line. A digit after the blank line is
 # more data, which is tested here because some files have a blank line under every row.
-_POSSIBLE_END = re.compile(r'\n(?=[\W_])(?:[ \t,;|]*\n(?!\d)|"?#|"?_{5})')
+_SEPARATOR = re.compile(r'\n(?=[\W_])(?:[ \t,;|]*\n(?!\d)|"?#|"?_{5})')
 
 # A table with fewer rows of times above another one only describes it, as a site's coordinates do.
 _FEWEST_ROWS_OF_A_SERIES = 5
@@ -74,31 +75,45 @@ def choose_section(text: str, delimiter: str, context: ReadContext) -> Section:
 
 
 def _find_boundaries(text: str, delimiter: str, header_row: int | None) -> list[_Boundary]:
-    start = offset_of_line(text, header_row or 1)
     boundaries: list[_Boundary] = []
-    line = header_row or 1
-    counted_to = start
-    is_inside_quotes = False
-    for match in _POSSIBLE_END.finditer(text, start):
-        offset = match.start() + 1
-        line += text.count("\n", counted_to, offset)
-        if text.count('"', counted_to, offset) % 2:
-            is_inside_quotes = not is_inside_quotes
-        counted_to = offset
-        if is_inside_quotes:
-            continue
+    for offset, line in _possible_ends(text, delimiter, header_row or 1):
         boundary = _boundary_at(text, offset, line, delimiter)
         if boundary is None:
             continue
         # Only the first table can be a mere description of the one below it.
-        may_describe = not boundaries and header_row is None and boundary.names is not None
-        above = _rows_above(
-            text, offset, delimiter, _FEWEST_ROWS_OF_A_SERIES if may_describe else 1
-        )
-        is_table = _is_series(above) if may_describe else any(map(_is_data, above))
-        if is_table and len(above[-1].cells) > 1:
+        if not boundaries and header_row is None and boundary.names is not None:
+            # One more row is looked at, since the last may hold totals.
+            above = _rows_above(text, offset, delimiter, _FEWEST_ROWS_OF_A_SERIES + 1)
+            ends_a_table = sum(map(_has_time, above)) >= _FEWEST_ROWS_OF_A_SERIES
+        else:
+            above = _rows_above(text, offset, delimiter, 1)
+            ends_a_table = any(map(_is_data, above))
+        if ends_a_table and len(above[-1].cells) > 1:
             boundaries.append(boundary)
     return boundaries
+
+
+def _possible_ends(text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, int]]:
+    """Yield the position and the number of each line above which a table might end."""
+    start = offset_of_line(text, first_line)
+    offsets = {match.start() + 1 for match in _SEPARATOR.finditer(text, start)}
+    names = _names_above_data(_rows_above_data(text, start, first_line, delimiter))
+    if names and names.cells[0]:
+        # With nothing between two tables, the second still tends to have the same first name.
+        same_first_name = re.compile(re.escape(f"\n{names.cells[0]}{delimiter}"))
+        for match in same_first_name.finditer(text, start):
+            title_start = text.rfind("\n", 0, match.start()) + 1
+            has_title = delimiter not in text[title_start : match.start()].rstrip(delimiter)
+            offsets.add(max(title_start, start) if has_title else match.start() + 1)
+
+    line = first_line
+    quotes = 0
+    for previous, offset in itertools.pairwise([start, *sorted(offsets)]):
+        line += text.count("\n", previous, offset)
+        quotes += text.count('"', previous, offset)
+        is_inside_a_cell = quotes % 2 == 1
+        if not is_inside_a_cell:
+            yield offset, line
 
 
 def _boundary_at(text: str, offset: int, line: int, delimiter: str) -> _Boundary | None:
@@ -151,12 +166,9 @@ def _is_data(row: TextRow) -> bool:
     return row.values > 0 or (row.filled > 1 and any(map(looks_like_date, row.cells)))
 
 
-def _is_series(rows: list[TextRow]) -> bool:
-    """Tell whether there are enough rows, and each has a time or starts with a number."""
-    has_time = [
-        is_value_or_date(row.cells[0]) or any(map(looks_like_date, row.cells)) for row in rows
-    ]
-    return len(rows) == _FEWEST_ROWS_OF_A_SERIES and all(has_time)
+def _has_time(row: TextRow) -> bool:
+    """Tell whether a row holds a date, or starts with a number that may count steps."""
+    return is_value_or_date(row.cells[0]) or any(map(looks_like_date, row.cells))
 
 
 def _choose_table(tables: list[TextRow], first_end: _Boundary, context: ReadContext) -> TextRow:

@@ -31,7 +31,23 @@ _START_OF_A_DATE = re.compile(
 # A number such as 1.234.567 would otherwise pass for a date.
 _DOTTED_THOUSANDS = re.compile(r"\d{1,3}(\.\d{3})+")
 
-# Each month's name starts so in English, German, French, Spanish, Italian, Dutch or Portuguese.
+_WORD_AND_YEAR = re.compile(r"(?:(?P<day>\d\d?)\.? )?(?P<word>[^\W\d]{3,}\.?) (?P<year>\d{4})")
+_ENGLISH_MONTHS = (
+    "Jan",
+    "Feb",
+    "Mar",
+    "Apr",
+    "May",
+    "Jun",
+    "Jul",
+    "Aug",
+    "Sep",
+    "Oct",
+    "Nov",
+    "Dec",
+)
+
+# Each month's name is spelled so in English, German, French, Spanish, Italian, Dutch or Portuguese.
 _MONTH_NAMES = (
     r"jan(uary?|vier|v|eiro|uari)?|jän(ner)?|ene(ro)?|gen(naio)?",
     r"feb(ruary?|rero|braio|ruari|r)?|f[eé]v(rier|r|ereiro)?",
@@ -50,7 +66,24 @@ _MONTH_NAMES = (
 
 def looks_like_date(cell: str) -> bool:
     """Tell whether a cell starts as a date does, in any spelling that can be read."""
-    return bool(_START_OF_A_DATE.match(cell)) and not _DOTTED_THOUSANDS.fullmatch(cell)
+    if _START_OF_A_DATE.match(cell):
+        return not _DOTTED_THOUSANDS.fullmatch(cell)
+    match = _WORD_AND_YEAR.fullmatch(cell)
+    return match is not None and month_number(match["word"]) is not None
+
+
+def with_english_months(text: pd.Series) -> pd.Series:
+    """Respell dates such as "3. März 2024" with the month's English name, which pandas reads."""
+    candidates = text[text.str.contains(r"\D{3} \d{4}$")]
+    respelled = {}
+    for cell in candidates:
+        match = _WORD_AND_YEAR.fullmatch(cell)
+        if match and (number := month_number(match["word"])):
+            day = f"{match['day']} " if match["day"] else ""
+            respelled[cell] = f"{day}{_ENGLISH_MONTHS[number - 1]} {match['year']}"
+    if not respelled:
+        return text
+    return text.map(lambda cell: respelled.get(cell, cell)).astype(text.dtype)
 
 
 def month_number(cell: str) -> int | None:

@@ -15,7 +15,7 @@ from duet_core.messages import option
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import SAMPLE_SIZE, Column
 from duet_core.tables.values.date_order import in_unmistakable_order
-from duet_core.tables.values.date_text import CLOCK
+from duet_core.tables.values.date_text import CLOCK, with_english_months
 from duet_core.tables.values.weeks import read_weeks
 from duet_core.tables.values.zones import split_offsets, with_offsets
 
@@ -208,7 +208,7 @@ def _without_span_ends(text: pd.Series) -> pd.Series:
 
 def _wall_clock(text: pd.Series, context: ReadContext) -> pd.DatetimeIndex:
     """Parse times without a zone, by the strictest format that fits them all."""
-    text = in_unmistakable_order(text, context)
+    text = in_unmistakable_order(with_english_months(text), context)
     # A lenient parser would make up a year, or drop letters that it takes for a zone.
     is_complete = text.str.contains(_HAS_YEAR) & ~text.str.fullmatch(CLOCK)
     readable = text.where(is_complete & ~text.str.contains(_ENDS_IN_ZONE_LETTERS))

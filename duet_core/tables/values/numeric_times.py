@@ -11,6 +11,7 @@ from duet_core.logs import log
 from duet_core.messages import option
 from duet_core.tables.values.cells import Column
 from duet_core.tables.values.dates import EPIDEMIOLOGICAL_WEEKS, ISO_WEEKS
+from duet_core.tables.values.time_names import names_a_date
 from duet_core.tables.values.weeks import week_numbers
 from duet_core.tables.values.zones import micros
 
@@ -67,7 +68,7 @@ def compact_format(column: Column, dates_expected: bool) -> str | None:
     Raises `DataError` if they may as well be a counter, and no dates are expected.
     """
     form = fitting_compact_format(column)
-    if form is None or dates_expected or "date" in column.key or "week" in column.key:
+    if form is None or dates_expected or names_a_date(column.key) or "week" in column.key:
         return form
     # Dates jump where a year or a month ends, and a counter never does.
     numbers = np.unique(column.text[column.text != ""].astype(np.int64))
@@ -100,7 +101,7 @@ def dates_from_numbers(
         return pd.to_datetime(microseconds, unit="us", utc=True)
     if numbers.min() <= _EARLIEST_SPREADSHEET_DAY or numbers.max() >= _LATEST_SPREADSHEET_DAY:
         return None
-    if not dates_expected and "date" not in column.key:
+    if not dates_expected and not names_a_date(column.key):
         if np.allclose(numbers, numbers.round(_DECIMALS_OF_PLAIN_NUMBERS), rtol=0, atol=1e-9):
             return None
         if not _steps_like_a_clock(numbers):

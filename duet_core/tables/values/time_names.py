@@ -102,5 +102,10 @@ def hints_at_elapsed_time(key: str) -> bool:
     return not _WORDS_OF_ELAPSED_TIME.isdisjoint(_words(key))
 
 
+def names_a_date(key: str) -> bool:
+    """Tell whether a name says that its numbers are dates, as "Order date" and "Datum" do."""
+    return any(word in key for word in ("date", "datum", "fecha"))
+
+
 def _words(key: str) -> list[str]:
     return re.findall(r"[^\W\d]+", key)

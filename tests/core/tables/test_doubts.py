@@ -244,6 +244,20 @@ def test_stacked_tables_may_differ_in_width_and_length(frames, between):
         np.testing.assert_array_equal(read(source, **answer).values, frame.iloc[:, 1:])
 
 
+@pytest.mark.parametrize("between", ["", "Second table\n"])
+def test_a_table_may_start_right_under_another(between):
+    source = as_csv(NARROW) + between + as_csv(WIDE)
+    for frame, answer in zip((NARROW, WIDE), advice(source), strict=True):
+        np.testing.assert_array_equal(read(source, **answer).values, frame.iloc[:, 1:])
+
+
+def test_a_counter_that_falls_leaves_the_order_of_the_rows_in_doubt():
+    source = as_csv(pd.DataFrame({"n": range(40, 0, -1), "y": WAVE}))
+    as_time, in_order = advice(source)
+    np.testing.assert_array_equal(read(source, **as_time).values[:, 0], WAVE[::-1])
+    np.testing.assert_array_equal(read(source, **in_order).values[:, 0], WAVE)
+
+
 def test_tables_of_one_shape_under_two_titles_are_not_merged():
     source = f"# North\n{as_csv(NARROW)}\n# South\n{as_csv(NARROW)}"
     assert len(advice(source, model_of(read(NARROW)))) == 2

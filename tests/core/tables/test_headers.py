@@ -17,6 +17,7 @@ MONTHS = pd.date_range("2019-01", "2021-12", freq="MS")
 QUARTERS = pd.date_range("2015-01", "2021-04", freq="QS")
 DAYS = pd.date_range("2024-01-20", periods=30)
 HOURS = pd.date_range("2024-01-31 00:50", periods=60, freq="h")
+ROMAN = ("I", "II", "III", "IV")
 GERMAN = "Januar Februar März April Mai Juni Juli August September Oktober November Dezember"
 
 
@@ -72,6 +73,14 @@ PUBLISHED = {
     ),
     "days under an odd name": (DAYS, "snapshot,y", lambda t, y: f"{t:%Y%m%d},{y}"),
     "months under an odd name": (MONTHS, "y,ref month", lambda t, y: f"{y},{t:%Y%m}"),
+    "names in a comment": (DAYS, "# Made by hand\n# date y", lambda t, y: f"{t:%F} {y}"),
+    "Roman quarters": (QUARTERS, ",,y", lambda t, y: f"{t.year},{ROMAN[t.quarter - 1]},{y}"),
+    "German months": (
+        MONTHS,
+        "Monat,y",
+        lambda t, y: f"{GERMAN.split()[t.month - 1]} {t.year},{y}",
+    ),
+    "a spreadsheet's days": (DAYS, "Datum,y", lambda t, y: f"{45311 + (t - DAYS[0]).days},{y}"),
     "a year on each Q1": (
         QUARTERS,
         "Year,Quarter,y",
@@ -147,6 +156,11 @@ def test_years_under_any_name_put_the_rows_in_order(header):
     assert table.time_column != "Important notes"
 
 
+def test_seasons_that_span_two_years_count_as_their_start():
+    rows = [f"{year}/{year - 1999:02},1.5" for year in range(2000, 2010)]
+    assert read("\n".join(["Season,y", *rows])).ticks.tolist() == list(range(2000, 2010))
+
+
 def test_unix_times_and_elapsed_seconds_under_odd_names():
     table = read(text("created,y", HOURS[::-1], lambda t, y: f"{t.timestamp():.0f},{y}"))
     assert (table.channels, table.axis.frequency) == (("y",), "h")
@@ -189,7 +203,18 @@ def test_a_year_that_is_never_given_is_not_made_up():
 
 
 @pytest.mark.parametrize(
-    "units", [",,-", "-,-,-", ",,1000", ",,'000", ",,%", "id,YYYY,1000 t", "n/a,,kWh", ",,2020=100"]
+    "units",
+    [
+        ",,-",
+        "-,-,-",
+        ",,1000",
+        ",,'000",
+        ",,%",
+        "id,YYYY,1000 t",
+        "n/a,,kWh",
+        ",,2020=100",
+        ",,0-100",
+    ],
 )
 @pytest.mark.parametrize("times", [DAYS.strftime("%F"), range(1990, 2020)], ids=["days", "years"])
 def test_a_row_of_units_under_a_panels_header(times, units):
