@@ -7,6 +7,7 @@ from typing import Literal
 from numpy.typing import ArrayLike
 
 from duet_core.data.arrays import Floats
+from duet_core.head_config import WindowConfig
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.weights import Entry, Weights, bias_of, weight_table
 from duet_export.native.blob import STRIP_BYTES, Blob, DenseLayer
@@ -46,6 +47,13 @@ class Declarations:
         # The caller's memory may have any alignment, so there is room to move up to a boundary.
         self.scratch_bytes = STRIP_BYTES
         self._replaced: set[str] = set()
+
+    @property
+    def window_config(self) -> WindowConfig:
+        """How the model reads a raw window. Only the blocks of such a model may ask."""
+        window = self.config.head_config.window
+        assert window is not None
+        return window
 
     def macro(self, name: str, value: float, meaning: str = "") -> None:
         """Define a flag, an int or a float."""

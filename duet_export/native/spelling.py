@@ -1,5 +1,6 @@
 """Spelling Python's values in C."""
 
+import math
 from collections.abc import Iterable
 
 # A long string is cut into pieces of this many bytes, so that its lines stay readable.
@@ -39,6 +40,8 @@ def braced(items: Iterable[object]) -> str:
 
 def number(value: float) -> str:
     """Spell a flag as 0 or 1, a whole number as an int, and any other number as a float."""
+    if value == math.inf:
+        return "INFINITY"
     if isinstance(value, float):
         return f"{float(value)!r}f"
     return str(int(value))

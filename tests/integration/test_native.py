@@ -11,6 +11,7 @@ import pytest
 
 from duet_export import Forecaster, build_library
 from duet_export.native.compiler import FLAGS
+from tests.export.graph.raw_models import BODY, raw_checkpoint
 from tests.support import (
     FEATURES,
     HEAD_ALONE,
@@ -46,7 +47,13 @@ int main(void) {
     wrong |= duet_forecast(BATCH, history, known, outputs, scratch + 1) != DUET_OK;
     for (size_t at = 0; at != features; at++) known[at] = at % 2 ? NAN : -3e38f;
     history[0] = INFINITY;
-    wrong |= duet_forecast(BATCH, history, known, outputs, scratch + 1) != DUET_BAD_WINDOW;
+    int expected = DUET_READS_RAW_WINDOWS && DUET_KNOWN == 0 ? DUET_OK : DUET_BAD_WINDOW;
+    wrong |= duet_forecast(BATCH, history, known, outputs, scratch + 1) != expected;
+    for (size_t at = 0; at != features; at++) known[at] = 1;
+    for (int at = 0; at < BATCH * INPUTS; at++)
+        history[at] = at < INPUTS || at % 5 == 0 ? NAN : at % 3;
+    expected = DUET_READS_RAW_WINDOWS ? DUET_NO_READING : DUET_BAD_WINDOW;
+    wrong |= duet_forecast(BATCH, history, known, outputs, scratch + 1) != expected;
     wrong |= duet_forecast(1, NULL, known, outputs, scratch) != DUET_BAD_ARGUMENT;
     free(scratch), free(history), free(known), free(outputs);
     return wrong;
@@ -62,11 +69,36 @@ def run(*command, **options):
     return done.stdout
 
 
+# The seeds from here on give models that read raw windows. The earlier ones give the other kinds.
+FIRST_RAW_SEED = 13
+SEEDS = range(22)
+
+
+def random_raw_model(seed, between):
+    """These seeds cover each pair of a body, a regression and a network, and no season at all."""
+    index = seed - FIRST_RAW_SEED
+    season = 1 if index == 1 else between(2, 30)
+    settings = {"season": season, "lookback": between(3, 25 * season), "horizon": between(1, 50)}
+    settings |= {"channels": 1 if index % 4 == 0 else between(2, 5), "sums": bool(between(0, 1))}
+    settings |= {"non_negative": (None, None, True, False)[index % 4], "median": index % 2 == 0}
+    if index % 3 == 0 and season > 1:
+        settings |= {"long_season": 7 * season, "lookback": between(10, 23) * season}
+    if index % 2:
+        settings |= BODY | {"heads": between(1, 2), "channel_independent": bool(between(0, 1))}
+    if index >= 2:
+        settings |= {"known": FEATURES, "regression": index not in (3, 4), "known_level": index > 5}
+        settings["network"] = index in (3, 5, 6)
+    return raw_checkpoint(mean=5, windows=300, **settings)
+
+
 def random_model(seed):
     random = np.random.default_rng(seed)
 
     def between(low, high):
         return int(random.integers(low, high + 1))
+
+    if seed >= FIRST_RAW_SEED:
+        return random_raw_model(seed, between)
 
     heads, experts = (1, 2, 3)[seed % 3], between(1, 5)
     settings = {"channels": 1 if seed % 4 == 0 else between(2, 26), "heads": heads}
@@ -90,7 +122,7 @@ def precision_of(seed):
     return {"precision": precision} | ({} if precision == "fp32" else {"max_mse_increase": 100})
 
 
-@pytest.mark.parametrize("seed", range(13))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_shape_passes_the_gate_the_warnings_and_the_sanitizers(
     seed, tmp_path, monkeypatch
 ):
@@ -110,7 +142,7 @@ def test_the_authors_hard_cases_keep_their_masks(name, tmp_path):
     assert [one for one in parity["boundary_windows"] if one["mask_flips"]] == []
 
 
-@pytest.mark.parametrize("seed", [1, 4, 12])
+@pytest.mark.parametrize("seed", [1, 4, 12, 18])
 def test_clang_gives_no_warning_and_passes_the_gate(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", " ".join([*ZIG, "-target", "x86_64-linux-gnu.2.17", *WARNINGS]))
     assert build_library(random_model(seed), tmp_path / "m.so", level=80, **precision_of(seed))[
@@ -123,7 +155,7 @@ def test_one_library_runs_on_old_processors(cpu, x86_program):
     assert run("qemu-x86_64", "-cpu", cpu, x86_program) == ""
 
 
-@pytest.fixture(scope="module", params=[5, 12])
+@pytest.fixture(scope="module", params=[5, 17])
 def x86_program(request, tmp_path_factory):
     folder, seed = tmp_path_factory.mktemp("x86"), request.param
     build_library(random_model(seed), folder / "duet.so", level=80, **precision_of(seed))
@@ -132,7 +164,7 @@ def x86_program(request, tmp_path_factory):
     return folder / "a.out"
 
 
-@pytest.mark.parametrize("seed", [5, 12])
+@pytest.mark.parametrize("seed", [5, 17])
 def test_arm_with_and_without_its_dot_product(seed, tmp_path):
     report = build_library(
         random_model(seed), tmp_path / "duet.so", target="aarch64-linux", **precision_of(seed)

@@ -12,16 +12,23 @@ from duet_export.native.blob import DenseLayer
 from duet_export.native.blocks import (
     calendar,
     experts,
+    features,
+    filling,
     forecast,
+    full_window,
     interface,
-    known,
+    known_network,
+    known_values,
     mask,
     outputs,
-    reader,
+    raw_window,
+    readings,
+    regression,
     revin,
     router,
     seasonal,
     transformer,
+    window,
 )
 from duet_export.native.declarations import Declarations
 
@@ -33,19 +40,30 @@ def declare_model(
     c = Declarations(weights, metadata, rounded)
     config = metadata.model
     forecast.declare(c)
-    revin.declare(c)
+    if config.cardinalities:
+        known_values.declare(c)
+    if config.reads_raw_windows:
+        raw_window.declare(c)
+        readings.declare(c)
+        window.declare(c)
+        filling.declare(c)
+    else:
+        full_window.declare(c)
+    if config.has_regression:
+        regression.declare(c)
+    if config.has_known_network:
+        known_network.declare(c)
     if config.body:
         router.declare(c)
+        revin.declare(c)
         experts.declare(c)
     if config.has_mask:
         mask.declare(c)
     if config.has_layers:
         transformer.declare(c)
     if config.is_seasonal:
-        reader.declare(c)
+        features.declare(c)
         seasonal.declare(c)
-    if forecast.has_known_network(config):
-        known.declare(c)
     outputs.declare(c)
     calendar.declare(c)
     interface.declare(c)

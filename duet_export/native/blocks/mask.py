@@ -47,6 +47,10 @@ def declare(c: Declarations) -> None:
     c.buffer("spectra", spectra, "[series][bin]: the amplitudes")
     c.buffer("projected", spectra, "[series][bin]: the amplitudes times the learned metric")
     c.buffer("attends", (series, channels), "[series][channel]: the mask", "bool")
+    if config.reads_raw_windows:
+        histories = (series, padded(config.lookback))
+        c.buffer("table_values", histories, "[series][step]: in the table's units, centred")
+        c.buffer("table_mean", (series,), "[series]: the mean that was taken out of those")
 
     # These serve one window at a time.
     c.buffer("squared_lengths", (channels,), "[channel]: of its projected spectrum", "double")

@@ -2,6 +2,7 @@
 
 from duet_core.data.arrays import interval_quantiles
 from duet_core.data.bands import interpolation
+from duet_core.model.pretrained import median_offsets
 from duet_export.graph.folding import quantile_mix
 from duet_export.native.declarations import Declarations
 
@@ -10,6 +11,11 @@ def declare(c: Declarations) -> None:
     """Declare what outputs.h needs."""
     flags = [int(is_clipped) for is_clipped in c.config.clipped]
     c.table("int", "CLIPPED", flags, "[channel]: whether it is clipped at zero")
+    c.macro("WINDOW_DECIDES_FLOOR", c.config.window_decides_floor)
+    point_is_median = c.config.is_seasonal and c.config.head_config.point_is_median
+    c.macro("POINT_IS_MEDIAN", point_is_median, "Otherwise it is the head's mean.")
+    if point_is_median:
+        c.floats("median_mix", median_offsets(c.config), "[increment]: from the mean to the median")
     if c.config.quantiles:
         _declare_quantiles(c)
     elif c.metadata.levels:

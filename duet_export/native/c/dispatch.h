@@ -58,7 +58,7 @@ static Kernel *kernel_for_this_cpu(void) {
 }
 #endif
 
-bool KERNEL(int windows, const float *history, const float *known, float *outputs, Scratch *s) {
+int KERNEL(int windows, const float *history, const float *known, float *outputs, Scratch *s) {
     /* Asking takes longer than a forecast. Every thread would store the same answer. */
     static Kernel *_Atomic remembered;
     Kernel *kernel = atomic_load_explicit(&remembered, memory_order_relaxed);

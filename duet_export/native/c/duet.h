@@ -24,13 +24,21 @@ extern "C" {
 
 enum duet_status {
     DUET_OK = 0,
-    DUET_BAD_WINDOW = 1,   /* a value is not finite, is huge, or names no category */
-    DUET_BAD_ARGUMENT = 2, /* a pointer is NULL, or a time does not exist */
-    DUET_NO_HOLIDAYS = 3,  /* a time lies outside the years whose holidays the model lists */
-    DUET_FAILED_TEST = 4
+    DUET_BAD_WINDOW = 1,   /* A window could not be forecast, and all of its outputs are NaN. */
+    DUET_BAD_ARGUMENT = 2, /* A pointer is NULL, or a time does not exist. */
+    DUET_NO_HOLIDAYS = 3,  /* A time lies outside the years whose holidays the model lists. */
+    DUET_FAILED_TEST = 4,
+    DUET_NO_READING = 5 /* No window is bad, but a channel had no reading, and it alone is NaN. */
 };
 
-/* Forecasts a batch of windows. A bad window gets NaN, and leaves the others alone.
+/* Forecasts a batch of windows. No window's outputs depend on another window.
+ *
+ * If DUET_READS_RAW_WINDOWS is 1, give the history as you have it, with NaN for each absent cell.
+ * A shorter history starts with NaN. An infinity, or a size of 1e30 or more, is absent too. A past
+ * step is ignored if its known values have a NaN, or if none of its channels has a reading.
+ * If DUET_READS_RAW_WINDOWS is 0, a window is bad if any of its values is not finite, or is huge.
+ *
+ * For every model, a window is bad if a known value that it reads is NaN or names no category.
  *
  *   history  [batch][DUET_LOOKBACK][DUET_CHANNELS], oldest first
  *   known    [batch][DUET_LOOKBACK + DUET_HORIZON][DUET_KNOWN], or NULL if DUET_KNOWN is 0
@@ -49,8 +57,8 @@ int duet_known_column(const char *name);
 /* Returns the code of a known column's category, or -1 if the model has no such category. */
 int duet_category(int column, const char *name);
 
-/* Writes the calendar's columns of one row of `known`, for a time on the table's local clock.
- * January is month 1. */
+/* Writes the calendar's columns of one step's row of `known`, for a time on the table's local
+ * clock. January is month 1. */
 int duet_calendar(int year, int month, int day, int hour, int minute, float *row);
 
 /* Returns the model's metadata, as JSON. */

@@ -3,9 +3,21 @@
 #include "vector.h"
 #include "low_precision.h"
 #include "dense.h"
-#include "revin.h"
+#if KNOWN > 0
+#include "known_values.h"
+#endif
+#if RAW
+#include "raw_window.h"
+#include "filling.h"
+#else
+#include "full_window.h"
+#endif
+#if KNOWN_NETWORK
+#include "known_network.h"
+#endif
 #if BODY
 #include "router.h"
+#include "revin.h"
 #include "experts.h"
 #endif
 #if MASK
@@ -15,25 +27,51 @@
 #include "transformer.h"
 #endif
 #if SEASONAL
-#include "reader.h"
+#include "features.h"
 #include "seasonal.h"
-#endif
-#if KNOWN_NETWORK
-#include "known.h"
 #endif
 #include "outputs.h"
 
-bool KERNEL(int windows, const float *history, const float *known, float *outputs, Scratch *s) {
+/* Reads one window into its series' `values`, and returns whether its known values are valid. */
+INLINE bool read_window(Scratch *s, const float *history, const float *known, int window) {
+    bool known_is_valid = true;
+#if KNOWN > 0
+    known_is_valid = screen_known(s, history, known + window * STEPS * KNOWN, window);
+#else
+    (void)known;
+#endif
+#if REGRESSION
+    make_columns(s);
+#endif
+    for (int series = window * CHANNELS; series < (window + 1) * CHANNELS; series++) {
+#if RAW
+        read_raw_series(s, history, series);
+#else
+        read_full_series(s, history, series);
+#endif
+        /* These stay as they are, unless the network for known values changes a full series. */
+        s->adjusted_mean[series] = 0;
+        s->adjusted_std[series] = 1;
+    }
+#if KNOWN_NETWORK
+    find_effects(s, window);
+#endif
+    return known_is_valid;
+}
+
+int KERNEL(int windows, const float *history, const float *known, float *outputs, Scratch *s) {
     /* This promise lets the compiler unroll the loops over the series. */
     if (windows < 1 || windows > MOST_WINDOWS)
         __builtin_unreachable();
     const int count = windows * CHANNELS;
 
-    /* Scale and centre the history: values [series][LOOKBACK]. */
-    read_history(s, history, count);
+    /* Read the windows: values [series][INPUT_STEPS]. */
+    bool known_is_valid[MOST_WINDOWS];
+    for (int window = 0; window < windows; window++)
+        known_is_valid[window] = read_window(s, history + window * HISTORY_CELLS, known, window);
 
-    /* Decide while the effects of known values are still in the history, so that no rounding of
-     * those can flip a decision: gates [group][EXPERTS] and attends [series][CHANNELS]. */
+    /* Decide before the network for known values acts, so that none of its rounding can flip a
+     * decision: gates [group][EXPERTS] and attends [series][CHANNELS]. */
 #if BODY
     route(s, count);
 #endif
@@ -41,17 +79,18 @@ bool KERNEL(int windows, const float *history, const float *known, float *output
     mask_channels(s, history, count);
 #endif
 
-    /* Take the effects of known values out of the history. */
-    bool known_is_valid[MOST_WINDOWS];
+    /* Take that network's effects out of the history. */
 #if KNOWN_NETWORK
-    for (int window = 0; window < windows; window++)
-        known_is_valid[window] = find_effects(s, known + window * STEPS * KNOWN, window);
     for (int series = 0; series < count; series++)
         remove_effects(s, series);
-#else
-    (void)known;
-    for (int window = 0; window < windows; window++)
-        known_is_valid[window] = true;
+#endif
+
+    /* Estimate what is absent or far out. A series with neither needs none of this work. */
+#if RAW
+    for (int series = 0; series < count; series++) {
+        if (!s->is_whole[series])
+            fill(s, series);
+    }
 #endif
 
     /* Run DUET's body: tokens [series][WIDTH], and from them forecast [series][HORIZON]. */
@@ -74,18 +113,17 @@ bool KERNEL(int windows, const float *history, const float *known, float *output
     denormalise(s, count);
 #endif
 
-    /* Put the effects of known values on the forecast. */
+    /* Put the network's effects on the forecast. */
 #if KNOWN_NETWORK
     for (int series = 0; series < count; series++)
         restore_effects(s, series);
 #endif
 
     /* Return to raw units. */
-    bool all_are_good = true;
+    int status = DUET_OK;
     for (int window = 0; window < windows; window++) {
-        if (!write_window(s, window, known_is_valid[window],
-                          outputs + window * DUET_ARRAYS * CELLS))
-            all_are_good = false;
+        float *results = outputs + window * DUET_ARRAYS * CELLS;
+        status = worse_status(status, write_window(s, window, known_is_valid[window], results));
     }
-    return all_are_good;
+    return status;
 }

@@ -15,11 +15,11 @@ int duet_forecast(size_t batch, const float *history, const float *known, float 
     int status = DUET_OK;
     for (size_t first = 0; first < batch; first += MOST_WINDOWS) {
         const int windows = batch - first < MOST_WINDOWS ? (int)(batch - first) : MOST_WINDOWS;
-        const float *histories = history + first * LOOKBACK * CHANNELS;
+        const float *histories = history + first * HISTORY_CELLS;
         const float *known_values = KNOWN > 0 ? known + first * STEPS * KNOWN : NULL;
         float *results = outputs + first * DUET_ARRAYS * CELLS;
-        if (!KERNEL(windows, histories, known_values, results, aligned(scratch)))
-            status = DUET_BAD_WINDOW;
+        const int outcome = KERNEL(windows, histories, known_values, results, aligned(scratch));
+        status = worse_status(status, outcome);
     }
     return status;
 }
@@ -47,10 +47,10 @@ static bool encodes_worked_case(void) {
 
 /* Returns whether one of the stored windows gets its stored forecast. */
 static bool forecasts_stored_window(int window, void *scratch) {
-    const float *history = STORED_HISTORY + window * LOOKBACK * CHANNELS;
+    const float *history = STORED_HISTORY + window * HISTORY_CELLS;
     const float *known = STORED_FEATURES + window * STEPS * KNOWN;
     float *outputs = aligned(scratch)->self_test_outputs;
-    if (duet_forecast(1, history, known, outputs, scratch) != DUET_OK)
+    if (duet_forecast(1, history, known, outputs, scratch) == DUET_BAD_WINDOW)
         return false;
 
     /* In float32 every value must be within its tolerance. In low precision only their RMS must. */

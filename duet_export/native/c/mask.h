@@ -27,12 +27,47 @@ INLINE void fold(float *restrict folded, const float *restrict values, bool for_
     }
 }
 
+/* Leaves a series in `exact_values`, in the table's units. An absent cell is the table's mean. */
+static void read_exactly(Scratch *s, const float *histories, int series) {
+    const float *history = histories + series / CHANNELS * HISTORY_CELLS;
+    const int channel = series % CHANNELS;
+    const double inverse_std = 1 / WEIGHTS.scaler_std[channel];
+    for (int step = 0; step < LOOKBACK; step++) {
+        const double raw = history[step * CHANNELS + channel];
+        s->exact_values[step] = (raw - WEIGHTS.scaler_mean[channel]) * inverse_std;
+#if RAW
+        if (!is_seen(s, history, series, step))
+            s->exact_values[step] = 0;
+#endif
+    }
+}
+
+/* The mask reads series in the table's units, centred. A raw model has no other use for those. */
+#if RAW
+#define CENTRED table_values
+#define MEAN table_mean
+
+static void centre_in_table_units(Scratch *s, const float *histories, int series) {
+    read_exactly(s, histories, series);
+    double mean = 0;
+    for (int step = 0; step < LOOKBACK; step++)
+        mean += s->exact_values[step];
+    mean /= LOOKBACK;
+    for (int step = 0; step < LOOKBACK; step++)
+        s->table_values[series][step] = (float)(s->exact_values[step] - mean);
+    s->table_mean[series] = (float)mean;
+}
+#else
+#define CENTRED values
+#define MEAN mean
+#endif
+
 /* Leaves each series' amplitude spectrum, times the learned metric, in `projected`. */
 static void project_spectra(Scratch *s, int count) {
     /* Part 2 * parity has the cosines of the bins of that parity, and the next part their sines. */
     for (int part = 0; part < 2 * PARITIES; part++) {
         for (int series = 0; series < count; series++)
-            fold(s->folded[series], s->values[series], part % 2 == 1, part / 2 == 1);
+            fold(s->folded[series], s->CENTRED[series], part % 2 == 1, part / 2 == 1);
         dense(s->waves[part], s->folded, &WEIGHTS.fourier[part], count);
     }
     for (int series = 0; series < count; series++) {
@@ -45,7 +80,7 @@ static void project_spectra(Scratch *s, int count) {
             }
         }
         /* The series was centred, so its first bin comes from the mean that was taken out. */
-        s->spectra[series][0] = fabsf(s->mean[series]) * LOOKBACK;
+        s->spectra[series][0] = fabsf(s->MEAN[series]) * LOOKBACK;
     }
     dense(s->projected, s->spectra, &WEIGHTS.mask_metric, count);
 }
@@ -67,12 +102,8 @@ static void measure(Scratch *s, int first) {
     }
 }
 
-/* Projects the spectrum of one channel of a raw history into `exact_projected`, in float64. */
-static void project_exactly(Scratch *s, const float *history, int channel) {
-    for (int step = 0; step < LOOKBACK; step++) {
-        const double raw = history[step * CHANNELS + channel];
-        s->exact_values[step] = (raw - WEIGHTS.scaler_mean[channel]) / WEIGHTS.scaler_std[channel];
-    }
+/* Projects the spectrum of `exact_values` into one channel's `exact_projected`, in float64. */
+static void project_exactly(Scratch *s, int channel) {
     for (int bin = 0; bin < BINS; bin++) {
         double real = 0;
         double imaginary = 0;
@@ -95,10 +126,11 @@ static void project_exactly(Scratch *s, const float *history, int channel) {
     }
 }
 
-/* Does what `measure` does, in float64 and from one window's raw history. */
-NOINLINE void measure_exactly(Scratch *s, const float *history) {
+/* Does what `measure` does, in float64 and from the caller's histories. */
+NOINLINE void measure_exactly(Scratch *s, const float *histories, int first) {
     for (int channel = 0; channel < CHANNELS; channel++) {
-        project_exactly(s, history, channel);
+        read_exactly(s, histories, first + channel);
+        project_exactly(s, channel);
         const double *spectrum = s->exact_projected[channel];
         s->squared_lengths[channel] = 0;
         for (int bin = 0; bin < BINS; bin++)
@@ -138,7 +170,8 @@ static bool decide(Scratch *s, int first) {
             /* An error e in a vector moves a squared distance d by up to 2 e sqrt(d). */
             const double lengths = s->squared_lengths[channel] + s->squared_lengths[other];
             const double squared_error = SPECTRUM_ROUNDING * SPECTRUM_ROUNDING * lengths;
-            if (margin * margin < 4 * squared_error * distance)
+            /* An overflow in float32 gives a NaN, which fails this comparison too. */
+            if (!(margin * margin >= 4 * squared_error * distance))
                 is_sure = false;
         }
     }
@@ -146,12 +179,16 @@ static bool decide(Scratch *s, int first) {
 }
 
 /* Fills `attends`, [series][channel]: the channels of its window that each series may read. */
-static void mask_channels(Scratch *s, const float *history, int count) {
+static void mask_channels(Scratch *s, const float *histories, int count) {
+#if RAW
+    for (int series = 0; series < count; series++)
+        centre_in_table_units(s, histories, series);
+#endif
     project_spectra(s, count);
     for (int first = 0; first < count; first += CHANNELS) {
         measure(s, first);
         if (!decide(s, first)) {
-            measure_exactly(s, history + first * LOOKBACK);
+            measure_exactly(s, histories, first);
             decide(s, first);
         }
     }

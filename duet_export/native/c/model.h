@@ -18,7 +18,8 @@
 #define INT8 4
 
 enum {
-    STEPS = LOOKBACK + HORIZON, /* A window of known values has this many steps. */
+    STEPS = LOOKBACK + HORIZON,          /* A window of known values has this many steps. */
+    HISTORY_CELLS = LOOKBACK * CHANNELS, /* A window's history has this many values. */
     CELLS = HORIZON * CHANNELS, /* Each of a window's output arrays has this many values. */
 };
 
@@ -47,9 +48,14 @@ typedef struct {
 _Static_assert(sizeof(Scratch) + _Alignof(Scratch) <= DUET_SCRATCH_BYTES, "too little scratch");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the weights are little-endian");
 
-/* A kernel forecasts up to MOST_WINDOWS windows, and returns whether all of them were good. */
-typedef bool Kernel(int windows, const float *history, const float *known, float *outputs,
-                    Scratch *s);
+/* A kernel forecasts up to MOST_WINDOWS windows, and returns a duet_status. */
+typedef int Kernel(int windows, const float *history, const float *known, float *outputs,
+                   Scratch *s);
+
+/* Returns the status of two parts of a batch together. A bad window is the graver news. */
+INLINE int worse_status(int first, int second) {
+    return first == DUET_BAD_WINDOW || second == DUET_OK ? first : second;
+}
 
 #ifndef KERNEL
 #define KERNEL duet_kernel

@@ -4,10 +4,20 @@
  * at that series' channel in the first step of the first array.
  */
 
-/* Clips a value at zero if its channel is never negative. Unlike a maximum, this keeps a NaN, and
- * turns minus infinity into one. */
-INLINE float clipped(int series, float raw) {
-    return CLIPPED[series % CHANNELS] ? (raw + fabsf(raw)) * 0.5f : raw;
+/* Returns whether zero is a series' floor: in its channel always, or in this window. */
+INLINE bool has_floor(const Scratch *s, int series) {
+#if WINDOW_DECIDES_FLOOR
+    if (s->rests_on_zero[series])
+        return true;
+#else
+    (void)s;
+#endif
+    return CLIPPED[series % CHANNELS];
+}
+
+/* Clips a value at any floor. Unlike a maximum, this keeps a NaN, and makes one of -infinity. */
+INLINE float clipped(float raw, bool is_floored) {
+    return is_floored ? (raw + fabsf(raw)) * 0.5f : raw;
 }
 
 #if QUANTILES > 0
@@ -17,9 +27,9 @@ enum Kind { OF_STEPS, OF_TOTALS };
 /* Mends one quantile of the running totals. `steps` is the same quantile of the single steps, in
  * the outputs. A total of one step is that step. A total of values that are never negative is at
  * least its last step, and at least every earlier total. */
-INLINE void make_consistent(int series, float *restrict totals, const float *restrict steps) {
+INLINE void make_consistent(float *restrict totals, const float *restrict steps, bool is_floored) {
     totals[0] = steps[0];
-    if (!CLIPPED[series % CHANNELS])
+    if (!is_floored)
         return;
     for (int step = 1; step < HORIZON; step++) {
         const float last_step = steps[step * CHANNELS];
@@ -28,20 +38,27 @@ INLINE void make_consistent(int series, float *restrict totals, const float *res
     }
 }
 
+/* Returns a weighted sum of one kind's increments, for a vector of steps. Lanes past the horizon
+ * read other numbers, and their results are not used. */
+INLINE Vector mixed_increments(const float *increments, const float *mix, int step) {
+    Vector result = {0};
+    for (int increment = 0; increment < INCREMENTS_PER_KIND; increment++)
+        result += mix[increment] * load(increments + increment * HORIZON + step);
+    return result;
+}
+
 /* Writes a series' quantiles of one kind. `forecast` holds their centres, counted from the pivot,
  * and `unit` is the raw size of an increment of 1. */
 INLINE void write_quantiles(Scratch *s, int series, enum Kind kind, float unit, float *out) {
     const int channel = series % CHANNELS;
+    const bool is_floored = has_floor(s, series);
     const float *increments = s->increments[series] + kind * INCREMENTS_PER_KIND * HORIZON;
     for (int quantile = 0; quantile < QUANTILES; quantile++) {
         const int mix_row = (kind * CHANNELS + channel) * QUANTILES + quantile;
         const float *mix = WEIGHTS.quantile_mix + mix_row * INCREMENTS_PER_KIND;
         float raw[PADDED(HORIZON)];
         for (int step = 0; step < HORIZON; step += LANES) {
-            /* Lanes past the horizon read other numbers, and their results are not used. */
-            Vector offset = {0};
-            for (int increment = 0; increment < INCREMENTS_PER_KIND; increment++)
-                offset += mix[increment] * load(increments + increment * HORIZON + step);
+            const Vector offset = mixed_increments(increments, mix, step);
             /* The increments of totals are those of running means, so they are counted back up. */
             const Vector summed = kind == OF_TOTALS ? lane_numbers() + (float)(step + 1) : splat(1);
             const Vector change = load(s->forecast[series] + step) / summed + offset * unit;
@@ -51,30 +68,45 @@ INLINE void write_quantiles(Scratch *s, int series, enum Kind kind, float unit, 
         float *of_steps = out + (DUET_QUANTILES_AT + quantile) * CELLS;
         float *of_totals = out + (DUET_SUM_QUANTILES_AT + quantile) * CELLS;
         if (kind == OF_TOTALS && CONSISTENT_SUMS)
-            make_consistent(series, raw, of_steps);
+            make_consistent(raw, of_steps, is_floored);
         float *written = kind == OF_TOTALS ? of_totals : of_steps;
         for (int step = 0; step < HORIZON; step++)
-            written[step * CHANNELS] = clipped(series, raw[step]);
+            written[step * CHANNELS] = clipped(raw[step], is_floored);
     }
 }
 #endif
 
 /* Writes a series' forecast and quantiles. */
 static void write_series(Scratch *s, int series, float *out) {
-    const float scaler_std = (float)WEIGHTS.scaler_std[series % CHANNELS];
-    const float slope = s->std[series] * scaler_std;
-    const float offset = s->mean_from_pivot[series] * scaler_std;
-    const float pivot = s->pivot[series];
+    /* Return to raw units, counted from the pivot. */
     float *forecast = s->forecast[series];
-
-    /* The pivot is added last, so that a high level is rounded only once. */
-    for (int step = 0; step < HORIZON; step++) {
-        forecast[step] = forecast[step] * slope + offset;
-        out[step * CHANNELS] = clipped(series, forecast[step] + pivot);
-    }
+    for (int step = 0; step < HORIZON; step++)
+        forecast[step] = forecast[step] * s->spread[series] + s->offset[series];
+#if REGRESSION
+    add(forecast, s->regression_effects[series], HORIZON);
+#endif
 #if QUANTILES > 0
-    const float unit = s->adjusted_std[series] * slope;
+    const float unit = s->adjusted_std[series] * s->spread[series];
     apply(exponential, s->increments[series], PADDED(INCREMENTS * HORIZON));
+#endif
+
+    /* The point is the head's mean or its median. */
+    const float *point = forecast;
+#if POINT_IS_MEDIAN
+    float median[PADDED(HORIZON)];
+    for (int step = 0; step < HORIZON; step += LANES) {
+        const Vector offset = mixed_increments(s->increments[series], WEIGHTS.median_mix, step);
+        store(median + step, load(forecast + step) + offset * unit);
+    }
+    point = median;
+#endif
+    /* The pivot is added last, so that a high level is rounded only once. */
+    const float pivot = s->pivot[series];
+    const bool is_floored = has_floor(s, series);
+    for (int step = 0; step < HORIZON; step++)
+        out[step * CHANNELS] = clipped(point[step] + pivot, is_floored);
+
+#if QUANTILES > 0
     write_quantiles(s, series, OF_STEPS, unit, out);
     if (SUM_QUANTILES > 0) {
         for (int step = 1; step < HORIZON; step++)
@@ -107,7 +139,7 @@ static void write_conformal_bounds(Scratch *s, int window, float *outputs) {
             float *upper = outputs + (DUET_UPPER_AT + level) * CELLS;
             for (int cell = channel; cell < CELLS; cell += CHANNELS) {
                 const float half_width = spread * WEIGHTS.half_widths[level * CELLS + cell];
-                lower[cell] = clipped(series, outputs[cell] - half_width);
+                lower[cell] = clipped(outputs[cell] - half_width, has_floor(s, series));
                 upper[cell] = outputs[cell] + half_width;
             }
         }
@@ -115,8 +147,8 @@ static void write_conformal_bounds(Scratch *s, int window, float *outputs) {
 }
 #endif
 
-/* Writes all of one window's outputs, or NaN if it is bad. Returns whether it was good. */
-static bool write_window(Scratch *s, int window, bool known_is_valid, float *outputs) {
+/* Writes all of one window's outputs, with NaN where there is no forecast. Returns its status. */
+static int write_window(Scratch *s, int window, bool known_is_valid, float *outputs) {
     for (int channel = 0; channel < CHANNELS; channel++)
         write_series(s, window * CHANNELS + channel, outputs + channel);
 #if LEVELS > 0 && QUANTILES > 0
@@ -125,14 +157,26 @@ static bool write_window(Scratch *s, int window, bool known_is_valid, float *out
     write_conformal_bounds(s, window, outputs);
 #endif
 
-    /* A NaN or an infinity in the history reaches the forecast through its mean. The bounds are not
-     * checked, since a channel that could not be calibrated has NaN for those. */
+    /* A NaN or an infinity in a full history reaches the forecast through its mean. The bounds are
+     * not checked, since a channel that could not be calibrated has NaN for those. */
     int is_bad = !known_is_valid;
     for (int cell = 0; cell < DUET_LOWER_AT * CELLS; cell++)
         is_bad |= !is_finite(outputs[cell]);
     if (is_bad) {
         for (int cell = 0; cell < DUET_ARRAYS * CELLS; cell++)
             outputs[cell] = NAN;
+        return DUET_BAD_WINDOW;
     }
-    return !is_bad;
+
+    int status = DUET_OK;
+#if RAW
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        if (s->is_dead[window * CHANNELS + channel]) {
+            for (int cell = channel; cell < DUET_ARRAYS * CELLS; cell += CHANNELS)
+                outputs[cell] = NAN;
+            status = DUET_NO_READING;
+        }
+    }
+#endif
+    return status;
 }

@@ -24,13 +24,15 @@ static void keep_top_k(float *gates) {
 /* Leaves in `gathered` the mean of each group of series, in the units that the router reads. */
 static void gather_groups(Scratch *s, int count) {
     for (int series = 0; series < count; series++) {
-        /* With window units it reads a standardised series, and otherwise a scaled one. */
-        const float slope = (WINDOW_UNITS ? 1 / s->std[series] : 1) / SERIES_PER_GROUP;
+        /* With window units it reads a standardised series, which a raw one is already. Without
+         * them it reads a scaled series, so its mean goes back in. */
+        const float slope = (WINDOW_UNITS && !RAW ? 1 / s->std[series] : 1) / SERIES_PER_GROUP;
+        const float *values = s->values[series] + LEAD;
         const float offset = (WINDOW_UNITS ? 0 : s->mean[series]) / SERIES_PER_GROUP;
         const bool is_first = series % SERIES_PER_GROUP == 0;
         float *mean = s->gathered[series / SERIES_PER_GROUP];
         for (int step = 0; step < LOOKBACK; step++)
-            mean[step] = (is_first ? 0 : mean[step]) + s->values[series][step] * slope + offset;
+            mean[step] = (is_first ? 0 : mean[step]) + values[step] * slope + offset;
     }
 }
 #endif

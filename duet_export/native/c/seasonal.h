@@ -1,4 +1,4 @@
-/* The seasonal head's network, which mixes the experts that reader.h computes.
+/* The seasonal head's network, which mixes the experts that features.h computes.
  *
  * Its first half summarises each series, and runs on all of them at once. The summary steers its
  * second half, which runs on a block of steps at a time. The steps of a block lie along the
@@ -13,8 +13,15 @@ enum {
     GATES_AT = LAYER_BIASES_AT + STEP_LAYERS * STEP_WIDTH,
 };
 
-/* A block holds one number for each of BLOCK_STEPS steps. */
-enum { BLOCK_VECTORS = 2, BLOCK_STEPS = BLOCK_VECTORS * LANES };
+/* A block holds one number for each of BLOCK_STEPS steps. It has two vectors or three, whichever
+ * covers the horizon with fewer to spare. One vector alone would load more than it computes. */
+#define VECTORS_COVERED(vectors)                                                                   \
+    ((HORIZON + (vectors) * LANES - 1) / ((vectors) * LANES) * (vectors))
+enum {
+    BLOCK_VECTORS = VECTORS_COVERED(3) <= VECTORS_COVERED(2) ? 3 : 2,
+    BLOCK_STEPS = BLOCK_VECTORS * LANES,
+};
+_Static_assert(BLOCK_VECTORS <= MOST_BLOCK_VECTORS, "a block may not reach past `step_experts`");
 typedef Vector Block[BLOCK_VECTORS];
 
 /* A layer computes this many outputs together, whose sums then fill most of the registers. */
@@ -64,7 +71,7 @@ INLINE void dense_on_block(Block *restrict out, Block *restrict in, const Dense 
         Block sums[OUTPUTS_TOGETHER];
 #pragma GCC unroll 8
         for (int output = 0; output < OUTPUTS_TOGETHER; output++) {
-#pragma GCC unroll 2
+#pragma GCC unroll 3
             for (int vector = 0; vector < BLOCK_VECTORS; vector++) {
                 sums[output][vector] = splat(bias[first + output]);
                 if (ending == ADD)
@@ -75,14 +82,14 @@ INLINE void dense_on_block(Block *restrict out, Block *restrict in, const Dense 
         for (int input = 0; input < inputs; input++) {
 #pragma GCC unroll 8
             for (int output = 0; output < OUTPUTS_TOGETHER; output++) {
-#pragma GCC unroll 2
+#pragma GCC unroll 3
                 for (int vector = 0; vector < BLOCK_VECTORS; vector++)
                     sums[output][vector] += weight[input * STRIP + output] * in[input][vector];
             }
         }
 #pragma GCC unroll 8
         for (int output = 0; output < OUTPUTS_TOGETHER; output++) {
-#pragma GCC unroll 2
+#pragma GCC unroll 3
             for (int vector = 0; vector < BLOCK_VECTORS; vector++) {
                 const Vector result = sums[output][vector];
                 out[first + output][vector] = ending == STORE_RELU ? relu(result) : result;
@@ -171,8 +178,8 @@ static void forecast_block(Scratch *restrict s, int series, int start) {
 }
 
 static void seasonal_head(Scratch *s, int count) {
-    /* Standardise each series. Taking out the effects of known values has done so already. */
-    for (int series = 0; !KNOWN_NETWORK && series < count; series++) {
+    /* Standardise each series, unless reading it or taking known effects out has done so. */
+    for (int series = 0; !RAW && !KNOWN_NETWORK && series < count; series++) {
         const float inverse_std = 1 / s->std[series];
         for (int step = 0; step < LOOKBACK; step++)
             s->values[series][step] *= inverse_std;
@@ -181,7 +188,7 @@ static void seasonal_head(Scratch *s, int count) {
     /* Read each series as a whole, and summarise it. */
     dense(s->level_and_changes, s->values, &WEIGHTS.reader_of_window, count);
     for (int series = 0; series < count; series++)
-        read_window(s, series, s->zero[series] / s->std[series] - s->adjusted_mean[series]);
+        find_window_features(s, series, s->zero[series] - s->adjusted_mean[series]);
     summarise_windows(s, count);
 
     /* Forecast its steps. */

@@ -57,6 +57,27 @@ INLINE Vector at_most(Vector x, float high) {
     return choose(x > high, splat(high), x);
 }
 
+INLINE Vector maximum(Vector x, Vector y) {
+    return choose(x > y, x, y);
+}
+
+/* Unlike fmaxf and fminf, these two are one instruction, since they need not care about a NaN. */
+INLINE float larger(float x, float y) {
+    return x > y ? x : y;
+}
+
+INLINE float smaller(float x, float y) {
+    return x < y ? x : y;
+}
+
+INLINE float clamped(float x, float low, float high) {
+    return smaller(larger(x, low), high);
+}
+
+INLINE float softsign(float x) {
+    return x / (1 + fabsf(x));
+}
+
 INLINE Vector magnitude(Vector x) {
     return (Vector)((Bits)x & ALL_BUT_SIGN);
 }
@@ -64,6 +85,11 @@ INLINE Vector magnitude(Vector x) {
 /* Unlike isfinite, this lets a loop be vectorised. Only an infinity or a NaN does not cancel. */
 INLINE bool is_finite(float x) {
     return x - x == 0;
+}
+
+/* A cell of a raw window is absent if it is NaN, or is too large to be a measurement. */
+INLINE bool is_reading(float x) {
+    return fabsf(x) < LARGEST_READING;
 }
 
 /* Returns the sum of a vector's lanes. */
@@ -78,24 +104,77 @@ INLINE float total(Vector vector) {
     return (quad[0] + quad[2]) + (quad[1] + quad[3]);
 }
 
-INLINE float sum(const float *x, int count) {
-    Vector lanes = {0};
-    for (int at = 0; at + LANES <= count; at += LANES)
-        lanes += load(x + at);
-    float result = total(lanes);
-    for (int at = count / LANES * LANES; at < count; at++)
-        result += x[at];
+/* A long sum runs in this many vectors at once, since each addition waits for the one before. */
+#define PARALLEL_SUMS 4
+
+/* Returns the sum of x, or of x times y. The last argument is a constant wherever it is inlined. */
+INLINE float sum_or_dot(const float *x, const float *y, int count, bool times_y) {
+    /* A short sum would lose more by joining its parts than it gains. */
+    const int in_parallel = count >= 4 * PARALLEL_SUMS * LANES ? PARALLEL_SUMS : 1;
+    Vector sums[PARALLEL_SUMS] = {0};
+    int at = 0;
+    for (; at + in_parallel * LANES <= count; at += in_parallel * LANES) {
+#pragma GCC unroll 4
+        for (int part = 0; part < in_parallel; part++) {
+            const int start = at + part * LANES;
+            sums[part] += times_y ? load(x + start) * load(y + start) : load(x + start);
+        }
+    }
+    for (int part = 1; part < in_parallel; part++)
+        sums[0] += sums[part];
+    for (; at + LANES <= count; at += LANES)
+        sums[0] += times_y ? load(x + at) * load(y + at) : load(x + at);
+    float result = total(sums[0]);
+    for (at = count / LANES * LANES; at < count; at++)
+        result += times_y ? x[at] * y[at] : x[at];
     return result;
 }
 
+INLINE float sum(const float *x, int count) {
+    return sum_or_dot(x, x, count, false);
+}
+
 INLINE float dot(const float *x, const float *y, int count) {
-    Vector lanes = {0};
-    for (int at = 0; at + LANES <= count; at += LANES)
-        lanes += load(x + at) * load(y + at);
-    float result = total(lanes);
-    for (int at = count / LANES * LANES; at < count; at++)
-        result += x[at] * y[at];
-    return result;
+    return sum_or_dot(x, y, count, true);
+}
+
+/* Takes the mean out of `count` numbers, and returns it. */
+INLINE float centre(float *x, int count) {
+    const float mean = sum(x, count) / (float)count;
+    for (int at = 0; at < count; at++)
+        x[at] -= mean;
+    return mean;
+}
+
+INLINE float largest_lane(Vector vector) {
+    /* Halving lets the comparisons of each round overlap. */
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+        for (int lane = 0; lane < half; lane++)
+            vector[lane] = larger(vector[lane], vector[lane + half]);
+    }
+    return vector[0];
+}
+
+/* Returns the largest of `count` numbers, of which none is NaN. */
+INLINE float largest(const float *x, int count) {
+    if (count < LANES) {
+        float result = x[0];
+        for (int at = 1; at < count; at++)
+            result = larger(result, x[at]);
+        return result;
+    }
+    /* The last vector may overlap the one before, which does no harm here. */
+    Vector lanes = load(x + count - LANES);
+    for (int at = 0; at + LANES < count; at += LANES)
+        lanes = maximum(lanes, load(x + at));
+    return largest_lane(lanes);
+}
+
+INLINE void multiply(float *restrict out, const float *x, const float *y, int count) {
+    for (int at = 0; at < count; at++)
+        out[at] = x[at] * y[at];
 }
 
 /* Adds a multiple of one array to another. */

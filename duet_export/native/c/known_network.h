@@ -6,41 +6,30 @@
 
 enum { KNOWN_STRIDE = PADDED(KNOWN_WIDTH) };
 
-/* Leaves one window's numbers in `known_scaled`, and returns whether all are finite. */
-static bool scale_known(Scratch *restrict s, const float *restrict known) {
-    int invalid = 0;
-    for (int step = 0; step < STEPS; step++) {
-        for (int column = 0; column < KNOWN; column++) {
-            const float centred = known[step * KNOWN + column] - WEIGHTS.known_mean[column];
-            float scaled = centred * WEIGHTS.known_inverse_std[column];
-            invalid |= !is_finite(scaled);
 #if WINDOW_UNITS
-            scaled = scaled < WEIGHTS.known_low[column] ? WEIGHTS.known_low[column] : scaled;
-            scaled = scaled > WEIGHTS.known_high[column] ? WEIGHTS.known_high[column] : scaled;
-#endif
-            s->known_scaled[step][column] = scaled;
+/* Keeps each number in `known_scaled` within the bounds that training saw. */
+static void bound_numbers(Scratch *s) {
+    for (int column = 0; column < KNOWN; column += LANES) {
+        const Vector low = load(WEIGHTS.known_low + column);
+        const Vector high = load(WEIGHTS.known_high + column);
+        for (int step = 0; step < STEPS; step++) {
+            const Vector value = maximum(load(s->known_scaled[step] + column), low);
+            store(s->known_scaled[step] + column, choose(value > high, high, value));
         }
     }
-    return !invalid;
 }
+#endif
 
-/* Adds each category's weights to `known_first`, and returns whether every code names one. */
-static bool add_categories(Scratch *restrict s, const float *restrict known) {
-    int invalid = 0;
+/* Adds the weights of each step's categories to `known_first`. */
+static void add_categories(Scratch *s) {
     const float *weights = WEIGHTS.known_categories;
     for (int column = 0; column < KNOWN; column++) {
-        if (CATEGORIES[column] == 0)
-            continue;
-        for (int step = 0; step < STEPS; step++) {
-            const float position = known[step * KNOWN + column] - (float)FIRST_CODE[column];
-            const bool is_in_range = position >= 0 && position < (float)CATEGORIES[column];
-            const int index = is_in_range ? (int)position : 0;
-            invalid |= (float)index != position;
-            add(s->known_first[step], weights + index * KNOWN_STRIDE, KNOWN_STRIDE);
+        for (int step = 0; CATEGORIES[column] > 0 && step < STEPS; step++) {
+            const int category = (int)s->known_scaled[step][column];
+            add(s->known_first[step], weights + category * KNOWN_STRIDE, KNOWN_STRIDE);
         }
         weights += CATEGORIES[column] * KNOWN_STRIDE;
     }
-    return !invalid;
 }
 
 /* Returns exp(2 tanh(x / 2)), which keeps a factor between 1/7 and 7. */
@@ -78,12 +67,14 @@ static void prepare_correction(Scratch *s, int window) {
     }
 }
 
-/* Computes one window's effects, and returns whether its known values are valid. */
-static bool find_effects(Scratch *s, const float *known, int window) {
+/* Computes the effects of the window whose known values are in `known_scaled`. */
+static void find_effects(Scratch *s, int window) {
+#if WINDOW_UNITS
+    bound_numbers(s);
+#endif
     /* The first layer multiplies the numbers, and looks the categories up. */
-    const bool numbers_are_valid = scale_known(s, known);
     dense(s->known_first, s->known_scaled, &WEIGHTS.known_numbers, STEPS);
-    const bool categories_are_valid = add_categories(s, known);
+    add_categories(s);
     apply(relu, (float *)s->known_first, STEPS * KNOWN_STRIDE);
 
     dense(s->known_second, s->known_first, &WEIGHTS.known_mix, STEPS);
@@ -92,22 +83,23 @@ static bool find_effects(Scratch *s, const float *known, int window) {
     dense(s->known_effects, s->known_second, &WEIGHTS.known_effect, STEPS);
     split_effects(s, window);
     prepare_correction(s, window);
-    return numbers_are_valid && categories_are_valid;
 }
 
-/* Puts a series in units of its spread, takes the effects out, and centres what is left. */
+/* Puts a series in units of its spread, which a raw one is already, and takes the effects out. */
 static void remove_effects(Scratch *s, int series) {
-    const float inverse_std = 1 / s->std[series];
+    const float inverse_std = RAW ? 1 : 1 / s->std[series];
     const float *shifts = s->shifts[series];
     const float *factors = s->factors[series];
-    float *values = s->values[series];
+    float *values = s->values[series] + LEAD;
 
     s->newest[series] = values[LOOKBACK - 1] * inverse_std;
     for (int step = 0; step < LOOKBACK; step++)
         values[step] = (values[step] * inverse_std - shifts[step]) / factors[step];
     s->newest_adjusted[series] = values[LOOKBACK - 1];
 
-    s->adjusted_mean[series] = centre(values);
+    /* A raw series has absent steps, so it is not centred again. */
+    if (!RAW)
+        s->adjusted_mean[series] = centre(values, LOOKBACK);
     /* The seasonal head finds its own unit, so only the linear head needs the new spread. */
     if (!SEASONAL) {
         const float variance = dot(values, values, LOOKBACK) / LOOKBACK;

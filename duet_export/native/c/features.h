@@ -1,4 +1,4 @@
-/* The seasonal head's reader: fixed features of a standardised series, with nothing learned.
+/* What the seasonal head reads of a standardised series. Nothing here is learned.
  *
  * A history is cut into cycles of its season, and naive rules are scored on it. Their mean error
  * becomes the series' unit, and its newest cycle's mean becomes its level. The head's experts are
@@ -19,19 +19,25 @@ enum {
     DISTANCE_TO_ZERO_AT,
     SKEW_AT,
     OFF_ZERO_AT = SKEW_AT + MEMORIES,
+#if RAW
+    COVERAGE_AT = OFF_ZERO_AT + MEMORIES,
+    WINDOW_STATISTICS_AT = COVERAGE_AT + ACROSS_RULES * MEMORIES,
+    WINDOW_EXPERTS_AT = WINDOW_STATISTICS_AT + WINDOW_STATISTICS,
+#else
     WINDOW_EXPERTS_AT = OFF_ZERO_AT + MEMORIES,
+#endif
 };
 _Static_assert(WINDOW_EXPERTS_AT + WINDOW_EXPERTS == WINDOW_FEATURES, "a feature is missing");
 
 /* Squashes a float or a vector into (-REACH, REACH), and leaves small ones nearly as they are. */
 #define SQUASHED(x, size) ((x) / ((size) * (1 / REACH) + 1))
 
-/* Leaves a series in `whole_cycles`. Where the history is too short, its first cycle repeats. */
+/* Leaves a series in `whole_cycles`. A raw one is whole cycles, and any other repeats its first. */
 static void extend_to_whole_cycles(Scratch *restrict s, int series) {
-    const int repeated = WHOLE_CYCLES_STEPS - LOOKBACK;
+    const int repeated = WHOLE_CYCLES_STEPS - INPUT_STEPS;
     for (int step = 0; step < repeated; step++)
         s->whole_cycles[step] = s->values[series][REPEATED_STEPS[step]];
-    memcpy(s->whole_cycles + repeated, s->values[series], LOOKBACK * sizeof(float));
+    memcpy(s->whole_cycles + repeated, s->values[series], INPUT_STEPS * sizeof(float));
     /* Vectors read past the end. Their extra lanes get no weight, but must hold no NaN. */
     memset(s->whole_cycles + WHOLE_CYCLES_STEPS, 0, 2 * STRIP * sizeof(float));
 }
@@ -48,15 +54,63 @@ INLINE Vector filtered(const float *steps, const int *lags, const float *weights
     return result;
 }
 
-/* Adds a vector of scored steps to the fading mean of each memory. */
-INLINE void add_to_fading_means(Vector means[MEMORIES], Vector values, int step) {
+#if RAW
+/* Returns how much a vector of a series' scored steps count, as they were `lag` steps earlier. A
+ * filled step counts a little, so that the errors exist even where nothing was seen. */
+INLINE Vector presence(const Scratch *s, int series, int step, int lag) {
+    const Vector weights = load(s->step_weights[series] + INPUT_STEPS - SCORED + step - lag);
+    return FILLED_WEIGHT + (1 - FILLED_WEIGHT) * weights;
+}
+
+/* Fills `series_fading`: the weights of the fading means for a series that is not whole. An error
+ * counts if both its step and the step that predicts it were seen. Writes on how much each rests.
+ */
+static void weigh_errors(Scratch *restrict s, int series, float *restrict coverage) {
+    for (int rule = 0; rule < ACROSS_RULES; rule++) {
+        for (int memory = 0; memory < MEMORIES; memory++) {
+            const float *fading = WEIGHTS.fading + memory * PADDED(SCORED);
+            float *weights = s->series_fading[rule][memory];
+            Vector sums = {0};
+            for (int step = 0; step < SCORED; step += LANES) {
+                Vector weight = load(fading + step) * presence(s, series, step, 0);
+                if (PREDICTING_LAGS[rule] > 0)
+                    weight *= presence(s, series, step, PREDICTING_LAGS[rule]);
+                /* Lanes past the newest step have read arbitrary numbers. */
+                weight = choose(lane_numbers() < (float)(SCORED - step), weight, splat(0));
+                store(weights + step, weight);
+                sums += weight;
+            }
+            coverage[rule * MEMORIES + memory] = total(sums);
+            const float inverse_coverage = 1 / coverage[rule * MEMORIES + memory];
+            for (int step = 0; step < SCORED; step += LANES)
+                store(weights + step, load(weights + step) * inverse_coverage);
+        }
+    }
+}
+#endif
+
+/* Returns the weights of the fading means of one rule across the cycles, [memory][scored step]. */
+INLINE const float *fading_of(const Scratch *s, int series, int rule) {
+#if RAW
+    if (!s->is_whole[series])
+        return (const float *)s->series_fading[rule];
+#else
+    (void)s;
+    (void)series;
+    (void)rule;
+#endif
+    return WEIGHTS.fading;
+}
+
+/* Adds a vector of steps to the mean of each memory. `fading` points at those steps' weights. */
+INLINE void add_to_means(Vector means[MEMORIES], Vector values, const float *fading) {
     for (int memory = 0; memory < MEMORIES; memory++)
-        means[memory] += values * load(WEIGHTS.reader_fading + memory * PADDED(SCORED) + step);
+        means[memory] += values * load(fading + memory * PADDED(SCORED));
 }
 
 /* Writes the recent errors of the naive rules, [across rule][within rule][memory]. Each rule is
  * one filter across the cycles, followed by one within a cycle. */
-static void score_rules(Scratch *restrict s, float *restrict errors) {
+static void score_rules(Scratch *restrict s, int series, float *restrict errors) {
     /* One more strip is computed, since the second filter's last vector reads past the end. */
     const float *newest = s->whole_cycles + WHOLE_CYCLES_STEPS - RESIDUALS;
     for (int step = 0; step < RESIDUALS + STRIP; step += LANES) {
@@ -70,13 +124,14 @@ static void score_rules(Scratch *restrict s, float *restrict errors) {
 
     for (int across = 0; across < ACROSS_RULES; across++) {
         const float *scored = s->residuals[across] + RESIDUALS - SCORED;
+        const float *fading = fading_of(s, series, across);
         Vector means[WITHIN_RULES * MEMORIES] = {0};
         for (int step = 0; step < SCORED; step += LANES) {
 #pragma GCC unroll 16
             for (int rule = 0; rule < WITHIN_RULES; rule++) {
                 const float *weights = WITHIN_WEIGHTS + rule * WITHIN_TERMS;
                 const Vector error = filtered(scored + step, WITHIN_LAGS, weights, WITHIN_TERMS);
-                add_to_fading_means(means + rule * MEMORIES, magnitude(error), step);
+                add_to_means(means + rule * MEMORIES, magnitude(error), fading + step);
             }
         }
         for (int at = 0; at < WITHIN_RULES * MEMORIES; at++)
@@ -85,32 +140,41 @@ static void score_rules(Scratch *restrict s, float *restrict errors) {
 }
 
 /* Writes how skewed the recent steps are, and how seldom they are near a raw zero. */
-static void describe_shape(Scratch *restrict s, float *restrict features, float zero) {
+static void describe_shape(Scratch *restrict s, int series, float *restrict features, float zero) {
     const float *scored = s->whole_cycles + WHOLE_CYCLES_STEPS - SCORED;
+    /* The first rule across the cycles is the step itself. */
+    const float *fading = fading_of(s, series, 0);
     Vector signed_squares[MEMORIES] = {0};
     Vector off_zero[MEMORIES] = {0};
     for (int step = 0; step < SCORED; step += LANES) {
         const Vector values = load(scored + step);
-        add_to_fading_means(signed_squares, values * magnitude(values), step);
-        add_to_fading_means(off_zero, at_most(magnitude(values - zero) * (1 / NEAR_ZERO), 1), step);
+        const Vector distance = magnitude(values - zero) * (1 / NEAR_ZERO);
+        add_to_means(signed_squares, values * magnitude(values), fading + step);
+        add_to_means(off_zero, at_most(distance, 1), fading + step);
     }
     for (int memory = 0; memory < MEMORIES; memory++) {
-        const float skew = total(signed_squares[memory]);
-        features[SKEW_AT + memory] = skew / (1 + fabsf(skew));
+        features[SKEW_AT + memory] = softsign(total(signed_squares[memory]));
         features[OFF_ZERO_AT + memory] = total(off_zero[memory]);
     }
 }
 
 /* Finds a series' unit and level, and fills its `window_experts` and `window_features`. In its
  * `values`, a raw zero lies at `zero`. */
-static void read_window(Scratch *restrict s, int series, float zero) {
+static void find_window_features(Scratch *restrict s, int series, float zero) {
     float *features = s->window_features[series];
     extend_to_whole_cycles(s, series);
     for (int cycle = 0; cycle < CYCLES; cycle++)
         s->cycle_means[series][cycle] = sum(s->whole_cycles + cycle * CYCLE, CYCLE) / CYCLE;
 
-    score_rules(s, features);
-    const float unit = sum(features, ERRORS) / ERRORS;
+#if RAW
+    float coverage[ACROSS_RULES * MEMORIES];
+    for (int at = 0; at < ACROSS_RULES * MEMORIES; at++)
+        coverage[at] = 1;
+    if (!s->is_whole[series])
+        weigh_errors(s, series, coverage);
+#endif
+    score_rules(s, series, features);
+    const float unit = sum(features, UNIT_ERRORS) / UNIT_ERRORS;
     const float level = s->level_and_changes[series][0];
     const float to_zero = (zero - level) / unit;
     s->unit[series] = unit;
@@ -131,7 +195,12 @@ static void read_window(Scratch *restrict s, int series, float zero) {
     features[DISTANCE_TO_ZERO_AT] = 1 + at_most(splat(fabsf(to_zero)), FARTHEST_ZERO)[0];
     apply(logarithm, features, PADDED(SKEW_AT));
 
-    describe_shape(s, features, zero);
+    describe_shape(s, series, features, zero);
+#if RAW
+    memcpy(features + COVERAGE_AT, coverage, sizeof coverage);
+    memcpy(features + WINDOW_STATISTICS_AT, s->window_statistics[series],
+           WINDOW_STATISTICS * sizeof(float));
+#endif
     for (int expert = 0; expert < WINDOW_EXPERTS; expert++)
         features[WINDOW_EXPERTS_AT + expert] = SQUASHED(experts[expert], fabsf(experts[expert]));
 }
@@ -179,5 +248,5 @@ static void find_step_experts(Scratch *restrict s, int series) {
 
     /* The network's last block reaches past the horizon, where stale numbers could slow it. */
     for (int expert = 0; expert < STEP_FEATURES; expert++)
-        memset(s->step_experts[expert] + HORIZON, 0, 2 * sizeof(Vector));
+        memset(s->step_experts[expert] + HORIZON, 0, MOST_BLOCK_VECTORS * sizeof(Vector));
 }

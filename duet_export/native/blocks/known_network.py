@@ -8,7 +8,7 @@ from duet_export.native.declarations import Declarations
 
 
 def declare(c: Declarations) -> None:
-    """Declare what known.h needs."""
+    """Declare what known_network.h needs."""
     config = c.config
     c.macro("KNOWN_WIDTH", config.known_width)
     c.macro("KNOWN_READS_LEVEL", config.known_level, "The correction reads a series' moments.")
@@ -19,7 +19,6 @@ def declare(c: Declarations) -> None:
     steps = config.lookback + config.horizon
     width = padded(config.known_width)
     step_inputs = len(c.weights["known.of_step.weight"])
-    c.buffer("known_scaled", (steps, padded(len(config.cardinalities))), "[step][column]")
     c.buffer("known_first", (steps, width), "[step][unit]: the first layer of either network")
     c.buffer("known_second", (steps, width), "[step][unit]: the second layer of either network")
     c.buffer(
@@ -40,7 +39,7 @@ def declare(c: Declarations) -> None:
 
     # These last from the effects' removal until they are restored.
     effects = (c.most_series, padded(steps))
-    c.buffer("shifts", effects, "[series][step]: in units of `std`")
+    c.buffer("shifts", effects, "[series][step]: in spreads")
     c.buffer("log_factors", effects, "[series][step]: before they are bounded")
     c.buffer("factors", effects, "[series][step]")
     c.buffer(
@@ -48,17 +47,12 @@ def declare(c: Declarations) -> None:
         (c.most_windows, config.horizon, width),
         "[window][step ahead][unit]: what the correction reads of the known values",
     )
-    c.buffer("newest", (c.most_series,), "[series]: its newest value, in units of `std`")
+    c.buffer("newest", (c.most_series,), "[series]: its newest value, in spreads")
     c.buffer("newest_adjusted", (c.most_series,), "[series]: the same, without the effects")
 
 
 def _declare_first_layer(c: Declarations) -> None:
     """The graph multiplies one-hot categories by a matrix. The C looks that matrix's rows up."""
-    scaler = c.metadata.scaling.known
-    assert scaler is not None
-    c.floats("known_mean", scaler.mean, "[column]")
-    c.floats("known_inverse_std", 1 / scaler.std, "[column]")
-
     c.replace("known.numbers.weight", "known.categories.weight")
     categories = c.weights["known.categories.weight"]
     c.padded_matrix("known_categories", categories[:-1], "[category of any column][unit]")
@@ -69,3 +63,9 @@ def _declare_first_layer(c: Declarations) -> None:
     # Every valid step adds the categories' last row, so that is part of the bias.
     bias = c.weights["known.numbers.bias"] + categories[-1]
     c.dense("known_numbers", DenseLayer(numbers, bias), "KNOWN inputs, KNOWN_WIDTH outputs")
+
+    if c.config.window_units:
+        # A category's position must come through unchanged, so it gets no bounds.
+        c.replace("known.low", "known.high")
+        c.floats("known_low", np.where(is_number, c.weights["known.low"], -np.inf), "[column]")
+        c.floats("known_high", np.where(is_number, c.weights["known.high"], np.inf), "[column]")

@@ -1,39 +1,72 @@
-"""The seasonal head's reader: the naive rules' errors, and the window's and steps' experts."""
+"""What the seasonal head reads: the naive rules' errors, and the window's and steps' experts."""
 
 import numpy as np
 
-from duet_core.model.constants import ERROR_FLOOR, NEAR_ZERO, REACH
-from duet_core.model.lags import STEP_EXPERTS, Filter, Tables, tables_of
+from duet_core.head_config import STEP_EXPERTS
+from duet_core.model.lags import Filter, Tables, nearest_lags, tables_of
 from duet_export.native.blob import STRIP, padded
+from duet_export.native.blocks.forecast import input_steps
 from duet_export.native.declarations import Declarations
 
-# A block of two vectors may start at a buffer's last step, and so reach this far past its end.
-_OVERREACH = 2 * STRIP
+# The steps' network works on blocks of up to this many vectors.
+_MOST_BLOCK_VECTORS = 3
+
+# A block may start at a buffer's last step, and so reach this far past its end.
+_OVERREACH = _MOST_BLOCK_VECTORS * STRIP
+
+# A smaller weight in a fading mean changes nothing, and its products would be subnormal numbers,
+# which some processors take a hundred times as long over.
+_NEGLIGIBLE_WEIGHT = 1e-20
 
 
 def declare(c: Declarations) -> None:
-    """Declare what reader.h needs."""
+    """Declare what features.h needs."""
+    head = c.config.head_config
     tables = tables_of(c.config)
-    c.macro("ERROR_FLOOR", ERROR_FLOOR)
-    c.macro("NEAR_ZERO", NEAR_ZERO)
-    c.macro("REACH", REACH)
-    c.macro("FARTHEST_ZERO", 1e3)
+    c.macro("UNIT_ERRORS", head.unit_errors, "The unit is the mean of the first so many errors.")
+    c.macro("ERROR_FLOOR", head.error_floor)
+    c.macro("NEAR_ZERO", head.near_zero)
+    c.macro("FARTHEST_ZERO", head.far_from_zero)
+    c.macro("REACH", head.reach)
     _declare_cycles(c, tables)
     _declare_rules(c, tables)
+    _declare_fading_means(c, tables)
     _declare_window_experts(c)
     _declare_step_experts(c, tables)
 
 
 def _declare_cycles(c: Declarations, tables: Tables) -> None:
-    cycles = len(tables.of_levels)
-    steps = cycles * tables.cycle
-    c.macro("CYCLE", tables.cycle, "A cycle has this many steps.")
-    c.macro("CYCLES", cycles, "A history is extended to this many whole cycles.")
-    repeated = tables.stretch[: steps - c.config.lookback]
+    layout = tables.layout
+    c.macro("CYCLE", layout.cycle, "A cycle has this many steps.")
+    c.macro("CYCLES", layout.cycles, "The head reads this many whole cycles.")
+    c.macro("HAS_SEASON", layout.has_season, "Otherwise a cycle's phases mean nothing.")
+    repeated = tables.whole_cycles[: layout.rows - input_steps(c.config)]
     c.table("int", "REPEATED_STEPS", repeated, "These steps stand in before a history's start.")
-    c.buffer("whole_cycles", (steps + _OVERREACH,), "[step]: one series, extended")
-    c.buffer("doubled_cycles", (2 * steps + _OVERREACH,), "[cycle][2][phase]: each one twice")
-    c.buffer("cycle_means", (c.most_series, padded(cycles)), "[series][cycle]")
+    c.buffer("whole_cycles", (layout.rows + _OVERREACH,), "[step]: one series, extended")
+    c.buffer("doubled_cycles", (2 * layout.rows + _OVERREACH,), "[cycle][2][phase]: each one twice")
+    c.buffer("cycle_means", (c.most_series, padded(layout.cycles)), "[series][cycle]")
+
+
+def _declare_fading_means(c: Declarations, tables: Tables) -> None:
+    c.replace("reader.fading")
+    fading = c.weights["reader.fading"].T
+    memories, scored = fading.shape
+    c.macro(
+        "MEMORIES", memories, "Each error has this many means, which forget at different rates."
+    )
+    fading = np.where(fading < _NEGLIGIBLE_WEIGHT, 0, fading)
+    c.padded_matrix("fading", fading, "[memory][scored step]: the weights of those means")
+
+    window = c.config.head_config.window
+    if window is not None:
+        lags = nearest_lags(tables.layout)
+        c.macro("FILLED_WEIGHT", window.filled_weight)
+        c.table("int", "PREDICTING_LAGS", lags, "[across rule]: the nearest step that it reads")
+        c.buffer(
+            "series_fading",
+            (len(lags), memories, padded(scored)),
+            "[across rule][memory][scored step]: `fading` for one series that is not whole",
+        )
 
 
 def _declare_rules(c: Declarations, tables: Tables) -> None:
@@ -41,7 +74,6 @@ def _declare_rules(c: Declarations, tables: Tables) -> None:
     _declare_filter(c, "WITHIN", tables.within_cycle, "reader.within_cycle")
     c.macro("RESIDUALS", tables.across_cycles.rows, "The first filter runs on this many steps.")
     c.macro("SCORED", tables.within_cycle.rows, "The second filter runs on this many.")
-    c.macro("MEMORIES", c.weights["reader.fading"].shape[1], "Each error has this many means.")
     c.buffer(
         "residuals",
         (len(tables.across_cycles.weights), padded(tables.across_cycles.rows) + _OVERREACH),
@@ -62,8 +94,8 @@ def _declare_filter(c: Declarations, prefix: str, table: Filter, name: str) -> N
 def _declare_window_experts(c: Declarations) -> None:
     series = c.most_series
     level_and_changes = c.weights["reader.of_window"].shape[1]
-    experts = len(c.weights["seasonal.carry.weight"])
-    features = len(c.weights["seasonal.read.weight"])
+    experts = c.config.head_config.window_features
+    features = c.config.head_config.statistics + experts
     c.macro("WINDOW_EXPERTS", experts)
     c.macro("WINDOW_FEATURES", features)
     c.buffer(
@@ -78,7 +110,8 @@ def _declare_window_experts(c: Declarations) -> None:
 
 
 def _declare_step_experts(c: Declarations, tables: Tables) -> None:
-    features = len(c.weights["seasonal.step.weight"])
+    features = c.config.head_config.step_features
+    c.macro("MOST_BLOCK_VECTORS", _MOST_BLOCK_VECTORS)
     c.macro("STEP_EXPERTS", STEP_EXPERTS)
     c.macro("STEP_FEATURES", features, "These are the steps' experts, and then sizes of surprises.")
 
@@ -88,9 +121,10 @@ def _declare_step_experts(c: Declarations, tables: Tables) -> None:
     by_column = c.weights["reader.of_phases"].T
     columns, sources = np.nonzero(by_column)
     starts = np.searchsorted(columns, np.arange(len(by_column) + 1))
-    cycle, phase = np.divmod(tables.phase_starts[sources], tables.cycle)
+    cycle_steps = tables.layout.cycle
+    cycle, phase = np.divmod(tables.phase_starts[sources], cycle_steps)
     c.ints("term_starts", starts, "[column + 1]: where each column's terms begin")
-    c.ints("term_places", 2 * cycle * tables.cycle + phase, "[term]: in `doubled_cycles`")
+    c.ints("term_places", 2 * cycle * cycle_steps + phase, "[term]: in `doubled_cycles`")
     c.floats("term_weights", by_column[columns, sources], "[term]")
 
     c.buffer(

@@ -1,0 +1,63 @@
+"""The regression on known values within a window."""
+
+from duet_core.data.arrays import Floats
+from duet_core.model.lags import layout_of
+from duet_core.model.regression import NO_INFORMATION
+from duet_core.model.window_tables import window_tables
+from duet_export.native.blob import padded
+from duet_export.native.declarations import Declarations
+
+
+def declare(c: Declarations) -> None:
+    """Declare what regression.h needs. `RegressionConfig` says why each constant has its value."""
+    regression = c.config.head_config.regression
+    c.macro("COLUMNS", regression.columns, "These are the regression's, made from known values.")
+    c.macro("PERSISTENCE", regression.persistence)
+    c.macro("RIDGE", regression.ridge)
+    c.macro("PRIOR_SWINGS", regression.prior_swings)
+    c.macro("LEAST_RANGE", regression.least_range)
+    c.macro("RANGE_MARGIN", regression.margin)
+    c.macro("FURTHEST_FITTED", regression.furthest)
+    c.macro("NO_INFORMATION", NO_INFORMATION)
+    _declare_weights(c)
+    _declare_buffers(c, regression.columns)
+
+
+def _declare_weights(c: Declarations) -> None:
+    def take(name: str) -> Floats:
+        c.replace(f"raw.regression.{name}")
+        return c.weights[f"raw.regression.{name}"]
+
+    # The graph picks each column's known value by a product. The C looks it up.
+    known_of_column = take("selector").argmax(axis=0)
+    c.table("int", "KNOWN_OF_COLUMN", known_of_column, "[column]: the known value that it reads")
+    c.floats("column_low", take("low"), "[column]: its known value is clamped between these two")
+    c.floats("column_high", take("high"), "[column]")
+    c.floats("stored_coefficients", take("stored"), "[channel][column]: as shares of the level")
+    ageing = window_tables(layout_of(c.config)).regression_weights
+    c.floats("pair_ageing", ageing, "[pair of steps]: older pairs count less")
+
+
+def _declare_buffers(c: Declarations, columns: int) -> None:
+    layout = layout_of(c.config)
+    past = padded(layout.rows)
+    past_and_ahead = padded(layout.rows + c.config.horizon)
+    c.buffer("columns", (columns, past_and_ahead), "[column][step]: of one window")
+
+    # These serve one series at a time.
+    c.buffer("in_range", (columns, past_and_ahead), "[column][step]: from 0 to 1 in the past")
+    c.buffer("target", (past,), "[step]: what the stored coefficients leave unexplained")
+    c.buffer("fit_weights", (past,), "[step]: a far reading counts less")
+    c.buffer("pair_weights", (past,), "[step]: how much it and the step before it count")
+    c.buffer("is_pair", (past,), "[step]: 1 if it and the step before it are kept, and else 0")
+    c.buffer("phase_weights", (layout.cycle,), "[phase]: the sum of its pairs' weights")
+    c.buffer("phase_means", (layout.cycle,), "[phase]: of one column's changes")
+    c.buffer("changes", (columns + 1, past), "[column, then the target][step]: what is fitted")
+    c.buffer("system", (columns, columns + 1), "[column][column, then the target]")
+    c.buffer("effect", (past_and_ahead,), "[step]: of all columns together")
+
+    c.buffer(
+        "regression_effects",
+        (c.most_series, padded(c.config.horizon)),
+        "[series][step ahead]: what the known values add, in raw units",
+    )
