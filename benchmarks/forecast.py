@@ -46,7 +46,7 @@ def _row(what: str, ours: float, yardstick: float, unit: str, target: float) -> 
 
 
 def _in_turns(calls: list[Callable[[], Any]], turns: int, repeats: int = 1) -> list[float]:
-    """Return each call's median time in seconds. They take turns, since a machine's speed drifts."""
+    """Return each call's median time in seconds. They take turns, as a machine's speed drifts."""
     seconds = np.empty((turns, len(calls), repeats))
     for turn, index, repeat in np.ndindex(seconds.shape):
         began = time.perf_counter()

@@ -243,6 +243,9 @@ class Windows:
 
 def _runs_of_rows(rows: NDArray[Any], starts: Integers, length: int) -> NDArray[Any]:
     """Copy `length` rows of `[rows, columns]` from each start, as `[starts, length, columns]`."""
+    if len(starts) == 1:
+        # One table's forecast needs one run, and the view below would cost more than copying it.
+        return rows[None, starts[0] : starts[0] + length].copy()
     every_run = sliding_window_view(rows, length, axis=0).transpose(0, 2, 1)
     return every_run[starts]
 

@@ -1,7 +1,8 @@
 """The columns of a forecast's frame, in the library and the types that its table came in."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ from duet_core.tables import Table
 Columns = list[tuple[str, Any]]
 
 _DAYS = np.dtype("datetime64[D]")
+
+# Release 3 of pandas added a public way to build a frame from its finished arrays.
+_BUILDS_FROM_BLOCKS = int(pd.__version__.partition(".")[0]) >= 3
 
 
 def time_name(table: Table) -> str:
@@ -77,18 +81,41 @@ def named_once(columns: Columns) -> dict[str, Any]:
 
 
 def as_frame(columns: Mapping[str, Any]) -> pd.DataFrame:
-    """Build a pandas frame that keeps each column's type."""
-    kept = {}
-    for name, values in columns.items():
-        if values.dtype == _DAYS:
-            # Left to itself, pandas would turn days into seconds.
-            kept[name] = values.astype(object)
-        elif values.dtype == object:
-            # Left to itself, pandas would turn Python's strings into its own type of text.
-            kept[name] = pd.Series(values, dtype=object)
+    """Build a pandas frame that keeps each column's type, from copies of the columns."""
+    arrays = [_as_array(values) for values in columns.values()]
+    if not _BUILDS_FROM_BLOCKS:
+        return pd.DataFrame(dict(zip(columns, arrays, strict=True)))
+
+    # The usual constructor takes longer than a small model's forecast, and this a tenth of that.
+    from pandas.api.internals import create_dataframe_from_blocks  # type: ignore[import-not-found]
+
+    blocks = []
+    places_of_type = defaultdict(list)
+    for place, array in enumerate(arrays):
+        if isinstance(array, np.ndarray):
+            places_of_type[array.dtype].append(place)
         else:
-            kept[name] = values
-    return pd.DataFrame(kept, copy=False)
+            blocks.append((array.copy(), np.array([place])))
+    for dtype, places in places_of_type.items():
+        blocks.append((np.array([arrays[place] for place in places], dtype), np.array(places)))
+    rows = pd.RangeIndex.from_range(range(len(arrays[0])))
+    # A view keeps the cached labels safe from a user who gives this frame's labels a name.
+    labels = _labels(tuple(columns)).view()
+    frame: pd.DataFrame = create_dataframe_from_blocks(blocks, rows, labels)
+    return frame
+
+
+def _as_array(values: Any) -> Any:
+    """Return a column as an array of NumPy's or, for a type that NumPy lacks, of pandas' own."""
+    if not isinstance(values.dtype, np.dtype):
+        return getattr(values, "array", values)
+    # pandas has no type for whole days, and would turn them into seconds.
+    return np.asarray(values, object if values.dtype == _DAYS else None)
+
+
+@lru_cache(maxsize=64)
+def _labels(names: tuple[str, ...]) -> "pd.Index[str]":
+    return pd.Index(names)
 
 
 def as_polars(columns: Mapping[Any, Any] | pd.DataFrame, table: Table, source: Any) -> Any:

@@ -64,3 +64,15 @@ def test_files_keep_their_types_too(cli, daily):
         PANEL.assign(shop=np.repeat(ids, 200)).to_csv("t.csv", index=False)
         printed = cli("predict", daily, "t.csv", "--id-column", "shop", "--format", "json").stdout
         assert json.loads(printed)[0]["shop"] == first
+
+
+def test_a_forecast_is_an_ordinary_frame_that_shares_nothing(daily):
+    model = Forecaster.load(daily)
+    asked = {"id_column": "shop", "target": "a", "level": 80, "quantiles": [0.1]}
+    expected = model.predict_df(PANEL, **asked).copy()
+    changed = model.predict_df(PANEL, **asked)
+    changed.columns.name = "mine"
+    changed.loc[0, ["shop", "date", "a-lo-80"]] = [7, pd.Timestamp("2000"), -1.0]
+    assert changed["a-q-10"].equals(expected["a-q-10"])
+    pd.testing.assert_frame_equal(model.predict_df(PANEL, **asked), expected)
+    assert expected.columns.name is None
