@@ -83,14 +83,17 @@ def texts_in(path):
 def test_no_message_outside_the_command_line_spells_a_flag():
     # A whole command is the same for every reader. It runs to the end of its sentence.
     whole_command = re.compile(rf"duet-export ({'|'.join(command.commands)})\b.*?(\. |;|$)")
+    # These put a whole command together word by word: one of ours, and nvidia-smi's.
+    builders_of_commands = ("bench_forms.py", "machine.py")
     found = [
         f"{path.relative_to(ROOT)}:{line} {flag}"
         for path in SOURCES
+        if path.name not in builders_of_commands
         for line, text in texts_in(path)
         for flag in re.findall(r"--[a-z][a-z-]*", whole_command.sub("", text))
         if flag in FLAGS
     ]
-    assert found == []
+    assert not found, "\n".join(found)
 
 
 def options_named_in(path):
