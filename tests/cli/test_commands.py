@@ -1,7 +1,9 @@
 import io
 import json
+import os
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +13,11 @@ import torch
 from click.testing import CliRunner
 
 from duet_core.model.module import DuetModule
-from duet_export import Forecaster
+from duet_export import BackendError, Forecaster
 from duet_export.cli import command
-from duet_export.workflows import latency
+from duet_export.workflows import latency, library
 from tests.export.backends.stand_ins import write_stand_in_engine
-from tests.support import case_folder, make_frame, python, scaled_input, shared
+from tests.support import FIXTURES, ROOT, case_folder, make_frame, python, scaled_input, shared
 
 QUICK = ("--lookback", 24, "--horizon", 6, "--epochs", 1, "--batch-size", 64)
 
@@ -101,6 +103,15 @@ def test_inspect_reads_every_kind_and_shows_the_models_own_decisions(cli, traine
     np.testing.assert_allclose(found["attention"], (output.keep_probability > 0.5).double().mean(0))
 
 
+def test_inspect_says_why_each_setting_has_its_value(cli, seasonal):
+    for model in (seasonal.pt, seasonal.onnx):
+        reasons = json.loads(cli("inspect", model, "--json").stdout)["reasons"]
+        assert reasons["horizon"] == "given"
+        lines = [line.split(maxsplit=2) for line in cli("inspect", model).stdout.splitlines()]
+        assert ["lookback", "96", "given"] in lines
+        assert ["season", str(seasonal.checkpoint.config.season), reasons["season"]] in lines
+
+
 @pytest.fixture
 def scripted_times(monkeypatch):
     """The models of each benchmark take 8, 4, 1, 2 and more milliseconds, in their order."""
@@ -139,6 +150,35 @@ def test_bench_compares_what_runs_and_lists_what_does_not(cli, trained, scripted
     assert Path("b.png").exists()
 
 
+@pytest.mark.parametrize("writer", ["onnx", "calibrate", "forecast", "save", "checkpoint"])
+def test_no_writer_destroys_a_model_of_other_channels(cli, trained, writer):
+    earlier = FIXTURES / "format-4" / ("model.pt" if writer == "checkpoint" else "fp32.onnx")
+    path = Path(shutil.copy(earlier, f"m{earlier.suffix}"))
+    write = {
+        "onnx": lambda: cli("onnx", trained.pt, "-o", path),
+        "calibrate": lambda: cli("calibrate", trained.onnx, trained.csv, "-o", path),
+        "forecast": lambda: cli("forecast", trained.csv, "--horizon", 2, "--save", path),
+        "save": lambda: trained.forecaster.save(path),
+        "checkpoint": lambda: trained.checkpoint.save(path),
+    }
+    write[writer]()
+    assert Forecaster.load(path).channels == ("a", "b", "c")
+    assert path.with_stem("m.previous").read_bytes() == earlier.read_bytes()
+
+
+def test_c_source_of_other_channels_is_kept_with_its_header(cli, trained, monkeypatch):
+    monkeypatch.setattr(library, "find_compiler", no_compiler)
+    cli("native", FIXTURES / "format-4/model.pt", "--source", ".")
+    earlier = {suffix: Path(f"duet{suffix}").read_bytes() for suffix in (".c", ".h")}
+    cli("native", trained.pt, "--source", ".")
+    for suffix, content in earlier.items():
+        assert Path(f"duet.previous{suffix}").read_bytes() == content
+
+
+def no_compiler(_):
+    raise BackendError("there is no C compiler here")
+
+
 def test_mistakes_get_one_message_and_lose_nothing(cli, trained):
     before = trained.csv.read_bytes()
     cli("predict", trained.onnx, trained.csv, "-o", trained.csv, fails="also an input")
@@ -159,6 +199,31 @@ def test_mistakes_get_one_message_and_lose_nothing(cli, trained):
 def test_help_imports_nothing_heavy():
     code = "import sys, duet_export.cli; print({'numpy', 'pandas', 'torch'} & set(sys.modules))"
     assert python(code) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "needed"),
+    [
+        ("inspect fp32.onnx", set()),
+        ("verify fp32.onnx", {"onnxruntime"}),
+        ("predict fp32.onnx table.csv", {"onnxruntime", "pandas"}),
+        ("forecast table.csv --horizon 3", {"onnxruntime", "pandas", "onnx"}),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(arguments, needed):
+    code = """if True:
+        import sys
+        from duet_export.cli import command
+        command(sys.argv[1:], standalone_mode=False)
+        print(*sys.modules)
+    """
+    printed = python(code, *arguments.split(), cwd=FIXTURES / "format-4", env=with_checkout())
+    heavy = {"torch", "onnx", "onnxruntime", "pandas", "polars", "scipy", "matplotlib", "tqdm"}
+    assert heavy & set(printed.splitlines()[-1].split()) == needed
+
+
+def with_checkout():
+    return os.environ | {"PYTHONPATH": str(ROOT)}
 
 
 @pytest.mark.parametrize(
