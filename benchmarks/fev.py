@@ -66,6 +66,8 @@ class Contender:
         past, _ = task.get_window(0).get_input_data()
         frame = as_frame(past, task, [*self.targets, *self.known])
         self.learned_known = frame[self.known].select_dtypes("number")
+        texts = frame[self.known].select_dtypes(exclude=["number", "bool"])
+        self.learned_categories = {name: column.unique() for name, column in texts.items()}
         self.model: Forecaster = fit(
             frame,
             task.horizon,
@@ -117,6 +119,8 @@ class Contender:
         # The model needs every known value ahead, so the latest one stands in for an absent one.
         rows[self.known] = rows.groupby(ids)[self.known].ffill()
         rows = rows.fillna(self.learned_known.median())
+        for name, categories in self.learned_categories.items():
+            rows[name] = rows[name].where(rows[name].isin(categories), "other")
         try:
             return self.model.predict_quantiles(history, levels, known=self._known(rows), fill=True)
         except DataError:
@@ -128,7 +132,7 @@ class Contender:
 
     def _known(self, rows: pd.DataFrame) -> np.ndarray:
         times = rows[self.task.timestamp_column]
-        encoded = self.model.encode_known(rows, times=times, other_category=True)
+        encoded = self.model.encode_known(rows, times=times)
         return self._right_aligned(encoded, rows[self.task.id_column], self.task.horizon)
 
     def _right_aligned(self, cells: np.ndarray, series: pd.Series, steps_ahead: int) -> np.ndarray:

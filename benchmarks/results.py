@@ -17,7 +17,7 @@ from filelock import FileLock
 from tabulate import tabulate
 
 from duet_core.files import write_whole
-from duet_export.workflows.latency import machine
+from duet_export.workflows.machine import machine
 
 FOLDER = Path(__file__).parent / "results"
 Row = dict[str, Any]

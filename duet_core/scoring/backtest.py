@@ -20,10 +20,7 @@ from duet_core.errors import ConfigError, DataError
 from duet_core.keywords import check_number
 from duet_core.logs import log
 from duet_core.messages import option
-from duet_core.scoring.leakage import note_seen_validation as note_seen_validation
 from duet_core.scoring.leakage import rows_unseen_by_both
-from duet_core.scoring.leakage import unlearned as unlearned
-from duet_core.scoring.leakage import with_seen_times as with_seen_times
 from duet_core.table_options import TableOptions
 from duet_core.tables import Source, Table
 

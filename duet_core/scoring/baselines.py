@@ -111,11 +111,6 @@ def naive_baselines(table: Table, windows: Windows, season: int | None = None) -
     return baselines
 
 
-def naive_periods(table: Table, windows: Windows, season: int | None = None) -> dict[str, int]:
-    """Return the season of each naive baseline."""
-    return {name: naive.season for name, naive in naive_baselines(table, windows, season).items()}
-
-
 def _has_earlier_rows(table: Table, windows: Windows, rows: int) -> bool:
     """Tell whether every window has so many rows before its origin that a baseline can read."""
     if table.raw_windows and rows <= windows.lookback:

@@ -257,21 +257,3 @@ def note_unusual_windows(table: Table, task: Task, windows: Windows) -> float:
         add(batch)
     check.warn()
     return unusual / len(windows)
-
-
-def note_far_values(table: Table) -> None:
-    """Warn of a value that lies so far from its column's others that it may be a mistake."""
-    for name, column in zip(table.columns, table.measured.T, strict=True):
-        distinct = np.unique(column[~np.isnan(column)])
-        if len(distinct) < 8:
-            continue
-        trimmed = max(len(distinct) // 20, 1)
-        low, high = distinct[trimmed], distinct[-1 - trimmed]
-        value = max(distinct[[0, -1]], key=lambda one: max(low - one, one - high) * bool(one))
-        is_far = max(low - value, value - high) > 20 * (high - low)
-        if value and (is_far or (value < BELOW_ZERO and distinct[1] >= 0)):
-            log.warning(
-                "%r has %.10g at %s, far from its other values. If that is no reading, pass "
-                "--missing %.10g",
-                *(name, value, table.place(int(np.argmax(column == value))), value),
-            )

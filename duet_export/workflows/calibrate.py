@@ -23,7 +23,7 @@ from duet_core.scoring.scorer import Coverage, QuantileRequest, Scorer
 from duet_core.table_options import TableKeywords, TableOptions, merge_options
 from duet_core.tables import Source, windows_over
 from duet_core.version import __version__
-from duet_export.backends.onnx_cpu import cpu_session
+from duet_export.backends.onnx_session import cpu_session, fixed_batch, run_in_fixed_batches
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile, ModelSource
@@ -142,9 +142,14 @@ def _as_learned(file: ModelFile) -> Predictor:
     config = file.metadata.model
     graph, tensor_of_output = as_learned(file.content, file.metadata)
     session = cpu_session(graph)
+    tensors = list(tensor_of_output.values())
+    batch_size = fixed_batch(session)
 
     def run(inputs: Tensors) -> Forecast:
-        arrays = session.run(list(tensor_of_output.values()), inputs)
+        if batch_size is None:
+            arrays = session.run(tensors, inputs)
+        else:
+            arrays = run_in_fixed_batches(session, tensors, inputs, batch_size)
         outputs = dict(zip(tensor_of_output, arrays, strict=True))
         return Forecast.from_tensors(outputs, config.quantiles)
 

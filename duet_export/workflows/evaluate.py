@@ -23,15 +23,12 @@ from duet_core.scoring.scorer import QuantileRequest
 from duet_core.table_options import TableKeywords, TableOptions, merge_options
 from duet_core.tables import Source, choose_format, frame_writer, times_as_given
 from duet_export.formats.file import ModelSource
-from duet_export.runtime import bounds
-from duet_export.runtime import frames as columns
+from duet_export.runtime import bounds, columns
 from duet_export.runtime.forecaster import opened
-from duet_export.runtime.frames import check_is_forecast
+from duet_export.runtime.outputs import check_is_forecast
 from duet_export.workflows.backtests import Backtest
 from duet_export.workflows.backtests import backtests as backtests
-from duet_export.workflows.evaluation_report import Evaluation as Evaluation
-from duet_export.workflows.evaluation_report import Results
-from duet_export.workflows.evaluation_report import held_in_each_period as held_in_each_period
+from duet_export.workflows.evaluation_report import Evaluation, Results
 
 BREAKDOWNS = ("channel", "step", "entity", *PERIODS)
 

@@ -6,16 +6,18 @@ import numpy as np
 import pytest
 import torch
 
+from duet_core import train
 from duet_core.data.arrays import Forecast
 from duet_core.data.schema import Split
+from duet_core.preparation.choice import NO_ROUTER
+from duet_core.preparation.dataset import Dataset
+from duet_core.preparation.request import DataOptions
 from duet_core.scoring.baselines import Naive
 from duet_core.scoring.paired import ratio_margin
 from duet_core.scoring.predictor import Mean, forecast_windows
 from duet_core.scoring.scorer import QuantileRequest, Scorer
 from duet_core.training import distillation
-from duet_core.training.dataset import DataOptions, Dataset
-from duet_core.training.setup import NO_ROUTER, prepare
-from duet_core.training.trainer import Job
+from duet_core.training.job import Job
 from tests.support import TINY, make_frame
 
 NOISE = 0.5  # of the table
@@ -78,7 +80,7 @@ def test_a_forecast_that_is_not_a_number_is_never_left_out_of_the_score(scorer):
 
 
 def test_it_is_distilled_into_a_duet_with_a_shorter_lookback(dataset, scorer):
-    blank = prepare(dataset, TINY, "default").checkpoint
+    blank = train(make_frame(2000), split=(0.6, 0.4, 0), epochs=1, **TINY)
     blank = distillation.init_student(blank, {"learning_rate": 0.01} | NO_ROUTER)
     training, _ = dataset.windows(48, 6)
     soft_targets = distillation.Labeller(MeanOfSeasons(), training, ()).label()

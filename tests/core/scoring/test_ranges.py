@@ -7,9 +7,10 @@ import pytest
 from duet_core import TableOptions
 from duet_core.data.schema import Split, Task
 from duet_core.errors import DataError
+from duet_core.preparation.dataset import Dataset
+from duet_core.preparation.request import DataOptions
 from duet_core.scoring.ranges import note_unusual_windows
 from duet_core.tables import windows_in
-from duet_core.training.dataset import DataOptions, Dataset
 from duet_export import Forecaster, compare, evaluate
 from tests.support import FIXTURES, make_frame, shared
 
