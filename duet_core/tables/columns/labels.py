@@ -84,15 +84,16 @@ def read_labels(column: Column, typed: bool, may_be_empty: bool = False) -> Labe
 
 
 def _run_starts(cells: Any) -> Integers | None:
-    """Return the first row of each run, or None if the runs are too short to save any work."""
-    if cells.dtype == object:
-        # Objects may be of any kind, and need not compare.
+    """Return the first row of each run, or None if finding the runs would save no work."""
+    try:
+        if len(cells) > _ROWS_THAT_SHOW_RUNS:
+            runs = len(_changes(cells[:_ROWS_THAT_SHOW_RUNS]))
+            if runs > _ROWS_THAT_SHOW_RUNS / _SHORTEST_USEFUL_RUN:
+                return None
+        return np.concatenate([[0], _changes(cells)])
+    except (TypeError, ValueError):
+        # Objects such as pandas' NA and arrays are neither equal nor unequal.
         return None
-    if len(cells) > _ROWS_THAT_SHOW_RUNS:
-        runs = len(_changes(cells[:_ROWS_THAT_SHOW_RUNS]))
-        if runs > _ROWS_THAT_SHOW_RUNS / _SHORTEST_USEFUL_RUN:
-            return None
-    return np.concatenate([[0], _changes(cells)])
 
 
 def _changes(cells: Any) -> Integers:

@@ -96,6 +96,14 @@ def test_signs_and_the_places_of_digits_tell_ids_apart(names):
     assert set(read(frame, id_column="id").ids) == set(names)
 
 
+@pytest.mark.parametrize("absent", [None, np.nan, pd.NA])
+def test_an_absent_id_among_objects_is_named(absent):
+    frame = panel(a=WAVE).astype({"id": object})
+    frame.loc[3, "id"] = absent
+    with pytest.raises(DataError, match="'id' is empty on row 4"):
+        read(frame, id_column="id")
+
+
 def test_a_row_that_is_typed_again_in_capitals_is_no_entity():
     frame = panel(North=WAVE)
     assert len(advice(pd.concat([frame, frame[-1:].assign(id="NORTH")]), id_column="id")) == 2
