@@ -21,15 +21,12 @@ from duet_core.config import (
     spelled,
 )
 from duet_core.errors import ConfigError
-from duet_core.head_config import HeadConfig
+from duet_core.head_config import PRETRAINED
 from duet_core.messages import option
 from duet_core.preparation.array_model import Reasons
 from duet_core.preparation.facts import TableFacts
 from duet_core.preparation.lookbacks import linear_lookbacks, seasonal_lookback
 from duet_core.preparation.request import Request
-
-# A new seasonal model has this head.
-NEW_HEAD = HeadConfig()
 
 # One expert needs no choosing, so the router shrinks to nothing.
 NO_ROUTER: Settings = {"experts": 1, "top_k": 1, "router_width": 1}
@@ -97,7 +94,8 @@ class _Decisions:
 
     def decide(self, reason: str, /, **settings: Unpack[Settings]) -> None:
         """Give these values to the settings that are still open."""
-        self.reasons = dict.fromkeys(settings, reason) | self.reasons
+        for name in settings:
+            self.reasons.setdefault(name, reason)
         self.settings = settings | self.settings
 
     def overrule(self, reason: str, /, **settings: Unpack[Settings]) -> None:
@@ -148,9 +146,24 @@ def choose_settings(
     config, training = resolve(decisions.settings, request.recipe)
     if not (training.epochs or earlier or is_seasonal):
         raise ConfigError("the linear head starts from random weights, so it needs an epoch")
+    if config.reads_raw_windows:
+        config = _with_parts_for(training, config, earlier)
     if not trial:
         _check_every_setting_acts(given, config)
     return Choice(config, training, decisions.reasons)
+
+
+def _with_parts_for(
+    training: TrainConfig, config: ModelConfig, earlier: Choice | None
+) -> ModelConfig:
+    """Set the point that the loss aims at, and give known values a network if it trains."""
+    has_network = training.epochs > 0 or (earlier is not None and earlier.config.has_known_network)
+    return with_head(config, point_is_median=training.loss == "mae", known_network=has_network)
+
+
+def with_head(config: ModelConfig, **changes: object) -> ModelConfig:
+    """Return a config with these changes to its `head_config`."""
+    return replace_fields(config, head_config=replace_fields(config.head_config, **changes))
 
 
 def without_body(choice: Choice, reason: str) -> Choice:
@@ -162,10 +175,15 @@ def without_body(choice: Choice, reason: str) -> Choice:
     return Choice(config, choice.training, reasons)
 
 
-def without_epochs(choice: Choice, reason: str) -> Choice:
+def without_epochs(choice: Choice, earlier: Choice | None, reason: str) -> Choice:
     """Return the choice for a model that is not trained after all."""
+    if earlier is None:
+        choice = without_body(choice, reason)
+    config = choice.config
     training = replace_fields(choice.training, epochs=0)
-    return Choice(choice.config, training, choice.reasons | {"epochs": reason})
+    if config.reads_raw_windows:
+        config = _with_parts_for(training, config, earlier)
+    return Choice(config, training, choice.reasons | {"epochs": reason})
 
 
 def check_compatible(request: Request, earlier: Choice) -> None:
@@ -202,7 +220,8 @@ def _suit_to_table(decisions: _Decisions, facts: TableFacts, is_seasonal: bool) 
     """Decide what follows from the kind of table, for either head."""
     if facts.is_skewed:
         decisions.decide("medians would add up to too little", loss="mse")
-    if decisions.settings.get("non_negative") is None:
+    # The seasonal head decides for each window whether zero is a floor.
+    if not is_seasonal and decisions.settings.get("non_negative") is None:
         decisions.decide("these rest on zero", clipped_channels=facts.resting_on_zero)
 
     has_more_than_duet_knows = (
@@ -226,14 +245,14 @@ def _suit_to_table(decisions: _Decisions, facts: TableFacts, is_seasonal: bool) 
 
 def _suit_seasonal_head(decisions: _Decisions, request: Request, facts: TableFacts) -> None:
     """Decide how the pretrained head is shaped, and how it is fitted to the table."""
-    decisions.decide("the pretrained head's", head_config=NEW_HEAD, window_units=True)
+    decisions.decide("the pretrained head's", head_config=PRETRAINED, window_units=True)
     _choose_seasons(decisions, facts)
     season = decisions.settings["season"]
     lookback = seasonal_lookback(facts, season, decisions.settings["long_season"])
     decisions.decide(lookback.reason, lookback=lookback.rows)
 
     if not decisions.settings.get("quantiles"):
-        decisions.overrule("the head's own give the bands", quantiles=GRID)
+        decisions.overrule("the head's own give the bands", quantiles=PRETRAINED.grid)
         asks_for_totals = request.settings.get("sums", False)
         decisions.decide("none were asked for", shows_quantiles=asks_for_totals)
         can_sum = decisions.settings["horizon"] <= MAX_SUMMED

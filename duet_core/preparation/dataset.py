@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace as replace_fields
 
 from duet_core.config import ModelConfig
+from duet_core.data.arrays import Integers
 from duet_core.data.known import NO_EVENT, OTHER, UNUSED, from_columns
 from duet_core.data.limits import check_precision
 from duet_core.data.names import match_key
@@ -24,6 +25,11 @@ from duet_core.scoring.ranges import measure_ranges
 from duet_core.tables import Source, Table, as_filled_and_padded, read_table, windows_in
 
 _ONLY_TRAINING = (1.0, 0.0, 0.0)
+
+# The seasonal head's longest default run reads 320,000 windows, and learns nothing of any single
+# entity. A sample of a panel with so many rows and entities serves it as well as the whole.
+_ROWS_SAMPLED = 2**20
+_FEWEST_ENTITIES_SAMPLED = 1000
 
 
 class Parts(NamedTuple):
@@ -42,6 +48,8 @@ class Dataset:
     permissions: int = 0o666  # A file that holds rows of the table may allow no more than these.
     # A refit learns from this one instead, which still has the categories that come only later.
     for_refit: "Dataset | None" = None
+    # Windows come from these entities alone, in a panel that has more than training would read.
+    sampled_entities: Integers | None = None
     # Each set of windows is cut once, so that notes on gaps come once, and all share their rows.
     _windows: dict[tuple[object, ...], Windows] = field(default_factory=dict, init=False)
     _extended: dict[tuple[int, int | None], Table] = field(default_factory=dict, init=False)
@@ -79,7 +87,8 @@ class Dataset:
         schema = with_seen_times(schema_of(table, split, targets), table, earlier)
         for entity_values in np.split(table.values, table.offsets[1:-1]):
             check_precision(entity_values, table.channels)
-        return cls(table, schema, permissions(data)).with_schema(schema)
+        sample = _sample_of_entities(table) if table.raw_windows else None
+        return cls(table, schema, permissions(data), sampled_entities=sample).with_schema(schema)
 
     def with_schema(self, schema: Schema) -> "Dataset":
         """Return the dataset under another schema, which its table then follows too."""
@@ -147,6 +156,13 @@ class Dataset:
         for_refit = self.for_refit._filled_and_padded if self.for_refit else None
         return replace(self, table=table, for_refit=for_refit).with_schema(schema)
 
+    @cached_property
+    def sampled_table(self) -> Table:
+        """The table, or the sample of its entities that training reads."""
+        if self.sampled_entities is None:
+            return self.table
+        return self.table.take_entities(self.sampled_entities)
+
     def windows(
         self, lookback: int, horizon: int, needed: bool = True, season: int | None = None
     ) -> Parts:
@@ -192,7 +208,7 @@ class Dataset:
         key = (lookback, horizon, season, split, part)
         if key not in self._windows:
             if (lookback, season) not in self._extended:
-                self._extended[lookback, season] = self.table.for_lookback(lookback, season)
+                self._extended[lookback, season] = self.sampled_table.for_lookback(lookback, season)
             table = self._extended[lookback, season]
             self._windows[key] = windows_in(table, lookback, horizon, split, part)
         return self._windows[key]
@@ -212,6 +228,15 @@ class Dataset:
         # The schema keeps the split that chose the model, and says that it was then refitted.
         schema = replace_fields(schema, refit=True, ranges=ranges, split=self.schema.split)
         return whole.with_schema(schema)
+
+
+def _sample_of_entities(table: Table) -> Integers | None:
+    """Return the numbers of the entities to train on, or None for all."""
+    entities = len(table.first_ticks)
+    wanted = max(entities * _ROWS_SAMPLED // max(len(table.cells), 1), _FEWEST_ENTITIES_SAMPLED)
+    if wanted >= entities:
+        return None
+    return np.sort(np.random.default_rng(0).choice(entities, wanted, replace=False))
 
 
 def padding_season(config: ModelConfig) -> int | None:

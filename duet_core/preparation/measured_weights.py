@@ -4,9 +4,12 @@ import numpy as np
 
 from duet_core.config import ModelConfig
 from duet_core.data.limits import MARGIN, rounded_outward
-from duet_core.data.schema import Scaler
+from duet_core.data.regression import StoredRegression, fit_regression
+from duet_core.data.schema import Scaler, Split
 from duet_core.data.windows import Windows
 from duet_core.preparation.array_model import ArrayWeights
+from duet_core.preparation.dataset import Dataset
+from duet_core.tables import known_values
 
 # A flat window is given a spread, so that dividing by it does not magnify rounding. It is this
 # share of how much entities at its level usually vary, and this share of a small entity's spread.
@@ -16,11 +19,11 @@ _SMALL_ENTITY_QUANTILE = 0.01
 
 # With this share of zeros a flat window is no sign of calm, so it gets a much larger spread.
 _ZEROS_WHEN_SPARSE = 0.3
-_OF_SMALL_SPARSE_ENTITY = {"seasonal": 0.5, "linear": 1.5}
+_OF_SMALL_SPARSE_ENTITY = 1.5
 
 
-def spread_floors(config: ModelConfig, training: Windows, scaler: Scaler) -> ArrayWeights:
-    """Return the floor under a window's spread, as the weights of `WindowUnits`."""
+def spread_floors(training: Windows, scaler: Scaler) -> ArrayWeights:
+    """Return the floor under a window's spread, as the weights of a linear model's units."""
     means, _ = training.entity_moments()
     is_present = ~np.isnan(means[:, 0])
     spreads = training.entity_sizes()[is_present]
@@ -28,8 +31,7 @@ def spread_floors(config: ModelConfig, training: Windows, scaler: Scaler) -> Arr
     usual_variation = np.median(spreads / levels, axis=0)
 
     zeros = (training.values[training.rows_used()] == 0).mean(axis=0)
-    of_sparse = _OF_SMALL_SPARSE_ENTITY[config.head]
-    of_small = np.where(zeros > _ZEROS_WHEN_SPARSE, of_sparse, _OF_SMALL_ENTITY)
+    of_small = np.where(zeros > _ZEROS_WHEN_SPARSE, _OF_SMALL_SPARSE_ENTITY, _OF_SMALL_ENTITY)
     small_spread = np.quantile(spreads, _SMALL_ENTITY_QUANTILE, axis=0, method="lower")
     floors = {
         "units.zero": -scaler.mean / scaler.std,
@@ -37,6 +39,27 @@ def spread_floors(config: ModelConfig, training: Windows, scaler: Scaler) -> Arr
         "units.least": of_small * (small_spread / scaler.std),
     }
     return {name: floor[:, None].astype(np.float32) for name, floor in floors.items()}
+
+
+def regression_on_known(
+    dataset: Dataset, config: ModelConfig, split: Split
+) -> StoredRegression | None:
+    """Regress the channels on any known values, over the training part of `split`."""
+    table = dataset.sampled_table
+    known = known_values(table)
+    if known is None:
+        return None
+    rows = table.rows_in(split, "train")
+    lengths = np.add.reduceat(rows, table.offsets[:-1], dtype=np.int64)
+    offsets = np.concatenate([[0], np.cumsum(lengths[lengths > 0])])
+    return fit_regression(
+        table.values[rows],
+        known[rows],
+        offsets,
+        dataset.schema.known,
+        season=config.season,
+        lookback=config.lookback,
+    )
 
 
 def known_bounds(training: Windows, scaler: Scaler) -> ArrayWeights:

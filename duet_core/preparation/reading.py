@@ -10,7 +10,7 @@ from duet_core.data.known import Feature
 from duet_core.data.schema import Schema, Split
 from duet_core.logs import log
 from duet_core.messages import option
-from duet_core.preparation.choice import NEW_HEAD, asks_for_seasonal_head
+from duet_core.preparation.choice import asks_for_seasonal_head
 from duet_core.preparation.dataset import Dataset
 from duet_core.preparation.facts import TableFacts, measure_table, rows_before_test
 from duet_core.preparation.request import Request
@@ -38,8 +38,6 @@ def read_for_fit(
         config, schema = earlier
         return read_table(data, options.table, schema, raw_windows=config.reads_raw_windows)
     is_seasonal = asks_for_seasonal_head(request)
-    if is_seasonal and not NEW_HEAD.reads_raw_windows:
-        return read_table(data, replace(options.table, pad=True), known=options.known)
     return read_table(data, options.table, known=options.known, raw_windows=is_seasonal)
 
 
@@ -53,17 +51,14 @@ def read_for_new_model(
     request.check_horizon()
     options = request.data
     is_seasonal = asks_for_seasonal_head(request)
-    raw_windows = is_seasonal and NEW_HEAD.reads_raw_windows
-    if is_seasonal and not raw_windows:
-        options = replace(options, table=replace(options.table, pad=True))
-    dataset = Dataset.read(data, options, None, Split(), raw_windows, holds_out)
+    dataset = Dataset.read(data, options, None, Split(), is_seasonal, holds_out)
 
     table = dataset.table
     seasons = Seasons(*table.axis.seasons)
     if is_seasonal:
         rows = rows_before_test(table, dataset.schema.split)
         seasons = choose_seasons(table, request.settings["horizon"], rows)
-    takes_day = raw_windows and seasons.follows_day_of_month and options.calendar is not False
+    takes_day = seasons.follows_day_of_month and options.calendar is not False
     if takes_day and options.calendar is None:
         log.warning(
             "the values follow the day of the month, so the model reads the calendar. A forecast "
@@ -102,7 +97,11 @@ def read_for_resuming(
     options = replace(request.data, table=table_options)
     if known_for_refit:
         schema = replace_fields(schema, known=known_for_refit)
-    dataset = Dataset.read(data, options, schema, schema.split, config.reads_raw_windows)
+    raw_windows = config.reads_raw_windows
+    if not request.continues_training and request.init is None:
+        # The new candidates of a search need not have the head of the one that was left.
+        raw_windows = raw_windows or asks_for_seasonal_head(request)
+    dataset = Dataset.read(data, options, schema, schema.split, raw_windows)
     if known_for_refit:
         dataset = dataset.with_learned_categories(keep_places=True)
     return _measured_as_before(dataset, config)

@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace as replace_fields
 
+from duet_core.config import ModelConfig
 from duet_core.data.schema import Scaler, Split
 from duet_core.logs import log
 from duet_core.messages import option
-from duet_core.preparation.array_model import ArrayModel
-from duet_core.preparation.choice import Choice, choose_settings
+from duet_core.model.pretrained import untrained_weights
+from duet_core.preparation.array_model import ArrayModel, ArrayWeights
+from duet_core.preparation.choice import Choice, choose_settings, with_head
 from duet_core.preparation.dataset import Dataset, fit_scaler
 from duet_core.preparation.facts import TableFacts
-from duet_core.preparation.measured_weights import known_bounds, spread_floors
+from duet_core.preparation.measured_weights import regression_on_known
 from duet_core.preparation.reading import read_for_new_model
 from duet_core.preparation.request import Request
-from duet_core.tables import Source, Table, windows_in
+from duet_core.tables import Source, Table
 
 
 class Untrained(NamedTuple):
@@ -35,7 +37,8 @@ def untrained_model(data: Source | Table, request: Request) -> Untrained:
     dataset, facts = read_for_new_model(data, request, holds_out=not request.refit)
     choice = choose_settings(request, facts)
     note_season(request, facts)
-    model = pretrained_for(dataset, choice, dataset.schema.split)
+    model = pretrained_for(dataset, choice)
+    note_idle_known(model.config)
     if not request.refit:
         return Untrained(model, dataset)
     # The schema records the split that was asked for, as that of any refitted model does.
@@ -44,24 +47,13 @@ def untrained_model(data: Source | Table, request: Request) -> Untrained:
     return Untrained(replace(model, schema=schema), dataset.with_schema(schema))
 
 
-def pretrained_for(dataset: Dataset, choice: Choice, split: Split) -> ArrayModel:
-    """Return the pretrained head, with what is measured on the training part of `split`."""
+def pretrained_for(dataset: Dataset, choice: Choice) -> ArrayModel:
+    """Return the pretrained head, with what is measured on the dataset's training part."""
+    split = dataset.schema.split
     if not dataset.table.rows_in(split, "train").any():
         split = dataset.all_rows  # The table is too short to have a training part.
     scaler = scaler_for(dataset, choice, split)
-    config = choice.config
-
-    import torch
-
-    from duet_core.model.duet import Duet
-
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
-        weights = {name: value.numpy() for name, value in Duet(config).state_dict().items()}
-    rows = windows_in(dataset.table, 1, 0, split, "train")
-    weights |= spread_floors(config, rows, scaler)
-    if config.cardinalities:
-        weights |= known_bounds(rows, scaler)
+    config, weights = pretrained_weights(dataset, choice.config, scaler, split)
     return ArrayModel(
         config=config,
         training=choice.training,
@@ -72,6 +64,20 @@ def pretrained_for(dataset: Dataset, choice: Choice, split: Split) -> ArrayModel
     )
 
 
+def pretrained_weights(
+    dataset: Dataset, config: ModelConfig, scaler: Scaler, split: Split
+) -> tuple[ModelConfig, ArrayWeights]:
+    """Return the head's weights, with a regression on the training part of `split`.
+
+    That regression chooses its own columns, so the config comes back with their number.
+    """
+    regression = regression_on_known(dataset, config, split)
+    if regression is not None:
+        sized = replace_fields(config.head_config.regression, columns=regression.columns)
+        config = with_head(config, regression=sized)
+    return config, untrained_weights(config, scaler, regression)
+
+
 def scaler_for(dataset: Dataset, choice: Choice, split: Split) -> Scaler:
     """Return a new model's scaler, for its channels and its known values."""
     if choice.training.scale:
@@ -79,6 +85,14 @@ def scaler_for(dataset: Dataset, choice: Choice, split: Split) -> Scaler:
     else:
         scaler = Scaler.identity(choice.config.channels)
     return scaler.with_known(dataset.schema.known)
+
+
+def note_idle_known(config: ModelConfig) -> None:
+    """Warn if a finished model has known values, and no way for them to act."""
+    if config.cardinalities and not (config.has_regression or config.has_known_network):
+        log.warning(
+            "the known values have no effect on this model, since these rows show none that holds"
+        )
 
 
 def note_season(request: Request, facts: TableFacts) -> None:

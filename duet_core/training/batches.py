@@ -1,4 +1,4 @@
-"""Batches of scaled windows, which are gathered and padded on the device that trains."""
+"""Batches of windows in a model's units, which are gathered and padded on its device."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from duet_core.data.schema import Scaler
 from duet_core.data.windows import FEWEST_ROWS, Windows
 from duet_core.logs import log
 from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.units import spreads_for_training
 
 # The table may take this share of a GPU's free memory. The model and its steps need the rest.
 _SHARE_OF_FREE_MEMORY = 0.25
@@ -21,7 +22,7 @@ SHARE_CUT_SHORT = 0.15
 
 
 def scaled(windows: Windows, scaler: Scaler) -> Windows:
-    """Return the windows in scaled units, rounded to float32 first as a forecast's input is."""
+    """Return the windows in a scaler's units, rounded to float32 first as a model's input is."""
     compact = replace(windows, places=None).compact()
     with np.errstate(over="ignore"):  # Training reports an infinite value, with its likely cause.
         values = scaler.scale(compact.values.astype(np.float32)).astype(np.float32, order="C")
@@ -49,9 +50,15 @@ class Batches:
         *,
         entity_spreads: Floats | None = None,
         share_cut_short: float = 0.0,
+        takes_absent_rows: bool = False,
         more_bytes: int = 0,
     ) -> None:
-        """Take scaled windows. `more_bytes` is what a subclass will keep beside the table."""
+        """Take windows in the model's units.
+
+        A history is cut short by padding or, if the model `takes_absent_rows`, by NaN. `more_bytes`
+        is what a subclass will keep beside the table.
+        """
+        self._takes_absent_rows = takes_absent_rows
         self.windows = windows
         self._device = device
         self._home = device if _fits(windows, device, more_bytes) else torch.device("cpu")
@@ -61,7 +68,6 @@ class Batches:
         self._outcomes = self._values
         if windows.observed is not None:
             self._outcomes = self._values.masked_fill(self._at_home(~windows.observed), torch.nan)
-        self.has_gaps = windows.observed is not None
         self._known = None if windows.known is None else self._at_home(windows.known)
 
         self._starts = self._at_home(windows.starts)
@@ -87,6 +93,9 @@ class Batches:
         if self._real_rows is not None:
             real_rows = self._cut_short(self._real_rows[numbers])
             history = _padded(history, real_rows, self.windows.season)
+        elif self._takes_absent_rows and self._share_cut_short:
+            real_rows = self._cut_short(torch.full_like(starts, lookback))
+            history = history.masked_fill(_is_before(real_rows, lookback), torch.nan)
         inputs = {HISTORY: history}
         if self._known is not None:
             inputs[KNOWN] = _rows_from(self._known, starts, lookback + horizon).contiguous()
@@ -111,15 +120,21 @@ def _rows_from(rows: Tensor, starts: Tensor, length: int) -> Tensor:
     return rows.unfold(0, length, 1)[starts].contiguous().mT
 
 
+def _is_before(real_rows: Tensor, lookback: int) -> Tensor:
+    """Mark the rows before each history's last `real_rows`, `[batch, lookback, 1]`."""
+    step = torch.arange(lookback, device=real_rows.device)[:, None]
+    return step < lookback - real_rows[:, None, None]
+
+
 def _padded(history: Tensor, real_rows: Tensor, season: int) -> Tensor:
     """Make up all but the last `real_rows` of each history, as `pad_start` does in NumPy."""
     lookback = history.shape[1]
-    step = torch.arange(lookback, device=history.device)[:, None]
+    is_real = ~_is_before(real_rows, lookback)
     real_rows = real_rows[:, None, None]
-    first_real = lookback - real_rows
-    is_real = step >= first_real
     filling = history.masked_fill(~is_real, 0).sum(1, keepdim=True) / real_rows
     if season > 1:
+        step = torch.arange(lookback, device=history.device)[:, None]
+        first_real = lookback - real_rows
         same_phase = (first_real + (step - first_real) % season).clamp(max=lookback - 1)
         first_season = history.take_along_dim(same_phase, 1)
         filling = torch.where(real_rows >= 2 * season, first_season, filling)
@@ -156,9 +171,10 @@ class SoftTargetBatches(Batches):
         self, soft_targets: SoftTargets, student: Checkpoint, device: torch.device
     ) -> None:
         windows = soft_targets.windows.with_lookback(student.config.lookback)
-        targets = student.scaler.scale(soft_targets.targets).astype(np.float32)
-        in_scale = scaled(replace(windows, observed=None), student.scaler)
-        super().__init__(in_scale, device, more_bytes=targets.nbytes)
+        targets = student.input_scaler.scale(soft_targets.targets).astype(np.float32)
+        in_scale = scaled(replace(windows, observed=None), student.input_scaler)
+        spreads = spreads_for_training(in_scale, student)
+        super().__init__(in_scale, device, entity_spreads=spreads, more_bytes=targets.nbytes)
         self.weight = soft_targets.weight
         self._targets = self._at_home(targets)
 

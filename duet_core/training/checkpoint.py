@@ -108,6 +108,13 @@ class Checkpoint:
             reasons=model.reasons,
         )
 
+    @property
+    def input_scaler(self) -> Scaler:
+        """The scaler into the units that the model itself reads, which may be the raw ones."""
+        if not self.config.reads_raw_windows:
+            return self.scaler
+        return Scaler.identity(self.config.channels).with_known(self.schema.known)
+
     def module(self, reference: bool = False) -> Duet:
         """Return a fresh copy of the model on the CPU, in evaluation mode."""
         model = random_model(self.config, reference=reference)

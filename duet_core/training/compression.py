@@ -12,11 +12,15 @@ from duet_core.config import ModelConfig, Settings
 from duet_core.data.schema import Schema
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, ParityError
+from duet_core.head_config import HeadConfig
 from duet_core.logs import log
 from duet_core.messages import option
 from duet_core.model.devices import without_tf32
+from duet_core.preparation.array_model import ArrayWeights
 from duet_core.preparation.choice import NO_ROUTER
 from duet_core.preparation.dataset import Dataset
+from duet_core.preparation.facts import resting_on_zero
+from duet_core.preparation.measured_weights import known_bounds, spread_floors
 from duet_core.preparation.request import DataOptions
 from duet_core.scoring.leakage import note_seen_validation, with_seen_times
 from duet_core.scoring.predictor import Mean
@@ -25,6 +29,7 @@ from duet_core.tables import Source
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint, longest_lookback
 from duet_core.training.distillation import Labeller, init_student, to_label
+from duet_core.training.first_weights import as_tensors
 from duet_core.training.job import Job
 from duet_core.training.progress import Progress
 
@@ -102,7 +107,8 @@ class Compressor:
         first = replace(first, schema=self._dataset.schema, began_with=None)
         training, validation = self._dataset.windows_of(first.config, needed=True)
         most_work = _MOST_WORK * work(self.best.config)
-        students = [model for model in _students(first, seed) if work(model.config) < most_work]
+        students = _students(first, seed, self._dataset)
+        students = [model for model in students if work(model.config) < most_work]
         if not students:
             raise ConfigError("the best teacher is as small as the smallest student; export that")
 
@@ -130,12 +136,24 @@ class Compressor:
             return Labeller(teacher, windows, config.quantiles).label()
 
 
-def _students(teacher: Checkpoint, seed: int) -> list[Checkpoint]:
+def _students(teacher: Checkpoint, seed: int, dataset: Dataset) -> list[Checkpoint]:
     """Return the untrained students of a teacher, the fastest first."""
-    linear: Settings = {"head": "linear", "body": True, "heads": 1, "seed": seed}
-    students = [init_student(teacher, linear | sizes) for sizes in SIZES]
+    linear: Settings = {"head": "linear", "head_config": HeadConfig(), "body": True, "heads": 1}
+    measured: ArrayWeights = {}
+    if teacher.config.reads_raw_windows:
+        # Such a teacher finds its units and its floor in each window. A linear model is told them.
+        training = dataset.windows_of(teacher.config).training
+        measured = spread_floors(training, teacher.scaler)
+        if teacher.config.cardinalities:
+            measured |= known_bounds(training, teacher.scaler)
+        if teacher.config.window_decides_floor:
+            linear["clipped_channels"] = resting_on_zero(dataset.table, dataset.schema.split)
+    students = []
+    for sizes in SIZES:
+        student = init_student(teacher, linear | sizes | {"seed": seed})
+        students.append(replace(student, weights=student.weights | as_tensors(measured)))
     if teacher.config.is_seasonal:
-        students.append(init_student(teacher, {"body": False, "seed": seed, **NO_ROUTER}))
+        students.append(init_student(teacher, NO_ROUTER | {"body": False, "seed": seed}))
     return students
 
 

@@ -34,7 +34,16 @@ _FOR_STUDENTS: Settings = {
 }
 
 # These blocks mean the same at any width, so a smaller student takes its teacher's where they fit.
-_BLOCKS_OF_ANY_WIDTH = ("router.", "mask.", "known.", "units.", "seasonal.", "of_channel")
+_BLOCKS_OF_ANY_WIDTH = (
+    "router.",
+    "mask.",
+    "known.",
+    "units.",
+    "raw.",
+    "reader.",
+    "seasonal.",
+    "of_channel",
+)
 
 # Under a deadline, one call of a teacher takes about this long, so that it ends near the deadline.
 _SECONDS_A_CALL = 2

@@ -32,6 +32,9 @@ def note_hazards(dataset: Dataset, choice: Choice) -> None:
         f"{len(training):,}",
         f"{len(validation):,}",
     )
+    if dataset.sampled_entities is not None:
+        sampled = f"{len(dataset.sampled_entities):,}"
+        log.info("those are the windows of %s entities, which are enough to train on", sampled)
     if schema.known and choice.training.epochs and (constant := training.constant_known()).any():
         log.warning(
             "%s never changes in the training part, so training cannot learn an effect of it. If "

@@ -22,6 +22,7 @@ from duet_core.training.batches import (
 from duet_core.training.checkpoint import Checkpoint, Epoch
 from duet_core.training.progress import Progress
 from duet_core.training.trainer import Trainer, not_finite
+from duet_core.training.units import spreads_for_training
 from duet_core.training.validation import Losses, Validator
 
 # Where epochs are short or time is, an epoch is validated on about so many values. It then takes
@@ -68,8 +69,14 @@ class Job:
         taught = SoftTargetBatches(self.soft_targets, model, device) if self.soft_targets else None
         if taught is not None and taught.weight == 1:
             return Trainer(module, config, taught, deadline)
-        windows = scaled(self.training, model.scaler)
-        batches = Batches(windows, device, share_cut_short=SHARE_CUT_SHORT)
+        windows = scaled(self.training, model.input_scaler)
+        batches = Batches(
+            windows,
+            device,
+            entity_spreads=spreads_for_training(windows, model),
+            share_cut_short=SHARE_CUT_SHORT,
+            takes_absent_rows=model.config.reads_raw_windows,
+        )
         return Trainer(module, config, batches, deadline, taught)
 
     def _last_epoch(self, trainer: Trainer, progress: Progress) -> Checkpoint:
@@ -120,7 +127,8 @@ class Job:
     def _validate(self, validator: Validator, model: Duet) -> Losses:
         losses = validator.losses(model)
         if not math.isfinite(losses.mean):
-            raise not_finite("on the validation rows", validator.windows, self.checkpoint.training)
+            training = self.checkpoint.training
+            raise not_finite("on the validation rows", validator.windows, training, model.config)
         return losses
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from duet_core.config import TrainConfig
+from duet_core.config import ModelConfig, TrainConfig
 from duet_core.data.arrays import HISTORY
 from duet_core.model.duet import Duet, Output
 from duet_core.model.quantiles import running_mean
@@ -22,22 +22,49 @@ from duet_core.training.losses import (
 # flat window would have huge errors.
 _OF_ENTITY_SPREAD = 0.2
 
-# An outcome of zero is learned as lying this far below zero, in the units of the loss.
+# An outcome counts as lying this many units from the forecast at most, so that the square of an
+# outlier does not outweigh all other errors. A sale on one day in a hundred is half as far out.
+_MOST_UNITS_OFF = 100
+
+# An outcome of zero is learned as lying this many units below zero, as it is in pretraining.
 _BELOW_ZERO = 0.3
 # An outcome within this share of a flat window's least spread counts as zero, despite rounding.
 _ROUNDING_AT_ZERO = 0.1
 
 
+def outcomes_to_count(output: Output, outcomes: Tensor, unit: Tensor) -> Tensor:
+    """Return the outcomes with wild ones pulled in, and NaN where the model gave no forecast.
+
+    A model that needs clean windows always gives one, and learns its outcomes as they are.
+    """
+    if output.is_void is None:
+        return outcomes
+    forecast = output.forecast.detach()
+    reach = _MOST_UNITS_OFF * unit
+    bounded = outcomes.clamp(forecast - reach, forecast + reach)
+    # Clamping would also copy a NaN from the forecast, which must be reported and not skipped.
+    return torch.where(forecast.isnan(), outcomes, bounded).masked_fill(output.is_void, torch.nan)
+
+
+def where_clipped(config: ModelConfig, output: Output, always_clipped: Tensor) -> Tensor:
+    """Mark the series whose forecasts will be clipped at zero, `[batch or 1, 1, channels]`."""
+    if config.window_decides_floor and output.rests_on_zero is not None:
+        return always_clipped | output.rests_on_zero
+    return always_clipped[None, None]
+
+
 class Objective:
     """The losses of one model. Nothing here reads a value back from the device."""
 
-    def __init__(self, model: Duet, training: TrainConfig, device: torch.device, has_gaps: bool):
-        """Without `has_gaps` no outcome is NaN, and the losses skip their masks."""
+    def __init__(
+        self, model: Duet, training: TrainConfig, device: torch.device, has_filled_cells: bool
+    ) -> None:
         config = model.config
         self._model = model
         self._training = training
-        self._has_gaps = has_gaps
-        self._is_clipped = torch.tensor(config.clipped, device=device)
+        # Where no outcome can be NaN, the losses skip their masks.
+        self._has_gaps = has_filled_cells or config.reads_raw_windows
+        self._always_clipped = torch.tensor(config.clipped, device=device)
         # It is `[quantiles, 1, 1]`, to broadcast over the steps and the channels.
         quantile_levels = torch.tensor(config.quantiles, device=device).view(-1, 1, 1)
         self._pinball = partial(pinball_loss, quantile_levels=quantile_levels)
@@ -46,30 +73,31 @@ class Objective:
         """Return the point forecast's loss, plus the pinball loss of each kind of quantile."""
         config = self._model.config
         unit = self._unit(output, batch)
-        point_loss = POINT_LOSSES[self._training.loss]
-        loss = self._mean(point_loss, output.forecast, batch.outcomes, unit)
+        outcomes = outcomes_to_count(output, batch.outcomes, unit)
+        loss = self._mean(POINT_LOSSES[self._training.loss], output.forecast, outcomes, unit)
         if output.quantiles is None:
             return loss
 
-        # These are `[batch, kinds, 1, horizon, channels]`, to broadcast over the quantiles.
-        kinds = [batch.outcomes]
-        if config.sums:
-            kinds.append(running_mean(batch.outcomes, 1))
-        targets = torch.stack(kinds, 1)[:, :, None]
-        unit = None if unit is None else unit[:, None, None]
-        targets = self._with_zeros_lowered(targets, unit)
+        # An absent outcome leaves every later total unknown, so those are NaN too.
+        kinds = [outcomes, running_mean(outcomes, 1)] if config.sums else [outcomes]
+        lowered = [self._with_zeros_lowered(kind, output, unit) for kind in kinds]
+        # These are `[batch, kinds, quantiles, horizon, channels]`, or broadcast to that.
+        targets = torch.stack(lowered, 1)[:, :, None]
         quantiles = output.quantiles.unflatten(1, (len(kinds), -1))
-        pinball = self._mean(self._pinball, quantiles, targets, unit)
+        pinball = self._mean(self._pinball, quantiles, targets, unit[:, None, None])
         return loss + PINBALL_WEIGHT * len(kinds) * pinball
 
     def distance(self, output: Output, batch: Batch) -> Tensor:
         """Return how far the model is from a teacher's point, and from any quantiles it gives."""
         horizon = self._model.config.horizon
         unit = self._unit(output, batch)
-        taught_point = batch.outcomes[:, :horizon]
-        taught_quantiles = batch.outcomes[:, horizon:]
+        taught = batch.outcomes
+        if output.is_void is not None:
+            taught = taught.masked_fill(output.is_void, torch.nan)
+        taught_point = taught[:, :horizon]
+        taught_quantiles = taught[:, horizon:]
         # In a window's unit a few errors are huge, and their squares would drown the rest.
-        metric = POINT_LOSSES["mse" if unit is None else "mae"]
+        metric = POINT_LOSSES["mae" if self._training.window_loss else "mse"]
         loss = self._mean(metric, output.forecast, taught_point, unit)
         if output.quantiles is None or not taught_quantiles.numel():
             return loss
@@ -77,34 +105,38 @@ class Objective:
         quantiles = output.quantiles.flatten(1, 2)[:, : taught_quantiles.shape[1]]
         return loss + PINBALL_WEIGHT * self._mean(metric, quantiles, taught_quantiles, unit)
 
-    def _unit(self, output: Output, batch: Batch) -> Tensor | None:
-        """Return any unit in which each window's errors count, `[batch, 1, channels]`."""
-        if not self._training.window_loss:
-            return None
-        window_spread = batch.inputs[HISTORY].std(1, correction=0, keepdim=True)
-        return window_spread + _OF_ENTITY_SPREAD * batch.entity_spreads
+    def _unit(self, output: Output, batch: Batch) -> Tensor:
+        """Return the unit in which each window's errors count, `[batch, 1, channels]`."""
+        if self._training.window_loss:
+            window_spread = output.spread
+            if window_spread is None:
+                window_spread = batch.inputs[HISTORY].std(1, correction=0, keepdim=True)
+            return window_spread.detach() + _OF_ENTITY_SPREAD * batch.entity_spreads
+        if self._model.config.reads_raw_windows:
+            return batch.entity_spreads  # These are the table's standard deviations.
+        return torch.ones_like(batch.entity_spreads)
 
-    def _with_zeros_lowered(self, targets: Tensor, unit: Tensor | None) -> Tensor:
-        """Move the zeros of clipped channels below zero.
+    def _with_zeros_lowered(self, targets: Tensor, output: Output, unit: Tensor) -> Tensor:
+        """Move the zeros of clipped series below zero, in `[batch, horizon, channels]`.
 
         A quantile that is truly zero would hover around it, and be above it half the time. Learned
         as lying below, it is clipped to exactly zero, and no other quantile moves.
         """
+        config = self._model.config
         units = self._model.units
-        if units is None or not any(self._model.config.clipped):
+        if output.spread is not None:
+            is_zero = targets == 0
+            depth = _BELOW_ZERO * output.spread.detach()
+        elif units is not None and any(config.clipped):
+            is_zero = targets <= (units.zero + _ROUNDING_AT_ZERO * units.least).mT
+            depth = _BELOW_ZERO * unit
+        else:
             return targets
-        highest_zero = (units.zero + _ROUNDING_AT_ZERO * units.least).mT
-        is_zero = (targets <= highest_zero) & self._is_clipped
-        depth = _BELOW_ZERO if unit is None else _BELOW_ZERO * unit
-        return torch.where(is_zero, targets - depth, targets)
+        is_floor = is_zero & where_clipped(config, output, self._always_clipped)
+        return torch.where(is_floor, targets - depth, targets)
 
-    def _mean(
-        self, loss: CellLoss, forecast: Tensor, outcomes: Tensor, unit: Tensor | None
-    ) -> Tensor:
-        forecast = forecast.float()  # Mixed precision gives bfloat16.
-        if unit is not None:
-            forecast = forecast / unit
-            outcomes = outcomes / unit
+    def _mean(self, loss: CellLoss, forecast: Tensor, outcomes: Tensor, unit: Tensor) -> Tensor:
+        forecast = forecast.float() / unit  # Mixed precision gives bfloat16.
         if self._has_gaps:
-            return masked_mean(loss, forecast, outcomes)
-        return loss(forecast, outcomes).mean()
+            return masked_mean(loss, forecast, outcomes / unit)
+        return loss(forecast, outcomes / unit).mean()

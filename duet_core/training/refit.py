@@ -13,8 +13,8 @@ from duet_core.logs import log
 from duet_core.messages import option
 from duet_core.preparation.dataset import Dataset
 from duet_core.preparation.facts import never_negative, resting_on_zero
-from duet_core.training.checkpoint import Checkpoint, StateDict
-from duet_core.training.first_weights import fresh_weights, with_wider_bounds
+from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.first_weights import with_earlier_weights, with_fresh_weights
 from duet_core.training.job import Job
 from duet_core.training.run import Run, few
 
@@ -32,27 +32,37 @@ def refit(run: Run, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoin
 
     model = replace(_clipped_anew(run, chosen, whole), schema=whole.schema)
     _, _, test_share = chosen.schema.split.shares
-    if test_share:
+    if test_share or chosen.validation is None:
         # The refit will have learned every row, so its errors would be too small anywhere. It gets
         # the bands of the chosen model, which are now fitted to the test part as well.
         model = run.calibrated(model, newest)
     if chosen.kept_epoch:
         log.info("refitting it on all rows")
-        model = replace(model, weights=_trained_on(every, run, chosen, deadline))
+        start = _at_its_start(model, dataset, whole, every)
+        model = _trained_on(every, start, run, deadline)
         if time.monotonic() >= deadline and not _gained_in_time(run, model, chosen, few(newest)):
             return None
+    elif model.config.reads_raw_windows and not _is_fine_tuned(chosen):
+        # It has learned nothing, so only its regression has rows to gain.
+        model = with_fresh_weights(model, whole, whole.all_rows, every)
     model = replace(model, resume=None, began_with=None)
     if run.output is not None:
         model.save(run.output)
     return model
 
 
+def _is_fine_tuned(model: Checkpoint) -> bool:
+    return model.began_with is not None and model.began_with.weights is not None
+
+
 def _clipped_anew(run: Run, model: Checkpoint, whole: Dataset) -> Checkpoint:
     """Decide again which channels are clipped at zero, now that all rows count."""
+    if model.config.reads_raw_windows:
+        return model  # Each window decides for itself.
     assert model.began_with is not None
     given = model.began_with.settings
     is_open = given.get("non_negative") is None and "clipped_channels" not in given
-    if is_open and run.request.recipe == "default" and model.began_with.weights is None:
+    if is_open and run.request.recipe == "default" and not _is_fine_tuned(model):
         wanted = resting_on_zero(whole.table, whole.all_rows)
     else:
         wanted = model.config.clipped_channels
@@ -60,20 +70,27 @@ def _clipped_anew(run: Run, model: Checkpoint, whole: Dataset) -> Checkpoint:
     return replace(model, config=replace_fields(model.config, clipped_channels=clipped))
 
 
-def _trained_on(every: Windows, run: Run, chosen: Checkpoint, deadline: float) -> StateDict:
-    """Train for as many epochs as were kept, from the weights that the run first began with."""
-    assert chosen.began_with is not None
-    weights = chosen.began_with.weights
-    if weights is None:
-        training = run.dataset.read_by(chosen.config).windows_of(chosen.config).training
-        weights = fresh_weights(chosen.config, chosen.training.seed, training, chosen.scaler)
-    untrained = replace(
-        chosen,
-        weights=with_wider_bounds(weights, every, chosen.scaler),
-        training=replace_fields(chosen.training, epochs=chosen.kept_epoch),
-    )
-    job = Job(untrained, every, soft_targets=run.best.candidate.soft_targets, title="refitting")
-    return job.run(run.device, deadline, run.progress).weights
+def _at_its_start(
+    model: Checkpoint, dataset: Dataset, whole: Dataset, every: Windows
+) -> Checkpoint:
+    """Return the model with the weights that the run began with, made ready for `every` window."""
+    assert model.began_with is not None
+    if model.began_with.weights is not None:
+        return with_earlier_weights(model, model.began_with.weights, every)
+    if model.config.reads_raw_windows:
+        return with_fresh_weights(model, whole, whole.all_rows, every)
+    if not model.config.is_seasonal:
+        training = dataset.windows_of(model.config).training
+        model = with_fresh_weights(model, dataset, dataset.schema.split, training)
+    # A head that needs padding has no pretrained weights here, so it goes on from where it is.
+    return with_earlier_weights(model, model.weights, every)
+
+
+def _trained_on(every: Windows, start: Checkpoint, run: Run, deadline: float) -> Checkpoint:
+    """Train for as many epochs as were kept."""
+    shortened = replace(start, training=replace_fields(start.training, epochs=start.kept_epoch))
+    job = Job(shortened, every, soft_targets=run.best.candidate.soft_targets, title="refitting")
+    return replace(start, weights=job.run(run.device, deadline, run.progress).weights)
 
 
 def _gained_in_time(run: Run, refitted: Checkpoint, chosen: Checkpoint, newest: Windows) -> bool:

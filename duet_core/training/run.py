@@ -21,7 +21,6 @@ from duet_core.preparation.choice import (
     Choice,
     check_compatible,
     choose_settings,
-    without_body,
     without_epochs,
 )
 from duet_core.preparation.dataset import padding_season
@@ -31,14 +30,19 @@ from duet_core.scoring.calibration import small_sample_widening
 from duet_core.tables import Source, Table
 from duet_core.training.batches import SoftTargets, scaled
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.first_weights import choice_of, first_model, head_alone
+from duet_core.training.first_weights import (
+    choice_of,
+    first_model,
+    head_alone,
+    without_known_network,
+)
 from duet_core.training.hazards import note_choices, note_hazards
 from duet_core.training.job import Job
 from duet_core.training.kept_windows import keep_for_parity
 from duet_core.training.outputs import claimed_outputs
 from duet_core.training.progress import Progress
 from duet_core.training.run_start import RunStart
-from duet_core.training.validation import Losses, Validator
+from duet_core.training.validation import Losses, Validator, can_show_a_gain
 
 # Scoring a model on about so many values takes a moment, and a 99% band needs so many windows.
 _VALUES_SCORED = 2**20
@@ -123,7 +127,7 @@ class Run:
             note_choices(request, self.default)
         note_hazards(self.dataset.read_by(self.default.config), self.default)
         if not (self.default.training.epochs or request.trains_nothing):
-            log.info("that is too few to learn from, so the weights stay as they are")
+            log.info("%s, so the weights stay as they are", self.default.reasons["epochs"])
         if request.refit:
             # A gap in the newest rows fails now, and not once the time is spent.
             self.dataset.read_by(self.default.config).all_windows(self.default.config)
@@ -175,7 +179,7 @@ class Run:
         """Return a number that tells whether a resumed run has the rows that a model was given."""
         arrays = []
         for windows in self.dataset.read_by(model.config).windows_of(model.config):
-            in_scale = scaled(windows, model.scaler)
+            in_scale = scaled(windows, model.input_scaler)
             arrays += [in_scale.values, in_scale.known]
         return checksum(*arrays)
 
@@ -185,11 +189,13 @@ class Run:
         choice = choose_settings(self.request, self.facts, earlier, trial)
         if not choice.training.epochs:
             return choice
-        if all(self.dataset.read_by(choice.config).windows_of(choice.config)):
-            return choice
-        reason = "the table has too few windows to learn from"
-        choice = without_epochs(choice, reason)
-        return choice if earlier else without_body(choice, reason)
+        training, validation = self.dataset.read_by(choice.config).windows_of(choice.config)
+        if not (len(training) and len(validation)):
+            return without_epochs(choice, earlier, "the table has too few windows to learn from")
+        is_optional = choice.config.is_seasonal and "epochs" not in self.request.settings
+        if is_optional and not (self.request.resume or can_show_a_gain(validation)):
+            return without_epochs(choice, earlier, "the validation part could not show a gain")
+        return choice
 
     def train(self, candidates: list[Candidate], deadline: float = math.inf) -> None:
         """Train candidates in turn, while there is time, and keep the best one in the output."""
@@ -240,7 +246,11 @@ class Run:
         )
 
     def _without_idle_parts(self, model: Checkpoint) -> Checkpoint:
-        """Drop a body that nobody asked for, unless it makes the model clearly better."""
+        """Drop a network that has learned nothing, and an idle body that nobody asked for."""
+        config = model.config
+        has_network = config.reads_raw_windows and config.has_known_network
+        if has_network and not model.weights["known.effect.weight"].any():
+            model = without_known_network(model)
         start = model.began_with
         assert start is not None
         is_optional = start.weights is None and "body" not in start.settings
@@ -276,19 +286,17 @@ class Run:
 
     def calibrated(self, model: Checkpoint, unlearned: Windows, note: bool = False) -> Checkpoint:
         """Fit a model's bands to windows that it has not learned, and keep some for the gates."""
-        is_widened = model.kept_epoch and self.request.recipe != "authors"
-        wider = small_sample_widening(unlearned.horizons) if is_widened else 1.0
-        model = model.calibrated(few(unlearned), self.device, note, wider)
+        is_untrained = not model.kept_epoch and model.calibration is None
+        # Pretraining has seen far more series than a validation part holds, so its bands stand.
+        if not (model.config.reads_raw_windows and is_untrained):
+            is_widened = model.kept_epoch and self.request.recipe != "authors"
+            wider = small_sample_widening(unlearned.horizons) if is_widened else 1.0
+            model = model.calibrated(few(unlearned), self.device, note, wider)
         return replace(model, validation=keep_for_parity(unlearned))
 
     def write(self, note: bool = True) -> Checkpoint:
         """Calibrate the best model's bands, keep it in the output, and return it."""
         model = self.best.model
-        if note and model.schema.known and not model.weights["known.effect.weight"].any():
-            log.warning(
-                "the known values have no effect on this model, as it has learned none: that needs "
-                "training, on enough rows for validation to show a gain"
-            )
         validation = self.dataset.read_by(model.config).windows_of(model.config).validation
         model = self.calibrated(model, validation, note)
         if self.output is not None:

@@ -5,6 +5,7 @@ from typing import Unpack
 from duet_core.files import PathLike
 from duet_core.keywords import public
 from duet_core.preparation.request import Request, TrainKeywords, parse_request
+from duet_core.preparation.untrained import note_idle_known
 from duet_core.tables import Source, Table
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.outputs import left_behind
@@ -56,4 +57,6 @@ def train_as_requested(
         run.train([Candidate("default")])
         chosen = run.write()
         refitted = refit(run, chosen) if request.refit else None
-    return refitted or chosen
+    model = refitted or chosen
+    note_idle_known(model.config)
+    return model

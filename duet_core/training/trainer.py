@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from duet_core.config import TrainConfig
+from duet_core.config import ModelConfig, TrainConfig
 from duet_core.data.windows import Windows
 from duet_core.errors import DataError
 from duet_core.messages import option
@@ -53,10 +53,11 @@ def scheduled_rate(config: TrainConfig, finished_epochs: int) -> float:
     return config.learning_rate
 
 
-def not_finite(where: str, windows: Windows, config: TrainConfig) -> DataError:
-    """Return the error for a loss on these scaled windows that is NaN or infinite."""
+def not_finite(where: str, windows: Windows, config: TrainConfig, model: ModelConfig) -> DataError:
+    """Return the error for a loss that is not finite on these windows, in the model's units."""
     largest = np.nanmax(np.abs(windows.values[windows.rows_used()]))
-    if largest <= _ABSURD_SCALED_VALUE:
+    # No value is too large for a model that reads each window in its own units.
+    if model.reads_raw_windows or largest <= _ABSURD_SCALED_VALUE:
         cause = f"the learning rate, {config.learning_rate:g}. Lower {option('learning_rate')}"
     elif config.scale:
         cause = f"a value of {largest:.3g} in scaled units. Look for a sentinel or a corrupt cell"
@@ -99,7 +100,8 @@ class Trainer:
         self.averaged = copy.deepcopy(model) if config.average_epochs else model
         if model.known is not None:
             model.known.freeze(batches.windows.constant_known())
-        self._objective = Objective(model, config, self.device, batches.has_gaps)
+        has_filled_cells = batches.windows.observed is not None
+        self._objective = Objective(model, config, self.device, has_filled_cells)
 
         self._weights: list[Tensor] = _trainable(model)
         self._averages: list[Tensor] = _trainable(self.averaged)
@@ -175,6 +177,8 @@ class Trainer:
         if not self.model.config.is_seasonal:
             return generator.permutation(available)
         wanted = self.steps_per_epoch * self.config.batch_size
+        if self.model.config.reads_raw_windows and wanted < available:
+            return generator.choice(available, wanted, replace=False)  # It shuffles only so many.
         return np.resize(generator.permutation(available), wanted)
 
     def step(self, batch: Batch) -> Tensor:
@@ -197,7 +201,7 @@ class Trainer:
             weight.grad = None
         loss.backward()
         if config.clip_norm:
-            torch.nn.utils.clip_grad_norm_(self._weights, config.clip_norm, foreach=True)
+            torch.nn.utils.clip_grad_norm_(self._weights, config.clip_norm)
         self.optimizer.step()
         # The other parts of the loss are not reported, unless they have broken the weights.
         return torch.where(loss.isfinite(), task_loss, torch.nan).detach()
@@ -246,7 +250,7 @@ class Trainer:
         failed = (~losses.isfinite()).nonzero()
         if len(failed):
             where = f"at step {int(failed[0]) + 1} of epoch {finished_epochs + 1}"
-            raise not_finite(where, self.batches.windows, self.config)
+            raise not_finite(where, self.batches.windows, self.config, self.model.config)
 
 
 def _trainable(model: Duet) -> list[Tensor]:

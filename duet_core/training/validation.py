@@ -7,22 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats
 from duet_core.data.windows import Windows
-from duet_core.model.duet import Duet
+from duet_core.model.duet import Duet, Output
 from duet_core.scoring.paired import paired_ratio
-from duet_core.training.batches import Batch, Batches, scaled
+from duet_core.training.batches import Batches, scaled
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.losses import PINBALL_WEIGHT, POINT_LOSSES, masked_losses, pinball_loss
+from duet_core.training.objective import outcomes_to_count, where_clipped
+from duet_core.training.units import spreads_for_validation
 
 # A gain counts if it exceeds this share of its 95% margin, which is about one standard error. A
 # wrong choice between two models so close costs little, and the full margin would miss real gains.
 _SHARE_OF_MARGIN = 0.5
-
-# An entity's spread is measured on so many of its rows, evenly spaced.
-_ROWS_FOR_A_SPREAD = 128
-# In a normal distribution, the 10% and the 90% quantile lie this many standard deviations apart.
-_DECILE_RANGE = 2.563
 
 
 @dataclass(frozen=True)
@@ -61,16 +59,13 @@ class Validator:
 
     def __init__(self, windows: Windows, like: Checkpoint, device: torch.device) -> None:
         """Take raw windows. The model `like` has the scaler, the targets and the kind of loss."""
-        self.windows = scaled(windows, like.scaler)
+        self.windows = scaled(windows, like.input_scaler)
         self._raw_windows = windows
         self._device = device
         self._targets = like.schema.target_channels
         self._point_loss = POINT_LOSSES[like.training.loss]
-        self._zero = torch.tensor(like.scaler.scale(np.zeros(1)), device=device).float()
-        if like.training.window_loss:
-            spreads = robust_spreads(self.windows)
-        else:
-            spreads = np.ones((self.windows.entities().max() + 1, like.config.channels))
+        self._zero = torch.tensor(like.input_scaler.scale(np.zeros(1)), device=device).float()
+        spreads = spreads_for_validation(self.windows, like)
         self._batches = Batches(self.windows, device, entity_spreads=spreads)
 
     @torch.inference_mode()
@@ -81,47 +76,25 @@ class Validator:
         counts = []
         for numbers in self._batches.split(np.arange(len(self.windows)), self.windows.batch_size):
             batch = self._batches.gather(numbers)
-            totals.append(self._cells(model, batch)[..., self._targets].sum((1, 2)))
-            counts.append((~batch.outcomes[..., self._targets].isnan()).sum())
+            output = model(**batch.inputs)
+            outcomes = outcomes_to_count(output, batch.outcomes, batch.entity_spreads)
+            cells = self._cells(model.config, output, outcomes, batch.entity_spreads)
+            totals.append(cells[..., self._targets].sum((1, 2)))
+            counts.append((~outcomes[..., self._targets].isnan()).sum())
         by_window = torch.cat(totals).cpu().numpy().astype(np.float64)
         return Losses(by_window, int(torch.stack(counts).sum()), self._raw_windows)
 
-    def _cells(self, model: Duet, batch: Batch) -> Tensor:
+    def _cells(self, config: ModelConfig, output: Output, outcomes: Tensor, unit: Tensor) -> Tensor:
         """Return the loss of each outcome, `[batch, horizon, channels]`."""
-        config = model.config
-        output = model(**batch.inputs)
-        is_clipped = torch.tensor(config.clipped, device=self._device)
+        always_clipped = torch.tensor(config.clipped, device=self._device)
+        is_clipped = where_clipped(config, output, always_clipped)
         floor = torch.where(is_clipped, self._zero, -torch.inf)
-        unit = batch.entity_spreads
-        outcomes = batch.outcomes / unit
+        outcomes = outcomes / unit
         cells = masked_losses(self._point_loss, output.forecast.maximum(floor) / unit, outcomes)
         if output.quantiles is None:
             return cells
-        of_steps = output.quantiles[:, : len(config.quantiles)].maximum(floor) / unit[:, None]
+        of_steps = output.quantiles[:, : len(config.quantiles)].maximum(floor[:, None])
         quantile_levels = torch.tensor(config.quantiles, device=self._device).view(-1, 1, 1)
         pinball = partial(pinball_loss, quantile_levels=quantile_levels)
-        return cells + PINBALL_WEIGHT * masked_losses(pinball, of_steps, outcomes[:, None]).mean(1)
-
-
-def robust_spreads(windows: Windows) -> Floats:
-    """Return each entity's spread in these compact windows, `[entities, channels]`.
-
-    It comes from the range between the outer deciles, which a few outliers do not move. A series
-    that is nearly always at one value has no such range, and gets its standard deviation.
-    """
-    values = windows.values
-    entity = np.zeros(len(values), np.int64) if windows.entity is None else windows.entity
-    if windows.padding is not None:
-        values = values[~windows.padding]
-        entity = entity[~windows.padding]
-    present, first_rows, lengths = np.unique(entity, return_index=True, return_counts=True)
-    shares = (np.arange(_ROWS_FOR_A_SPREAD) + 0.5) / _ROWS_FOR_A_SPREAD
-    rows = first_rows[:, None] + (shares * lengths[:, None]).astype(np.int64)
-
-    ordered = np.sort(values[rows], axis=1)  # Absent cells go last.
-    readings = np.count_nonzero(~np.isnan(ordered), axis=1, keepdims=True)
-    low = np.take_along_axis(ordered, readings // 10, axis=1)[:, 0]
-    high = np.take_along_axis(ordered, (readings - 1 - readings // 10).clip(0), axis=1)[:, 0]
-    spreads = windows.entity_sizes()
-    spreads[present] = np.where(high > low, (high - low) / _DECILE_RANGE, spreads[present])
-    return spreads
+        of_quantiles = masked_losses(pinball, of_steps / unit[:, None], outcomes[:, None])
+        return cells + PINBALL_WEIGHT * of_quantiles.mean(1)

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from duet_core.config import Settings
+from duet_core.logs import log
 from duet_core.preparation.lookbacks import linear_lookbacks
+from duet_core.tables import as_filled_and_padded
 from duet_core.training.run import Candidate, Run
 
 # With a time limit in place of a limit on epochs, the seasonal head may train for longer.
@@ -33,6 +35,9 @@ def _beside_seasonal_head(run: Run) -> Iterator[Candidate]:
     if "head" in given:
         return
     seasonal = run.default.config
+    if not _has_no_gaps(run):
+        log.info("the linear head is not tried, since it cannot read the table's empty cells")
+        return
     longest = linear_lookbacks(run.facts, seasonal.horizon)[-1]
     like_seasonal: Settings = {
         "lookback": min(longest, seasonal.lookback),
@@ -41,6 +46,11 @@ def _beside_seasonal_head(run: Run) -> Iterator[Candidate]:
         "shows_quantiles": seasonal.shows_quantiles,
     }
     yield Candidate("linear", _STEADY | like_seasonal)
+
+
+def _has_no_gaps(run: Run) -> bool:
+    """Tell whether the table is complete, or would be once its gaps are filled as asked."""
+    return bool(as_filled_and_padded(run.dataset.sampled_table).complete.all())
 
 
 def _of_linear_head(run: Run) -> Iterator[Candidate]:

@@ -17,6 +17,7 @@ from duet_core.preparation.request import (
     parse_request,
     with_search,
 )
+from duet_core.preparation.untrained import note_idle_known
 from duet_core.scoring.baselines import naive_baselines
 from duet_core.tables import Source, Table
 from duet_core.training.checkpoint import Checkpoint, longest_lookback
@@ -145,6 +146,7 @@ def search(
         chosen = run.write()
         teaching = teacher.report() if teacher else None
         refitted = refit(run, chosen, end) if request.refit else None
+    note_idle_known((refitted or chosen).config)
     return Searched(run, chosen, refitted, teaching)
 
 

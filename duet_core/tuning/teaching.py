@@ -3,12 +3,16 @@
 import os
 import time
 import timeit
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 from msgspec.structs import replace as replace_fields
 
+from duet_core.data.arrays import Floats, Forecast
+from duet_core.data.padding import carry_forward, pad_start
 from duet_core.data.schema import Origin, Teacher
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
@@ -21,7 +25,7 @@ from duet_core.scoring.predictor import Predictor, forecast_batch
 from duet_core.training.batches import SoftTargets
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.distillation import Labeller, to_label
-from duet_core.training.run import Candidate, Run, few
+from duet_core.training.run import Candidate, Run, Trained, few
 from duet_core.tuning.chronos import Chronos, load_chronos
 from duet_core.tuning.report import ModelRow, Teaching, predictor_row
 
@@ -53,6 +57,44 @@ def _opened(teacher: Predictor | PathLike, device: torch.device) -> Predictor:
     return teacher
 
 
+@dataclass(frozen=True)
+class _OnFullHistories:
+    """Gives a teacher raw windows filled and padded, since it need not know what a NaN means."""
+
+    teacher: Predictor
+    season: int
+
+    @property
+    def lookback(self) -> int:
+        return self.teacher.lookback
+
+    def forecast(
+        self,
+        history: Floats,
+        horizon: int,
+        *,
+        known: Floats | None = None,
+        quantiles: Sequence[float] = (),
+        **_: object,
+    ) -> Forecast:
+        observed = ~np.isnan(history)
+        real_rows = history.shape[1] - observed.any(axis=2).argmax(axis=1)
+        return self.teacher.forecast(
+            pad_start(_filled(history), real_rows, self.season),
+            horizon,
+            known=None if known is None else _filled(known),
+            observed=observed,
+            real_rows=real_rows,
+            quantiles=quantiles,
+        )
+
+
+def _filled(windows: Floats) -> Floats:
+    """Fill each NaN from the reading before it, or else from the one after it, or else with 0."""
+    from_before = carry_forward(windows)
+    return np.nan_to_num(carry_forward(from_before[:, ::-1])[:, ::-1])
+
+
 class OutsideTeacher:
     """An outside teacher in one run, with the time that it may take."""
 
@@ -79,6 +121,8 @@ class OutsideTeacher:
             parts = run.dataset.windows(lookback, config.horizon, season=padding_season(config))
         except DataError as error:
             raise DataError(f"the teacher reads {teacher.lookback:,} rows: {error}") from error
+        if config.reads_raw_windows:
+            teacher = _OnFullHistories(teacher, config.season)
         self._validation = few(parts.validation)
         windows = to_label(replace(parts.training, places=None), config)
         self._labeller = Labeller(teacher, windows, config.quantiles)
@@ -102,22 +146,30 @@ class OutsideTeacher:
         log.info("the teacher has forecast %s training windows", f"{self._labelled:,}")
 
         self._hand_labels_to_resumed(soft_targets)
-        self._untaught = run.best.model
+        self._untaught = self._best_that_reads_the_labels()
         students = []
         for weight in _TEACHER_WEIGHTS:
             student = Candidate(
                 kind=f"taught {weight:.0%}",
-                trial=run.best.candidate.trial,
+                trial=self._untaught.candidate.trial,
                 soft_targets=replace(soft_targets, weight=weight),
                 origin=Origin("tune", (replace_fields(self._record, weight=weight),)),
             )
             students.append(student)
         run.train(students, deadline + self._seconds_labelling)
 
+    def _best_that_reads_the_labels(self) -> Trained:
+        """Return the best candidate, unless the labelled windows are not of the kind it reads."""
+        run = self._run
+        kind = run.default.config.reads_raw_windows
+        ranked = [run.best, *run.trained]
+        return next(trained for trained in ranked if trained.model.config.reads_raw_windows == kind)
+
     def _hand_labels_to_resumed(self, soft_targets: SoftTargets) -> None:
         """Give a resumed student its labels again, so that its refit is taught too."""
         first = self._run.trained[0]
-        if first.candidate.kind == "resumed" and first.model.origin is not None:
+        reads_them = first.model.config.reads_raw_windows == self._run.dataset.table.raw_windows
+        if first.candidate.kind == "resumed" and first.model.origin is not None and reads_them:
             labels = replace(soft_targets, weight=first.model.origin.teachers[0].weight)
             candidate = replace(first.candidate, soft_targets=labels)
             self._run.trained[0] = replace(first, candidate=candidate)
@@ -130,7 +182,7 @@ class OutsideTeacher:
         predictors = {
             "teacher": self._labeller.teacher,
             "student": min(students, key=self._validation_loss).predictor(run.device),
-            "untaught": self._untaught.predictor(run.device),
+            "untaught": self._untaught.model.predictor(run.device),
         }
         origin = run.best.model.origin
         return Teaching(

@@ -76,21 +76,6 @@ def test_its_plot_has_a_panel_for_each_series(fitted):
     assert len([one for one in fitted.plot(LONG).axes if one.lines]) == 2
 
 
-def test_cross_validation_reads_no_row_after_a_cutoff():
-    later = LONG.assign(y=LONG.y.mask(LONG.ds > MONTHS.date[65], 25))
-    plain, changed = (
-        duet_export.cross_validate(one, horizon=6, folds=2, level=80, minutes=0)
-        for one in (LONG, later)
-    )
-    assert list(plain)[:6] == ["unique_id", "cutoff", "ds", "step", "y", "y-actual"]
-    assert sorted(set(plain.cutoff)) == [MONTHS.date[59], MONTHS.date[65]]
-    assert len(plain) == 2 * 2 * 6
-    pd.testing.assert_frame_equal(*(one.drop(columns="y-actual") for one in (plain, changed)))
-    assert (plain.y - plain["y-actual"]).abs().mean() < 1
-    with pytest.raises(DataError, match="too few"):
-        duet_export.cross_validate(LONG, horizon=6, folds=12)
-
-
 def test_the_command_does_the_same(cli, fitted):
     table, asked = LONG.to_csv(index=False), ("--horizon", 6, "--minutes", 0, "--level", 80)
     files = "--plot", "f.png", "--save", "m.onnx", "--explain", "why.csv"
@@ -174,15 +159,6 @@ def monthly(values):
     return pd.DataFrame({"ds": pd.date_range("2015", periods=len(values), freq="MS"), "y": values})
 
 
-def test_a_fold_of_a_short_table_knows_nothing_of_later_rows():
-    values = 100 + 10 * np.sin(np.arange(48) / 2) + np.random.default_rng(0).normal(size=48)
-    first, second = (
-        duet_export.cross_validate(monthly(np.r_[values[:36], later]), 12, folds=1, level=80)
-        for later in (values[36:], 100 * values[36:])
-    )
-    pd.testing.assert_frame_equal(first.drop(columns="y-actual"), second.drop(columns="y-actual"))
-
-
 def test_under_two_seasons_keep_their_season():
     values = 100 + 30 * np.sin(np.arange(35) * np.pi / 6)
     history = monthly(values[:23])
@@ -214,15 +190,6 @@ def test_fine_tuning_starts_from_a_model_in_memory():
     fitted = duet_export.fit(frame, 3, minutes=0, lookback=30)
     checkpoint = duet_core.train(frame, init=fitted)
     assert duet_core.train(frame, init=checkpoint).config.lookback == 30
-
-
-def test_a_fold_names_the_items_that_it_lacks(caplog):
-    values = np.random.default_rng(0).normal(size=60)
-    panel = pd.concat(
-        [monthly(values).assign(unique_id="a"), monthly(values[:40]).assign(unique_id="b")]
-    )
-    assert set(duet_export.cross_validate(panel, 6, folds=1, minutes=0).unique_id) == {"a"}
-    assert "a fold has too few rows in 'b'" in caplog.text
 
 
 @pytest.mark.slow

@@ -1,0 +1,210 @@
+"""Training the head that reads raw windows, and the model that has had no training."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest.mock import Mock
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from duet_core import Checkpoint, train
+from duet_core.data.padding import pad_start
+from duet_core.data.windows import Windows
+from duet_core.preparation import dataset as datasets
+from duet_core.preparation.request import fit_request
+from duet_core.preparation.untrained import untrained_model
+from duet_core.scoring.predictor import forecast_windows
+from duet_core.training import job, progress, trainer
+from duet_core.training.batches import Batches, scaled
+from duet_core.training.validation import Losses, Validator
+from tests.support import TINY, make_frame, python
+
+CPU = torch.device("cpu")
+DAYS = make_frame(200, "D", names="y")
+
+
+@pytest.fixture(autouse=True)
+def short_epochs(monkeypatch):
+    monkeypatch.setattr(trainer, "_STEPS_IN_A_SEASONAL_EPOCH", 3)
+
+
+@pytest.fixture
+def every_epoch_is_kept(monkeypatch):
+    monkeypatch.setattr(job, "_replaces", lambda *_, **__: True)
+
+
+def with_offers(frame):
+    offer = np.random.default_rng(1).random(len(frame)) < 0.25
+    return frame.assign(offer=offer * 1.0, y=frame.y + 30 * offer)
+
+
+@pytest.mark.slow
+def test_an_untrained_model_is_made_without_pytorch():
+    code = """
+import sys, pandas as pd
+from duet_core.preparation.request import fit_request
+from duet_core.preparation.untrained import untrained_model
+frame = pd.DataFrame({"y": [3, 5, 9, 4] * 20, "x": [0, 0, 1, 0] * 20})
+model, _ = untrained_model(frame, fit_request(3, minutes=0, known="x"))
+print("torch" in sys.modules, model.config.horizon)
+"""
+    assert python(code).split() == ["False", "3"]
+
+
+def test_an_untrained_model_has_only_its_head_and_its_regression():
+    model, _ = untrained_model(with_offers(DAYS), fit_request(7, minutes=0, known="offer"))
+    config = model.config
+    assert (config.body, config.has_known_network, config.has_regression) == (False, False, True)
+    assert (model.calibration, config.clipped_channels, config.non_negative) == (None, (), None)
+    assert Checkpoint.load(Checkpoint.from_arrays(model).to_bytes()).config == config
+
+
+def test_a_model_that_training_did_not_improve_is_the_untrained_one(monkeypatch):
+    monkeypatch.setattr(Losses, "is_clearly_below", lambda *_: False)
+    frame = with_offers(DAYS)
+    tried = train(frame, horizon=7, known="offer", epochs=1)
+    untrained = train(frame, horizon=7, known="offer", epochs=0)
+    assert (len(tried.epochs), tried.config, tried.calibration) == (1, untrained.config, None)
+    torch.testing.assert_close(tried.weights, untrained.weights, rtol=0, atol=0)
+
+
+def test_no_time_is_spent_where_validation_could_not_show_a_gain():
+    model = train(DAYS, horizon=14)
+    assert model.epochs == []
+    assert model.reasons["epochs"] == "the validation part could not show a gain"
+
+
+def test_the_day_of_the_month_is_taken_unasked_unless_that_is_forbidden(caplog):
+    frame = make_frame(500, "D", names="y")
+    frame["y"] = 100 + 900 * (frame.date.dt.day == 1) + np.random.default_rng(0).normal(size=500)
+    model, _ = untrained_model(frame, fit_request(7, minutes=0))
+    assert "day" in [feature.name for feature in model.schema.known]
+    assert "calendar=False forbids this" in caplog.text
+    model, _ = untrained_model(frame, fit_request(7, minutes=0, calendar=False))
+    assert model.schema.known == ()
+
+
+@pytest.mark.usefixtures("every_epoch_is_kept")
+@pytest.mark.parametrize("loss", ["mae", "mse"])
+def test_it_trains_through_gaps_late_columns_dead_channels_and_bursts(loss):
+    frame = with_offers(make_frame(200, "D", names=("y", "late", "zero")))
+    frame.loc[60:75, "y"] = np.nan
+    frame.loc[[100, 150], "y"] = 9e7
+    frame.loc[:119, "late"] = np.nan
+    frame["zero"] = 0.0
+    model = train(frame, horizon=5, known="offer", body=True, loss=loss, epochs=2, refit=True)
+    assert model.config.has_known_network
+    assert max(epoch.train_loss for epoch in model.epochs) < 1e3
+    assert all(weight.isfinite().all() for weight in model.weights.values())
+
+
+@pytest.mark.usefixtures("every_epoch_is_kept")
+def test_the_size_of_an_item_changes_nothing_that_is_learned():
+    def trained_with(size):
+        other = make_frame(200, "D", names="y", seed=1)
+        panel = pd.concat([DAYS.assign(id="a"), other.assign(id="b", y=other.y * size)])
+        return train(panel, horizon=5, id_column="id", epochs=1, season=12)
+
+    alike, tiny = trained_with(1), trained_with(2.0**-24)
+    assert tiny.epochs[0].train_loss == pytest.approx(alike.epochs[0].train_loss, rel=1e-4)
+    assert tiny.validation_loss == pytest.approx(alike.validation_loss, rel=1e-3)
+
+
+def test_the_validation_loss_is_the_error_plus_twice_the_pinball_loss():
+    frame = make_frame(200, "D", names=("a", "b"))
+    frame.loc[150:152, "a"] = np.nan
+    model = train(frame, horizon=5, epochs=0, target="a")
+    windows = model.validation
+    forecast = forecast_windows(model.predictor(), windows)
+    outcomes = windows.outcomes()[..., 0]
+    errors = {q: outcomes - values[..., 0] for q, values in forecast.quantiles.items()}
+    pinball = np.nanmean([np.maximum(q * error, (q - 1) * error) for q, error in errors.items()])
+    expected = np.nanmean(np.abs(outcomes - forecast.point[..., 0])) + 2 * pinball
+    found = Validator(windows, model, CPU).losses(model.module()).mean
+    assert found == pytest.approx(expected / model.scaler.std[0], rel=1e-3)
+
+
+def test_a_model_is_better_only_if_its_gain_stands_out_of_the_noise():
+    generator = np.random.default_rng(0)
+    windows = Windows(np.zeros((300, 1)), np.arange(200), 10, 4)
+    errors = generator.uniform(1, 2, 200)
+    noise = generator.normal(0, 0.3, 200)
+
+    def beats(new, count=200):
+        simpler = Losses(errors[:count], count, windows[:count])
+        return Losses(new[:count], count, windows[:count]).is_clearly_below(simpler)
+
+    assert beats(0.99 * errors)
+    assert not beats(0.99 * errors + noise - noise.mean())
+    assert not beats(0.5 * errors, count=8)
+
+
+@pytest.mark.parametrize("season", [1, 4])
+def test_padding_on_the_device_is_the_padding_of_a_forecast(season):
+    values = np.random.default_rng(0).normal(size=(40, 2)).astype(np.float32)
+    padding = np.arange(40) < 13
+    windows = Windows(values, np.arange(20), 16, 2, padding=padding, season=season)
+    history = Batches(windows, CPU).gather(torch.arange(20)).inputs["history"]
+    unpadded = replace(windows, padding=None).past()
+    np.testing.assert_allclose(history, pad_start(unpadded, windows.real_rows(), season), atol=1e-6)
+
+
+def test_a_step_of_the_default_model_never_reads_a_value_back(monkeypatch):
+    """Meta tensors hold no values, so any wait for one raises."""
+    monkeypatch.setattr(job, "_replaces", lambda *_, **__: True)
+    model = train(with_offers(DAYS), horizon=5, known="offer", window_loss=True, epochs=1)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(torch.optim, "Adam", lambda *_, **__: Mock())  # It has no meta kernel.
+    on_meta = job.Job(model, model.validation)._trainer(torch.device("meta"), np.inf)
+    numbers, *_ = on_meta.batches.split(np.arange(10), 8)
+    assert on_meta.step(on_meta.batches.gather(numbers)).is_meta
+
+
+@pytest.mark.usefixtures("every_epoch_is_kept")
+def test_a_resumed_head_equals_an_unbroken_one(tmp_path):
+    frame, settings = with_offers(DAYS), {"horizon": 5, "known": "offer"}
+    train(frame, tmp_path / "m.pt", epochs=1, **settings)
+    resumed = train(frame, tmp_path / "m.pt", resume=True, epochs=2)
+    unbroken = train(frame, epochs=2, **settings)
+    torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("every_epoch_is_kept")
+def test_fine_tuning_an_untrained_model_trains_it():
+    frame = with_offers(DAYS)
+    tuned = train(frame, init=train(frame, horizon=5, known="offer", epochs=0), patience=1)
+    assert tuned.kept_epoch
+    assert tuned.weights["known.effect.weight"].any()
+
+
+def test_runs_in_threads_give_the_model_of_a_serial_run():
+    def weights(_=None):
+        return train(make_frame(200), epochs=2, dropout=0.5, **TINY).weights
+
+    serial = weights()
+    with ThreadPoolExecutor(3) as pool:
+        for threaded in pool.map(weights, range(3)):
+            torch.testing.assert_close(threaded, serial, rtol=0, atol=0)
+
+
+def test_a_run_shows_one_bar_through_its_epochs_and_its_refit(monkeypatch):
+    bars = Mock(wraps=progress.tqdm)
+    monkeypatch.setattr(progress, "tqdm", bars)
+    monkeypatch.setattr(progress, "_SECONDS_IN_SILENCE", 0)
+    train(make_frame(200), epochs=3, refit=True, progress=True, **TINY)
+    assert bars.call_count == 1
+
+
+def test_a_large_panel_is_trained_on_a_sample_that_is_split_at_the_same_times(monkeypatch):
+    monkeypatch.setattr(datasets, "_ROWS_SAMPLED", 400)
+    monkeypatch.setattr(datasets, "_FEWEST_ENTITIES_SAMPLED", 1)
+    steps = DAYS.assign(y=np.arange(200.0))
+    panel = pd.concat(steps.assign(unique_id=number) for number in range(6))
+    model, dataset = untrained_model(panel, fit_request(5, minutes=0, refit=False))
+    validation = scaled(dataset.windows_of(model.config).validation, model.scaler.identity(1))
+    assert len(np.unique(validation.entities())) == 2
+    assert validation.future().min() == 160
+    assert len(dataset.table.first_ticks) == 6
