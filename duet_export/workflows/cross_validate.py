@@ -61,8 +61,8 @@ def cross_validate(
     Returns:
         A frame of the same library, with a row for each series, cutoff and step. Its columns are
         `unique_id`, `ds`, `cutoff` (the history's last time), `y` (the outcome, or NaN where it is
-        absent), `DUET` and the bounds. `quantiles=` adds `DUET-q-10` and so on. `unique_id` names the
-        entity, the channel outside a panel, and "ENTITY / CHANNEL" where both differ.
+        absent), `DUET`, the bounds, and any `quantiles` as `DUET-q-10`. `unique_id` names the
+        entity, or the channel outside a panel, or both as "ENTITY / CHANNEL".
 
     Raises:
         ConfigError: A keyword is unknown or invalid.
