@@ -37,7 +37,7 @@ def windows_over(
     first_ahead = min(lookback, last)
     is_start = inside[first_ahead : first_ahead + count] & inside[last : last + count]
     is_start &= table.entity_of_row[:count] == table.entity_of_row[last : last + count]
-    starts = np.flatnonzero(is_start)
+    starts: Integers = np.flatnonzero(is_start)
 
     first_row = np.zeros(1, np.int64)
     if not count and has_repeats(table, first_row, len(table.cells)):
@@ -86,7 +86,7 @@ def _with_enough_readings(table: Table, starts: Integers, lookback: int, horizon
         if lost := np.count_nonzero(is_kept & lacks_known):
             log.info("left out %s windows whose future lacks a known value", f"{lost:,}")
         is_kept &= ~lacks_known
-    return starts[is_kept]
+    return np.asarray(starts[is_kept])
 
 
 def _windows(table: Table, starts: Integers, lookback: int, horizon: int) -> Windows:
@@ -115,9 +115,10 @@ def latest_windows(
     """
     table = _long_enough(table, lookback, season)
     starts = table.offsets[1:] - lookback
-    is_short = table.lengths < lookback
-    is_invalid = is_short.copy()
-    is_invalid[~is_short] = table.touch_gaps(starts[~is_short], lookback)
+    is_invalid = table.lengths < lookback
+    if table.gaps is not None:
+        is_long_enough = ~is_invalid
+        is_invalid[is_long_enough] = table.touch_gaps(starts[is_long_enough], lookback)
     if is_invalid.any():
         _skip_or_refuse(table, lookback, is_invalid)
     windows = _windows(table, starts[~is_invalid], lookback, 0)
@@ -196,7 +197,7 @@ def _note_filled_histories(table: Table, windows: Windows) -> None:
 def _note_stale_series(table: Table, windows: Windows, horizon: int) -> None:
     """Name the series whose last reading is over a horizon old, and those that have none."""
     recent_rows = min(horizon + 1, windows.lookback)
-    is_stale = np.isnan(windows.with_lookback(recent_rows).past()).all(1)
+    is_stale = np.asarray(np.isnan(windows.with_lookback(recent_rows).past()).all(1))
     if not is_stale.any():
         return
     stale_windows = np.flatnonzero(is_stale.any(1))

@@ -82,6 +82,11 @@ def count_rows(rows: Rows) -> Integers:
 def _find_step(ticks: Integers, entity: Integers, context: ReadContext) -> int:
     """Return the commonest distance between an entity's consecutive times, or 0 if none has two."""
     entity_count = int(entity.max()) + 1
+    if entity_count == 1 and len(ticks) > 1:
+        # One series in order, with one step throughout, is the commonest table and needs no more.
+        steps = ticks[1:] - ticks[:-1]
+        if steps[0] > 0 and not np.count_nonzero(steps != steps[0]):
+            return int(steps[0])
     if entity_count > _TELLING_ENTITIES:
         is_sampled = np.arange(entity_count) % (entity_count // _TELLING_ENTITIES) == 0
         rows = np.flatnonzero(is_sampled[entity])
@@ -91,8 +96,6 @@ def _find_step(ticks: Integers, entity: Integers, context: ReadContext) -> int:
     steps = _steps(ticks, entity)
     if not len(steps):
         return 0
-    if (steps == steps[0]).all():
-        return int(steps[0])
     sizes, counts = np.unique(steps, return_counts=True)
     if context.options.fill_zero:
         # Where most rows may be absent, the commonest step may span several.
@@ -104,7 +107,7 @@ def _steps(ticks: Integers, entity: Integers) -> Integers:
     """Return the distance from each of an entity's different times to its next."""
     ticks, entity = in_order_of_time(ticks, entity)
     steps = ticks[1:] - ticks[:-1]
-    return steps[(entity[1:] == entity[:-1]) & (steps > 0)]
+    return np.asarray(steps[(entity[1:] == entity[:-1]) & (steps > 0)])
 
 
 def _number_axis(
