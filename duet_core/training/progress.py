@@ -55,12 +55,10 @@ class Progress:
 
     def reach(self, step: int) -> None:
         """Record that the model has taken so many steps."""
+        if self._bar is None and time.monotonic() >= self._shown_from:
+            self._bar = tqdm(desc=self._title, total=self._most_steps, leave=False, unit="step")
         if self._bar is not None:
             self._bar.update(step - self._bar.n)
-        elif time.monotonic() >= self._shown_from:
-            self._bar = tqdm(
-                desc=self._title, total=self._most_steps, initial=step, leave=False, unit="step"
-            )
 
     def describe(self, text: str) -> None:
         """Show a few words beside the bar."""
