@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from duet_core.data.arrays import Floats
 from duet_core.head_config import WindowConfig
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.weights import Entry, Weights, bias_of, weight_table
-from duet_export.native.blob import STRIP_BYTES, Blob, DenseLayer
+from duet_export.native.blob import STRIP_BYTES, Blob, DenseLayer, padded
 from duet_export.native.spelling import braced, number
 
 ElementType = Literal["float", "double", "bool"]
@@ -105,6 +106,19 @@ class Declarations:
     def dense_array(self, name: str, layers: Sequence[DenseLayer], meaning: str) -> None:
         """Add an array of dense layers to `WEIGHTS`."""
         self._member("Dense ", name, [self.blob.dense(layer) for layer in layers], meaning)
+
+    def dense_on_runs(self, name: str, weight: Floats, rows: int, meaning: str) -> None:
+        """Add a layer in which runs of neighbouring inputs have equal weights, as means do.
+
+        It reads the buffer `name_sums`, of so many rows, which `sum_runs` fills by the table
+        `NAME_STARTS`. So its size and its work do not grow with the length of a season.
+        """
+        differs_from_previous = (weight[1:] != weight[:-1]).any(axis=1)
+        starts = [0, *(1 + np.flatnonzero(differs_from_previous))]
+        self.macro(f"{name.upper()}_RUNS", len(starts))
+        self.table("int", f"{name.upper()}_STARTS", [*starts, len(weight)], "[run + 1]")
+        self.buffer(f"{name}_sums", (rows, padded(len(starts))), "[row][run]: of a layer's inputs")
+        self.dense(name, DenseLayer(weight[starts]), meaning)
 
     def layer(self, name: str) -> DenseLayer:
         """Return the dense layer whose weight has this name, in the precision that it will have."""

@@ -93,14 +93,16 @@ def _declare_filter(c: Declarations, prefix: str, table: Filter, name: str) -> N
 
 def _declare_window_experts(c: Declarations) -> None:
     series = c.most_series
-    level_and_changes = c.weights["reader.of_window"].shape[1]
+    c.replace("reader.of_window")
+    of_window = c.weights["reader.of_window"]
+    c.dense_on_runs("of_window", of_window, series, "This gives the level and the changes.")
     experts = c.config.head_config.window_features
     features = c.config.head_config.statistics + experts
     c.macro("WINDOW_EXPERTS", experts)
     c.macro("WINDOW_FEATURES", features)
     c.buffer(
         "level_and_changes",
-        (series, padded(level_and_changes)),
+        (series, padded(of_window.shape[1])),
         "[series][1 + change]: the newest cycle's mean, and then changes of many kinds",
     )
     c.buffer("level", (series,), "[series]: the newest cycle's mean")

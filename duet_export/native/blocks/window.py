@@ -3,7 +3,7 @@
 from duet_core.head_config import MEMORIES, RAW_STATISTICS, RESIDUAL_KINDS
 from duet_core.model.lags import layout_of
 from duet_core.model.window_tables import LOG_SCALE, OUTLIER_GAIN, window_tables
-from duet_export.native.blob import STRIP, DenseLayer, padded
+from duet_export.native.blob import STRIP, padded
 from duet_export.native.declarations import Declarations
 
 
@@ -22,7 +22,7 @@ def declare(c: Declarations) -> None:
     c.macro("EXCUSING_LAG_COUNT", len(tables.excusing_lags))
     c.table("int", "EXCUSING_LAGS", tables.excusing_lags, "A like outlier so far away excuses one.")
     c.macro("AGE_BANDS", tables.age_bands.shape[1])
-    c.dense("age_bands", DenseLayer(tables.age_bands), "These are means over spans of the past.")
+    c.dense_on_runs("age_bands", tables.age_bands, 1, "These are means over spans of the past.")
     # The other raw statistics say on how much each rule's errors rest, which features.h finds.
     statistics = RAW_STATISTICS - RESIDUAL_KINDS * MEMORIES
     c.macro("WINDOW_STATISTICS", statistics)

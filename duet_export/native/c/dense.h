@@ -119,6 +119,16 @@ NOINLINE void dense(void *out, const void *in, const Dense *layer, int rows) {
     product(out, in, layer, rows, FP32);
 }
 
+/* Sums each run of neighbouring inputs. Run number r lies from `starts[r]` up to `starts[r + 1]`.
+ * Where all inputs of a run have the same weights, a layer needs only these sums. */
+INLINE void sum_runs(float *restrict sums, const float *inputs, const int *starts, int runs) {
+    for (int run = 0; run < runs; run++) {
+        const int length = starts[run + 1] - starts[run];
+        const float *first = inputs + starts[run];
+        sums[run] = length == 1 ? *first : sum(first, length);
+    }
+}
+
 #if WEIGHTS_PER_WORD == FP32
 #define dense_in_any_precision(s, out, in, layer, rows) dense(out, in, layer, rows)
 #else

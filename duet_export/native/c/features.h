@@ -67,23 +67,27 @@ INLINE Vector presence(const Scratch *s, int series, int step, int lag) {
  */
 static void weigh_errors(Scratch *restrict s, int series, float *restrict coverage) {
     for (int rule = 0; rule < ACROSS_RULES; rule++) {
-        for (int memory = 0; memory < MEMORIES; memory++) {
-            const float *fading = WEIGHTS.fading + memory * PADDED(SCORED);
-            float *weights = s->series_fading[rule][memory];
-            Vector sums = {0};
-            for (int step = 0; step < SCORED; step += LANES) {
-                Vector weight = load(fading + step) * presence(s, series, step, 0);
-                if (PREDICTING_LAGS[rule] > 0)
-                    weight *= presence(s, series, step, PREDICTING_LAGS[rule]);
-                /* Lanes past the newest step have read arbitrary numbers. */
-                weight = choose(lane_numbers() < (float)(SCORED - step), weight, splat(0));
-                store(weights + step, weight);
-                sums += weight;
+        float (*weights)[PADDED(SCORED)] = s->series_fading[rule];
+        Vector sums[MEMORIES] = {0};
+        for (int step = 0; step < SCORED; step += LANES) {
+            Vector counted = presence(s, series, step, 0);
+            if (PREDICTING_LAGS[rule] > 0)
+                counted *= presence(s, series, step, PREDICTING_LAGS[rule]);
+            /* Lanes past the newest step have read arbitrary numbers. */
+            counted = choose(lane_numbers() < (float)(SCORED - step), counted, splat(0));
+            for (int memory = 0; memory < MEMORIES; memory++) {
+                const Vector weight =
+                    counted * load(WEIGHTS.fading + memory * PADDED(SCORED) + step);
+                store(weights[memory] + step, weight);
+                sums[memory] += weight;
             }
-            coverage[rule * MEMORIES + memory] = total(sums);
-            const float inverse_coverage = 1 / coverage[rule * MEMORIES + memory];
+        }
+        /* Each mean's weights must add up to 1 again. */
+        for (int memory = 0; memory < MEMORIES; memory++) {
+            coverage[rule * MEMORIES + memory] = total(sums[memory]);
+            const float inverse = 1 / coverage[rule * MEMORIES + memory];
             for (int step = 0; step < SCORED; step += LANES)
-                store(weights + step, load(weights + step) * inverse_coverage);
+                store(weights[memory] + step, load(weights[memory] + step) * inverse);
         }
     }
 }

@@ -186,7 +186,9 @@ static void seasonal_head(Scratch *s, int count) {
     }
 
     /* Read each series as a whole, and summarise it. */
-    dense(s->level_and_changes, s->values, &WEIGHTS.reader_of_window, count);
+    for (int series = 0; series < count; series++)
+        sum_runs(s->of_window_sums[series], s->values[series], OF_WINDOW_STARTS, OF_WINDOW_RUNS);
+    dense(s->level_and_changes, s->of_window_sums, &WEIGHTS.of_window, count);
     for (int series = 0; series < count; series++)
         find_window_features(s, series, s->zero[series] - s->adjusted_mean[series]);
     summarise_windows(s, count);

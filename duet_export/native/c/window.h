@@ -63,7 +63,8 @@ static void describe_gaps(Scratch *restrict s, int series, Bulk bulk) {
         return;
     }
     /* This fills whole strips, so it comes before the other statistics. */
-    dense(statistics, s->step_weights[series], &WEIGHTS.age_bands, 1);
+    sum_runs(s->age_bands_sums[0], s->step_weights[series], AGE_BANDS_STARTS, AGE_BANDS_RUNS);
+    dense(statistics, s->age_bands_sums, &WEIGHTS.age_bands, 1);
 
     const int first = INPUT_STEPS - SCORED;
     float *left_out = s->distances;
