@@ -1,6 +1,7 @@
 """The loggers of the two packages."""
 
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -38,4 +39,28 @@ def showing_warnings() -> Iterator[None]:
     """
     is_shown_already = NAMES_FLAGS.get() or logging.root.handlers
     with logging_to(logging.NullHandler() if is_shown_already else _WARNINGS_ON_STDERR):
+        yield
+
+
+@contextmanager
+def each_note_once() -> Iterator[None]:
+    """Drop this thread's repeated notes for the length of a `with` block.
+
+    Work that reads one table several times would otherwise say the same of it each time.
+    """
+    thread = threading.get_ident()
+    given: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if threading.get_ident() != thread:
+            return True
+        message = record.getMessage()
+        was_given = message in given
+        given.add(message)
+        return not was_given
+
+    with ExitStack() as stack:
+        for logger in LOGS:
+            logger.addFilter(is_new)
+            stack.callback(logger.removeFilter, is_new)
         yield

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from duet_export.workflows.calibrate import calibrate as calibrate
     from duet_export.workflows.compare import compare as compare
     from duet_export.workflows.compress import compress as compress
+    from duet_export.workflows.cross_validate import cross_validate as cross_validate
     from duet_export.workflows.engine import build_engine as build_engine
     from duet_export.workflows.evaluate import evaluate as evaluate
-    from duet_export.workflows.fit import cross_validate as cross_validate
     from duet_export.workflows.fit import fit as fit
     from duet_export.workflows.forecast import forecast as forecast
     from duet_export.workflows.library import build_library as build_library
@@ -36,7 +36,7 @@ _MODULE_OF_NAME = {
     "calibrate": "duet_export.workflows.calibrate",
     "compare": "duet_export.workflows.compare",
     "compress": "duet_export.workflows.compress",
-    "cross_validate": "duet_export.workflows.fit",
+    "cross_validate": "duet_export.workflows.cross_validate",
     "evaluate": "duet_export.workflows.evaluate",
     "export_onnx": "duet_export.workflows.onnx_file",
     "fit": "duet_export.workflows.fit",

@@ -1,6 +1,7 @@
 import onnx
 import pytest
 
+from duet_core.config import MAX_STEPS
 from duet_core.migrate import FORMAT_VERSION
 from duet_export import Forecaster, ModelFileError
 from duet_export.formats.file import ModelFile, as_checkpoint
@@ -40,7 +41,7 @@ def test_a_loaded_checkpoint_is_not_parsed_again(trained):
     ("change", "phrase"),
     [
         (lambda m: m.update(format_version=FORMAT_VERSION + 1), "Upgrade duet-export"),
-        (lambda m: m["model"].update(lookback=10**12), "<= 16384"),
+        (lambda m: m["model"].update(lookback=10**12), f"<= {MAX_STEPS}"),
         (lambda m: m["model"].update(channels=9000), "disagree"),
         (lambda m: m["self_test"].update(steps=[99]), "self-test does not fit"),
         (lambda m: m["intervals"].update(quantiles=""), "intervals do not fit"),
