@@ -12,13 +12,14 @@ from duet_core.errors import BackendError
 
 
 def torch_device(device: str) -> torch.device:
-    """`device` for PyTorch, or the reason why it cannot be used."""
+    """Return PyTorch's device of this name, or raise the reason why it cannot be used."""
     index = gpu_index(device)
     if index is None:
         return torch.device("cpu")
     if torch.version.cuda is None:
         raise BackendError(f"cannot use {device}: PyTorch {torch.__version__} is a CPU-only build")
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if index >= count:
         raise BackendError(f"cannot use {device}: PyTorch sees {count} GPUs; check nvidia-smi")
     return torch.device("cuda", index)
 
@@ -34,12 +35,16 @@ def suited_threads(config: ModelConfig) -> Iterator[None]:
 
 
 def full_precision(like: torch.Tensor) -> AbstractContextManager[object]:
-    """Leave any mixed precision on this tensor's device. Otherwise a trace records nothing."""
+    """Turn off any mixed precision on this tensor's device.
+
+    Where none is on, the context is an empty one, so that a trace has nothing to record.
+    """
     kind = like.device.type
     is_mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if is_mixed else nullcontext()
 
 
+# These count the threads that are inside `without_tf32`, and hold what puts the setting back.
 _TF32_LOCK = threading.Lock()
 _tf32_users = 0
 _tf32_restorer = ExitStack()
@@ -47,7 +52,7 @@ _tf32_restorer = ExitStack()
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """TF32 can flip routing and mask decisions, whatever the host program has chosen.
+    """Turn TF32 off, whatever the host program has chosen, since it can flip the model's decisions.
 
     The setting is process-wide, so it comes back only when the last of any overlapping uses ends.
     """
@@ -66,12 +71,12 @@ def without_tf32() -> Iterator[None]:
 
 
 def _turn_tf32_off(restorer: ExitStack) -> None:
-    """Through the API that the host used, since PyTorch refuses to read a mix of its two."""
+    """Use the API that the host used, since PyTorch has two, and refuses to read a mix of them."""
     for matmul in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
         restorer.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
     try:
         restorer.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-    except RuntimeError:  # the newer one
+    except RuntimeError:  # The host used the newer API.
         torch.backends.cuda.matmul.fp32_precision = "ieee"
     else:
         torch.set_float32_matmul_precision("highest")

@@ -1,20 +1,24 @@
-"""Linear experts over a trend and seasonal decomposition."""
+"""DUET's experts. Each turns a series into a token, by linear maps of its trend and of the rest."""
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
 
-_SMALL = 2**17  # weights of all experts together, below which dispatch costs more than it saves
+# With fewer weights than this in all experts together, dispatch costs more than it saves.
+_WORTH_DISPATCH = 2**17
 
 
 def moving_average(series: Tensor, window: int) -> Tensor:
-    """Average `[rows, channels, time]` over an odd window, repeating the ends."""
+    """Average `[series, channels, rows]` over an odd number of rows, and repeat the ends."""
+    reach = window // 2
     if series.is_cpu:
-        padded = nn.functional.pad(series, (window // 2, window // 2), mode="replicate")
-    else:  # that padding's gradient is not repeatable on CUDA
-        first, last = (series.narrow(-1, at, 1).expand(-1, -1, window // 2) for at in (0, -1))
-        padded = torch.cat([first, series, last], -1)
+        padded = nn.functional.pad(series, (reach, reach), mode="replicate")
+    else:  # That padding's gradient does not repeat on CUDA.
+        before = series[..., :1].expand(-1, -1, reach)
+        after = series[..., -1:].expand(-1, -1, reach)
+        padded = torch.cat([before, series, after], -1)
     return nn.functional.avg_pool1d(padded, window, stride=1)
 
 
@@ -25,7 +29,8 @@ class Expert(nn.Module):
         super().__init__()
         self.seasonal = nn.Linear(config.lookback, config.width)
         self.trend = nn.Linear(config.lookback, config.width)
-        if not config.window_units:  # the authors' start, from which all units learn alike at first
+        if not config.window_units:
+            # The authors start every output as the window's mean, so all learn alike at first.
             nn.init.constant_(self.seasonal.weight, 1 / config.lookback)
             nn.init.constant_(self.trend.weight, 1 / config.lookback)
 
@@ -36,38 +41,49 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
-    """From `[rows, channels, time]` and gates `[rows, experts]` to `[rows, channels, width]`."""
+    """Maps `[routed, channels, rows]` and gates `[routed, experts]` to `[routed, channels, width]`.
+
+    The channels of one routed item share its gates. Where each channel is routed by itself, the
+    middle axis has a length of 1.
+    """
 
     def __init__(self, config: ModelConfig, reference: bool) -> None:
         super().__init__(Expert(config) for _ in range(config.experts))
-        self.window, self.width = config.moving_average, config.width
+        self.window = config.moving_average
+        self.width = config.width
         self.reference = reference
-        self.large = config.lookback * config.experts * config.width > _SMALL
+        self.large = config.lookback * config.experts * config.width > _WORTH_DISPATCH
 
     def forward(self, series: Tensor, gates: Tensor) -> Tensor:
         trend = moving_average(series, self.window)
-        # On a GPU, finding each expert's rows would wait for the device.
-        is_sparse = self.reference or (self.large and series.is_cpu)
-        return (self._sparse if is_sparse else self._dense)(series, trend, gates)
+        # On a GPU, finding each expert's items would wait for the device.
+        if self.reference or (self.large and series.is_cpu):
+            return self._sparse(series, trend, gates)
+        return self._dense(series, trend, gates)
 
     def _sparse(self, series: Tensor, trend: Tensor, gates: Tensor) -> Tensor:
-        """Each expert on the rows routed to it. An idle one gets no gradient, so Adam skips it."""
+        """Run each expert on its own items. An idle one gets no gradient, so Adam skips it."""
         tokens = gates.new_zeros(*series.shape[:2], self.width)
         for expert, gate in zip(self, gates.T, strict=True):
-            if len(rows := gate.nonzero()[:, 0]):
-                own = expert(series.index_select(0, rows), trend.index_select(0, rows))
-                tokens = tokens.index_add(0, rows, own * gate.index_select(0, rows)[:, None, None])
+            items = gate.nonzero()[:, 0]
+            if len(items):
+                token = expert(series.index_select(0, items), trend.index_select(0, items))
+                weighted = token * gate.index_select(0, items)[:, None, None]
+                tokens = tokens.index_add(0, items, weighted)
         return tokens
 
     def _dense(self, series: Tensor, trend: Tensor, gates: Tensor) -> Tensor:
-        """Every expert on every row. The gates are zero where an expert was not chosen."""
+        """Run every expert on every item. The gates are zero where an expert was not chosen."""
 
-        def through(part: str, rows: Tensor) -> Tensor:
+        def through_all(part: str, inputs: Tensor) -> Tensor:
             layers = [getattr(expert, part) for expert in self]
-            weight = torch.cat([one.weight for one in layers])
-            bias = torch.cat([one.bias for one in layers])
-            return nn.functional.linear(rows.flatten(0, 1), weight, bias)
+            weight = torch.cat([layer.weight for layer in layers])
+            bias = torch.cat([layer.bias for layer in layers])
+            return nn.functional.linear(inputs, weight, bias)
 
-        outputs = through("seasonal", series - trend) + through("trend", trend)
-        outputs = outputs.view(-1, series.shape[1], len(self), self.width)
-        return (outputs * gates[:, None, :, None]).sum(2)
+        tokens = rearrange(
+            through_all("seasonal", series - trend) + through_all("trend", trend),
+            "routed channel (expert width) -> routed channel expert width",
+            width=self.width,
+        )
+        return (tokens * gates[:, None, :, None]).sum(2)

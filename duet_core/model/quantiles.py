@@ -1,26 +1,36 @@
-"""The quantile head: positive increments around the point, so that quantiles never cross."""
+"""Quantiles as positive increments around the point forecast, so that they never cross."""
 
 import numpy as np
 import torch
+from einops import repeat
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
 from duet_core.data.bands import normal_scores
 
-_FIRST_SPREAD = 0.6  # of the untrained quantiles, in units of the window's own spread
+# An untrained band is that of a normal distribution with this share of the window's spread.
+_FIRST_SPREAD = 0.6
+# The median lies one increment above the point and another below it. Both start at this size.
 _FIRST_MEDIAN_INCREMENT = 0.15
+# A running mean's band starts narrower by this power of its steps. That is half-way between
+# errors that cancel, whose power is 0.5, and errors that last, whose power is 0.
+_FIRST_NARROWING = 0.25
 
 
 class QuantileHead(nn.Linear):
-    """Maps a token to the logarithms of its increments. It starts as a normal distribution."""
+    """The linear head's map from a token to its log increments."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.width, config.increments * config.horizon)
-        scores, median = normal_scores(config.quantiles), config.quantiles.index(0.5)
-        increments = np.insert(_FIRST_SPREAD * np.diff(scores), median, _FIRST_MEDIAN_INCREMENT)
+        between_quantiles = _FIRST_SPREAD * np.diff(normal_scores(config.quantiles))
+        median = config.quantiles.index(0.5)
+        increments = np.insert(between_quantiles, median, _FIRST_MEDIAN_INCREMENT)
         increments = np.append(increments, _FIRST_MEDIAN_INCREMENT)[:, None]
+
         steps = np.arange(1, config.horizon + 1)
-        kinds = [increments * np.ones(config.horizon), increments * steps**-0.25][: 1 + config.sums]
+        kinds = [increments * np.ones(config.horizon)]
+        if config.sums:
+            kinds.append(increments * steps**-_FIRST_NARROWING)
         nn.init.zeros_(self.weight)
         self.bias.data = torch.tensor(np.log(kinds).ravel()).float()
 
@@ -32,12 +42,14 @@ def around(point: Tensor, offsets: Tensor, config: ModelConfig) -> Tensor:
     `[batch, channels, kinds * quantiles, horizon]`.
     """
     # The point is trained by its own loss alone.
-    centres = [point.detach()]
+    point = point.detach()
+    centres = [point]
     if config.sums:
         # A running sum loses digits at a high level, so it is counted from the first step.
-        first = centres[0][..., :1]
-        centres.append(first + running_mean(centres[0] - first, -1))
-    return torch.stack(centres, 2).repeat_interleave(len(config.quantiles), 2) + offsets
+        first = point[..., :1]
+        centres.append(first + running_mean(point - first, -1))
+    pattern = "kind batch channel step -> batch channel (kind quantile) step"
+    return repeat(centres, pattern, quantile=len(config.quantiles)) + offsets
 
 
 def running_mean(series: Tensor, axis: int) -> Tensor:
@@ -53,13 +65,15 @@ def steps_so_far(series: Tensor, axis: int) -> Tensor:
     return steps.view(shape)
 
 
-def consistent_totals(steps: Tensor, totals: Tensor, clipped: Tensor, horizon: int) -> Tensor:
+def consistent_totals(steps: Tensor, totals: Tensor, is_clipped: Tensor, horizon: int) -> Tensor:
     """Mend the quantiles of totals. Both kinds are `[batch, quantiles, horizon, channels]`.
 
-    A total of one step is that step. A total of values that are never negative is at least its
+    A total of one step is that step. Where values are never negative, a total is at least its
     last step, and at least every earlier total.
     """
     totals = torch.cat([steps[:, :, :1], totals[:, :, 1:]], 2)
+    # This pooling is a running maximum, which not every tracer has.
     padded = nn.functional.pad(totals.maximum(steps).float(), (0, 0, horizon - 1, 0))
-    rising = nn.functional.max_pool2d(padded, (horizon, 1), 1)  # not every tracer has cummax
-    return torch.where(clipped, rising + 0 * totals, totals)  # pooling may drop a NaN
+    rising = nn.functional.max_pool2d(padded, (horizon, 1), 1)
+    # Pooling may drop a NaN, and the product with zero brings it back.
+    return torch.where(is_clipped, rising + 0 * totals, totals)

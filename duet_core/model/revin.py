@@ -1,4 +1,4 @@
-"""Reversible instance normalisation."""
+"""Reversible instance normalisation (RevIN): each window is standardised by its own moments."""
 
 from typing import NamedTuple
 
@@ -9,22 +9,22 @@ from duet_core.model.constants import GAIN_EPSILON, VARIANCE_EPSILON
 
 
 class Moments(NamedTuple):
-    """The mean and standard deviation of each channel in each window."""
+    """The mean and standard deviation of each channel in each window, `[batch, channels, 1]`."""
 
     mean: Tensor
     std: Tensor
 
 
 class WindowUnits(nn.Module):
-    """The floor under a window's variance, which suits entities of every size.
+    """The floor under a window's variance, in a model whose table has entities of many sizes.
 
-    It is a share of the window's level, and one small constant. Training sets both for each
-    channel from the table, and does not learn them.
+    Training measures its buffers on the table, and does not learn them. Each is `[channels, 1]`,
+    in scaled units. A model that reads raw windows has no need of it.
     """
 
-    zero: Tensor  # where a raw zero lies, in scaled units
-    share: Tensor
-    least: Tensor
+    zero: Tensor  # A raw zero lies here.
+    share: Tensor  # A flat window's spread is at least this share of its distance from zero.
+    least: Tensor  # It is also at least this.
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -38,28 +38,33 @@ class WindowUnits(nn.Module):
 
 
 def centre(series: Tensor, units: WindowUnits | None = None) -> tuple[Tensor, Moments]:
-    """`[batch, channels, time]` less each window's mean. The moments carry no gradient."""
-    # Counted from the first value, so that a flat channel centres to exactly zero. Its rounding
-    # would otherwise be magnified 300 times.
-    first = series.detach()[..., :1]
-    changes = series - first
+    """Return `[batch, channels, rows]` less each window's mean, and moments with no gradient."""
+    # Values are counted from a pivot near their mean, which keeps their digits. The pivot of a flat
+    # window is its value exactly, since standardising would magnify any rounding there 300 times.
+    fixed = series.detach()
+    first = fixed[..., :1]
+    pivot = first + (fixed - first).mean(-1, keepdim=True)
+    changes = series - pivot
     mean_change = changes.detach().mean(-1, keepdim=True)
     centred = changes - mean_change
-    mean = first + mean_change
+
+    mean = pivot + mean_change
+    variance = centred.detach().square().mean(-1, keepdim=True)
     floor = VARIANCE_EPSILON if units is None else units(mean)
-    return centred, Moments(mean, (centred.detach().square().mean(-1, keepdim=True) + floor).sqrt())
+    return centred, Moments(mean, (variance + floor).sqrt())
 
 
 class RevIN(nn.Module):
-    """The learned gain and shift of windows that their own moments have normalised."""
+    """The learned gain and shift of standardised `[batch, channels, rows]`."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.ones(channels))
         self.shift = nn.Parameter(torch.zeros(channels))
 
-    def forward(self, normalised: Tensor) -> Tensor:
-        return torch.addcmul(self.shift[:, None], normalised, self.gain[:, None])
+    def forward(self, standardised: Tensor) -> Tensor:
+        return torch.addcmul(self.shift[:, None], standardised, self.gain[:, None])
 
     def restore(self, forecast: Tensor) -> Tensor:
+        """Undo the gain and the shift."""
         return (forecast - self.shift[:, None]) / (self.gain[:, None] + GAIN_EPSILON)

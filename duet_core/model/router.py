@@ -1,4 +1,4 @@
-"""The noisy top-k router and its balance loss."""
+"""The noisy top-k router, which chooses each series' experts, and its balance loss."""
 
 from typing import NamedTuple
 
@@ -8,14 +8,19 @@ from torch import Tensor, nn
 from duet_core.config import ModelConfig
 from duet_core.model.constants import GATE_EPSILON
 
+# These are the authors' values. The noise's standard deviation is at least the first, and the
+# second keeps the balance loss finite when no expert has any load.
+_LEAST_NOISE = 0.01
+_BALANCE_EPSILON = 1e-10
+
 
 class Routing(NamedTuple):
-    """The router's decision for each row."""
+    """The router's decision. The first three are `[series, experts]`."""
 
-    gates: Tensor  # [rows, experts], zero outside the top k
-    shares: Tensor  # the softmax that was ranked
-    chosen: Tensor  # bool
-    balance_loss: Tensor | None  # in training
+    gates: Tensor  # Each expert's weight, which is zero outside the top k.
+    shares: Tensor  # Each expert's probability, before the top k are kept.
+    chosen: Tensor  # Whether each expert is among the top k.
+    balance_loss: Tensor | None  # It is given in training only.
 
 
 def _scorer(config: ModelConfig) -> nn.Sequential:
@@ -26,16 +31,17 @@ def _scorer(config: ModelConfig) -> nn.Sequential:
     )
 
 
-def _squared_variation(values: Tensor) -> Tensor:
-    if len(values) == 1:
-        return values.new_zeros(())
-    return values.var() / (values.mean().square() + 1e-10)
+def _unevenness(amounts: Tensor) -> Tensor:
+    """Return the squared coefficient of variation, which is 0 when all experts have as much."""
+    if len(amounts) == 1:
+        return amounts.new_zeros(())
+    return amounts.var() / (amounts.mean().square() + _BALANCE_EPSILON)
 
 
 class Router(nn.Module):
-    """Chooses the top k experts for each row, and their weights."""
+    """Chooses the top k experts for each of `[series, lookback]`, and their weights."""
 
-    is_earlier: Tensor  # [experts, experts]: whether the column comes before the row
+    is_earlier: Tensor  # [experts, experts]: whether the column's expert comes before the row's
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -50,37 +56,49 @@ class Router(nn.Module):
         self.register_buffer("is_earlier", experts < experts[:, None], persistent=False)
 
     def forward(
-        self, rows: Tensor, draw: Tensor | None = None, chosen: Tensor | None = None
+        self, series: Tensor, draw: Tensor | None = None, chosen: Tensor | None = None
     ) -> Routing:
-        """`draw` replaces the normal noise, and `chosen` the top-k decision."""
+        """Route the series. `draw` replaces the normal noise, and `chosen` the top-k decision."""
         if self.idle:
-            ones = torch.ones_like(rows[:, :1])
-            return Routing(ones / (1 + GATE_EPSILON), ones, ones.bool(), rows.new_zeros(()))
-        logits = clean = self.score(rows)
-        add_noise = self.training and self.noisy
-        if add_noise:
-            sigma = nn.functional.softplus(self.noise(rows)) + 0.01
-            noisy = clean + sigma * (torch.randn_like(clean) if draw is None else draw)
+            ones = torch.ones_like(series[:, :1])
+            return Routing(ones / (1 + GATE_EPSILON), ones, ones.bool(), series.new_zeros(()))
+        clean = self.score(series)
+        logits = clean
+        adds_noise = self.training and self.noisy
+        if adds_noise:
+            noise_std = nn.functional.softplus(self.noise(series)) + _LEAST_NOISE
+            noisy = clean + noise_std * (torch.randn_like(clean) if draw is None else draw)
             logits = noisy @ self.mix
-        shares = logits.softmax(-1)
 
+        probabilities = logits.softmax(-1)
         if chosen is None:
-            # An expert's rank is how many beat it, and the lowest index wins a tie. It is taken
-            # on logits, which softmax can round together.
-            own, other = logits[:, :, None], logits[:, None]
-            beats = (other > own) | ((other == own) & self.is_earlier)
-            chosen = beats.sum(-1) < self.top_k
-        kept = shares * chosen
+            chosen = self._top_k(logits)
+        kept = probabilities * chosen
         gates = kept / (kept.sum(-1, keepdim=True) + GATE_EPSILON)
         if not self.training:
-            return Routing(gates, shares, chosen, None)
+            return Routing(gates, probabilities, chosen, None)
 
-        if add_noise and self.top_k < gates.shape[1]:
-            last_in, first_out = shares.topk(self.top_k + 1).values[:, -2:].T
-            # Logits against probabilities: odd, but it is how DUET is trained.
-            cut = torch.where(noisy > first_out[:, None], first_out[:, None], last_in[:, None])
-            load = torch.special.ndtr((clean - cut) / sigma).sum(0)
+        if adds_noise and self.top_k < gates.shape[1]:
+            load = self._expected_load(clean, noisy, noise_std, probabilities)
         else:
             load = (gates > 0).sum(0).to(gates.dtype)
-        balance = _squared_variation(gates.sum(0)) + _squared_variation(load)
-        return Routing(gates, shares, chosen, balance)
+        balance_loss = _unevenness(gates.sum(0)) + _unevenness(load)
+        return Routing(gates, probabilities, chosen, balance_loss)
+
+    def _top_k(self, logits: Tensor) -> Tensor:
+        """Choose the experts that fewer than k others beat. The lowest index wins a tie."""
+        # Logits are ranked, and not probabilities, since softmax can round two of them together.
+        expert = logits[:, :, None]
+        rival = logits[:, None]
+        beats = (rival > expert) | ((rival == expert) & self.is_earlier)
+        return beats.sum(-1) < self.top_k
+
+    def _expected_load(
+        self, clean: Tensor, noisy: Tensor, noise_std: Tensor, probabilities: Tensor
+    ) -> Tensor:
+        """Return how many series each expert would get under fresh noise, which has a gradient."""
+        last_in, first_out = probabilities.topk(self.top_k + 1).values[:, -2:].T
+        # This compares logits with probabilities. That is odd, but it is how DUET is trained.
+        to_beat = torch.where(noisy > first_out[:, None], first_out[:, None], last_in[:, None])
+        load: Tensor = torch.special.ndtr((clean - to_beat) / noise_std).sum(0)
+        return load

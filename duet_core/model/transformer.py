@@ -1,12 +1,21 @@
-"""The masked transformer over channels."""
+"""The masked transformer, whose sequence is a window's channels."""
 
 import math
+from typing import NamedTuple
 
 import torch
+from einops import rearrange, repeat
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
 from duet_core.model.constants import MASKED_SCORE, NORM_EPSILON
+
+
+class Masking(NamedTuple):
+    """The mask, as a scale and an offset of the attention scores, `[batch * heads, i, j]`."""
+
+    scale: Tensor
+    offset: Tensor
 
 
 class Attention(nn.Module):
@@ -14,29 +23,36 @@ class Attention(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.heads, self.head_width = config.heads, config.width // config.heads
+        self.heads = config.heads
+        self.channels = config.channels
         self.query = nn.Linear(config.width, config.width)
         self.key = nn.Linear(config.width, config.width)
         self.value = nn.Linear(config.width, config.width)
         self.out = nn.Linear(config.width, config.width)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, tokens: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-        """`tokens` is `[batch * channels, width]`; the others are `[batch * heads, i, j]`."""
-        projected = (project(tokens) for project in (self.query, self.key, self.value))
-        query, key, value = (self._by_head(one, scale.shape[-1]) for one in projected)
-        scores = torch.addcmul(offset, torch.bmm(query, key.transpose(-2, -1)), scale)
-        mixed = torch.bmm(self.dropout(scores.softmax(-1)), value)
-        if self.heads > 1:
-            mixed = mixed.view(-1, self.heads, *mixed.shape[1:]).transpose(1, 2)
-        update: Tensor = self.out(mixed.reshape(tokens.shape))
+    def forward(self, tokens: Tensor, masking: Masking) -> Tensor:
+        """Return the update of `[batch * channels, width]`."""
+        query = self._by_head(self.query(tokens))
+        key = self._by_head(self.key(tokens))
+        value = self._by_head(self.value(tokens))
+        products = torch.bmm(query, key.transpose(-2, -1))
+        scores = torch.addcmul(masking.offset, products, masking.scale)
+        mixed = rearrange(
+            torch.bmm(self.dropout(scores.softmax(-1)), value),
+            "(batch head) channel width -> (batch channel) (head width)",
+            head=self.heads,
+        )
+        update: Tensor = self.out(mixed)
         return update
 
-    def _by_head(self, rows: Tensor, channels: int) -> Tensor:
-        if self.heads == 1:
-            return rows.view(-1, channels, rows.shape[-1])
-        by_head = rows.view(-1, channels, self.heads, self.head_width)
-        return by_head.transpose(1, 2).reshape(-1, channels, self.head_width)
+    def _by_head(self, tokens: Tensor) -> Tensor:
+        return rearrange(
+            tokens,
+            "(batch channel) (head width) -> (batch head) channel width",
+            channel=self.channels,
+            head=self.heads,
+        )
 
 
 class Layer(nn.Module):
@@ -52,10 +68,10 @@ class Layer(nn.Module):
         self.output_norm = nn.LayerNorm(config.width, NORM_EPSILON)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, tokens: Tensor, masking: tuple[Tensor, Tensor] | None) -> Tensor:
-        """Update the tokens. Without the mask's scale and offset, there is no attention."""
+    def forward(self, tokens: Tensor, masking: Masking | None) -> Tensor:
+        """Update the tokens. Without a mask there is one channel, and so no attention."""
         if masking is not None:
-            tokens = self.attention_norm(tokens + self.dropout(self.attention(tokens, *masking)))
+            tokens = self.attention_norm(tokens + self.dropout(self.attention(tokens, masking)))
         hidden = self.dropout(self.activation(self.expand(tokens)))
         mixed: Tensor = self.output_norm(tokens + self.dropout(self.contract(hidden)))
         return mixed
@@ -66,19 +82,24 @@ class ChannelTransformer(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.heads, self.root = config.heads, math.sqrt(config.width // config.heads)
+        self.heads = config.heads
+        self.root_of_head_width = math.sqrt(config.width // config.heads)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, NORM_EPSILON)
 
     def forward(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         """Mix `[batch * channels, width]` under a mask `[batch, i, j]`. One channel has none."""
-        masking = None
-        if mask is not None:
-            mask = mask.repeat_interleave(self.heads, 0) if self.heads > 1 else mask
-            # A masked score is replaced and then scaled, so masked channels keep some weight.
-            # The product with the mask is what carries gradient to the metric.
-            masking = mask / self.root, (1 - mask.detach()) * (MASKED_SCORE / self.root)
+        masking = None if mask is None else self._masking(mask)
         for layer in self.layers:
             tokens = layer(tokens, masking)
         mixed: Tensor = self.norm(tokens)
         return mixed
+
+    def _masking(self, mask: Tensor) -> Masking:
+        # A masked score is replaced and then scaled, so masked channels keep some weight.
+        # The product with the mask is what carries a gradient to the metric.
+        mask = repeat(mask, "batch i j -> (batch head) i j", head=self.heads)
+        return Masking(
+            scale=mask / self.root_of_head_width,
+            offset=(1 - mask.detach()) * (MASKED_SCORE / self.root_of_head_width),
+        )
