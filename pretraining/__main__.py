@@ -58,6 +58,7 @@ def main(
     """Write the weights to OUTPUT, and again after each twentieth of the run."""
     # With more threads, the result would depend on the number of cores.
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     torch.manual_seed(seed)
     head = untrained()
     if start is not None:

@@ -10,6 +10,7 @@ from duet_core.head_config import PRETRAINED
 from duet_core.model.seasonal import SeasonalHead
 from pretraining.examples import Examples
 from pretraining.loss import Loss
+from pretraining.muon import Muon
 
 # Muon moves the hidden matrices, and Adam the first and last layers and the biases.
 _MUON_RATE = 0.002
@@ -108,7 +109,7 @@ class Learner:
         self._muon_rate = torch.zeros((), device=device)
         self._adam_rate = torch.zeros((), device=device)
         self._is_on_gpu = device.type == "cuda"
-        self._muon = _Muon(for_muon, self._muon_rate)
+        self._muon = Muon(for_muon, self._muon_rate, _WEIGHT_DECAY)
         self._adam = torch.optim.Adam(
             for_adam, self._adam_rate, betas=(0.9, 0.99), fused=True, capturable=self._is_on_gpu
         )
@@ -143,25 +144,3 @@ class Learner:
             self._step()
         self.score_sum.zero_()
         return graph
-
-
-class _Muon:
-    """PyTorch's Muon, with a rate that is a tensor.
-
-    PyTorch's own rate is a number that a CUDA graph would freeze. So it runs at a rate of 1, and
-    each weight then moves only the rate's share of the way to where that step put it.
-    """
-
-    def __init__(self, weights: list[torch.nn.Parameter], rate: Tensor) -> None:
-        self._weights = weights
-        self._rate = rate
-        self._optimiser = torch.optim.Muon(
-            weights, lr=1.0, weight_decay=_WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"
-        )
-
-    @torch.no_grad()
-    def step(self) -> None:
-        before = [weight.clone() for weight in self._weights]
-        self._optimiser.step()
-        for weight, start in zip(self._weights, before, strict=True):
-            weight.copy_(start.lerp(weight, self._rate))

@@ -120,11 +120,6 @@ class Duet(nn.Module):
             self.filler = Filler(head.window, tables.layout)
         self.reader = Reader(head, tables)
         self.seasonal = SeasonalHead(head, config.increments)
-        if not config.reads_raw_windows:  # BRIDGE
-            from duet_core.model.pretrained import head_weights
-
-            state = {k[9:]: torch.tensor(v) for k, v in head_weights(config).items()}
-            self.seasonal.load_state_dict(state)
         self.of_channel = nn.Parameter(torch.zeros(config.channels, head.window_width))
         to_median = torch.tensor(median_offsets(config), dtype=torch.float32)
         self.register_buffer("to_median", to_median, persistent=False)

@@ -14,7 +14,6 @@ import numpy as np
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats, Integers
 from duet_core.head_config import PRETRAINED, SCATTERS, WINDOW_EXPERTS, HeadConfig
-from duet_core.head_config import STEP_EXPERTS as STEP_EXPERTS  # BRIDGE
 
 _DAYS_IN_A_WEEK = 7
 # Without a long season, the features that would look one back look back this many cycles.
@@ -88,10 +87,6 @@ class Tables(NamedTuple):
     @property
     def cycle(self) -> int:
         return self.layout.cycle
-
-    @property
-    def stretch(self) -> Integers:
-        return self.whole_cycles
 
     def stored(self) -> dict[str, Floats]:
         """Return the coefficients by name. A checkpoint keeps them with its weights."""

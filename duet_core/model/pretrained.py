@@ -41,7 +41,7 @@ def untrained_weights(
 
 def head_weights(config: ModelConfig) -> Weights:
     """Return the shipped network, less the increments of totals if the model gives none."""
-    weights = dict(_shipped("head.npz" if config.reads_raw_windows else "seasonal.npz"))
+    weights = dict(_shipped())
     for name in ("spread.weight", "spread.bias"):
         weights[name] = weights[name][: config.increments]
     return {f"seasonal.{name}": weight for name, weight in weights.items()}
@@ -54,8 +54,9 @@ def median_offsets(config: ModelConfig) -> Floats:
 
 
 @cache
-def _shipped(name: str) -> Weights:
-    with resources.files(__package__).joinpath(name).open("rb") as file, np.load(file) as stored:
+def _shipped() -> Weights:
+    path = resources.files(__package__).joinpath("head.npz")
+    with path.open("rb") as file, np.load(file) as stored:
         return dict(stored)
 
 
