@@ -5,6 +5,7 @@ python -m benchmarks.forecast [--save]
 The exit status is 1 if any ratio is over its target. Peak memory is Linux's VmHWM.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -63,9 +64,14 @@ def whole_process(folder: Path) -> list[Row]:
     table = folder / "months.csv"
     pd.DataFrame({"month": months, "passengers": passengers.round()}).to_csv(table, index=False)
 
+    # An installed package has its bytecode, so both sides get theirs from their first turn.
+    variables = {**os.environ, "PYTHONPYCACHEPREFIX": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
+
     def python(*arguments: str | Path) -> Callable[[], Any]:
         command = [sys.executable, *arguments]
-        return partial(subprocess.run, command, check=True, capture_output=True, cwd=ROOT)
+        return partial(
+            subprocess.run, command, check=True, capture_output=True, cwd=ROOT, env=variables
+        )
 
     forecast = python("-m", "duet_export.cli", "forecast", table, "--horizon=12", "--level=80")
     imports = python("-c", "import pandas, pyarrow, onnxruntime, onnx")
@@ -100,7 +106,7 @@ def large_panel() -> list[Row]:
     forecast(frame[:_DAYS])  # Imports are not counted.
 
     def quantiles_by_weekday() -> pd.Series:
-        return frame.groupby(["unique_id", frame.ds.dt.weekday]).y.quantile([0.1, 0.5, 0.9])
+        return frame.groupby(["unique_id", frame.ds.dt.day_of_week]).y.quantile([0.1, 0.5, 0.9])
 
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = _mebibytes("VmRSS")

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from duet_core.data.arrays import Booleans, Floats
+from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.schema import Range, Task
 from duet_core.errors import DataError
 from duet_core.messages import option
@@ -65,6 +65,10 @@ _COARSEST_SPACING = 0.25
 _ROUNDING_OF_FLOAT64 = 1e-6
 # So many lost changes can be chance, however short the column.
 _LOST_BY_CHANCE = 2
+# A table is screened so many values at a time, which stay in a core's cache.
+_VALUES_SCREENED_AT_ONCE = 2**15
+
+_FLOAT32 = np.finfo(np.float32)
 
 
 def rounded_outward(low: float, high: float) -> tuple[float, float]:
@@ -97,7 +101,7 @@ def sentinels(values: Floats, learned: Sequence[Range] | None) -> Booleans:
     if not ((lowest <= BELOW_ZERO) | is_code(highest)).any():
         return np.zeros(values.shape, bool)
 
-    holds_code = is_code(values) & (np.abs(values) <= np.finfo(np.float32).max)
+    holds_code = is_code(values) & (np.abs(values) <= _FLOAT32.max)
     others = np.where(holds_code | np.isinf(values), np.nan, values)
     low = np.fmin.reduce(others, axis=-2, keepdims=True)
     high = np.fmax.reduce(others, axis=-2, keepdims=True)
@@ -138,6 +142,26 @@ def check_precision(values: Floats, names: Sequence[str]) -> None:
         f"{np.spacing(np.float32(abs(level))):.3g}, and its changes would be lost. Subtract "
         "its level or, for a meter, forecast its differences"
     )
+
+
+def check_precision_by_entity(values: Floats, offsets: Integers, names: Sequence[str]) -> None:
+    """Run `check_precision` on each entity of `[rows, columns]`, whose rows start at `offsets`.
+
+    One cheap pass finds the few entities that have changes small enough to be lost.
+    """
+    rows_with_small_change = [np.zeros(0, np.int64)]
+    block_rows = max(_VALUES_SCREENED_AT_ONCE // values.shape[1], 1)
+    for start in range(0, len(values), block_rows):
+        block = values[start : start + block_rows + 1]
+        with np.errstate(all="ignore"):
+            changes = np.abs(np.diff(block, axis=0))
+            largest_spacing = np.maximum(np.abs(block[1:]), _FLOAT32.tiny) * _FLOAT32.eps
+        # The factor of 2 allows for the rounding of the value itself.
+        is_small = (changes > 0) & (_COARSEST_SPACING * changes < 2 * largest_spacing)
+        rows_with_small_change.append(start + 1 + np.nonzero(is_small)[0])
+    owners = np.searchsorted(offsets, np.concatenate(rows_with_small_change), "right") - 1
+    for entity in np.flatnonzero(np.bincount(owners) > _LOST_BY_CHANCE):
+        check_precision(values[offsets[entity] : offsets[entity + 1]], names)
 
 
 class InputCheck:

@@ -1,9 +1,7 @@
 """The forecast, predict, evaluate, compare and calibrate commands."""
 
 import functools
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +10,7 @@ import click
 from duet_core.errors import BackendError
 from duet_core.extras import require_extras
 from duet_core.files import PICTURES, check_plot, check_writable, write_whole
-from duet_core.logs import LOGS
+from duet_core.logs import each_note_once
 from duet_core.table_options import TableOptions
 from duet_export.cli import options, printing
 from duet_export.cli.reports.calibrate import calibration_lines
@@ -185,7 +183,6 @@ def forecast(
 ) -> None:
     """Forecast past the end of a table (a path, or - for stdin), with the pretrained model."""
     from duet_core.preparation.request import fit_request
-
     from duet_core.tables import rereadable
     from duet_export.runtime.forecaster import table_forecast
     from duet_export.workflows.forecast import untrained_forecaster
@@ -202,7 +199,8 @@ def forecast(
 
     fit = _import_fit("--minutes above 0 trains" if minutes else "--save verifies the file")
     source = rereadable(data)
-    with _each_note_once():
+    # The table is read twice: to fit the model, and then as that model reads it.
+    with each_note_once():
         forecaster = fit(source(), request.horizon, minutes=minutes, table=table, **settings)
         result = table_forecast(forecaster, source(), request, table)
     outputs.write(result)
@@ -219,24 +217,6 @@ def _import_fit(purpose: str) -> Any:
     except BackendError as error:
         raise BackendError(f"{purpose} with PyTorch, so {error}") from error
     return fit
-
-
-@contextmanager
-def _each_note_once() -> Iterator[None]:
-    """Drop any note that was given before, as the reader's are when a table is read again."""
-    given: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        message = record.getMessage()
-        was_given = message in given
-        given.add(message)
-        return not was_given
-
-    with ExitStack() as stack:
-        for logger in LOGS:
-            logger.addFilter(is_new)
-            stack.callback(logger.removeFilter, is_new)
-        yield
 
 
 @options.command()

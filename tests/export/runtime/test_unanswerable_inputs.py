@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import duet_export
 from duet_core import TableOptions, train
 from duet_core.tables import read_table
 from duet_export import DataError, Forecaster, export_onnx
@@ -122,7 +121,7 @@ def test_a_stopped_channel_names_both_causes(trained, caplog):
 
 def test_a_clipped_channel_that_goes_below_zero_is_refused():
     frame = daily(y=np.random.default_rng(0).exponential(20, 200))
-    model = duet_export.fit(frame, 3, minutes=0)
+    model = Forecaster.load(train(frame, **QUICK))
     history = frame[["y"]].to_numpy().copy()
     history[-1] = -30  # one return is no change of sign
     assert model.predict(history).min() >= 0
