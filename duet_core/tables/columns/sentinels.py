@@ -15,6 +15,9 @@ from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import first_marked
 from duet_core.tables.values.numbers import equals_as_stored, numbers_among
 
+# Past this, a float's digits as an integer are not those that were written.
+_LARGEST_EXACT_INTEGER = 2**53
+
 
 def without_sentinels(rows: Rows, context: ReadContext) -> tuple[Rows, str | None]:
     """Empty each cell that stands for a missing value, and describe the first for later messages.
@@ -29,22 +32,23 @@ def without_sentinels(rows: Rows, context: ReadContext) -> tuple[Rows, str | Non
     real_values = numbers_among(context.options.real_texts, context.options.decimal or ".")
     is_sentinel = np.zeros(rows.values.shape, bool)
     for column in suspects.tolist():
-        cells = rows.cells_of(column)
-        values = rows.values[cells]
+        row_index, place = rows.cells_of(column)
+        values = rows.values[row_index, place]
         learned = ranges[column] if ranges else None
+        # A value beyond float32 is a gap already, and gets a message of its own.
         holds_code = is_code(values) & (np.abs(values) <= np.finfo(np.float32).max)
         for number in real_values:
             holds_code &= ~equals_as_stored(values, number)
         is_far = sentinels(values[:, None], [learned] if learned else None)[:, 0] & holds_code
-        is_in_doubt = _in_doubt(values, rows.entity[cells[0]], holds_code, is_far, learned)
+        is_in_doubt = _in_doubt(values, rows.entity[row_index], holds_code, is_far, learned)
         if is_in_doubt.any():
-            row = np.arange(len(rows.entity))[cells[0]][first_marked(is_in_doubt)]
+            row = np.arange(len(rows.entity))[row_index][first_marked(is_in_doubt)]
             raise _doubt(rows, row, column, context)
-        is_sentinel[cells] = is_far
+        is_sentinel[row_index, place] = is_far
     if not is_sentinel.any():
         return rows, None
 
-    row, place = np.argwhere(is_sentinel)[0]
+    row, place = np.argwhere(is_sentinel)[0].tolist()
     name = rows.column_names[place if rows.column is None else rows.column[row]]
     code = _as_typed(rows.values[row, place])
     first = f"{name!r} has {code} on {rows.lines.name} {rows.lines[row]}"
@@ -86,14 +90,17 @@ def _in_doubt(
 
 
 def _doubt(rows: Rows, row: int, column: int, context: ReadContext) -> DataError:
+    """Return the error for a code that may be real, with a way on for each answer."""
     name = rows.column_names[column]
     value = rows.values[row, column if rows.column is None else 0]
     code = _as_typed(value)
     where = "" if rows.entities is None else f" in {rows.entities.names[rows.entity[row]]!r}"
     if_missing = option("missing", code)
-    other_values = rows.values[rows.cells_of(column)]
-    is_whole_column = (np.isnan(other_values) | (other_values == value)).all()
-    if is_whole_column and context.schema is None and column < len(rows.channels) > 1:
+    column_values = rows.values[rows.cells_of(column)]
+    is_whole_column = (np.isnan(column_values) | (column_values == value)).all()
+    is_channel = column < len(rows.channels)
+    can_be_left_out = context.schema is None and is_channel and len(rows.channels) > 1
+    if is_whole_column and can_be_left_out:
         if_missing = option("exclude", [*(context.options.exclude or ()), name])
     elif not is_whole_column and not context.options.skip_invalid:
         if_missing += f" and {option('skip_invalid', True)}"
@@ -106,6 +113,6 @@ def _doubt(rows: Rows, row: int, column: int, context: ReadContext) -> DataError
 
 def _as_typed(code: float) -> int | float:
     """Return a code as a user would type it, also where its source stored it as float32."""
-    if float(code).is_integer() and abs(code) <= 2**53:
+    if float(code).is_integer() and abs(code) <= _LARGEST_EXACT_INTEGER:
         return int(code)
     return float(str(np.float32(code))) if np.float32(code) == code else float(code)

@@ -197,11 +197,8 @@ def _descriptions(names: TextRow, below: list[TextRow], options: TableOptions) -
     def is_description(row: TextRow) -> bool:
         if time_column is not None and _lacks_a_time(row, time_column):
             return True
-        if starts_with_label and not row.cells[0]:
-            # A row of a panel's data has its id, and a time or at least a value.
-            may_be_data = row.values > 0 if time_column is None else bool(row.cell(time_column))
-            if not may_be_data:
-                return True
+        if starts_with_label and _lacks_id_and_time(row, time_column):
+            return True
         cells = [row.cells[column] for column in value_columns if column < len(row.cells)]
         has_words = any(
             not (is_missing(cell) or cell in options.missing_texts or is_value(cell))
@@ -220,6 +217,13 @@ def _lacks_a_time(row: TextRow, time_column: int) -> bool:
     if _WORDS.fullmatch(cell):
         return True
     return all(_SCALE.fullmatch(cell) for cell in row.cells if is_value_or_date(cell))
+
+
+def _lacks_id_and_time(row: TextRow, time_column: int | None) -> bool:
+    """Tell whether a panel's row has no id and no time. Without times, it must hold no value."""
+    if row.cells[0]:
+        return False
+    return row.values == 0 if time_column is None else row.cell(time_column) == ""
 
 
 def _names_in_block(block: list[TextRow]) -> TextRow:
