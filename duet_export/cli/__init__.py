@@ -4,6 +4,7 @@ Each command imports its workflow only once it runs. So --help needs neither Num
 no command waits for a package that it does not use.
 """
 
+import gc
 import io
 import logging
 import os
@@ -79,6 +80,7 @@ class _Commands(click.Group):
         forecasting.calibrate,
         diagnostics.inspect,
         diagnostics.bench,
+        diagnostics.doctor,
     ],
 )
 @click.version_option(__version__, prog_name="duet-export")
@@ -97,4 +99,9 @@ def main() -> None:
         sys.stderr = io.StringIO()
     # A request to stop then acts as Ctrl-C does, so that temporary files are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    command(prog_name="duet-export")
+    try:
+        command(prog_name="duet-export")
+    finally:
+        # Python would search all that pandas and PyTorch have made for garbage as it exits. That
+        # takes about a tenth of a short command's time, and every file is closed by now.
+        gc.freeze()

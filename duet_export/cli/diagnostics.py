@@ -1,4 +1,4 @@
-"""The inspect and bench commands."""
+"""The inspect, bench and doctor commands."""
 
 import json
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from duet_core.table_options import TableOptions
 from duet_export.cli import options
 from duet_export.cli.printing import emit
 from duet_export.cli.reports.bench import bench_lines
+from duet_export.cli.reports.doctor import diagnosis_lines
 from duet_export.cli.reports.inspect import inspection_lines
 
 if TYPE_CHECKING:
@@ -129,3 +130,24 @@ def bench(
 
         plots.plot_latency(report["rows"], plot)
     emit(report, as_json, bench_lines)
+
+
+@options.command()
+@click.option(
+    "--device",
+    metavar="cpu|cuda[:N]",
+    help="cuda makes a missing GPU an error, and cpu leaves it out.  [default: both]",
+)
+@options.as_json
+def doctor(device: str | None, as_json: bool) -> None:
+    """Tell whether this machine can serve: test and time each backend that is installed.
+
+    It needs no data. It names what to install for each backend that is absent, and exits with 1
+    if one that is present does not work.
+    """
+    from duet_export.workflows.doctor import doctor as diagnose
+
+    report = diagnose(device)
+    emit(report, as_json, diagnosis_lines)
+    if not report["passed"]:
+        raise SystemExit(1)

@@ -87,8 +87,9 @@ def _parity_lines(parity: Fields) -> Iterator[str]:
         f"{parity['oracle']} model, on {parity['real_windows']} real and "
         f"{parity['synthetic_windows']} synthetic windows in batches of {parity['batch_sizes']}"
     )
-    # The seasonal head alone has no experts, and takes no decision that could flip.
-    if reached := parity["experts_reached"]:
+    # The seasonal head alone counts as one expert, and takes no decision that could flip.
+    if parity["experts"] > 1 or parity["boundary_windows"]:
+        reached = parity["experts_reached"]
         yield f"  experts reached: {len(reached)} of {parity['experts']} {reached}"
         yield f"  windows with a boundary decision flipped: {len(parity['boundary_windows'])}"
     for window in parity["boundary_windows"]:
