@@ -1,10 +1,13 @@
 """The C kernels beside their rivals. Each ratio is from one run, on one thread, from Python.
 
-OMP_NUM_THREADS=1 python -m benchmarks.kernels   # needs: pip install chronos-forecasting openvino
+OMP_NUM_THREADS=1 python -m benchmarks.kernels [--part NAME]...
+
+The part `chronos` needs `pip install chronos-forecasting`, and `int8` needs `pip install openvino`.
 """
 
 import tempfile
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,81 +16,149 @@ import numpy as np
 import torch
 
 from benchmarks import results
-from benchmarks.shapes import SEASONAL, make_checkpoint
-from benchmarks.speed import OPENVINO, openvino_runner
+from benchmarks.shapes import make_checkpoint
+from benchmarks.timing import OPENVINO, median_seconds, openvino_runner
 from duet_export import Forecaster, build_library, export_onnx
-from duet_export.workflows.latency import measure, wall_clock
+from duet_export.workflows.latency import wall_clock
 
+Calls = dict[str, Callable[[], object]]
+
+# A bulk call has this many windows, so that Python's share of its time is nothing.
 _BULK = 2000
 
+# This share of a history's cells is absent, in the row that shows what filling them costs.
+_ABSENT_SHARE = 0.03
 
-def calls(shape: str, folder: Path) -> dict[str, Any]:
-    """Return calls of `predict` on a shape's library and ONNX file, and on one window or many."""
-    checkpoint = make_checkpoint(shape)
-    build_library(checkpoint, folder / f"{shape}.so")
-    export_onnx(checkpoint, folder / f"{shape}.onnx")
-    load = partial(Forecaster.load, threads=1, trust=True)
-    library, onnx = load(folder / f"{shape}.so"), load(folder / f"{shape}.onnx")
-    many = checkpoint.validation.exactly(_BULK).history()
+
+class Shape:
+    """A shape's checkpoint, and its exports in `folder`."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.checkpoint = make_checkpoint(name)
+        self._stem = folder / name
+
+    def histories(self, count: int) -> np.ndarray:
+        """Return so many of its windows, `[count, lookback, channels]`."""
+        return self.checkpoint.validation.exactly(count).history()
+
+    def onnx_file(self, precision: Any = "fp32") -> Path:
+        """Return its ONNX file, which is exported on first use."""
+        path = Path(f"{self._stem}.{precision}.onnx")
+        if not path.exists():
+            export_onnx(self.checkpoint, path, precision=precision)
+        return path
+
+    def built_library(self, precision: Any) -> Forecaster:
+        """Build its library, and load it."""
+        path = Path(f"{self._stem}.{precision}.so")
+        build_library(self.checkpoint, path, precision=precision)
+        return Forecaster.load(path, threads=1, trust=True)
+
+    @cached_property
+    def library(self) -> Forecaster:
+        """Its fp32 library."""
+        return self.built_library("fp32")
+
+    def library_call(self, count: int = 1) -> Callable[[], object]:
+        """Return the call that forecasts so many windows with its fp32 library."""
+        histories = self.histories(count)
+        return partial(self.library.predict, histories[0] if count == 1 else histories)
+
+
+def microseconds(calls: Calls, seconds: float) -> dict[str, float]:
+    """Time calls in turns, and return their medians."""
+    timers = {name: wall_clock(call) for name, call in calls.items()}
+    return {name: 1e6 * median for name, median in median_seconds(timers, seconds).items()}
+
+
+def compared(times: dict[str, float], first: str, second: str) -> results.Row:
+    """Return the row that says how many times as long `first` takes as `second`."""
     return {
-        f"{shape} library": partial(library.predict, many[0]),
-        f"{shape} library in bulk": partial(library.predict, many),
-        f"{shape} ONNX": partial(onnx.predict, many[0]),
+        "first": first,
+        "second": second,
+        "first us": times[first],
+        "second us": times[second],
+        "ratio": times[first] / times[second],
     }
 
 
-def int8_rows(shape: str, folder: Path, seconds: float) -> list[dict[str, Any]]:
-    """Set the int8 library against the fastest of ONNX Runtime and OpenVINO, in any precision."""
-    checkpoint, load = make_checkpoint(shape), partial(Forecaster.load, threads=1, trust=True)
-    build_library(checkpoint, folder / "int8.so", precision="int8")
-    runners = {"library": load(folder / "int8.so").predict}
-    for precision in ("fp32", "int8"):
-        export_onnx(checkpoint, path := folder / f"{precision}.onnx", precision=precision)
-        runners[f"onnxruntime {precision}"] = load(path).predict
-    runners |= {name: openvino_runner(folder / file, 1, hint) for name, file, hint in OPENVINO}
+def against_chronos(folder: Path, seconds: float) -> list[results.Row]:
+    """Time the default model beside Chronos-2, which reads the very same rows."""
+    from chronos import Chronos2Pipeline
+
+    hourly = Shape("hourly", folder)
+    (history,) = hourly.histories(1)
+    horizon = hourly.checkpoint.config.horizon
+    chronos = Chronos2Pipeline.from_pretrained("amazon/chronos-2")
+    calls = {
+        "Chronos-2": partial(chronos.predict_quantiles, [history.T], horizon),
+        "hourly library": hourly.library_call(),
+        "hourly ONNX": partial(Forecaster.load(hourly.onnx_file(), threads=1).predict, history),
+    }
+    times = microseconds(calls, seconds)
+    return [compared(times, "Chronos-2", ours) for ours in ("hourly library", "hourly ONNX")]
+
+
+def between_heads(folder: Path, seconds: float) -> list[results.Row]:
+    """Time what the seasonal head costs over the linear one, and what gaps add to that."""
+    hourly = Shape("hourly", folder)
+    with_gaps = hourly.histories(_BULK).copy()
+    with_gaps[np.random.default_rng(0).random(with_gaps.shape) < _ABSENT_SHARE] = np.nan
+    calls = {
+        "hourly library in bulk": hourly.library_call(_BULK),
+        "hourly library in bulk, with gaps": partial(hourly.library.predict, with_gaps),
+        "plain library in bulk": Shape("plain", folder).library_call(_BULK),
+    }
+    for name in ("hourly7", "hourly7-body", "default"):
+        calls[f"{name} library"] = Shape(name, folder).library_call()
+    times = microseconds(calls, seconds)
+    return [
+        compared(times, "hourly library in bulk", "plain library in bulk"),
+        compared(times, "hourly library in bulk, with gaps", "hourly library in bulk"),
+        compared(times, "hourly7 library", "default library"),
+        compared(times, "hourly7-body library", "default library"),
+    ]
+
+
+def int8_against_runtimes(folder: Path, seconds: float) -> list[results.Row]:
+    """Time the int8 library beside the fastest of ONNX Runtime and OpenVINO, in any precision."""
     rows = []
-    for batch in (1, 64):
-        history = checkpoint.validation.exactly(batch).history()
-        timers = {name: wall_clock(partial(one, history=history)) for name, one in runners.items()}
-        times = {name: 1e6 * np.median(one) for name, one in measure(timers, seconds).items()}
-        own, best = times.pop("library"), min(times, key=times.get)
-        row = {"first": best, "second": f"{shape} int8 library, batch {batch}"}
-        rows.append(row | {"first us": times[best], "second us": own, "ratio": times[best] / own})
+    for name in ("etth1", "weather"):
+        shape = Shape(name, folder)
+        library = shape.built_library("int8")
+        rivals = {
+            f"onnxruntime {precision}": Forecaster.load(
+                shape.onnx_file(precision), threads=1
+            ).predict
+            for precision in ("fp32", "int8")
+        }
+        for rival, (precision, hint) in OPENVINO.items():
+            rivals[rival] = openvino_runner(shape.onnx_file(precision), 1, hint)
+
+        for batch in (1, 64):
+            ours = f"{name} int8 library, batch {batch}"
+            history = shape.histories(batch)
+            calls = {rival: partial(predict, history=history) for rival, predict in rivals.items()}
+            calls[ours] = partial(library.predict, history=history)
+            times = microseconds(calls, seconds)
+            rows.append(compared(times, min(rivals, key=times.get), ours))
     return rows
 
 
-@click.command()
-@click.option("--seconds", default=1.0, help="For each call.")
-def main(seconds: float) -> None:
-    from chronos import Chronos2Pipeline
+PARTS = {"chronos": against_chronos, "heads": between_heads, "int8": int8_against_runtimes}
 
+
+@click.command(help=__doc__)
+@click.option("--part", "parts", type=click.Choice(list(PARTS)), multiple=True, default=list(PARTS))
+@click.option("--seconds", default=1.0, help="For each call.")
+@results.results_option
+def main(parts: Sequence[str], seconds: float, results_folder: Path) -> None:
     torch.set_num_threads(1)
-    every: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for shape in (*SEASONAL, "plain", "default"):
-            every |= calls(shape, Path(folder))
-        of_int8 = [
-            row for one in ("etth1", "weather") for row in int8_rows(one, Path(folder), seconds)
-        ]
-    history = every["hourly library"].args[0]  # Chronos-2 reads the very same rows
-    chronos = Chronos2Pipeline.from_pretrained("amazon/chronos-2")
-    every["Chronos-2"] = partial(chronos.predict_quantiles, [history.T], 24)
-    pairs = [
-        ("Chronos-2", "hourly library"),
-        ("Chronos-2", "hourly ONNX"),
-        ("hourly library in bulk", "plain library in bulk"),
-        ("hourly7 library", "default library"),
-        ("hourly7-body library", "default library"),
-    ]
-    timers = {name: wall_clock(every[name]) for pair in pairs for name in pair}
-    times = {name: 1e6 * np.median(one) for name, one in measure(timers, seconds, 5).items()}
-    rows = [
-        {"first": first, "second": second, "first us": times[first], "second us": times[second]}
-        | {"ratio": times[first] / times[second]}
-        for first, second in pairs
-    ]
-    results.show(rows := rows + of_int8)
-    results.save("kernels", rows, 1, ("first", "second"))
+    for part in parts:
+        with tempfile.TemporaryDirectory() as folder:
+            rows = PARTS[part](Path(folder), seconds)
+        results.show(rows)
+        results.save("kernels", rows, 1, ("first", "second"), folder=results_folder)
 
 
 if __name__ == "__main__":

@@ -136,7 +136,7 @@ def time_case(case: Case, old: Worker, new: Worker, seconds: float) -> dict[str,
     }
 
 
-@click.command()
+@click.command(help=__doc__)
 @click.option(
     "--against", required=True, type=click.Path(exists=True, resolve_path=True, path_type=Path)
 )
@@ -144,9 +144,8 @@ def time_case(case: Case, old: Worker, new: Worker, seconds: float) -> dict[str,
     "--model", "names", type=click.Choice(list(MODELS)), multiple=True, default=list(MODELS)
 )
 @click.option("--seconds", default=0.3, help="For each side of each row.")
-@click.option("--save/--no-save", default=True, help="Keep the rows in benchmarks/results.")
-def main(against: Path, names: Sequence[str], seconds: float, save: bool) -> None:
-    """Time this checkout beside an older one."""
+@results.results_option
+def main(against: Path, names: Sequence[str], seconds: float, results_folder: Path) -> None:
     with ExitStack() as stack:
         old = Worker(against, stack)
         new = Worker(Path(__file__).resolve().parent.parent, stack)
@@ -155,8 +154,7 @@ def main(against: Path, names: Sequence[str], seconds: float, save: bool) -> Non
         new.call("pin_to_one_core")
         rows = [time_case(case, old, new, seconds) for case in cases]
     results.show(rows)
-    if save:
-        results.save("paired", rows, 1, Case._fields)
+    results.save("paired", rows, 1, Case._fields, folder=results_folder)
     too_slow = [
         str(case) for case, row in zip(cases, rows, strict=True) if row["ratio"] > row["limit"]
     ]

@@ -33,14 +33,15 @@ def save_checkpoint(shape: str, path: str) -> None:
 @cache
 def _exported(checkpoint: str, form: str, folder: str) -> Path:
     """Return a checkpoint's file in one form, which is built on first use."""
-    stem = Path(folder, f"{Path(checkpoint).stem} {form}")
     if form == "checkpoint":
         return Path(checkpoint)
+    stem = Path(folder, f"{Path(checkpoint).stem} {form}")
     if form in ("ONNX", "frame"):
-        export_onnx(checkpoint, path := stem.with_suffix(".onnx"))
-        return path
-    precision = "int8" if form == "C int8" else "fp32"
-    build_library(checkpoint, path := stem.with_suffix(".so"), precision=precision)
+        path = stem.with_suffix(".onnx")
+        export_onnx(checkpoint, path)
+    else:
+        path = stem.with_suffix(".so")
+        build_library(checkpoint, path, precision="int8" if form == "C int8" else "fp32")
     return path
 
 

@@ -16,42 +16,67 @@ from benchmarks.shapes import make_checkpoint
 from duet_export import export_onnx, write_triton_repository
 from tests.integration.triton_server import infer, serving
 
-CLIENTS, SECONDS, ROUNDS = 16, 3, 3
+# So many clients each send one window at a time, which gives the server requests to batch.
+CLIENTS = 16
+SECONDS = 3
+ROUNDS = 3
+
+# The same file is served under each of these names, with its largest batch.
+MAX_BATCHES = {"unbatched": 1, "batched": 64}
 
 
 def throughput(address: str, name: str, history: np.ndarray) -> float:
-    def client(_: int) -> int:
-        connection, count = grpc.InferenceServerClient(address), 0
-        while time.perf_counter() < start + SECONDS:
+    """Return how many requests a second one model answers."""
+    began = time.perf_counter()
+
+    def count_answers(_client: int) -> int:
+        connection = grpc.InferenceServerClient(address)
+        answers = 0
+        while time.perf_counter() < began + SECONDS:
             infer(grpc, connection, name, history)
-            count += 1
-        return count
+            answers += 1
+        return answers
 
-    start = time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as pool:
-        return sum(pool.map(client, range(CLIENTS))) / (time.perf_counter() - start)
+        answers = sum(pool.map(count_answers, range(CLIENTS)))
+    return answers / (time.perf_counter() - began)
 
 
-def main(folder: Path) -> None:
-    checkpoint, limits = make_checkpoint("etth1"), {"unbatched": 1, "batched": 64}
-    export_onnx(checkpoint, folder / "m.onnx")
-    for name, limit in limits.items():
-        options = {"name": name, "backend": "python", "max_batch": limit}
-        write_triton_repository(folder / "m.onnx", folder / "models", **options)
+def measure(folder: Path) -> list[results.Row]:
+    """Serve the `etth1` shape from `folder`, and time its two models in turns."""
+    checkpoint = make_checkpoint("etth1")
+    path = folder / "m.onnx"
+    repository = folder / "models"
+    export_onnx(checkpoint, path)
+    for name, max_batch in MAX_BATCHES.items():
+        write_triton_repository(path, repository, name=name, backend="python", max_batch=max_batch)
+
     history = checkpoint.validation[:1].history()
-    with serving(Path(".envs/triton").resolve(), folder / "models", folder) as server:
-        for name in limits:
+    with serving(Path(".envs/triton").resolve(), repository, folder) as server:
+        rates: dict[str, list[float]] = {}
+        for name in MAX_BATCHES:
             server.client.load_model(name)
-        rates = [[throughput(server.grpc, name, history) for name in limits] for _ in range(ROUNDS)]
+            rates[name] = []
+        for _ in range(ROUNDS):
+            for name in MAX_BATCHES:
+                rates[name].append(throughput(server.grpc, name, history))
+
         rows = []
-        for name, rate in zip(limits, np.median(rates, 0), strict=True):
+        for name in MAX_BATCHES:
             (counts,) = server.client.get_inference_statistics(name)["model_stats"]
             mean_batch = counts["inference_count"] / counts["execution_count"]
-            rows.append({"model": name, "requests/s": float(rate), "mean batch": mean_batch})
+            rate = float(np.median(rates[name]))
+            rows.append({"model": name, "requests/s": rate, "mean batch": mean_batch})
+    return rows
+
+
+def main() -> None:
+    """Measure, and keep the results."""
+    with tempfile.TemporaryDirectory() as folder:
+        rows = measure(Path(folder))
     results.show(rows)
     results.save("triton", rows, 1, ("model",))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as _folder:
-        main(Path(_folder))
+    main()

@@ -113,8 +113,7 @@ class Declarations:
         It reads the buffer `name_sums`, of so many rows, which `sum_runs` fills by the table
         `NAME_STARTS`. So its size and its work do not grow with the length of a season.
         """
-        differs_from_previous = (weight[1:] != weight[:-1]).any(axis=1)
-        starts = [0, *(1 + np.flatnonzero(differs_from_previous))]
+        starts = run_starts(weight)
         self.macro(f"{name.upper()}_RUNS", len(starts))
         self.table("int", f"{name.upper()}_STARTS", [*starts, len(weight)], "[run + 1]")
         self.buffer(f"{name}_sums", (rows, padded(len(starts))), "[row][run]: of a layer's inputs")
@@ -164,6 +163,12 @@ class Declarations:
             value = braced(value)
         self.weight_members.append(_commented(f"    {kind}{name}{axis};", meaning))
         self.weight_values.append(f"    .{name} = {value},")
+
+
+def run_starts(weight: Floats) -> list[int]:
+    """Return the first input of each run of inputs that have equal weights."""
+    differs_from_previous = (weight[1:] != weight[:-1]).any(axis=1)
+    return [0, *(1 + np.flatnonzero(differs_from_previous)).tolist()]
 
 
 def _commented(line: str, meaning: str) -> str:

@@ -13,7 +13,7 @@ from duet_core.files import PathLike, check_writable, claiming, reporting_output
 from duet_core.keywords import public
 from duet_core.messages import option
 from duet_export.backends.registry import open_model
-from duet_export.formats.file import ModelFile, ModelSource
+from duet_export.formats.file import ModelFile, ModelSource, as_checkpoint
 from duet_export.formats.framing import framed, suffix_for, this_machine
 from duet_export.formats.metadata import LibraryInfo, Metadata
 from duet_export.native.compiler import compile_library, find_compiler
@@ -137,8 +137,9 @@ def _text_paths(output: PathLike | None, source: PathLike | None, prefix: str) -
 def _translated(
     checkpoint: ModelSource, options: GraphOptions, info: LibraryInfo, blob_as_file: bool
 ) -> _Translation:
-    model = checkpoint_source(checkpoint, options)
-    check_size(model.metadata.model)
+    loaded = as_checkpoint(checkpoint)
+    check_size(loaded.config)
+    model = checkpoint_source(loaded, options)
     assert isinstance(model.weights, dict)
     metadata = model.metadata
     gate = model.gate

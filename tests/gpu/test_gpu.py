@@ -27,17 +27,30 @@ from tests.export.backends.runner_contract import (
     toy_onnx,
 )
 from tests.export.backends.stand_ins import INFO, PLAN, stand_in_tensorrt
-from tests.support import SYNTHETIC_CASES, TINY, histories, load_case, make_frame, random_checkpoint
+from tests.export.graph.raw_models import BODY, raw_checkpoint
+from tests.support import (
+    FEATURES,
+    SYNTHETIC_CASES,
+    TINY,
+    histories,
+    load_case,
+    make_frame,
+    random_checkpoint,
+)
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=[*SYNTHETIC_CASES, "wide", "seasonal"])
+@pytest.fixture(params=[*SYNTHETIC_CASES, "wide", "seasonal", "regression", "network"])
 def checkpoint(request):
     if request.param == "wide":
         return random_checkpoint(channels=321, lookback=96, mean=1e6, std=100)
     if request.param == "seasonal":
         return request.getfixturevalue("seasonal").checkpoint
+    if request.param == "regression":
+        return raw_checkpoint(known=FEATURES, median=True, non_negative=None, windows=100)
+    if request.param == "network":
+        return raw_checkpoint(known=FEATURES, network=True, windows=100, **BODY)
     return load_case(request.param)[0]
 
 

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from duet_export import export_onnx
 from duet_export.graph.folding import fold
 from duet_export.graph.writer import write_onnx
-from duet_export.reference.oracle import describe
+from duet_export.reference.self_test import describe
+from tests.export.graph.raw_models import BODY, raw_checkpoint
 from tests.integration import cuda_stubs
 from tests.support import FEATURES, HEAD_ALONE, ROOT, SEASONAL, python, random_checkpoint
 
@@ -75,6 +76,21 @@ GRAPHS = {
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_every_node_is_placed_on_the_gpu_and_captured(dry_run, graph, precision, tmp_path):
     checkpoint = random_checkpoint(windows=256, **GRAPHS[graph])
+    export_onnx(checkpoint, tmp_path / "m.onnx", precision=precision)
+    check(dry_run(tmp_path / "m.onnx"))
+
+
+RAW_GRAPHS = {
+    "untrained": {"channels": 1, "median": True, "non_negative": None},
+    "a long season and a regression": {"long_season": 42, "lookback": 138, "known": FEATURES},
+    "a body and a network": BODY | {"known": FEATURES, "network": True},
+}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("graph", RAW_GRAPHS)
+def test_so_is_a_model_that_reads_raw_windows(dry_run, graph, precision, tmp_path):
+    checkpoint = raw_checkpoint(windows=300, **RAW_GRAPHS[graph])
     export_onnx(checkpoint, tmp_path / "m.onnx", precision=precision)
     check(dry_run(tmp_path / "m.onnx"))
 

@@ -4,13 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from duet_export import Forecaster, build_library
+from duet_core import train
+from duet_export import Forecaster, build_library, export_onnx
 from duet_export.native.compiler import FLAGS
+from duet_export.workflows.sample import known_sample
 from tests.export.graph.raw_models import BODY, raw_checkpoint
 from tests.support import (
     FEATURES,
@@ -199,38 +202,65 @@ def test_two_models_link_into_one_program(tmp_path):
     assert run(tmp_path / "a.out") == ""
 
 
-def test_the_c_example(holiday_park, tmp_path):
-    park = holiday_park
-    build_library(park.pt, source=tmp_path)
-    example = ROOT / "examples/c/forecast.c"
-    run("cc", *FLAGS, *WARNINGS, "-I.", example, "duet.c", "-lm", cwd=tmp_path)
-    lines = pd.concat([park.frame, park.future]).to_csv(index=False, header=False)
-    actual = np.array(run(tmp_path / "a.out", input=lines).split(), float)
+@pytest.fixture(scope="module")
+def gappy_park(tmp_path_factory):
+    """The default model with known values, and a short history with gaps and an outlier for it."""
+    folder = tmp_path_factory.mktemp("gaps")
+    files = SimpleNamespace(pt=folder / "m.pt", onnx=folder / "m.onnx")
+    frame, files.future = known_sample(1000)
+    known = ["temperature", "weather", "holiday"]
+    checkpoint = train(frame, files.pt, horizon=6, known=known, calendar=True, epochs=0)
+    assert checkpoint.config.has_regression
+    export_onnx(files.pt, files.onnx)
+    files.frame = frame[-200:].reset_index(drop=True).astype({"visitors": float})
+    files.frame.loc[[20, 150, 151, 198], "visitors"] = np.nan
+    files.frame.loc[170, "visitors"] *= 8
+    return files
+
+
+def assert_forecasts_the_park(actual, park):
     expected = Forecaster.load(park.onnx).predict_df(park.frame, future=park.future).visitors
     np.testing.assert_allclose(actual, expected, 0, 1e-4 * park.frame.visitors.std())
 
 
-def test_the_webassembly_example(holiday_park, tmp_path):
-    park = holiday_park
+@pytest.mark.parametrize("kind", ["holiday_park", "gappy_park"])
+def test_the_c_example(kind, request, tmp_path):
+    park = request.getfixturevalue(kind)
+    build_library(park.pt, source=tmp_path)
+    example = ROOT / "examples/c/forecast.c"
+    run("cc", *FLAGS, *WARNINGS, "-I.", example, "duet.c", "-lm", cwd=tmp_path)
+    park.frame.to_csv(tmp_path / "past.csv", index=False)
+    park.future.to_csv(tmp_path / "ahead.csv", index=False)
+    printed = run(tmp_path / "a.out", "past.csv", "ahead.csv", cwd=tmp_path)
+    assert_forecasts_the_park(np.array(printed.split(), float), park)
+
+
+@pytest.mark.parametrize("kind", ["holiday_park", "gappy_park"])
+def test_the_webassembly_example(kind, request, tmp_path):
+    park = request.getfixturevalue(kind)
     build_library(park.pt, tmp_path / "m.wasm", target="wasm", level=80)
     rows = pd.concat([park.frame, park.future[:6]])
-    request = rows[["temperature", "weather", "holiday"]].to_dict("list")
-    request |= {"visitors": park.frame.visitors.tolist(), "times": rows.time.astype(str).tolist()}
-    (tmp_path / "r.json").write_text(json.dumps(request))
-    made = run(
-        "node", ROOT / "examples/wasm/forecast.mjs", tmp_path / "m.wasm", tmp_path / "r.json"
-    )
-    expected = Forecaster.load(park.onnx).predict_df(park.frame, future=park.future).visitors
-    tolerance = 1e-4 * park.frame.visitors.std()
-    np.testing.assert_allclose(json.loads(made)["visitors"], expected, 0, tolerance)
+    given = rows[["temperature", "weather", "holiday"]].to_dict("list")
+    given["times"] = rows.time.astype(str).tolist()
+    given["visitors"] = json.loads(park.frame.visitors.to_json(orient="values"))
+    (tmp_path / "r.json").write_text(json.dumps(given))
+    example = ROOT / "examples/wasm/forecast.mjs"
+    printed = run("node", example, tmp_path / "m.wasm", tmp_path / "r.json")
+    assert_forecasts_the_park(json.loads(printed)["visitors"], park)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_the_seasonal_head_as_webassembly(seasonal, precision, tmp_path):
     build_library(seasonal.pt, tmp_path / "m.wasm", target="wasm", precision=precision)
-    (tmp_path / "r.json").write_text(json.dumps(seasonal.frame[["a", "b", "c"]].to_dict("list")))
+    # The first channel has a gap, and the last has no value at all.
+    history = seasonal.history[-60:].copy()
+    history[40:45, 0] = np.nan
+    history[:, 2] = np.nan
+    columns = pd.DataFrame(history, columns=["a", "b", "c"]).replace(np.nan, None).to_dict("list")
+    (tmp_path / "r.json").write_text(json.dumps(columns))
     example = ROOT / "examples/wasm/forecast.mjs"
     made = json.loads(run("node", example, tmp_path / "m.wasm", tmp_path / "r.json"))
-    expected = seasonal.forecaster.predict(seasonal.history)[:, 0]
+    expected = seasonal.forecaster.predict(history)
     limit = 1e-4 if precision == "fp32" else 0.03
-    np.testing.assert_allclose(made["a"], expected, 0, limit * seasonal.frame.a.std())
+    np.testing.assert_allclose(made["a"], expected[:, 0], 0, limit * seasonal.frame.a.std())
+    assert made["c"] == [None] * len(expected)

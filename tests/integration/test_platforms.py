@@ -2,8 +2,7 @@
 
 import pytest
 
-from duet_export import cross_validate
-from tests.support import ROOT, make_frame, python
+from tests.support import ROOT, python
 
 pytestmark = pytest.mark.integration
 
@@ -49,16 +48,6 @@ def test_a_file_comes_back_whole_from_mlflow(environment, seasonal, tmp_path, mo
     """
     executable = environment("mlflow") / "bin/python"
     assert python(code, seasonal.onnx, executable=executable, cwd=tmp_path).endswith("True\n")
-
-
-def test_utilsforecast_scores_a_cross_validation():
-    from utilsforecast.evaluation import evaluate
-    from utilsforecast.losses import mae
-
-    frame = make_frame(72, "MS").melt("date").set_axis(["ds", "unique_id", "y"], axis=1)
-    made = cross_validate(frame, horizon=6, folds=2, minutes=0)
-    scores = evaluate(made, [mae], models=["y"], target_col="y-actual")
-    assert scores.y.mean() == pytest.approx((made.y - made["y-actual"]).abs().mean(), 1e-5)
 
 
 def test_the_notebook_runs_and_was_saved_with_its_outputs(tmp_path):

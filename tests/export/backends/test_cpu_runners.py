@@ -9,8 +9,10 @@ from tests.export.backends.runner_contract import TOY, check_model, check_toy_ru
 
 
 @pytest.mark.parametrize(("kind", "threads"), [("pt", None), ("onnx", 1), ("onnx", 3)])
-def test_a_model_meets_the_contract(trained, kind, threads):
-    check_model(open_model(getattr(trained, kind), threads=threads), trained.checkpoint)
+@pytest.mark.parametrize("head", ["trained", "seasonal"])
+def test_a_model_meets_the_contract(head, kind, threads, request):
+    files = request.getfixturevalue(head)
+    check_model(open_model(getattr(files, kind), threads=threads), files.checkpoint)
 
 
 @pytest.mark.parametrize(

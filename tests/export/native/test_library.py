@@ -21,7 +21,6 @@ import torch
 from msgspec.structs import replace as replace_fields
 
 from duet_core import train
-from duet_core.config import GRID
 from duet_core.data.known import Feature
 from duet_export import (
     ConfigError,
@@ -184,7 +183,9 @@ def test_each_precision_gives_a_window_the_same_bits_in_any_batch(
     assert np.sqrt(np.square(gaps).mean()) < {"fp32": 1e-5, "fp16": 1e-3, "int8": 0.03}[precision]
     history[3, 5, 0] = np.nan
     made = loaded_model(model).runner({"history": history})["forecast"]
-    assert np.flatnonzero(np.isnan(made).any((1, 2))).tolist() == [3]
+    spoiled = [] if files.checkpoint.config.reads_raw_windows else [3]
+    assert np.flatnonzero(np.isnan(made).any((1, 2))).tolist() == spoiled
+    np.testing.assert_array_equal(np.delete(made, 3, axis=0), np.delete(together, 3, axis=0))
 
 
 def test_narrow_weights_that_lose_too_much_write_nothing(trained, tmp_path):
@@ -353,5 +354,5 @@ def test_totals_of_a_high_level_and_windows_of_zeros_keep_their_digits(tmp_path)
     exact = checkpoint.to_module().double()(torch.from_numpy(history[is_zero]).double())[1]
     for name in ("m.onnx", "m.so"):
         model = Forecaster.load(tmp_path / name, trust=True)
-        made = model.predict_quantiles(history[is_zero], GRID)
+        made = model.predict_quantiles(history[is_zero], checkpoint.config.quantiles)
         np.testing.assert_allclose(made[..., 0], exact[..., 0].detach(), rtol=2e-5, atol=1e-7)
