@@ -17,6 +17,10 @@ from duet_export.graph.readings import Bulk, Readings
 _TIME = 3  # This is the axis of the rows.
 NO_INFORMATION = 1e-9  # BRIDGE
 
+# TensorRT unrolls the products of a very small matrix, so that its time to build doubles with each
+# squaring. A smaller matrix is therefore padded with zeros to this size.
+_FEWEST_ROWS_SQUARED = 8
+
 
 def known_effects(
     layers: Float32Layers, config: ModelConfig, known: Value, readings: Readings, bulk: Bulk
@@ -136,6 +140,8 @@ def _solve(settings: RegressionConfig, products: Value, ridge: Value) -> Value:
     factors[count, :count] = 1 / count
     new_diagonal = identity * np.where(is_column, 1 - 1 / count, 1)
     power = products / root / root_as_row * factors + new_diagonal
+    if (idle := _FEWEST_ROWS_SQUARED - (count + 1)) > 0:
+        power = power.pad(2, rank=4, before=0, after=idle).pad(3, rank=4, before=0, after=idle)
     for _ in range(settings.squarings):
         power = power @ power
-    return (power.slice(2, count, count + 1) / root_as_row).slice(3, 0, count)
+    return power.slice(2, count, count + 1).slice(3, 0, count) / root_as_row.slice(3, 0, count)

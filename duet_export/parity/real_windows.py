@@ -29,7 +29,7 @@ def _measures(windows: Windows, scaler: Scaler) -> list[Floats]:
     is_absent = np.isnan(in_spreads)
     sizes = np.nan_to_num(np.abs(in_spreads)).max(axis=1)
     jumps = np.nan_to_num(np.abs(np.diff(in_spreads, axis=0, prepend=in_spreads[:1]))).max(axis=1)
-    first_rows = windows.first_rows
+    first_rows = windows.starts
     last_rows = windows.last_rows
     lengths = last_rows + 1 - first_rows
 

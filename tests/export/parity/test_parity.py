@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from duet_core import train
+from duet_core import Checkpoint, train
 from duet_core.data.schema import Scaler
 from duet_core.data.windows import Windows
 from duet_core.model.duet import Overrides
@@ -19,6 +19,7 @@ from duet_export.reference.oracle import Oracle
 from duet_export.reference.self_test import describe
 from duet_export.workflows import pipeline as sources
 from tests.support import (
+    FIXTURES,
     HEAD_ALONE,
     TINY,
     as_model,
@@ -268,6 +269,8 @@ def test_a_spike_in_the_first_row_costs_the_seasonal_head_no_digits():
     """Counted from that spike, the other rows were rounded at 1.3 times the tolerance."""
     sizes = {"channels": 1, "season": 96, "long_season": 672, "lookback": 2208, "horizon": 288}
     checkpoint = random_checkpoint(**HEAD_ALONE | sizes)
+    released = Checkpoint.load(FIXTURES / "format-4-long-season/model.pt").weights
+    checkpoint.weights.update({k: v for k, v in released.items() if k.startswith("seasonal.")})
     metadata = describe(checkpoint)
     scaled = np.full((1, 2208, 1), -0.25)
     scaled[0, 0] += 30
