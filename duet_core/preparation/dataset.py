@@ -10,7 +10,7 @@ from msgspec.structs import replace as replace_fields
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Integers
 from duet_core.data.known import NO_EVENT, OTHER, UNUSED, from_columns
-from duet_core.data.limits import check_precision
+from duet_core.data.limits import check_precision_by_entity
 from duet_core.data.names import match_key
 from duet_core.data.schema import Part, Scaler, Schema, Split
 from duet_core.data.windows import Windows
@@ -85,8 +85,7 @@ class Dataset:
             split = Split(_ONLY_TRAINING, split.rows)
         targets = options.target or (earlier.targets if earlier else None)
         schema = with_seen_times(schema_of(table, split, targets), table, earlier)
-        for entity_values in np.split(table.values, table.offsets[1:-1]):
-            check_precision(entity_values, table.channels)
+        check_precision_by_entity(table.values, table.offsets, table.channels)
         sample = _sample_of_entities(table) if table.raw_windows else None
         return cls(table, schema, permissions(data), sampled_entities=sample).with_schema(schema)
 
@@ -265,7 +264,7 @@ def fit_scaler(table: Table, split: Split) -> Scaler:
     training = table.rows_in(split, "train")
     if table.raw_windows:
         # Each channel has its own readings, so that a late column does not cut the others' rows.
-        return Scaler.fit(table.values[training])
+        return Scaler.fit(table.values if training.all() else table.values[training])
     rows = table.values[training & table.complete]
     if not len(rows):
         raise DataError("the training part of the table has no complete row to fit a scaler on")
