@@ -4,6 +4,7 @@ Such a file holds bare weights. The settings and the scaler have to come from fl
 that takes a model gets those flags, and receives our checkpoint in place of the authors' file.
 """
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ import click
 from duet_core.errors import ConfigError
 from duet_core.files import CHECKPOINT_MARK, PYTORCH_MAGIC, check_writable
 from duet_core.logs import export_log
+from duet_core.messages import option
 from duet_export.cli.parsing import split_names, table_options
 
 if TYPE_CHECKING:
@@ -24,16 +26,6 @@ _MODEL_PARAMETERS = ("checkpoint", "model", "models", "old", "new", "against", "
 
 # A command's parameter of one of these names holds the path of a file that it writes.
 _OUTPUT_PARAMETERS = ("output", "plot", "explain", "forecasts", "timing_cache")
-
-# These are the parameters that an import reads, and their flags.
-_FLAG_OF_PARAMETER = {
-    "config": "--config",
-    "scaler": "--scaler",
-    "channels": "--channels",
-    "training_data": "--data",
-    "split": "--split",
-    "rows": "--rows",
-}
 
 
 def options_for(command: click.Command) -> list[click.Option]:
@@ -63,7 +55,7 @@ def options_for(command: click.Command) -> list[click.Option]:
         click.Option(["--save-checkpoint"], metavar="PATH", help="Also keep it as one of ours."),
     ]
     present = {flag for parameter in command.params for flag in parameter.opts}
-    return [option for option in options if option.opts[0] not in present]
+    return [added for added in options if added.opts[0] not in present]
 
 
 @contextmanager
@@ -73,8 +65,8 @@ def authors_files_imported(context: click.Context, options: list[click.Option]) 
     `options` are those of `options_for`. The command itself never receives them.
     """
     arguments = dict(context.params)
-    for option in options:
-        del context.params[str(option.name)]
+    for added in options:
+        del context.params[str(added.name)]
     paths = [path for name in _MODEL_PARAMETERS for path in _as_tuple(arguments.get(name))]
     foreign_paths = [path for path in dict.fromkeys(paths) if _is_from_other_code(path)]
     if not foreign_paths:
@@ -118,7 +110,7 @@ def _refuse_unused(
     options: list[click.Option], arguments: dict[str, Any], paths: list[str]
 ) -> None:
     """Refuse flags of an import where there is nothing to import, since they would be ignored."""
-    unused = [option.opts[0] for option in options if arguments[str(option.name)] is not None]
+    unused = [added.opts[0] for added in options if arguments[str(added.name)] is not None]
     if not unused:
         return
     for path in paths:
@@ -159,32 +151,20 @@ def _imported(path: str, arguments: dict[str, Any]) -> "ModelFile":
     data = _training_table(arguments)
     if data == "-":
         raise ConfigError("an import reads its table twice, so give it a path, not stdin")
-    checkpoint = import_checkpoint(
-        path,
-        config=arguments["config"],
-        scaler=arguments["scaler"],
-        channels=arguments["channels"],
-        data=data,
-        split=arguments["split"],
-        rows=arguments["rows"],
-        table=table_options(arguments),
-    )
+    # Each of these keywords is also the name of its flag.
+    keywords = {name: arguments[name] for name in ("config", "scaler", "channels", "split", "rows")}
+    keywords["data"] = data
+    checkpoint = import_checkpoint(path, table=table_options(arguments), **keywords)
     if checkpoint.training.scale and arguments["scaler"] is None:
         export_log.info("took %s as the table that %s was trained on, for its scaler", data, path)
-    return ModelFile(
-        "checkpoint",
-        checkpoint.to_bytes(),
-        path,
-        import_flags=_given_flags(arguments),
-        loaded=checkpoint,
-    )
+    content = checkpoint.to_bytes()
+    return ModelFile("checkpoint", content, path, import_flags=_words(keywords), loaded=checkpoint)
 
 
-def _given_flags(arguments: dict[str, Any]) -> tuple[str, ...]:
-    """Spell the flags of this import, for a report that prints a command to run."""
+def _words(keywords: dict[str, Any]) -> tuple[str, ...]:
+    """Spell the flags of an import, for a report that prints a command to run."""
     words: list[str] = []
-    for name, flag in _FLAG_OF_PARAMETER.items():
-        value = arguments.get(name)
+    for name, value in keywords.items():
         if value is not None:
-            words += [flag, ",".join(value) if isinstance(value, list) else str(value)]
+            words += shlex.split(option(name, value))
     return tuple(words)

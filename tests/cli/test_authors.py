@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -10,8 +11,9 @@ import pandas as pd
 import pytest
 
 from duet_core import Checkpoint, import_checkpoint
-from duet_export import Forecaster
+from duet_export import BackendError, Forecaster
 from duet_export.cli import command
+from duet_export.workflows import latency, library
 from tests.support import FIXTURES, case_folder, make_frame
 
 SPLIT = "0.6,0.2,0.2"
@@ -70,6 +72,28 @@ def test_it_is_exported_verified_inspected_timed_calibrated_and_fine_tuned(cli, 
     cli("train", "data.csv", "--init", "ckpt.pt", *IMPORT, "--epochs", 1, "-o", "tuned.pt")
     for name in ("calibrated.pt", "tuned.pt"):
         np.testing.assert_array_equal(Checkpoint.load(name).scaler.mean, imported().scaler.mean)
+
+
+def test_the_command_that_bench_recommends_runs(cli, frame, monkeypatch):
+    def no_compiler(_):
+        raise BackendError("there is no C compiler here")
+
+    def onnx_is_fastest(timers, *_):
+        return {key: [1 if place == 2 else 2] for place, key in enumerate(timers)}
+
+    monkeypatch.setattr(library, "find_compiler", no_compiler)
+    monkeypatch.setattr(latency, "measure", onnx_is_fastest)
+    printed = cli("bench", "ckpt.pt", *IMPORT_WITH_DATA, "--all", "--batch", 1, "--json").stdout
+    (fastest,) = json.loads(printed)["fastest"]
+    assert "wrote ckpt.onnx" in cli(*shlex.split(fastest["command"])[1:]).stdout
+
+
+@pytest.mark.slow
+def test_it_teaches_a_student_and_starts_a_search(cli, frame):
+    cli("compress", "ckpt.pt", *IMPORT_WITH_DATA, "--max-mse-increase", 1000)
+    cli("tune", "data.csv", "--init", "ckpt.pt", *IMPORT, "--minutes", 0.02, "-o", "tuned.pt")
+    for name in ("ckpt.small.pt", "tuned.pt"):
+        assert Checkpoint.load(name).schema.channels == imported().schema.channels
 
 
 def test_no_output_replaces_a_file_that_the_import_reads(cli, frame):

@@ -35,7 +35,6 @@ def test_the_authors_checkpoint_goes_through_every_command_as_it_is(installed, t
     report = json.loads(installed("wheel", "bench", "ckpt.pt", *flags, *timing))
     errors = {row["model"]: row["max_error"] for row in report["rows"]}
     assert max(errors["ONNX fp32"], errors["native fp32"]) < 1e-4
-    assert "--config" in report["fastest"][0]["command"]
 
     from_checkpoint = installed("wheel", "predict", "ckpt.pt", data, *protocol)
     from_onnx = installed("wheel", "predict", "ckpt.onnx", data)
