@@ -282,7 +282,7 @@ def write_model(
 
 
 @contextmanager
-def keeping_previous(path: PathLike, _bridge: object = None) -> Iterator[None]:
+def keeping_previous(path: PathLike) -> Iterator[None]:
     """Keep a copy of the model at `path` while a long run writes there again and again.
 
     The copy goes once the run has ended, unless it is a model of other channels.

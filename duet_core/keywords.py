@@ -13,6 +13,16 @@ from duet_core.errors import ConfigError
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+# Users bring these keywords from other forecasting libraries, and no spelling of ours is close.
+_ADVICE_ON_FREQUENCY = "the frequency is found from the times, and resample= changes it"
+_ADVICE_ON_HORIZON = "the number of steps to forecast is called the horizon"
+_ADVICE_ON_KEYWORD = {
+    "freq": _ADVICE_ON_FREQUENCY,
+    "frequency": _ADVICE_ON_FREQUENCY,
+    "h": _ADVICE_ON_HORIZON,
+    "prediction_length": _ADVICE_ON_HORIZON,
+}
+
 
 def public(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Give a public function its full signature, and one message for an unknown keyword.
@@ -52,6 +62,8 @@ def _spelled_out(signature: inspect.Signature) -> inspect.Signature:
 
 def _unknown_keyword(function: str, keyword: str, allowed: Collection[str]) -> ConfigError:
     problem = f"{function}() has no keyword {keyword!r}"
+    if keyword in _ADVICE_ON_KEYWORD:
+        return ConfigError(f"{problem}; {_ADVICE_ON_KEYWORD[keyword]}")
     if similar := difflib.get_close_matches(keyword, allowed, n=1):
         return ConfigError(f"{problem}; did you mean {similar[0]!r}?")
     return ConfigError(f"{problem}; help({function}) lists the keywords")

@@ -61,6 +61,8 @@ def test_whatever_reads_a_table_takes_its_options_as_keywords(function):
 def test_a_mistyped_keyword_is_answered_with_the_right_one():
     with pytest.raises(ConfigError, match="did you mean 'precision'"):
         duet_export.export_onnx("m.pt", "m.onnx", precison="fp16")
+    with pytest.raises(ConfigError, match="the frequency is found from the times"):
+        duet_export.forecast("t.csv", 3, freq="D")
 
 
 @pytest.mark.parametrize("package", [duet_core, duet_export])

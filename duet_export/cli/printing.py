@@ -9,12 +9,6 @@ import click
 
 from duet_core.errors import OutputError
 from duet_core.messages import printable
-from duet_export.cli.reports.calibrate import calibration_lines as calibration_lines
-from duet_export.cli.reports.compare import comparison_lines as comparison_lines
-from duet_export.cli.reports.evaluate import evaluation_lines as evaluation_lines
-from duet_export.cli.reports.training import compression_lines as compression_lines
-from duet_export.cli.reports.training import training_lines as training_lines
-from duet_export.cli.reports.training import tuning_lines as tuning_lines
 
 # A report is a typed dictionary, which --json prints as it is.
 Report = TypeVar("Report", bound=Mapping[str, Any])

@@ -15,14 +15,8 @@ from duet_core.data.schema import Origin, Scaler, Schema, Task
 from duet_core.errors import ModelFileError
 from duet_core.migrate import FORMAT_VERSION, upgraded
 from duet_export.formats.framing import Checksum, sealed
-from duet_export.formats.self_test import TOLERANCE as TOLERANCE
-from duet_export.formats.self_test import Factors as Factors
-from duet_export.formats.self_test import SelfTest as SelfTest
-from duet_export.formats.self_test import SelfTestResult as SelfTestResult
-from duet_export.formats.self_test import WorkedCase as WorkedCase
-from duet_export.formats.self_test import allowed_error as allowed_error
-from duet_export.formats.signature import Shapes as Shapes
-from duet_export.formats.signature import Signature as Signature
+from duet_export.formats.self_test import SelfTest
+from duet_export.formats.signature import Shapes, Signature
 
 # No runner takes more windows in one call. It also bounds what a damaged file can ask for.
 MAX_BATCH = 65_536
@@ -86,6 +80,8 @@ class Metadata(Struct, frozen=True, kw_only=True):
     distances: Distances = "direct"
     split_distances: bool = False  # If true, float32 products of split numbers replace differences.
     distance_floor: Positive | None = None
+    # The whole graph computes in float64. It is the last resort, where only that passes the gate.
+    in_float64: bool = False
 
     limits: Limits | None = None
     intervals: Intervals | None = None  # A point model's bands come from these.

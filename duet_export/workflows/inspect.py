@@ -27,6 +27,7 @@ _KEYS_OF_GRAPHS = (
     "target",
     "distances",
     "split_distances",
+    "in_float64",
     "levels",
     "self_test",
     "checksum",
