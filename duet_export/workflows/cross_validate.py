@@ -1,10 +1,6 @@
 """`cross_validate` fits at several cutoffs, and lays the forecasts out as statsforecast does."""
 
 import importlib
-import logging
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple, Unpack
@@ -17,7 +13,7 @@ from duet_core.data.windows import FEWEST_ROWS, Windows
 from duet_core.errors import ConfigError, DataError
 from duet_core.extras import require_extras
 from duet_core.keywords import public
-from duet_core.logs import LOGS, export_log, showing_warnings
+from duet_core.logs import each_note_once, export_log, showing_warnings
 from duet_core.messages import option
 from duet_core.preparation.reading import read_for_fit
 from duet_core.preparation.request import FitKeywords, Request, fit_request
@@ -78,7 +74,7 @@ def cross_validate(
     request = replace(request, data=replace(request.data, rows=None))
     open_source = rereadable(frame)
 
-    with showing_warnings(), _saying_each_note_once():
+    with showing_warnings(), each_note_once():
         table = _read(open_source(), request)
         table.check_rows(steps)
         longest = int(_lengths(table, steps).max())
@@ -222,25 +218,3 @@ def _series_ids(table: Table, channels: list[int]) -> Any:
     # A single column keeps its type, so that the result can be joined to the user's frame.
     _, ids = id_columns[0]
     return ids
-
-
-@contextmanager
-def _saying_each_note_once() -> Iterator[None]:
-    """Drop this thread's repeated notes, since every fold reads the same table."""
-    thread = threading.get_ident()
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        if threading.get_ident() != thread:
-            return True
-        was_said = record.getMessage() in said
-        said.add(record.getMessage())
-        return not was_said
-
-    for logger in LOGS:
-        logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        for logger in LOGS:
-            logger.removeFilter(is_new)

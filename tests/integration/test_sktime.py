@@ -39,7 +39,7 @@ def test_a_panel_gets_the_packages_own_forecast_and_bands():
 
 
 def test_exogenous_values_act_and_a_last_absent_value_moves_no_time():
-    offers = pd.DataFrame({"offer": np.random.default_rng(1).random(107) < 0.3}, DAYS) * 1.0
+    offers = pd.DataFrame({"offer": np.random.default_rng(2).random(107) < 0.3}, DAYS) * 1.0
     sales = pd.Series(WAVE, DAYS) + 80 * offers.offer
     history = sales[:100].copy()
     history.iloc[-2:] = np.nan
