@@ -17,7 +17,7 @@ from pretraining.tables import Tables
 
 _SHIPPED = Path(__file__).parents[1] / "duet_core/model/head.npz"
 # A table is cut from so many simulated cells for each of its windows.
-_CELLS_PER_WINDOW = 240
+_CELLS_PER_WINDOW = 130
 # The store keeps so many steps of each window, and a batch takes so many of those.
 _STEPS_KEPT = 24
 _STEPS_IN_A_BATCH = 8
@@ -42,6 +42,7 @@ def _save(head: SeasonalHead, output: Path) -> None:
 @click.option("--steps-per-table", default=12)
 @click.option("--windows", default=4096, help="The windows in a table, and in a batch.")
 @click.option("--start", type=click.Path(exists=True), help="Weights to start from.")
+@click.option("--rate", default=0.002, help="The highest learning rate.")
 @click.option("--seed", default=0)
 @click.option("--device", default="cpu")
 @click.option("--workers", default=0, help="Processes that simulate. They change no result.")
@@ -51,6 +52,7 @@ def main(
     steps_per_table: int,
     windows: int,
     start: str | None,
+    rate: float,
     seed: int,
     device: str,
     workers: int,
@@ -83,7 +85,7 @@ def main(
     began = time.monotonic()
     for number, table in enumerate(loader):
         table = tree_map_only(Tensor, lambda tensor: tensor.to(device), table)
-        examples = examples_of(table, head, _STEPS_KEPT)
+        examples = examples_of(table, head, windows, _STEPS_KEPT)
         store = store or Store(examples, min(_TABLES_STORED, tables) * windows)
         store.add(examples)
         if number < first_learned:
@@ -92,7 +94,7 @@ def main(
         learner = learner or Learner(head, store, windows, _STEPS_IN_A_BATCH)
         progress = (number + 1 - first_learned) / (tables + 1 - first_learned)
         for _ in range(steps_per_table):
-            learner.step(_share_of_rate(progress))
+            learner.step(rate * _share_of_rate(progress))
         steps_since_report += steps_per_table
 
         if (number + 1) % max(tables // _REPORTS, 1) == 0 or number + 1 == tables:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from duet_core.config import ModelConfig
 from duet_core.head_config import PRETRAINED, RegressionConfig, WindowConfig
@@ -24,6 +25,12 @@ _CARDINALITIES = (2, 0)
 _BOUND_OF_THE_NUMBER = 5.0
 # An outcome counts as at most this many of its window's spreads away, so that its loss is finite.
 _FURTHEST_OUTCOME = 1e6
+# Beyond so many repeats of a few long windows, the head would learn them by heart.
+_MOST_REPEATS = 16
+# On a CPU, windows are read in parts of so many cells, which stay in its cache. A step of the
+# horizon takes as much room as this many rows of history.
+_CELLS_IN_CACHE = 160_000
+_CELLS_PER_STEP = 6
 
 
 class Examples(NamedTuple):
@@ -70,8 +77,27 @@ def _blocks(shape: Shape, has_known: bool, device: torch.device) -> _Blocks:
 
 
 @torch.no_grad()
-def examples_of(table: Table, head: SeasonalHead, steps: int) -> Examples:
-    """Cut a table's windows, and keep so many random steps of each."""
+def examples_of(table: Table, head: SeasonalHead, count: int, steps: int) -> Examples:
+    """Return about `count` examples of a table, each with so many random steps.
+
+    A table with fewer windows than that gives each several times, with other steps.
+    """
+    windows = len(table.chosen)
+    repeats = min(max(round(count / windows), 1), _MOST_REPEATS)
+    cells_per_window = table.shape.lookback + _CELLS_PER_STEP * table.shape.horizon
+    size = windows if table.series.is_cuda else max(_CELLS_IN_CACHE // cells_per_window, 1)
+    parts = []
+    for first in range(0, windows, size):
+        part = slice(first, first + size)
+        some = table._replace(
+            chosen=table.chosen[part], starts=table.starts[part], lengths=table.lengths[part]
+        )
+        parts.append(_examples(some, head, repeats, steps))
+    examples: Examples = tree_map(lambda *columns: torch.cat(columns), *parts)
+    return examples
+
+
+def _examples(table: Table, head: SeasonalHead, repeats: int, steps: int) -> Examples:
     shape = table.shape
     device = table.series.device
     history, future, known = _windows(table)
@@ -88,22 +114,27 @@ def examples_of(table: Table, head: SeasonalHead, steps: int) -> Examples:
     mean, _ = head(features)
     total_errors = running_mean(outcomes - mean, 1)
 
-    count = len(history)
-    chosen = torch.randint(shape.horizon, (count, steps), device=device)
-    each = torch.arange(count, device=device)[:, None]
+    each = torch.arange(len(history), device=device).repeat(repeats)
+    chosen = torch.randint(shape.horizon, (len(each), steps), device=device)
+    cells = (each[:, None], chosen)
     readings = history.isfinite().sum(1, keepdim=True)
+    share_of_zeros = (history == 0).sum(1, keepdim=True) / readings.clamp(min=1)
     return Examples(
-        features=features._replace(
-            step_experts=features.step_experts[each, chosen],
-            about_window=features.about_window.expand(count, -1),
+        features=Features(
+            level=features.level[each],
+            unit=features.unit[each],
+            statistics=features.statistics[each],
+            window_experts=features.window_experts[each],
+            step_experts=features.step_experts[cells],
+            about_window=features.about_window.expand(len(each), -1),
             about_steps=features.about_steps[chosen],
         ),
-        outcomes=outcomes[each, chosen],
-        total_errors=total_errors[each, chosen],
-        is_at_floor=((future == 0) & reading.rests_on_zero)[each, chosen],
-        naive_error=_naive_error(window, shape.season),
-        share_of_zeros=(history == 0).sum(1, keepdim=True) / readings.clamp(min=1),
-        is_usable=window.spread > 0,
+        outcomes=outcomes[cells],
+        total_errors=total_errors[cells],
+        is_at_floor=((future == 0) & reading.rests_on_zero)[cells],
+        naive_error=_naive_error(window, shape.season)[each],
+        share_of_zeros=share_of_zeros[each],
+        is_usable=window.spread[each] > 0,
     )
 
 

@@ -13,8 +13,7 @@ from pretraining.loss import Loss
 from pretraining.muon import Muon
 
 # Muon moves the hidden matrices, and Adam the first and last layers and the biases.
-_MUON_RATE = 0.002
-_ADAM_RATE = 0.0008
+_ADAMS_SHARE_OF_RATE = 0.4
 _WEIGHT_DECAY = 0.03
 _ADAMS_LAYERS = ("weigh", "spread", "carry", "about")
 _MOST_GRADIENT = 1.0
@@ -115,9 +114,9 @@ class Learner:
         )
         self._graph = self._captured() if self._is_on_gpu else None
 
-    def step(self, share_of_rate: float) -> None:
-        self._muon_rate.fill_(_MUON_RATE * share_of_rate)
-        self._adam_rate.fill_(_ADAM_RATE * share_of_rate)
+    def step(self, rate: float) -> None:
+        self._muon_rate.fill_(rate)
+        self._adam_rate.fill_(_ADAMS_SHARE_OF_RATE * rate)
         if self._graph is None:
             self._step()
         else:

@@ -21,9 +21,9 @@ _LONGEST_HORIZON = 720
 _SHARE_FOR_ORIGINS = 0.35
 _FEWEST_ORIGINS = 100
 # Even with very long windows, a table has so many series.
-_FEWEST_SERIES = 48
-# A table gives so many windows for each of its series' cells, per row of a window.
-_OVERLAP = 16
+_FEWEST_SERIES = 12
+# A table's windows have so many cells in all for each simulated one, so long ones are fewer.
+_OVERLAP = 4
 _CHANCE_OF_KNOWN_VALUES = 0.06
 # By these chances a table is too short to show its season, or its long season.
 _CHANCE_OF_NO_SEASON = 0.04
@@ -85,7 +85,7 @@ class Tables(Dataset[Table]):
         series = damage.with_outliers(draw, series)
 
         rows = cut(PRETRAINED, shape.season, shape.long_season, shape.lookback).rows
-        windows = min(self._windows, _OVERLAP * max(self._cells, count * steps) // rows)
+        windows = min(self._windows, _OVERLAP * max(self._cells, count * steps // 2) // rows)
         return Table(
             shape=shape,
             series=torch.tensor(series, dtype=torch.float32),
