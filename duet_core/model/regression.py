@@ -13,10 +13,7 @@ from torch.nn.functional import pad
 from duet_core.config import ModelConfig
 from duet_core.model.lags import layout_of
 from duet_core.model.readings import Bulk, Readings, beyond
-from duet_core.model.window_tables import LOWEST, TINY, window_tables
-
-# This is far below what any one row adds to a sum. It keeps a constant column's system finite.
-NO_INFORMATION = 1e-9
+from duet_core.model.window_tables import LOWEST, NO_INFORMATION, TINY, window_tables
 
 
 class Regression(nn.Module):

@@ -21,6 +21,8 @@ RECURRENCES = 3
 LOWEST = -1e37
 # This keeps a division by an empty sum, or by the width of a window of zeros, finite.
 TINY = 1e-30
+# This is far below what any one row adds to a sum. It keeps a constant column's system finite.
+NO_INFORMATION = 1e-9
 # A share of outliers of one in so many reads as half of the most that the network can be told.
 OUTLIER_GAIN = 20.0
 # Logarithms are divided by this before the network reads them, which brings them near 1.

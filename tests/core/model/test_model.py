@@ -6,7 +6,7 @@ from duet_core.model.constants import DISTANCE_FLOOR
 from duet_core.model.duet import Overrides
 from duet_core.model.mask import sample_mask
 from duet_core.training.authors import our_key
-from duet_core.training.trainer import TASK_LOSSES
+from duet_core.training.losses import POINT_LOSSES
 from tests.support import (
     CASES,
     assert_parity,
