@@ -96,6 +96,20 @@ class Value:
             return self
         return self.op("Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).typed(dtype)
 
+    def as_float(self) -> "Value":
+        """Convert a mask or a narrow layer's result to the type in which the graph computes."""
+        return self.cast(self.graph.float_type)
+
+    @property
+    def is_float64(self) -> bool:
+        """Whether it is float64, for which ONNX Runtime lacks a few operators."""
+        return np.dtype(self.dtype) == np.float64
+
+    def in_float32(self, operator: str, *others: "Operand", **attributes: Any) -> "Value":
+        """Apply an operator that has no float64 kernel, and whose rounding does no harm."""
+        narrow = self.cast(np.float32) if self.is_float64 else self
+        return narrow.op(operator, *others, **attributes).cast(self.dtype)
+
     def reshape(self, *shape: int) -> "Value":
         """Give another shape, in which -1 stands for the axis that grows with the batch."""
         return self.graph.reshape(self, shape)
@@ -154,10 +168,12 @@ class Value:
 
     def ramp(self, slope: float, offset: float = 0) -> "Value":
         """Return `slope * self + offset`, clipped between 0 and 1, with one node."""
+        if self.is_float64:
+            return (self * slope + offset).clip(0, 1)
         return self.op("HardSigmoid", alpha=float(slope), beta=float(offset))
 
     def softsign(self) -> "Value":
-        return self.op("Softsign")
+        return self / (self.abs() + 1) if self.is_float64 else self.op("Softsign")
 
     def sign(self) -> "Value":
         return self.op("Sign")
@@ -216,8 +232,10 @@ def greatest(terms: Sequence[Value]) -> Value:
 class Builder:
     """Collects the nodes and the constants of one ONNX graph."""
 
-    def __init__(self, opset: int = OPSET) -> None:
+    def __init__(self, opset: int = OPSET, float_type: DTypeLike = np.float32) -> None:
+        """The graph computes in `float_type` by default. Its inputs and outputs are float32."""
         self.opset = opset
+        self.float_type = float_type
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, onnx.TensorProto] = {}
         self._before_reshape: dict[str, Value] = {}  # It is keyed by the name of the result.
@@ -233,12 +251,13 @@ class Builder:
         self._scope = outer
 
     def input(self, name: str) -> Value:
-        return Value(self, name, np.float32)
+        return Value(self, name, np.float32).cast(self.float_type)
 
     def constant(
-        self, value: ArrayLike, dtype: DTypeLike = np.float32, name: str | None = None
+        self, value: ArrayLike, dtype: DTypeLike | None = None, name: str | None = None
     ) -> Value:
         """Add a constant, which is named after its scope unless it is given a name."""
+        dtype = dtype or self.float_type
         name = name or f"{self._scope}/constant_{len(self._constants)}"
         if name not in self._constants:
             self._constants[name] = numpy_helper.from_array(np.asarray(value).astype(dtype), name)
@@ -288,7 +307,7 @@ class Builder:
     def model(self, signature: Signature, outputs: Mapping[str, Value]) -> onnx.ModelProto:
         """Finish the graph, with these values as the signature's outputs."""
         for name in signature.outputs:
-            self.named(outputs[name], name)
+            self.named(outputs[name].cast(np.float32), name)
         for node in self._nodes:
             self._rename(node.input)
             self._rename(node.output)

@@ -47,4 +47,4 @@ def _of_neighbours(config: WindowConfig, layout: Layout, rows: Value, prior: flo
     reach = len(config.neighbour_weights)
     kernel = np.array([*reversed(config.neighbour_weights), 0, *config.neighbour_weights])
     flat = rows.reshape(-1, 1, layout.rows)
-    return flat.op("Conv", kernel[None, None], [prior], pads=[reach, reach])
+    return flat.in_float32("Conv", kernel[None, None], [prior], pads=[reach, reach])

@@ -158,7 +158,7 @@ def _forecast(
         offset = series.mean - slope * layers.weight("revin.shift")
         log_increments = None
         if config.quantiles:
-            flat = layers.dense(tokens, "quantile_head").cast(np.float32)
+            flat = layers.dense(tokens, "quantile_head").as_float()
             log_increments = flat.reshape(-1, config.channels, config.increments, config.horizon)
         normalised = linear_forecast(layers, config, tokens)
         return _Forecast(normalised, slope, offset, log_increments, series.std)

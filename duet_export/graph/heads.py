@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from duet_core.config import ModelConfig
 from duet_export.graph.builder import Value
 from duet_export.graph.experts import mix_experts
@@ -36,7 +34,7 @@ def write_tokens(
 def linear_forecast(layers: Float32Layers, config: ModelConfig, tokens: Value) -> Value:
     """Write each token's forecast, `[batch, channels, horizon]`."""
     with layers.graph.scope("head"):
-        steps = layers.dense(tokens, "head").cast(np.float32)
+        steps = layers.dense(tokens, "head").as_float()
         return steps.reshape(-1, config.channels, config.horizon)
 
 

@@ -56,7 +56,7 @@ class KnownNetwork:
         channels = config.channels
         steps = config.lookback + config.horizon
         selector, positions = one_hot_layout(config.cardinalities)
-        one_hot = (rows @ selector).equals(positions).cast(np.float32)
+        one_hot = (rows @ selector).equals(positions).as_float()
         # A valid window has a fixed number of ones, and any other has fewer.
         ones = one_hot.reshape(-1, 1, steps * len(positions)).reduce("Sum")
         nan_if_invalid = (ones - true_when_valid(config)).sqrt()

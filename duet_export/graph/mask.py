@@ -35,7 +35,7 @@ def channel_mask(
         if form.in_float64:
             scaled = (raw.cast(np.float64) - scaler.mean[:, None]) / scaler.std[:, None]
         keep = _keep(form, config, _projected_spectra(layers, config, scaled))
-    return layers.graph.named(keep.cast(np.float32), MASK)
+    return layers.graph.named(keep.as_float(), MASK)
 
 
 def _projected_spectra(layers: Float32Layers, config: ModelConfig, scaled: Value) -> Value:

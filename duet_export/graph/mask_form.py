@@ -80,6 +80,7 @@ def for_target(metadata: Metadata, target: Target, finer: bool = False) -> Metad
         distances=distances,
         split_distances=is_split,
         distance_floor=DISTANCE_FLOOR,
+        in_float64=False,
     )
 
 

@@ -19,17 +19,19 @@ class Float32Layers:
     """Writes the layers that may lose precision. The values between them have the type `dtype`."""
 
     dtype: DTypeLike = np.float32
+    float_type: DTypeLike = np.float32  # Everything else in the graph has this type.
     scales_rows = False  # If so, each row of the experts' input must be scaled to [-1, 1].
     opset = OPSET
 
     def __init__(self, weights: Weights, for_tensorrt: bool = False) -> None:
-        self.graph = Builder(self.opset)
+        self.graph = Builder(self.opset, self.float_type)
         self.weights = weights
         self.for_tensorrt = for_tensorrt
         self.inputs: dict[str, Value] = {}  # It has the input of each dense layer, by its name.
 
-    def weight(self, name: str, dtype: DTypeLike = np.float32) -> Value:
+    def weight(self, name: str, dtype: DTypeLike | None = None) -> Value:
         """Write a weight as a constant of its own name, by which `read_weights` finds it again."""
+        dtype = dtype or self.float_type
         if np.abs(self.weights[name]).max(initial=0) > np.finfo(np.dtype(dtype)).max:
             raise ConfigError(f"the weight {name!r} exceeds the range of fp16; export in fp32")
         return self.graph.constant(self.weights[name], dtype, name)
@@ -57,6 +59,13 @@ class Float32Layers:
     def _biased(self, product: Value, layer: str) -> Value:
         bias = f"{layer}.bias"
         return product + self.weight(bias, self.dtype) if bias in self.weights else product
+
+
+class Float64Layers(Float32Layers):
+    """Writes the whole graph in float64, for windows on which float32 cannot hold the tolerance."""
+
+    dtype = np.float64
+    float_type = np.float64
 
 
 class Float16Layers(Float32Layers):

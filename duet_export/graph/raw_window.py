@@ -129,8 +129,8 @@ def _screen_known(graph: Builder, metadata: Metadata, history: Value) -> _Screen
     numbers = is_number.where(scaled, 0)
 
     # These three are 1 or 0 for each row.
-    has_every_number = is_number.cast(np.float32).reduce("Min", axis=1)
-    has_reading = (history.abs() < largest).cast(np.float32).reduce("Max", axis=1)
+    has_every_number = is_number.as_float().reduce("Min", axis=1)
+    has_reading = (history.abs() < largest).as_float().reduce("Max", axis=1)
     is_usable = has_every_number.slice(2, 0, config.lookback) * has_reading
     is_read = is_usable.pad(axis=2, rank=3, before=0, after=config.horizon, fill=1)
 

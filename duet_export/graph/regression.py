@@ -82,7 +82,7 @@ def _columns(layers: Float32Layers, config: ModelConfig, known: Value) -> Value:
     is_category = layers.weights["raw.regression.low"] == layers.weights["raw.regression.high"]
     if is_category.any():
         # Such a column is 1 at its category. Bounded, it holds that category's number throughout.
-        marks = columns.equals(values).cast(np.float32)
+        marks = columns.equals(values).as_float()
         columns = columns * ~is_category[:, None] + marks * is_category[:, None]
     steps = layout_of(config).rows + config.horizon
     return columns.reshape(-1, 1, len(is_category), steps)

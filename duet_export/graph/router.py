@@ -26,7 +26,7 @@ def route(layers: Float32Layers, config: ModelConfig, series: Value) -> Value:
     if config.top_k < experts:
         # Ranks are whole numbers, so a limit halfway between two is safe from rounding.
         is_chosen = _ranks(logits, experts) < config.top_k - 0.5
-        kept = kept * is_chosen.cast(np.float32)
+        kept = kept * is_chosen.as_float()
     # A product with ones gives every column the row's sum, with no reduction and no broadcast.
     total = kept.affine(np.ones((experts, experts)), np.full(experts, GATE_EPSILON))
     return layers.graph.named(kept / total, GATES)
@@ -39,7 +39,7 @@ def _ranks(logits: Value, experts: int) -> Value:
     not promise that.
     """
     pairs = _pair_differences(experts)
-    later_wins = (logits.op("Gemm", pairs) > 0).cast(np.float32)
+    later_wins = (logits.op("Gemm", pairs) > 0).as_float()
     # Each expert starts behind all the earlier ones. Where a later one wins, the two swap places.
     return later_wins.affine(-pairs.T, np.arange(experts))
 

@@ -33,7 +33,7 @@ def seasonal_head(
     """Write the head. Any `tokens` of DUET's body enter the summary of each series."""
     head = config.head_config
     summary = _summary(layers, config, features, tokens)
-    steering = layers.dense(summary, "seasonal.steer").cast(np.float32)
+    steering = layers.dense(summary, "seasonal.steer").as_float()
     sizes = [head.step_width] * (2 + head.step_blocks) + [head.window_features]
     gain, shift, *biases, gates = (steering + _steering_offsets(layers, head)).split(1, sizes)
 

@@ -10,7 +10,7 @@ from duet_export.graph.weights import count_segments
 def magnitudes(rows: Value, steps: int) -> Value:
     """Write the amplitude spectra of `[rows, steps]`, which are `[rows, steps // 2 + 1]`."""
     # ONNX Runtime 1.17 would fuse the float64 transposes into a kernel that it does not have.
-    segments = count_segments(steps) if rows.dtype is np.float32 else None
+    segments = None if rows.is_float64 else count_segments(steps)
     if segments is None:
         return _by_symmetry(rows, steps)
     return _in_two_stages(rows, steps, segments)

@@ -70,5 +70,5 @@ def _feed_forward(layers: Float32Layers, config: ModelConfig, layer: str, tokens
 
 def _gelu(value: Value) -> Value:
     """Write the exact GELU, in the spelling that runtimes recognise and fuse."""
-    twice_cdf = (value / math.sqrt(2)).op("Erf") + 1
+    twice_cdf = (value / math.sqrt(2)).in_float32("Erf") + 1
     return value * twice_cdf * 0.5

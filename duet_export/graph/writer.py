@@ -79,6 +79,8 @@ def _layers(
 ) -> precision.Float32Layers:
     """Return the writer of the heavy layers, for the metadata's precision and target."""
     for_tensorrt = metadata.target == "tensorrt"
+    if metadata.in_float64:
+        return precision.Float64Layers(weights)
     if metadata.precision == "fp32":
         padded = weights if for_tensorrt else _with_idle_units(weights, metadata.model)
         return precision.Float32Layers(padded)
@@ -140,7 +142,8 @@ def _recalibrated(content: bytes, metadata: Metadata) -> onnx.ModelProto:
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     try:
         for name, values in _calibrated_constants(model.graph, metadata).items():
-            shaped = np.asarray(values, np.float32).reshape(tuple(constants[name].dims))
+            stored = numpy_helper.to_array(constants[name])
+            shaped = np.asarray(values, stored.dtype).reshape(stored.shape)
             constants[name].CopyFrom(numpy_helper.from_array(shaped, name))
     except (KeyError, IndexError, ValueError) as error:
         raise _rewritten() from error

@@ -25,6 +25,7 @@ class ExportReport(GateReport):
     precision: Precision
     target: Target
     distances: Distances
+    in_float64: bool
 
 
 @public
@@ -75,6 +76,7 @@ def export_onnx(
         precision=graph.metadata.precision,
         target=graph.metadata.target,
         distances=graph.metadata.distances,
+        in_float64=graph.metadata.in_float64,
         **graph.report,
     )
 

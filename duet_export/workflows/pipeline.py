@@ -3,7 +3,8 @@
 ONNX files, engines and C libraries all go through it. Only a checkpoint needs PyTorch.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
@@ -225,7 +226,8 @@ def lowered(source: ExportSource, options: GraphOptions) -> LowPrecision:
     assert isinstance(source.weights, dict)
 
     def at_low_precision(metadata: Metadata) -> Metadata:
-        return replace(metadata, precision=options.precision, limits=options.limits())
+        limits = options.limits()
+        return replace(metadata, precision=options.precision, limits=limits, in_float64=False)
 
     metadata = for_target(source.metadata, options.target)
     # Too few windows are refused here, before the slow gate.
@@ -248,23 +250,34 @@ def _gated(content: bytes, metadata: Metadata, gate: Gate) -> Graph:
 
 
 def _fp32_graph(weights: Weights, metadata: Metadata, gate: Gate) -> Graph:
-    """Return the graph with the usual mask or, where only that passes, with a finer one."""
+    """Return the usual graph or, where only that passes, a slower and more exact one."""
     try:
         return _gated(write_onnx(weights, metadata), metadata, gate)
-    except ParityError as first_failure:
-        finer = for_target(metadata, metadata.target, finer=True)
-        if finer == metadata or not metadata.model.has_mask:
-            raise
-        try:
-            graph = _gated(write_onnx(weights, finer), finer, gate)
-        except ParityError:
-            raise first_failure from None
-    export_log.warning(
-        "some channels are too alike for float32 to rank, so the mask is computed in %s, which is "
-        "slower. Leaving out the redundant ones avoids that",
-        "split float32" if finer.split_distances else "float64",
-    )
-    return graph
+    except ParityError:
+        for fallback, note in _fallbacks(metadata):
+            with suppress(ParityError):  # The first failure is the one to report.
+                graph = _gated(write_onnx(weights, fallback), fallback, gate)
+                export_log.warning(note)
+                return graph
+        raise
+
+
+def _fallbacks(metadata: Metadata) -> Iterator[tuple[Metadata, str]]:
+    """Yield the more exact forms of a graph, the fastest first, each with a note for the user."""
+    finer = for_target(metadata, metadata.target, finer=True)
+    if metadata.model.has_mask and finer != metadata:
+        arithmetic = "split float32" if finer.split_distances else "float64"
+        note = (
+            "some channels are too alike for float32 to rank, so the mask is computed in "
+            f"{arithmetic}, which is slower. Leaving out the redundant ones avoids that"
+        )
+        yield finer, note
+    if metadata.target == "onnxruntime":
+        note = (
+            "float32 rounds some forecasts beyond the tolerance, as it does where a window varies "
+            "far more than the table as a whole. So this file computes in float64, which is slower"
+        )
+        yield replace(finer, in_float64=True), note
 
 
 def _measure_layer_inputs(

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,14 +13,16 @@ from duet_export.backends.onnx_cpu import OnnxCpuRunner
 from duet_export.backends.registry import open_model
 from duet_export.formats.self_test import allowed_error
 from duet_export.graph import folding, pairs
-from duet_export.graph.writer import write_onnx
+from duet_export.graph.writer import read_weights, write_onnx
 from duet_export.parity.exact import ExactGate
 from duet_export.parity.real_windows import telling_windows
 from duet_export.reference import probes
 from duet_export.reference.oracle import Oracle
 from duet_export.reference.self_test import describe
 from duet_export.workflows import pipeline as sources
+from tests.export.graph.raw_models import BODY, raw_checkpoint
 from tests.support import (
+    FEATURES,
     FIXTURES,
     HEAD_ALONE,
     TINY,
@@ -292,3 +296,31 @@ def test_a_small_choice_of_real_windows_holds_the_extremes():
     assert (chosen == 0.5).all(1).any()
     assert (chosen[:, -1] == 400).any()
     assert (np.isnan(chosen).sum(1) == 20).any()
+
+
+def with_wide_swings(checkpoint, size):
+    """Its validation rows swing far more widely than the scaler expects, about the same mean."""
+    real, scaler = checkpoint.validation, checkpoint.scaler
+    values = scaler.unscale(size * scaler.scale(real.values)).astype(np.float32)
+    return replace(checkpoint, validation=replace(real, values=values))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: raw_checkpoint(windows=64),
+        lambda: raw_checkpoint(FEATURES, network=True, windows=64, **BODY),
+        lambda: random_checkpoint(windows=64, quantiles=(0.1, 0.5, 0.9)),
+    ],
+)
+def test_windows_too_wide_for_float32_get_a_float64_graph_and_no_more_tolerance(
+    make, tmp_path, caplog
+):
+    checkpoint, path = with_wide_swings(make(), 1000), tmp_path / "m.onnx"
+    report = export_onnx(checkpoint, path, level=80)
+    assert report["in_float64"]
+    assert report["parity"]["tolerance_used"] <= 1
+    assert "computes in float64" in caplog.text
+    np.testing.assert_equal(read_weights(path.read_bytes()), folding.fold(checkpoint))
+    with pytest.raises(ParityError, match="real window .* times as much as in training"):
+        export_onnx(checkpoint, path, target="tensorrt")
