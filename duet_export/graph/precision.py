@@ -9,9 +9,7 @@ from duet_core.data.arrays import HISTORY
 from duet_core.errors import ConfigError
 from duet_core.model.constants import NORM_EPSILON
 from duet_export.graph.builder import FP16_SCALES_OPSET, OPSET, Builder, Value
-from duet_export.graph.quantization import InputStatistics as InputStatistics  # BRIDGE
 from duet_export.graph.quantization import QuantizedLayer
-from duet_export.graph.quantization import quantize as quantize  # BRIDGE
 from duet_export.graph.weights import Weights
 
 

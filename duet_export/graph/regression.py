@@ -9,13 +9,12 @@ import numpy as np
 from duet_core.config import ModelConfig
 from duet_core.head_config import RegressionConfig
 from duet_core.model.lags import layout_of
-from duet_core.model.window_tables import TINY, window_tables
+from duet_core.model.window_tables import NO_INFORMATION, TINY, window_tables
 from duet_export.graph.builder import Value, concat
 from duet_export.graph.precision import Float32Layers
 from duet_export.graph.readings import Bulk, Readings
 
 _TIME = 3  # This is the axis of the rows.
-NO_INFORMATION = 1e-9  # BRIDGE
 
 # TensorRT unrolls the products of a very small matrix, so that its time to build doubles with each
 # squaring. A smaller matrix is therefore padded with zeros to this size.

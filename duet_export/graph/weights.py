@@ -292,6 +292,3 @@ def two_stage_work(steps: int, segments: int) -> int:
     across = 2 * steps
     along = 4 * (steps // segments) ** 2
     return coarse_frequencies * (across + along)
-
-
-_two_stage_work = two_stage_work  # BRIDGE

@@ -305,6 +305,7 @@ def with_wide_swings(checkpoint, size):
     return replace(checkpoint, validation=replace(real, values=values))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
