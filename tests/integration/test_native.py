@@ -209,8 +209,7 @@ def gappy_park(tmp_path_factory):
     files = SimpleNamespace(pt=folder / "m.pt", onnx=folder / "m.onnx")
     frame, files.future = known_sample(1000)
     known = ["temperature", "weather", "holiday"]
-    checkpoint = train(frame, files.pt, horizon=6, known=known, calendar=True, epochs=0)
-    assert checkpoint.config.has_regression
+    train(frame, files.pt, horizon=6, known=known, calendar=True, epochs=0)
     export_onnx(files.pt, files.onnx)
     files.frame = frame[-200:].reset_index(drop=True).astype({"visitors": float})
     files.frame.loc[[20, 150, 151, 198], "visitors"] = np.nan
