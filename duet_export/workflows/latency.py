@@ -9,7 +9,6 @@ import numpy as np
 
 from duet_core.data.windows import Windows
 from duet_export.backends.runner import LoadedModel
-from duet_export.workflows.machine import machine as machine
 
 # A timer does its work once, and returns the seconds that it took.
 Timer = Callable[[], float]

@@ -139,6 +139,15 @@ def test_a_random_shape_passes_the_gate_the_warnings_and_the_sanitizers(
     run(tmp_path / "a.out", env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
 
 
+@pytest.mark.parametrize("seed", [10, 18])
+def test_vectors_of_sixteen_floats_are_right_on_any_processor(seed, tmp_path):
+    """With this macro the source takes AVX-512's sizes, and GCC emulates vectors of that width."""
+    build_library(random_model(seed), source=tmp_path, level=80)
+    (tmp_path / "main.c").write_text(DRIVER)
+    run("gcc", *SANITIZERS, "-D__AVX512F__", "main.c", "duet.c", "-lm", cwd=tmp_path)
+    run(tmp_path / "a.out", env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+
+
 @pytest.mark.parametrize("name", ["near_copies", "degenerate_inputs", "joint_channels"])
 def test_the_authors_hard_cases_keep_their_masks(name, tmp_path):
     parity = build_library(load_case(name)[0], source=tmp_path)["parity"]

@@ -2,8 +2,7 @@
 
 from duet_core.data.arrays import Floats
 from duet_core.model.lags import layout_of
-from duet_core.model.regression import NO_INFORMATION
-from duet_core.model.window_tables import window_tables
+from duet_core.model.window_tables import NO_INFORMATION, window_tables
 from duet_export.native.blob import padded
 from duet_export.native.declarations import Declarations
 
