@@ -95,10 +95,10 @@ class TableOptions:
             for value in _as_list(getattr(self, name)):
                 if not isinstance(value, str | Real):
                     raise ConfigError(f"{option(name)} takes texts and numbers, got {value!r}")
-        for name in ("columns", "exclude"):
+        for name in ("id_column", "columns", "exclude"):
             value = getattr(self, name)
             if value is not None and not isinstance(value, Iterable):
-                raise ConfigError(f"{option(name)} takes a list of names, got {value!r}")
+                raise ConfigError(f"{option(name)} takes a name or a list of names, got {value!r}")
         for name in _TEXTS:
             value = getattr(self, name)
             if value is not None and not isinstance(value, str):
@@ -169,7 +169,7 @@ _TYPES = {name: kind for name, (kind, _) in flags(TableOptions).items()}
 _CHOICES = {name: choices(kind) for name, kind in _TYPES.items() if choices(kind)}
 _SWITCHES = [name for name, kind in _TYPES.items() if kind is bool]
 # A frame's columns may be named by numbers, so the options that name columns are not listed.
-_TEXTS = ("timezone", "delimiter", "time_format", "resample", "encoding")
+_TEXTS = ("timezone", "delimiter", "time_format", "resample", "sheet", "encoding")
 
 
 def _as_list(values: object) -> list[object]:
@@ -211,10 +211,5 @@ def with_usual_ids(options: TableOptions) -> TableOptions:
     return replace(options, id_column=USUAL_IDS)
 
 
+# Building options checks them, so calls that give none share these.
 _NO_OPTIONS = TableOptions()
-
-
-def checked(options: Any, **shortcuts: Any) -> TableOptions:
-    """Return the options with the `shortcuts` that are neither None nor False."""
-    given: Any = {name: value for name, value in shortcuts.items() if value is not False}
-    return merge_options(options, given)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import pandas as pd
+
 from duet_core.data.schema import Schema
 from duet_core.errors import ConfigError
 from duet_core.messages import option
@@ -40,6 +42,7 @@ def read_table(
     context = ReadContext(merge_options(options, {}), schema, tuple(known), raw_windows)
     rule = _parse_rule(context)
     rows, sentinel = without_sentinels(read_rows(source, context), context)
+    _check_options_apply(rows, context)
     if rule is not None and not _applies(rule, rows, context):
         rule = None
 
@@ -70,6 +73,23 @@ def _parse_rule(context: ReadContext) -> Rule | None:
     if rows_are == "readings" and context.counts_rows:
         raise ConfigError(f"rows that are counted are events; leave out {option('rows_are')}")
     return rule
+
+
+def _check_options_apply(rows: Rows, context: ReadContext) -> None:
+    """Refuse a given option that this kind of table would have to ignore."""
+    given = context.given
+    if rows.typed:
+        # The future's known values may come as text, and are read with the same two options.
+        of_text = () if rows.known else ("delimiter", "encoding")
+        for name in ("sheet", "header_row", *of_text):
+            if getattr(given, name) is not None:
+                raise ConfigError(
+                    f"{option(name)} is for reading text or a workbook, and this table is a frame "
+                    "or a Parquet file; leave it out"
+                )
+    has_dates = isinstance(rows.times, pd.DatetimeIndex)
+    if given.timezone and not (has_dates or context.options.ignore_time):
+        raise ConfigError(f"{option('timezone')} needs dates, and this table has none")
 
 
 def _applies(rule: Rule, rows: Rows, context: ReadContext) -> bool:

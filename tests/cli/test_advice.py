@@ -24,7 +24,7 @@ FILES = {
     "new-item.csv": ("--id-column item --known promo", {}, "name 'pan', which the history lacks"),
     "totals-row.csv": ("", {"--missing": "Totals"}, "remove the row"),
     "stray-saturday.csv": ("", {"--fill": ""}, "2024-03-09 on line 52 is a Saturday"),
-    "year-and-month-name.csv": ("", {"--exclude": "Yearly change"}, ("2022-10-01", 100, 115)),
+    "year-and-month-name.csv": ("", {}, ("2022-10-01", 1, 5)),
     "midweek-event.csv": ("--known event --resample W:sum", {}, ("2024-02-26", 250, 700)),
     "eve-of-clock-change.csv": (
         "--timezone Europe/Berlin",

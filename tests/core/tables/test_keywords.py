@@ -140,6 +140,21 @@ def test_every_function_that_reads_a_table_refuses_nonsense_for_every_keyword(tr
     assert not accepted, "\n".join(accepted)
 
 
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"sheet": "a"},
+        {"header_row": 2},
+        {"delimiter": ";"},
+        {"encoding": "cp1252"},
+        {"timezone": "UTC"},
+    ],
+)
+def test_an_option_that_has_nothing_to_act_on_is_refused(keywords):
+    with pytest.raises(ConfigError, match=r"leave it out|needs dates"):
+        read(WAVE[["y"]], **keywords)
+
+
 def test_a_frequency_is_no_keyword():
     with pytest.raises(ConfigError, match="no keyword 'freq'"):
         duet_export.fit(WAVE, 3, freq="W", minutes=0)
