@@ -321,6 +321,8 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
     batch_size: Annotated[Count, Flag("Windows in a step.")] = 256
     epochs: Annotated[Whole, Flag("The most epochs; 0 trains nothing.", "num_epochs")] = 100
     patience: Annotated[Count, Flag("Stop after this many epochs without progress.")] = 10
+    # An epoch is progress if it lowers the validation loss by over this share since the last such.
+    least_gain: Share = 0.0
     seed: Annotated[Whole, Flag("The seed of every random draw.")] = 0
     scale: Annotated[bool, Flag("Standardise each channel.", "norm")] = True
     balance_weight: Annotated[Amount, Flag("The weight of the loss that evens out experts.")] = 1.0
@@ -392,6 +394,7 @@ class Settings(SettingKeywords, total=False):
     consistent_sums: bool
     shows_quantiles: bool
     head_config: HeadConfig
+    least_gain: float
 
 
 # Settings may come from a mapping or a JSON file, under our names or the authors'.

@@ -213,6 +213,7 @@ def _inherit(decisions: _Decisions, request: Request, earlier: Choice) -> None:
         inherited |= as_settings(earlier.training)
         # The earlier model may have been trained on a GPU, and this one need not be.
         del inherited["mixed_precision"]
+        del inherited["least_gain"]  # It follows from the call, and has no flag to undo it.
     decisions.decide("the earlier model's", **cast(Settings, inherited))
 
 
@@ -275,7 +276,10 @@ def _suit_seasonal_head(decisions: _Decisions, request: Request, facts: TableFac
     series = _SERIES_IN_A_STEP_WITH_KNOWN if facts.cardinalities else _SERIES_IN_A_STEP
     batch_size = max(series // facts.channels, 1)
     decisions.decide(f"a step reads about {series} series", batch_size=batch_size)
-    if facts.is_long:
+    if facts.is_long and request.is_hurried:
+        # On hourly demand this halves the epochs, and costs under half a percent of the loss.
+        decisions.decide("fit stops once the gains are small", patience=3, least_gain=0.01)
+    elif facts.is_long:
         decisions.decide("the table is long", patience=5)
     else:
         decisions.decide("the table is short", patience=2)

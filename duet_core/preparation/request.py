@@ -1,6 +1,7 @@
 """What a call to `train`, `tune` or `fit` asks for. Its keywords are parsed here, and only here."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
@@ -96,6 +97,7 @@ class Request:
     force: bool = False
     device: str = "cpu"
     progress: bool = False
+    is_hurried: bool = False  # Whether training stops once its gains are small, as in `fit`.
     search: Search | None = None  # Without one, a single model is trained to its end.
 
     @property
@@ -123,6 +125,10 @@ def parse_request(
     if horizon is not None:
         setting_keywords["horizon"] = horizon
     config = keywords.get("config")
+    if not isinstance(config, Mapping | str | os.PathLike | None):
+        raise ConfigError(
+            f"{option('config')} takes a mapping or a JSON file's path, got {config!r}"
+        )
     settings = read_settings(config) | read_settings(setting_keywords)
 
     recipe = _text("recipe", keywords.get("recipe")) or "default"
@@ -205,7 +211,7 @@ def fit_request(
     for name in ("candidates", "teacher"):
         if keywords.get(name) is not None:
             raise ConfigError(f"{option(name)} is for tuning, so it needs {option('minutes')}")
-    return request
+    return replace(request, is_hurried=not request.settings.keys() & {"epochs", "patience"})
 
 
 def switch(name: str, value: object) -> bool | None:

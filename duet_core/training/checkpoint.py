@@ -1,6 +1,7 @@
 """The checkpoint: one model with everything that is needed to use it, and to train it further."""
 
 import io
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NotRequired, TypedDict, Unpack
@@ -289,6 +290,7 @@ class Checkpoint:
         No code in the file is ever run.
 
         Raises:
+            ConfigError: `source` is none of those.
             ModelFileError: The file is absent, damaged, of another kind or of a newer format.
         """
         if isinstance(source, cls):
@@ -296,8 +298,11 @@ class Checkpoint:
         if hasattr(source, "_file"):  # It is a Forecaster, whose class lies in a higher layer.
             loaded: Checkpoint = source._file.checkpoint()
             return loaded
-        if not isinstance(source, bytes):
+        if isinstance(source, str | os.PathLike):
             name = str(source)
+        elif not isinstance(source, bytes):
+            kind = type(source).__name__
+            raise ConfigError(f"a model is a path, bytes, a Checkpoint or a Forecaster, got {kind}")
         content = load_tensors(source, name)
         if not is_ours(content):
             raise ModelFileError(

@@ -23,12 +23,14 @@ from duet_core.training.checkpoint import Checkpoint, Epoch
 from duet_core.training.progress import Progress
 from duet_core.training.trainer import Trainer, not_finite
 from duet_core.training.units import spreads_for_training
-from duet_core.training.validation import Losses, Validator
+from duet_core.training.validation import Losses, Validator, thinned
 
 # Where epochs are short or time is, an epoch is validated on about so many values. It then takes
 # a fraction of the time that the epoch's steps do.
 _VALUES_VALIDATED = 2**18
 _FEWEST_WINDOWS_VALIDATED = 32
+# Windows that overlap have much the same errors, so this many in each horizon rank the epochs.
+_WINDOWS_IN_A_HORIZON = 3
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Job:
         has_deadline = trainer.deadline < math.inf
         if best.config.is_seasonal or has_deadline:
             validation = validation.affordable(_VALUES_VALIDATED, _FEWEST_WINDOWS_VALIDATED)
+        if best.config.reads_raw_windows:
+            validation = thinned(validation, _WINDOWS_IN_A_HORIZON)
         validator = Validator(validation, best, trainer.device)
 
         # Random weights are no model to keep. Pretrained ones are, and so are a resumed run's.
@@ -114,7 +118,8 @@ class Job:
                 if self.output is not None:
                     # Bands take time, so only a model that is saved gets them at every epoch.
                     best = best.calibrated(validation, trainer.device)
-            is_done = _epochs_without_progress(best.epochs) >= best.training.patience
+            idle_epochs = _epochs_without_progress(best.epochs, best.training.least_gain)
+            is_done = idle_epochs >= best.training.patience
             # An epoch that a deadline may have cut short cannot be continued as if unbroken.
             best = replace(best, resume=None if is_done or has_deadline else trainer.state())
             if self.output is not None:
@@ -141,9 +146,17 @@ def _replaces(losses: Losses, kept: Losses | None, is_trained: bool) -> bool:
     return losses.is_clearly_below(kept)
 
 
-def _epochs_without_progress(epochs: list[Epoch]) -> int:
-    losses = [epoch.validation_loss for epoch in epochs]
-    return len(losses) - 1 - losses.index(min(losses))
+def _epochs_without_progress(epochs: list[Epoch], least_gain: float) -> int:
+    """Count the epochs since the last that lowered the validation loss by over `least_gain`."""
+    to_beat = math.inf
+    count = 0
+    for epoch in epochs:
+        if epoch.validation_loss < to_beat:
+            to_beat = (1 - least_gain) * epoch.validation_loss
+            count = 0
+        else:
+            count += 1
+    return count
 
 
 def _report_epoch(model: Checkpoint, progress: Progress, is_quiet: bool) -> None:

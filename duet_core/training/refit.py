@@ -1,4 +1,4 @@
-"""Training the chosen model again on all rows, so that it has learned the newest ones too."""
+"""Training the chosen model on all rows, so that it has learned the newest ones too."""
 
 import math
 import time
@@ -13,8 +13,9 @@ from duet_core.logs import log
 from duet_core.messages import option
 from duet_core.preparation.dataset import Dataset
 from duet_core.preparation.facts import never_negative, resting_on_zero
+from duet_core.preparation.untrained import pretrained_weights
 from duet_core.training.checkpoint import Checkpoint
-from duet_core.training.first_weights import with_earlier_weights, with_fresh_weights
+from duet_core.training.first_weights import as_tensors, with_earlier_weights, with_fresh_weights
 from duet_core.training.job import Job
 from duet_core.training.run import Run, few
 
@@ -38,8 +39,14 @@ def refit(run: Run, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoin
         model = run.calibrated(model, newest)
     if chosen.kept_epoch:
         log.info("refitting it on all rows")
-        start = _at_its_start(model, dataset, whole, every)
-        model = _trained_on(every, start, run, deadline)
+        if model.config.is_seasonal:
+            # The head needs only to catch up with the rows that it has not learned.
+            start = _with_all_rows_measured(model, whole, every)
+            epochs = math.ceil(chosen.kept_epoch * len(newest) / len(every))
+        else:
+            start = _at_its_start(model, dataset, every)
+            epochs = chosen.kept_epoch
+        model = _trained_on(every, start, max(epochs, 1), run, deadline)
         if time.monotonic() >= deadline and not _gained_in_time(run, model, chosen, few(newest)):
             return None
     elif model.config.reads_raw_windows and not _is_fine_tuned(chosen):
@@ -70,25 +77,33 @@ def _clipped_anew(run: Run, model: Checkpoint, whole: Dataset) -> Checkpoint:
     return replace(model, config=replace_fields(model.config, clipped_channels=clipped))
 
 
-def _at_its_start(
-    model: Checkpoint, dataset: Dataset, whole: Dataset, every: Windows
-) -> Checkpoint:
-    """Return the model with the weights that the run began with, made ready for `every` window."""
+def _with_all_rows_measured(model: Checkpoint, whole: Dataset, every: Windows) -> Checkpoint:
+    """Keep what a seasonal model has learned, and fit any regression of its own to all rows."""
+    weights = model.weights
+    if model.config.reads_raw_windows and not _is_fine_tuned(model):
+        config, measured = pretrained_weights(whole, model.config, model.scaler, whole.all_rows)
+        # The weights under this name are those that are measured, and never learned.
+        learned = {name: value for name, value in weights.items() if not name.startswith("raw.")}
+        weights = as_tensors(measured) | learned
+        model = replace(model, config=config)
+    return with_earlier_weights(model, weights, every)
+
+
+def _at_its_start(model: Checkpoint, dataset: Dataset, every: Windows) -> Checkpoint:
+    """Return a linear model with the weights that its run began with, however often it resumed."""
     assert model.began_with is not None
-    if model.began_with.weights is not None:
-        return with_earlier_weights(model, model.began_with.weights, every)
-    if model.config.reads_raw_windows:
-        return with_fresh_weights(model, whole, whole.all_rows, every)
-    if not model.config.is_seasonal:
+    weights = model.began_with.weights
+    if weights is None:
         training = dataset.windows_of(model.config).training
-        model = with_fresh_weights(model, dataset, dataset.schema.split, training)
-    # A head that needs padding has no pretrained weights here, so it goes on from where it is.
-    return with_earlier_weights(model, model.weights, every)
+        weights = with_fresh_weights(model, dataset, dataset.schema.split, training).weights
+    return with_earlier_weights(model, weights, every)
 
 
-def _trained_on(every: Windows, start: Checkpoint, run: Run, deadline: float) -> Checkpoint:
-    """Train for as many epochs as were kept."""
-    shortened = replace(start, training=replace_fields(start.training, epochs=start.kept_epoch))
+def _trained_on(
+    every: Windows, start: Checkpoint, epochs: int, run: Run, deadline: float
+) -> Checkpoint:
+    """Train for so many epochs, with no validation. The model keeps its record of the first run."""
+    shortened = replace(start, training=replace_fields(start.training, epochs=epochs))
     job = Job(shortened, every, soft_targets=run.best.candidate.soft_targets, title="refitting")
     return replace(start, weights=job.run(run.device, deadline, run.progress).weights)
 

@@ -42,11 +42,13 @@ from duet_core.training.kept_windows import keep_for_parity
 from duet_core.training.outputs import claimed_outputs
 from duet_core.training.progress import Progress
 from duet_core.training.run_start import RunStart
-from duet_core.training.validation import Losses, Validator, can_show_a_gain
+from duet_core.training.validation import Losses, Validator, can_show_a_gain, thinned
 
 # Scoring a model on about so many values takes a moment, and a 99% band needs so many windows.
 _VALUES_SCORED = 2**20
 _FEWEST_WINDOWS_SCORED = 200
+# A factor for all steps at once moves no further with more overlapping windows than these.
+_WINDOWS_CALIBRATED_IN_A_HORIZON = 6
 
 # The first of several candidates may take this share of their time, so that another gets a turn.
 _TIME_FOR_THE_FIRST = 0.6
@@ -291,7 +293,10 @@ class Run:
         if not (model.config.reads_raw_windows and is_untrained):
             is_widened = model.kept_epoch and self.request.recipe != "authors"
             wider = small_sample_widening(unlearned.horizons) if is_widened else 1.0
-            model = model.calibrated(few(unlearned), self.device, note, wider)
+            scored = few(unlearned)
+            if model.config.reads_raw_windows:
+                scored = thinned(scored, _WINDOWS_CALIBRATED_IN_A_HORIZON)
+            model = model.calibrated(scored, self.device, note, wider)
         return replace(model, validation=keep_for_parity(unlearned))
 
     def write(self, note: bool = True) -> Checkpoint:

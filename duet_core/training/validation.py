@@ -22,6 +22,9 @@ from duet_core.training.units import spreads_for_validation
 # wrong choice between two models so close costs little, and the full margin would miss real gains.
 _SHARE_OF_MARGIN = 0.5
 
+# So many windows cost too little to be worth thinning, and are enough for a 99% band.
+_FEW_WINDOWS = 400
+
 
 @dataclass(frozen=True)
 class Losses:
@@ -45,6 +48,11 @@ class Losses:
         # A panel's entities lie one after another, so each counts as more time.
         ratio, margin = paired_ratio(self.totals, other.totals, windows.starts, windows.horizon)
         return margin is not None and ratio + _SHARE_OF_MARGIN * margin < 1
+
+
+def thinned(windows: Windows, in_a_horizon: int) -> Windows:
+    """Draw about so many windows for each horizon that they span, unless they are few anyway."""
+    return windows.drawn(max(in_a_horizon * windows.horizons, _FEW_WINDOWS))
 
 
 def can_show_a_gain(windows: Windows) -> bool:

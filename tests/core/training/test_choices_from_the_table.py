@@ -70,7 +70,7 @@ def test_each_channel_that_rests_on_zero_is_clipped_in_every_form(tmp_path, capl
     assert not any(train(frame, **QUICK, refit=True).config.clipped)
 
 
-def test_a_refit_clips_counts_that_have_only_lately_reached_zero():
+def test_counts_that_have_only_lately_reached_zero_are_clipped():
     random = np.random.default_rng(0)
     frame = daily(y=np.r_[random.poisson(50, 350), random.poisson(0.5, 50)])
     model = Forecaster.load(train(frame, horizon=7, epochs=0, refit=True))

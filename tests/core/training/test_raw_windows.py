@@ -10,16 +10,19 @@ import pandas as pd
 import pytest
 import torch
 
-from duet_core import Checkpoint, train
+from duet_core import Checkpoint, Forecast, train, tune
 from duet_core.data.padding import pad_start
 from duet_core.data.windows import Windows
 from duet_core.preparation import dataset as datasets
+from duet_core.preparation.choice import NO_ROUTER
 from duet_core.preparation.request import fit_request
 from duet_core.preparation.untrained import untrained_model
 from duet_core.scoring.predictor import forecast_windows
-from duet_core.training import job, progress, trainer
+from duet_core.training import compression, job, progress, trainer
 from duet_core.training.batches import Batches, scaled
+from duet_core.training.checkpoint import Epoch
 from duet_core.training.validation import Losses, Validator
+from duet_export import compress
 from tests.support import TINY, make_frame, python
 
 CPU = torch.device("cpu")
@@ -208,3 +211,47 @@ def test_a_large_panel_is_trained_on_a_sample_that_is_split_at_the_same_times(mo
     assert len(np.unique(validation.entities())) == 2
     assert validation.future().min() == 160
     assert len(dataset.table.first_ticks) == 6
+
+
+@pytest.mark.usefixtures("every_epoch_is_kept")
+def test_a_refit_goes_on_from_the_kept_epoch_and_learns_a_late_category(monkeypatch):
+    frame = DAYS.assign(event=np.where((DAYS.index > 165) & (DAYS.index % 5 == 0), "fair", "none"))
+    frame["y"] += 40 * (frame.event == "fair")
+    epoch = Mock(wraps=trainer.Trainer.epoch)
+    monkeypatch.setattr(trainer.Trainer, "epoch", lambda *given: epoch(*given))
+    model = train(frame, horizon=5, known="event", epochs=3, patience=3, refit=True)
+    assert epoch.call_count == 3 + 1
+    assert model.config.has_regression
+    assert Checkpoint.load(model.to_bytes()).config == model.config
+
+
+def test_small_gains_count_as_progress_once_they_add_up():
+    epochs = [Epoch(0, loss) for loss in (1.0, 0.994, 0.988, 0.986, 0.984)]
+    assert job._epochs_without_progress(epochs, 0.0) == 0
+    assert job._epochs_without_progress(epochs, 0.01) == 2
+
+
+def test_a_teacher_gets_full_histories_where_the_table_has_empty_cells(tmp_path):
+    class Mean:
+        lookback = 24
+
+        def forecast(self, history, horizon, *, observed, **_):
+            seen.append(observed.all())
+            return Forecast(history.mean(1, keepdims=True).repeat(horizon, 1))
+
+    seen = []
+    frame = DAYS.assign(y=DAYS.y.mask(DAYS.index % 50 == 9))
+    settings = {"horizon": 3, "lookback": 24, "epochs": 1, "refit": False}
+    report = tune(frame, tmp_path / "m.pt", teacher=Mean(), **settings)
+    assert not all(seen)
+    assert all(np.isfinite(row["mae"]) for row in report["teacher"]["models"])
+
+
+def test_the_head_teaches_a_linear_student(tmp_path, monkeypatch):
+    sizes = {"width": 8, "ff_width": 8, "layers": 1, "epochs": 1} | NO_ROUTER
+    monkeypatch.setattr(compression, "SIZES", (sizes,))
+    frame = with_offers(DAYS)
+    teacher = train(frame, horizon=3, lookback=24, known="offer", epochs=0)
+    compress(teacher, tmp_path / "s.pt", data=frame, max_mse_increase=1e6)
+    student = Checkpoint.load(tmp_path / "s.pt")
+    assert (student.config.head, student.config.has_known_network) == ("linear", True)

@@ -54,11 +54,11 @@ def test_it_tries_both_heads_on_a_long_table_and_keeps_what_was_given(tmp_path):
     assert Checkpoint.load(tmp_path / "m.pt").config.width == 8
 
 
-def test_no_minutes_give_the_pretrained_head_with_calibrated_bands(tmp_path):
+def test_no_minutes_give_the_pretrained_head_as_it_is(tmp_path):
     report = tune(make_frame(300), tmp_path / "m.pt", horizon=6, minutes=0)
     assert [one["epochs"] for one in report["candidates"]] == [0]
     assert report["model"]["mae"] < report["baselines"][1]["mae"]
-    assert Checkpoint.load(tmp_path / "m.pt").calibration is not None
+    assert Checkpoint.load(tmp_path / "m.pt").calibration is None
 
 
 def test_a_random_walk_is_forecast_near_its_last_value(tmp_path):
@@ -110,8 +110,7 @@ def test_a_refit_that_runs_out_of_time_is_not_shipped(tmp_path, monkeypatch, cap
 
 
 def test_a_gap_that_only_the_refit_meets_is_found_before_any_training(tmp_path):
-    frame = make_frame(500)
-    frame.loc[480, "a"] = np.nan
+    frame = make_frame(500).drop(index=480)
     with pytest.raises(DataError, match="fill=True"):
         tune(frame, tmp_path / "m.pt", refit=True, **QUICK)
     assert not (tmp_path / "m.pt").exists()

@@ -40,11 +40,11 @@ def test_a_long_frame_is_a_panel_and_comes_back_long(library, names, tmp_path, m
 
 
 def test_a_wide_frame_stays_wide_and_takes_table_options_as_keywords():
-    frame = MONTHS.assign(x=MONTHS.x.mask(MONTHS.index == 70))
+    frame = MONTHS.drop(index=70)
     with pytest.raises(DataError, match="fill=True") as refusal:
-        duet_export.fit(frame, horizon=6, epochs=1).predict_df(frame)
+        duet_export.fit(frame, horizon=6).predict_df(frame)
     assert "--" not in str(refusal.value)
-    made = duet_export.fit(frame, horizon=6, fill=True, epochs=1).predict_df(frame, fill=True)
+    made = duet_export.fit(frame, horizon=6, fill=True).predict_df(frame)
     np.testing.assert_allclose(
         made[["x", "z"]], make_frame(78, names="xz")[["x", "z"]][72:], atol=2
     )
@@ -166,7 +166,7 @@ def test_under_two_seasons_keep_their_season():
     assert np.abs(made.y - values[23:]).mean() < 8  # a flat forecast is off by 19
 
 
-def test_a_known_column_is_learned_where_a_fifth_of_the_rows_holds_no_horizon():
+def test_a_known_column_acts_where_a_fifth_of_the_rows_holds_no_horizon():
     random = np.random.default_rng(0)
     promo = (random.random(74) < 0.25) * 1.0
     days = pd.date_range("2024-01-01", periods=74)
@@ -197,6 +197,6 @@ def test_fit_shows_its_warnings_where_nothing_is_logged():
     code = """
 import sys, duet_export, pandas as pd
 sys.stderr = sys.stdout
-duet_export.fit(pd.DataFrame({"y": [3, 5, 4] * 9, "x": [0, 1, 1] * 9}), 3, known="x", minutes=0)
+duet_export.fit(pd.DataFrame({"y": [3, 5, 4] * 9, "x": [1, 1, 1] * 9}), 3, known="x", minutes=0)
 """
     assert "the known values have no effect" in python(code)
