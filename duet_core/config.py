@@ -174,6 +174,9 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     head_config: HeadConfig = HeadConfig()  # The seasonal head's sizes, and how it reads a window.
 
+    # A user's own PyTorch module was traced. Of all these settings, only its three sizes apply.
+    traced: bool = False
+
     def __post_init__(self) -> None:
         self._check_head()
         self._check_body()
@@ -185,7 +188,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
             raise ConfigError(
                 f"this head needs window units and quantiles; try {option('head', 'linear')}"
             )
-        if not (self.body or self.is_seasonal):
+        if not (self.body or self.is_seasonal or self.traced):
             raise ConfigError("the linear head reads DUET's body, so it cannot do without it")
         if self.long_season % self.season or self.long_season == self.season:
             raise ConfigError(
@@ -395,6 +398,7 @@ class Settings(SettingKeywords, total=False):
     shows_quantiles: bool
     head_config: HeadConfig
     least_gain: float
+    traced: bool
 
 
 # Settings may come from a mapping or a JSON file, under our names or the authors'.
@@ -431,6 +435,8 @@ _FIELDS = {
     for kind in (ModelConfig, TrainConfig)
     for field in msgspec.structs.fields(kind)
 }
+# Only `export_module` makes a traced model, so no config may ask for one.
+_NAMES_OF_SETTINGS = [name for name in _FIELDS if name != "traced"]
 _OUR_NAME = {
     "enc_in": "channels",
     **{flag.authors: name for name, (_, flag) in SETTINGS.items() if flag.authors},
@@ -494,7 +500,7 @@ def read_settings(source: SettingsSource | None) -> dict[str, Any]:
         if key in _WITHOUT_EFFECT:
             continue
         name = _OUR_NAME.get(key, key)
-        if name not in _FIELDS:
+        if name not in _NAMES_OF_SETTINGS:
             raise _unknown_setting(key)
         if name == "quantiles":
             value = checked_quantiles(() if value is None else value)
@@ -505,9 +511,9 @@ def read_settings(source: SettingsSource | None) -> dict[str, Any]:
 
 
 def _unknown_setting(key: str) -> ConfigError:
-    if similar := difflib.get_close_matches(str(key), [*_FIELDS, *_OUR_NAME], n=1):
+    if similar := difflib.get_close_matches(str(key), [*_NAMES_OF_SETTINGS, *_OUR_NAME], n=1):
         return ConfigError(f"unknown setting {key!r}; did you mean {similar[0]!r}?")
-    return ConfigError(f"unknown setting {key!r}; known: {', '.join(_FIELDS)}")
+    return ConfigError(f"unknown setting {key!r}; known: {', '.join(_NAMES_OF_SETTINGS)}")
 
 
 def checked_settings(settings: Mapping[str, Any]) -> Settings:

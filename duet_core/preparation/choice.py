@@ -148,7 +148,8 @@ def choose_settings(
         raise ConfigError("the linear head starts from random weights, so it needs an epoch")
     if config.reads_raw_windows:
         config = _with_parts_for(training, config, earlier)
-    if not trial:
+    # A search may try models that a setting does not suit, and a resumed run was checked once.
+    if not (trial or request.resume):
         _check_every_setting_acts(given, config)
     return Choice(config, training, decisions.reasons)
 
@@ -260,6 +261,9 @@ def _suit_seasonal_head(decisions: _Decisions, request: Request, facts: TableFac
         decisions.decide("the head gives totals wherever the horizon allows", sums=can_sum)
 
     _choose_body(decisions, request, facts)
+    is_hurried = request.is_hurried and facts.is_long
+    if is_hurried and facts.cardinalities and not decisions.settings["body"]:
+        decisions.decide("the known values' network must grow in few epochs", learning_rate=0.015)
     if decisions.settings["body"]:
         decisions.decide("it suits a body that starts from nothing", learning_rate=0.003)
     else:
@@ -276,7 +280,7 @@ def _suit_seasonal_head(decisions: _Decisions, request: Request, facts: TableFac
     series = _SERIES_IN_A_STEP_WITH_KNOWN if facts.cardinalities else _SERIES_IN_A_STEP
     batch_size = max(series // facts.channels, 1)
     decisions.decide(f"a step reads about {series} series", batch_size=batch_size)
-    if facts.is_long and request.is_hurried:
+    if is_hurried:
         # On hourly demand this halves the epochs, and costs under half a percent of the loss.
         decisions.decide("fit stops once the gains are small", patience=3, least_gain=0.01)
     elif facts.is_long:

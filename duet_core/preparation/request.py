@@ -126,9 +126,7 @@ def parse_request(
         setting_keywords["horizon"] = horizon
     config = keywords.get("config")
     if not isinstance(config, Mapping | str | os.PathLike | None):
-        raise ConfigError(
-            f"{option('config')} takes a mapping or a JSON file's path, got {config!r}"
-        )
+        raise ConfigError(f"{option('config')} takes a mapping or a path, got {config!r}")
     settings = read_settings(config) | read_settings(setting_keywords)
 
     recipe = _text("recipe", keywords.get("recipe")) or "default"

@@ -7,14 +7,12 @@ from msgspec.structs import replace as replace_fields
 
 from duet_core.config import ModelConfig
 from duet_core.data.schema import Scaler, Split
-from duet_core.logs import log
-from duet_core.messages import option
 from duet_core.model.pretrained import untrained_weights
 from duet_core.preparation.array_model import ArrayModel, ArrayWeights
 from duet_core.preparation.choice import Choice, choose_settings, with_head
 from duet_core.preparation.dataset import Dataset, fit_scaler
-from duet_core.preparation.facts import TableFacts
 from duet_core.preparation.measured_weights import regression_on_known
+from duet_core.preparation.notes import note_idle_known, note_negative_channels, note_season
 from duet_core.preparation.reading import read_for_new_model
 from duet_core.preparation.request import Request
 from duet_core.tables import Source, Table
@@ -39,6 +37,7 @@ def untrained_model(data: Source | Table, request: Request) -> Untrained:
     note_season(request, facts)
     model = pretrained_for(dataset, choice)
     note_idle_known(model.config)
+    note_negative_channels(model.config, model.schema)
     if not request.refit:
         return Untrained(model, dataset)
     # The schema records the split that was asked for, as that of any refitted model does.
@@ -85,25 +84,3 @@ def scaler_for(dataset: Dataset, choice: Choice, split: Split) -> Scaler:
     else:
         scaler = Scaler.identity(choice.config.channels)
     return scaler.with_known(dataset.schema.known)
-
-
-def note_idle_known(config: ModelConfig) -> None:
-    """Warn if a finished model has known values, and no way for them to act."""
-    if config.cardinalities and not (config.has_regression or config.has_known_network):
-        log.warning(
-            "the known values have no effect on this model, since these rows show none that holds"
-        )
-
-
-def note_season(request: Request, facts: TableFacts) -> None:
-    """Say so if a new model follows another season than the calendar's."""
-    if facts.seasons_are_the_calendars or "season" in request.settings:
-        return
-    season, long_season, _ = facts.seasons
-    longer = f" and every {long_season:,}" if long_season else ""
-    log.info(
-        "the values repeat every %s rows%s; %s sets another season",
-        f"{season:,}",
-        longer,
-        option("season"),
-    )

@@ -122,7 +122,7 @@ def import_checkpoint(
         config=choice.config,
         training=choice.training,
         weights=weights,
-        scaler=Scaler.identity(count) if scaler is None else _read_scaler(scaler, count),
+        scaler=Scaler.identity(count) if scaler is None else read_scaler(scaler, count),
         schema=replace_fields(schema, split=parts),
         reasons=choice.reasons,
     )
@@ -278,7 +278,8 @@ def _as_their_code_reads(source: SettingsSource | None) -> dict[str, Any]:
     return settings
 
 
-def _read_scaler(source: ScalerSource, channels: int) -> Scaler:
+def read_scaler(source: ScalerSource, channels: int) -> Scaler:
+    """Read a mapping or a JSON file that has `mean` and `std`, each `[channels]`."""
     values = source if isinstance(source, Mapping) else read_json_object(source)
     expected = f'the scaler needs "mean" and "std", each {channels} finite numbers, std above 0'
     try:

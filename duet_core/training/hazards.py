@@ -6,6 +6,7 @@ from duet_core.logs import log
 from duet_core.messages import listing, option
 from duet_core.preparation.choice import Choice
 from duet_core.preparation.dataset import Dataset
+from duet_core.preparation.notes import note_negative_channels
 from duet_core.preparation.request import Request
 
 
@@ -43,11 +44,4 @@ def note_hazards(dataset: Dataset, choice: Choice) -> None:
             option("split"),
             option("refit", True),
         )
-    ranges = zip(schema.channels, schema.ranges or (), strict=False)
-    negative = [name for name, seen in ranges if seen.low < 0]
-    if choice.config.non_negative and negative:
-        log.warning(
-            "%s has values below zero, which %s never forecasts",
-            listing(negative),
-            option("non_negative", True),
-        )
+    note_negative_channels(choice.config, schema)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from duet_core.config import ModelConfig, Settings, as_settings, spelled
 from duet_core.data.arrays import checksum
 from duet_core.data.schema import Origin
@@ -24,8 +26,8 @@ from duet_core.preparation.choice import (
     without_epochs,
 )
 from duet_core.preparation.dataset import padding_season
+from duet_core.preparation.notes import note_season
 from duet_core.preparation.request import Request
-from duet_core.preparation.untrained import note_season
 from duet_core.scoring.calibration import small_sample_widening
 from duet_core.tables import Source, Table
 from duet_core.training.batches import SoftTargets, scaled
@@ -266,10 +268,12 @@ class Run:
 
     def validation_windows(self, config: ModelConfig, lookback: int) -> Windows:
         """Return some of a model's validation windows. Those for one `lookback` share futures."""
+        return few(self._validation_at(config, lookback)).with_lookback(config.lookback)
+
+    def _validation_at(self, config: ModelConfig, lookback: int) -> Windows:
         dataset = self.dataset.read_by(config)
         season = padding_season(config)
-        validation = dataset.windows(lookback, config.horizon, False, season).validation
-        return few(validation).with_lookback(config.lookback)
+        return dataset.windows(lookback, config.horizon, needed=False, season=season).validation
 
     def losses(self, model: Checkpoint, windows: Windows) -> Losses:
         """Return a model's validation loss in each of these windows, alike for all candidates."""
@@ -280,11 +284,17 @@ class Run:
     def is_better(self, model: Checkpoint, simpler: Checkpoint) -> bool:
         """Tell whether a model is clearly better on the validation part than a simpler one."""
         lookback = max(model.config.lookback, simpler.config.lookback)
-        windows = self.validation_windows(model.config, lookback)
-        if not len(windows):
+        pair = (model, simpler)
+        available = [self._validation_at(rival.config, lookback) for rival in pair]
+        # Around a gap, a model that takes absent cells has other windows than one that does not.
+        shared_starts = np.intersect1d(available[0].starts, available[1].starts)
+        if not len(shared_starts):
             return False
-        rival_windows = self.validation_windows(simpler.config, lookback)
-        return self.losses(model, windows).is_clearly_below(self.losses(simpler, rival_windows))
+        losses = []
+        for rival, windows in zip(pair, available, strict=True):
+            shared = few(replace(windows, starts=shared_starts))
+            losses.append(self.losses(rival, shared.with_lookback(rival.config.lookback)))
+        return losses[0].is_clearly_below(losses[1])
 
     def calibrated(self, model: Checkpoint, unlearned: Windows, note: bool = False) -> Checkpoint:
         """Fit a model's bands to windows that it has not learned, and keep some for the gates."""

@@ -4,8 +4,8 @@ from typing import Unpack
 
 from duet_core.files import PathLike
 from duet_core.keywords import public
+from duet_core.preparation.notes import note_idle_known
 from duet_core.preparation.request import Request, TrainKeywords, parse_request
-from duet_core.preparation.untrained import note_idle_known
 from duet_core.tables import Source, Table
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.outputs import left_behind

@@ -10,6 +10,7 @@ from duet_core.errors import ConfigError
 from duet_core.files import PathLike, before_refit
 from duet_core.keywords import public
 from duet_core.messages import option
+from duet_core.preparation.notes import note_idle_known
 from duet_core.preparation.request import (
     DEFAULT_MINUTES,
     Request,
@@ -17,7 +18,6 @@ from duet_core.preparation.request import (
     parse_request,
     with_search,
 )
-from duet_core.preparation.untrained import note_idle_known
 from duet_core.scoring.baselines import naive_baselines
 from duet_core.tables import Source, Table
 from duet_core.training.checkpoint import Checkpoint, longest_lookback

@@ -14,6 +14,7 @@ from duet_core import Checkpoint, Forecast, train, tune
 from duet_core.data.padding import pad_start
 from duet_core.data.windows import Windows
 from duet_core.preparation import dataset as datasets
+from duet_core.preparation import facts
 from duet_core.preparation.choice import NO_ROUTER
 from duet_core.preparation.request import fit_request
 from duet_core.preparation.untrained import untrained_model
@@ -23,7 +24,7 @@ from duet_core.training.batches import Batches, scaled
 from duet_core.training.checkpoint import Epoch
 from duet_core.training.validation import Losses, Validator
 from duet_export import compress
-from tests.support import TINY, make_frame, python
+from tests.support import FIXTURES, TINY, make_frame, python
 
 CPU = torch.device("cpu")
 DAYS = make_frame(200, "D", names="y")
@@ -255,3 +256,23 @@ def test_the_head_teaches_a_linear_student(tmp_path, monkeypatch):
     compress(teacher, tmp_path / "s.pt", data=frame, max_mse_increase=1e6)
     student = Checkpoint.load(tmp_path / "s.pt")
     assert (student.config.head, student.config.has_known_network) == ("linear", True)
+
+
+def test_tune_compares_both_heads_on_a_table_whose_gaps_are_filled(tmp_path, monkeypatch):
+    monkeypatch.setattr(facts, "LONG_TABLE_ROWS", 100)
+    frame = DAYS.drop(index=range(145, 151))
+    settings = {"horizon": 3, "lookback": 24, "epochs": 1, "width": 8, "fill": True}
+    report = tune(frame, tmp_path / "m.pt", **settings)
+    kinds = [row["name"].removesuffix(", lookback 24") for row in report["candidates"]]
+    assert kinds == ["seasonal", "seasonal with body", "linear"]
+    assert report["model"]["mae"] < report["candidates"][2]["mae"]
+
+
+@pytest.mark.usefixtures("every_epoch_is_kept")
+def test_a_head_of_format_4_is_fine_tuned_and_refitted_as_it_is():
+    folder = FIXTURES / "format-4-known"
+    earlier = Checkpoint.load(folder / "model.pt")
+    tuned = train(folder / "table.csv", init=earlier, epochs=1, refit=True)
+    assert tuned.config.head_config == earlier.config.head_config
+    change = tuned.weights["seasonal.think.weight"] - earlier.weights["seasonal.think.weight"]
+    assert 0 < change.abs().max() < 0.01
