@@ -20,7 +20,6 @@ from msgspec import Struct
 from duet_core.config import ModelConfig
 from duet_core.data import padding
 from duet_core.data.arrays import Booleans, Floats, Forecast, Integers, interval_level
-from duet_core.data.padding import history_std as history_std
 from duet_core.data.schema import Schema
 from duet_core.errors import ConfigError
 from duet_core.messages import option
@@ -312,7 +311,7 @@ def _interpolated(forecast: Forecast, quantile_levels: Sequence[float]) -> Forec
     def at_each_level(kind: Mapping[float, Floats]) -> dict[float, Floats]:
         if not kind:
             return {}
-        interpolated = {}
+        interpolated: dict[float, Floats] = {}
         for wanted in quantile_levels:
             if wanted in kind:
                 interpolated[wanted] = kind[wanted]

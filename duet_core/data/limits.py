@@ -19,8 +19,6 @@ from duet_core.messages import option
 # A model follows a known number past its learned range by this share of that range's width.
 MARGIN = 0.25
 
-SENTINEL_ADVICE = "It seems to stand for a missing value; if it is real, change its last digit"
-
 # Loggers and archives write these for no reading. Real price caps, such as 999.99, are left out.
 _NEGATIVE_CODES = (-99, -99.9, -99.99, -888, -998, -999.25, -999.99, -6999, -7777, -7999, -8888)
 _LONG_NEGATIVE_CODES = (-9998, -9999.99, -666_666_666)
@@ -211,7 +209,9 @@ class InputCheck:
         """Mark the cells of a history of any length that stand for a missing value."""
         schema = self._task.schema
         found = sentinels(history, self._channel_ranges if schema.ranges else None)
-        for text in schema.reading.real if schema.reading else ():
+        # Training was told that these values are real. One that is no number matches no cell.
+        real_values = schema.reading.real if schema.reading else ()
+        for text in real_values:
             with suppress(ValueError), np.errstate(over="ignore"):
                 found &= history.astype(np.float32) != np.float32(text)
         return found
@@ -228,8 +228,9 @@ class InputCheck:
         raise DataError(
             f"history holds {history[window, row, channel]:.7g} (channel "
             f"{self._names[channel]!r}, window {first_window + window}, row "
-            f"{row - self._task.lookback}). {SENTINEL_ADVICE}. {option('fill', True)} carries an "
-            "earlier reading over it"
+            f"{row - self._task.lookback}). It seems to stand for a missing value, and "
+            f"{option('fill', True)} carries an earlier reading over it. If it is real, change its "
+            f"last digit, or name it with {option('real')} when you train"
         )
 
     def check_history(self, history: Floats) -> None:

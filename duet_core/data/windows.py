@@ -9,9 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from duet_core.data.arrays import Booleans, Float32, Floats, Integers, as_tensors
-from duet_core.data.padding import carry_forward as carry_forward
-from duet_core.data.padding import is_padding as is_padding
-from duet_core.data.padding import pad_start as pad_start
+from duet_core.data.padding import pad_start
 
 # A window that is learned or scored has this many real rows of history, the fewest with a trend
 # and a spread around it.
@@ -66,10 +64,6 @@ class Windows:
     def last_rows(self) -> Integers:
         """The last row of each window's history."""
         return self.starts + self.lookback - 1
-
-    @property
-    def first_rows(self) -> Integers:
-        return self.starts
 
     def entities(self) -> Integers:
         """Return the number of each window's entity, which is 0 outside a panel."""

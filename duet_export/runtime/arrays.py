@@ -137,7 +137,7 @@ def _refuse_unless_dead(
 ) -> None:
     """Refuse an output that is not finite, but for a raw window's channels that have no reading."""
     batch, _, channels = inputs[HISTORY].shape
-    is_sound = is_finite.reshape(batch, -1, channels).all(axis=1)
+    is_sound = np.asarray(is_finite.reshape(batch, -1, channels).all(axis=1))
     if metadata.model.reads_raw_windows:
         is_sound |= np.isnan(inputs[HISTORY]).all(axis=1)
     if is_sound.all():
@@ -182,15 +182,9 @@ def _fault_in_history(metadata: Metadata, history: Floats, window: int) -> str:
     place = f"channel {name!r}, window {window}, row {row - len(history)}"
     if np.isfinite(value):
         return f"the forecast is not finite; the largest input is {value:g} ({place})"
-    if metadata.model.reads_raw_windows:
-        advice = "Write NaN for a cell that has no reading"
-    elif np.isnan(value):
-        advice = (
-            f"Fill or drop it first; {option('fill', True)} carries an earlier reading over it, "
-            "if there is one"
-        )
-    else:
-        advice = "Fill or drop it first"
+    advice = "Fill or drop it first"
+    if np.isnan(value):
+        advice += f"; {option('fill', True)} carries an earlier reading over it, if there is one"
     return f"history holds {value} as float32 ({place}). {advice}"
 
 

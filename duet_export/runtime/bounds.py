@@ -82,6 +82,8 @@ def chosen_quantiles(
 ) -> list[float]:
     """Return the quantiles that were asked for, in their order, or else all that were learned."""
     config = metadata.model
+    if sums not in (True, False, None):
+        raise ConfigError(f"{option('sums')} is True or False, got {sums!r}")
     if asked is None and not config.quantiles:
         raise ConfigError(
             "this is a point model, which learned no quantiles. Name those that you want, such as "

@@ -134,7 +134,8 @@ def _usual_values(features: Sequence[Feature], inputs: Inputs) -> Floats:
 
 def _median_of_readings(values: Floats, axis: int) -> Floats:
     """Return the median of the cells that are not NaN, and NaN with no warning where none is."""
-    return np.asarray(np.ma.median(np.ma.masked_invalid(values), axis=axis).filled(np.nan))
+    median = np.ma.median(np.ma.masked_invalid(values), axis=axis)  # type: ignore[no-untyped-call]
+    return np.asarray(median.filled(np.nan))
 
 
 def _level(history: Floats, future: Floats, season: int) -> Floats:

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -181,7 +181,8 @@ class Forecaster:
             ConfigError: `horizon` or `fill` is invalid.
         """
         if type(history) is not np.ndarray and gpu_of(history) is not None:
-            return self._predict_on_device(history, horizon, known, fill)
+            # The result is of the history's library, though the usual call's type is declared.
+            return cast(Float32, self._predict_on_device(history, horizon, known, fill))
         steps = count_steps(self._metadata, horizon)
         inputs, is_single = self._prepare(history, known, steps, fill)
         if self._fits_one_run(inputs, steps):

@@ -31,14 +31,7 @@ from duet_export.backends.runner import LoadedModel
 from duet_export.formats.file import ModelFile
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime import arrays, bounds, columns, explain
-from duet_export.runtime.columns import as_frame as as_frame
-from duet_export.runtime.columns import bound_columns as bound_columns
-from duet_export.runtime.columns import entity_columns as entity_columns
-from duet_export.runtime.columns import named_once as named_once
-from duet_export.runtime.columns import time_name as time_name
-from duet_export.runtime.columns import value_columns as value_columns
 from duet_export.runtime.inputs import Inputs, count_steps, padded
-from duet_export.runtime.outputs import check_is_forecast as check_is_forecast
 from duet_export.runtime.request import ForecastRequest
 
 

@@ -156,20 +156,22 @@ def _raw_inputs(metadata: Metadata, check: InputCheck, arrays: Arrays, steps: in
 
 
 def _without_sentinels(check: InputCheck, given: Floats) -> Floats:
-    """Check a batch of raw histories, and return it with NaN in place of each sentinel."""
+    """Check a batch of raw histories, and return it with NaN for each sentinel or infinity."""
     history = given
     blanked = 0
     for span in _spans(given):
         if check.is_usual(given[span]):
             continue
-        found = check.find_sentinels(given[span])
+        # The model itself takes an infinity as absent, but it cannot tell the user so.
+        is_infinite = np.abs(given[span]) > np.finfo(np.float32).max
+        found = check.find_sentinels(given[span]) | is_infinite
         if found.any():
             if history is given:
                 # This makes a copy, so that the user's array stays as it is.
                 history = given.astype(np.result_type(given, np.float32))
                 example = given[span][found][0]
             history[span][found] = np.nan
-            blanked += np.count_nonzero(found)
+            blanked += int(found.sum())
         check.check_history(history[span])
     if blanked:
         export_log.warning(

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from duet_core.preparation.request import Request, fit_request
-from duet_core.preparation.untrained import untrained_model
-
 from duet_core.keywords import public
 from duet_core.logs import showing_warnings
+from duet_core.preparation.request import FitKeywords, Request, fit_request
+from duet_core.preparation.untrained import untrained_model
 from duet_core.table_options import TableKeywords, TableOptions
 from duet_core.tables import Source, Table
 from duet_export.formats.file import ModelFile
@@ -68,19 +67,18 @@ def forecast(
         DataError: The table cannot be read as it is.
         ConfigError: A keyword is unknown or invalid.
     """
-    model_request = fit_request(
-        horizon,
-        minutes=0,
-        known=known,
-        calendar=calendar,
-        holidays=holidays,
-        season=season,
-        long_season=long_season,
-        lookback=lookback,
-        non_negative=non_negative,
-        table=table,
-        **table_keywords,
+    keywords = FitKeywords(
+        known=known, calendar=calendar, holidays=holidays, table=table, **table_keywords
     )
+    if season is not None:
+        keywords["season"] = season
+    if long_season is not None:
+        keywords["long_season"] = long_season
+    if lookback is not None:
+        keywords["lookback"] = lookback
+    if non_negative is not None:
+        keywords["non_negative"] = non_negative
+    model_request = fit_request(horizon, minutes=0, **keywords)
     request = ForecastRequest(
         future=future, level=level, quantiles=quantiles, sums=sums, target=target
     )

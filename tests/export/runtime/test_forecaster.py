@@ -100,15 +100,20 @@ def test_a_shorter_horizon_truncates_and_a_longer_one_rolls_forward(each_head, c
         model.predict(history, 0)
 
 
-def test_a_batch_beyond_one_block_keeps_its_order_and_its_window_numbers(each_head, monkeypatch):
+def test_a_batch_beyond_one_block_keeps_its_order(each_head, monkeypatch):
     windows = histories(each_head.checkpoint, 7)
     monkeypatch.setattr(arrays, "_VALUES_IN_A_BLOCK", 1)
     many = np.tile(windows, (50, 1, 1))
     expected = np.tile(each_head.forecaster.predict(windows), (50, 1, 1))
     np.testing.assert_allclose(each_head.forecaster.predict(many), expected, rtol=1e-5)
-    many[340, 0, 0] = np.inf
+
+
+def test_a_bad_window_of_a_later_block_is_named_by_its_own_number(trained, monkeypatch):
+    monkeypatch.setattr(arrays, "_VALUES_IN_A_BLOCK", 1)
+    many = np.tile(histories(trained.checkpoint, 7), (50, 1, 1))
+    many[340, 0, 0] = np.nan
     with pytest.raises(DataError, match="window 340"):
-        each_head.forecaster.predict(many)
+        trained.forecaster.predict(many)
 
 
 @pytest.mark.parametrize("kind", ["onnx", "pt"])
@@ -154,6 +159,8 @@ def test_a_keyword_is_obeyed_or_refused(trained):
     model = trained.forecaster
     with pytest.raises(ConfigError, match="fill= is True or False, got 0"):
         model.predict(trained.history, fill=0)
+    with pytest.raises(ConfigError, match="sums= is True or False, got 'no'"):
+        model.predict_df(trained.frame, sums="no")
     with pytest.raises(ConfigError, match="horizon must be a whole number"):
         model.predict(trained.history, True)
     with pytest.raises(ConfigError, match="no keyword 'horizn'; did you mean 'horizon'"):

@@ -171,13 +171,14 @@ def test_a_change_of_scale_is_not_refused_and_scales_the_forecast(shop, scale, c
     assert "not to be trusted" not in caplog.text
 
 
-def test_a_sentinel_in_an_array_is_absent_and_is_counted(shop, caplog):
-    history, known = as_arrays(shop, with_cells(shop.frame, "north", [-3, -40], -9999))
-    expected = shop.model.predict(np.where(history == -9999, np.nan, history), known=known)
+@pytest.mark.parametrize("code", [-9999, np.inf, 1e300])
+def test_a_sentinel_in_an_array_is_absent_and_is_counted(shop, code, caplog):
+    history, known = as_arrays(shop, with_cells(shop.frame, "north", [-3, -40], code))
+    expected = shop.model.predict(np.where(history == code, np.nan, history), known=known)
     np.testing.assert_array_equal(shop.model.predict(history, known=known), expected)
-    assert "-9999" in caplog.text
+    assert f"holds {code:g}" in caplog.text
     assert "(2 in all)" in caplog.text
-    assert history[-3, 0] == -9999
+    assert history[-3, 0] == code
 
 
 def test_a_nan_in_the_futures_known_values_is_refused_and_not_one_in_the_past(shop):

@@ -116,7 +116,7 @@ def test_a_level_that_float32_cannot_follow_is_refused(trained):
 def test_a_stopped_channel_names_both_causes(trained, caplog):
     trained.forecaster.predict_df(trained.frame.assign(a=0.0))
     assert "really stopped" in caplog.text
-    assert "missing=0" in caplog.text
+    assert "missing='0'" in caplog.text
 
 
 def test_a_clipped_channel_that_goes_below_zero_is_refused():
@@ -128,3 +128,12 @@ def test_a_clipped_channel_that_goes_below_zero_is_refused():
     history[-3:] = -30
     with pytest.raises(DataError, match="'y' has gone below zero"):
         model.predict(history)
+
+
+def test_a_code_that_training_was_told_is_real_is_kept_in_tables_and_arrays(caplog):
+    frame = daily(y=np.where(np.arange(140) % 7 == 6, 9999, 20 + np.arange(140) % 5))
+    model = Forecaster.load(train(frame, horizon=7, epochs=0, real=9999))
+    made = model.predict(frame[["y"]].to_numpy())
+    np.testing.assert_array_equal(model.predict_df(frame)[["y"]], made)
+    assert made[-1, 0] == pytest.approx(9999, rel=0.1)
+    assert "missing value" not in caplog.text
