@@ -86,6 +86,8 @@ def for_target(metadata: Metadata, target: Target, finer: bool = False) -> Metad
 
 def default_max_batch(metadata: Metadata) -> int:
     """Return the largest power of two, up to 64, whose biggest tensor stays under 1 GiB."""
+    if metadata.model.traced:
+        return _LARGEST_DEFAULT_BATCH  # The sizes of a module's inner tensors are not known.
     values_per_pair = metadata.model.bins if mask_form(metadata).by_differences else 0
     fitting = _MOST_VALUES_IN_A_TENSOR // largest_tensor(metadata.model, values_per_pair)
     batch = min(max(fitting, 1), _LARGEST_DEFAULT_BATCH)

@@ -55,7 +55,7 @@ def write_outputs(metadata: Metadata, steps: Steps) -> dict[str, Value]:
         outputs = {FORECAST: forecast.transpose(0, 2, 1)}
         if metadata.levels:
             assert steps.scaled_variance is not None
-            outputs |= _conformal_bounds(metadata, outputs[FORECAST], steps.scaled_variance)
+            outputs |= conformal_bounds(metadata, outputs[FORECAST], steps.scaled_variance)
         return outputs
 
     floor = _floor(config, steps)
@@ -189,7 +189,7 @@ def _bounds_from_quantiles(metadata: Metadata, quantiles: Value) -> dict[str, Va
     }
 
 
-def _conformal_bounds(metadata: Metadata, forecast: Value, variance: Value) -> dict[str, Value]:
+def conformal_bounds(metadata: Metadata, forecast: Value, variance: Value) -> dict[str, Value]:
     """Write a point model's bounds, `[batch, levels, horizon, channels]`, as `Bands` gives them."""
     config = metadata.model
     graph = forecast.graph

@@ -3,6 +3,7 @@
 Forecasts here are raw and stacked, `[..., arrays * horizon, channels]`.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,7 +40,7 @@ _WIDE_SPREAD = 30
 
 
 @dataclass(frozen=True)
-class _Group:
+class Group:
     """Windows that are compared together."""
 
     names: list[str]
@@ -47,27 +48,33 @@ class _Group:
     real: Windows | None = None  # These are the same windows, if they come from a table.
     are_degenerate: bool = False
 
-    def __getitem__(self, which: slice) -> "_Group":
+    def __getitem__(self, which: slice) -> "Group":
         real = None if self.real is None else self.real[which]
-        return _Group(self.names[which], select(self.inputs, which), real, self.are_degenerate)
+        return Group(self.names[which], select(self.inputs, which), real, self.are_degenerate)
 
 
-class Comparison:
-    """Compares windows with the oracle and keeps the figures. A miss raises ParityError."""
+class Comparison(ABC):
+    """Compares windows with a float64 model and keeps the figures. A miss raises ParityError."""
 
-    def __init__(self, model: LoadedModel, oracle: Oracle) -> None:
+    def __init__(self, model: LoadedModel, scaler: Scaler) -> None:
         self._model = model
-        self._oracle = oracle
-        self._scaler = oracle.scaler
+        self._scaler = scaler
         affordable = _VALUES_PER_GROUP // model.metadata.signature.values
         self._group_size = max(affordable, max(_SMALL_BATCHES))
         self._largest_batch = 0
         self.windows = 0
         self.max_error = 0.0  # It is in scaled units.
         self.tolerance_used = 0.0
-        self.experts_reached = np.zeros(oracle.config.experts, bool)
         self.flipped: dict[str, BoundaryWindow] = {}  # Both are keyed by the window's name.
         self.rounded: dict[str, RoundedWindow] = {}
+
+    @abstractmethod
+    def _expected(self, inputs: Tensors) -> Floats:
+        """Return the float64 model's forecasts of a batch."""
+
+    @abstractmethod
+    def _excuse(self, window: Group, actual: Floats, batch_size: int) -> None:
+        """Record why one window may miss the tolerance, or raise ParityError."""
 
     @property
     def batch_sizes(self) -> list[int]:
@@ -82,18 +89,17 @@ class Comparison:
             if part.places is not None:
                 ends = part.places[part.last_rows]
                 names = [f"{name} (ending at {end})" for name, end in zip(names, ends, strict=True)]
-            self._add(_Group(names, part.inputs(), part))
+            self._add(Group(names, part.inputs(), part))
 
     def add_probes(self, windows: Probes, are_degenerate: bool = False) -> None:
         """Compare synthetic windows. Only degenerate ones may be excused by eager's rounding."""
         for start in range(0, len(windows), self._group_size):
             part = windows[start : start + self._group_size]
-            self._add(_Group(part.names, part.inputs, are_degenerate=are_degenerate))
+            self._add(Group(part.names, part.inputs, are_degenerate=are_degenerate))
 
-    def _add(self, group: _Group) -> None:
-        expected, reached = self._oracle.forecasts(group.inputs)
+    def _add(self, group: Group) -> None:
+        expected = self._expected(group.inputs)
         count = len(group.names)
-        self.experts_reached |= reached
         self.windows += count
         self._largest_batch = max(self._largest_batch, count)
         first = slice(_WINDOWS_IN_SMALL_BATCHES)
@@ -102,7 +108,7 @@ class Comparison:
                 self._compare(group[first], expected[first], batch_size)
         self._compare(group, expected, count)
 
-    def _compare(self, group: _Group, expected: Floats, batch_size: int) -> None:
+    def _compare(self, group: Group, expected: Floats, batch_size: int) -> None:
         batches = chunks(group.inputs, batch_size)
         actual = np.concatenate([self._model.checked_run(batch).stacked() for batch in batches])
         _check_finite(group, actual, expected)
@@ -114,7 +120,7 @@ class Comparison:
         for index in np.flatnonzero(~passed).tolist():
             self._excuse(group[index : index + 1], actual[index], batch_size)
 
-    def _errors(self, group: _Group, actual: Floats, expected: Floats) -> Floats:
+    def _errors(self, group: Group, actual: Floats, expected: Floats) -> Floats:
         """Return each value's error in scaled units. Where the oracle gives NaN there is none."""
         errors = np.where(np.isnan(expected), 0, np.abs(actual - expected) / self._scaler.std)
         # Eager float32 often misses the tolerance on the huge spike's channel. That probe shows
@@ -122,7 +128,7 @@ class Comparison:
         errors[np.equal(group.names, probes.HUGE_SPIKE), :, 0] = 0
         return errors
 
-    def _allowed(self, group: _Group, expected: Floats) -> Floats:
+    def _allowed(self, group: Group, expected: Floats) -> Floats:
         """Return each value's tolerance in scaled units."""
         expected = np.nan_to_num(expected)
         allowed = allowed_error(expected, self._scaler)
@@ -136,13 +142,55 @@ class Comparison:
                 allowed[index] = np.minimum(allowed[index], in_raw_units / self._scaler.std)
         return allowed
 
-    def _tolerance_used(self, window: _Group, actual: Floats, expected: Floats) -> Floats:
+    def _tolerance_used(self, window: Group, actual: Floats, expected: Floats) -> Floats:
         """Return the error of each value of one window, as a multiple of its tolerance."""
         errors = self._errors(window, actual[None], expected[None])
         return np.asarray((errors / self._allowed(window, expected[None]))[0])
 
-    def _excuse(self, window: _Group, actual: Floats, batch_size: int) -> None:
-        """Record why one window may miss the tolerance, or raise ParityError."""
+    def _refusal(self, window: Group, errors: Floats, used: Floats, batch_size: int) -> ParityError:
+        row, channel = divmod(int(used.argmax()), used.shape[1])
+        array, step = divmod(row, self._model.metadata.model.horizon)
+        place = f"step {step + 1} of a quantile" if array else f"step {step + 1}"
+        return ParityError(
+            f"parity failed on {window.names[0]} at batch size {batch_size}: channel "
+            f"{self._model.metadata.table.channels[channel]!r}, {place} is off by "
+            f"{errors[row, channel]:.3g} in scaled units, {used.max():.3g} times the "
+            f"tolerance, and no decision within {MARGIN:g} of its boundary explains it"
+            + self._outlier_advice(window, channel)
+        )
+
+    def _outlier_advice(self, window: Group, channel: int) -> str:
+        """Name the value that makes a channel's spread so wide, if it is."""
+        history = window.inputs[HISTORY][0]
+        scaled = self._scaler.scale(history)[:, channel]
+        spread = np.nanstd(scaled)
+        if spread <= _WIDE_SPREAD:
+            return ""
+        row = int(np.nanargmax(np.abs(scaled)))
+        place = f"row {row + 1} of the window"
+        if window.real is not None and window.real.places is not None:
+            (place,) = window.real.places[window.real.starts + row]
+        return (
+            f". That channel has the outlier {history[row, channel]:g} at {place}, so it varies "
+            f"{spread:,.0f} times as much as in training, where float32 rounding alone can pass "
+            f"the tolerance. Mend that value, or name other rows with {option('data')}"
+        )
+
+
+class OracleComparison(Comparison):
+    """Compares a model with its checkpoint's oracle, which knows DUET's decisions."""
+
+    def __init__(self, model: LoadedModel, oracle: Oracle) -> None:
+        super().__init__(model, oracle.scaler)
+        self._oracle = oracle
+        self.experts_reached = np.zeros(oracle.config.experts, bool)
+
+    def _expected(self, inputs: Tensors) -> Floats:
+        expected, reached = self._oracle.forecasts(inputs)
+        self.experts_reached |= reached
+        return expected
+
+    def _excuse(self, window: Group, actual: Floats, batch_size: int) -> None:
         (name,) = window.names
         truth = self._oracle.truth(window.inputs)
         used_against = partial(self._tolerance_used, window, actual)
@@ -171,39 +219,8 @@ class Comparison:
                 return
         raise self._refusal(window, errors, used, batch_size)
 
-    def _refusal(
-        self, window: _Group, errors: Floats, used: Floats, batch_size: int
-    ) -> ParityError:
-        row, channel = divmod(int(used.argmax()), used.shape[1])
-        array, step = divmod(row, self._oracle.config.horizon)
-        place = f"step {step + 1} of a quantile" if array else f"step {step + 1}"
-        return ParityError(
-            f"parity failed on {window.names[0]} at batch size {batch_size}: channel "
-            f"{self._model.metadata.table.channels[channel]!r}, {place} is off by "
-            f"{errors[row, channel]:.3g} in scaled units, {used.max():.3g} times the "
-            f"tolerance, and no decision within {MARGIN:g} of its boundary explains it"
-            + self._outlier_advice(window, channel)
-        )
 
-    def _outlier_advice(self, window: _Group, channel: int) -> str:
-        """Name the value that makes a channel's spread so wide, if it is."""
-        history = window.inputs[HISTORY][0]
-        scaled = self._scaler.scale(history)[:, channel]
-        spread = np.nanstd(scaled)
-        if spread <= _WIDE_SPREAD:
-            return ""
-        row = int(np.nanargmax(np.abs(scaled)))
-        place = f"row {row + 1} of the window"
-        if window.real is not None and window.real.places is not None:
-            (place,) = window.real.places[window.real.starts + row]
-        return (
-            f". That channel has the outlier {history[row, channel]:g} at {place}, so it varies "
-            f"{spread:,.0f} times as much as in training, where float32 rounding alone can pass "
-            f"the tolerance. Mend that value, or name other rows with {option('data')}"
-        )
-
-
-def _check_finite(group: _Group, actual: Floats, expected: Floats) -> None:
+def _check_finite(group: Group, actual: Floats, expected: Floats) -> None:
     """Require NaN where absent inputs make the oracle give it, and finite values elsewhere."""
     if actual.shape != expected.shape:
         raise ParityError(f"parity failed: forecasts are {actual.shape}, and not {expected.shape}")

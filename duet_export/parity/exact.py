@@ -9,7 +9,7 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ParityError
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.runner import LoadedModel
-from duet_export.parity.comparison import Comparison
+from duet_export.parity.comparison import OracleComparison
 from duet_export.parity.gate import BoundaryWindow, GateReport, Parity
 from duet_export.parity.real_windows import telling_windows
 from duet_export.reference import probes
@@ -43,7 +43,7 @@ _ORDINARY_SEED = 1
 
 # A few near-ties are chance. More than this part of the real windows, and more than this number,
 # mean that rounding decides what the model forecasts.
-_PART_EXCUSED = 0.02
+PART_EXCUSED = 0.02
 _ALWAYS_EXCUSED = 2
 
 
@@ -57,7 +57,7 @@ class ExactGate:
     def __call__(self, model: LoadedModel) -> GateReport:
         metadata = model.metadata
         oracle = Oracle(self.checkpoint)
-        comparison = Comparison(model, oracle)
+        comparison = OracleComparison(model, oracle)
         has_body = oracle.config.body
         count = (_WITH_A_BODY if has_body else _WITHOUT_A_BODY).windows(oracle)
 
@@ -91,7 +91,7 @@ class ExactGate:
 
 def limit_excuses(flipped: list[BoundaryWindow], real_windows: int) -> None:
     """Raise ParityError if too many real windows passed only with a flipped decision."""
-    allowed = max(int(_PART_EXCUSED * real_windows), _ALWAYS_EXCUSED)
+    allowed = max(int(PART_EXCUSED * real_windows), _ALWAYS_EXCUSED)
     if len(flipped) > allowed:
         raise ParityError(
             f"parity failed: rounding flips a decision in {len(flipped):,} of {real_windows:,} "

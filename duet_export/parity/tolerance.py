@@ -94,7 +94,7 @@ class ToleranceGate:
     scored: bool = True
 
     def __call__(self, model: LoadedModel) -> GateReport:
-        _check_degenerate_windows(model)
+        _check_degenerate_windows(model, self.source)
         distance = _Distance(model, self.source)
         limits = model.metadata.limits or Limits()
         if self.scored and self.windows:
@@ -154,11 +154,13 @@ def _increase(loss: float, fp32_loss: float) -> float:
     return 100 * (loss - fp32_loss) / max(fp32_loss, _LEAST_LOSS)
 
 
-def _check_degenerate_windows(model: LoadedModel) -> None:
+def _check_degenerate_windows(model: LoadedModel, source: LoadedModel) -> None:
     """Require NaN for a channel with no reading, and finite values for every other."""
     degenerate = probes.degenerate(model.metadata)
     precision = model.metadata.precision
     for name, window in zip(degenerate.names, chunks(degenerate.inputs, 1), strict=True):
+        if model.metadata.model.traced and not np.isfinite(source.run(window).point).all():
+            continue  # The user's own module has no forecast here, as its export has reported.
         (forecast,) = model.checked_run(window).stacked()
         is_dead = np.isnan(window[HISTORY][0]).all(axis=0)
         if not np.isfinite(forecast[:, ~is_dead]).all():

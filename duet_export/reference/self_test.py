@@ -6,6 +6,7 @@ import numpy as np
 
 from duet_core.config import ModelConfig
 from duet_core.data.arrays import Floats
+from duet_core.data.schema import Scaler
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.formats.metadata import Metadata
 from duet_export.formats.self_test import Factors, SelfTest
@@ -107,9 +108,7 @@ def _window_without_near_ties(
 
     attempts = []
     for _ in range(_ATTEMPTS):
-        raw_loadings = loadings * scaler.std
-        raw_loadings[0] += scaler.mean  # The first pattern is the level.
-        window = Factors(patterns.tolist(), raw_loadings.tolist(), known, absent)
+        window = Factors(patterns.tolist(), _raw_loadings(loadings, scaler), known, absent)
         truth = oracle.truth(window.inputs())
         ties = list(near_ties(truth, config.threshold))
         margin = min((tie.margin for tie in ties), default=1)
@@ -120,6 +119,20 @@ def _window_without_near_ties(
         channels = sorted({tie.row for tie in ties})
         loadings[:, channels] = generator.normal(0, _LOADING_SPREAD, (len(patterns), len(channels)))
     return max(attempts, key=lambda attempt: attempt.margin)
+
+
+def drawn_window(config: ModelConfig, scaler: Scaler, generator: np.random.Generator) -> Factors:
+    """Draw a window with no known value and no absent cell."""
+    patterns = _patterns(config.lookback, generator)
+    loadings = generator.normal(0, _LOADING_SPREAD, (len(patterns), config.channels))
+    return Factors(patterns.tolist(), _raw_loadings(loadings, scaler))
+
+
+def _raw_loadings(loadings: Floats, scaler: Scaler) -> list[list[float]]:
+    raw = loadings * scaler.std
+    raw[0] += scaler.mean  # The first pattern is the level.
+    as_lists: list[list[float]] = raw.tolist()
+    return as_lists
 
 
 def _patterns(lookback: int, generator: np.random.Generator) -> Floats:

@@ -32,6 +32,7 @@ from duet_export.parity.gate import Gate, GateReport, pass_gate
 from duet_export.parity.tolerance import ToleranceGate, split_for_calibration
 from duet_export.reference import probes
 from duet_export.runtime.bounds import as_levels, check_levels
+from duet_export.tracing.envelope import with_other_bounds
 from duet_export.workflows.gate_data import options_of_data
 
 
@@ -131,7 +132,8 @@ class GraphOptions:
 class ExportSource:
     """What a graph is written from, and what it is then tested against."""
 
-    weights: Weights | bytes  # An fp16 or int8 file cannot be written again, so it is its bytes.
+    # An fp16, int8 or traced file cannot be written again from weights, so it is its bytes.
+    weights: Weights | bytes
     metadata: Metadata
     real: Windows | None
     gate: Gate  # It holds a graph of the source's precision to the source.
@@ -164,12 +166,30 @@ def _onnx_source(file: ModelFile, options: GraphOptions) -> ExportSource:
     if options.threshold is not None:
         raise ConfigError("an ONNX file's threshold is fixed; build from the checkpoint instead")
     metadata = options.with_levels(file.metadata)
-    if metadata.precision != "fp32":
+    weights: Weights | bytes
+    if metadata.model.traced:
+        weights = _traced_content(file, metadata, options)
+    elif metadata.precision == "fp32":
+        weights = read_weights(file.content)
+    else:
         _check_buildable_as_it_is(file, options)
+        weights = file.content
     real = options.real_windows(metadata)
-    weights = read_weights(file.content) if metadata.precision == "fp32" else file.content
     gate = ToleranceGate(open_model(file), real, scored=False)
     return ExportSource(weights, metadata, real, gate)
+
+
+def _traced_content(file: ModelFile, metadata: Metadata, options: GraphOptions) -> bytes:
+    """Return a traced module's file, with the bounds that `metadata` lists."""
+    if options.limits() is not None:
+        raise ConfigError(
+            f"{file.name} was traced from a PyTorch module, and stays fp32: only in duet-export's "
+            f"own DUET is it known which layers can bear {options.precision}. Leave out "
+            + option("precision")
+        )
+    if metadata.levels == file.metadata.levels:
+        return file.content
+    return with_other_bounds(file.content, metadata)
 
 
 def _check_buildable_as_it_is(file: ModelFile, options: GraphOptions) -> None:

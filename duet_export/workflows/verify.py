@@ -73,6 +73,11 @@ def verify(
 
 def _gate(metadata: Metadata, against: ModelSource, data: Any, table: TableOptions) -> Gate:
     """Return the gate that a file of this precision passed when it was exported."""
+    if metadata.model.traced:
+        raise ConfigError(
+            "the model was traced from a PyTorch module, so it has no checkpoint. Leave out "
+            f"{option('against')} to run its self-test; export_module runs the whole gate"
+        )
     with require_extras():
         from duet_export.backends.pytorch import eager_model
         from duet_export.parity.exact import ExactGate

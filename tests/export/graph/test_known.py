@@ -80,9 +80,9 @@ def test_at_every_precision_bounds_equal_predict_interval_and_bad_values_give_na
 
 def test_the_gate_refuses_wrong_bounds_and_a_lost_check(park, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        right = outputs._conformal_bounds
+        right = outputs.conformal_bounds
         patch.setattr(
-            outputs, "_conformal_bounds", lambda m, f, variance: right(m, f, variance * 1.01)
+            outputs, "conformal_bounds", lambda m, f, variance: right(m, f, variance * 1.01)
         )
         with pytest.raises(ParityError, match="bound at 80%"):
             export_onnx(park.pt, tmp_path / "m.onnx", level=80)
