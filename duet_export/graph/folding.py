@@ -61,7 +61,7 @@ def fold(model: Model) -> Weights:
     """Merge a model's weights into the fewest matrices that give the same function."""
     config = model.config
     # PyTorch's matrices are [outputs, inputs]. Transposed, every product reads left to right.
-    trained = {
+    trained: _ExactWeights = {
         name: np.asarray(weight).astype(np.float64).T for name, weight in model.weights.items()
     }
     # A weight that needs no folding passes through under its own name.

@@ -130,7 +130,8 @@ class KnownNetwork:
         """Write what the correction reads of each step's known values, and of the past's."""
         lookback = self._config.lookback
         hidden = self._effects.hidden
-        average = np.full((1, lookback), 1 / lookback)  # A product is faster than ReduceMean.
+        # A product is faster than ReduceMean.
+        average = hidden.like(np.full((1, lookback), 1 / lookback))
         of_past = average @ self._past(hidden, axis=1) @ self._weight("of_past.weight")
         of_now = self._ahead(hidden, axis=1) @ self._weight("of_now.weight")
         return of_now + of_past + self._weight("step").transpose(1, 0)

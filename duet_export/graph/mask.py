@@ -84,7 +84,8 @@ def _keep_by_pairs(config: ModelConfig, projected: Value) -> Value:
     first, second = np.triu_indices(channels, 1)
     pair_count = len(first)
     # These rows are each pair's difference, and then each channel itself.
-    rows = np.vstack([identity[first] - identity[second], identity]) @ projected
+    signs = np.vstack([identity[first] - identity[second], identity])
+    rows = projected.like(signs) @ projected
     mean_squares = (rows * rows).reduce("Mean", keep=False)
 
     # These two place each of those mean squares in a [channels, channels] matrix.

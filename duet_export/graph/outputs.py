@@ -16,6 +16,7 @@ from duet_core.data.arrays import (
     QUANTILES,
     SUM_QUANTILES,
     UPPER,
+    Booleans,
     interval_quantiles,
 )
 from duet_core.data.bands import interpolation
@@ -155,7 +156,7 @@ def _consistent_totals(
     config: ModelConfig, steps: Value, totals: Value, floor: Value | None
 ) -> Value:
     """Write `duet_core.model.quantiles.consistent_totals`, with time as the last axis."""
-    is_first = np.arange(config.horizon) == 0
+    is_first: Booleans = np.arange(config.horizon) == 0
     totals = steps * is_first + totals * ~is_first
     if floor is None or config.horizon == 1:
         return totals

@@ -30,7 +30,7 @@ class Float32Layers:
     def weight(self, name: str, dtype: DTypeLike | None = None) -> Value:
         """Write a weight as a constant of its own name, by which `read_weights` finds it again."""
         dtype = dtype or self.float_type
-        if np.abs(self.weights[name]).max(initial=0) > np.finfo(np.dtype(dtype)).max:
+        if dtype is np.float16 and np.abs(self.weights[name]).max() > np.finfo(np.float16).max:
             raise ConfigError(f"the weight {name!r} exceeds the range of fp16; export in fp32")
         return self.graph.constant(self.weights[name], dtype, name)
 

@@ -98,4 +98,4 @@ def _outlier_shares(layout: Layout, left_out: Value, from_low: Value) -> Value:
     both = concat([left_out, above], axis=1).reshape(-1, 2 * layout.rows)
     # The side is what lay above less what lay below, which is twice the former less the whole.
     means = np.block([[fading, -fading], [np.zeros_like(fading), 2 * fading]])
-    return (both @ (OUTLIER_GAIN * means)).softsign()
+    return (both @ both.like(OUTLIER_GAIN * means)).softsign()
