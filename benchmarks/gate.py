@@ -165,13 +165,14 @@ def model_of(table: Table, case: Case) -> Checkpoint:
 def outcome_of(export: Callable[[], Any]) -> dict[str, Any]:
     """Run an export, and say how it ended."""
     try:
-        parity = export()["parity"]
+        report = export()
     except ParityError as error:
         return {"outcome": "REFUSED", "message": str(error)}
     except ConfigError as error:  # The C library has limits of size.
         return {"outcome": "not exported", "message": str(error)}
+    parity = report["parity"]
     return {
-        "outcome": "passed",
+        "outcome": "passed in float64" if report.get("in_float64") else "passed",
         "real windows": parity["real_windows"],
         "tolerance used": parity["tolerance_used"],
         "near-ties": len(parity["boundary_windows"]),
@@ -190,6 +191,11 @@ def run_case(path: Path, case: Case, forms: list[str]) -> Iterator[dict[str, Any
         for form in forms:
             yield case._asdict() | {"form": form, "outcome": "no model", "message": str(error)}
         return
+    if case.epochs and not model.kept_epoch:
+        # Training showed no clear gain, so it gave the untrained model, which has its own case.
+        for form in forms:
+            yield case._asdict() | {"form": form, "outcome": "as untrained"}
+        return
     with tempfile.TemporaryDirectory() as scratch:
         exports = {
             "onnx": lambda: export_onnx(model, Path(scratch, "model.onnx")),
@@ -206,7 +212,7 @@ def summarise(rows: list[dict[str, Any]]) -> None:
     by_outcome = frame.groupby(["form", "outcome"])["tolerance used"].agg(["size", "max"])
     results.show(by_outcome.reset_index().to_dict("records"))
     for row in rows:
-        if row["outcome"] != "passed":
+        if "message" in row:
             click.echo(" ".join(str(row[key]) for key in (*_KEYS, "outcome", "message")))
     if (frame["outcome"] == "REFUSED").any():
         raise click.ClickException("the gate refused a real table")
