@@ -84,9 +84,9 @@ def _find_step(ticks: Integers, entity: Integers, context: ReadContext) -> int:
     entity_count = int(entity.max()) + 1
     if entity_count == 1 and len(ticks) > 1:
         # One series in order, with one step throughout, is the commonest table and needs no more.
-        steps = ticks[1:] - ticks[:-1]
-        if steps[0] > 0 and not np.count_nonzero(steps != steps[0]):
-            return int(steps[0])
+        changes = ticks[1:] - ticks[:-1]
+        if changes[0] > 0 and not np.count_nonzero(changes != changes[0]):
+            return int(changes[0])
     if entity_count > _TELLING_ENTITIES:
         is_sampled = np.arange(entity_count) % (entity_count // _TELLING_ENTITIES) == 0
         rows = np.flatnonzero(is_sampled[entity])
