@@ -12,6 +12,8 @@ _EXTRA_OF_PACKAGE = {
     "onnx": "cpu",
     "torch": "train",
     "einops": "train",
+    "onnxscript": "train",
+    "onnx_ir": "train",
     "tqdm": "train",
     "cuda": "gpu",
     "array_api_compat": "gpu",

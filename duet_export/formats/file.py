@@ -108,6 +108,12 @@ class ModelFile:
         found = what_it_is(self.content)
         if found is None:
             return ModelFileError(f"{self.name} is empty, damaged or not a checkpoint")
+        if found in _EXPORTED_KINDS and (module := self.metadata.module):
+            return ModelFileError(
+                f"{self.name} was traced from the PyTorch module {module.name}, and this needs a "
+                "checkpoint of duet-export's own DUET, whose blocks it writes by hand. The file "
+                "itself runs with predict, Forecaster, tensorrt and triton"
+            )
         problem = f"{self.name} is {found}, and this needs a checkpoint"
         if found in _EXPORTED_KINDS:
             return ModelFileError(

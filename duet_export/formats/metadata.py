@@ -65,6 +65,16 @@ class LibraryInfo(Struct, frozen=True, kw_only=True):
     prefix: str  # The name of each of its functions starts with this.
 
 
+class ModuleInfo(Struct, frozen=True, kw_only=True):
+    """The user's own PyTorch module that a graph was traced from."""
+
+    name: str  # This is the name of its class.
+    parameters: int
+    rewrites: tuple[str, ...]  # Each says what was replaced before the trace.
+    scaled: bool  # If False, it reads raw values, and `scaler` only gives errors their unit.
+    torch_version: str
+
+
 class Metadata(Struct, frozen=True, kw_only=True):
     """All that a host needs to know of a model. docs/formats.md describes each key."""
 
@@ -91,6 +101,7 @@ class Metadata(Struct, frozen=True, kw_only=True):
     # This says why a setting has its value. One that is not listed has its recipe's value.
     reasons: dict[str, str] = {}
     self_test: SelfTest | None  # Only the graph that `forecast` keeps in memory has none.
+    module: ModuleInfo | None = None
     engine: EngineInfo | None = None
     library: LibraryInfo | None = None
     checksum: Checksum | None = None  # It comes last, so that its digits end the file.
@@ -101,6 +112,8 @@ class Metadata(Struct, frozen=True, kw_only=True):
         self._check_bands()
         if (self.precision == "fp32") != (self.limits is None):
             raise ValueError("fp16 and int8, and only they, have limits")
+        if self.model.traced != (self.module is not None):
+            raise ValueError("a traced model, and only that, names its module")
         if self.self_test is not None:
             self.self_test.check_sizes(self.model)
 

@@ -10,6 +10,7 @@ from duet_core.data.arrays import KNOWN, Forecast, Tensors
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
 from duet_core.logs import export_log
+from duet_core.messages import option
 from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
 from duet_core.table_options import TableOptions
@@ -32,6 +33,10 @@ _KEYS_OF_GRAPHS = (
     "self_test",
     "checksum",
 )
+
+# A traced module has these of DUET's settings alone, and none of the keys of DUET's channel mask.
+_SETTINGS_OF_ANY_MODEL = ("lookback", "horizon", "channels")
+_KEYS_OF_THE_MASK = ("distances", "split_distances", "distance_floor")
 
 # Each window has a mask of channels x channels cells. All the masks together take at most 64 MB.
 _MAX_MASK_CELLS = 2**26
@@ -79,6 +84,8 @@ def inspect_file(
         contents["self_test"] = {"windows": len(metadata.required_self_test.windows)}
     report.update(contents)
     _drop_long_arrays(report)
+    if metadata.module is not None:
+        _drop_settings_of_duet(report)
     if data is not None:
         report.update(_findings(_as_graph(file), data, options))
     return report
@@ -113,8 +120,19 @@ def _drop_long_arrays(report: dict[str, Any]) -> None:
         del report["table"]["holidays"]["dates"]
 
 
+def _drop_settings_of_duet(report: dict[str, Any]) -> None:
+    report["model"] = {name: report["model"][name] for name in _SETTINGS_OF_ANY_MODEL}
+    for key in _KEYS_OF_THE_MASK:
+        del report[key]
+
+
 def _as_graph(file: ModelFile) -> ModelFile:
     """Return the model as an ONNX file, the one form whose inner tensors can be read."""
+    if file.kind != "checkpoint" and file.metadata.module is not None:
+        raise ConfigError(
+            "a traced module's decisions are its own, and cannot be read from its graph; leave "
+            f"out {option('data')}"
+        )
     if file.kind == "onnx":
         return file
     if file.kind != "checkpoint":

@@ -88,12 +88,11 @@ def test_the_command_that_bench_recommends_runs(cli, frame, monkeypatch):
     assert "wrote ckpt.onnx" in cli(*shlex.split(fastest["command"])[1:]).stdout
 
 
-@pytest.mark.slow
-def test_it_teaches_a_student_and_starts_a_search(cli, frame):
-    cli("compress", "ckpt.pt", *IMPORT_WITH_DATA, "--max-mse-increase", 1000)
-    cli("tune", "data.csv", "--init", "ckpt.pt", *IMPORT, "--minutes", 0.02, "-o", "tuned.pt")
-    for name in ("ckpt.small.pt", "tuned.pt"):
-        assert Checkpoint.load(name).schema.channels == imported().schema.channels
+def test_it_is_scored_as_a_teacher_and_starts_a_search(cli, frame):
+    cli("compress", "ckpt.pt", *IMPORT_WITH_DATA, fails="as small as the smallest student")
+    search = ("--candidates", 1, "--epochs", 1, "-o", "tuned.pt")
+    cli("tune", "data.csv", "--init", "ckpt.pt", *IMPORT, *search)
+    assert Checkpoint.load("tuned.pt").config.width == imported().config.width
 
 
 def test_no_output_replaces_a_file_that_the_import_reads(cli, frame):

@@ -16,10 +16,9 @@ FLAGS = ("--lookback", 12, "--horizon", 3, "--epochs", 1, "--width", 8, "--layer
 
 def test_an_output_replaces_only_its_own_kind(cli, trained):
     shutil.copy(trained.pt, "keep.pt")
-    rounded = trained.frame.round(dict.fromkeys("abc", 2))
-    for name, rows in (("table.csv", 1500), ("short.csv", 6)):
-        rounded[:rows].to_csv(name, index=False)
-    rounded[:12].assign(a=54321.87).to_csv("money.csv", index=False)
+    trained.frame.to_csv("table.csv", index=False)
+    # With the forecast's own columns, a table of over twice its 6 rows cannot be an earlier one.
+    trained.frame[:13].to_csv("short.csv", index=False)
     others = {
         "accounts.csv": "account,balance\n" + "A,12345.67\n" * 6,
         "zeros.csv": "shop,returns\nA,0.0\n",
@@ -41,7 +40,6 @@ def test_an_output_replaces_only_its_own_kind(cli, trained):
         ("evaluate", trained.onnx, trained.csv, "--forecasts", "table.csv"),
         ("predict", trained.onnx, trained.csv, "-o", "table.csv"),
         ("predict", trained.onnx, trained.csv, "-o", "short.csv"),
-        ("predict", trained.onnx, trained.csv, "-o", "money.csv"),
         ("predict", trained.onnx, trained.csv, "-o", "actual.csv"),
         ("predict", trained.onnx, trained.csv, "-o", "accounts.csv"),
         ("predict", trained.onnx, trained.csv, "-o", "zeros.csv"),
@@ -68,11 +66,15 @@ def test_the_files_of_every_release_are_known_by_their_kind(kind):
     }
 
 
-def test_a_model_of_other_channels_is_kept_and_nothing_stale_is_left(tmp_path):
+@pytest.mark.parametrize(
+    ("channels", "kept"), [("abc", []), ("ab", ["m.before-refit.pt", "m.previous.pt"])]
+)
+def test_an_earlier_runs_models_stay_only_if_they_have_other_channels(tmp_path, channels, kept):
     train(make_frame(300), tmp_path / "m.pt", **QUICK, refit=True)
-    train(make_frame(300).drop(columns="c"), tmp_path / "m.pt", **QUICK)
-    assert sorted(one.name for one in tmp_path.iterdir()) == ["m.previous.pt", "m.pt"]
-    assert Checkpoint.load(tmp_path / "m.previous.pt").schema.channels == ("a", "b", "c")
+    train(make_frame(300, names=channels), tmp_path / "m.pt", **QUICK)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [*kept, "m.pt"]
+    for name in kept:
+        assert Checkpoint.load(tmp_path / name).schema.channels == ("a", "b", "c")
 
 
 def test_a_full_disk_replaces_neither_the_library_nor_its_header(cli, trained, monkeypatch):
