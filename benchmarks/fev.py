@@ -222,6 +222,8 @@ def standings(rows: list[results.Row], published: Path | None) -> None:
     }
     table = losses.reset_index().to_dict("records")
     for name, group in groups.items():
+        if group.empty:
+            continue
         # A contender that lacks one of a group's tasks gets no mean.
         means = np.exp(np.log(group).mean(skipna=False))
         table.append({"task": f"{name} ({len(group)})", **means})

@@ -206,7 +206,8 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
                 raise DataError("this forecaster was fitted with X, so it needs X to predict")
             columns = _numbered(_with_rows(self._known, future), "x").reindex(rows)
         times = _as_timestamps(rows.get_level_values(-1))
-        known = forecaster.encode_known(columns, times=times if times.dtype.kind == "M" else None)
+        dates = times if isinstance(times, pd.DatetimeIndex) else None
+        known = forecaster.encode_known(dict(columns), times=dates)
         return history, known.reshape(len(history), -1, known.shape[-1])
 
     def _as_frame(self, values: Floats, fh: Any, columns: "pd.Index[Any]") -> pd.DataFrame:

@@ -67,7 +67,7 @@ def deviations(series: Floats, width: int) -> Floats:
 
     is_present = ~np.isnan(series)
     readings = np.maximum(moving_total(is_present.astype(np.float64)), 1)
-    around_level = series - moving_total(np.where(is_present, series, 0)) / readings
+    around_level: Floats = series - moving_total(np.where(is_present, series, 0)) / readings
     around_level[np.abs(around_level) < _ROUNDING] = 0
     # An outlier that a trend had hidden shows only now.
     around_level = tamed(around_level)

@@ -141,13 +141,13 @@ def select_windows(
     table = readings[0]
     channels = table.reported(options.target)
 
-    names_a_part = options.part is not None and options.from_time is None
-    part: Part = options.part if options.part and names_a_part else "all"
+    named_part = options.part if options.from_time is None else None
+    part = named_part or "all"
     rows = _rows_to_score(table, tasks, horizon, options)
     windows = tables.windows_over(table, tasks[0].lookback, horizon, rows.marked, part)
     if len(windows) and options.every > 1:
         # A schedule starts at a part's first window, or else at the first of the chosen rows.
-        candidates = windows.last_rows + 1 if names_a_part else np.flatnonzero(rows.marked)
+        candidates = windows.last_rows + 1 if named_part else np.flatnonzero(rows.marked)
         first_row = candidates[table.step_of_row[candidates].argmin()]
         windows = _on_schedule(table, windows, first_row, options.every)
 

@@ -91,15 +91,17 @@ def naive_baselines(table: Table, windows: Windows, season: int | None = None) -
 
     calendar_season = table.axis.season
     wanted = {}
-    if season or calendar_season:
-        wanted["seasonal"] = season or calendar_season or 1
+    if season_rows := season or calendar_season:
+        wanted["seasonal"] = season_rows
     else:
         log.info(
             "no seasonal baseline: this frequency has no season; give one with %s", option("season")
         )
-    is_season_a_day = calendar_season is not None and table.axis.unit == "time"
-    if calendar_season and is_season_a_day and season != _DAYS_IN_A_WEEK * calendar_season:
-        wanted["weekly"] = _DAYS_IN_A_WEEK * calendar_season
+    # For rows shorter than a day, the calendar's season is the day.
+    if calendar_season and table.axis.unit == "time":
+        week = _DAYS_IN_A_WEEK * calendar_season
+        if season != week:
+            wanted["weekly"] = week
 
     reach = _reach(table, windows)
     baselines = {"last_value": Naive(1, reach)}

@@ -71,7 +71,7 @@ def _has_dates(table: Table) -> bool:
 def _last_tick_before(table: Table, step: int) -> Integers:
     """Return the latest time among the rows before a time step, as an array of one tick."""
     first_rows = table.offsets[:-1]
-    rows_before = np.minimum(step - table.step_of_row[first_rows], np.diff(table.offsets))
+    rows_before = np.minimum(step - table.step_of_row[first_rows], table.lengths)
     last_ticks = table.first_ticks + (rows_before - 1) * table.axis.step
     return np.asarray(last_ticks[rows_before > 0].max(keepdims=True))
 

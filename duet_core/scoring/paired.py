@@ -50,8 +50,8 @@ def paired_ratio(new: Floats, old: Floats, origins: Integers, horizon: int) -> R
     """
     # The entities of a panel meet the same events at one time, so their errors are added up.
     times, time_of_window = np.unique(origins, return_inverse=True)
-    new_at_time = np.bincount(time_of_window, new)
-    old_at_time = np.bincount(time_of_window, old)
+    new_at_time = np.bincount(time_of_window, new).astype(np.float64)
+    old_at_time = np.bincount(time_of_window, old).astype(np.float64)
     if old_at_time.sum() == 0:
         return Ratio(math.inf if new_at_time.sum() else 1.0, None)
 

@@ -77,7 +77,7 @@ def _noise_free_channels(history: Floats, errors: Floats) -> Booleans:
     """
     spreads = np.ma.masked_invalid(history).std(axis=1)
     mean_errors = np.ma.masked_invalid(np.abs(errors)).mean(axis=1)
-    usual_share = np.ma.median(mean_errors / spreads, axis=0)
+    usual_share = np.ma.median(mean_errors / spreads, axis=0)  # type: ignore[no-untyped-call]
     return np.asarray(np.ma.filled(usual_share < _NOISE_FREE, False))
 
 

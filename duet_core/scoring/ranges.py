@@ -181,7 +181,8 @@ class RangeCheck:
 
         is_unusual = is_far | is_small | is_stuck
         if is_unusual.any():
-            self._record("far", entities, is_far, np.where(is_below, least, most))
+            furthest = np.asarray(np.where(is_below, least, most))
+            self._record("far", entities, is_far, furthest)
             self._record("small", entities, is_small, most)
             self._record("stuck", entities, is_stuck, most)
         return np.asarray(is_unusual.any(axis=1))

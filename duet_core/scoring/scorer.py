@@ -32,7 +32,7 @@ def huber(error: Floats) -> Floats:
 
 def pinball(error: Floats, quantile_level: float) -> Floats:
     """Return a quantile's loss, from how far it lies above the outcome."""
-    return np.maximum((1 - quantile_level) * error, -quantile_level * error)
+    return np.asarray(np.maximum((1 - quantile_level) * error, -quantile_level * error))
 
 
 def interval_score(width: Floats, outside: Floats, level: float) -> Floats:

@@ -98,12 +98,13 @@ class _Sample(NamedTuple):
     @classmethod
     def of(cls, table: Table, rows: Booleans | None) -> "_Sample":
         """Draw from the longer half of the entities, since short ones cannot show a period."""
-        lengths = np.diff(table.offsets)
+        lengths = table.lengths
         usual_length = np.median(lengths)
         entities = np.flatnonzero(lengths >= usual_length)
         channels = table.reported(None)
         available = len(entities) * len(channels)
-        wanted = max(_CELLS_SAMPLED // int(min(usual_length, _MOST_ROWS)), _FEWEST_SERIES)
+        rows_read = int(np.clip(usual_length, 1, _MOST_ROWS))
+        wanted = max(_CELLS_SAMPLED // rows_read, _FEWEST_SERIES)
         drawn = np.random.default_rng(0).choice(available, min(wanted, available), replace=False)
         entity = entities[drawn // len(channels)]
         channel = np.array(channels)[drawn % len(channels), None]
@@ -122,7 +123,7 @@ class _Sample(NamedTuple):
             is_present &= table.observed[places, channel]
 
         values = table.cells[places, channel].astype(np.float64)
-        known = table.cells[:, len(table.channels) :][:, :_MOST_KNOWN][places]
+        known = table.known_cells[places, :_MOST_KNOWN]
         return cls(
             values=np.where(is_present, values, np.nan),
             known=known.astype(np.float64),

@@ -155,7 +155,8 @@ def _forecast_fold(
     channels = table.reported(None)
     if levels:
         bounds.check_levels(model.metadata, levels, channels=channels)
-    asked = QuantileRequest(levels, sorted(request.settings.get("quantiles", ())))
+    quantile_levels = model.metadata.model.quantiles if "quantiles" in request.settings else ()
+    asked = QuantileRequest(levels, quantile_levels)
 
     origin_of_row = (table.offsets[:-1] + fold.rows_before_cutoff(table))[table.entity_of_row]
     steps_ahead = np.arange(len(table.cells)) - origin_of_row

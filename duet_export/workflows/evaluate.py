@@ -26,8 +26,7 @@ from duet_export.formats.file import ModelSource
 from duet_export.runtime import bounds, columns
 from duet_export.runtime.forecaster import opened
 from duet_export.runtime.outputs import check_is_forecast
-from duet_export.workflows.backtests import Backtest
-from duet_export.workflows.backtests import backtests as backtests
+from duet_export.workflows.backtests import Backtest, backtests
 from duet_export.workflows.evaluation_report import Evaluation, Results
 
 BREAKDOWNS = ("channel", "step", "entity", *PERIODS)
@@ -214,12 +213,12 @@ def _recording(
     with writing(path, allowed) as file, frame_writer(file, choose_format(path, None)) as write:
 
         def record(batch: Windows, forecasts: Mapping[str, Forecast]) -> None:
-            write(backtest_frame(selection, asked, batch, forecasts["model"]))
+            write(_forecast_rows(selection, asked, batch, forecasts["model"]))
 
         yield record
 
 
-def backtest_frame(
+def _forecast_rows(
     selection: Selection, asked: QuantileRequest, batch: Windows, forecast: Forecast
 ) -> pd.DataFrame:
     """Return a row for each window and step. `cutoff` is the last time of the window's history."""
