@@ -71,7 +71,7 @@ class RegressionConfig(Struct, frozen=True, kw_only=True):
     # also bounds the system's condition, so that float32 can solve it.
     ridge: float = 0.05
     # The stored coefficient weighs as much as this many swings over a column's whole range.
-    prior_swings: float = 0.5
+    prior_swings: float = 2.0
     # A column that moves less than this in the window, in standard deviations of the table,
     # would be read from its rounding.
     least_range: float = 2e-3

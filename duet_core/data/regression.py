@@ -1,7 +1,7 @@
 """The regression of each channel on the known values, over a table's whole history.
 
-A model stores its result, and each window's own regression shrinks towards it. It also decides
-which columns that regression has: those with a clear effect, if they help on later rows.
+A model stores its result, and each window's own regression shrinks towards it. A backtest on the
+newest rows decides whether effects add or follow the season's shape, and whether they help at all.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duet_core.data.arrays import Floats, Integers
+from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.known import Feature
 from duet_core.data.limits import MARGIN
 from duet_core.head_config import RegressionConfig
@@ -19,10 +19,10 @@ from duet_core.head_config import RegressionConfig
 MAX_COLUMNS = 24
 
 # The fit reads about so many of the newest rows, from a sample of the entities if there are more.
-_MOST_ROWS = 40_000
-_MOST_ROWS_OF_AN_ENTITY = 20_000
-# With many candidate columns or channels it reads fewer rows, to hold this many values.
-_MOST_VALUES = 4_000_000
+_MOST_ROWS = 20_000
+# With many channels and columns it reads fewer, so that their product stays near this.
+_MOST_CELLS = 600_000
+_FEWEST_ROWS = 1000
 # A number may bend at this many standard deviations above its mean, and as many below.
 _BEND = 0.5
 # A column stays if its coefficient lies this many standard errors from zero. A number that the
@@ -32,15 +32,15 @@ _EVIDENCE_FOR_A_CATEGORY = 2.5
 _EVIDENCE_FOR_THE_CALENDAR = 4.0
 # The ridge adds this share of each column's information. It only keeps like columns apart.
 _RIDGE = 0.01
-# Each pass counts a row the less, the further it lay from the last pass's fit.
+# Each pass counts a row the less, the further beyond so many usual errors it lay in the last one.
 _PASSES = 4
 _USUAL_ERRORS = 2.0
+# A reading or an error counts as at most this many times the usual one.
+_FAR = 8.0
 # The newest rows, this share of each entity's, test whether the older rows' effects hold.
 _TESTED = 0.25
 # The known values are dropped if they raise the error of those rows by more than this factor.
 _MOST_HARM = 1.02
-# A reading counts in its stretch's level as at most this many times the geometric mean.
-_FAR_READING = 8.0
 _TINY = 1e-12
 
 
@@ -51,6 +51,7 @@ class StoredRegression(NamedTuple):
     low: Floats  # [columns]: a column is its scaled known value, clamped between these bounds
     high: Floats  # [columns]: where both are equal, the column is 1 at that category, and else 0
     stored: Floats  # [channels, columns], as shares of a window's mean absolute value
+    proportional: Floats  # [channels, 1]: 1 where effects follow the season's shape, and else 0
 
     @property
     def columns(self) -> int:
@@ -76,7 +77,15 @@ class _Rows(NamedTuple):
     values: Floats  # [rows, channels], in shares of their stretch's level; NaN where absent
     known: Floats  # [rows, features]
     group: Integers  # [rows]: the rows of one phase in one stretch share a number
-    is_tested: Floats  # [rows]: 1 in the newest rows of each entity, and else 0
+    entity: Integers  # [rows]
+    is_tested: Booleans  # [rows]: it is among the newest of its entity
+    season: int
+
+
+class _Fit(NamedTuple):
+    coefficients: Floats  # [columns]
+    evidence: Floats  # [columns]: how many standard errors each coefficient lies from zero
+    effects: Floats  # [rows]
 
 
 def fit_regression(
@@ -88,45 +97,49 @@ def fit_regression(
     season: int,
     lookback: int,
 ) -> StoredRegression:
-    """Choose the columns, and fit them.
+    """Choose the columns and the form, and fit them. The result may have no columns.
 
     `values` is raw `[rows, channels]` with NaN where absent, and `known` is raw `[rows, features]`.
     Entity `i` has the consecutive rows from `offsets[i]` to `offsets[i + 1]`.
     """
-    width = values.shape[1] + sum(len(feature.categories) or 3 for feature in features)
-    rows = _sampled(
-        values, known, offsets, season, lookback, min(_MOST_ROWS, _MOST_VALUES // width)
-    )
+    channels = values.shape[1]
+    # A number has itself and two bends.
+    most_columns = sum(len(feature.categories) or 3 for feature in features)
+    most_rows = int(np.clip(_MOST_CELLS // (channels * most_columns), _FEWEST_ROWS, _MOST_ROWS))
+    rows = _sampled(values, known, offsets, season, lookback, most_rows)
     mean = np.array([feature.mean for feature in features])
     std = np.array([feature.std for feature in features])
     rows = rows._replace(known=(rows.known - mean) / std)
 
     columns = _candidates(rows.known, features)
+    proportions = np.zeros(channels)
+    if columns and season > 1:
+        proportions = _best_proportions(rows, _design(rows, columns))
     if columns:
-        _, evidence = _fit_channels(rows, columns)
-        strength = evidence.max(0) / [column.evidence_needed for column in columns]
-        strongest = np.argsort(-strength, kind="stable")[:MAX_COLUMNS]
-        columns = [columns[index] for index in sorted(strongest) if strength[index] >= 1]
-    if columns and _harms_later_rows(rows, columns):
+        columns = _with_clear_effects(rows, columns, proportions)
+    if columns and _backtests(rows, _design(rows, columns), proportions).mean() > _MOST_HARM:
         columns = []
+    stored = np.zeros((channels, 0))
+    if columns:
+        fits = _fits(rows, _design(rows, columns), proportions)
+        stored = np.array([_shrunk(fit) for fit in fits])
 
     selector = np.zeros((len(features), len(columns)))
     selector[[column.feature for column in columns], range(len(columns))] = 1
-    stored = np.zeros((values.shape[1], 0))
-    if columns:
-        coefficients, evidence = _fit_channels(rows, columns)
-        # A column may be there for another channel's sake, so weak effects shrink to zero.
-        stored = coefficients * np.clip(1 - 1 / (evidence**2 + _TINY), 0, 1)
-    low = np.array([column.low for column in columns])
-    high = np.array([column.high for column in columns])
-    return StoredRegression(selector, low, high, stored)
+    return StoredRegression(
+        selector=selector,
+        low=np.array([column.low for column in columns]),
+        high=np.array([column.high for column in columns]),
+        stored=stored,
+        proportional=proportions[:, None],
+    )
 
 
 def _sampled(
     values: Floats, known: Floats, offsets: Integers, season: int, lookback: int, most_rows: int
 ) -> _Rows:
     """Return the newest rows of evenly spaced entities, with each stretch in its own units."""
-    lengths = np.minimum(np.diff(offsets), min(_MOST_ROWS_OF_AN_ENTITY, most_rows))
+    lengths = np.minimum(np.diff(offsets), most_rows)
     every = max(int(lengths.sum()) // most_rows, 1)
     lengths = lengths[::every]
     ends = offsets[1:][::every]
@@ -146,7 +159,9 @@ def _sampled(
         values=sampled,
         known=np.where(has_known, sampled_known, np.nan),
         group=_numbered(stretch * season + age % season),
-        is_tested=np.asarray(age < _TESTED * lengths[entity], float),
+        entity=entity,
+        is_tested=age < _TESTED * lengths[entity],
+        season=season,
     )
 
 
@@ -163,7 +178,7 @@ def _levels(series: Floats, stretch: Integers) -> Floats:
     sizes = np.where(is_seen, np.abs(series), 0)
     is_nonzero = sizes > 0
     typical = np.exp(_group_means(np.log(sizes + ~is_nonzero), is_nonzero * 1.0, stretch))
-    levels = _group_means(np.minimum(sizes, _FAR_READING * typical), is_seen * 1.0, stretch)
+    levels = _group_means(np.minimum(sizes, _FAR * typical), is_seen * 1.0, stretch)
     return np.where(levels > 0, levels, np.nan)
 
 
@@ -203,88 +218,109 @@ def _candidates(known: Floats, features: Sequence[Feature]) -> list[_Column]:
     return columns
 
 
-class _Problem(NamedTuple):
-    """One channel's regression, on each row less most of the row before."""
-
-    design: Floats  # [columns, rows]
-    target: Floats  # [rows]
-    is_usable: Floats  # [rows]: 1 where both rows have a reading, and else 0
-    group: Integers
+def _design(rows: _Rows, columns: Sequence[_Column]) -> Floats:
+    """Return the columns' values, `[columns, rows]`."""
+    return np.nan_to_num(np.stack([column.of(rows.known) for column in columns]))
 
 
-def _problems(rows: _Rows, columns: Sequence[_Column]) -> list[_Problem]:
+def _best_proportions(rows: _Rows, design: Floats) -> Floats:
+    """Return 1 for each channel whose effects follow the season's shape, and 0 where they add."""
+    channels = rows.values.shape[1]
+    if_added = _backtests(rows, design, np.zeros(channels))
+    if_proportional = _backtests(rows, design, np.ones(channels))
+    return np.where(if_proportional < if_added, 1.0, 0.0)
+
+
+def _with_clear_effects(
+    rows: _Rows, columns: Sequence[_Column], proportions: Floats
+) -> list[_Column]:
+    """Keep the columns that have enough evidence in some channel, up to the bound."""
+    evidence = np.array([fit.evidence for fit in _fits(rows, _design(rows, columns), proportions)])
+    strength = evidence.max(0) / [column.evidence_needed for column in columns]
+    strongest = np.argsort(-strength, kind="stable")[:MAX_COLUMNS]
+    return [columns[index] for index in sorted(strongest) if strength[index] >= 1]
+
+
+def _shrunk(fit: _Fit) -> Floats:
+    """A column may be there for another channel's sake, so weak effects shrink to zero."""
+    return np.asarray(fit.coefficients * np.clip(1 - 1 / (fit.evidence**2 + _TINY), 0, 1))
+
+
+def _fits(rows: _Rows, design: Floats, proportions: Floats) -> list[_Fit]:
+    every_row = np.ones(len(rows.values), bool)
+    channels = zip(rows.values.T, proportions, strict=True)
+    return [_fit(rows, series, design, proportion, every_row) for series, proportion in channels]
+
+
+def _fit(
+    rows: _Rows, series: Floats, design: Floats, proportion: float, is_learned: Booleans
+) -> _Fit:
+    """Fit each of these rows less most of the row before, as a window's regression does."""
     persistence = RegressionConfig().persistence
-    design = np.nan_to_num(np.stack([column.of(rows.known) for column in columns]))
-    design = design[:, 1:] - persistence * design[:, :-1]
-    problems = []
-    for series in rows.values.T:
-        target = series[1:] - persistence * series[:-1]
-        # An entity's first row follows another entity's newest one.
-        is_usable = np.isfinite(target) & (rows.is_tested[1:] >= rows.is_tested[:-1])
-        problems.append(_Problem(design, np.nan_to_num(target), is_usable * 1.0, rows.group[1:]))
-    return problems
+    sizes = np.minimum(np.abs(np.nan_to_num(series)), _FAR)
+    phase_sizes = _group_means(sizes, np.isfinite(series) * 1.0, rows.group)
+    design = design * (1 + proportion * (phase_sizes - 1))
+
+    target = series[1:] - persistence * series[:-1]
+    is_pair = np.isfinite(target) & (rows.entity[1:] == rows.entity[:-1]) & is_learned[1:]
+    if not is_pair.any():
+        return _Fit(np.zeros(len(design)), np.zeros(len(design)), np.zeros(len(series)))
+    changes = design[:, 1:] - persistence * design[:, :-1]
+    coefficients, evidence = _robust_fit(
+        changes[:, is_pair], target[is_pair], rows.group[1:][is_pair]
+    )
+    return _Fit(coefficients, evidence, coefficients @ design)
 
 
-def _fit_channels(rows: _Rows, columns: Sequence[_Column]) -> tuple[Floats, Floats]:
-    """Return each channel's coefficients, and how many standard errors each lies from zero."""
-    fits = [_fit(problem, problem.is_usable) for problem in _problems(rows, columns)]
-    coefficients, evidence = zip(*fits, strict=True)
-    return np.array(coefficients), np.array(evidence)
-
-
-def _fit(problem: _Problem, counted: Floats) -> tuple[Floats, Floats]:
-    """Fit the `counted` rows by reweighted least squares, with a mean for each group."""
-    if not counted.any():
-        return np.zeros(len(problem.design)), np.zeros(len(problem.design))
+def _robust_fit(design: Floats, target: Floats, group: Integers) -> tuple[Floats, Floats]:
+    """Return the coefficients and their evidence, by reweighted least squares within groups."""
     # The first weights come from the target alone, so that no outlier steers even the first pass.
-    errors = problem.target - _median(problem.target, counted)
+    errors = target - np.median(target)
     for _ in range(_PASSES):
-        weights = counted / np.hypot(1, errors / (_USUAL_ERRORS * _usual_size(errors, counted)))
-        design = np.stack(
-            [row - _group_means(row, weights, problem.group) for row in problem.design]
-        )
-        target = problem.target - _group_means(problem.target, weights, problem.group)
-        weighted = design * weights
-        gram = weighted @ design.T
+        weights = 1 / np.hypot(1, errors / (_USUAL_ERRORS * _usual_size(errors)))
+        centred = np.stack([row - _group_means(row, weights, group) for row in design])
+        centred_target = target - _group_means(target, weights, group)
+        weighted = centred * weights
+        gram = weighted @ centred.T
         information = np.diag(gram) + _TINY * len(target)
-        coefficients = np.linalg.solve(gram + np.diag(_RIDGE * information), weighted @ target)
-        errors = target - coefficients @ design
+        ridge = np.diag(_RIDGE * information)
+        coefficients = np.linalg.solve(gram + ridge, weighted @ centred_target)
+        errors = centred_target - coefficients @ centred
 
-    # Each coefficient's variance allows for columns that nearly repeat each other only in part,
-    # so that two such columns are not both dropped.
-    bounded_errors = errors * weights
-    variance = (design**2 @ counted) * np.mean(bounded_errors[counted > 0] ** 2) / information**2
+    # This ignores how far columns repeat each other, or two like ones would both be dropped.
+    variance = np.mean((errors * weights) ** 2) * (centred**2).sum(1) / information**2
     return coefficients, np.abs(coefficients) / np.sqrt(variance + _TINY)
 
 
-def _median(series: Floats, counted: Floats) -> float:
-    return float(np.median(series[counted > 0])) if counted.any() else 0.0
-
-
-def _usual_size(errors: Floats, counted: Floats) -> float:
+def _usual_size(errors: Floats) -> float:
     """Return the median size of the errors that are not zero, as most of a sparse series' are."""
     sizes = np.abs(errors)
-    return _median(sizes, counted * (sizes > _TINY)) + _TINY
+    return float(np.median(sizes[sizes > _TINY])) if (sizes > _TINY).any() else _TINY
 
 
-def _harms_later_rows(rows: _Rows, columns: Sequence[_Column]) -> bool:
-    """Tell whether the effects in the older rows make the newest rows harder to explain."""
-    with_effects = 0.0
-    without_effects = 0.0
-    for problem in _problems(rows, columns):
-        tested = problem.is_usable * rows.is_tested[1:]
-        older = problem.is_usable - tested
-        if not (older.any() and tested.any()):
-            continue
-        coefficients, _ = _fit(problem, older)
-        plain = _tested_error(problem.target, problem, tested)
-        with_effects += (
-            _tested_error(problem.target - coefficients @ problem.design, problem, tested) / plain
-        )
-        without_effects += 1
-    return with_effects > _MOST_HARM * without_effects
+def _backtests(rows: _Rows, design: Floats, proportions: Floats) -> Floats:
+    """Return each channel's error in the newest rows with the older rows' effects, over without."""
+    ratios = []
+    for series, proportion in zip(rows.values.T, proportions, strict=True):
+        effects = _fit(rows, series, design, proportion, ~rows.is_tested).effects
+        ratios.append(_tested_error(rows, series - effects) / _tested_error(rows, series))
+    return np.array(ratios)
 
 
-def _tested_error(target: Floats, problem: _Problem, tested: Floats) -> float:
-    errors = target - _group_means(target, problem.is_usable, problem.group)
-    return float(np.abs(errors) @ tested) + _TINY
+def _tested_error(rows: _Rows, series: Floats) -> float:
+    """Return the error of a simple forecast of the newest rows, a few steps and a season ahead.
+
+    It predicts the phase's mean, plus the share of the last surprise that usually lasts so long.
+    """
+    # An outlier that nothing explains must not drown the other rows' errors.
+    series = np.clip(series, -_FAR, _FAR)
+    surprises = series - _group_means(np.nan_to_num(series), np.isfinite(series) * 1.0, rows.group)
+    error = _TINY
+    for ahead in (max(rows.season // 3, 2), max(rows.season, 4)):
+        is_pair = np.isfinite(surprises[ahead:] + surprises[:-ahead])
+        is_pair &= rows.is_tested[ahead:] & (rows.entity[ahead:] == rows.entity[:-ahead])
+        later = surprises[ahead:][is_pair]
+        earlier = surprises[:-ahead][is_pair]
+        lasting = np.clip(later @ earlier / (earlier @ earlier + _TINY), 0, 1)
+        error += np.abs(later - lasting * earlier).sum()
+    return error

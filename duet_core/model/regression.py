@@ -6,7 +6,7 @@ the window lacks still has its stored effect. A step's effect reads no later ste
 """
 
 import torch
-from einops import einsum, rearrange
+from einops import einsum, rearrange, reduce
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -23,6 +23,8 @@ class Regression(nn.Module):
     low: Tensor  # [columns]: a column is its known value, clamped between these bounds
     high: Tensor  # [columns]: where both are equal, the column is 1 at that category, and else 0
     stored: Tensor  # [channels, columns]: the whole history's coefficients, as shares of the level
+    proportional: Tensor  # [channels, 1]: 1 where effects follow the season's shape, and else 0
+    phase_of_row: Tensor  # [rows + horizon]
     pair_weights: Tensor
     identity: Tensor
 
@@ -37,6 +39,9 @@ class Regression(nn.Module):
         self.register_buffer("low", torch.zeros(columns))
         self.register_buffer("high", torch.zeros(columns))
         self.register_buffer("stored", torch.zeros(config.channels, columns))
+        self.register_buffer("proportional", torch.zeros(config.channels, 1))
+        phase_of_row = torch.arange(layout.rows + config.horizon) % self.phases
+        self.register_buffer("phase_of_row", phase_of_row, persistent=False)
         pair_weights = torch.tensor(window_tables(layout).regression_weights, dtype=torch.float32)
         self.register_buffer("pair_weights", pair_weights, persistent=False)
         self.register_buffer("identity", torch.eye(columns), persistent=False)
@@ -57,14 +62,32 @@ class Regression(nn.Module):
         shares = weights / (weights.sum(1, keepdim=True) + TINY)
         target = ((readings.values - bulk.low) / width).clamp(-config.furthest, config.furthest)
 
-        level = (shares * (target + bulk.low / width).abs()).sum(1, keepdim=True)
+        sizes = (target + bulk.low / width).abs()
+        level = (shares * sizes).sum(1, keepdim=True)
+        shape = self._shape(sizes, shares, level)
+        past_shape = shape[:, : self.rows]
+
         stored_effect = level * stored
         in_range = self._in_window_range(columns, readings.is_kept)
-        unexplained = target - stored_effect[:, : self.rows]
-        correction = self._fit(in_range[..., : self.rows], unexplained, weights, kept)
+        unexplained = target - past_shape * stored_effect[:, : self.rows]
+        shaped_columns = past_shape[:, None] * in_range[..., : self.rows]
+        correction = self._fit(shaped_columns, unexplained, weights, kept)
         effect = stored_effect + einsum(correction, in_range, "s column, s column row -> s row")
         usual_effect = (shares * effect[:, : self.rows]).sum(1, keepdim=True)
-        return (effect - usual_effect) * bulk.width
+        return shape * (effect - usual_effect) * bulk.width
+
+    def _shape(self, sizes: Tensor, shares: Tensor, level: Tensor) -> Tensor:
+        """Return the factor on each row's effects, `[series, rows + horizon]`.
+
+        Rain takes a share of a park's visitors, and so nothing at night. For such a channel the
+        factor is the phase's usual size over the level. For one whose effects add, it is 1.
+        """
+        by_phase = "series (cycle phase) -> series phase"
+        excess = reduce(shares * (sizes - level), by_phase, "sum", phase=self.phases)
+        phase_shares = reduce(shares, by_phase, "sum", phase=self.phases)
+        relative = excess / ((phase_shares + NO_INFORMATION) * (level + NO_INFORMATION))
+        by_channel = rearrange(relative, "(batch c) phase -> batch c phase", c=len(self.stored))
+        return (1 + self.proportional * by_channel).flatten(0, 1)[:, self.phase_of_row]
 
     def _columns(self, known: Tensor) -> tuple[Tensor, Tensor]:
         """Return each series' columns, `[series, columns, rows]`, and their stored effect."""
