@@ -4,6 +4,8 @@ Tensors over time are `[batch, channels, kinds, rows]`. A kind is a column, or t
 axis along which nothing differs has a length of one.
 """
 
+from math import ceil
+
 import numpy as np
 
 from duet_core.config import ModelConfig
@@ -42,13 +44,16 @@ def known_effects(
         return value.slice(_TIME, 0, layout.rows)
 
     # A far reading counts little, yet a column that marks only such readings is fitted to them.
-    width = bulk.width + TINY
+    width = bulk.width.at_least(TINY)
     weights = over_time(readings.kept / ((bulk.beyond / width).minimum(settings.furthest) + 1))
     shares = weights / weights.reduce("Sum").at_least(TINY)
     target = (bulk.from_low / width).clip(-settings.furthest, settings.furthest)
 
     columns = _columns(layers, config, known)
-    level = (shares * over_time((target + bulk.low / width).abs())).reduce("Sum")
+    sizes = over_time((target + bulk.low / width).abs())
+    level = (shares * sizes).reduce("Sum")
+    shape = _shape(layers, config, sizes, shares, level)
+    past_shape = past(shape)
     stored = layers.weight("raw.regression.stored").reshape(config.channels, 1, -1)
     stored_effect = (level * stored) @ columns
 
@@ -60,16 +65,44 @@ def known_effects(
     in_range = (columns - lowest) / (highest - lowest + settings.least_range)
     in_range = in_range.clip(-settings.margin, 1 + settings.margin)
 
-    unexplained = over_time(target) - past(stored_effect)
-    both = concat([past(in_range), unexplained], axis=2)
+    unexplained = over_time(target) - past_shape * past(stored_effect)
+    both = concat([past_shape * past(in_range), unexplained], axis=2)
     effect = stored_effect + _fit(config, both, weights, over_time(readings.kept)) @ in_range
     usual_effect = (shares * past(effect)).reduce("Sum")
-    raw_effect = (effect - usual_effect) * per_series(bulk.width)
+    raw_effect = shape * (effect - usual_effect) * per_series(bulk.width)
     before, ahead = raw_effect.split(_TIME, [layout.rows, config.horizon])
     return (
         before.reshape(-1, layout.cycles, layout.cycle),
         ahead.reshape(-1, config.channels, config.horizon),
     )
+
+
+def _never_zero(total: Value) -> Value:
+    """Add `NO_INFORMATION`. Some graph optimisers delete so small an addition, but not a bound."""
+    return (total + NO_INFORMATION).at_least(NO_INFORMATION)
+
+
+def _shape(
+    layers: Float32Layers, config: ModelConfig, sizes: Value, shares: Value, level: Value
+) -> Value:
+    """Write the factor on each row's effects, `[batch, channels, 1, rows + horizon]`.
+
+    Where a channel's effects are proportional, it is the phase's usual size over the level.
+    """
+    layout = layout_of(config)
+    phases = layout.cycle if layout.has_season else 1
+    steps = layout.rows + config.horizon
+
+    def total_of_each_phase(rows: Value) -> Value:
+        return rows.reshape(-1, config.channels, layout.rows // phases, phases).reduce("Sum", 2)
+
+    excess = total_of_each_phase(shares * (sizes - level))
+    relative = excess / (_never_zero(total_of_each_phase(shares)) * _never_zero(level))
+    proportional = layers.weight("raw.regression.proportional").reshape(config.channels, 1, 1)
+    # Adding a column of ones also repeats the phases, for every cycle of the past and the future.
+    cycles = ceil(steps / phases)
+    repeated = relative * proportional + np.ones((cycles, 1))
+    return repeated.reshape(-1, config.channels, 1, cycles * phases).slice(_TIME, 0, steps)
 
 
 def _columns(layers: Float32Layers, config: ModelConfig, known: Value) -> Value:
@@ -103,7 +136,7 @@ def _fit(config: ModelConfig, both: Value, weights: Value, kept: Value) -> Value
 
     products = (changes * weights) @ changes.transpose(0, 1, 3, 2)
     swings = (changes * changes * is_pair).reduce("Sum")
-    ridge = settings.prior_swings / (swings + NO_INFORMATION) + settings.ridge
+    ridge = settings.prior_swings / _never_zero(swings) + settings.ridge
     return _solve(settings, products, ridge)
 
 

@@ -88,6 +88,7 @@ def _regression(config: ModelConfig) -> Iterator[Entry]:
     yield Entry("raw.regression.low", (columns,))
     yield Entry("raw.regression.high", (columns,))
     yield Entry("raw.regression.stored", (config.channels, columns))
+    yield Entry("raw.regression.proportional", (config.channels, 1))
 
 
 def _mask(config: ModelConfig) -> Iterator[Entry]:

@@ -43,7 +43,7 @@ def scale_window(
 
     `raw_low` is the bulk's low end in raw units, whatever the bulk itself is counted from.
     """
-    width = bulk.width + TINY
+    width = bulk.width.at_least(TINY)
     unexcused = _unexcused(layout, bulk.beyond * readings.kept) / width
     ramp_length = config.ignored_distance - config.trusted_distance
     trust = (config.ignored_distance - unexcused).ramp(slope=1 / ramp_length)

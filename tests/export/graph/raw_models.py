@@ -29,7 +29,10 @@ def _regression(known, channels, generator):
     features, low, high = np.array(columns).T
     selector = np.eye(len(known))[:, features.astype(int)]
     stored = generator.normal(0, 0.02, (channels, len(columns)))
-    return StoredRegression(selector=selector, low=low, high=high, stored=stored)
+    proportional = (np.arange(channels)[:, None] % 2 == 0).astype(float)
+    return StoredRegression(
+        selector=selector, low=low, high=high, stored=stored, proportional=proportional
+    )
 
 
 def raw_checkpoint(
