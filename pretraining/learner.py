@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from duet_core.data.bands import normal_scores

@@ -1,38 +1,57 @@
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
+from torch.utils._pytree import tree_map
 
-from duet_core.model.seasonal import SeasonalHead
 from pretraining import __main__ as pretraining
-from pretraining.examples import Mixture
+from pretraining.examples import examples_of
+from pretraining.learner import untrained
+from pretraining.loss import Loss
+from pretraining.simulator.frequencies import FREQUENCIES
+from pretraining.simulator.parts import Noise, Parts
+from pretraining.tables import Tables
 from tests.support import ROOT
 
-SHIPPED = ROOT / "duet_core/model/seasonal.npz"
+SHIPPED = ROOT / "duet_core/model/head.npz"
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
 def test_one_seed_gives_one_file_of_the_shipped_kind(tmp_path, monkeypatch):
-    monkeypatch.setattr(pretraining, "_ROUND", 3)
-    monkeypatch.setattr("torch.set_flush_denormal", lambda _: None)  # which outlives the test
+    monkeypatch.setattr("torch.set_flush_denormal", lambda _: None)  # It would outlive the test.
     made = []
     for name, seed in (("a", 0), ("b", 0), ("c", 1)):
-        arguments = [str(tmp_path / f"{name}.npz"), "--steps", "3", "--seed", str(seed)]
+        sizes = ["--tables", "2", "--windows", "16", "--steps-per-table", "1"]
+        arguments = [str(tmp_path / f"{name}.npz"), *sizes, "--seed", str(seed)]
         CliRunner().invoke(pretraining.main, arguments, catch_exceptions=False)
         made.append(dict(np.load(tmp_path / f"{name}.npz")))
-    shapes = [{key: one.shape for key, one in own.items()} for own in (made[0], np.load(SHIPPED))]
-    assert shapes[0] == shapes[1]
-    assert [np.array_equal(made[0]["read.weight"], one["read.weight"]) for one in made[1:]] == [
-        1,
-        0,
-    ]
+    first, again, other = made
+    assert {name: weight.shape for name, weight in first.items()} == {
+        name: weight.shape for name, weight in np.load(SHIPPED).items()
+    }
+    assert np.array_equal(first["read.weight"], again["read.weight"])
+    assert not np.array_equal(first["read.weight"], other["read.weight"])
     assert SHIPPED.stat().st_size < 1e6
 
 
-@pytest.mark.slow
+def test_every_family_is_finite_at_every_frequency():
+    random = np.random.default_rng(0)
+    noise = Noise(random)
+    for frequency in FREQUENCIES:
+        draw = Parts(random, noise, 4, 300, frequency.season, frequency.long_season)
+        for family in frequency.families:
+            series = family(draw)
+            assert series.shape == (4, 300)
+            assert np.isfinite(series).all(), (family.__name__, frequency.season)
+
+
 def test_the_shipped_weights_suit_todays_simulator_and_features():
-    shipped, batch = SeasonalHead(20), next(iter(Mixture(123).shuffled(8, 512, 6)))
-    shipped.load_pretrained()
-    own, blank = (
-        pretraining.loss_of(one, batch, False) for one in (shipped, pretraining.untrained())
-    )
-    assert own < 0.75 * blank
+    shipped = untrained()
+    shipped.load_state_dict({name: torch.tensor(array) for name, array in np.load(SHIPPED).items()})
+    tables = Tables(seed=123, windows=64, cells=8000)
+    parts = [examples_of(tables[number], shipped, count=64, steps=8) for number in range(30)]
+    examples = tree_map(lambda *columns: torch.cat(columns), *parts)
+    _, score = Loss()(shipped, examples)
+    _, blank_score = Loss()(untrained(), examples)
+    assert score < 0.75 * blank_score

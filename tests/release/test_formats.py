@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from duet_core import Checkpoint, train
-from duet_export import Forecaster, export_onnx, verify
+from duet_export import Forecaster, build_library, export_onnx, verify
 from duet_export.formats.framing import this_machine
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.writer import read_weights, write_onnx
@@ -131,10 +131,68 @@ def test_a_library_of_format_3_gives_the_quantiles_that_its_checkpoint_gave():
     assert model.self_test()["tolerance_used"] <= 1
 
 
-@pytest.mark.parametrize("name", ["model.pt", "fp32.onnx"])
-def test_a_seasonal_model_of_format_4_forecasts_as_it_did(name):
-    folder = FIXTURES / "format-4"
-    made = Forecaster.load(folder / name).predict_df(folder / "table.csv", level=80, sums=True)
+FORMAT_4 = pytest.mark.parametrize(
+    "folder", sorted(FIXTURES.glob("format-4*")), ids=lambda p: p.name
+)
+
+
+def assert_forecasts_as_format_4_did(model, folder):
+    future = folder / "future.csv" if (folder / "future.csv").exists() else None
+    made = Forecaster.load(model, trust=True).predict_df(
+        folder / "table.csv", future=future, level=80, sums=True
+    )
     expected = pd.read_csv(folder / "forecast.csv")
     assert list(made) == list(expected)
-    np.testing.assert_allclose(made.iloc[:, 1:], expected.iloc[:, 1:], 1e-4)
+    # Sales rest on zero, where only the gate's absolute tolerance can hold.
+    absolute = 1e-4 if "sales" in expected else 0
+    np.testing.assert_allclose(made.iloc[:, 1:], expected.iloc[:, 1:], 1e-4, absolute)
+
+
+@FORMAT_4
+@pytest.mark.parametrize("name", ["model.pt", "fp32.onnx"])
+def test_a_seasonal_model_of_format_4_forecasts_as_it_did(folder, name, monkeypatch):
+    monkeypatch.delattr("duet_core.model.pretrained._shipped")  # It holds all that it needs.
+    assert_forecasts_as_format_4_did(folder / name, folder)
+
+
+@pytest.mark.skipif(this_machine() != "x86_64-linux", reason="it was built for x86-64 Linux")
+def test_a_library_of_format_4_forecasts_as_its_checkpoint_did():
+    folder = FIXTURES / "format-4-known"
+    assert_forecasts_as_format_4_did(folder / "model.so", folder)
+
+
+@FORMAT_4
+def test_a_checkpoint_of_format_4_still_exports_to_onnx(folder, tmp_path):
+    export_onnx(folder / "model.pt", tmp_path / "m.onnx")
+    assert_forecasts_as_format_4_did(tmp_path / "m.onnx", folder)
+
+
+@pytest.mark.slow
+@FORMAT_4
+def test_a_checkpoint_of_format_4_still_builds_a_library(folder, tmp_path):
+    build_library(folder / "model.pt", tmp_path / "m.so")
+    assert_forecasts_as_format_4_did(tmp_path / "m.so", folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["format-4-known", "format-4-long-season"])
+def test_a_checkpoint_of_format_4_still_resumes_with_its_own_head(name, tmp_path):
+    before = Checkpoint.load(FIXTURES / name / "model.pt")
+    shutil.copy(FIXTURES / name / "model.pt", tmp_path)
+    table = FIXTURES / name / "table.csv"
+    resumed = train(table, tmp_path / "model.pt", resume=True, epochs=4, patience=9)
+    assert resumed.epochs[:3] == before.epochs
+    assert len(resumed.epochs) == 4
+    assert Checkpoint.load(tmp_path / "model.pt").config.head_config == before.config.head_config
+
+
+@pytest.mark.parametrize("name", ["model.pt", "fp32.onnx"])
+def test_a_short_history_has_one_forecast_in_format_4_as_an_array_and_as_a_table(name):
+    folder = FIXTURES / "format-4-long-season"
+    expected = np.load(folder / "short.npz")
+    model = Forecaster.load(folder / name)
+    np.testing.assert_allclose(model.predict(expected["history"]), expected["forecast"], 1e-4)
+    quantiles = model.predict_quantiles(expected["history"], [0.1, 0.5, 0.9])
+    np.testing.assert_allclose(quantiles, expected["quantiles"], 1e-4)
+    table = pd.read_csv(folder / "table.csv").tail(len(expected["history"]))
+    np.testing.assert_allclose(model.predict_df(table)[["load"]], expected["forecast"], 1e-4)

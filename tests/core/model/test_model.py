@@ -53,7 +53,7 @@ def test_a_training_step_matches_in_losses_and_gradients(case, reference):
     output = model(
         step["history"].double(), given=Overrides(step["router_noise"], step["gumbel_noise"])
     )
-    task = TASK_LOSSES["huber"](output.forecast, step["target"])
+    task = POINT_LOSSES["huber"](output.forecast, step["target"]).mean()
     (task + output.routing.balance_loss).backward()
 
     close = {"rtol": 1e-8, "atol": 1e-11}

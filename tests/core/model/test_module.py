@@ -12,14 +12,15 @@ from duet_core import Checkpoint, train
 from duet_export import ConfigError, DataError, Forecaster, evaluate, export_onnx
 from duet_export.backends.onnx_cpu import cpu_session
 from duet_export.backends.runner import LoadedModel
+from duet_export.graph.writer import ungated_graph
 from duet_export.parity.exact import ExactGate
 from duet_export.parity.gate import pass_gate
 from duet_export.reference import probes
-from duet_export.reference.oracle import describe
-from duet_export.workflows.onnx_file import ungated_onnx
+from duet_export.reference.self_test import describe
 from tests.support import (
     FEATURES,
-    HEAD_ALONE,
+    RAW,
+    RAW_HEAD_ALONE,
     SEASONAL,
     TINY,
     calibrated,
@@ -36,8 +37,9 @@ KINDS = {
     "large experts": lambda: random_checkpoint(lookback=600, width=64, heads=4),
     "known values": lambda: random_checkpoint(known=FEATURES, mean=1e4, std=50),
     "quantiles": lambda: calibrated(random_checkpoint(channels=1, experts=1, top_k=1, **QUANTILES)),
-    "seasonal": lambda: calibrated(random_checkpoint(channels=1, windows=60, **HEAD_ALONE)),
-    "seasonal, with body and known values": lambda: random_checkpoint(
+    "seasonal": lambda: calibrated(random_checkpoint(channels=1, windows=60, **RAW_HEAD_ALONE)),
+    "seasonal, with body and known values": lambda: random_checkpoint(known=FEATURES, **RAW),
+    "seasonal of format 4": lambda: random_checkpoint(
         known=FEATURES, non_negative=True, **SEASONAL
     ),
     "totals": lambda: calibrated(
@@ -117,6 +119,12 @@ def test_one_output_is_a_bare_tensor_and_several_are_the_files_in_order(trained,
         np.testing.assert_allclose(own.detach(), theirs, rtol=1e-3, atol=0.05)
 
 
+def test_a_module_still_runs_after_its_buffers_are_cast(seasonal):
+    history = histories(seasonal.checkpoint, 2)
+    point, *_ = seasonal.checkpoint.to_module().float()(torch.tensor(history))
+    np.testing.assert_allclose(point.detach(), seasonal.forecaster.predict(history), atol=1e-3)
+
+
 def test_a_failed_trace_leaves_no_state_behind():
     checkpoint = random_checkpoint(lookback=31)  # a size that no other test has run
     module, history = checkpoint.to_module(), torch.tensor(histories(checkpoint, 2))
@@ -127,7 +135,7 @@ def test_a_failed_trace_leaves_no_state_behind():
 
     with pytest.raises(Exception, match="data-dependent"):
         torch.export.export(Branching(module), (history,))
-    expected = Forecaster.load(ungated_onnx(checkpoint)).predict(history.numpy())
+    expected = Forecaster.load(ungated_graph(checkpoint.as_arrays())).predict(history.numpy())
     for forecast in (
         module(history).detach(),
         Forecaster.load(checkpoint.to_bytes()).predict(history),

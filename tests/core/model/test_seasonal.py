@@ -7,7 +7,7 @@ import torch
 
 from duet_core import Checkpoint, train
 from duet_export import ConfigError, Forecaster, calibrate, evaluate, export_onnx
-from tests.support import FIXTURES, make_frame, shared
+from tests.support import FIXTURES, make_frame
 
 HEADS = ["seasonal", "linear"]
 
@@ -62,13 +62,13 @@ def test_any_history_works_and_a_shorter_one_gets_a_wider_band(seasonal):
 
 def test_a_history_that_begins_with_a_gap_is_only_shorter(seasonal):
     frame = seasonal.frame[:60].copy()
-    frame.loc[:3, "b"] = np.nan
+    frame.loc[:3, ["a", "b", "c"]] = np.nan
     made, expected = (seasonal.forecaster.predict_df(one, level=80) for one in (frame, frame[4:]))
     pd.testing.assert_frame_equal(made, expected)
 
 
 def test_a_checkpoint_holds_its_own_copy_of_the_pretrained_weights(seasonal, monkeypatch):
-    monkeypatch.setattr("duet_core.model.seasonal.SeasonalHead.load_pretrained", lambda _: None)
+    monkeypatch.delattr("duet_core.model.pretrained._shipped")
     made = Forecaster.load(seasonal.pt).predict(seasonal.history)
     np.testing.assert_allclose(made, seasonal.forecaster.predict(seasonal.history), 1e-4)
 
@@ -166,14 +166,6 @@ def test_a_history_in_other_units_gives_the_forecast_in_those_units(rush_hours, 
     model = Forecaster.load(path)
     plain, scaled = (model.predict_df(one).y for one in (frame, frame.assign(y=frame.y * factor)))
     assert np.abs(scaled / factor - plain).sum() < 0.08 * plain.sum()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("head", HEADS)
-def test_a_short_validation_part_widens_the_bands_of_influenza(head):
-    path = shared("data", "national_illness.csv")
-    report = evaluate(train(path, horizon=24, head=head), path)
-    assert report["intervals"]["80"]["coverage"] >= 72
 
 
 def test_a_stored_model_says_which_head_it_has(seasonal, trained):

@@ -1,0 +1,88 @@
+"""The regression on known values: on a table's whole history, and within a window."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import duet_export
+from duet_core.data.known import Feature
+from duet_core.data.regression import MAX_COLUMNS, fit_regression
+from duet_core.model.regression import Regression
+from tests.export.graph.raw_models import raw_checkpoint
+from tests.support import FEATURES
+
+ROWS = 600
+
+
+def fitted(values, known):
+    features = [Feature(f"x{index}", "number") for index in range(known.shape[1])]
+    offsets = np.array([0, len(values)])
+    return fit_regression(values[:, None], known, offsets, features, season=7, lookback=161)
+
+
+def table(offers, effect, seed=0):
+    """A weekly wave around 100, to which an offer adds so much."""
+    days = np.arange(len(offers))
+    noise = np.random.default_rng(seed).normal(size=len(days))
+    sales = 100 + 20 * np.sin(2 * np.pi * days / 7) + effect * offers + noise
+    return pd.DataFrame(
+        {"ds": pd.date_range("2021-01-04", periods=len(days)), "y": sales, "offer": offers}
+    )
+
+
+def forecast_error(model, rows):
+    made = model.predict_df(rows[:-7], future=rows[-7:].drop(columns="y"))
+    return np.abs(made.y.to_numpy() - rows.y[-7:]).max()
+
+
+def test_the_stored_effect_is_a_share_of_the_level_and_no_outlier_moves_it():
+    generator = np.random.default_rng(0)
+    known = generator.normal(size=(ROWS, 1))
+    values = 200 + 10 * known[:, 0] + generator.normal(size=ROWS)
+    values[[50, 400]] = 1e7
+    regression = fitted(values, known)
+    columns = np.clip(np.array([[0.0], [1.0]]), regression.low, regression.high)
+    assert np.diff(columns @ regression.stored[0]) == pytest.approx(10 / 200, rel=0.12)
+
+
+def test_past_its_bound_the_regression_keeps_the_strongest_columns():
+    generator = np.random.default_rng(0)
+    known = generator.integers(2, size=(4000, MAX_COLUMNS + 6)) * 1.0
+    effects = np.where(np.arange(known.shape[1]) < 6, 0.5, 5)
+    regression = fitted(100 + known @ effects + generator.normal(size=len(known)), known)
+    assert regression.selector.sum(1).tolist() == [0] * 6 + [1] * MAX_COLUMNS
+
+
+def test_an_effect_that_turned_round_in_the_newest_rows_is_not_used():
+    generator = np.random.default_rng(0)
+    known = generator.normal(size=(ROWS, 1))
+    effect = np.where(np.arange(ROWS) < 0.75 * ROWS, 10, -10)
+    assert fitted(200 + effect * known[:, 0] + generator.normal(size=ROWS), known).columns == 0
+
+
+def test_an_offer_that_the_window_lacks_has_its_stored_effect():
+    offers = np.isin(np.arange(357), [10, 33, 61, 90, 120, 353]) * 1
+    rows = table(offers, effect=60)
+    model = duet_export.fit(rows[:-7], 7, known=["offer"], minutes=0)
+    assert model.lookback < 350 - 120
+    assert forecast_error(model, rows) < 8
+
+
+def test_a_window_corrects_the_stored_effect():
+    offers = (np.random.default_rng(1).random(207) < 0.15) * 1
+    offers[-3] = 1
+    model = duet_export.fit(table(offers, effect=10)[:-7], 7, known=["offer"], minutes=0)
+    assert forecast_error(model, table(offers, effect=70, seed=2)) < 10
+
+
+def test_the_solver_agrees_with_elimination_on_columns_that_nearly_repeat_each_other():
+    regression = Regression(raw_checkpoint(known=FEATURES).config)
+    columns = regression.config.columns
+    matrix = torch.full((1, columns, columns), 1 / (1 + regression.config.ridge))
+    matrix[0].fill_diagonal_(1)
+    right = torch.linspace(-1, 1, columns)[None]
+    expected = torch.linalg.solve(matrix.double(), right.double()[0])
+    torch.testing.assert_close(
+        regression._solve(matrix, right), expected.float(), rtol=1e-4, atol=1e-4
+    )
