@@ -105,7 +105,8 @@ class HeadConfig(Struct, frozen=True, kw_only=True):
     long_seasons: int = 3
     # A series without a season is cut into cycles of this many rows.
     plain_cycle: int = 6
-    # The rules are scored on so many cycles, within these bounds on the rows.
+    # The rules are scored on so many cycles, within these bounds on the rows. A raw window's are
+    # also scored on a whole long season.
     scored_cycles: int = 14
     fewest_scored: int = 72
     most_scored: int = 1024

@@ -1,4 +1,4 @@
-"""From a simulated table to examples: windows go through the model's own steps, up to its network."""
+"""From a simulated table to examples, through the steps of the model that precede its network."""
 
 from functools import lru_cache
 from typing import NamedTuple

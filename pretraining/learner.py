@@ -1,4 +1,4 @@
-"""The optimiser's side of pretraining: a store of recent examples, and one step on a batch of them."""
+"""The optimiser's side of pretraining: a store of recent examples, and one step on a batch."""
 
 import numpy as np
 import torch

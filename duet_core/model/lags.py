@@ -128,6 +128,9 @@ def cut(head: HeadConfig, season: int, long_season: int, lookback: int) -> Layou
 
     scored = max(head.scored_cycles * cycle, head.fewest_scored, long_cycles * cycle)
     scored = min(scored, head.most_scored)
+    if head.reads_raw_windows and has_long_season:
+        # Only a whole long season shows whether the weekend differs.
+        scored = max(scored, long_season)
     if not head.reads_raw_windows:
         rows_with_a_past = lookback - (cycle if has_season else 1)
         scored = max(min(scored, rows_with_a_past), 1)

@@ -20,8 +20,8 @@ def with_outliers(draw: Parts, series: Floats) -> Floats:
     wild = series + size * draw.size(5, 3e4) * draw.sign(0.8) * np.exp(0.4 * draw.white())
     series = np.where(is_wild, np.where(draw.chance(0.15), 0, wild), series)
 
-    is_before_change = (draw.time < draw.steps * draw.between(0.3, 1)) & draw.chance(0.012)
-    return np.where(is_before_change, series * draw.size(5, 1e4) ** draw.sign(), series)
+    is_before_change = (draw.time < draw.steps * draw.between(0.3, 1)) & draw.chance(0.02)
+    return np.where(is_before_change, series * draw.size(4, 2000) ** draw.sign(0.6), series)
 
 
 def gaps(draw: Parts) -> Booleans:

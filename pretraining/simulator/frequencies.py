@@ -16,15 +16,15 @@ Family = Callable[[Parts], Floats]
 Mixture = dict[Family, float]  # It has each family's share of the series.
 
 _WITHIN_DAY: Mixture = {
-    demand: 0.31,
-    sensor: 0.23,
+    demand: 0.3,
+    sensor: 0.21,
     weather: 0.13,
     sunshine: 0.06,
-    opening_hours: 0.07,
+    opening_hours: 0.08,
     workload: 0.07,
     counts: 0.05,
     market: 0.02,
-    regular: 0.04,
+    regular: 0.06,
     endings: 0.02,
 }
 _BY_DAY: Mixture = {

@@ -41,6 +41,11 @@ def regular(draw: Parts) -> Floats:
     if draw.long_season:
         long_shape = draw.repeated(draw.shape(draw.long_season, 1.5, 5))
         series += draw.size(0.2, 2, chance=0.4) * long_shape
+    if draw.has_week_of_days:
+        # On days off, the day's shape shrinks towards its low.
+        lowest = series.min(1, keepdims=True) - draw.between(0, 1)
+        shrinks = draw.between(0.3, 1) * draw.chance(0.5) * (slope == 0)
+        series -= shrinks * draw.days_off() * (series - lowest)
     waves = draw.waves(4, 8 * draw.cycle)
     series += draw.size(0.3, 2, chance=0.05 if draw.season > 1 else 0.3) * waves
     noise = np.where(draw.chance(0.6), draw.size(0.03, 1.5), draw.size(0.001, 0.03, chance=0.6))

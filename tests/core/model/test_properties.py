@@ -22,7 +22,7 @@ def module(lookback=ROWS, channels=1):
 
 @torch.no_grad()
 def outputs(*channels):
-    """The point, the quantiles and the totals' quantiles, as `[1 + 2 * quantiles, steps, channels]`."""
+    """The point and both kinds of quantile, as `[1 + 2 * quantiles, steps, channels]`."""
     history = torch.tensor(np.stack(channels, 1), dtype=torch.float32)[None]
     point, *quantiles = module(*history.shape[1:])(history)
     return torch.cat([point[:, None], *quantiles], 1)[0].numpy()
