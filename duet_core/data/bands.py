@@ -262,7 +262,7 @@ class Bands:
     ) -> Forecast:
         """Return a point forecast with quantiles at its intervals' offsets."""
         steps = point.shape[1]
-        quantiles = {}
+        quantiles: dict[float, Floats] = {}
         for quantile_level in quantile_levels:
             if quantile_level != 0.5:
                 offset = self._offset(quantile_level, history, observed)

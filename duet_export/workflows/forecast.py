@@ -7,7 +7,7 @@ from duet_core.keywords import public
 from duet_core.logs import showing_warnings
 from duet_core.preparation.request import FitKeywords, Request, fit_request
 from duet_core.preparation.untrained import untrained_model
-from duet_core.table_options import TableKeywords, TableOptions
+from duet_core.table_options import TableKeywords, TableOptions, merge_options
 from duet_core.tables import Source, Table
 from duet_export.formats.file import ModelFile
 from duet_export.graph.writer import ungated_graph
@@ -67,9 +67,8 @@ def forecast(
         DataError: The table cannot be read as it is.
         ConfigError: A keyword is unknown or invalid.
     """
-    keywords = FitKeywords(
-        known=known, calendar=calendar, holidays=holidays, table=table, **table_keywords
-    )
+    options = merge_options(table, table_keywords)
+    keywords = FitKeywords(known=known, calendar=calendar, holidays=holidays, table=options)
     if season is not None:
         keywords["season"] = season
     if long_season is not None:
