@@ -32,6 +32,7 @@ def build(packages, more_headers, folder):
             names, flags = re.findall(r"U (cu[A-Z]\w+)$", wanted, re.MULTILINE), ["-DDRIVER"]
         elif library == cudnn.name:  # opened by name while it runs
             names = re.findall(r"T (cudnn\w+)", output_of("nm", "-D", cudnn))
+            flags += ["-DCUDNN", f"-I{cudnn.parent.parent / 'include'}"]
         rest = folder / "rest.c"
         rest.write_text(
             "".join(f"__attribute__((weak)) int {n}() {{ return 0; }}\n" for n in names)

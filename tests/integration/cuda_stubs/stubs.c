@@ -8,7 +8,32 @@
 
 static void *memory(size_t size) { return memset(aligned_alloc(256, (size | 255) + 1), 0, size); }
 
-int cudnnCreate(void **handle) { return *handle = memory(1), 0; }
+#ifdef CUDNN
+#include <cudnn_version.h>
+#include <cudnn_graph.h>
+
+cudnnStatus_t cudnnCreate(cudnnHandle_t *handle) { return *handle = memory(1), 0; }
+size_t cudnnGetVersion(void) { return CUDNN_VERSION; }
+size_t cudnnGetCudartVersion(void) { return CUDART_VERSION; }
+const char *cudnnGetErrorString(cudnnStatus_t status) { return "stub"; }
+
+cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type,
+                                           cudnnBackendDescriptor_t *made) {
+    return *made = memory(1), 0;
+}
+
+/* A convolution asks for engines. It gets one, which has no notes and needs no workspace. */
+cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t const descriptor,
+                                       cudnnBackendAttributeName_t name,
+                                       cudnnBackendAttributeType_t type, int64_t room,
+                                       int64_t *count, void *values) {
+    if (count)
+        *count = type == CUDNN_TYPE_BACKEND_DESCRIPTOR || type == CUDNN_TYPE_INT64;
+    if (type == CUDNN_TYPE_INT64 && room > 0 && values)
+        *(int64_t *)values = 0;
+    return 0;
+}
+#endif
 
 #ifdef RUNTIME
 long stub_captures, stub_replays, stub_kernels_captured, stub_device_waits, stub_broken_captures;
