@@ -33,6 +33,7 @@ def _declare_weights(c: Declarations) -> None:
     c.floats("column_low", take("low"), "[column]: its known value is clamped between these two")
     c.floats("column_high", take("high"), "[column]")
     c.floats("stored_coefficients", take("stored"), "[channel][column]: as shares of the level")
+    c.floats("proportional", take("proportional"), "[channel]: 1 if effects follow the season")
     ageing = window_tables(layout_of(c.config)).regression_weights
     c.floats("pair_ageing", ageing, "[pair of steps]: older pairs count less")
 
@@ -45,12 +46,16 @@ def _declare_buffers(c: Declarations, columns: int) -> None:
 
     # These serve one series at a time.
     c.buffer("in_range", (columns, past_and_ahead), "[column][step]: from 0 to 1 in the past")
+    c.buffer("shape", (past_and_ahead,), "[step]: the factor on its effects")
+    c.buffer("shaped_column", (past,), "[step]: one column of `in_range`, times the shape")
     c.buffer("target", (past,), "[step]: what the stored coefficients leave unexplained")
     c.buffer("fit_weights", (past,), "[step]: a far reading counts less")
     c.buffer("pair_weights", (past,), "[step]: how much it and the step before it count")
     c.buffer("is_pair", (past,), "[step]: 1 if it and the step before it are kept, and else 0")
-    c.buffer("phase_weights", (layout.cycle,), "[phase]: the sum of its pairs' weights")
-    c.buffer("phase_means", (layout.cycle,), "[phase]: of one column's changes")
+    c.buffer(
+        "phase_weights", (layout.cycle,), "[phase]: the sum of its steps' or its pairs' weights"
+    )
+    c.buffer("phase_means", (layout.cycle,), "[phase]: of the sizes, or of one column's changes")
     c.buffer("changes", (columns + 1, past), "[column, then the target][step]: what is fitted")
     c.buffer("system", (columns, columns + 1), "[column][column, then the target]")
     c.buffer("effect", (past_and_ahead,), "[step]: of all columns together")

@@ -6,6 +6,7 @@
 
 enum {
     REGRESSION_STEPS = INPUT_STEPS + HORIZON,
+    REGRESSION_PHASES = HAS_SEASON ? CYCLE : 1,
     TARGET = COLUMNS, /* In `changes` and `system`, the target comes after the columns. */
 };
 
@@ -26,7 +27,38 @@ static void make_columns(Scratch *s) {
     }
 }
 
-/* Fills `fit_weights` and `target`, and leaves the stored coefficients' effect in `effect`. */
+/* Adds up a series' steps by their phase. Without a season, all of them have one phase. */
+INLINE void sum_by_phase(float *restrict sums, const float *restrict values) {
+    if (!HAS_SEASON) {
+        sums[0] = sum(values, INPUT_STEPS);
+        return;
+    }
+    memcpy(sums, values, CYCLE * sizeof *sums);
+    for (int cycle = 1; cycle < CYCLES; cycle++)
+        add(sums, values + cycle * CYCLE, CYCLE);
+}
+
+/* Fills `shape`, the factor on each step's effects, from the readings' sizes in `spare`.
+ *
+ * Rain takes a share of a park's visitors, and so nothing at night. For such a channel the factor
+ * is the phase's usual size over the level. For one whose effects add, it is 1.
+ */
+static void find_shape(Scratch *s, int series, float level, float count) {
+    for (int step = 0; step < INPUT_STEPS; step++)
+        s->spare[step] = s->fit_weights[step] * (s->spare[step] - level);
+    sum_by_phase(s->phase_means, s->spare);
+    sum_by_phase(s->phase_weights, s->fit_weights);
+    for (int phase = 0; phase < REGRESSION_PHASES; phase++) {
+        const float share = s->phase_weights[phase] / count + NO_INFORMATION;
+        const float excess = s->phase_means[phase] / count / (share * (level + NO_INFORMATION));
+        s->phase_means[phase] = 1 + WEIGHTS.proportional[series % CHANNELS] * excess;
+    }
+    for (int step = 0; step < REGRESSION_STEPS; step++)
+        s->shape[step] = s->phase_means[step % REGRESSION_PHASES];
+}
+
+/* Fills `fit_weights`, `target` and `shape`, and leaves the stored coefficients' effect in
+ * `effect`. */
 static void apply_stored_coefficients(Scratch *restrict s, int series, Bulk bulk) {
     const float *values = s->values[series];
     const float inverse_width = 1 / (bulk.width + TINY);
@@ -42,6 +74,7 @@ static void apply_stored_coefficients(Scratch *restrict s, int series, Bulk bulk
     /* The stored coefficients are shares of the level, which is the mean size of a reading. */
     const float count = sum(s->fit_weights, INPUT_STEPS) + TINY;
     const float level = dot(s->fit_weights, s->spare, INPUT_STEPS) / count;
+    find_shape(s, series, level, count);
     const float *stored = WEIGHTS.stored_coefficients + series % CHANNELS * COLUMNS;
     memset(s->effect, 0, sizeof s->effect);
     for (int column = 0; column < COLUMNS; column++)
@@ -76,27 +109,16 @@ static void weigh_pairs(Scratch *restrict s) {
     }
 }
 
-/* Adds up a series' steps by their phase. Without a season, all of them have one phase. */
-INLINE void sum_by_phase(float *restrict sums, const float *restrict values) {
-    if (!HAS_SEASON) {
-        sums[0] = sum(values, INPUT_STEPS);
-        return;
-    }
-    memcpy(sums, values, CYCLE * sizeof *sums);
-    for (int cycle = 1; cycle < CYCLES; cycle++)
-        add(sums, values + cycle * CYCLE, CYCLE);
-}
-
 /* Writes what is fitted of a column or of the target. That is each step less a share of the one
  * before, and less its phase's mean, since the head forecasts what lasts and what recurs anyway. */
-static void find_changes(Scratch *s, float *changes, const float *values) {
+static void find_changes(Scratch *s, float *restrict changes, const float *values) {
     changes[0] = 0;
     for (int step = 1; step < INPUT_STEPS; step++)
         changes[step] = values[step] - PERSISTENCE * values[step - 1];
 
     multiply(s->spare, s->pair_weights, changes, INPUT_STEPS);
     sum_by_phase(s->phase_means, s->spare);
-    for (int phase = 0; phase < (HAS_SEASON ? CYCLE : 1); phase++)
+    for (int phase = 0; phase < REGRESSION_PHASES; phase++)
         s->phase_means[phase] /= s->phase_weights[phase] + TINY;
     for (int cycle = 0; cycle < CYCLES; cycle++) {
         for (int phase = 0; phase < CYCLE; phase++)
@@ -145,12 +167,15 @@ static void solve(Scratch *s, float coefficients[COLUMNS]) {
 static void remove_regression(Scratch *s, int series, Bulk bulk) {
     /* Start from the stored coefficients, and fit what they leave unexplained. */
     apply_stored_coefficients(s, series, bulk);
-    add_scaled(s->target, s->effect, -1, INPUT_STEPS);
+    for (int step = 0; step < INPUT_STEPS; step++)
+        s->target[step] -= s->shape[step] * s->effect[step];
     scale_to_window(s);
     weigh_pairs(s);
     sum_by_phase(s->phase_weights, s->pair_weights);
-    for (int column = 0; column < COLUMNS; column++)
-        find_changes(s, s->changes[column], s->in_range[column]);
+    for (int column = 0; column < COLUMNS; column++) {
+        multiply(s->shaped_column, s->shape, s->in_range[column], INPUT_STEPS);
+        find_changes(s, s->changes[column], s->shaped_column);
+    }
     find_changes(s, s->changes[TARGET], s->target);
     make_system(s);
     float corrections[COLUMNS];
@@ -161,10 +186,13 @@ static void remove_regression(Scratch *s, int series, Bulk bulk) {
     /* The effects average to zero over the past, so that they leave the series' level alone. */
     const float count = sum(s->fit_weights, INPUT_STEPS) + TINY;
     const float usual = dot(s->fit_weights, s->effect, INPUT_STEPS) / count;
+    for (int step = 0; step < REGRESSION_STEPS; step++)
+        s->effect[step] = s->shape[step] * (s->effect[step] - usual) * bulk.width;
+
     /* The level goes first, or a small effect on a high level would be rounded. */
     float *values = s->values[series];
     for (int step = 0; step < INPUT_STEPS; step++)
-        values[step] = (values[step] - bulk.low) - (s->effect[step] - usual) * bulk.width;
+        values[step] = (values[step] - bulk.low) - s->effect[step];
     for (int step = 0; step < HORIZON; step++)
-        s->regression_effects[series][step] = (s->effect[INPUT_STEPS + step] - usual) * bulk.width;
+        s->regression_effects[series][step] = s->effect[INPUT_STEPS + step];
 }

@@ -27,10 +27,15 @@ def build(packages, more_headers, folder):
     libraries = [*cuda_libraries_needed(packages), cudnn.name]
     for library in libraries:
         names = re.findall(rf"U (\w+)@{re.escape(library)}$", wanted, re.MULTILINE)
-        flags = ["-Wl,--default-symver"] + ["-DRUNTIME"] * library.startswith("libcudart")
-        if library == "libcuda.so.1":
-            names, flags = re.findall(r"U (cu[A-Z]\w+)$", wanted, re.MULTILINE), ["-DDRIVER"]
-        elif library == cudnn.name:  # opened by name while it runs
+        flags = ["-Wl,--default-symver"]
+        if library.startswith("libcudart"):
+            flags.append("-DRUNTIME")
+        elif library == "libcuda.so.1":
+            # The driver's names have no versions.
+            names = re.findall(r"U (cu[A-Z]\w+)$", wanted, re.MULTILINE)
+            flags = ["-DDRIVER"]
+        elif library == cudnn.name:
+            # The provider opens cuDNN as it runs, so it may ask for any of its names.
             names = re.findall(r"T (cudnn\w+)", output_of("nm", "-D", cudnn))
             flags += ["-DCUDNN", f"-I{cudnn.parent.parent / 'include'}"]
         rest = folder / "rest.c"

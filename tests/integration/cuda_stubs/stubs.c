@@ -22,7 +22,7 @@ cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type,
     return *made = memory(1), 0;
 }
 
-/* A convolution asks for engines. It gets one, which has no notes and needs no workspace. */
+/* A convolution asks for engines. It gets one, which has no notes and needs no memory. */
 cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t const descriptor,
                                        cudnnBackendAttributeName_t name,
                                        cudnnBackendAttributeType_t type, int64_t room,
@@ -31,6 +31,8 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t const descriptor
         *count = type == CUDNN_TYPE_BACKEND_DESCRIPTOR || type == CUDNN_TYPE_INT64;
     if (type == CUDNN_TYPE_INT64 && room > 0 && values)
         *(int64_t *)values = 0;
+    if (type == CUDNN_TYPE_INT32 && room > 0 && values)
+        *(int32_t *)values = 0;
     return 0;
 }
 #endif
