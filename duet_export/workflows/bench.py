@@ -108,6 +108,11 @@ class Bench:
     def every_form(self, models: Sequence[ModelSource]) -> Benchmark:
         """Build each form of one checkpoint through its gate, time them, and name the fastest."""
         file = ModelFile.read(models[0])
+        if file.kind == "onnx" and file.metadata.module:
+            raise ConfigError(
+                f"{option('all', True)} builds forms of a DUET checkpoint, and a traced module has "
+                "only its ONNX file and engines of it. Name those files instead"
+            )
         if len(models) > 1 or file.kind != "checkpoint":
             raise ConfigError(
                 f"{option('all', True)} builds every form of one checkpoint, so name just that"
