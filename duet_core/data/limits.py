@@ -166,7 +166,7 @@ class InputCheck:
     """Refuses the windows that a model cannot answer. Ordinary ones cost a few comparisons."""
 
     def __init__(self, task: Task) -> None:
-        self._task = task
+        self.task = task
         self._names = task.schema.channels
         channels = len(self._names)
         ranges = task.schema.ranges or (Range(-np.inf, np.inf, 0),) * channels
@@ -177,18 +177,18 @@ class InputCheck:
     def _set_history_limits(self) -> None:
         low = np.array([channel.low for channel in self._channel_ranges])
         high = np.array([channel.high for channel in self._channel_ranges])
-        clipped = list(self._task.clipped)
+        clipped = list(self.task.clipped)
         self._clearly_negative = np.full(len(low), -np.inf)
         self._clearly_negative[clipped] = -_CLEARLY_NEGATIVE * high[clipped]
 
         least, most = _plausible_limits(low, high)
-        self._least_usual = _for_each_row(least, self._task.lookback)
-        self._most_usual = _for_each_row(most, self._task.lookback)
+        self._least_usual = _for_each_row(least, self.task.lookback)
+        self._most_usual = _for_each_row(most, self.task.lookback)
         # A negative last row is unusual too, so that the check of the sign gets to run.
         self._least_usual[0, -1] = np.maximum(least, self._clearly_negative)
 
     def _set_known_limits(self, column_ranges: Sequence[Range]) -> None:
-        features = self._task.schema.known
+        features = self.task.schema.known
         self._known_low = np.full(len(features), -np.inf)
         self._known_high = np.full(len(features), np.inf)
         for index, learned in enumerate(column_ranges):
@@ -197,7 +197,7 @@ class InputCheck:
                 self._known_low[index] = learned.low
                 self._known_high[index] = learned.high
         self._known_margin = MARGIN * (self._known_high - self._known_low)
-        rows = 1 + self._task.horizon  # The history's last row is checked too.
+        rows = 1 + self.task.horizon  # The history's last row is checked too.
         self._least_known = _for_each_row(self._known_low - self._known_margin, rows)
         self._most_known = _for_each_row(self._known_high + self._known_margin, rows)
 
@@ -207,7 +207,7 @@ class InputCheck:
 
     def find_sentinels(self, history: Floats) -> Booleans:
         """Mark the cells of a history of any length that stand for a missing value."""
-        schema = self._task.schema
+        schema = self.task.schema
         found = sentinels(history, self._channel_ranges if schema.ranges else None)
         # Training was told that these values are real. One that is no number matches no cell.
         real_values = schema.reading.real if schema.reading else ()
@@ -228,7 +228,7 @@ class InputCheck:
         raise DataError(
             f"history holds {history[window, row, channel]:.7g} (channel "
             f"{self._names[channel]!r}, window {first_window + window}, row "
-            f"{row - self._task.lookback}). It seems to stand for a missing value, and "
+            f"{row - self.task.lookback}). It seems to stand for a missing value, and "
             f"{option('fill', True)} carries an earlier reading over it. If it is real, change its "
             f"last digit, or name it with {option('real')} when you train"
         )
@@ -252,7 +252,7 @@ class InputCheck:
         A forecast carries on from the recent rows. So a far value passes if those are near it, as
         in a drift. After a far last row, only values near the recent rows pass.
         """
-        lookback = self._task.lookback
+        lookback = self.task.lookback
         ahead = known[:, lookback - 1 :]  # Its step 0 is the history's last row.
         least = self._least_known
         most = self._most_known
@@ -278,13 +278,13 @@ class InputCheck:
     def describe_beyond(self, known: Floats, beyond: Booleans) -> str:
         """Say what is wrong with the first known number that `beyond_range` has marked."""
         window, steps_before, column = np.argwhere(beyond)[0]
-        values = known[window, self._task.lookback - 1 :, column]
+        values = known[window, self.task.lookback - 1 :, column]
         step = steps_before + 1
         if self._least_known[0, 0, column] <= values[step] <= self._most_known[0, 0, column]:
             # That value is in range, so the far one is in the history's last row.
             step = 0
         return (
-            f"the known column {self._task.schema.known[column].name!r} is {values[step]:.7g} at "
+            f"the known column {self.task.schema.known[column].name!r} is {values[step]:.7g} at "
             f"step {step}, and the model learned its effect only from "
             f"{self._known_low[column]:.6g} to {self._known_high[column]:.6g}. Check its units, or "
             "train on rows that hold such values. To accept the forecast at the edge of that "

@@ -37,7 +37,7 @@ _FLOAT32 = np.dtype(np.float32)
 _VALUES_IN_A_BLOCK = 2**19
 
 # A block has at least this many windows, to keep every core or a GPU busy.
-SMALLEST_BLOCK = 64
+_SMALLEST_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,8 @@ def forecast(
     model: LoadedModel, inputs: Inputs, steps: int, quantile_levels: Sequence[float] = ()
 ) -> Forecast:
     """Forecast every window, in float32. With any quantile comes the median."""
+    if not quantile_levels and fits_one_run(model.metadata, inputs, steps):
+        return Forecast(run_once(model, inputs.arrays, only=FORECAST)[FORECAST])
     blocks = [block for _, block in in_blocks(model, inputs, steps, quantile_levels)]
     if blocks:
         return Forecast.combine(blocks, partial(np.concatenate, dtype=np.float32))
@@ -80,6 +82,11 @@ def forecast(
     return Forecast(empty, quantiles, quantiles if config.sums else {})
 
 
+def fits_one_run(metadata: Metadata, inputs: Inputs, steps: int) -> bool:
+    """Tell whether this is the usual call, whose result is an output of the model as it is."""
+    return steps == metadata.model.horizon and 0 < len(inputs.arrays[HISTORY]) <= _SMALLEST_BLOCK
+
+
 def in_blocks(
     model: LoadedModel, inputs: Inputs, steps: int, quantile_levels: Sequence[float] = ()
 ) -> Iterator[tuple[slice, Forecast]]:
@@ -87,7 +94,7 @@ def in_blocks(
     metadata = model.metadata
     note_rolling(metadata, steps)
     windows = batch_size(inputs.arrays)
-    size = SMALLEST_BLOCK
+    size = _SMALLEST_BLOCK
     if windows > size:
         size = _block_size(metadata, len(quantile_levels))
     for start in range(0, windows, size):
@@ -112,7 +119,7 @@ def _block_size(metadata: Metadata, quantiles: int) -> int:
     # Each quantile is worked out in float64, for the steps and their totals, with a copy or two.
     float32_arrays_for_a_quantile = 8
     for_quantiles = quantiles * float32_arrays_for_a_quantile * config.horizon * config.channels
-    return max(_VALUES_IN_A_BLOCK // (metadata.signature.values + for_quantiles), SMALLEST_BLOCK)
+    return max(_VALUES_IN_A_BLOCK // (metadata.signature.values + for_quantiles), _SMALLEST_BLOCK)
 
 
 def run_once(model: LoadedModel, inputs: Tensors, first: int = 0, only: str = "") -> Tensors:

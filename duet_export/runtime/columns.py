@@ -106,8 +106,8 @@ def as_frame(columns: Mapping[str, Any]) -> pd.DataFrame:
 
 
 def _as_array(values: Any) -> Any:
-    """Return a column as an array of NumPy's or, for a type that NumPy lacks, of pandas' own."""
-    if not isinstance(values.dtype, np.dtype):
+    """Return a column as pandas would hold it: in its own kind of array, or else in NumPy's."""
+    if isinstance(values, pd.DatetimeIndex) or not isinstance(values.dtype, np.dtype):
         return getattr(values, "array", values)
     # pandas has no type for whole days, and would turn them into seconds.
     return np.asarray(values, object if values.dtype == _DAYS else None)

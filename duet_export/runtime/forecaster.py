@@ -185,10 +185,11 @@ class Forecaster:
             return cast(Float32, self._predict_on_device(history, horizon, known, fill))
         steps = count_steps(self._metadata, horizon)
         inputs, is_single = self._prepare(history, known, steps, fill)
-        if self._fits_one_run(inputs, steps):
+        if arrays.fits_one_run(self._metadata, inputs, steps):
             forecast = self._run_once(inputs, FORECAST)
         else:
-            forecast = np.empty((len(inputs.arrays[HISTORY]), steps, len(self.channels)), "f4")
+            windows = len(inputs.arrays[HISTORY])
+            forecast = np.empty((windows, steps, len(self.channels)), np.float32)
             for span, block in arrays.in_blocks(loaded_model(self), inputs, steps):
                 forecast[span] = block.point
         return forecast[0] if is_single else forecast
@@ -250,7 +251,8 @@ class Forecaster:
         steps = count_steps(self._metadata, horizon)
         inputs, is_single = self._prepare(history, known, steps, fill)
         needs_widening = inputs.observed is not None or inputs.real_rows is not None
-        if quantiles is None and not needs_widening and self._fits_one_run(inputs, steps):
+        are_as_learned = quantiles is None and not needs_widening
+        if are_as_learned and arrays.fits_one_run(self._metadata, inputs, steps):
             forecast = self._run_once(inputs, SUM_QUANTILES if sums else QUANTILES)
         else:
             forecast = self._quantiles_in_blocks(inputs, steps, quantile_levels, sums)
@@ -461,11 +463,6 @@ class Forecaster:
         self, history: ArrayLike, known: ArrayLike | None, steps: int, fill: bool
     ) -> tuple[Inputs, bool]:
         return prepare(self._metadata, self._check, named(history, known), steps, fill)
-
-    def _fits_one_run(self, inputs: Inputs, steps: int) -> bool:
-        """Tell whether this is the usual call, whose result is an output of the model as it is."""
-        windows = len(inputs.arrays[HISTORY])
-        return steps == self._metadata.model.horizon and 0 < windows <= arrays.SMALLEST_BLOCK
 
     def _run_once(self, inputs: Inputs, output: str) -> Float32:
         outputs = arrays.run_once(loaded_model(self), inputs.arrays, only=output)

@@ -135,7 +135,7 @@ def forecast_table(
     entities, inputs = _latest_inputs(metadata, check, table, steps, request.future)
     history = inputs.arrays[HISTORY]
     check.check_history(history)
-    ranges = RangeCheck(table, metadata.task)
+    ranges = RangeCheck(table, check.task)
     ranges.add(entities, history, inputs.arrays.get(KNOWN), inputs.observed)
     ranges.warn()
 
@@ -184,9 +184,7 @@ def _latest_inputs(
 ) -> tuple[Integers, Inputs]:
     """Return the entities that can be forecast, and the window that ends each of them."""
     config = metadata.model
-    windows = tables.latest_windows(
-        table, config.lookback, horizon=steps, season=metadata.task.season
-    )
+    windows = tables.latest_windows(table, config.lookback, horizon=steps, season=check.task.season)
     known, is_usable = tables.known_ahead(table, windows.entities(), config.lookback, steps, future)
     if known is not None:
         is_usable &= _within_range(check, table, windows.entities(), known, is_usable)
