@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from duet_export.workflows.fit import fit as fit
     from duet_export.workflows.forecast import forecast as forecast
     from duet_export.workflows.library import build_library as build_library
+    from duet_export.workflows.module import export_module as export_module
     from duet_export.workflows.onnx_file import export_onnx as export_onnx
     from duet_export.workflows.triton import write_triton_repository as write_triton_repository
     from duet_export.workflows.verify import verify as verify
@@ -38,6 +39,7 @@ _MODULE_OF_NAME = {
     "compress": "duet_export.workflows.compress",
     "cross_validate": "duet_export.workflows.cross_validate",
     "evaluate": "duet_export.workflows.evaluate",
+    "export_module": "duet_export.workflows.module",
     "export_onnx": "duet_export.workflows.onnx_file",
     "fit": "duet_export.workflows.fit",
     "forecast": "duet_export.workflows.forecast",
