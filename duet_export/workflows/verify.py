@@ -68,7 +68,7 @@ def verify(
     with open_model(file, device) as loaded:
         gate = None if against is None else _gate(loaded.metadata, against, data, options)
         figures = pass_gate(loaded, gate)
-    return VerifyReport(model=str(model), precision=loaded.metadata.precision, **figures)
+    return VerifyReport(model=file.name, precision=loaded.metadata.precision, **figures)
 
 
 def _gate(metadata: Metadata, against: ModelSource, data: Any, table: TableOptions) -> Gate:
