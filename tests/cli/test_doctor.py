@@ -26,6 +26,7 @@ def machine_with(monkeypatch):
         monkeypatch.setattr(doctor, "BACKENDS", backends)
         monkeypatch.setattr(doctor, "gpu_name", (lambda _: "A GPU") if gpu else no_gpu)
         monkeypatch.setattr(doctor, "_SECONDS_TIMED", 0)
+        monkeypatch.setattr(doctor, "_BATCHES", (1, 2))
 
     return pretend
 
@@ -68,7 +69,7 @@ def test_present_backends_are_tested_and_timed_and_absent_ones_are_named(cli, ma
     ]
     for check in report["checks"][:2]:
         assert 0 < check["self_test"]["tolerance_used"] < 1
-        assert check["p50_ms"].keys() == {"1", "64"}
+        assert check["p50_ms"].keys() == {"1", "2"}
     assert "'gpu' extra" in report["checks"][2]["detail"]
     assert "onnxruntime" in report["machine"]["versions"]
     text = cli("doctor", "--device", "cpu").stdout

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from duet_core import Checkpoint
+from duet_core import train
 from tests.support import FIXTURES
 
 FLAGS = ("--lookback", 12, "--horizon", 3, "--epochs", 1, "--width", 8, "--layers", 1)
@@ -18,20 +18,32 @@ def daily(**columns):
     return frame.assign(day=pd.date_range("2020-01-01", periods=len(frame)))
 
 
-def test_no_cell_is_exported_and_a_checkpoint_is_as_private_as_its_table(cli):
-    frame = daily(y=RANDOM.normal(size=300), salary=RANDOM.integers(31_000, 99_000, 300))
-    frame.loc[[5, 6], "salary"] = 30_417, 99_731
-    frame.to_csv("t.csv", index=False)
+def salaries():
+    """Return a table whose known column acts, and whose lowest and highest cells are secrets."""
+    salary = RANDOM.integers(31_000, 99_000, 300)
+    salary[[5, 6]] = [30_417, 99_731]
+    return daily(y=salary / 10_000 + RANDOM.normal(size=300), salary=salary)
+
+
+@pytest.mark.parametrize(
+    ("settings", "block"),
+    [({"epochs": 0}, "raw.regression"), ({"epochs": 1, "head": "linear"}, "known")],
+)
+def test_no_cell_can_be_read_back_from_a_models_bounds(settings, block):
+    model = train(salaries(), horizon=3, known="salary", **settings)
+    assert (model.schema.ranges[1].low, model.schema.ranges[1].high) == (30_000, 100_000)
+    ends = [model.weights[f"{block}.low"].min(), model.weights[f"{block}.high"].max()]
+    # These lie a quarter of the rounded range beyond each of its ends.
+    bounds = model.scaler.known.unscale(np.array(ends)[:, None])
+    np.testing.assert_allclose(np.ravel(bounds), [12_500, 117_500], 1e-5)
+
+
+def test_a_checkpoint_is_as_private_as_its_table(cli):
+    salaries().to_csv("t.csv", index=False)
     Path("t.csv").chmod(0o600)
     cli("train", "t.csv", "--known", "salary", *FLAGS, "--refit")
     cli("calibrate", "ckpt.before-refit.pt", "t.csv", "-o", "new.pt")
-    assert {one.stat().st_mode & 0o777 for one in Path().glob("*.pt")} == {0o600}
-    model = Checkpoint.load("ckpt.pt")
-    assert (model.schema.ranges[1].low, model.schema.ranges[1].high) == (30_000, 100_000)
-    bounds = [
-        model.scaler.known.unscale(model.weights[f"known.{end}"].numpy()) for end in ("low", "high")
-    ]
-    np.testing.assert_allclose(np.ravel(bounds), [12_500, 117_500], 1e-5)
+    assert {path.stat().st_mode & 0o777 for path in Path().glob("*.pt")} == {0o600}
 
 
 @pytest.mark.parametrize("command", ["verify", "predict", "evaluate", "compare", "bench"])
