@@ -30,8 +30,10 @@ ABSOLUTE_TOLERANCE = 0.01
 _CONSOLE_BLOCK = re.compile(r"^```console\n(.*?)^```", re.MULTILINE | re.DOTALL)
 _COMMAND_AND_OUTPUT = re.compile(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 _NUMBER = re.compile(r"((?<![\w.])-?\d+(?:\.\d+)?(?:e[-+]\d+)?)")
-# Timings, and how much of a gate's tolerance rounding used, belong to the machine.
-_OF_THE_MACHINE = re.compile(r"[\d.]+ (?:ms|s|seconds|minutes)\b|\d+% of the tolerance")
+# Timings belong to the machine, and so does the rounding that a gate reports once it has passed.
+_OF_THE_MACHINE = re.compile(
+    r"[\d.]+ (?:ms|s|seconds|minutes)\b|largest error \S+|\d+% of the tolerance"
+)
 _FLAGS_OF_OUTPUTS = ("-o", "--plot", "--forecasts", "--save")
 
 

@@ -109,6 +109,7 @@ def test_inspect_says_why_each_setting_has_its_value(cli, seasonal):
         assert reasons["horizon"] == "given"
         lines = [line.split(maxsplit=2) for line in cli("inspect", model).stdout.splitlines()]
         assert ["lookback", "96", "given"] in lines
+        assert not any("head_config" in line for line in lines)
         assert ["season", str(seasonal.checkpoint.config.season), reasons["season"]] in lines
 
 

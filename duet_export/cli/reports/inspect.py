@@ -68,7 +68,7 @@ def _reason_lines(report: Fields) -> Iterator[str]:
     # An exported file keeps the reasons for the training settings, but not their values.
     values = report["model"] | report.get("training", {})
     rows = []
-    for name, reason in report["reasons"].items():
+    for name, reason in _filled(report["reasons"]):
         value = None if _is_empty(values.get(name)) else _spelled(values[name])
         rows.append({"setting": name, "value": value, "why": reason})
     yield table(rows, name_columns=3)
