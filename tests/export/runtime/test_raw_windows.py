@@ -204,7 +204,10 @@ def test_an_explanation_finds_the_level_and_the_offer(shop, kind, horizon):
     parts = shop.model.explain(frame, future=shop.future, target="north", horizon=horizon)
     np.testing.assert_allclose(parts.level + parts.season + parts["known: offer"], parts.forecast)
     np.testing.assert_allclose(parts["known: offer"], OFFER * shop.future.offer[:horizon], atol=5)
-    np.testing.assert_allclose(parts.level, 100, atol=8)
+    # A horizon under one season leans on the history, whose gaps and outliers must not show.
+    no_offers = shop.future.assign(offer=0.0)
+    whole_week = shop.model.predict_df(frame, future=no_offers).north
+    np.testing.assert_allclose(parts.level, whole_week.mean(), atol=8)
 
 
 @pytest.mark.parametrize("kind", ["two rows", "dead column"])

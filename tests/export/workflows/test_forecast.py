@@ -127,3 +127,14 @@ def test_the_command_gives_that_forecast_and_each_of_the_readers_notes_once(cli,
     np.testing.assert_allclose(printed, expected, rtol=1e-7)
     if flags:
         np.testing.assert_array_equal(Forecaster.load("m.onnx").predict_df(table).y, expected.y)
+
+
+@pytest.mark.parametrize("remedy", ["fill", "fill_zero"])
+def test_an_item_that_lacks_yesterdays_row_shares_the_tables_origin(remedy):
+    days = make_frame(107, "D", names=["y", "price"])
+    panel = pd.concat(days.assign(unique_id=name) for name in ("late", "punctual"))
+    history = panel[panel.index < np.where(panel.unique_id == "late", 99, 100)]
+    future = panel[panel.index >= 100].drop(columns="y")
+    made = duet_export.forecast(history, 7, known="price", future=future, **{remedy: True})
+    assert made.groupby("unique_id").date.min().tolist() == [days.date[100]] * 2
+    assert made.y.notna().all()
