@@ -11,7 +11,7 @@ import numpy as np
 
 from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.known import Feature
-from duet_core.data.limits import MARGIN
+from duet_core.data.limits import MARGIN, rounded_outward
 from duet_core.head_config import RegressionConfig
 
 # A window's regression has at most so many columns, since its cost grows with their square. Past
@@ -111,7 +111,7 @@ def fit_regression(
     std = np.array([feature.std for feature in features])
     rows = rows._replace(known=(rows.known - mean) / std)
 
-    columns = _candidates(rows.known, features)
+    columns = _candidates(rows, features)
     proportions = np.zeros(channels)
     if columns and season > 1:
         proportions = _best_proportions(rows, _design(rows, columns))
@@ -188,8 +188,9 @@ def _group_means(series: Floats, weights: Floats, group: Integers) -> Floats:
     return np.asarray((totals / (np.bincount(group, weights) + _TINY))[group])
 
 
-def _candidates(known: Floats, features: Sequence[Feature]) -> list[_Column]:
+def _candidates(rows: _Rows, features: Sequence[Feature]) -> list[_Column]:
     """List each number with its bends, and each category, wherever the rows vary in them."""
+    known = rows.known
     columns = []
     for index, feature in enumerate(features):
         seen = np.unique(known[np.isfinite(known[:, index]), index])
@@ -198,17 +199,14 @@ def _candidates(known: Floats, features: Sequence[Feature]) -> list[_Column]:
         if feature.categories:
             is_calendar = feature.kind == "calendar" and "holiday" not in feature.name
             needed = _EVIDENCE_FOR_THE_CALENDAR if is_calendar else _EVIDENCE_FOR_A_CATEGORY
-            # The commonest category is the one that the others are measured from.
-            commonest = max(
-                seen, key=lambda category: np.count_nonzero(known[:, index] == category)
-            )
-            columns += [
-                _Column(index, place, place, needed) for place in seen if place != commonest
-            ]
+            usual = _usual_category(known[:, index], rows.values)
+            columns += [_Column(index, place, place, needed) for place in seen if place != usual]
             continue
-        margin = MARGIN * (seen[-1] - seen[0])
-        low = seen[0] - margin
-        high = seen[-1] + margin
+        # An exported file holds these bounds, so they are rounded and show no cell.
+        raw_ends = rounded_outward(*(seen[[0, -1]] * feature.std + feature.mean))
+        least, most = (np.array(raw_ends) - feature.mean) / feature.std
+        low = least - MARGIN * (most - least)
+        high = most + MARGIN * (most - least)
         columns.append(_Column(index, low, high, _EVIDENCE_FOR_A_NUMBER))
         # A bend needs several values on each side, or it only repeats the number.
         if len(seen) > 4 and seen[1] < _BEND < seen[-2]:
@@ -216,6 +214,19 @@ def _candidates(known: Floats, features: Sequence[Feature]) -> list[_Column]:
         if len(seen) > 4 and seen[1] < -_BEND < seen[-2]:
             columns.append(_Column(index, low, -_BEND, _EVIDENCE_FOR_A_CATEGORY))
     return columns
+
+
+def _usual_category(categories: Floats, values: Floats) -> float:
+    """Return the category that the others are measured from, which is that of the middle row.
+
+    The rows are ranked by their category's mean value. So the others have small effects, unless
+    they really differ from most.
+    """
+    is_known = np.isfinite(categories)
+    places = categories[is_known].astype(np.int64)
+    sizes = np.minimum(np.abs(np.nan_to_num(values[is_known], nan=1)), _FAR).mean(1)
+    ranked = np.lexsort([places, _group_means(sizes, np.ones(len(places)), places)])
+    return float(places[ranked[len(ranked) // 2]])
 
 
 def _design(rows: _Rows, columns: Sequence[_Column]) -> Floats:

@@ -53,6 +53,7 @@ class Reader(nn.Module):
         super().__init__()
         self.config = config
         self.layout = tables.layout
+        self.horizon = len(tables.about_steps)
         self.across = tables.across_cycles
         self.within = tables.within_cycle
         for name, table in tables.stored().items():
@@ -134,7 +135,7 @@ class Reader(nn.Module):
             "series phase (ahead feature) -> series (ahead phase) feature",
             feature=self.config.step_features,
         )
-        experts, surprises = by_step[:, : len(self.about_steps)].split([STEP_EXPERTS, SCATTERS], 2)
+        experts, surprises = by_step[:, : self.horizon].split([STEP_EXPERTS, SCATTERS], 2)
         return torch.cat([experts, surprises.abs()], 2)
 
 
@@ -142,7 +143,7 @@ def _rows(series: Tensor, which: Tensor) -> Tensor:
     """Gather rows of `[series, rows]`, in a way whose gradient repeats on the series' device."""
     if series.is_cuda:
         return series[:, which]
-    return series.index_select(1, which.flatten()).unflatten(1, which.shape)
+    return series.index_select(1, which.flatten()).view(-1, *which.shape)
 
 
 def _newest(series: Tensor, rows: int, lag: int) -> Tensor:

@@ -51,7 +51,7 @@ class ReadingFinder(nn.Module):
         values = torch.where(is_seen, raw, 0)
         is_dead = ~is_seen.any(1, keepdim=True)
         is_seen = is_seen | is_dead
-        readings_from_here = is_seen.flip(1).cumsum(1).flip(1)
+        readings_from_here = is_seen.to(raw.dtype).flip(1).cumsum(1).flip(1)
         is_newest = is_seen & (readings_from_here <= self.config.lasting_readings)
 
         sizes = values.abs()
@@ -97,6 +97,7 @@ class BulkFinder(nn.Module):
         self.config = config
         self.cycle = layout.cycle
         needed = torch.tensor(window_tables(layout).readings_for_rank, dtype=torch.float32)
+        self.ranks = len(needed)
         self.register_buffer("readings_for_rank", needed, persistent=False)
 
     def forward(self, values: Tensor, readings: Readings) -> Bulk:
@@ -107,7 +108,7 @@ class BulkFinder(nn.Module):
         peaks = reduce(
             kept, "series side (cycle phase) -> series side cycle", "max", phase=self.cycle
         )
-        ranked = peaks.topk(len(self.readings_for_rank)).values
+        ranked = peaks.topk(self.ranks).values
         is_outvoted = readings.voters[:, None] >= self.readings_for_rank
         ends = torch.where(is_outvoted, ranked, -LOWEST).amin(2)
 

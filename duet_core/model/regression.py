@@ -33,6 +33,7 @@ class Regression(nn.Module):
         self.config = config.head_config.regression
         columns = self.config.columns
         layout = layout_of(config)
+        self.channels = config.channels
         self.rows = layout.rows
         self.phases = layout.cycle if layout.has_season else 1
         self.register_buffer("selector", torch.zeros(len(config.cardinalities), columns))
@@ -86,7 +87,7 @@ class Regression(nn.Module):
         excess = reduce(shares * (sizes - level), by_phase, "sum", phase=self.phases)
         phase_shares = reduce(shares, by_phase, "sum", phase=self.phases)
         relative = excess / ((phase_shares + NO_INFORMATION) * (level + NO_INFORMATION))
-        by_channel = rearrange(relative, "(batch c) phase -> batch c phase", c=len(self.stored))
+        by_channel = rearrange(relative, "(batch c) phase -> batch c phase", c=self.channels)
         return (1 + self.proportional * by_channel).flatten(0, 1)[:, self.phase_of_row]
 
     def _columns(self, known: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +97,7 @@ class Regression(nn.Module):
         columns = torch.where(self.low == self.high, (bounded == values).to(known.dtype), bounded)
         columns = rearrange(columns, "batch row column -> batch column row")
         stored = self.stored @ columns
-        by_channel = columns[:, None].expand(-1, len(self.stored), -1, -1)
+        by_channel = columns[:, None].expand(-1, self.channels, -1, -1)
         return by_channel.flatten(0, 1), stored.flatten(0, 1)
 
     def _in_window_range(self, columns: Tensor, is_kept: Tensor) -> Tensor:

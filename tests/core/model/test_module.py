@@ -135,7 +135,7 @@ def test_a_failed_trace_leaves_no_state_behind():
 
     with pytest.raises(Exception, match="data-dependent"):
         torch.export.export(Branching(module), (history,))
-    expected = Forecaster.load(ungated_graph(checkpoint.as_arrays())).predict(history.numpy())
+    expected = Forecaster.load(ungated_graph(checkpoint)).predict(history.numpy())
     for forecast in (
         module(history).detach(),
         Forecaster.load(checkpoint.to_bytes()).predict(history),

@@ -3,12 +3,13 @@
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from duet_core import train
 from duet_core.head_config import PRETRAINED
-from tests.export.graph.raw_models import raw_checkpoint
 
 ROWS = 100
 FEW = settings(max_examples=25)
@@ -16,8 +17,9 @@ FEW = settings(max_examples=25)
 
 @cache
 def module(lookback=ROWS, channels=1):
-    sizes = {"lookback": lookback, "channels": channels, "season": 7, "horizon": 9}
-    return raw_checkpoint(median=True, **sizes).to_module()
+    table = np.random.default_rng(0).normal(size=(ROWS, channels))
+    sizes = {"lookback": lookback, "season": 7, "horizon": 9}
+    return train(pd.DataFrame(table).add_prefix("y"), epochs=0, **sizes).to_module()
 
 
 @torch.no_grad()

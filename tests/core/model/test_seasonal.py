@@ -114,7 +114,9 @@ def test_calibrating_its_file_moves_the_bands_and_no_point(seasonal, tmp_path):
 @pytest.mark.parametrize("head", HEADS)
 def test_slow_movers_get_totals_near_their_own_weeks(head):
     frame = pd.read_csv(FIXTURES / "faults/slow-parts.csv")
-    settings = {"lookback": 28, "horizon": 7, "quantiles": [0.05, 0.95], "sums": True, "epochs": 3}
+    settings = {"horizon": 7, "quantiles": [0.05, 0.95], "sums": True, "epochs": 3}
+    if head == "linear":  # The seasonal head knows a sale's size only from its window.
+        settings["lookback"] = 28
     settings |= {"loss": "mse", "non_negative": True, "id_column": "item", "head": head}
     made = Forecaster.load(train(frame, **settings)).predict_df(frame)
     name = frame.columns[-1]
