@@ -20,7 +20,7 @@ from duet_export.backends.onnx_session import cpu_session as cpu_session
 from duet_export.backends.runner import NO_CHOICES, LoadedModel, SessionChoices
 from duet_export.backends.workers import run_on_workers
 from duet_export.formats.file import ModelFile
-from duet_export.formats.metadata import MAX_BATCH
+from duet_export.formats.metadata import MAX_BATCH, Metadata
 from duet_export.formats.signature import Signature
 from duet_export.graph.weights import multiplications
 
@@ -48,9 +48,17 @@ def load(
         series = _CHUNK_VALUES // config.lookback
         series = min(max(series, _FEWEST_CHUNK_SERIES), _MOST_CHUNK_SERIES)
         chunk = max(series // config.channels, 1)
-        work = multiplications(config)
+        work = _multiplications(metadata)
     runner = OnnxCpuRunner(file, metadata.signature, threads, chunk, work, choices)
     return LoadedModel(runner, metadata)
+
+
+def _multiplications(metadata: Metadata) -> int:
+    """Count the multiplications for one window."""
+    if metadata.module is None:
+        return multiplications(metadata.model)
+    # A traced graph is not ours to count. Most forecasters use each weight once for each channel.
+    return max(metadata.module.parameters * metadata.model.channels, 1)
 
 
 class OnnxCpuRunner:

@@ -6,7 +6,8 @@
  */
 
 #define INTERNAL __attribute__((visibility("hidden")))
-#define INLINE static inline __attribute__((always_inline))
+/* A model uses only some of the small functions, and Clang would warn of the others. */
+#define INLINE static inline __attribute__((always_inline, unused))
 #define NOINLINE static __attribute__((noinline))
 
 /* Every row of numbers is padded to whole strips, so that any vector's width divides it. */
