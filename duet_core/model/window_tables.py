@@ -70,9 +70,12 @@ def window_tables(layout: Layout) -> WindowTables:
 
 
 def _readings_for_rank(layout: Layout) -> Floats:
-    """Two cycles of readings can outvote one peak, and every four more can outvote another."""
-    later_ranks = range(2 * _CYCLES_PER_OUTLIER - 1, layout.cycles + 1, _CYCLES_PER_OUTLIER)
-    return np.array([0, 2, *later_ranks], float) * layout.cycle
+    """Over two cycles of readings can outvote one peak, and every four more can outvote another.
+
+    With only two, a sale in one and a refund in the other would leave a bulk of no width.
+    """
+    later_ranks = np.arange(2 * _CYCLES_PER_OUTLIER - 1, layout.cycles + 1, _CYCLES_PER_OUTLIER)
+    return np.array([0, 2 * layout.cycle + 1, *(later_ranks * layout.cycle)], float)
 
 
 def _age_bands(layout: Layout) -> Floats:

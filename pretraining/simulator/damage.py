@@ -25,11 +25,14 @@ def with_outliers(draw: Parts, series: Floats) -> Floats:
 
 
 def gaps(draw: Parts) -> Booleans:
-    """Mark absent cells: scattered ones, and outages of up to a few cycles."""
+    """Mark absent cells: scattered ones, outages of a few cycles, and a rare long one."""
     is_scattered = draw.events(draw.size(0.003, 0.5, chance=0.07))
     length = draw.size(2, 4 * draw.cycle)
     share_absent = draw.size(0.01, 0.4, chance=0.1)
-    return is_scattered | draw.spells(share_absent / length, length)
+    is_in_outage = draw.spells(share_absent / length, length)
+    since_failure = draw.time - draw.steps * draw.between(0.1, 1)
+    is_failed = (since_failure >= 0) & (since_failure < draw.size(draw.cycle, draw.steps))
+    return is_scattered | is_in_outage | (is_failed & draw.chance(0.04))
 
 
 def with_known_effects(draw: Parts, series: Floats) -> tuple[Floats, Floats]:

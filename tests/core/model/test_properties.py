@@ -81,6 +81,13 @@ def test_one_channels_nans_spoil_no_other(history, other):
     np.testing.assert_array_equal(beside_dead[..., 0], outputs(history, other)[..., 0])
 
 
+def test_one_sale_and_one_refund_among_zeros_have_a_band():
+    history = np.zeros(ROWS)
+    history[[-20, -13]] = 5, -18
+    quantiles = outputs(history)[1 : 1 + len(PRETRAINED.grid)]
+    assert (quantiles[-1] - quantiles[0] > 1).all()
+
+
 def test_the_forecast_moves_smoothly_as_a_reading_becomes_an_outlier():
     wave = 100 + 20 * np.sin(2 * np.pi * np.arange(ROWS) / 7)
     wave += np.random.default_rng(0).normal(size=ROWS)
