@@ -88,6 +88,11 @@ class EagerModule:
         """Return raw windows as the module reads them, in float64."""
         return torch.from_numpy(self._scaler.scale(history.astype(np.float64))).contiguous()
 
+    def float32_steps(self, history: Floats) -> Floats:
+        """Return the raw size of one float32 step of each value, as the module reads it."""
+        sizes = np.abs(self._scaler.scale(history)).astype(np.float32)
+        return np.asarray(np.spacing(sizes) * self._scaler.std)
+
     def forecasts(self, history: Floats, dtype: torch.dtype = torch.float64) -> Floats:
         """Forecast any number of raw windows, with the sampling fixed."""
         size = max(SERIES_PER_BATCH // self.config.channels, 1)

@@ -179,9 +179,8 @@ class _ModuleComparison(Comparison):
         if window.are_degenerate:
             shape = (_NUDGED_RUNS, *history.shape[1:])
             steps = np.random.default_rng(0).uniform(-1, 1, shape)
-            # The module's input is rounded after any scaling, so a step has that size.
-            step_size = np.spacing(np.abs(history - self._scaler.mean).astype(np.float32))
-            history = np.concatenate([history, history + steps * step_size])
+            nudged = history + steps * self._module.float32_steps(history)
+            history = np.concatenate([history, nudged])
         forecasts = self._module.forecasts(history, torch.float32)
         used = [self._tolerance_used(window, forecast, expected) for forecast in forecasts]
         return float(np.nan_to_num(used, nan=np.inf).max())

@@ -54,8 +54,9 @@ def _running_dispatchers() -> Iterator[type]:
     """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "combine":
-            owner = frame.f_locals.get("self")
+        code = frame.f_code
+        if code.co_name == "combine" and code.co_argcount:
+            owner = frame.f_locals.get(code.co_varnames[0])
             if hasattr(owner, "dispatch") and not isinstance(owner, nn.Module):
                 yield type(owner)
         frame = frame.f_back

@@ -33,7 +33,7 @@ def test_the_exporters_own_optimiser_is_caught(duet, tmp_path, monkeypatch):
     monkeypatch.setattr(trace, "optimise", as_the_exporter_does)
     path = tmp_path / "model.onnx"
     path.write_bytes(duet.path.read_bytes())
-    with pytest.raises(ParityError, match="real window 0 .* is off by"):
+    with pytest.raises(ParityError, match="real window .* is off by .* and no decision"):
         duet_export.export_module(duet.module, path, data=table(), **SIZES)
     assert path.read_bytes() == duet.path.read_bytes()
 
