@@ -10,6 +10,8 @@ from duet_core.model.seasonal import SeasonalHead
 from duet_core.training.losses import pinball_loss
 from pretraining.examples import Examples
 
+# A normal distribution's quartiles lie so many standard deviations apart.
+_QUARTILES_APART = 1.35
 # These are in units of a window's spread. They keep an exact series from taking all the weight.
 _LEAST_WIDTH = 0.003
 _LEAST_NAIVE_ERROR = 0.03
@@ -20,7 +22,7 @@ _WIDTH_IF_SPARSE = 0.5
 # A quantile that is truly zero is taught as lying so many units below it, and is then clipped.
 _BELOW_ZERO = 0.3
 # The mean's loss is quadratic up to so many widths, so that one outlier does not steer a batch.
-_HUBER_WIDTHS = 15.0
+_HUBER_WIDTHS = 12.0
 _WEIGHT_OF_THE_MEAN = 0.1
 _WEIGHT_OF_TOTALS = 0.2
 # A quantile's weight grows with this power of its rarity, or the tails would hardly be learned.
@@ -41,7 +43,7 @@ class Loss(nn.Module):
         super().__init__()
         grid = PRETRAINED.grid
         self._median = grid.index(0.5)
-        self._inner = (grid.index(0.025), grid.index(0.975))
+        self._quartiles = (grid.index(0.25), grid.index(0.75))
         levels = torch.tensor(grid)[:, None]
         self.register_buffer("levels", levels)
         self.register_buffer("weights", (4 * levels * (1 - levels)) ** -_TAIL_POWER)
@@ -61,9 +63,10 @@ class Loss(nn.Module):
         quantiles = mean[:, None] + of_steps
 
         floor = torch.where(examples.share_of_zeros > _SPARSE, _WIDTH_IF_SPARSE, 0)
-        low, high = self._inner
-        # The central 95% of a normal distribution spans four standard deviations.
-        width = ((of_steps[:, high] - of_steps[:, low]).detach() / 4 + _LEAST_WIDTH).maximum(floor)
+        # The width is the quartiles', so that the median still counts where a burst may follow.
+        low, high = self._quartiles
+        width = (of_steps[:, high] - of_steps[:, low]).detach() / _QUARTILES_APART
+        width = (width + _LEAST_WIDTH).maximum(floor)
         naive_error = examples.naive_error.maximum(floor) + _LEAST_NAIVE_ERROR
         # The unit lies between the one that users score in and the band's own, so that easy series
         # count too. It is never far below the band's, so that no window's gradient is huge.

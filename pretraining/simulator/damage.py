@@ -15,7 +15,7 @@ def with_outliers(draw: Parts, series: Floats) -> Floats:
     usual_change = np.abs(np.diff(series, axis=1)).mean(1, keepdims=True)
     size = np.minimum(usual_change, np.abs(series) + usual_change / 100) + 0.02 * np.abs(series)
     rate = np.minimum(draw.size(0.3, 12) / draw.steps, 0.03)
-    length = np.where(draw.chance(0.65), 1, draw.size(2, 12))
+    length = np.where(draw.chance(0.75), 1, draw.size(2, 12))
     is_wild = draw.spells(rate, length) & draw.chance(0.09)
     wild = series + size * draw.size(5, 3e4) * draw.sign(0.8) * np.exp(0.4 * draw.white())
     series = np.where(is_wild, np.where(draw.chance(0.15), 0, wild), series)
