@@ -76,7 +76,7 @@ def test_a_stuck_reading_warns_and_a_panel_gets_one_summary(trained, caplog):
 
 def share_with_a_finding(source, lookback, horizon, known=(), split=None, **table):
     options = DataOptions(known=known, table=TableOptions(**table), split=split)
-    dataset = Dataset.read(source, options, None, Split())
+    dataset = Dataset.read(source, options, None, Split()).with_known(False, None, False)
     table, schema = dataset.table, dataset.schema
     task = Task(schema, lookback, horizon)
     return note_unusual_windows(
