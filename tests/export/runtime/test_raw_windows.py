@@ -197,17 +197,20 @@ def test_a_short_history_with_a_dead_channel_rolls_forward(shop):
 
 
 @pytest.mark.parametrize("horizon", [3, HORIZON])
-@pytest.mark.parametrize("kind", ["clean", "gaps", "last outlier", "gap in known"])
+@pytest.mark.parametrize("kind", ["clean", "gaps", "outlier", "gap in known"])
 def test_an_explanation_finds_the_level_and_the_offer(shop, kind, horizon):
-    histories = HISTORIES | {"last outlier": lambda frame: with_cells(frame, "north", [-2], 1e5)}
-    frame = histories[kind](shop.frame)
+    frame = HISTORIES[kind](shop.frame)
     parts = shop.model.explain(frame, future=shop.future, target="north", horizon=horizon)
     np.testing.assert_allclose(parts.level + parts.season + parts["known: offer"], parts.forecast)
     np.testing.assert_allclose(parts["known: offer"], OFFER * shop.future.offer[:horizon], atol=5)
-    # A horizon under one season leans on the history, whose gaps and outliers must not show.
-    no_offers = shop.future.assign(offer=0.0)
-    whole_week = shop.model.predict_df(frame, future=no_offers).north
-    np.testing.assert_allclose(parts.level, whole_week.mean(), atol=8)
+    np.testing.assert_allclose(parts.level, 100, atol=8)
+
+
+def test_the_level_of_under_a_season_passes_over_an_outlier_in_the_last_cycle(shop):
+    # Three steps are no whole week, so the history's last four rows complete it.
+    frame = with_cells(shop.frame, "north", [-2], 1e5)
+    parts = shop.model.explain(frame, future=shop.future, target="north", horizon=3)
+    np.testing.assert_allclose(parts.level, 100, atol=8)
 
 
 @pytest.mark.parametrize("kind", ["two rows", "dead column"])
