@@ -1,3 +1,3 @@
 """This is the one place that holds the release's version."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
