@@ -59,8 +59,6 @@ _ANSWERS: dict[str, dict[str, Any]] = {
     "monthly-milk-incomplete": {"fill": True},
     "ILINet": {"fill": True},
     "pjm_zones": {"fill": True},
-    "uci_air_quality_1D": {"fill": True},
-    "uci_air_quality_1H": {"fill": True},
 }
 _TIME_COLUMNS = {"date", "date_time", "ds", "time", "timestamp", "month", "quarter", "week"}
 

@@ -135,9 +135,12 @@ def _rules(layers: Float32Layers, tables: Tables, cycles: Value) -> list[Value]:
     filtered_cycles = ceil(across.rows / layout.cycle)
     length = filtered_cycles * layout.cycle
     newest = np.arange(layout.cycles - filtered_cycles, layout.cycles)
-    cycles_back = np.array(across.lags)[:, None] // layout.cycle
+    # The row itself is added last. Four equal quarters then cancel it exactly, where any rounding
+    # would show in the logarithm of a periodic series' errors.
+    oldest_first = np.arange(FILTER_LAGS)[::-1]
+    cycles_back = np.array(across.lags)[oldest_first, None] // layout.cycle
     lagged = cycles.gather(1, newest - cycles_back).reshape(-1, FILTER_LAGS, length)
-    residuals = layers.weight("reader.across_cycles") @ lagged
+    residuals = layers.weight("reader.across_cycles").gather(1, oldest_first) @ lagged
     residuals = residuals.reshape(-1, RESIDUAL_KINDS, 1, length)
 
     # The filter within a cycle is mostly zeros and ones, so sums beat a product.

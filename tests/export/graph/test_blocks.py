@@ -9,7 +9,7 @@ import torch
 
 from duet_export.backends.onnx_session import cpu_session
 from duet_export.formats.framing import with_outputs
-from duet_export.graph import heads, known, network, raw_window
+from duet_export.graph import features, heads, known, network, raw_window
 from duet_export.graph.builder import concat
 from duet_export.graph.description import metadata_for
 from duet_export.graph.folding import fold
@@ -69,13 +69,13 @@ def pairs(ours, theirs, model):
     norm = model.transformer.norm  # Its gain and shift are folded into the heads.
     yield "transformer", ours["transformer"], (theirs["transformer"] - norm.bias) / norm.weight
 
-    features, reach = theirs["features"], model.config.head_config.reach
-    yield "features", concat(ours["features"].statistics, 1), features.statistics
-    yield "features", ours["features"].window_experts, features.window_experts / reach
-    yield "features", ours["features"].step_experts, features.step_experts.transpose(0, 1) / reach
+    read, reach = theirs["features"], model.config.head_config.reach
+    yield "features", concat(ours["features"].statistics, 1), read.statistics
+    yield "features", ours["features"].window_experts, read.window_experts / reach
+    yield "features", ours["features"].step_experts, read.step_experts.transpose(0, 1) / reach
     point, log_increments = theirs["head"]
     yield "head", ours["head"].point, point
-    yield "head", ours["head"].log_increments, log_increments - features.unit.log()[..., None]
+    yield "head", ours["head"].log_increments, log_increments - read.unit.log()[..., None]
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +123,19 @@ def compared():
         (block, value.ravel(), tensor.double().numpy().ravel())
         for (block, _, tensor), value in zip(found, actual, strict=True)
     ]
+
+
+def test_the_seasonal_rules_of_an_exactly_periodic_series_have_no_rounding_error(monkeypatch):
+    checkpoint = raw_checkpoint(lookback=138)
+    rules, write = [], features._rules
+    monkeypatch.setattr(features, "_rules", lambda *given: rules.append(write(*given)) or rules[0])
+    graph = network.write_network(Float32Layers(fold(checkpoint)), metadata_for(checkpoint))
+    name = rules[0][0].name
+    history = np.tile(np.random.default_rng(0).normal(size=(20, 6, 2)), (1, 23, 1)).astype("f4")
+    session = cpu_session(with_outputs(graph.SerializeToString(), [name]))
+    (residuals,) = session.run([name], {"history": history})
+    assert residuals[:, 0].all()
+    assert not residuals[:, 1:].any()
 
 
 @pytest.mark.parametrize("block", WRITERS)
