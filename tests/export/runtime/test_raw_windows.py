@@ -10,6 +10,8 @@ import torch
 
 from duet_core import train
 from duet_export import ConfigError, DataError, Forecaster, build_library, export_onnx
+from duet_export.runtime import on_device
+from tests.support import metadata_of
 
 HORIZON = 7
 ROWS = 200
@@ -218,3 +220,20 @@ def test_an_explanation_is_empty_only_where_the_forecast_is(shop, kind):
     parts = shop.model.explain(HISTORIES[kind](shop.frame), future=shop.future, horizon=3)
     is_dead = (parts.channel == "south") & (kind == "dead column")
     assert parts.isna().any(axis=1).equals(is_dead)
+
+
+def test_the_steps_for_a_gpus_arrays_take_a_short_history_with_a_dead_channel(shop, caplog):
+    # They use only the array API, so PyTorch's tensors on the CPU go through the same calls.
+    xp = pytest.importorskip("array_api_compat.torch")
+    frame = HISTORIES["dead column"](shop.frame)[-30:]
+    history, known = (torch.tensor(array) for array in as_arrays(shop, frame))
+    metadata = metadata_of(shop.onnx)
+    inputs = on_device._as_inputs(xp, metadata, {"history": history, "known": known}, HORIZON)
+    for name, expected in as_a_host_would(shop, frame).items():
+        np.testing.assert_array_equal(inputs[name], expected)
+
+    forecast = torch.tensor([1, np.nan]).expand(1, HORIZON, 2)
+    on_device._check_finite(xp, metadata, inputs["history"], forecast)
+    assert "no reading of 'south'" in caplog.text
+    with pytest.raises(DataError, match="not finite"):
+        on_device._check_finite(xp, metadata, inputs["history"], forecast.flip(2))
