@@ -84,7 +84,10 @@ class RegressionConfig(Struct, frozen=True, kw_only=True):
 
 
 class HeadConfig(Struct, frozen=True, kw_only=True):
-    """Everything about a seasonal head that its weights were learned for."""
+    """Everything about a seasonal head that its weights were learned for.
+
+    The defaults describe a head that needs full windows. New models start from `PRETRAINED`.
+    """
 
     # Without this, the head expects a full and clean window, and its host must pad and fill.
     window: WindowConfig | None = None
