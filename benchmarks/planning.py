@@ -25,7 +25,11 @@ Figures = Iterator[tuple[str, Any]]
 
 # Stock is ordered for so many days, and should last through this share of such spans.
 _STOCK_DAYS = 14
-_STOCK_LEVEL = 0.95
+_SERVICE_LEVEL = 0.95
+# A young item has only so many days of history.
+_AGES = (2, 10, 56)
+# These are enough for a long table, and train in under a minute.
+_VICTORIA_ROWS = 6000
 
 
 def sizes(_: Path) -> Figures:
@@ -44,8 +48,8 @@ def sizes(_: Path) -> Figures:
 
 
 def levels(folder: Path) -> Figures:
-    """Score a calendar model of Victoria's first 6,000 rows at other levels than it learned."""
-    frame = pd.read_csv(folder / "victoria.csv", usecols=["time", "demand"])[:6000]
+    """Score a calendar model on demand 2 and 10 times as large as it learned."""
+    frame = pd.read_csv(folder / "victoria.csv", usecols=["time", "demand"])[:_VICTORIA_ROWS]
     model = exported(train(frame, horizon=24, calendar=True, timezone="Australia/Melbourne"))
 
     def mae_in_like_units(factor: int) -> float:
@@ -54,25 +58,31 @@ def levels(folder: Path) -> Figures:
     usual_mae = mae_in_like_units(1)
     yield "MAE", usual_mae
     for factor in (2, 10):
-        yield f"MAE at {factor} times, over that", mae_in_like_units(factor) / usual_mae
+        yield (
+            f"MAE at {factor} times the demand, over the usual MAE",
+            mae_in_like_units(factor) / usual_mae,
+        )
 
 
-def _stock_windows(sales: pd.Series, lookback: int, days: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the histories whose stock days lie in the last `days`, and those days' totals."""
+def _stock_windows(
+    sales: pd.Series, lookback: int, test_days: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each history whose next days of stock lie in the last `test_days`, and their sales."""
     # A history that begins before the first sale is absent there.
     rows = np.concatenate([np.full(lookback, np.nan), sales])
-    windows = sliding_window_view(rows[-days - lookback :], lookback + _STOCK_DAYS)
+    windows = sliding_window_view(rows[-test_days - lookback :], lookback + _STOCK_DAYS)
     return windows[:, :lookback, None], windows[:, lookback:].sum(axis=1)
 
 
 def _stock_needed(model: Forecaster, histories: np.ndarray) -> np.ndarray:
-    running_totals = model.predict_quantiles(histories, [_STOCK_LEVEL], sums=True)
+    running_totals = model.predict_quantiles(histories, [_SERVICE_LEVEL], sums=True)
+    # The axes are the windows, the one quantile, the days and the one channel.
     return running_totals[:, 0, -1, 0]
 
 
 def _stock_scores(name: str, stocked: np.ndarray, totals: np.ndarray) -> Figures:
     yield f"{name}: coverage", 100 * np.mean(totals <= stocked)
-    yield f"{name}: pinball loss", pinball(stocked - totals, _STOCK_LEVEL).mean()
+    yield f"{name}: pinball loss", pinball(stocked - totals, _SERVICE_LEVEL).mean()
     yield f"{name}: safety stock", np.mean(stocked - totals)
 
 
@@ -89,13 +99,18 @@ def stock(folder: Path) -> Figures:
     totals = np.concatenate([of_item for _, of_item in items])
     yield "bias in percent", 100 * (model.predict(histories).sum() / totals.sum() - 1)
     yield from _stock_scores("an item", _stock_needed(model, histories), totals)
-    days_added = model.predict_quantiles(histories, [_STOCK_LEVEL]).sum(axis=(1, 2, 3))
+    days_added = model.predict_quantiles(histories, [_SERVICE_LEVEL]).sum(axis=(1, 2, 3))
     yield from _stock_scores("its days' quantiles added", days_added, totals)
-    for days in (2, 10, 56):
+    for days in _AGES:
         stocked = _stock_needed(model, histories[:, -days:])
         yield from _stock_scores(f"from {days} days", stocked, totals)
 
     items_added = sum(_stock_needed(model, of_item) for of_item, _ in items)
+    yield from _stock_of_all_items(frame, test_days, items_added)
+
+
+def _stock_of_all_items(frame: pd.DataFrame, test_days: int, items_added: np.ndarray) -> Figures:
+    """Score a model of the items' total, beside the sum of the items' own stock levels."""
     all_sales = frame.groupby("ds").y.sum()
     model = exported(train(all_sales.reset_index(), horizon=_STOCK_DAYS))
     histories, totals = _stock_windows(all_sales, model.lookback, test_days)
@@ -123,7 +138,7 @@ def holidays(folder: Path) -> Figures:
     weather = ["weather", "temp", "hum"]
     holiday_dates = frame.date_time[frame.holiday == 1].dt.strftime("%F").unique()
     variants = {
-        "calendar alone": {"known": weather},
+        "no holidays": {"known": weather},
         "--holidays US-DC": {"known": weather, "holidays": "US-DC"},
         "the table's own columns": {"known": [*weather, "holiday", "workingday"]},
     }

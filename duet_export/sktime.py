@@ -9,6 +9,7 @@ import pandas as pd
 
 import duet_export
 from duet_core.data.arrays import Floats
+from duet_core.data.known import OTHER
 from duet_core.errors import DataError
 from duet_core.extras import require_extras
 from duet_core.preparation.request import fit_request
@@ -36,7 +37,8 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
     ----------
     minutes : float or None, default=0
         As for `duet_export.fit`. With 0, the pretrained model forecasts as it is, which needs no
-        PyTorch and no `fh` in `fit`. With None one model is trained, and with more it is tuned.
+        PyTorch and no `fh` in `fit`. With None, one model is trained. With a positive number, it
+        is tuned for that many minutes.
     season : int or None, default=None
         The rows in a season. None takes the calendar's, unless the history prefers another.
     fit_keywords : dict or None, default=None
@@ -45,7 +47,8 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
     Attributes
     ----------
     forecaster_ : duet_export.Forecaster or None
-        The trained model, which `save` writes as an ONNX file. It is None with ``minutes=0``.
+        The trained model, or None with ``minutes=0``. ``forecaster_.save(path)`` writes it as an
+        ONNX file.
 
     Examples
     --------
@@ -133,7 +136,7 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
 
     @contextmanager
     def _forecaster(self, fh: Any) -> Iterator[Forecaster]:
-        """Yield the trained model, or else the pretrained one, made for `fh` and today's rows."""
+        """Yield the trained model, or else the pretrained one, made for `fh` and the rows so far."""
         if self.forecaster_ is not None:
             yield self.forecaster_
             return
@@ -161,7 +164,8 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
         instances = index.droplevel(-1).unique()
         repeated = instances.repeat(len(times))
         levels = [repeated.get_level_values(level) for level in range(instances.nlevels)]
-        levels.append(times[np.tile(np.arange(len(times)), len(instances))])
+        time_of_row = np.tile(np.arange(len(times)), len(instances))
+        levels.append(times[time_of_row])
         return pd.MultiIndex.from_arrays(levels, names=index.names)
 
     def _table(self) -> pd.DataFrame:
@@ -198,17 +202,27 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
         history = past.to_numpy(float, na_value=np.nan).reshape(-1, lookback, past.shape[1])
         if not forecaster.known:
             return history, None
+        return history, self._known_values(forecaster, future)
 
-        rows = self._rows_at(self._times(1 - lookback, forecaster.horizon))
+    def _known_values(self, forecaster: Forecaster, future: pd.DataFrame | None) -> Floats:
+        """Return each instance's known values, `[instances, lookback + horizon, features]`."""
+        length = forecaster.lookback + forecaster.horizon
+        rows = self._rows_at(self._times(1 - forecaster.lookback, forecaster.horizon))
+        # Without X, the model's known values are the calendar's alone.
         columns = pd.DataFrame(index=rows)
         if self._known is not None:
             if future is None:
                 raise DataError("this forecaster was fitted with X, so it needs X to predict")
             columns = _numbered(_with_rows(self._known, future), "x").reindex(rows)
+            # The model ignores a past row that an instance lacks, but its text must be a category.
+            is_past = np.arange(len(rows)) % length < forecaster.lookback
+            is_lacking = is_past & ~rows.isin(self._history.index)
+            for name in columns.select_dtypes(exclude=["number", "bool"]):
+                columns[name] = columns[name].astype(object).mask(is_lacking, OTHER)
         times = _as_timestamps(rows.get_level_values(-1))
         dates = times if isinstance(times, pd.DatetimeIndex) else None
         known = forecaster.encode_known(dict(columns), times=dates)
-        return history, known.reshape(len(history), -1, known.shape[-1])
+        return known.reshape(-1, length, known.shape[-1])
 
     def _as_frame(self, values: Floats, fh: Any, columns: "pd.Index[Any]") -> pd.DataFrame:
         """Return the steps of `fh` from `[instances, horizon, columns]`."""

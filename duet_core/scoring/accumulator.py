@@ -10,8 +10,8 @@ from duet_core.data.arrays import Booleans, Floats, Integers
 
 # A breakdown is "channel", "step", "entity", or a period such as "month".
 Breakdown = str
-# Groups give a batch's place in each breakdown: `[batch]` for whole windows, as with entities, or
-# `[batch, steps]` for their steps, as with months.
+# For each breakdown, this has the group of each window (`[batch]`, as with entities), or of each
+# step (`[batch, steps]`, as with months).
 Groups = Mapping[Breakdown, Integers]
 
 
@@ -30,11 +30,13 @@ class Accumulator:
         self._sums: dict[Breakdown, dict[str, Floats]] = {}
         for by, count in {"step": steps, **group_counts}.items():
             self._sums[by] = defaultdict(partial(np.zeros, (count, channels)))
+        self._has_batches = False
         self._keeps_windows = keeps_windows
         self._window_sums: dict[str, list[Floats]] = defaultdict(list)
 
     def add(self, groups: Groups, counted: Booleans, **quantities: Floats | Booleans) -> None:
         """Add the `counted` cells of each quantity. Their number is kept as "count"."""
+        self._has_batches = True
         is_all_counted = counted.all()
         for name, values in {**quantities, "count": counted}.items():
             cells = values if is_all_counted else np.where(counted, values, 0)
@@ -46,7 +48,13 @@ class Accumulator:
                 self._window_sums[name].append(window_sums)
 
     def total(self, name: str, by: Breakdown | None = None, unit: Floats | float = 1.0) -> Floats:
-        """Return the sum for each group, after multiplying each channel by its `unit`."""
+        """Return the sum for each group, or the grand total without `by`.
+
+        `unit` is a factor for each channel, such as its standard deviation.
+        """
+        # A quantity that no batch had would read as zero, which is a perfect score.
+        if self._has_batches and name not in self._sums["step"]:
+            raise KeyError(name)
         if by is None:
             return np.asarray((self._sums["step"][name] * unit).sum())
         if by == "channel":
