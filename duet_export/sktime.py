@@ -136,7 +136,7 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
 
     @contextmanager
     def _forecaster(self, fh: Any) -> Iterator[Forecaster]:
-        """Yield the trained model, or else the pretrained one, made for `fh` and the rows so far."""
+        """Yield the trained model, or a pretrained one that is made for `fh` and the rows."""
         if self.forecaster_ is not None:
             yield self.forecaster_
             return
