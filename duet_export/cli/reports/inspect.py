@@ -65,12 +65,13 @@ def _spelled(value: Any) -> str:
 
 
 def _reason_lines(report: Fields) -> Iterator[str]:
-    # An exported file keeps the reasons for the training settings, but not their values.
-    values = report["model"] | report.get("training", {})
-    rows = []
-    for name, reason in _filled(report["reasons"]):
-        value = None if _is_empty(values.get(name)) else _spelled(values[name])
-        rows.append({"setting": name, "value": value, "why": reason})
+    # An exported file lacks the settings of training, so their reasons are not shown for it.
+    values = dict(_filled(report["model"] | report.get("training", {})))
+    rows = [
+        {"setting": name, "value": _spelled(values[name]), "why": reason}
+        for name, reason in report["reasons"].items()
+        if name in values
+    ]
     yield table(rows, name_columns=3)
     yield "Every other setting has its recipe's value."
 
