@@ -96,6 +96,11 @@ class Int8Layers(CalibrationLayers):
         """Write a dense layer, in int8 if it was calibrated."""
         if layer not in self._layers:
             return super().dense(rows, layer)
+        if layer.startswith("seasonal."):
+            # Eight bits here move the far quantiles past the gate's limit, and these layers are too
+            # small to gain speed from them. So their weights are fp16.
+            weight = self.weight(f"{layer}.weight", np.float16).cast(self.dtype)
+            return self._biased(rows @ weight, layer)
         quantized = self._layers[layer]
         step = self.graph.constant(quantized.input_step, self.dtype, f"{rows.name}/step")
         zero = self.graph.constant(quantized.input_zero, self.input_type, f"{rows.name}/zero")

@@ -1,4 +1,4 @@
-"""DUET's router as ONNX nodes. It is a step function of its input, so it is always float32."""
+"""DUET's router as ONNX nodes. Rounding could change its choice, so it is never below float32."""
 
 import numpy as np
 
@@ -17,10 +17,10 @@ def route(layers: Float32Layers, config: ModelConfig, series: Value) -> Value:
     """
     experts = config.experts
     if config.channel_independent:
-        rows = series.reshape(-1, config.lookback)
+        routed = series.reshape(-1, config.lookback)
     else:
-        rows = series.reduce("Mean", axis=1, keep=False)
-    hidden = rows.op("Gemm", layers.weight("router.hidden")).relu()
+        routed = series.reduce("Mean", axis=1, keep=False)
+    hidden = routed.op("Gemm", layers.weight("router.hidden")).relu()
     logits = hidden.op("Gemm", layers.weight("router.logits"))
     kept = logits.softmax()
     if config.top_k < experts:
@@ -40,7 +40,8 @@ def _ranks(logits: Value, experts: int) -> Value:
     """
     pairs = _pair_differences(experts)
     later_wins = (logits.op("Gemm", pairs) > 0).as_float()
-    # Each expert starts behind all the earlier ones. Where a later one wins, the two swap places.
+    # Expert i starts at rank i. Each pair that the later expert wins takes 1 from its rank, and
+    # adds 1 to the earlier one's.
     return later_wins.affine(-pairs.T, np.arange(experts))
 
 

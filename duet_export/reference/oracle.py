@@ -12,7 +12,6 @@ from duet_core.model.devices import suited_threads
 from duet_core.model.duet import NO_OVERRIDES, Output, Overrides
 from duet_core.model.module import DuetModule
 from duet_core.training.checkpoint import Checkpoint
-from duet_export.formats.metadata import Metadata
 from duet_export.graph.weights import largest_tensor, multiplications
 from duet_export.reference.probes import Probes, raw_inputs
 from duet_export.reference.shortlist import ShortlistMask
@@ -151,9 +150,3 @@ class Oracle:
         history = best_trials[:, :, None] + noise - noise.mean(axis=2, keepdims=True)
         names = [f"a window for expert {expert}" for expert in found]
         return Probes(names, raw_inputs(config, self.scaler, history))
-
-
-def describe(checkpoint: Checkpoint) -> Metadata:  # BRIDGE
-    import importlib
-
-    return importlib.import_module("duet_export.reference.self_test").describe(checkpoint)

@@ -6,8 +6,6 @@ from duet_core.files import PathLike, claiming, write_model
 from duet_core.keywords import public
 from duet_export.formats.file import ModelSource
 from duet_export.formats.metadata import Distances, Precision, Target
-from duet_export.graph.folding import Model
-from duet_export.graph.writer import ungated_graph
 from duet_export.parity.gate import GateReport
 from duet_export.workflows.pipeline import (
     GraphKeywords,
@@ -79,7 +77,3 @@ def export_onnx(
         in_float64=graph.metadata.in_float64,
         **graph.report,
     )
-
-
-def ungated_onnx(checkpoint: Model) -> bytes:  # BRIDGE
-    return ungated_graph(checkpoint)

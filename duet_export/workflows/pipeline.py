@@ -236,6 +236,11 @@ def gated_graph(source: ExportSource, options: GraphOptions) -> Graph:
     if options.limits() is None:
         return _fp32_graph(source.weights, for_target(source.metadata, options.target), source.gate)
     low = lowered(source, options)
+    if options.precision == "int8" and not low.metadata.model.body:
+        export_log.warning(
+            "only DUET's body is written in int8, and this model has none, so its file has fp16 "
+            "weights in the head and no integer layer"
+        )
     content = write_onnx(source.weights, low.metadata, low.statistics)
     graph = _gated(content, low.metadata, low.gate)
     return Graph(content, low.metadata, low.gate, low.fp32.report | graph.report)

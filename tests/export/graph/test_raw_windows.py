@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from duet_export import ParityError, export_onnx, verify
+from duet_export import ParityError, export_onnx, fit, verify
 from duet_export.backends.pytorch import eager_model
 from duet_export.backends.registry import open_model
 from duet_export.backends.runner import LoadedModel
@@ -16,7 +16,7 @@ from duet_export.parity.exact import ExactGate
 from duet_export.reference import probes
 from duet_export.reference.self_test import describe
 from tests.export.graph.raw_models import BODY, raw_checkpoint
-from tests.support import FEATURES, metadata_of
+from tests.support import FEATURES, make_frame, metadata_of
 
 # A forecast with no PyTorch runs its graph ungated, so these stand for all that it may write.
 UNTRAINED = {
@@ -48,6 +48,9 @@ TRAINED = {
     "a network": {"known": FEATURES, "network": True, "known_level": False},
     "everything": BODY | {"known": FEATURES, "network": True, "lookback": 138, "mean": 3.0},
 }
+# With random weights the outermost quantiles lie hundreds of deviations out, where the limit on a
+# low precision's RMS distance, which is absolute, cannot be met.
+INNER_QUANTILES = {"quantiles": (0.1, 0.5, 0.9)}
 
 
 @pytest.mark.parametrize("shape", UNTRAINED)
@@ -79,7 +82,7 @@ def test_a_trained_model_exports_and_its_weights_can_be_read_back(shape, target,
     ],
 )
 def test_a_stock_runtime_forecasts_a_raw_window_at_every_precision(precision, target, tmp_path):
-    checkpoint = raw_checkpoint(windows=300, **TRAINED["everything"])
+    checkpoint = raw_checkpoint(windows=300, **TRAINED["everything"] | INNER_QUANTILES)
     path = tmp_path / "m.onnx"
     export_onnx(checkpoint, path, precision=precision, target=target)
     model = onnx.load(path)
@@ -146,3 +149,12 @@ def test_a_tiny_window_is_compared_in_its_own_units(name, factor):
 
     with pytest.raises(ParityError, match=name):
         gate_with(raw_checkpoint(), one_percent_off)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
+def test_the_head_alone_passes_int8s_limits_and_says_that_it_is_fp16(target, tmp_path, caplog):
+    forecaster, path = fit(make_frame(900, names=["a"]), 6, minutes=0), tmp_path / "m.onnx"
+    export_onnx(forecaster, path, precision="int8", target=target)
+    types = {tensor.name: tensor.data_type for tensor in onnx.load(path).graph.initializer}
+    assert types["seasonal.think.weight"] == onnx.TensorProto.FLOAT16
+    assert "no integer layer" in caplog.text
