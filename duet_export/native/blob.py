@@ -76,7 +76,8 @@ class Blob:
             scales = self.floats(layer.scales)
             weight_sums = self.floats(weight.sum(axis=0, dtype=np.float32))
         words = self.floats(_in_strips(weight))
-        return braced([words, self.floats(bias), inputs, outputs, scales, weight_sums])
+        per_word = WORD_BYTES // weight.itemsize
+        return braced([words, self.floats(bias), inputs, outputs, per_word, scales, weight_sums])
 
     def _store(self, member: str, values: NDArray[Any]) -> str:
         """Append values, with zeros up to the end of a strip, so that the next array is aligned."""

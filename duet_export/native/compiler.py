@@ -1,13 +1,18 @@
-"""Compiling a model's C source to a library, for this machine or for another."""
+"""Compiling a model's C source to a library, for this machine or for another.
+
+A kernel is the model's forward pass, compiled for one set of instructions such as AVX2. A library
+may hold several, and c/dispatch.h then picks the best one that the processor has.
+"""
 
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -50,6 +55,9 @@ _FUNCTIONS = (
     "scratch_bytes",
 )
 
+# This finds GCC in a command, under names such as cc, gcc-13 and x86_64-w64-mingw32-gcc-posix.exe.
+_GCC = re.compile(r"(^|[-/\\])g?cc(-[\w.]+)?(\.exe)?$")
+
 _SYSTEM_COMPILERS = ("cc", "gcc", "clang")
 _NATIVE_EXTRA = "the 'native' extra: pip install \".[native]\" in a clone of duet-export"
 
@@ -58,7 +66,11 @@ _LONGEST_CAUSE = 300
 
 
 def find_compiler(target: str) -> list[str]:
-    """Return the command of the compiler in `CC`, or of the system's, or else of Zig's."""
+    """Return the compiler's command.
+
+    Only Zig builds for another machine. For this one, `CC` comes first, then the system's
+    compiler, and then Zig.
+    """
     has_zig = find_spec("ziglang") is not None
     if target != this_machine():
         if target not in TARGETS:
@@ -71,9 +83,8 @@ def find_compiler(target: str) -> list[str]:
         return _zig_for(target)
 
     is_windows = target.endswith("windows")
-    # POSIX's rules would take the backslashes out of a Windows path. Its rules keep the quotes.
-    if chosen := shlex.split(os.environ.get("CC", ""), posix=not is_windows):
-        return [word.strip('"') for word in chosen]
+    if chosen := _words_of_cc(is_windows):
+        return chosen
     # The compilers that Windows machines happen to have vary in quality, so Zig goes first there.
     if is_windows and has_zig:
         return _zig_for(target)
@@ -88,8 +99,19 @@ def find_compiler(target: str) -> list[str]:
     )
 
 
+def _words_of_cc(is_windows: bool) -> list[str]:
+    command = os.environ.get("CC", "")
+    try:
+        # POSIX's rules would take the backslashes out of a Windows path.
+        words = shlex.split(command, posix=not is_windows)
+    except ValueError as error:
+        raise ConfigError(f"cannot read the command in CC, {command!r}: {error}") from error
+    # Without POSIX's rules, a quoted word keeps its quotes.
+    return [word.strip('"') for word in words]
+
+
 def _zig_for(target: str) -> list[str]:
-    # With neither flag, Zig would use all of this processor's instructions.
+    # Without -target or -mcpu, Zig would use all of this processor's instructions.
     processor = ["-target", TARGETS[target]] if target in TARGETS else ["-mcpu=baseline"]
     strip_symbols = "-s"
     return [sys.executable, "-m", "ziglang", "cc", *processor, strip_symbols]
@@ -115,18 +137,7 @@ def compile_library(
 
         inputs = [code_file]
         if kernels:
-            # The source is compiled once for each kernel, and once more for everything else.
-            flags_of_object = {"rest.o": ["-DCHOOSE_KERNEL"]}
-            for kernel, flags in kernels.items():
-                naming = f"-DKERNEL={source.prefix}_{kernel}"
-                flags_of_object[f"{kernel}.o"] = ["-DKERNEL_ONLY", naming, *flags]
-            compilations = [
-                [*command, *flags, "-c", code_file, "-o", object_file]
-                for object_file, flags in flags_of_object.items()
-            ]
-            _run_together(compilations, folder)
-            inputs = list(flags_of_object)
-
+            inputs = _compile_in_parts(command, source.prefix, kernels, folder)
         output = Path(folder, name + suffix_for(target))
         linking = _link_flags(target, source.prefix, name)
         _run_together([[*command, *linking, *inputs, "-lm", "-o", str(output)]], folder)
@@ -135,13 +146,28 @@ def compile_library(
         return output.read_bytes()
 
 
+def _compile_in_parts(
+    command: Sequence[str], prefix: str, kernels: Mapping[str, Sequence[str]], folder: str
+) -> list[str]:
+    """Compile the source once for each kernel and once for the rest, and return the objects."""
+    flags_of_object = {"rest.o": ["-DCHOOSE_KERNEL"]}
+    for kernel, flags in kernels.items():
+        flags_of_object[f"{kernel}.o"] = ["-DKERNEL_ONLY", f"-DKERNEL={prefix}_{kernel}", *flags]
+    compilations = [
+        [*command, *flags, "-c", f"{prefix}.c", "-o", object_file]
+        for object_file, flags in flags_of_object.items()
+    ]
+    _run_together(compilations, folder)
+    return list(flags_of_object)
+
+
 def _code_flags(target: str, compiler: Sequence[str]) -> list[str]:
     """Return the flags that the target's machine code needs."""
     if target == "wasm":
         return ["-msimd128"]
     if not target.endswith("windows"):
         return ["-fPIC"]
-    is_gcc = Path(compiler[0]).stem.endswith("cc")
+    is_gcc = "ziglang" not in compiler and any(_GCC.search(word) for word in compiler)
     # MinGW's GCC aligns the stack to less than its spills of AVX registers need.
     return ["-Wa,-muse-unaligned-vector-move"] if is_gcc else []
 
@@ -157,7 +183,7 @@ def _link_flags(target: str, prefix: str, name: str) -> list[str]:
 
 
 def _kernel_flags(target: str, is_int8: bool, is_zig: bool) -> dict[str, Sequence[str]]:
-    """Return the flags of each kernel that dispatch.h chooses among. With none, there is one."""
+    """Return each kernel's flags by its name, or nothing if one plain build serves the target."""
     if target.startswith("x86_64"):
         avx512 = (*_AVX512, "-mavx512vnni") if is_int8 else _AVX512
         return {"avx512": avx512, "avx2": _AVX2, "baseline": ()}
@@ -168,7 +194,10 @@ def _kernel_flags(target: str, is_int8: bool, is_zig: bool) -> dict[str, Sequenc
 
 
 def _run_together(commands: Sequence[list[str]], folder: str) -> None:
-    """Run the commands at once. A failure, or a signal to this process, ends all of them."""
+    """Run the commands at once. If one fails, or this thread is interrupted, all are killed.
+
+    The command line turns SIGTERM into such an interruption, as Python does with Ctrl-C.
+    """
     with ExitStack() as stack:
         processes = []
         for command in commands:

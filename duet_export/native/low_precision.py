@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from duet_core.data.arrays import Float32
-from duet_export.formats.metadata import Precision
+from duet_core.logs import export_log
+from duet_export.formats.metadata import Metadata, Precision
 from duet_export.graph.quantization import InputStatistics, quantize
 from duet_export.graph.weights import Weights, bias_of
 from duet_export.native.blob import DenseLayer
@@ -19,16 +20,35 @@ _LARGEST_FP16_WEIGHT = 2**14
 # An output whose weights are all zero gets this as its largest, so that its scale is not zero.
 _TINY_WEIGHT = 1e-20
 
+# The far quantiles of a head that reads raw windows magnify any error in its summary of a window.
+# With these layers in int8, three tables were 0.025 to 0.064 RMS from fp32, where the gate allows
+# 0.03. Even with float inputs a self-test failed. So an int8 library has them in fp16.
+_SUMMARY_LAYERS = (
+    "of_token",
+    "seasonal.read",
+    "seasonal.think",
+    "seasonal.settle",
+    "seasonal.steer",
+)
+
 
 def rounded_layers(
-    weights: Weights, statistics: Mapping[str, InputStatistics], precision: Precision
+    weights: Weights, statistics: Mapping[str, InputStatistics], metadata: Metadata
 ) -> dict[str, DenseLayer]:
-    """Round each layer that has `statistics`, and return them by the names of their weights."""
+    """Round the layers that have `statistics`, and return them by the names of their weights."""
+    config = metadata.model
+    is_int8 = metadata.precision == "int8"
+    if is_int8 and config.reads_raw_windows and not config.body:
+        export_log.warning(
+            "int8 is for DUET's body, which this model lacks. Its head would lose too much in "
+            "int8, so this library has fp16 weights"
+        )
     layers = {}
     for layer, inputs in statistics.items():
         name = f"{layer}.weight"
         bias = weights.get(bias_of(name))
-        if precision == "int8":
+        is_sensitive = config.reads_raw_windows and layer in _SUMMARY_LAYERS
+        if is_int8 and not is_sensitive:
             quantized = quantize(weights[name], inputs, for_tensorrt=False)
             layers[name] = DenseLayer(quantized.weight, bias, quantized.weight_steps)
         else:

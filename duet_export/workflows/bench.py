@@ -12,7 +12,7 @@ import numpy as np
 
 from duet_core.data.arrays import Tensors, batch_size, select
 from duet_core.devices import gpu_index
-from duet_core.errors import BackendError, ConfigError, DuetError
+from duet_core.errors import BackendError, ConfigError, DuetError, ParityError
 from duet_core.extras import require_extras
 from duet_core.messages import option
 from duet_core.table_options import TableOptions
@@ -43,9 +43,9 @@ class Timing(TypedDict):
     device_p95_ms: NotRequired[float]
     device_p99_ms: NotRequired[float]
     windows_per_second: float
-    speedup: float | None
+    speedup: float | None  # This is the baseline's median time over this row's.
     bytes: int
-    max_error: float
+    max_error: float  # This is the furthest from the batch's first row, in scaled units.
 
 
 class Unavailable(TypedDict):
@@ -61,6 +61,7 @@ class Fastest(TypedDict):
 
     batch: int
     model: str
+    device: str
     p50_ms: float
     command: str
 
@@ -100,8 +101,10 @@ class Bench:
         forms: list[Form] = []
         for model in models:
             forms += forms_of_file(ModelFile.read(model, trust=self.trust), self.devices)
-        # A missing backend is listed, but a damaged file is the user's to mend.
+        # A missing backend raises BackendError, which is a RuntimeError, and so is only listed. A
+        # damaged file raises ModelFileError, which ends the command.
         report = self._time_forms(forms, excused=(RuntimeError,))
+        # These files may be different models, so the quickest of them is no advice.
         del report["fastest"]
         return report
 
@@ -134,12 +137,15 @@ class Bench:
             contenders, unavailable = self._open_all(forms, excused, stack)
             inputs = self._inputs(contenders)
             for batch in self.batches:
-                entrants = [
-                    entrant for entrant in contenders if entrant.form.batch in (None, batch)
+                suited = [
+                    contender for contender in contenders if contender.form.batch in (None, batch)
                 ]
-                timings = _time_side_by_side(entrants, select(inputs, slice(batch)), self.seconds)
+                if not suited:
+                    # Only engines for other batches could be built, and `unavailable` says why.
+                    continue
+                timings = _time_side_by_side(suited, select(inputs, slice(batch)), self.seconds)
                 rows += timings
-                fastest.append(_fastest(entrants, timings))
+                fastest.append(_fastest(suited, timings))
             clocks = gpu_clocks(gpus[0]) if gpus else None
 
         here = machine(self.threads, gpus[0] if gpus else 0)
@@ -212,7 +218,7 @@ class Bench:
 def _time_side_by_side(
     contenders: Sequence[_Contender], inputs: Tensors, seconds: float
 ) -> list[Timing]:
-    """Time each contender on one batch, and compare its forecast with the first one's."""
+    """Time each contender on one batch, and compare its forecast with the first contender's."""
     batch = batch_size(inputs)
     timers: dict[tuple[int, str], latency.Timer] = {}
     for index, contender in enumerate(contenders):
@@ -226,8 +232,14 @@ def _time_side_by_side(
     first_forecast = first_model.run(inputs).point
     timings = []
     for index, contender in enumerate(contenders):
-        difference = np.abs(contender.model.run(inputs).point - first_forecast)
+        forecast = contender.model.run(inputs).point
         # A channel with no reading is NaN in every form, and so has no error.
+        if (np.isnan(forecast) != np.isnan(first_forecast)).any():
+            raise ParityError(
+                f"{contender.form.name} on {contender.form.device} and {contenders[0].form.name} "
+                "give NaN in different places, so their times cannot be compared"
+            )
+        difference = np.abs(forecast - first_forecast)
         max_error = float(np.nanmax(difference / first_model.metadata.scaling.std, initial=0))
         whole_call = samples[index, "whole call"]
         on_device = samples.get((index, "device"))
@@ -270,7 +282,7 @@ def _timing(
 
 
 def _add_speedups(contenders: Sequence[_Contender], timings: Sequence[Timing]) -> None:
-    """Compare each row with the baseline on its device or, failing that, with the first one."""
+    """Compare each row with the baseline on its device or, failing that, on any device."""
     baselines = [
         timing
         for contender, timing in zip(contenders, timings, strict=True)
@@ -289,6 +301,7 @@ def _fastest(contenders: Sequence[_Contender], timings: Sequence[Timing]) -> Fas
     return Fastest(
         batch=timings[best]["batch"],
         model=timings[best]["model"],
+        device=timings[best]["device"],
         p50_ms=timings[best]["p50_ms"],
         command=contenders[best].form.command,
     )

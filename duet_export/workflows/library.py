@@ -148,7 +148,7 @@ def _translated(
         low = lowered(model, options)
         metadata = low.metadata
         gate = low.gate
-        rounded = rounded_layers(model.weights, low.statistics, metadata.precision)
+        rounded = rounded_layers(model.weights, low.statistics, metadata)
     metadata = replace(metadata, library=info)
     code = write_source(model.weights, metadata, rounded, blob_as_file)
     return _Translation(code, metadata, gate)

@@ -75,6 +75,8 @@ def run(*command, **options):
 # The seeds from here on give models that read raw windows. The earlier ones give the other kinds.
 FIRST_RAW_SEED = 13
 SEEDS = range(22)
+# This one has a body, so that its library has both int8 and fp16 layers.
+RAW_INT8_SEED = 20
 
 
 def random_raw_model(seed, between):
@@ -122,6 +124,9 @@ def random_model(seed):
 def precision_of(seed):
     """Random weights forecast nothing, so their MSE may change at will."""
     precision = ("fp32", "fp32", "int8", "fp32", "fp16")[seed % 5]
+    if seed == RAW_INT8_SEED:
+        # Its far quantiles reach 300 standard deviations, and the limit on the RMS is absolute.
+        return {"precision": "int8", "max_mse_increase": 100, "max_rms": 1}
     return {"precision": precision} | ({} if precision == "fp32" else {"max_mse_increase": 100})
 
 
@@ -154,7 +159,7 @@ def test_the_authors_hard_cases_keep_their_masks(name, tmp_path):
     assert [one for one in parity["boundary_windows"] if one["mask_flips"]] == []
 
 
-@pytest.mark.parametrize("seed", [1, 4, 12, 18])
+@pytest.mark.parametrize("seed", [1, 4, 12, 18, RAW_INT8_SEED])
 def test_clang_gives_no_warning_and_passes_the_gate(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", " ".join([*ZIG, "-target", "x86_64-linux-gnu.2.17", *WARNINGS]))
     assert build_library(random_model(seed), tmp_path / "m.so", level=80, **precision_of(seed))[
@@ -167,7 +172,7 @@ def test_one_library_runs_on_old_processors(cpu, x86_program):
     assert run("qemu-x86_64", "-cpu", cpu, x86_program) == ""
 
 
-@pytest.fixture(scope="module", params=[5, 17])
+@pytest.fixture(scope="module", params=[5, RAW_INT8_SEED])
 def x86_program(request, tmp_path_factory):
     folder, seed = tmp_path_factory.mktemp("x86"), request.param
     build_library(random_model(seed), folder / "duet.so", level=80, **precision_of(seed))
@@ -176,7 +181,7 @@ def x86_program(request, tmp_path_factory):
     return folder / "a.out"
 
 
-@pytest.mark.parametrize("seed", [5, 17])
+@pytest.mark.parametrize("seed", [5, RAW_INT8_SEED])
 def test_arm_with_and_without_its_dot_product(seed, tmp_path):
     report = build_library(
         random_model(seed), tmp_path / "duet.so", target="aarch64-linux", **precision_of(seed)

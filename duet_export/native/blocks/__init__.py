@@ -17,7 +17,7 @@ from duet_export.native.blocks import (
     forecast,
     full_window,
     interface,
-    known_network,
+    known,
     known_values,
     mask,
     outputs,
@@ -52,7 +52,7 @@ def declare_model(
     if config.has_regression:
         regression.declare(c)
     if config.has_known_network:
-        known_network.declare(c)
+        known.declare(c)
     if config.body:
         router.declare(c)
         revin.declare(c)

@@ -135,8 +135,9 @@ INLINE void sum_runs(float *restrict sums, const float *inputs, const int *start
 
 /* Leaves a row of inputs as the product reads it, and returns what a 1 there stands for. In int8
  * each row has a scale of its own, so that no other window of the batch can change its result. */
-INLINE float prepare_inputs(float *restrict prepared, const float *restrict inputs, int count) {
-    if (WEIGHTS_PER_WORD == INT8)
+INLINE float prepare_inputs(float *restrict prepared, const float *restrict inputs, int count,
+                            bool is_int8) {
+    if (is_int8)
         return to_bytes((uint8_t *)prepared, inputs, count);
     memcpy(prepared, inputs, count * sizeof *inputs);
     /* An odd last weight shares its word with a filler, whose input must be zero. */
@@ -148,25 +149,30 @@ INLINE float prepare_inputs(float *restrict prepared, const float *restrict inpu
 /* A layer whose weights may be fp16 or int8. It takes up to MOST_SERIES rows. */
 NOINLINE void dense_in_any_precision(Scratch *s, void *out, const void *in, const Dense *layer,
                                      int rows) {
-    if (!layer->scales) {
+    if (layer->precision == FP32) {
         dense(out, in, layer, rows);
         return;
     }
     const int inputs = PADDED(layer->inputs);
     const int outputs = PADDED(layer->outputs);
+    /* Only a raw model has fp16 layers beside int8 ones, so no other compiles both products. */
+    const bool is_int8 = WEIGHTS_PER_WORD == INT8 && (!RAW || layer->precision == INT8);
     float row_scales[MOST_SERIES];
     for (int row = 0; row < rows; row++)
         row_scales[row] = prepare_inputs(s->prepared_inputs + row * inputs,
-                                         (const float *)in + row * inputs, layer->inputs);
+                                         (const float *)in + row * inputs, layer->inputs, is_int8);
 
-    product(out, s->prepared_inputs, layer, rows, WEIGHTS_PER_WORD);
+    if (is_int8)
+        product(out, s->prepared_inputs, layer, rows, INT8);
+    else
+        product(out, s->prepared_inputs, layer, rows, FP16);
 
     /* Turn the sums into real numbers, and add the bias. */
     for (int row = 0; row < rows; row++) {
         float *results = (float *)out + row * outputs;
         for (int at = 0; at < outputs; at += LANES) {
             Vector sums = load(results + at);
-            if (WEIGHTS_PER_WORD == INT8) {
+            if (is_int8) {
                 sums = __builtin_convertvector((Integers)sums, Vector);
                 sums -= ZERO_BYTE * load(layer->weight_sums + at);
             }

@@ -45,9 +45,11 @@ static void extend_to_whole_cycles(Scratch *restrict s, int series) {
 /* Returns a weighted sum of earlier steps, for a vector of steps. The lags and the weights are
  * constants wherever this is inlined, so a weight of zero costs nothing. */
 INLINE Vector filtered(const float *steps, const int *lags, const float *weights, int count) {
-    Vector result = weights[0] * load(steps - lags[0]);
+    /* With the step itself last, a series that repeats exactly has an error of exactly zero. Adding
+     * to -0 changes no number, so the compiler drops the first addition. */
+    Vector result = splat(-0.0f);
 #pragma GCC unroll 16
-    for (int at = 1; at < count; at++) {
+    for (int at = count - 1; at >= 0; at--) {
         if (weights[at] != 0)
             result += weights[at] * load(steps - lags[at]);
     }

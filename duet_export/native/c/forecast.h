@@ -13,7 +13,7 @@
 #include "full_window.h"
 #endif
 #if KNOWN_NETWORK
-#include "known_network.h"
+#include "known.h"
 #endif
 #if BODY
 #include "router.h"

@@ -13,7 +13,8 @@
 /* Every row of numbers is padded to whole strips, so that any vector's width divides it. */
 #define PADDED(count) (((count) + STRIP - 1) / STRIP * STRIP)
 
-/* A precision is named by how many weights one 32-bit word holds, as in WEIGHTS_PER_WORD. */
+/* A precision is named by how many weights one 32-bit word holds. WEIGHTS_PER_WORD is the lowest
+ * precision in this model. */
 #define FP32 1
 #define FP16 2
 #define INT8 4
@@ -24,13 +25,14 @@ enum {
     CELLS = HORIZON * CHANNELS, /* Each of a window's output arrays has this many values. */
 };
 
-/* A dense layer. In fp16 or int8, each 32-bit word holds the weights of WEIGHTS_PER_WORD
+/* A dense layer. In fp16 or int8, each 32-bit word holds the weights of two or four
  * neighbouring inputs, as multiples of their output's scale. */
 typedef struct {
     const float *weight; /* [strip of outputs][word of inputs][STRIP] */
     const float *bias;   /* [output], padded with zeros */
     int inputs;
     int outputs;
+    int precision;            /* This is FP32, FP16 or INT8. */
     const float *scales;      /* [output]: what a weight of 1 stands for; NULL in float32 */
     const float *weight_sums; /* [output]: the sum of its weights; NULL in float32 */
 } Dense;

@@ -231,6 +231,8 @@ def test_a_missing_or_failing_compiler_is_one_message(cli, trained, monkeypatch)
     cli("native", trained.pt, "-o", "m.so", fails="cannot run the C compiler no-such-compiler")
     monkeypatch.setenv("CC", "cc -fno-such-flag")
     cli("native", trained.pt, "-o", "m.so", fails="failed with status 1")
+    monkeypatch.setenv("CC", '"cc')
+    cli("native", trained.pt, "-o", "m.so", fails="cannot read the command in CC")
     monkeypatch.delenv("CC")
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(compiler, "find_spec", lambda _: None)
@@ -267,7 +269,10 @@ def test_every_released_checkpoint_compiles(path, tmp_path):
     [
         ("aarch64-macos", "clang", "-Wl,-install_name,@rpath/load.dylib", "-DCHOOSE_KERNEL"),
         ("x86_64-windows", "gcc", "-Wa,-muse-unaligned-vector-move", "-fPIC"),
-        ("x86_64-windows", "clang", "-shared", "-fPIC"),
+        ("x86_64-windows", "ccache gcc-13", "-Wa,-muse-unaligned-vector-move", "-fPIC"),
+        ("x86_64-windows", "w64-mingw32-gcc-posix.exe", "-Wa,-muse-unaligned-vector-move", "-fPIC"),
+        ("x86_64-windows", "clang", "-shared", "-Wa,-muse-unaligned-vector-move"),
+        ("x86_64-windows", "python -m ziglang cc", "-shared", "-Wa,-muse-unaligned-vector-move"),
     ],
 )
 def test_other_systems_get_the_flags_that_they_need(
@@ -281,7 +286,7 @@ def test_other_systems_get_the_flags_that_they_need(
             Path(folder, command[-1]).touch()
 
     monkeypatch.setattr("duet_export.native.compiler._run_together", record)
-    compile_library(CSource("duet", "", "", "fp32", b""), target, [compiler], "load")
+    compile_library(CSource("duet", "", "", "fp32", b""), target, compiler.split(), "load")
     assert f"load{suffix_for(target)}" in {Path(word).name for word in words}
     assert wanted in words
     assert unwanted not in words

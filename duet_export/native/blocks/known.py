@@ -8,7 +8,7 @@ from duet_export.native.declarations import Declarations
 
 
 def declare(c: Declarations) -> None:
-    """Declare what known_network.h needs."""
+    """Declare what known.h needs."""
     config = c.config
     c.macro("KNOWN_WIDTH", config.known_width)
     c.macro("KNOWN_READS_LEVEL", config.known_level, "The correction reads a series' moments.")
