@@ -72,15 +72,23 @@ def inspect(
     default=(1, 64),
     help="Windows in a call; repeatable.  [default: 1 and 64]",
 )
-@click.option("--device", "devices", multiple=True, metavar="cpu|cuda[:N]", help="Repeatable.")
+@click.option(
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="cpu|cuda[:N]",
+    help="Where to time each model; repeatable.  [default: by the kind of file]",
+)
 @click.option(
     "--seconds",
     type=click.FloatRange(0, _MAX_SECONDS),
     default=1.0,
     help="How long to time each row.  [default: 1]",
 )
-@click.option("--all", "every_form", is_flag=True, help="Build and time every form of it.")
-@options.output("Also write the results as JSON.")
+@click.option(
+    "--all", "every_form", is_flag=True, help="Build and time every form of one checkpoint."
+)
+@options.output("Also write the results as JSON.")  # This adds --force too.
 @options.threads
 @options.data
 @options.plot

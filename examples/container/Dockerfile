@@ -1,7 +1,7 @@
 # duet-export for a host with an NVIDIA GPU.
 #
-# UNRUN: this recipe has never been built, and nothing in duet-export has run on a GPU yet. Its
-# default command tells whether it works on your machine.
+# UNRUN: this recipe has never been built, and neither TensorRT nor ONNX Runtime has run our models
+# on a GPU yet. Its default command tells whether it works on your machine.
 #
 # The host needs NVIDIA's driver 580 or newer, and the NVIDIA Container Toolkit. CUDA, cuDNN and
 # TensorRT come from pip, so the image needs no CUDA toolkit. From the root of a clone:

@@ -263,9 +263,8 @@ def test_bench_all_builds_the_cpus_forms_and_names_the_fastest(cli, trained, scr
     names += ["native fp32", "native fp16", "native int8"]
     assert [row["model"] for row in report["rows"]] == names * 2
     command = f"duet-export onnx {trained.pt} --precision fp32"
-    assert report["fastest"] == [
-        {"batch": batch, "model": "ONNX fp32", "p50_ms": 1, "command": command} for batch in (1, 64)
-    ]
+    winner = {"model": "ONNX fp32", "device": "cpu", "p50_ms": 1, "command": command}
+    assert report["fastest"] == [winner | {"batch": batch} for batch in (1, 64)]
     assert list(Path().iterdir()) == []
     cli("bench", trained.onnx, "--all", fails="one checkpoint")
     cli("bench", trained.pt, "--all", "--device", "cuda:99", fails="cannot use cuda:99")

@@ -21,8 +21,8 @@ def bench_lines(report: "Benchmark") -> Iterator[str]:
     if winners := report.get("fastest"):
         yield ""
         for winner in winners:
-            latency = f"{winner['p50_ms']:.4g} ms"
-            yield f"fastest at batch {winner['batch']}: {winner['model']}, {latency}"
+            form = f"{winner['model']} on {winner['device']}"
+            yield f"fastest at batch {winner['batch']}: {form}, {winner['p50_ms']:.4g} ms"
             yield f"  {winner['command']}"
     yield "\nerror: the largest difference from the batch's first row, in scaled units"
     if timings[0]["speedup"] is None:
