@@ -103,7 +103,8 @@ def test_bad_arguments_are_named_before_the_table_is_read(cli):
 
 def test_a_refit_that_runs_out_of_time_is_not_shipped(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(tuning, "refit", lambda run, chosen, _: refit(run, chosen, deadline=0.0))
-    report = tune(make_frame(100), tmp_path / "m.pt", refit=True, **QUICK | {"epochs": 20})
+    settings = QUICK | {"epochs": 8, "candidates": 1}
+    report = tune(make_frame(100), tmp_path / "m.pt", refit=True, **settings)
     assert report["before_refit"] is None
     assert "is not refitted" in caplog.text
     assert same_weights(tmp_path / "m.pt", tmp_path / "m.before-refit.pt")

@@ -188,8 +188,8 @@ def test_a_series_is_a_table_of_one_channel(rows):
 def test_fine_tuning_starts_from_a_model_in_memory():
     frame = monthly(100 + np.random.default_rng(0).normal(size=60))
     fitted = duet_export.fit(frame, 3, minutes=0, lookback=30)
-    checkpoint = duet_core.train(frame, init=fitted)
-    assert duet_core.train(frame, init=checkpoint).config.lookback == 30
+    checkpoint = duet_core.train(frame, init=fitted, epochs=1)
+    assert duet_core.train(frame, init=checkpoint, epochs=0).config.lookback == 30
 
 
 @pytest.mark.slow
