@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace as replace_fields
 
 from duet_core.config import ModelConfig
-from duet_core.data.arrays import Integers
+from duet_core.data.arrays import Booleans, Floats, Integers
 from duet_core.data.known import NO_EVENT, OTHER, UNUSED, from_columns
 from duet_core.data.limits import check_precision_by_entity
 from duet_core.data.names import match_key
@@ -28,7 +28,7 @@ _ONLY_TRAINING = (1.0, 0.0, 0.0)
 
 # The seasonal head's longest default run reads 320,000 windows, and learns nothing of any single
 # entity. A sample of a panel with so many rows and entities serves it as well as the whole.
-_ROWS_SAMPLED = 2**20
+_ROWS_SAMPLED = 2**19
 _FEWEST_ENTITIES_SAMPLED = 1000
 
 
@@ -263,9 +263,23 @@ def fit_scaler(table: Table, split: Split) -> Scaler:
     """Fit one scaler to the training rows of every entity."""
     training = table.rows_in(split, "train")
     if table.raw_windows:
-        # Each channel has its own readings, so that a late column does not cut the others' rows.
-        return Scaler.fit(table.values if training.all() else table.values[training])
+        return _scaler_of_readings(table.values, training)
     rows = table.values[training & table.complete]
     if not len(rows):
         raise DataError("the training part of the table has no complete row to fit a scaler on")
     return Scaler.fit(rows)
+
+
+def _scaler_of_readings(values: Floats, training: Booleans) -> Scaler:
+    """Fit each channel to its own readings, so that a late column cuts no other's rows."""
+    rows = values if training.all() else values[training]
+    scaler = Scaler.fit(rows)
+    begins_later = np.isnan(rows).all(axis=0)
+    if not begins_later.any():
+        return scaler
+    # Such a channel's errors need a unit too, and only its later rows can give one.
+    of_all_rows = Scaler.fit(values)
+    return Scaler(
+        np.where(begins_later, of_all_rows.mean, scaler.mean),
+        np.where(begins_later, of_all_rows.std, scaler.std),
+    )

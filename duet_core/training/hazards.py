@@ -1,5 +1,7 @@
 """The notes and warnings that a run gives before its time is spent."""
 
+import logging
+
 import numpy as np
 
 from duet_core.logs import log
@@ -20,6 +22,18 @@ def note_choices(request: Request, choice: Choice) -> None:
     if request.search is None and "lookback" not in request.settings:
         lookback = choice.config.lookback
         log.info("took a lookback of %d rows; %s sets another", lookback, option("lookback"))
+
+
+def note_if_untrained(request: Request, choice: Choice) -> None:
+    """Say why nothing will be trained. It is a warning if the request makes no sense without."""
+    if choice.training.epochs or request.trains_nothing:
+        return
+    counts_on_training = request.init is not None or request.settings.keys() & {"body", "epochs"}
+    log.log(
+        logging.WARNING if counts_on_training else logging.INFO,
+        "%s, so the weights stay as they are",
+        choice.reasons["epochs"],
+    )
 
 
 def note_hazards(dataset: Dataset, choice: Choice) -> None:

@@ -12,7 +12,7 @@ from duet_core.data.windows import Windows
 
 # These bounds keep the rows in a checkpoint under 16 MB, and a gate on them quick.
 _MOST_WINDOWS = 4096
-_MOST_ENTITIES = 1024
+_MOST_ENTITIES = 256
 _MOST_VALUES = 2**22
 
 # A checkpoint has each field of the windows under its key here, unless the field is None.

@@ -38,7 +38,7 @@ from duet_core.training.first_weights import (
     head_alone,
     without_known_network,
 )
-from duet_core.training.hazards import note_choices, note_hazards
+from duet_core.training.hazards import note_choices, note_hazards, note_if_untrained
 from duet_core.training.job import Job
 from duet_core.training.kept_windows import keep_for_parity
 from duet_core.training.outputs import claimed_outputs
@@ -49,7 +49,9 @@ from duet_core.training.validation import Losses, Validator, can_show_a_gain, th
 # Scoring a model on about so many values takes a moment, and a 99% band needs so many windows.
 _VALUES_SCORED = 2**20
 _FEWEST_WINDOWS_SCORED = 200
-# A factor for all steps at once moves no further with more overlapping windows than these.
+# The head's bands need only one factor for all steps, which fewer values settle, and which more
+# overlapping windows than these do not move.
+_VALUES_CALIBRATED = 2**19
 _WINDOWS_CALIBRATED_IN_A_HORIZON = 6
 
 # The first of several candidates may take this share of their time, so that another gets a turn.
@@ -80,6 +82,13 @@ class Trained:
 def few(windows: Windows) -> Windows:
     """Return so few of the windows that scoring a model on them takes a moment."""
     return windows.affordable(_VALUES_SCORED, _FEWEST_WINDOWS_SCORED)
+
+
+def _to_calibrate_on(model: Checkpoint, windows: Windows) -> Windows:
+    if not model.config.reads_raw_windows:
+        return few(windows)
+    windows = windows.affordable(_VALUES_CALIBRATED, _FEWEST_WINDOWS_SCORED)
+    return thinned(windows, _WINDOWS_CALIBRATED_IN_A_HORIZON)
 
 
 def after(share: float, deadline: float) -> float:
@@ -130,8 +139,7 @@ class Run:
             note_season(request, self.facts)
             note_choices(request, self.default)
         note_hazards(self.dataset.read_by(self.default.config), self.default)
-        if not (self.default.training.epochs or request.trains_nothing):
-            log.info("%s, so the weights stay as they are", self.default.reasons["epochs"])
+        note_if_untrained(request, self.default)
         if request.refit:
             # A gap in the newest rows fails now, and not once the time is spent.
             self.dataset.read_by(self.default.config).all_windows(self.default.config)
@@ -303,10 +311,7 @@ class Run:
         if not (model.config.reads_raw_windows and is_untrained):
             is_widened = model.kept_epoch and self.request.recipe != "authors"
             wider = small_sample_widening(unlearned.horizons) if is_widened else 1.0
-            scored = few(unlearned)
-            if model.config.reads_raw_windows:
-                scored = thinned(scored, _WINDOWS_CALIBRATED_IN_A_HORIZON)
-            model = model.calibrated(scored, self.device, note, wider)
+            model = model.calibrated(_to_calibrate_on(model, unlearned), self.device, note, wider)
         return replace(model, validation=keep_for_parity(unlearned))
 
     def write(self, note: bool = True) -> Checkpoint:

@@ -276,3 +276,9 @@ def test_a_head_of_format_4_is_fine_tuned_and_refitted_as_it_is():
     assert tuned.config.head_config == earlier.config.head_config
     change = tuned.weights["seasonal.think.weight"] - earlier.weights["seasonal.think.weight"]
     assert 0 < change.abs().max() < 0.01
+
+
+def test_a_channel_that_begins_after_the_training_part_has_its_own_unit():
+    frame = DAYS.assign(late=(1e6 * DAYS.y).mask(DAYS.index < 150))
+    std = train(frame, horizon=5, epochs=0).scaler.std
+    np.testing.assert_allclose(std, [DAYS.y[:140].std(ddof=0), frame.late.std(ddof=0)])
