@@ -226,14 +226,14 @@ def _suit_to_table(decisions: _Decisions, facts: TableFacts, is_seasonal: bool) 
     if not is_seasonal and decisions.settings.get("non_negative") is None:
         decisions.decide("these rest on zero", clipped_channels=facts.resting_on_zero)
 
-    has_more_than_duet_knows = (
+    is_unlike_the_papers_tasks = (
         is_seasonal
         or facts.is_panel
         or facts.cardinalities
         or facts.pads_short_entities
         or decisions.settings.get("quantiles")
     )
-    if facts.channels > 1 and not has_more_than_duet_knows:
+    if facts.channels > 1 and not is_unlike_the_papers_tasks:
         return  # This is the table that DUET was made for, so the recipe suits it.
     decisions.decide("series of any size then share the model", window_units=True)
     decisions.decide("it would blur a forecast in a window's units", head_dropout=0.0)
@@ -294,6 +294,7 @@ def _suit_seasonal_head(decisions: _Decisions, request: Request, facts: TableFac
 
 
 def _choose_seasons(decisions: _Decisions, facts: TableFacts) -> None:
+    """Take the table's seasons. Its long season may not fit a season that the user gave."""
     season, long_season, _ = facts.seasons
     reason = "the calendar's" if facts.seasons_are_the_calendars else "a backtest prefers it"
     decisions.decide(reason, season=season)
@@ -304,6 +305,7 @@ def _choose_seasons(decisions: _Decisions, facts: TableFacts) -> None:
 
 
 def _choose_body(decisions: _Decisions, request: Request, facts: TableFacts) -> None:
+    """Decide whether DUET's body lies under the seasonal head."""
     if request.trains_nothing:
         if request.settings.get("body") and request.init is None:
             raise ConfigError(f"{option('body', True)} starts from nothing, so it needs training")

@@ -61,6 +61,7 @@ class Dataset:
         options: DataOptions,
         earlier: Schema | None,
         split: Split,
+        *,
         raw_windows: bool = False,
         holds_out: bool = True,
     ) -> "Dataset":
@@ -94,16 +95,17 @@ class Dataset:
         table = replace(self.table, context=replace(self.table.context, schema=schema))
         return replace(self, table=table, schema=schema)
 
-    def with_known(self, calendar: bool, region: str | None, with_day: bool) -> "Dataset":
+    def with_known(self, *, calendar: bool, region: str | None, with_day: bool) -> "Dataset":
         """Make known values of the table's known columns, and of any calendar and holidays."""
         if not (self.table.known or calendar or region):
             return self
         return self.with_schema(with_known(self.schema, self.table, calendar, region, with_day))
 
-    def with_learned_categories(self, keep_places: bool) -> "Dataset":
+    def with_learned_categories(self, *, room_for_refit: bool) -> "Dataset":
         """Take each category that the training part lacks as "other".
 
-        With `keep_places`, the model has an unused place for each, which a refit can then learn.
+        With `room_for_refit`, each keeps its number under a placeholder's name. The model then has
+        weights for it, which stay at zero until a refit learns them.
         """
         table = self.table
         training = table.rows_in(self.schema.split, "train")
@@ -120,7 +122,7 @@ class Dataset:
             if not is_late.any():
                 continue
             log.info("the training part lacks %s in %r", listing(names[is_late]), feature.name)
-            if keep_places:
+            if room_for_refit:
                 names[is_late] = UNUSED
                 new_codes = np.arange(len(names))
             else:
@@ -136,7 +138,7 @@ class Dataset:
             return self
         recoded = replace(self, table=replace(table, cells=cells))
         recoded = recoded.with_schema(replace_fields(self.schema, known=tuple(features)))
-        return replace(recoded, for_refit=self if keep_places else None)
+        return replace(recoded, for_refit=self if room_for_refit else None)
 
     def read_by(self, config: ModelConfig) -> "Dataset":
         """Return the dataset in the form that a model reads: as it is, or filled and padded."""
@@ -146,6 +148,7 @@ class Dataset:
 
     @cached_property
     def _filled_and_padded(self) -> "Dataset":
+        """The dataset for a model that cannot take NaN, though the table has them."""
         table = as_filled_and_padded(self.table)
         schema = replace_fields(
             self.schema,
@@ -204,6 +207,7 @@ class Dataset:
     def _cut(
         self, lookback: int, horizon: int, season: int | None, split: Split, part: Part
     ) -> Windows:
+        """Return the windows whose futures lie in one part of a split."""
         key = (lookback, horizon, season, split, part)
         if key not in self._windows:
             if (lookback, season) not in self._extended:

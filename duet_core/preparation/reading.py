@@ -42,43 +42,55 @@ def read_for_fit(
 
 
 def read_for_new_model(
-    data: Source | Table, request: Request, holds_out: bool = True
+    data: Source | Table, request: Request, *, holds_out: bool = True
 ) -> MeasuredTable:
     """Read a table, and find its seasons and its known values.
 
-    Without `holds_out`, every row counts as a training row, whatever the split.
+    With `holds_out=False`, every row counts as a training row, whatever the request's split.
     """
     request.check_horizon()
     options = request.data
     is_seasonal = asks_for_seasonal_head(request)
-    dataset = Dataset.read(data, options, None, Split(), is_seasonal, holds_out)
+    dataset = Dataset.read(
+        data, options, earlier=None, split=Split(), raw_windows=is_seasonal, holds_out=holds_out
+    )
 
     table = dataset.table
     seasons = Seasons(*table.axis.seasons)
     if is_seasonal:
         rows = rows_before_test(table, dataset.schema.split)
         seasons = choose_seasons(table, request.settings["horizon"], rows)
-    takes_day = seasons.follows_day_of_month and options.calendar is not False
-    if takes_day and options.calendar is None:
+
+    # `calendar` is None where the user has neither asked for the calendar nor forbidden it.
+    reads_day_of_month = seasons.follows_day_of_month and options.calendar is not False
+    if reads_day_of_month and options.calendar is None:
         log.warning(
-            "the values follow the day of the month, so the model reads the calendar. A forecast "
-            "from arrays then needs known=; %s forbids this",
+            "the values follow the day of the month, so the model reads the calendar, and a "
+            "forecast from arrays needs known=. Pass %s to leave the calendar out",
             option("calendar", False),
         )
-    dataset = dataset.with_known(bool(options.calendar) or takes_day, options.holidays, takes_day)
-    dataset = dataset.with_learned_categories(keep_places=request.refit)
+    dataset = dataset.with_known(
+        calendar=bool(options.calendar) or reads_day_of_month,
+        region=options.holidays,
+        with_day=reads_day_of_month,
+    )
+    # A refit will learn the categories that first appear after the training part, so the model
+    # must have room for them from the start.
+    dataset = dataset.with_learned_categories(room_for_refit=request.refit)
     return MeasuredTable(dataset, measure_table(dataset, seasons))
 
 
 def read_for_fine_tuning(
     data: Source | Table, request: Request, config: ModelConfig, schema: Schema
 ) -> MeasuredTable:
-    """Read a table for a model that starts from an earlier one with this config and schema."""
-    # The earlier model's count of rows was for its own table, so only its shares carry over.
+    """Read a table to fine-tune a model on. `config` and `schema` are that model's."""
+    # The model's count of rows was for its own table, so only its shares carry over.
     split = Split(schema.split.shares)
-    dataset = Dataset.read(data, request.data, schema, split, config.reads_raw_windows)
+    dataset = Dataset.read(
+        data, request.data, earlier=schema, split=split, raw_windows=config.reads_raw_windows
+    )
     note_seen_validation(dataset.table, dataset.schema.split, schema, "the earlier model")
-    return _measured_as_before(dataset, config)
+    return _measured_with_seasons_of(config, dataset)
 
 
 def read_for_resuming(
@@ -88,27 +100,34 @@ def read_for_resuming(
     schema: Schema,
     known_for_refit: tuple[Feature, ...] | None,
 ) -> MeasuredTable:
-    """Read a table as the run did that left a model with this config and schema.
+    """Read a table again, exactly as a stopped run read it.
 
-    `known_for_refit` has the categories that the run set aside for its refit, if it set any aside.
+    `config` and `schema` are those of the run's checkpoint. If the run was to end in a refit, and
+    some categories first appear after its training part, `known_for_refit` lists them too.
     """
-    # A run without a refit took the categories that come after its training part as "other".
+    # The checkpoint does not know the categories that first appear after its training part. The
+    # run took those as "other", so they must not be refused now.
     table_options = replace(request.data.table, other_category=True)
     options = replace(request.data, table=table_options)
     if known_for_refit:
         schema = replace_fields(schema, known=known_for_refit)
+
     raw_windows = config.reads_raw_windows
     if not request.continues_training and request.init is None:
-        # The new candidates of a search need not have the head of the one that was left.
+        # A resumed `tune` trains new models too. Those may be seasonal where its checkpoint is not.
         raw_windows = raw_windows or asks_for_seasonal_head(request)
-    dataset = Dataset.read(data, options, schema, schema.split, raw_windows)
+    dataset = Dataset.read(
+        data, options, earlier=schema, split=schema.split, raw_windows=raw_windows
+    )
     if known_for_refit:
-        dataset = dataset.with_learned_categories(keep_places=True)
-    return _measured_as_before(dataset, config)
+        dataset = dataset.with_learned_categories(room_for_refit=True)
+    return _measured_with_seasons_of(config, dataset)
 
 
-def _measured_as_before(dataset: Dataset, config: ModelConfig) -> MeasuredTable:
-    seasons = Seasons(config.season, config.long_season)
-    if not config.is_seasonal:
+def _measured_with_seasons_of(config: ModelConfig, dataset: Dataset) -> MeasuredTable:
+    """Measure a table with no backtest for its seasons, which an existing model has settled."""
+    if config.is_seasonal:
+        seasons = Seasons(config.season, config.long_season)
+    else:
         seasons = Seasons(*dataset.table.axis.seasons)
     return MeasuredTable(dataset, measure_table(dataset, seasons))

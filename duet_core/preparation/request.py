@@ -182,6 +182,7 @@ def with_search(request: Request, minutes: object, candidates: object, teacher: 
 
 
 def _check_no_training_is_asked(request: Request, candidates: object, teacher: object) -> None:
+    """Refuse the keywords that mean nothing in a search of no minutes."""
     asked = {"epochs": request.settings.get("epochs") or None, "teacher": teacher}
     if candidates != 1:
         asked["candidates"] = candidates

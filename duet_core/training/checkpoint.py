@@ -179,7 +179,9 @@ class Checkpoint:
 
         options = DataOptions(table=merge_options(table, table_keywords), split=split, rows=rows)
         schema = source.schema
-        dataset = Dataset.read(data, options, schema, schema.split, config.reads_raw_windows)
+        dataset = Dataset.read(
+            data, options, earlier=schema, split=schema.split, raw_windows=config.reads_raw_windows
+        )
         validation = dataset.windows_of(config, needed=True).validation
         trained = replace(
             source.without_history(),

@@ -198,7 +198,7 @@ def read_for_students(
         # Such a teacher takes a short history, which a linear student must have padded.
         options = replace(options, table=replace(options.table, pad=True))
     layout = longest_lookback(teachers).schema
-    dataset = Dataset.read(data, options, layout, teachers[0].schema.split)
+    dataset = Dataset.read(data, options, earlier=layout, split=teachers[0].schema.split)
     seen = dataset.schema
     for teacher in teachers:
         note_seen_validation(dataset.table, dataset.schema.split, teacher.schema, "a teacher")

@@ -64,6 +64,7 @@ class Job:
                 progress.wipe()
 
     def _trainer(self, device: torch.device, deadline: float) -> Trainer:
+        """Put a copy of the model, and what it learns from, on the device."""
         model = self.checkpoint
         module = model.module().to(device)
         batch_size = min(model.training.batch_size, len(self.training))
@@ -82,11 +83,13 @@ class Job:
         return Trainer(module, config, batches, deadline, taught)
 
     def _last_epoch(self, trainer: Trainer, progress: Progress) -> Checkpoint:
+        """Run every epoch, and return the model as the last one leaves it."""
         for loss in trainer.epochs(0, progress):
             log.debug("training loss %.4f", loss)
         return replace(self.checkpoint, weights=trainer.weights())
 
     def _best_epoch(self, trainer: Trainer, validation: Windows, progress: Progress) -> Checkpoint:
+        """Run epochs until the validation loss stops falling, and return the best of them."""
         best = self.checkpoint
         has_deadline = trainer.deadline < math.inf
         if best.config.is_seasonal or has_deadline:

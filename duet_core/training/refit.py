@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import torch
 from msgspec.structs import replace as replace_fields
 
 from duet_core.data.windows import Windows
@@ -14,10 +15,15 @@ from duet_core.messages import option
 from duet_core.preparation.dataset import Dataset
 from duet_core.preparation.facts import never_negative, resting_on_zero
 from duet_core.preparation.untrained import pretrained_weights
-from duet_core.training.checkpoint import Checkpoint
+from duet_core.training.checkpoint import Checkpoint, StateDict
 from duet_core.training.first_weights import as_tensors, with_earlier_weights, with_fresh_weights
 from duet_core.training.job import Job
 from duet_core.training.run import Run, few
+
+# The regression's weights have names that begin so. They are measured, and never learned.
+_REGRESSION = "raw.regression."
+# These say which known value each column reads, and whether its effect adds or multiplies.
+_FORM = ("selector", "proportional")
 
 
 def refit(run: Run, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoint | None:
@@ -39,13 +45,12 @@ def refit(run: Run, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoin
         model = run.calibrated(model, newest)
     if chosen.kept_epoch:
         log.info("refitting it on all rows")
-        if model.config.is_seasonal:
-            # The head needs only to catch up with the rows that it has not learned.
-            start = _with_all_rows_measured(model, whole, every)
-            epochs = math.ceil(chosen.kept_epoch * len(newest) / len(every))
-        else:
-            start = _at_its_start(model, dataset, every)
+        start = _ready_to_go_on(model, whole, every)
+        if start is None:
+            start = _at_its_start(model, dataset, whole, every)
             epochs = chosen.kept_epoch
+        else:
+            epochs = math.ceil(chosen.kept_epoch * len(newest) / len(every))
         model = _trained_on(every, start, max(epochs, 1), run, deadline)
         if time.monotonic() >= deadline and not _gained_in_time(run, model, chosen, few(newest)):
             return None
@@ -77,26 +82,50 @@ def _clipped_anew(run: Run, model: Checkpoint, whole: Dataset) -> Checkpoint:
     return replace(model, config=replace_fields(model.config, clipped_channels=clipped))
 
 
-def _with_all_rows_measured(model: Checkpoint, whole: Dataset, every: Windows) -> Checkpoint:
-    """Keep what a seasonal model has learned, and fit any regression of its own to all rows."""
+def _ready_to_go_on(model: Checkpoint, whole: Dataset, every: Windows) -> Checkpoint | None:
+    """Return a model that can go on from its kept epoch, with any regression fitted to all rows.
+
+    None means that it must start again. A linear model does, since its learning rate has decayed.
+    So does a head whose regression now has other columns, since its network has learned to add
+    just what the old columns left out.
+    """
+    if not model.config.is_seasonal:
+        return None
     weights = model.weights
     if model.config.reads_raw_windows and not _is_fine_tuned(model):
-        config, measured = pretrained_weights(whole, model.config, model.scaler, whole.all_rows)
-        # The weights under this name are those that are measured, and never learned.
-        learned = {name: value for name, value in weights.items() if not name.startswith("raw.")}
-        weights = as_tensors(measured) | learned
-        model = replace(model, config=config)
+        config, arrays = pretrained_weights(whole, model.config, model.scaler, whole.all_rows)
+        measured = as_tensors(
+            {name: arrays[name] for name in arrays if name.startswith(_REGRESSION)}
+        )
+        if config != model.config or not _has_same_columns(weights, measured):
+            return None
+        weights = weights | measured
     return with_earlier_weights(model, weights, every)
 
 
-def _at_its_start(model: Checkpoint, dataset: Dataset, every: Windows) -> Checkpoint:
-    """Return a linear model with the weights that its run began with, however often it resumed."""
+def _has_same_columns(old: StateDict, new: StateDict) -> bool:
+    """Tell whether two regressions of one size read the same values, in the same way."""
+    if not new:
+        return True  # Neither has any column.
+    if not all(torch.equal(old[_REGRESSION + name], new[_REGRESSION + name]) for name in _FORM):
+        return False
+    # A category's column has that category as both of its bounds. A number's bounds may move.
+    is_category = old[_REGRESSION + "low"] == old[_REGRESSION + "high"]
+    return torch.equal(old[_REGRESSION + "low"][is_category], new[_REGRESSION + "low"][is_category])
+
+
+def _at_its_start(
+    model: Checkpoint, dataset: Dataset, whole: Dataset, every: Windows
+) -> Checkpoint:
+    """Return the model with the weights that its run began with, however often it was resumed."""
     assert model.began_with is not None
-    weights = model.began_with.weights
-    if weights is None:
-        training = dataset.windows_of(model.config).training
-        weights = with_fresh_weights(model, dataset, dataset.schema.split, training).weights
-    return with_earlier_weights(model, weights, every)
+    if model.began_with.weights is not None:
+        return with_earlier_weights(model, model.began_with.weights, every)
+    if model.config.reads_raw_windows:
+        return with_fresh_weights(model, whole, whole.all_rows, every)
+    training = dataset.windows_of(model.config).training
+    first = with_fresh_weights(model, dataset, dataset.schema.split, training)
+    return with_earlier_weights(model, first.weights, every)
 
 
 def _trained_on(

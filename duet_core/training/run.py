@@ -85,6 +85,7 @@ def few(windows: Windows) -> Windows:
 
 
 def _to_calibrate_on(model: Checkpoint, windows: Windows) -> Windows:
+    """Draw as many of the windows as this model's bands need."""
     if not model.config.reads_raw_windows:
         return few(windows)
     windows = windows.affordable(_VALUES_CALIBRATED, _FEWEST_WINDOWS_SCORED)
@@ -157,6 +158,7 @@ class Run:
         return self.trained[self.best_number]
 
     def _read(self, data: Source | Table, resumed: Checkpoint | None) -> reading.MeasuredTable:
+        """Read the table for a resumed run, for fine-tuning, or for a new model."""
         request = self.request
         if resumed is not None:
             known = resumed.began_with.known_for_refit if resumed.began_with else None
@@ -167,6 +169,7 @@ class Run:
         return reading.read_for_new_model(data, request)
 
     def _check_resumable(self, resumed: Checkpoint) -> None:
+        """Refuse to resume a finished run, or one that had other settings or other rows."""
         recorded = as_settings(resumed.config)
         for name, value in self.request.settings.items():
             if recorded.get(name, value) != value:
@@ -227,6 +230,7 @@ class Run:
                 self.write(note=False)
 
     def _job(self, candidate: Candidate) -> Job:
+        """Return the job that trains a candidate, from its start or from where it stopped."""
         choice = self.choose(candidate.trial)
         dataset = self.dataset.read_by(choice.config)
         if self.request.continues_training:
@@ -242,6 +246,7 @@ class Run:
         return Job(model, training, validation, candidate.soft_targets, output, title)
 
     def _start_of(self, model: Checkpoint) -> RunStart:
+        """Record what a later run will need to resume or to refit this model."""
         request = self.request
         teacher = request.search.teacher if request.search else None
         if teacher is not None:
@@ -261,10 +266,12 @@ class Run:
         """Drop a network that has learned nothing, and an idle body that nobody asked for."""
         config = model.config
         has_network = config.reads_raw_windows and config.has_known_network
+        # This layer starts at zero, so it is still zero if no epoch was kept.
         if has_network and not model.weights["known.effect.weight"].any():
             model = without_known_network(model)
         start = model.began_with
         assert start is not None
+        # A body must stay if the user asked for it, or if it came with a fine-tuned model.
         is_optional = start.weights is None and "body" not in start.settings
         if not (is_optional and model.config.is_seasonal and model.config.body):
             return model
@@ -279,6 +286,7 @@ class Run:
         return few(self._validation_at(config, lookback)).with_lookback(config.lookback)
 
     def _validation_at(self, config: ModelConfig, lookback: int) -> Windows:
+        """Return all validation windows of this lookback, in the form that a model reads."""
         dataset = self.dataset.read_by(config)
         season = padding_season(config)
         return dataset.windows(lookback, config.horizon, needed=False, season=season).validation

@@ -26,6 +26,7 @@ def planned_candidates(run: Run) -> Iterator[Candidate]:
 
 
 def _beside_seasonal_head(run: Run) -> Iterator[Candidate]:
+    """Yield the head alone and, on a long table, the head with a body and the linear head."""
     given = run.request.settings
     if "body" in given or not run.facts.is_long:
         yield Candidate("seasonal", _PATIENT)

@@ -86,7 +86,7 @@ def test_the_day_of_the_month_is_taken_unasked_unless_that_is_forbidden(caplog):
     frame["y"] = 100 + 900 * (frame.date.dt.day == 1) + np.random.default_rng(0).normal(size=500)
     model, _ = untrained_model(frame, fit_request(7, minutes=0))
     assert "day" in [feature.name for feature in model.schema.known]
-    assert "calendar=False forbids this" in caplog.text
+    assert "Pass calendar=False to leave" in caplog.text
     model, _ = untrained_model(frame, fit_request(7, minutes=0, calendar=False))
     assert model.schema.known == ()
 
@@ -215,13 +215,17 @@ def test_a_large_panel_is_trained_on_a_sample_that_is_split_at_the_same_times(mo
 
 
 @pytest.mark.usefixtures("every_epoch_is_kept")
-def test_a_refit_goes_on_from_the_kept_epoch_and_learns_a_late_category(monkeypatch):
-    frame = DAYS.assign(event=np.where((DAYS.index > 165) & (DAYS.index % 5 == 0), "fair", "none"))
+@pytest.mark.parametrize(("first_fair", "refit_epochs"), [(0, 1), (165, 3)])
+def test_a_refit_goes_on_from_the_kept_epoch_unless_its_regression_changes(
+    first_fair, refit_epochs, monkeypatch
+):
+    is_fair = (DAYS.index > first_fair) & (DAYS.index % 5 == 0)
+    frame = DAYS.assign(event=np.where(is_fair, "fair", "none"))
     frame["y"] += 40 * (frame.event == "fair")
     epoch = Mock(wraps=trainer.Trainer.epoch)
     monkeypatch.setattr(trainer.Trainer, "epoch", lambda *given: epoch(*given))
-    model = train(frame, horizon=5, known="event", epochs=3, patience=3, refit=True)
-    assert epoch.call_count == 3 + 1
+    model = train(frame, horizon=5, known="event", season=12, epochs=3, patience=3, refit=True)
+    assert epoch.call_count == 3 + refit_epochs
     assert model.config.has_regression
     assert Checkpoint.load(model.to_bytes()).config == model.config
 
