@@ -95,7 +95,7 @@ class Dataset:
         table = replace(self.table, context=replace(self.table.context, schema=schema))
         return replace(self, table=table, schema=schema)
 
-    def with_known(self, *, calendar: bool, region: str | None, with_day: bool) -> "Dataset":
+    def with_known(self, calendar: bool, region: str | None, with_day: bool) -> "Dataset":
         """Make known values of the table's known columns, and of any calendar and holidays."""
         if not (self.table.known or calendar or region):
             return self

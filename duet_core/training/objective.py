@@ -46,6 +46,20 @@ def outcomes_to_count(output: Output, outcomes: Tensor, unit: Tensor) -> Tensor:
     return torch.where(forecast.isnan(), outcomes, bounded).masked_fill(output.is_void, torch.nan)
 
 
+def quantiles_to_count(output: Output, unit: Tensor) -> Tensor:
+    """Return the output's quantiles, with wild ones pulled in as far as wild outcomes are.
+
+    After a burst the far quantiles rightly reach its size. Their errors would drown all others,
+    and training would learn little but to narrow them.
+    """
+    assert output.quantiles is not None
+    if output.is_void is None:
+        return output.quantiles
+    forecast = output.forecast.detach()[:, None]
+    reach = _MOST_UNITS_OFF * unit[:, None]
+    return output.quantiles.clamp(forecast - reach, forecast + reach)
+
+
 def where_clipped(config: ModelConfig, output: Output, always_clipped: Tensor) -> Tensor:
     """Mark the series whose forecasts will be clipped at zero, `[batch or 1, 1, channels]`."""
     if config.window_decides_floor and output.rests_on_zero is not None:
@@ -83,7 +97,7 @@ class Objective:
         lowered = [self._with_zeros_lowered(kind, output, unit) for kind in kinds]
         # These are `[batch, kinds, quantiles, horizon, channels]`, or broadcast to that.
         targets = torch.stack(lowered, 1)[:, :, None]
-        quantiles = output.quantiles.unflatten(1, (len(kinds), -1))
+        quantiles = quantiles_to_count(output, unit).unflatten(1, (len(kinds), -1))
         pinball = self._mean(self._pinball, quantiles, targets, unit[:, None, None])
         return loss + PINBALL_WEIGHT * len(kinds) * pinball
 

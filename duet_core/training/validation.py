@@ -15,7 +15,7 @@ from duet_core.scoring.paired import paired_ratio
 from duet_core.training.batches import Batches, scaled
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.losses import PINBALL_WEIGHT, POINT_LOSSES, masked_losses, pinball_loss
-from duet_core.training.objective import outcomes_to_count, where_clipped
+from duet_core.training.objective import outcomes_to_count, quantiles_to_count, where_clipped
 from duet_core.training.units import spreads_for_validation
 
 # A gain counts if it exceeds this share of its 95% margin, which is about one standard error. A
@@ -101,7 +101,9 @@ class Validator:
         cells = masked_losses(self._point_loss, output.forecast.maximum(floor) / unit, outcomes)
         if output.quantiles is None:
             return cells
-        of_steps = output.quantiles[:, : len(config.quantiles)].maximum(floor[:, None])
+        of_steps = quantiles_to_count(output, unit)[:, : len(config.quantiles)].maximum(
+            floor[:, None]
+        )
         quantile_levels = torch.tensor(config.quantiles, device=self._device).view(-1, 1, 1)
         pinball = partial(pinball_loss, quantile_levels=quantile_levels)
         of_quantiles = masked_losses(pinball, of_steps / unit[:, None], outcomes[:, None])
