@@ -46,10 +46,13 @@ def stored_metadata(path):
     return json.loads(entries["duet_export"])
 
 
-def test_every_flag_belongs_to_a_command():
+def test_every_flag_belongs_to_a_command_or_a_benchmark():
     options = [option for each in command.commands.values() for option in each.params]
     flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
     flags.add("--help")
+    # A page may also name a flag of one of the benchmarks.
+    for benchmark in ROOT.glob("benchmarks/*.py"):
+        flags.update(re.findall(r'"(--[a-z-]+)"', benchmark.read_text()))
     pages = (text for name, text in PAGES.items() if name not in ("speed.md", "accuracy.md"))
     shown = {flag for text in pages for flag in re.findall(r"`(--[a-z-]*[a-z])[ `]", text)}
     assert len(shown) > 60
