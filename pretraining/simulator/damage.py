@@ -31,7 +31,7 @@ def gaps(draw: Parts) -> Booleans:
     share_absent = draw.size(0.01, 0.4, chance=0.1)
     is_in_outage = draw.spells(share_absent / length, length)
     since_failure = draw.time - draw.steps * draw.between(0.1, 1)
-    is_failed = (since_failure >= 0) & (since_failure < draw.size(draw.cycle, draw.steps))
+    is_failed = (since_failure >= 0) & (since_failure < draw.size(2, draw.steps))
     return is_scattered | is_in_outage | (is_failed & draw.chance(0.04))
 
 
