@@ -52,7 +52,7 @@ def test_every_flag_belongs_to_a_command_or_a_benchmark():
     flags.add("--help")
     # A page may also name a flag of one of the benchmarks.
     for benchmark in ROOT.glob("benchmarks/*.py"):
-        flags.update(re.findall(r'"(--[a-z-]+)"', benchmark.read_text()))
+        flags.update(re.findall(r'["/](--[a-z-]+)', benchmark.read_text()))
     pages = (text for name, text in PAGES.items() if name not in ("speed.md", "accuracy.md"))
     shown = {flag for text in pages for flag in re.findall(r"`(--[a-z-]*[a-z])[ `]", text)}
     assert len(shown) > 60
