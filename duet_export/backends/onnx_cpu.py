@@ -13,10 +13,10 @@ from duet_core.errors import BackendError
 from duet_export.backends.onnx_session import (
     NVIDIA_PROVIDERS,
     check_signature,
+    cpu_session,
     fixed_batch,
     run_in_fixed_batches,
 )
-from duet_export.backends.onnx_session import cpu_session as cpu_session
 from duet_export.backends.runner import NO_CHOICES, LoadedModel, SessionChoices
 from duet_export.backends.workers import run_on_workers
 from duet_export.formats.file import ModelFile
