@@ -23,8 +23,15 @@ _MOST_ROWS = 20_000
 # With many channels and columns it reads fewer, so that their product stays near this.
 _MOST_CELLS = 600_000
 _FEWEST_ROWS = 1000
+# Rows are compared with others at their phase. Below so many rows a phase, on average, most have
+# no other and would show no effect at all, so the season is ignored.
+_FEWEST_ROWS_A_PHASE = 1.5
+# A number has so many columns: itself, and two bends.
+_COLUMNS_OF_A_NUMBER = 3
 # A number may bend at this many standard deviations above its mean, and as many below.
 _BEND = 0.5
+# A bend needs two values on each side, or it only repeats the number. This count allows for both.
+_FEWEST_VALUES_TO_BEND = 5
 # A column stays if its coefficient lies this many standard errors from zero. A number that the
 # user named needs little evidence. A bend or a category is one of many, so it needs more.
 _EVIDENCE_FOR_A_NUMBER = 1.0
@@ -41,6 +48,10 @@ _FAR = 8.0
 _TESTED = 0.25
 # The known values are dropped if they raise the error of those rows by more than this factor.
 _MOST_HARM = 1.02
+# Even then, a channel keeps its effects if they bring its error under this share, which chance
+# seldom does. Otherwise one stuck sensor would cost every other channel its known values.
+_CLEAR_HELP = 0.9
+# This keeps divisions and logarithms finite. It is far below any error, in shares of a level.
 _TINY = 1e-12
 
 
@@ -59,12 +70,15 @@ class StoredRegression(NamedTuple):
 
 
 class _Column(NamedTuple):
+    """One candidate column, with the bounds that `StoredRegression` describes."""
+
     feature: int
     low: float
     high: float
     evidence_needed: float
 
     def of(self, known: Floats) -> Floats:
+        """Return the column's value in each row of scaled `[rows, features]`."""
         values = known[:, self.feature]
         if self.low == self.high:
             return np.asarray(values == self.low, float)
@@ -75,14 +89,16 @@ class _Rows(NamedTuple):
     """Rows of several entities, cut into stretches as long as a window."""
 
     values: Floats  # [rows, channels], in shares of their stretch's level; NaN where absent
-    known: Floats  # [rows, features]
+    known: Floats  # [rows, features], scaled; NaN throughout a row that lacks any
     group: Integers  # [rows]: the rows of one phase in one stretch share a number
     entity: Integers  # [rows]
     is_tested: Booleans  # [rows]: it is among the newest of its entity
-    season: int
+    season: int  # It is 1 where the rows are too few to use the table's.
 
 
 class _Fit(NamedTuple):
+    """The regression of one channel."""
+
     coefficients: Floats  # [columns]
     evidence: Floats  # [columns]: how many standard errors each coefficient lies from zero
     effects: Floats  # [rows]
@@ -103,26 +119,28 @@ def fit_regression(
     Entity `i` has the consecutive rows from `offsets[i]` to `offsets[i + 1]`.
     """
     channels = values.shape[1]
-    # A number has itself and two bends.
-    most_columns = sum(len(feature.categories) or 3 for feature in features)
+    most_columns = sum(len(feature.categories) or _COLUMNS_OF_A_NUMBER for feature in features)
     most_rows = int(np.clip(_MOST_CELLS // (channels * most_columns), _FEWEST_ROWS, _MOST_ROWS))
     rows = _sampled(values, known, offsets, season, lookback, most_rows)
     mean = np.array([feature.mean for feature in features])
     std = np.array([feature.std for feature in features])
     rows = rows._replace(known=(rows.known - mean) / std)
 
-    columns = _candidates(rows, features)
+    columns = _candidates(rows, features, known)
     proportions = np.zeros(channels)
-    if columns and season > 1:
+    if columns and rows.season > 1:
         proportions = _best_proportions(rows, _design(rows, columns))
     if columns:
         columns = _with_clear_effects(rows, columns, proportions)
-    if columns and _backtests(rows, _design(rows, columns), proportions).mean() > _MOST_HARM:
-        columns = []
     stored = np.zeros((channels, 0))
     if columns:
-        fits = _fits(rows, _design(rows, columns), proportions)
-        stored = np.array([_shrunk(fit) for fit in fits])
+        design = _design(rows, columns)
+        keeps_effects = _keeps_effects(_backtests(rows, design, proportions))
+        if keeps_effects.any():
+            stored = np.array([_shrunk(fit) for fit in _fits(rows, design, proportions)])
+            stored[~keeps_effects] = 0
+        else:
+            columns = []
 
     selector = np.zeros((len(features), len(columns)))
     selector[[column.feature for column in columns], range(len(columns))] = 1
@@ -155,10 +173,15 @@ def _sampled(
     sampled = np.where(has_known, values[chosen].astype(float), np.nan)
     for channel in sampled.T:
         channel /= _levels(channel, stretch)
+
+    group = _numbered(stretch * season + age % season)
+    if len(group) < _FEWEST_ROWS_A_PHASE * (group.max() + 1):
+        group = stretch
+        season = 1
     return _Rows(
         values=sampled,
         known=np.where(has_known, sampled_known, np.nan),
-        group=_numbered(stretch * season + age % season),
+        group=group,
         entity=entity,
         is_tested=age < _TESTED * lengths[entity],
         season=season,
@@ -166,6 +189,7 @@ def _sampled(
 
 
 def _numbered(labels: Integers) -> Integers:
+    """Replace the labels by 0, 1, 2 and so on, in their order."""
     return np.unique(labels, return_inverse=True)[1]
 
 
@@ -177,19 +201,24 @@ def _levels(series: Floats, stretch: Integers) -> Floats:
     is_seen = np.isfinite(series)
     sizes = np.where(is_seen, np.abs(series), 0)
     is_nonzero = sizes > 0
-    typical = np.exp(_group_means(np.log(sizes + ~is_nonzero), is_nonzero * 1.0, stretch))
-    levels = _group_means(np.minimum(sizes, _FAR * typical), is_seen * 1.0, stretch)
+    log_sizes = np.log(np.where(is_nonzero, sizes, 1))
+    typical = np.exp(_group_means(log_sizes, is_nonzero, stretch))
+    levels = _group_means(np.minimum(sizes, _FAR * typical), is_seen, stretch)
     return np.where(levels > 0, levels, np.nan)
 
 
-def _group_means(series: Floats, weights: Floats, group: Integers) -> Floats:
-    """Return the weighted mean of each row's group."""
+def _group_means(series: Floats, weights: Floats | Booleans, group: Integers) -> Floats:
+    """Return the weighted mean of each row's group, or the mean of its marked rows."""
     totals = np.bincount(group, series * weights)
     return np.asarray((totals / (np.bincount(group, weights) + _TINY))[group])
 
 
-def _candidates(rows: _Rows, features: Sequence[Feature]) -> list[_Column]:
-    """List each number with its bends, and each category, wherever the rows vary in them."""
+def _candidates(rows: _Rows, features: Sequence[Feature], all_known: Floats) -> list[_Column]:
+    """List each number with its bends, and each category, wherever the rows vary in them.
+
+    `all_known` is raw, and has the rows outside the sample too. A number's bounds come from it,
+    or the number would have no effect beyond the sample's range.
+    """
     known = rows.known
     columns = []
     for index, feature in enumerate(features):
@@ -202,18 +231,25 @@ def _candidates(rows: _Rows, features: Sequence[Feature]) -> list[_Column]:
             usual = _usual_category(known[:, index], rows.values)
             columns += [_Column(index, place, place, needed) for place in seen if place != usual]
             continue
-        # An exported file holds these bounds, so they are rounded and show no cell.
-        raw_ends = rounded_outward(*(seen[[0, -1]] * feature.std + feature.mean))
-        least, most = (np.array(raw_ends) - feature.mean) / feature.std
-        low = least - MARGIN * (most - least)
-        high = most + MARGIN * (most - least)
+        low, high = _bounds(all_known[:, index], feature)
         columns.append(_Column(index, low, high, _EVIDENCE_FOR_A_NUMBER))
-        # A bend needs several values on each side, or it only repeats the number.
-        if len(seen) > 4 and seen[1] < _BEND < seen[-2]:
+        if len(seen) < _FEWEST_VALUES_TO_BEND:
+            continue
+        if seen[1] < _BEND < seen[-2]:
             columns.append(_Column(index, _BEND, high, _EVIDENCE_FOR_A_CATEGORY))
-        if len(seen) > 4 and seen[1] < -_BEND < seen[-2]:
+        if seen[1] < -_BEND < seen[-2]:
             columns.append(_Column(index, low, -_BEND, _EVIDENCE_FOR_A_CATEGORY))
     return columns
+
+
+def _bounds(raw: Floats, feature: Feature) -> tuple[float, float]:
+    """Return a number's scaled bounds, which lie a margin beyond its raw values."""
+    finite = raw[np.isfinite(raw)]
+    # An exported file holds these bounds, so they are rounded and show no cell.
+    raw_ends = rounded_outward(float(finite.min()), float(finite.max()))
+    least, most = (np.array(raw_ends) - feature.mean) / feature.std
+    margin = MARGIN * (most - least)
+    return least - margin, most + margin
 
 
 def _usual_category(categories: Floats, values: Floats) -> float:
@@ -252,12 +288,20 @@ def _with_clear_effects(
     return [columns[index] for index in sorted(strongest) if strength[index] >= 1]
 
 
+def _keeps_effects(error_ratios: Floats) -> Booleans:
+    """Mark the channels that keep their stored effects, by what `_backtests` has found."""
+    if error_ratios.mean() <= _MOST_HARM:
+        return np.ones(len(error_ratios), bool)
+    return error_ratios < _CLEAR_HELP
+
+
 def _shrunk(fit: _Fit) -> Floats:
-    """A column may be there for another channel's sake, so weak effects shrink to zero."""
+    """Shrink weak coefficients to zero, as a column may be there for another channel's sake."""
     return np.asarray(fit.coefficients * np.clip(1 - 1 / (fit.evidence**2 + _TINY), 0, 1))
 
 
 def _fits(rows: _Rows, design: Floats, proportions: Floats) -> list[_Fit]:
+    """Fit each channel on all of the rows."""
     every_row = np.ones(len(rows.values), bool)
     channels = zip(rows.values.T, proportions, strict=True)
     return [_fit(rows, series, design, proportion, every_row) for series, proportion in channels]
@@ -266,10 +310,13 @@ def _fits(rows: _Rows, design: Floats, proportions: Floats) -> list[_Fit]:
 def _fit(
     rows: _Rows, series: Floats, design: Floats, proportion: float, is_learned: Booleans
 ) -> _Fit:
-    """Fit each of these rows less most of the row before, as a window's regression does."""
+    """Fit each learned row less most of the row before, as a window's regression does.
+
+    With a `proportion` of 1, each column is multiplied by the usual size of its row's phase.
+    """
     persistence = RegressionConfig().persistence
     sizes = np.minimum(np.abs(np.nan_to_num(series)), _FAR)
-    phase_sizes = _group_means(sizes, np.isfinite(series) * 1.0, rows.group)
+    phase_sizes = _group_means(sizes, np.isfinite(series), rows.group)
     design = design * (1 + proportion * (phase_sizes - 1))
 
     target = series[1:] - persistence * series[:-1]
@@ -310,7 +357,10 @@ def _usual_size(errors: Floats) -> float:
 
 
 def _backtests(rows: _Rows, design: Floats, proportions: Floats) -> Floats:
-    """Return each channel's error in the newest rows with the older rows' effects, over without."""
+    """Return each channel's error with the older rows' effects taken out, over its error without.
+
+    Both are measured on the newest rows, so a ratio under 1 means that the known values help.
+    """
     ratios = []
     for series, proportion in zip(rows.values.T, proportions, strict=True):
         effects = _fit(rows, series, design, proportion, ~rows.is_tested).effects
@@ -325,7 +375,7 @@ def _tested_error(rows: _Rows, series: Floats) -> float:
     """
     # An outlier that nothing explains must not drown the other rows' errors.
     series = np.clip(series, -_FAR, _FAR)
-    surprises = series - _group_means(np.nan_to_num(series), np.isfinite(series) * 1.0, rows.group)
+    surprises = series - _group_means(np.nan_to_num(series), np.isfinite(series), rows.group)
     error = _TINY
     for ahead in (max(rows.season // 3, 2), max(rows.season, 4)):
         is_pair = np.isfinite(surprises[ahead:] + surprises[:-ahead])

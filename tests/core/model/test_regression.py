@@ -86,3 +86,41 @@ def test_the_solver_agrees_with_elimination_on_columns_that_nearly_repeat_each_o
     torch.testing.assert_close(
         regression._solve(matrix, right), expected.float(), rtol=1e-4, atol=1e-4
     )
+
+
+def lift(regression, before, after, channel=0):
+    """The stored effect of a move of the one known value, as a share of the level."""
+    columns = np.clip(np.array([[before], [after]]), regression.low, regression.high)
+    return np.diff(columns @ regression.stored[channel]).item()
+
+
+def test_a_number_is_followed_over_its_whole_range_though_only_new_rows_are_fitted():
+    generator = np.random.default_rng(0)
+    known = generator.uniform(-1, 1, size=(25_000, 1))
+    known[:3000] *= 5
+    regression = fitted(200 + 10 * known[:, 0] + generator.normal(size=len(known)), known)
+    assert lift(regression, 0, 5) == pytest.approx(50 / 200, rel=0.1)
+
+
+def test_a_channel_that_is_stuck_does_not_cost_the_others_their_effects():
+    generator = np.random.default_rng(0)
+    known = generator.normal(size=(ROWS, 1))
+    values = 200 + 10 * known + generator.normal(size=(ROWS, 2))
+    values[-200:, 1] = 200
+    features = [Feature("x", "number")]
+    offsets = np.array([0, ROWS])
+    regression = fit_regression(values, known, offsets, features, season=7, lookback=161)
+    assert lift(regression, 0, 1) == pytest.approx(10 / 200, rel=0.12)
+    assert lift(regression, 0, 1, channel=1) == 0
+
+
+@pytest.mark.parametrize(("weeks", "lookback"), [(45, None), (58, None), (200, 26)])
+def test_an_offer_counts_where_too_few_rows_share_a_phase(weeks, lookback):
+    offers = np.isin(np.arange(weeks + 7) % 30, [9, 14, 20, 27]) * 1
+    offers[-3] = 1
+    noise = np.random.default_rng(0).normal(size=len(offers))
+    dates = pd.date_range("2021-01-04", periods=len(offers), freq="7D")
+    rows = pd.DataFrame({"ds": dates, "y": 100 + 60 * offers + noise, "offer": offers})
+    settings = {} if lookback is None else {"lookback": lookback}
+    model = duet_export.fit(rows[:-7], 7, known=["offer"], minutes=0, **settings)
+    assert forecast_error(model, rows) < 8
