@@ -12,7 +12,7 @@ from duet_core.data.arrays import Floats, Integers
 from duet_core.data.schema import Part, Shares
 from duet_core.errors import ConfigError
 from duet_core.keywords import check_number, public
-from duet_core.messages import option
+from duet_core.messages import listing, option
 from duet_core.scoring.backtest import BacktestOptions, Selection, StepRange
 from duet_core.scoring.leakage import Seen
 from duet_core.scoring.paired import paired_ratio
@@ -153,6 +153,8 @@ def compare(
             )
         old_errors = _errors_by_window(old_test)
         new_errors = _errors_by_window(new_test)
+        if metric == "pinball":
+            _check_all_have_quantiles([old_errors, new_errors], old_test.selection.names)
         old_ms, new_ms = _latencies([old_test, new_test])
 
     selection = old_test.selection
@@ -188,6 +190,20 @@ def compare(
 
 def _errors_by_window(backtest: Backtest) -> Errors:
     return replace(backtest.scorer, by_window=True).errors(backtest.predictor, backtest.asked)
+
+
+def _check_all_have_quantiles(both: Sequence[Errors], names: Sequence[str]) -> None:
+    """Refuse a channel that a model has no band for, since its loss there would count as zero."""
+    for role, errors in zip(("old", "new"), both, strict=True):
+        is_lacking = errors.pinball.total("count", "channel") < errors.point.total(
+            "count", "channel"
+        )
+        if is_lacking.any():
+            raise ConfigError(
+                f"{option('metric', 'pinball')} needs intervals, and the {role} model has none for "
+                f"{listing(np.array(names)[is_lacking])}. Name the other channels with "
+                f"{option('target')}, or choose another metric"
+            )
 
 
 def _latencies(both: Sequence[Backtest]) -> Sequence[float]:

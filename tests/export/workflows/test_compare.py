@@ -1,3 +1,4 @@
+import base64
 import json
 
 import numpy as np
@@ -7,7 +8,7 @@ from click.testing import CliRunner
 
 from duet_core import TableOptions, train
 from duet_core.scoring.paired import ratio_margin
-from duet_export import DataError, Forecaster, compare, evaluate
+from duet_export import ConfigError, DataError, Forecaster, compare, evaluate
 from duet_export.cli import command
 from duet_export.workflows import compare as workflow
 from tests.support import TINY, edit_metadata, python
@@ -103,6 +104,19 @@ def test_the_interval_holds_a_true_ratio_although_windows_overlap(origins):
         held.append(abs(new.sum() / old.sum() - 1) <= ratio_margin(new, old, horizon))
     assert 0.9 <= np.mean(held) <= 0.98
     assert ratio_margin(new[:60], old[:60], horizon) is None
+
+
+def test_a_model_cannot_win_on_pinball_by_having_no_band_for_a_channel(trained, tmp_path):
+    def drop_the_band_of_b(metadata):
+        intervals = metadata["intervals"]
+        quantiles = np.frombuffer(base64.b64decode(intervals["quantiles"]), "<f4").copy()
+        quantiles[1::3] = np.nan
+        intervals["quantiles"] = base64.b64encode(quantiles.tobytes()).decode()
+
+    new = edit_metadata(trained.onnx, tmp_path / "m.onnx", drop_the_band_of_b)
+    with pytest.raises(ConfigError, match="the new model has none for 'b'"):
+        compare(trained.onnx, new, trained.csv, metric="pinball")
+    assert compare(trained.onnx, new, trained.csv, metric="pinball", target=["a"])["change"] == 0
 
 
 def remembering(trained, path, **table):
