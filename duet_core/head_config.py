@@ -55,6 +55,7 @@ class WindowConfig(Struct, frozen=True, kw_only=True):
     profile_prior: float = 0.02
     # A filled row takes what its neighbours add, with these weights at 1, 2 and 3 rows' distance.
     neighbour_weights: tuple[float, ...] = (1.0, 0.25, 0.0625)
+    # What they add shrinks to zero once the neighbours weigh about this little.
     neighbour_prior: float = 0.05
     # A filled row counts this much in the rules' errors, so that they exist in an empty stretch.
     filled_weight: float = 0.003
@@ -99,9 +100,9 @@ class HeadConfig(Struct, frozen=True, kw_only=True):
 
     # The head computes these quantiles, and a model's own are interpolated between them.
     grid: tuple[float, ...] = (0.005, 0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975, 0.995)
-    window_width: int = 128
-    step_width: int = 32
-    step_blocks: int = 2
+    window_width: int = 128  # This is the size of a window's summary.
+    step_width: int = 32  # This is the size of a step's state.
+    step_blocks: int = 2  # A step's state passes through so many residual blocks.
 
     # The head reads so many cycles, or so many long seasons if those are more rows.
     cycles: int = 23
@@ -127,6 +128,7 @@ class HeadConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def reads_raw_windows(self) -> bool:
+        """Whether the model itself deals with absent cells, outliers and units."""
         return self.window is not None
 
     @property
@@ -137,6 +139,7 @@ class HeadConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def step_features(self) -> int:
+        """The number of values that the network reads and weighs at each step."""
         return STEP_EXPERTS + SCATTERS
 
     @property

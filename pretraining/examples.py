@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from duet_core.config import ModelConfig
-from duet_core.head_config import PRETRAINED, RegressionConfig, WindowConfig
+from duet_core.head_config import PRETRAINED, RegressionConfig
 from duet_core.model.features import Features, Reader
 from duet_core.model.filling import Filler
 from duet_core.model.lags import layout_of, tables_of
@@ -46,6 +46,8 @@ class Examples(NamedTuple):
 
 
 class _Blocks(NamedTuple):
+    """The steps of the model that precede its network, for one shape."""
+
     raw: RawWindow
     filler: Filler
     reader: Reader
@@ -71,7 +73,7 @@ def _blocks(shape: Shape, has_known: bool, device: torch.device) -> _Blocks:
         raw.regression.selector = torch.eye(len(cardinalities))
         raw.regression.low = torch.tensor([1, -_BOUND_OF_THE_NUMBER])
         raw.regression.high = torch.tensor([1, _BOUND_OF_THE_NUMBER])
-    filler = Filler(WindowConfig(), layout_of(config))
+    filler = Filler(raw.window_config, layout_of(config))
     reader = Reader(head, tables_of(config))
     return _Blocks(raw.to(device), filler.to(device), reader.to(device))
 
@@ -114,6 +116,7 @@ def _examples(table: Table, head: SeasonalHead, repeats: int, steps: int) -> Exa
     mean, _ = head(features)
     total_errors = running_mean(outcomes - mean, 1)
 
+    # `each` has every example's window, and `chosen` has its steps.
     each = torch.arange(len(history), device=device).repeat(repeats)
     chosen = torch.randint(shape.horizon, (len(each), steps), device=device)
     cells = (each[:, None], chosen)

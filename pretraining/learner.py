@@ -11,10 +11,12 @@ from pretraining.examples import Examples
 from pretraining.loss import Loss
 from pretraining.muon import Muon
 
-# Muon moves the hidden matrices, and Adam the first and last layers and the biases.
+# Adam moves the biases and the layers named here, at this share of the rate. Muon moves the rest.
 _ADAMS_SHARE_OF_RATE = 0.4
-_WEIGHT_DECAY = 0.03
 _ADAMS_LAYERS = ("weigh", "spread", "carry", "about")
+# Only Muon's matrices decay.
+_WEIGHT_DECAY = 0.03
+# The gradient's norm is clipped at this, so that one wild batch does no harm.
 _MOST_GRADIENT = 1.0
 # A step runs so often before it is captured as a CUDA graph, which fills the optimisers' state.
 _STEPS_BEFORE_CAPTURE = 3
@@ -48,6 +50,7 @@ class Store:
         )
         self._windows = windows
         self._added = 0
+        # The number of examples is a tensor, so that a captured step sees it grow.
         self._held = like.outcomes.new_zeros(())
 
     def add(self, examples: Examples) -> None:
@@ -62,6 +65,7 @@ class Store:
     def draw(self, windows: int, steps: int) -> Examples:
         """Return so many windows, with so many of the steps that each has kept."""
         device = self._held.device
+        # The last place is left out, since rounding could otherwise give one beyond it.
         chosen = (torch.rand(windows, device=device) * (self._held - 1)).long()
         kept = torch.randint(self._examples.outcomes.shape[1], (windows, steps), device=device)
         stored = self._examples
@@ -102,7 +106,10 @@ class Learner:
         for_adam = []
         for name, weight in head.named_parameters():
             is_hidden = weight.ndim == 2 and not name.startswith(_ADAMS_LAYERS)
-            (for_muon if is_hidden else for_adam).append(weight)
+            if is_hidden:
+                for_muon.append(weight)
+            else:
+                for_adam.append(weight)
         # The rates are tensors, so that a captured step sees them change.
         self._muon_rate = torch.zeros((), device=device)
         self._adam_rate = torch.zeros((), device=device)
@@ -114,6 +121,7 @@ class Learner:
         self._graph = self._captured() if self._is_on_gpu else None
 
     def step(self, rate: float) -> None:
+        """Learn from one batch at this rate, and add its score to `score_sum`."""
         self._muon_rate.fill_(rate)
         self._adam_rate.fill_(_ADAMS_SHARE_OF_RATE * rate)
         if self._graph is None:

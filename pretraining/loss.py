@@ -23,8 +23,13 @@ _WIDTH_IF_SPARSE = 0.5
 _BELOW_ZERO = 0.3
 # The mean's loss is quadratic up to so many widths, so that one outlier does not steer a batch.
 _HUBER_WIDTHS = 12.0
+# These weigh the other two losses against the pinball loss of single steps.
 _WEIGHT_OF_THE_MEAN = 0.1
 _WEIGHT_OF_TOTALS = 0.2
+# A loss is counted in units of at least a third of the band's width, or of a quantile's distance.
+_MOST_UNITS_IN_A_WIDTH = 3
+# This scales the pinball losses alone, so it also sets their weight against the mean's loss.
+_WEIGHT_OF_PINBALL = 3
 # A quantile's weight grows with this power of its rarity, or the tails would hardly be learned.
 _TAIL_POWER = 0.45
 # An increment is at most the exponential of this many spreads, which float32 can add up.
@@ -71,7 +76,7 @@ class Loss(nn.Module):
         # The unit lies between the one that users score in and the band's own, so that easy series
         # count too. It is never far below the band's, so that no window's gradient is huge.
         usual_width = width.mean(1, keepdim=True)
-        unit = (usual_width * naive_error).sqrt().maximum(usual_width / 3)
+        unit = (usual_width * naive_error).sqrt().maximum(usual_width / _MOST_UNITS_IN_A_WIDTH)
 
         targets = examples.outcomes - _BELOW_ZERO * unit * examples.is_at_floor
         loss = self._pinball(quantiles, targets, unit)
@@ -91,6 +96,6 @@ class Loss(nn.Module):
         """
         distance = (quantiles - quantiles[:, self._median, None]).detach().abs() / self.scores
         # A quantile that outliers have pushed far out is scored in units of its own distance.
-        units = unit[..., None].maximum(distance / 3)
+        units = unit[..., None].maximum(distance / _MOST_UNITS_IN_A_WIDTH)
         losses = pinball_loss(quantiles, outcomes[:, None], self.levels) * self.weights / units
-        return 3 * losses.mean((1, 2))[:, None]
+        return _WEIGHT_OF_PINBALL * losses.mean((1, 2))[:, None]

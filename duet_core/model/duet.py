@@ -16,7 +16,7 @@ from duet_core.model.devices import full_precision
 from duet_core.model.experts import Experts
 from duet_core.model.features import Reader
 from duet_core.model.filling import Filler
-from duet_core.model.known import Effects, Known, zeroed
+from duet_core.model.known import Known, zeroed
 from duet_core.model.lags import tables_of
 from duet_core.model.mask import ChannelMask, sample_mask
 from duet_core.model.pretrained import median_offsets
@@ -56,11 +56,11 @@ class _View(NamedTuple):
 
     series: Tensor  # It is in units of its own moments.
     moments: Moments  # These lead back to the history's units.
-    in_table_units: Tensor
+    in_table_units: Tensor  # The channel mask reads this, so that it can compare channels.
     table_moments: Moments  # These are the window's moments in the table's units.
     zero: Tensor | None  # [batch, channels, 1]: where a raw 0 lies in the series
-    known: Tensor | None
-    raw: RawReading | None
+    known: Tensor | None  # [batch, lookback + horizon, features]
+    raw: RawReading | None  # It is None unless the model reads raw windows.
 
 
 class _Steps(NamedTuple):
@@ -133,9 +133,10 @@ class Duet(nn.Module):
     ) -> Output:
         """Forecast a history, with the known values if the model has any."""
         history = rearrange(history, "batch row channel -> batch channel row").contiguous()
-        view = (
-            self._view_full(history, known) if self.raw is None else self._view_raw(history, known)
-        )
+        if self.raw is None:
+            view = self._view_full(history, known)
+        else:
+            view = self._view_raw(history, known)
         routing, keep_probability, mask = self._decide(view, given)
         if self.known is None:
             steps = self._steps(view, view.series, view.zero, routing, mask)
@@ -158,9 +159,14 @@ class Duet(nn.Module):
         zero = None
         if self.units is not None and self.config.is_seasonal:
             zero = ((self.units.zero - moments.mean) / moments.std).to(dtype)
-        known = None if known is None else known.to(dtype)
         return _View(
-            (centred / moments.std).to(dtype), moments, history, moments, zero, known, None
+            series=(centred / moments.std).to(dtype),
+            moments=moments,
+            in_table_units=history,
+            table_moments=moments,
+            zero=zero,
+            known=None if known is None else known.to(dtype),
+            raw=None,
         )
 
     def _view_raw(self, history: Tensor, known: Tensor | None) -> _View:
@@ -172,7 +178,8 @@ class Duet(nn.Module):
         mean = self._by_channel(window.origin.to(history.dtype) + window.offset)
         std = self._by_channel(window.spread)
         table_moments = Moments(
-            (mean - self.raw.table_mean) / self.raw.table_std, std / self.raw.table_std + TINY
+            mean=(mean - self.raw.table_mean) / self.raw.table_std,
+            std=std / self.raw.table_std + TINY,
         )
         return _View(
             series=self._by_channel(window.values),
@@ -219,7 +226,12 @@ class Duet(nn.Module):
 
         steps = self._steps(view, normalised, zero, routing, mask)
         point = torch.addcmul(inner.mean, steps.point, inner.std)
-        return self._corrected(point, steps, inner, effects, view, adjusted)
+
+        level = Moments(*(moment.to(point.dtype) for moment in view.table_moments))
+        point, widening = self.known.restore(point, effects, level, view.series, adjusted)
+        if steps.log_increments is None:
+            return _Steps(point, None)
+        return _Steps(point, steps.log_increments + (widening + inner.std[..., None].log()))
 
     def _normalised_again(self, adjusted: Tensor, view: _View) -> tuple[Tensor, Moments]:
         """Return the series that a head reads once the effects are out, and its moments."""
@@ -230,22 +242,6 @@ class Duet(nn.Module):
         if self.config.is_seasonal:  # That head finds its own unit.
             return centred, Moments(moments.mean, unchanged.std)
         return centred / moments.std, moments
-
-    def _corrected(
-        self,
-        point: Tensor,
-        steps: _Steps,
-        inner: Moments,
-        effects: Effects,
-        view: _View,
-        adjusted: Tensor,
-    ) -> _Steps:
-        assert self.known is not None
-        level = Moments(*(moment.to(point.dtype) for moment in view.table_moments))
-        point, widening = self.known.restore(point, effects, level, view.series, adjusted)
-        if steps.log_increments is None:
-            return _Steps(point, None)
-        return _Steps(point, steps.log_increments + (widening + inner.std[..., None].log()))
 
     def _steps(
         self,
@@ -258,11 +254,10 @@ class Duet(nn.Module):
         """Run the body, if there is one, and the head, on standardised series."""
         if view.raw is not None:
             with full_precision(series):
-                series = self._by_channel(
-                    self.filler(series.flatten(0, 1), view.raw.window.weights)
-                )
+                filled = self.filler(series.flatten(0, 1), view.raw.window.weights)
+            series = self._by_channel(filled)
         tokens = self._tokens(self._lookback(series), routing, mask) if self.config.body else None
-        if zero is not None:
+        if zero is not None:  # Only a seasonal model is told where zero lies.
             return self._seasonal_head(view, series, zero, tokens)
         assert tokens is not None
         point = self.revin.restore(self._linear_head(tokens))
@@ -291,7 +286,7 @@ class Duet(nn.Module):
     def _seasonal_head(
         self, view: _View, series: Tensor, zero: Tensor, tokens: Tensor | None
     ) -> _Steps:
-        """A token enters the head's summary of its window, and adds its own linear forecast."""
+        """Run the seasonal head. Any token enters its summary, and adds a linear forecast."""
         context = self.of_channel.expand(zero.shape[0], -1, -1).flatten(0, 1)
         if tokens is not None:
             context = context + self.of_token(tokens)
@@ -327,5 +322,6 @@ class Duet(nn.Module):
         return series[..., -self.config.lookback :]
 
     def _by_channel(self, series: Tensor) -> Tensor:
+        """Split the axis of series into the batch and the channels."""
         channels = self.config.channels
         return rearrange(series, "(batch channel) ... -> batch channel ...", channel=channels)

@@ -52,6 +52,7 @@ class Experts(nn.ModuleList):
         self.window = config.moving_average
         self.width = config.width
         self.reference = reference
+        # Large experts run only on their own items. Tracing turns that off.
         self.large = config.lookback * config.experts * config.width > _WORTH_DISPATCH
 
     def forward(self, series: Tensor, gates: Tensor) -> Tensor:

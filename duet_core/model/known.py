@@ -68,7 +68,7 @@ class Known(nn.Module):
         self.mix = nn.Linear(width, width)
         self.effect = zeroed(nn.Linear(width, 2 * config.channels))
 
-        # These give the correction. All but the last two add up to its first layer.
+        # These give the correction. Its first layer is the sum of those before `deepen`.
         self.of_step = nn.Linear(_STEP_INPUTS, width, bias=False)
         self.of_window = nn.Linear(_WINDOW_INPUTS, width, bias=False)
         self.of_now = nn.Linear(width, width, bias=False)

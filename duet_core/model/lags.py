@@ -84,10 +84,6 @@ class Tables(NamedTuple):
     about_window: Floats  # [WINDOW_FACTS]
     about_steps: Floats  # [horizon, STEP_FACTS]
 
-    @property
-    def cycle(self) -> int:
-        return self.layout.cycle
-
     def stored(self) -> dict[str, Floats]:
         """Return the coefficients by name. A checkpoint keeps them with its weights."""
         return {
@@ -110,10 +106,12 @@ def full_lookback(season: int, long_season: int, head: HeadConfig = PRETRAINED) 
 
 
 def tables_of(config: ModelConfig) -> Tables:
+    """Return the tables of a seasonal model."""
     return tables(config.head_config, layout_of(config), config.lookback, config.horizon)
 
 
 def layout_of(config: ModelConfig) -> Layout:
+    """Return how a seasonal model cuts its windows."""
     return cut(config.head_config, config.season, config.long_season, config.lookback)
 
 

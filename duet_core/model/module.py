@@ -37,8 +37,10 @@ class DuetModule(nn.Module):
         config = model.config
         self.model = model
         self.training = model.training
+        # A model that reads raw windows finds its own units, so its history is not scaled.
         of_history = Scaler.identity(config.channels) if config.reads_raw_windows else scaler
         self.register_buffer("moments", _moments_of(of_history))
+        # Without known values this buffer is never read, and the channels' moments fill it.
         self.register_buffer("known_moments", _moments_of(scaler.known or scaler))
         self.may_clip = any(config.clipped) or config.window_decides_floor
         self.register_buffer("clipped", torch.tensor(config.clipped), persistent=False)

@@ -64,6 +64,7 @@ class RawWindow(nn.Module):
         is_invalid = None
         if known is not None:
             known, is_usable_row, is_invalid = self._screened(known.to(dtype), is_seen)
+            # A reading whose known values are missing cannot be explained, so it counts as absent.
             is_seen = is_seen & is_usable_row[:, None]
             history = torch.where(is_seen, history, torch.nan)
         in_table_units = torch.where(is_seen, (history - self.table_mean) / self.table_std, 0)
@@ -106,6 +107,7 @@ class RawWindow(nn.Module):
         return torch.where(is_read & is_valid, known, 0), is_usable_row, is_invalid
 
     def _is_number(self, cells: Tensor) -> Tensor:
+        """Mark the cells that are neither NaN, infinite nor huge."""
         return cells.abs() < self.window_config.largest_reading
 
     def _by_channel(self, flags: Tensor) -> Tensor:

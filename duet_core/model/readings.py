@@ -22,7 +22,7 @@ class Readings(NamedTuple):
     is_seen: Tensor  # [series, rows]
     is_kept: Tensor  # [series, rows]: it is seen, and is no burst
     is_newest: Tensor  # [series, rows]: it is one of the few newest readings
-    voters: Tensor  # [series, 1]: the kept readings, in cycles that are not all zero
+    voters: Tensor  # [series, 1]: the number of kept readings in cycles that are not all zero
     is_dead: Tensor  # [series, 1]: it has no reading, and is read as a window of zeros
     rests_on_zero: Tensor  # [series, 1]
 
@@ -56,12 +56,11 @@ class ReadingFinder(nn.Module):
 
         sizes = values.abs()
         is_kept = is_seen & ~self._is_burst(sizes, is_newest)
-        # A cycle of zeros says nothing of a sale's size, so a sparse series keeps its sales.
         kept = is_kept.to(raw.dtype)
-        counts = reduce(kept, "series (cycle phase) -> series cycle", "sum", phase=self.cycle)
-        peaks = reduce(
-            sizes * kept, "series (cycle phase) -> series cycle", "max", phase=self.cycle
-        )
+        by_cycle = "series (cycle phase) -> series cycle"
+        counts = reduce(kept, by_cycle, "sum", phase=self.cycle)
+        peaks = reduce(sizes * kept, by_cycle, "max", phase=self.cycle)
+        # A cycle of zeros says nothing of a sale's size, so a sparse series keeps its sales.
         voters = torch.where(peaks > 0, counts, 0).sum(1, keepdim=True)
 
         lowest = torch.where(is_seen, values, -LOWEST).amin(1, keepdim=True)
@@ -90,7 +89,7 @@ class BulkFinder(nn.Module):
     inside the range, however short it is.
     """
 
-    readings_for_rank: Tensor
+    readings_for_rank: Tensor  # `WindowTables` describes it.
 
     def __init__(self, config: WindowConfig, layout: Layout) -> None:
         super().__init__()
@@ -109,6 +108,7 @@ class BulkFinder(nn.Module):
             kept, "series side (cycle phase) -> series side cycle", "max", phase=self.cycle
         )
         ranked = peaks.topk(self.ranks).values
+        # The more readings there are, the more of the highest peaks are left outside the range.
         is_outvoted = readings.voters[:, None] >= self.readings_for_rank
         ends = torch.where(is_outvoted, ranked, -LOWEST).amin(2)
 

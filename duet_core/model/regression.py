@@ -25,8 +25,8 @@ class Regression(nn.Module):
     stored: Tensor  # [channels, columns]: the whole history's coefficients, as shares of the level
     proportional: Tensor  # [channels, 1]: 1 where effects follow the season's shape, and else 0
     phase_of_row: Tensor  # [rows + horizon]
-    pair_weights: Tensor
-    identity: Tensor
+    pair_weights: Tensor  # [rows - 1]: how much each row and the one before it count
+    identity: Tensor  # [columns, columns]
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -61,6 +61,7 @@ class Regression(nn.Module):
         distance = (beyond(readings.values, bulk) / width).clamp(max=config.furthest)
         weights = kept / (1 + distance)
         shares = weights / (weights.sum(1, keepdim=True) + TINY)
+        # From here on, values are in widths of the bulk, and counted from its low end.
         target = ((readings.values - bulk.low) / width).clamp(-config.furthest, config.furthest)
 
         sizes = (target + bulk.low / width).abs()
@@ -68,6 +69,7 @@ class Regression(nn.Module):
         shape = self._shape(sizes, shares, level)
         past_shape = shape[:, : self.rows]
 
+        # The window's own fit explains only what the stored coefficients leave.
         stored_effect = level * stored
         in_range = self._in_window_range(columns, readings.is_kept)
         unexplained = target - past_shape * stored_effect[:, : self.rows]
@@ -109,7 +111,10 @@ class Regression(nn.Module):
         return scaled.clamp(-self.config.margin, 1 + self.config.margin)
 
     def _fit(self, columns: Tensor, target: Tensor, weights: Tensor, kept: Tensor) -> Tensor:
-        """Return the ridge regression's coefficients, `[series, columns]`."""
+        """Return the ridge regression's coefficients, `[series, columns]`.
+
+        The `columns` are `[series, columns, rows]`, and the other three are `[series, rows]`.
+        """
         both = torch.cat([columns, target[:, None]], 1)
         # The first row has no row before it, so it gets a weight of zero.
         changes = pad(both[..., 1:] - self.config.persistence * both[..., :-1], (1, 0))
@@ -120,10 +125,12 @@ class Regression(nn.Module):
         column_changes = changes[:, :-1]
         products = (column_changes * weights[:, None]) @ changes.transpose(1, 2)
         gram = products[..., :-1]
+        # A column that seldom moves in the window is held nearer to its stored coefficient.
         swings = (column_changes.square() * is_pair[:, None]).sum(2)
         ridge = self.config.ridge + self.config.prior_swings / (swings + NO_INFORMATION)
         diagonal = (gram * self.identity).sum(2) * (1 + ridge) + NO_INFORMATION
 
+        # The solver needs a diagonal of ones.
         scale = diagonal.rsqrt()
         correlations = gram * (1 - self.identity) * scale[:, None] * scale[..., None]
         return scale * self._solve(correlations + self.identity, scale * products[..., -1])

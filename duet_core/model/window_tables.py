@@ -15,6 +15,9 @@ _PROFILE_HALF_AGE = 8
 # A cycle's weight in another's level falls with this power of their distance. Unlike an
 # exponential, it never rounds to zero, so that even the furthest empty cycle gets a level.
 _LEVEL_FALL = 4
+# Only a long season of at most a week's cycles can make a size recur. With a year, a change of
+# units would count for a year after it.
+_MOST_RECURRING_CYCLES = 7
 # A size recurs when so many seasons in a row have it at one phase.
 RECURRENCES = 3
 # This stands for "no reading" in a maximum. It is finite, as some runtimes mishandle infinities.
@@ -49,9 +52,8 @@ def window_tables(layout: Layout) -> WindowTables:
     recurring_lags = [layout.cycle]
     if layout.has_long_season:
         excusing_lags.append(layout.long_season)
-        # A year is left out, or a change of units would count for a year after it.
-        is_short = RECURRENCES * layout.long_cycles <= layout.cycles and layout.long_cycles <= 7
-        if is_short:
+        fits_the_window = RECURRENCES * layout.long_cycles <= layout.cycles
+        if fits_the_window and layout.long_cycles <= _MOST_RECURRING_CYCLES:
             recurring_lags.append(layout.long_season)
 
     cycles = np.arange(layout.cycles)
@@ -70,9 +72,11 @@ def window_tables(layout: Layout) -> WindowTables:
 
 
 def _readings_for_rank(layout: Layout) -> Floats:
-    """Over two cycles of readings can outvote one peak, and every four more can outvote another.
+    """Return how many readings a window needs to leave 0, 1, 2 and more peaks outside its bulk.
 
-    With only two, a sale in one and a refund in the other would leave a bulk of no width.
+    The first peak takes over two cycles of readings. With only two, a sale in one and a refund in
+    the other would leave a bulk of no width. The second takes seven cycles, and each later one
+    takes four more.
     """
     later_ranks = np.arange(2 * _CYCLES_PER_OUTLIER - 1, layout.cycles + 1, _CYCLES_PER_OUTLIER)
     return np.array([0, 2 * layout.cycle + 1, *(later_ranks * layout.cycle)], float)

@@ -20,6 +20,8 @@ _LOWEST_PEAK = 0.1
 _NOISE_PEAK = 2.5
 # A period repeats at its multiples. The first peak of this share of the highest is the period.
 _NEARLY_HIGHEST = 0.7
+# A peak under this many times another's lag is the same broad peak, and no multiple of it.
+_SAME_PEAK = 1.5
 # A peak is placed by so many of its multiples, since a smooth cycle has a broad one.
 _MULTIPLES_USED = 6
 # Noise moves the top of a broad peak by up to this share of its period.
@@ -111,7 +113,7 @@ def _peaks(correlation: Floats, longest: int, lowest: float) -> set[int]:
     highest = peaks[rise[peaks].argmax()]
     first = peaks[rise[peaks] >= _NEARLY_HIGHEST * rise[highest]][0]
     # Noise puts small peaks on the flank of a broad one, whose top lies a little further on.
-    flank = peaks[(peaks >= first) & (peaks < 1.5 * first)]
+    flank = peaks[(peaks >= first) & (peaks < _SAME_PEAK * first)]
     first = flank[rise[flank].argmax()]
     periods = {_placed(correlation, int(lag), longest) for lag in (first, highest)}
 

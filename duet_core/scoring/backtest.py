@@ -1,6 +1,6 @@
 """Choosing the windows, channels and steps on which one model or two are scored.
 
-A window's origin is the first row that it forecasts.
+A window's origin is given here by the first row that it forecasts, which follows its history.
 """
 
 import re

@@ -18,16 +18,8 @@ from duet_core.scoring.predictor import Predictor, forecast_batch
 
 # Huber's loss turns from a square into a line at this error, in scaled units, as in DUET's code.
 HUBER_DELTA = 0.5
-# Twice the pinball loss of a median is its absolute error, so this puts both on one scale.
-_PINBALL_WEIGHT = 2
 
 Figure = float | None  # A figure is None where nothing was counted.
-
-
-def huber(error: Floats) -> Floats:
-    """Return Huber's loss, which is quadratic near zero and linear beyond."""
-    quadratic_part = np.minimum(np.abs(error), HUBER_DELTA)
-    return np.asarray(quadratic_part * (np.abs(error) - quadratic_part / 2))
 
 
 def pinball(error: Floats, quantile_level: float) -> Floats:
@@ -45,7 +37,6 @@ def interval_score(width: Floats, outside: Floats, level: float) -> Floats:
 METRICS: dict[str, Callable[[Floats, Floats], Floats]] = {
     "mse": lambda error, _: np.square(error),
     "mae": lambda error, _: np.abs(error),
-    "huber": lambda error, _: huber(error),
     "error": lambda error, _: error,
     "size": lambda _, outcomes: np.abs(outcomes),
 }
@@ -268,17 +259,6 @@ class Errors:
         if not self.count:
             raise DataError("every value to be forecast is absent, or a filled gap")
         return float(self.point.mean(metric))
-
-    def objective(self, metric: str) -> float:
-        """Return what training minimises: the loss, plus twice any quantiles' pinball loss."""
-        return self.loss(metric) + _PINBALL_WEIGHT * (self.mean_pinball() or 0.0)
-
-    def objective_by_window(self, metric: str) -> Floats:
-        """Return each window's sum of the objective, if the scorer keeps the windows' sums."""
-        total = self.point.by_window(metric).sum(axis=1)
-        if self.mean_pinball() is not None:
-            total = total + _PINBALL_WEIGHT * self.pinball.by_window("pinball").sum(axis=1)
-        return np.asarray(total)
 
     def mean_pinball(self, by: Breakdown | None = None) -> Any:
         """Return the scaled pinball loss over all the quantiles, or None if there are none."""
