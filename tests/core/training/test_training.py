@@ -143,7 +143,7 @@ def test_settings_win_over_the_config_which_wins_over_the_recipe():
         ({"moving_avg": 4}, "must be odd"),
         ({"k": 9}, "cannot exceed"),
         ({"threshold": 0.99}, "threshold"),
-        ({"lookback": 10**9}, "<= 16384"),
+        ({"lookback": 10**9}, "<= 65536"),
         ({"channels": 10**6}, "<= 10000"),
         ({"width": 16384, "ff_width": 16384}, "the limit is"),
         ({"loss": "l3"}, "choose from mae, mse, huber"),
