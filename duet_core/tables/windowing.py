@@ -39,15 +39,21 @@ def windows_over(
     is_start &= table.entity_of_row[:count] == table.entity_of_row[last : last + count]
     starts: Integers = np.flatnonzero(is_start)
 
-    first_row = np.zeros(1, np.int64)
-    if not count and has_repeats(table, first_row, len(table.cells)):
-        # The repeats are why the rows are so few.
-        raise DataError(gap_message(table, first_row, len(table.cells), "some"))
+    if not count:
+        _check_not_shortened_by_repeats(table)
     starts = _without_gaps(table, starts, length, part)
     if table.raw_windows and table.faults is not None:
         starts = _with_enough_readings(table, starts, lookback, horizon)
     windows = _windows(table, starts, lookback, horizon)
     return replace(windows, known=known_values(table))
+
+
+def _check_not_shortened_by_repeats(table: Table) -> None:
+    """Name the repeated times of a table that has no window, since they are why it is so short."""
+    # One window spans the whole table.
+    starts = np.zeros(1, np.int64)
+    if has_repeats(table, starts, len(table.cells)):
+        raise DataError(gap_message(table, starts, len(table.cells), "some"))
 
 
 def _without_gaps(table: Table, starts: Integers, length: int, part: Part) -> Integers:
@@ -57,11 +63,12 @@ def _without_gaps(table: Table, starts: Integers, length: int, part: Part) -> In
         return starts
     options = table.options
     broken = starts[is_broken]
-    # A series that starts late has nothing to fill from, so `fill` accepts losing its start.
+    # After `fill`, the gaps left are repeated times, which the user must settle, and the rows
+    # before a series' first value, which nothing can fill.
     may_skip = options.skip_invalid or (options.fill and not has_repeats(table, broken, length))
-    # A pretrained model can do without windows to learn from, and its long history meets any gap.
-    needs_none = table.raw_windows and part in ("train", "validation")
-    if not may_skip or (is_broken.all() and not needs_none):
+    # A pretrained model's window is so long that all may touch a gap, and it works untrained.
+    may_lose_all = table.raw_windows and part in ("train", "validation")
+    if not may_skip or (is_broken.all() and not may_lose_all):
         raise DataError(gap_message(table, broken, length, "all" if is_broken.all() else "some"))
     log.warning(
         "left out %s of %s windows%s, which touch a gap%s",
@@ -146,7 +153,7 @@ def _long_enough(table: Table, lookback: int, season: int | None) -> Table:
             table.in_entities(np.flatnonzero(is_short)),
             lookback,
         )
-    # Only the last rows are copied.
+    # Padding copies the table, so it is first cut to the rows that the windows read.
     starts = np.maximum(starts, table.lengths - lookback)
     if starts.any():
         table = table.between(starts, table.lengths, beyond=OK)
@@ -205,14 +212,12 @@ def _note_stale_series(table: Table, windows: Windows, horizon: int) -> None:
     is_dead[stale_windows] = np.isnan(windows[stale_windows].past()).all(1)
     if is_dead.all():
         raise DataError(f"the last {windows.lookback:,} rows hold no reading to forecast from")
-    for is_meant, problem in (
-        (is_stale & ~is_dead, f"has had no reading for over {horizon:,} steps"),
-        (
-            is_dead,
-            f"has no reading in its last {windows.lookback:,} rows, and so no forecast",
-        ),
-    ):
+
+    def warn(is_meant: Booleans, problem: str) -> None:
         if is_meant.any():
             names = listing(np.array(table.channels)[is_meant.any(0)])
             where = table.in_entities(windows.entities()[is_meant.any(1)])
             log.warning("%s%s %s", names, where, problem)
+
+    warn(is_stale & ~is_dead, f"has had no reading for over {horizon:,} steps")
+    warn(is_dead, f"has no reading in its last {windows.lookback:,} rows, and so no forecast")

@@ -12,13 +12,14 @@ from duet_core.messages import option
 from duet_core.table_options import TableOptions
 from duet_core.tables.columns.time_parts import TimeColumns, joined
 from duet_core.tables.context import ReadContext
-from duet_core.tables.values.cells import SAMPLE_SIZE, Column, first_marked
+from duet_core.tables.values.cells import Column, first_marked
 from duet_core.tables.values.date_text import holds_dates, is_typed_time
 from duet_core.tables.values.dates import (
     EPIDEMIOLOGICAL_WEEKS,
     FORMATS_OF_NUMBERS,
     ISO_WEEKS,
     NUMBERED_WEEK,
+    format_for,
     to_timestamps,
 )
 from duet_core.tables.values.numbers import holds_words, to_numbers
@@ -48,7 +49,7 @@ _ONE_WEEK = np.timedelta64(7, "D")
 def read_times(columns: TimeColumns, context: ReadContext, delimiter: str | None) -> Times:
     """Return each row's time. Raises `DataError` for a cell that is no time, or is in doubt."""
     column = joined(columns)
-    form = "%Y-%j" if "day of year" in columns.parts else _format_for(column, context)
+    form = "%Y-%j" if "day of year" in columns.parts else format_for(column, context)
     times = _parse(column, form, context, delimiter)
     if not isinstance(times, pd.DatetimeIndex):
         return times
@@ -94,19 +95,6 @@ def coarser_periods(columns: TimeColumns) -> Booleans | None:
         return None
     log.warning("left out %d rows of years or quarters, which lie beside finer periods", count)
     return np.asarray(is_coarser)
-
-
-def _format_for(column: Column, context: ReadContext) -> str | None:
-    """Return the format that was given, or else the remembered one if it suits this column."""
-    if is_typed_time(column):
-        return None
-    remembered = context.remembered.time_format
-    if context.given.time_format or remembered is None:
-        return context.given.time_format
-    if remembered in FORMATS_OF_NUMBERS:
-        return None if holds_dates(column) else remembered
-    fits = to_timestamps(column.head(SAMPLE_SIZE), context, remembered).notna()
-    return remembered if np.mean(fits) > 0.5 else None
 
 
 def _parse(column: Column, form: str | None, context: ReadContext, delimiter: str | None) -> Times:

@@ -11,9 +11,9 @@ from duet_core.tables.grid.resampling import Bins
 from duet_core.tables.grid.runs import counting_from
 from duet_core.tables.grid.table import ABSENT, EMPTY, MOST_ENTITIES_NAMED, Table
 
-# An entity is still live after a silence of four weeks of daily rows, or of twice its longest
-# earlier one. After that it is taken to be withdrawn.
-_LONGEST_LIVE_SILENCE = 28  # steps
+# An entity is still live after a silence of so many steps, which are four weeks of daily rows, or
+# of twice its longest earlier one. After that it is taken to be withdrawn.
+_LONGEST_LIVE_SILENCE = 28
 
 
 def with_settled_ends(table: Table, bins: Bins | None) -> Table:
@@ -71,7 +71,11 @@ def _value_ends(table: Table, has_value: Booleans) -> Integers:
 def _run_on(
     table: Table, bins: Bins | None, has_value: Booleans, value_ends: Integers, ends: Integers
 ) -> Integers:
-    """Move ends to the table's last time, where it is settled what the rows between are worth."""
+    """Move ends to the table's last time, where it is settled what the rows between are worth.
+
+    All ends count an entity's rows: `value_ends` up to its last value, and `ends` up to where its
+    history would stop otherwise.
+    """
     options = table.options
     last_tick = (table.first_ticks + (ends - 1) * table.axis.step)[value_ends > 0].max()
     shared_ends = (last_tick - table.first_ticks) // table.axis.step + 1

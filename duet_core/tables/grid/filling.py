@@ -25,6 +25,8 @@ _SILENCES_OF_A_HABIT = 3
 # If the whole table is silent for no longer than this, it was closed for a holiday.
 _LONGEST_HOLIDAY = 2 * DAY
 
+_MONTHS_IN_A_YEAR = 12
+
 
 def with_gaps_handled(table: Table, bins: Bins | None) -> Table:
     """Put zeros and earlier values where the options, or the kind of rows, say that they belong."""
@@ -70,26 +72,39 @@ def _with_zeros(table: Table, is_zero: Booleans, note: str) -> Table:
     return replace(table, faults=table.faults if table.faults.any() else None)
 
 
-def _place_in_cycle(table: Table) -> Integers:
-    """Return each row's time of the week, or its month where rows are months apart."""
+def _calendar_clock(table: Table) -> tuple[Integers, int]:
+    """Return each row's local time and the length of a week, or its month and that of a year."""
     if table.axis.unit == "month":
-        return table.ticks % 12
+        return table.ticks, _MONTHS_IN_A_YEAR
     times = pd.DatetimeIndex(table.axis.times(table.ticks))
-    return local_times(times).view(np.int64) % WEEK
+    return local_times(times).view(np.int64), WEEK
 
 
 def _usually_closed(table: Table, is_absent: Booleans) -> Booleans:
-    """Mark the cells whose series has no row at that time in most weeks, and in at least two."""
-    alike = pd.DataFrame(is_absent).groupby([table.entity_of_row, _place_in_cycle(table)])
-    absences = alike.transform("sum").to_numpy()
-    weeks = alike.transform("count").to_numpy()
-    return np.asarray((absences >= 2) & (2 * absences > weeks))
+    """Mark the cells whose series has no row at that time in most weeks, and in at least two.
+
+    A week with no row at all is an outage, and does not count. Monthly rows go by years.
+    """
+    clock, week = _calendar_clock(table)
+    entity = table.entity_of_row
+    week_of_row = (clock - clock[table.offsets[entity]]) // week
+
+    def count(marks: Booleans, group: Integers) -> Integers:
+        return np.asarray(pd.DataFrame(marks).groupby([entity, group]).transform("sum"))
+
+    in_open_week = count(~is_absent, week_of_row) > 0
+    absences = count(in_open_week & is_absent, clock % week)
+    open_weeks = count(in_open_week, clock % week)
+    is_closed = (absences >= 2) & (2 * absences > open_weeks)
+    # A long table's series may begin later than its entity, and was not closed until then.
+    return np.asarray(is_closed & (in_open_week | table.has_begun()))
 
 
 def _unusual_silences(table: Table, bins: Bins, is_absent: Booleans) -> Booleans:
     """Mark the empty bins of events that lie in a silence far beyond their series' habit."""
     counts = pd.DataFrame(_events_in_cells(table, bins))
-    alike = counts.groupby([table.entity_of_row, _place_in_cycle(table)])
+    clock, week = _calendar_clock(table)
+    alike = counts.groupby([table.entity_of_row, clock % week])
     is_holiday = _is_holiday(table, is_absent)
     usual_events = np.where(is_holiday[:, None], 0, alike.transform("median").to_numpy())
     fewest_missed = np.log(is_absent.size / _CHANCE_OF_A_FALSE_GAP)
@@ -100,6 +115,7 @@ def _unusual_silences(table: Table, bins: Bins, is_absent: Booleans) -> Booleans
     for channel in np.flatnonzero(is_silent.any(0)):
         rows = np.flatnonzero(is_silent[:, channel])
         entity = table.entity_of_row[rows]
+        # A silence is a run of one entity's rows. The prepended numbers make the first begin one.
         begins = (np.diff(rows, prepend=-2) > 1) | (np.diff(entity, prepend=-1) > 0)
         silence_of_row = np.cumsum(begins) - 1
         missed = pd.Series(np.bincount(silence_of_row, usual_events[rows, channel]))

@@ -26,6 +26,8 @@ from duet_core.tables.values.zones import local_times, micros
 
 # Times that are plain numbers are followed to a millionth, as timestamps are.
 _MOST_DECIMALS = 6
+# Rounding that moves a number by less than this has lost none of its written digits.
+_FLOAT_NOISE = 1e-9
 
 # A sample of this many entities shows a large panel's step, if it has this many rows. Any row that
 # is off that step is still refused.
@@ -115,7 +117,7 @@ def _number_axis(
 ) -> tuple[TimeAxis, Integers]:
     """Return an axis and ticks for plain numbers: step counts, years, or seconds from a start."""
     for decimals in range(_MOST_DECIMALS + 1):
-        if np.abs(numbers.round(decimals) - numbers).max() <= 1e-9:
+        if np.abs(numbers.round(decimals) - numbers).max() <= _FLOAT_NOISE:
             break
     ticks = (numbers * 10**decimals).round().astype(np.int64)
     step = _find_step(ticks, entity, context) or 1

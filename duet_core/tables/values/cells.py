@@ -19,7 +19,7 @@ SAMPLE_SIZE = 30
 # A longer cell would bury the rest of a message.
 _LONGEST_QUOTE = 60
 
-# NumPy has no integers of this size.
+# Polars has these 128-bit integers, and NumPy has not.
 _WIDE_POLARS_INTEGERS = ("Int128", "UInt128")
 
 
@@ -33,6 +33,7 @@ class Column:
         self.lines = lines  # This index is named "line" or "row", for messages.
         self._given = given
         if isinstance(given, np.ndarray):
+            # This fills the cached property below, as such cells need no conversion.
             self.values = given
 
     @cached_property

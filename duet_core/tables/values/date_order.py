@@ -11,8 +11,9 @@ from duet_core.messages import option
 from duet_core.tables.context import ReadContext
 
 # The groups are the day and the month in either order, the year, and any time of day.
-_YEAR_LAST = r"^(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)(?:[ ,T]+(.*))?$"
-_DAY_MONTH_NAME_YEAR = r"\d\d?[- ][A-Za-z]{3}[- ]\d\d"
+_YEAR_LAST = r"^(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)\.?(?:[-_: ,T]+(.*))?$"
+# The groups are the day with its month's name, a year of two digits, and any time of day.
+_DAY_MONTH_NAME_YEAR = r"^(\d\d?[- ][A-Za-z]{3}[- ])(\d\d)((?: \d\d?:.*)?)$"
 _MONTH_NAME_AND_NUMBER = r"[A-Za-z]{3}[- ]\d\d"
 _WITHOUT_YEAR = r"(?:[A-Za-z]{3,9}\.?[- ]\d\d?|\d\d?\.?[- ][A-Za-z]{3,9})(?:,? \d\d?:.*)?"
 
@@ -32,8 +33,8 @@ def in_unmistakable_order(text: pd.Series, context: ReadContext) -> pd.Series:
     _check_has_year(text)
     has_short_year = text.str.fullmatch(_DAY_MONTH_NAME_YEAR)
     if has_short_year.any():
-        short = text[has_short_year]
-        text = text.mask(has_short_year, short.str[:-2] + full_years(short.str[-2:]))
+        parts = text[has_short_year].str.extract(_DAY_MONTH_NAME_YEAR).fillna("")
+        text = text.mask(has_short_year, parts[0] + full_years(parts[1]) + parts[2])
     is_year_last = text.str.fullmatch(_YEAR_LAST)
     if is_year_last.any():
         text = text.mask(is_year_last, _year_first(text[is_year_last], context))

@@ -15,7 +15,7 @@ from duet_core.messages import option
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import SAMPLE_SIZE, Column
 from duet_core.tables.values.date_order import in_unmistakable_order
-from duet_core.tables.values.date_text import CLOCK, with_english_months
+from duet_core.tables.values.date_text import CLOCK, holds_dates, is_typed_time, with_english_months
 from duet_core.tables.values.weeks import read_weeks
 from duet_core.tables.values.zones import split_offsets, with_offsets
 
@@ -58,6 +58,7 @@ _RESPELLINGS = (
 NUMBERED_WEEK = r"^(\d{4}[- ]?[Ww]\d\d?)(?:-([1-7]))?$"
 
 _HAS_YEAR = r"\d{4}|\d\D+\d\d\b"
+_DAY_AND_MONTH_FIRST = r"\d\d?[-/.] ?\d\d?[-/.]"
 _ENDS_IN_ZONE_LETTERS = r":\d\d(?: ?[AP]M)? ?\(?[A-Z]{3,5}\)?$"
 
 # The groups are a time, and the hour after its hyphen, as in "2024-01-31 13:00-14:00".
@@ -66,6 +67,19 @@ _LARGEST_NEGATIVE_OFFSET_HOURS = 12
 
 # Every day of the year exists in this one.
 _LEAP_YEAR = 2000
+
+
+def format_for(column: Column, context: ReadContext) -> str | None:
+    """Return the format that was given, or else the remembered one if it suits this column."""
+    if is_typed_time(column):
+        return None
+    remembered = context.remembered.time_format
+    if context.given.time_format or remembered is None:
+        return context.given.time_format
+    if remembered in FORMATS_OF_NUMBERS:
+        return None if holds_dates(column) else remembered
+    fits = to_timestamps(column.head(SAMPLE_SIZE), context, remembered).notna()
+    return remembered if np.mean(fits) > 0.5 else None
 
 
 def to_timestamps(column: Column, context: ReadContext, form: str | None) -> pd.DatetimeIndex:
@@ -93,7 +107,20 @@ def to_timestamps(column: Column, context: ReadContext, form: str | None) -> pd.
         times = read_weeks(text, "iso")
     else:
         times = _allowing_hour_24(text, lambda cells: _by_format(cells, form))
+        if "%z" in form and times.tz is not None:
+            times = _on_the_written_clock(times, text, context.options.timezone)
     return times[codes]
+
+
+def _on_the_written_clock(
+    in_utc: pd.DatetimeIndex, text: pd.Series, zone: str | None
+) -> pd.DatetimeIndex:
+    """Give times back the offsets in their `text`, so that a day starts at its own midnight."""
+    _, minutes = split_offsets(text, zone)
+    if minutes.hasnans:
+        return in_utc
+    wall = in_utc.tz_localize(None) + pd.to_timedelta(minutes.to_numpy(), "min")
+    return with_offsets(wall, minutes, zone_named=zone is not None)
 
 
 def _as_plain_iso(column: Column) -> pd.DatetimeIndex | None:
@@ -156,8 +183,10 @@ def _by_format(text: pd.Series, form: str) -> pd.DatetimeIndex:
 
 def _with_made_up_years(times: pd.Series) -> pd.DatetimeIndex:
     """Give years to times that name none, in the order of the file."""
+    is_newest_first = np.sign(times.diff().dt.total_seconds()).sum() < 0
+    direction = -1 if is_newest_first else 1
     # A fall of over half a year starts the next year. A smaller one is a row out of order.
-    years_passed = (times.dt.month.diff() < -6).cumsum()
+    years_passed = (times.iloc[::direction].dt.month.diff() < -6).cumsum().iloc[::direction]
     years_with_leap_day = years_passed[(times.dt.month == 2) & (times.dt.day == 29)]
     if len(years_with_leap_day):
         first_year = _LEAP_YEAR - int(years_with_leap_day.iloc[0])
@@ -209,9 +238,11 @@ def _without_span_ends(text: pd.Series) -> pd.Series:
 def _wall_clock(text: pd.Series, context: ReadContext) -> pd.DatetimeIndex:
     """Parse times without a zone, by the strictest format that fits them all."""
     text = in_unmistakable_order(with_english_months(text), context)
-    # A lenient parser would make up a year, or drop letters that it takes for a zone.
-    is_complete = text.str.contains(_HAS_YEAR) & ~text.str.fullmatch(CLOCK)
-    readable = text.where(is_complete & ~text.str.contains(_ENDS_IN_ZONE_LETTERS))
+    # A lenient parser would make up a year, guess which number is the month, or drop letters that
+    # it takes for a zone.
+    has_year = text.str.contains(_HAS_YEAR) & ~text.str.fullmatch(CLOCK)
+    is_in_doubt = text.str.match(_DAY_AND_MONTH_FIRST) | text.str.contains(_ENDS_IN_ZONE_LETTERS)
+    readable = text.where(has_year & ~is_in_doubt)
     attempts = []
     with warnings.catch_warnings():
         # pandas warns with advice on formats. Its failures show as NaT.

@@ -29,6 +29,8 @@ _TRUTH_VALUES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _CURRENCIES = "$€£¥₹"
 _UNICODE_MINUS = "\u2212"
 _NOT_ASCII = r"[^\x00-\x7f]"
+# A raised, lowered or circled digit is a footnote or a power.
+_SMALL_DIGIT = "[\u00b9\u00b2\u00b3\u2070-\u2089\u2460-\u24ff]"
 
 # This matches an empty cell too.
 _BARE_DIGITS = r"(?:-?[0-9][0-9.,]*)?"
@@ -79,7 +81,8 @@ def undecorated(cells: pd.Series, options: TableOptions) -> pd.Series:
         # Most columns have no decoration, and looking for each kind takes ten times as long.
         return text.mask(text == "")
     if text.str.contains(_NOT_ASCII).any():
-        text = text.str.normalize("NFKC")
+        # A small digit stays and is refused, since normalising would make it one more digit.
+        text = text.where(text.str.contains(_SMALL_DIGIT, na=False), text.str.normalize("NFKC"))
     text = text.str.lower().str.replace(_UNICODE_MINUS, "-")
     # A colon is a missing value, and it can have a footnote too.
     text = text.str.replace(rf"([\d:]){FOOTNOTE}", r"\1", regex=True)

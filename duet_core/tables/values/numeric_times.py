@@ -57,6 +57,9 @@ def fitting_compact_format(column: Column) -> str | None:
     cells = pd.Series(column.text.unique())
     cells = cells[cells != ""]
     for form, pattern in _COMPACT_PATTERNS.items():
+        if form == "%Y%m" and "week" in column.key:
+            # A year's first twelve weeks look like its months.
+            continue
         if cells.str.fullmatch(pattern).all():
             return form
     return None
@@ -121,11 +124,15 @@ def spreadsheet_dates(days: Floats) -> pd.DatetimeIndex:
 def as_integers(
     times: pd.DatetimeIndex, column: Column, time_format: str | None
 ) -> "pd.Index[Any] | None":
-    """Spell times as the whole numbers of `column` do. Return None if that would lose a part."""
+    """Spell times as the whole numbers of `column` do. Return None if that would lose a part.
+
+    `time_format` is the format that the column was read with, if it was not read by its looks.
+    """
     form = fitting_compact_format(column)
     if form and time_format == EPIDEMIOLOGICAL_WEEKS:
         return pd.Index(week_numbers(times, "epidemiological"))
     if form:
+        form = time_format or form
         keeps_the_hour = "%H" in form or (times == times.normalize()).all()
         return times.strftime(form).astype(np.int64) if keeps_the_hour else None
     unit = unix_unit(np.asarray(column.values, np.float64))

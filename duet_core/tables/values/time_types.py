@@ -8,6 +8,7 @@ import pandas as pd
 
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column
+from duet_core.tables.values.dates import format_for
 from duet_core.tables.values.numeric_times import as_integers
 
 # A number that changes by less than float32's precision has survived its conversion.
@@ -27,8 +28,7 @@ def in_type_of(source: Column, times: "pd.Index[Any]", context: ReadContext) -> 
 def _timestamps_in_type_of(source: Column, times: pd.DatetimeIndex, context: ReadContext) -> Any:
     dtype = source.values.dtype
     if source.kind in "iu":
-        time_format = context.given.time_format or context.remembered.time_format
-        numbers = as_integers(times, source, time_format)
+        numbers = as_integers(times, source, format_for(source, context))
         return times if numbers is None else _as_numbers(numbers, dtype)
     if isinstance(dtype, pd.PeriodDtype):
         return times.tz_localize(None).to_period(dtype.freq)  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from duet_core.data.arrays import Integers
+from duet_core.data.arrays import Booleans, Integers
 from duet_core.data.calendar import named_zone
 
 # The first group is a time that ends in a clock. The second is its offset or its zone's letters.
@@ -15,7 +15,7 @@ _TIME_AND_ZONE = (
     r"\(?((?:UTC|GMT)?[-+]\d\d?(?::?\d\d)?|Z|[A-Z]{3,5})\)?$"
 )
 
-# These letters mean one offset from UTC wherever they are used. CST, IST and BST do not.
+# These letters have one usual meaning, unlike CST, IST and BST. A named zone's own letters win.
 _LETTERS_BY_HOURS = {
     -8: ("PST",),
     -7: ("MST", "PDT"),
@@ -80,7 +80,10 @@ def _offset_minutes(spelling: str, minutes_of_letters: dict[str, float]) -> floa
 
 
 def with_offsets(wall: pd.DatetimeIndex, minutes: pd.Series, zone_named: bool) -> pd.DatetimeIndex:
-    """Apply UTC offsets to local times. Offsets name no zone, so the latest one stands for it."""
+    """Apply UTC offsets to local times. Offsets name no zone, so the latest one stands for it.
+
+    If the user has named a zone, the result is in UTC, for `in_zone` to convert.
+    """
     instants = (wall - pd.to_timedelta(minutes.to_numpy(), "min")).tz_localize("UTC")
     if zone_named or wall.hasnans:
         return instants
@@ -99,11 +102,29 @@ def in_zone(times: pd.DatetimeIndex, name: str, series: Integers) -> pd.Datetime
     zone = named_zone(name)
     if times.tz is not None:
         return times.tz_convert(zone)
-    directions = np.sign(np.diff(times.to_numpy()).astype(np.int64))
-    is_newest_first = directions.sum() < 0
-    keys = pd.DataFrame({"series": series, "time": times})
-    is_first_pass = ~keys.duplicated(keep="last" if is_newest_first else "first").to_numpy()
+    placed = times.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
+    if not placed.hasnans:
+        return placed
+    in_doubt = np.flatnonzero(placed.isna())
+    is_newest_first = np.sign(np.diff(micros(times))).sum() < 0
+    if is_newest_first:
+        in_doubt = in_doubt[::-1]
+    is_first_pass = np.ones(len(times), bool)
+    is_first_pass[in_doubt] = _in_first_pass(times[in_doubt], series[in_doubt])
     return times.tz_localize(zone, ambiguous=is_first_pass, nonexistent="NaT")
+
+
+def _in_first_pass(times: pd.DatetimeIndex, series: Integers) -> Booleans:
+    """Mark the rows of repeated hours, oldest first, that came before the clocks went back.
+
+    The second pass starts where a series' times step back. If they do not do so exactly once,
+    as with hourly rows, it holds each time that has come before.
+    """
+    rows = pd.DataFrame({"series": series, "time": micros(times), "day": times.normalize()})
+    night = rows.groupby(["series", "day"]).ngroup()
+    steps_back = (rows["time"].groupby(night).diff() < 0).groupby(night)
+    steps_back_once = steps_back.transform("sum") == 1
+    return np.asarray(np.where(steps_back_once, steps_back.cumsum() == 0, ~rows.duplicated()))
 
 
 def local_times(times: pd.DatetimeIndex) -> NDArray[np.datetime64]:
