@@ -17,7 +17,7 @@ def magnitudes(rows: Value, steps: int) -> Value:
 
 
 def halves(series: Value, axis: int, steps: int) -> tuple[Value, Value]:
-    """Return the first half of a series, and its second half backwards. Both have any middle."""
+    """Return the first half of a series, and its second backwards. A middle row is in both."""
     half = (steps + 1) // 2
     early = series.slice(axis, 0, half)
     late = series.slice(axis, -1, -half - 1, -1)
