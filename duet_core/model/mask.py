@@ -41,7 +41,7 @@ class ChannelMask(nn.Module):
         super().__init__()
         self.metric = nn.Parameter(torch.randn(config.bins, config.bins))
         self.reference = reference
-        self.floor = DISTANCE_FLOOR
+        self.floor = DISTANCE_FLOOR  # With 0 here, the mask is exactly the paper's.
         self.register_buffer("fourier", None, persistent=False)
 
     def forward(self, series: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ LOWEST = -1e37
 TINY = 1e-30
 # This is far below what any one row adds to a sum. It keeps a constant column's system finite.
 NO_INFORMATION = 1e-9
-# A share of outliers of one in so many reads as half of the most that the network can be told.
+# The share of outliers is multiplied by this before a softsign, so that one row in 20 gives 0.5.
 OUTLIER_GAIN = 20.0
 # Logarithms are divided by this before the network reads them, which brings them near 1.
 LOG_SCALE = 4.0
@@ -89,6 +89,7 @@ def _age_bands(layout: Layout) -> Floats:
         return mean_of(range((first - 1) * layout.cycle + 1, last * layout.cycle + 1), layout.rows)
 
     bands = [mean_of([1], layout.rows), mean_of([2, 3], layout.rows)]
+    # The spans double, up to the 23 cycles that the pretrained head reads.
     bands += [cycles_back(*span) for span in ((1, 1), (2, 2), (3, 4), (5, 8), (9, 16), (17, 23))]
     # These are the cycles that the origin was in, one, two and three long seasons ago.
     origins = [seasons * layout.long_cycles + 1 for seasons in (1, 2, 3)]
