@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from duet_core.devices import available_threads, gpu_index
@@ -58,12 +59,8 @@ def open_model(
     with require_extras():
         backend = importlib.import_module(_BACKENDS[file.kind, hardware])
 
-    threads = threads or available_threads()
-    model: LoadedModel
-    if choices:
-        model = backend.load(file, device, threads, choices)
-    else:
-        model = backend.load(file, device, threads)
+    load = partial(backend.load, choices=choices) if choices else backend.load
+    model: LoadedModel = load(file, device, threads or available_threads())
 
     was_edited = file.kind != "checkpoint" and file.edited
     differs_from_gate = was_edited or bool(choices) or hardware == "cuda"

@@ -49,7 +49,7 @@ INLINE bool read_window(Scratch *s, const float *history, const float *known, in
 #else
         read_full_series(s, history, series);
 #endif
-        /* These stay as they are, unless the network for known values changes a full series. */
+        /* `remove_effects` measures these again if it changes a series of a full window. */
         s->adjusted_mean[series] = 0;
         s->adjusted_std[series] = 1;
     }
@@ -71,7 +71,8 @@ int KERNEL(int windows, const float *history, const float *known, float *outputs
         known_is_valid[window] = read_window(s, history + window * HISTORY_CELLS, known, window);
 
     /* Decide before the network for known values acts, so that none of its rounding can flip a
-     * decision: gates [group][EXPERTS] and attends [series][CHANNELS]. */
+     * decision: gates [group][EXPERTS] and attends [series][CHANNELS]. A group is the series that
+     * are routed together. */
 #if BODY
     route(s, count);
 #endif
