@@ -9,6 +9,7 @@ of 96 and a horizon of 96. Neither rival can trace the changed DUET as it is, so
 rewrites. `error` is the largest distance from the module in float64, in scaled units.
 """
 
+import logging
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -190,6 +191,7 @@ def measured(name: str, with_aot_inductor: bool, seconds: float, folder: Path) -
 @results.results_option
 def main(names: tuple[str, ...], aotinductor: bool, seconds: float, results_folder: Path) -> None:
     torch.set_num_threads(1)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     rows = []
     for name in names:
         with tempfile.TemporaryDirectory() as scratch:

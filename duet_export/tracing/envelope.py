@@ -8,15 +8,15 @@ import onnx
 from onnx import compose
 
 from duet_core.data.arrays import FORECAST, HISTORY, Floats
-from duet_core.errors import ModelFileError
+from duet_core.errors import ConfigError, ModelFileError
 from duet_export.formats.metadata import Metadata
 from duet_export.graph.builder import FP16_SCALES_OPSET, Builder, Value
 from duet_export.graph.folding import split_mean
 from duet_export.graph.outputs import conformal_bounds
 from duet_export.graph.writer import serialised
 
-# The exporter writes no opset before 18, and this is the first after it that our builder writes.
-OPSET = FP16_SCALES_OPSET
+# This is the first opset with Gelu. ONNX Runtime does not fuse the exporter's earlier form of it.
+OPSET = 20
 
 # Every name in the module's own graph starts with this, by which it can be found again.
 _PREFIX = "module/"
@@ -27,10 +27,18 @@ _PLACEHOLDER = "Module"
 # A remainder of the mean under this, in scaled units, is less than one rounding of a scaled value.
 _NEGLIGIBLE_REMAINDER = 1e-7
 
+_INVALID_GRAPH = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+
 
 def write_traced(traced: onnx.GraphProto, metadata: Metadata) -> bytes:
     """Return the whole file for a module's graph, whose tensors are `history` and `forecast`."""
-    return _enveloped(compose.add_prefix_graph(traced, _PREFIX), metadata)
+    try:
+        return _enveloped(compose.add_prefix_graph(traced, _PREFIX), metadata)
+    except _INVALID_GRAPH as error:
+        cause = " ".join(str(error).split())
+        raise ConfigError(
+            f"the module cannot be traced, as PyTorch writes an invalid graph for it: {cause}"
+        ) from error
 
 
 def with_other_bounds(content: bytes, metadata: Metadata) -> bytes:
@@ -43,7 +51,7 @@ def with_other_bounds(content: bytes, metadata: Metadata) -> bytes:
     )
     try:
         return _enveloped(inner, metadata)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+    except _INVALID_GRAPH as error:
         raise ModelFileError(
             "another tool has rewritten this graph, so its bounds cannot be changed. Use the file "
             "that export_module wrote"
@@ -80,7 +88,8 @@ def _identity(source: str, result: str) -> onnx.NodeProto:
 def _envelope(metadata: Metadata) -> onnx.ModelProto:
     """Write the whole graph, with one placeholder for the module."""
     assert metadata.module is not None
-    graph = Builder(OPSET)
+    # The operators used here are the same in both opsets, and so is the file format.
+    graph = Builder(FP16_SCALES_OPSET)
     history = graph.input(HISTORY)
     with graph.scope("scaler"):
         if metadata.module.scaled:
@@ -91,7 +100,9 @@ def _envelope(metadata: Metadata) -> onnx.ModelProto:
     if metadata.levels:
         with graph.scope("output"):
             outputs |= conformal_bounds(metadata, forecast, _scaled_variance(history, metadata))
-    return graph.model(metadata.signature, outputs)
+    model = graph.model(metadata.signature, outputs)
+    model.opset_import[0].version = OPSET
+    return model
 
 
 def _scaled(history: Value, metadata: Metadata) -> Value:

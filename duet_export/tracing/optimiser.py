@@ -13,6 +13,8 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
+from duet_export.tracing.faster_forms import FASTER_FORMS
+
 # Each of these moves or drops values, and none compares a float constant with a number.
 _EXACT_RULES = (
     rules.cast_constant_of_shape_rule,
@@ -33,8 +35,8 @@ _EXACT_RULES = (
     rules.unsqueeze_unsqueeze_rule,
 )
 
-# Folding makes new matches for the rules, and they for it. A third round seldom finds any.
-_ROUNDS = 2
+# Folding makes new matches for the rules, and they for it. A fourth round seldom finds any.
+_ROUNDS = 3
 
 
 def optimise(model: onnx_ir.Model) -> None:
@@ -42,7 +44,7 @@ def optimise(model: onnx_ir.Model) -> None:
     passes.InlinePass()(model)
     for _ in range(_ROUNDS):
         optimizer.fold_constants(model, onnx_shape_inference=True)
-        rewriter.rewrite(model, _EXACT_RULES)
+        rewriter.rewrite(model, [*FASTER_FORMS, *_EXACT_RULES])
     tidying = onnx_ir.passes.Sequential(
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.LiftSubgraphInitializersToMainGraphPass(),

@@ -1,6 +1,7 @@
 """`export_module`: from any PyTorch forecaster to a verified ONNX file."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Literal, Unpack
 
 import numpy as np
@@ -107,6 +108,7 @@ def export_module(
         OutputError: `output` cannot be written, or is a file of another kind.
     """
     _check_module(module, call)
+    _check_kind_of_scaler(scaler)
     table_options = merge_options(table, table_keywords)
     sizes = checked_settings({"lookback": lookback, "horizon": horizon})
     parts = Split().changed(split, rows)
@@ -173,6 +175,16 @@ def _check_module(module: object, call: object) -> None:
         raise ConfigError(f"{option('call')} takes a function of the module and a history")
     if (count := _parameters(module)) > MAX_PARAMETERS:
         raise ConfigError(f"the module has {count:,} weights; the limit is {MAX_PARAMETERS:,}")
+
+
+def _check_kind_of_scaler(scaler: object) -> None:
+    if scaler is None or scaler is False or isinstance(scaler, Mapping | str | os.PathLike):
+        return
+    raise ConfigError(
+        f"{option('scaler')} takes a mapping of mean and std, a JSON file of one, or False; got "
+        f"{type(scaler).__name__}. For scikit-learn's, pass "
+        '{"mean": scaler.mean_, "std": scaler.scale_}'
+    )
 
 
 def _parameters(module: nn.Module) -> int:

@@ -59,6 +59,15 @@ def test_the_graph_is_static_and_names_no_file(request, name):
     assert [entry.name for entry in path.parent.iterdir()] == ["model.onnx"]
 
 
+def test_common_steps_take_their_faster_forms(dlinear, itransformer):
+    of_dlinear = [node.op_type for node in onnx.load(dlinear.path).graph.node]
+    assert "AveragePool" not in of_dlinear
+    assert of_dlinear.count("Gemm") == 2
+    of_itransformer = [node.op_type for node in onnx.load(itransformer.path).graph.node]
+    assert "Gelu" in of_itransformer
+    assert "Slice" not in of_itransformer  # Attention no longer cuts up the keys' shape.
+
+
 def test_the_report_and_the_file_name_the_rewrites(duet, dlinear):
     assert duet.report["rewrites"] == [
         "gumbel_softmax gives its likeliest outcome",

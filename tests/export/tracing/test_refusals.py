@@ -163,5 +163,7 @@ def test_arguments_of_the_wrong_kind(tmp_path):
     path = tmp_path / "model.onnx"
     with pytest.raises(ConfigError, match="takes a torch.nn.Module, got OrderedDict"):
         duet_export.export_module(module.state_dict(), path, data=table(), **SIZES)
+    with pytest.raises(ConfigError, match="takes a mapping of mean and std"):
+        duet_export.export_module(module, path, data=table(), scaler=True, **SIZES)
     with pytest.raises(DataError, match="rows"):
         duet_export.export_module(module, path, data=table().iloc[:10], **SIZES)
