@@ -163,5 +163,6 @@ def _is_skewed(dataset: Dataset, rows: Integers, values: Floats) -> bool:
     phase = table.step_of_row[rows[is_recent]] % season
     of_same_phase = recent.groupby([entity, phase]).transform("median")
     of_neighbours = recent.rolling(_NEIGHBOURS, min_periods=1).median()
-    totals = [medians.where(recent.notna()).sum() for medians in (of_same_phase, of_neighbours)]
-    return bool((np.maximum(*totals) < (1 - _MOST_BIAS) * recent.sum()).any())
+    has_value = recent.notna()
+    total = np.maximum(of_same_phase.where(has_value).sum(), of_neighbours.where(has_value).sum())
+    return bool((total < (1 - _MOST_BIAS) * recent.sum()).any())

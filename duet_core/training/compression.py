@@ -39,6 +39,9 @@ _MOST_WINDOWS_SCORED = 4096
 # A student is tried only if it does less than this share of the best teacher's work.
 _MOST_WORK = 0.9
 
+# This keeps the ratio to a perfect teacher's error finite.
+_LEAST_MSE = 1e-30
+
 # A tiny student's steps are cheap, and a longer cycle at a higher rate brings it closer to its
 # teacher. On held-out rows, one expert forecast as well as four.
 _TINY: Settings = {"layers": 1, "epochs": 24, "learning_rate": 0.006, **NO_ROUTER}
@@ -92,7 +95,7 @@ class Compressor:
 
     def scored(self, name: str, model: Checkpoint, mse: float) -> Scored:
         """Return the line of a model with this validation MSE."""
-        increase = 100 * (mse / max(self._least_error, 1e-30) - 1)
+        increase = 100 * (mse / max(self._least_error, _LEAST_MSE) - 1)
         return Scored(name=name, mse=mse, mse_increase=increase, parameters=model.config.parameters)
 
     def smallest_student(
@@ -104,6 +107,7 @@ class Compressor:
         """
         # A student starts from one of the models that teach it, and reads as far back.
         first = longest_lookback(self.teaching)
+        # The teacher's record of its run would let `resume` take the student for that run.
         first = replace(first, schema=self._dataset.schema, began_with=None)
         training, validation = self._dataset.windows_of(first.config, needed=True)
         most_work = _MOST_WORK * work(self.best.config)
@@ -130,8 +134,12 @@ class Compressor:
         )
 
     def _labels(self, training: Windows, config: ModelConfig) -> SoftTargets:
+        """Have the teachers forecast the training windows, unclipped and uncalibrated."""
         teacher = Mean([model.as_learned().predictor(self._device) for model in self.teaching])
-        windows = to_label(replace(training, observed=None, places=None).compact(), config)
+        # Labels stand in for the outcomes, so it does not matter which of those were filled in.
+        # No message names these rows, so their places need not be copied either.
+        bare_rows = replace(training, observed=None, places=None).compact()
+        windows = to_label(bare_rows, config)
         with without_tf32():
             return Labeller(teacher, windows, config.quantiles).label()
 

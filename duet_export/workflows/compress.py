@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import torch
 from msgspec.structs import replace as replace_fields
@@ -90,7 +90,7 @@ def compress(
     seed = checked_settings({"seed": seed})["seed"]
     options = row_options(keywords)
     torch_place = torch_device(device)
-    sources = list(models) if isinstance(models, list | tuple) else [models]
+    sources: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
     claim = claiming(output, data, *sources, kind="checkpoint", force=bool(switch("force", force)))
     with claim, Progress(bool(switch("progress", progress))) as bar:
         records, teachers = _open_teachers(sources)
