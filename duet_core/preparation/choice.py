@@ -261,8 +261,8 @@ def _suit_seasonal_head(decisions: _Decisions, request: Request, facts: TableFac
         decisions.decide("the head gives totals wherever the horizon allows", sums=can_sum)
 
     _choose_body(decisions, request, facts)
-    is_hurried = request.is_hurried and facts.is_long
-    if is_hurried and facts.cardinalities and not decisions.settings["body"]:
+    has_only_known_network = bool(facts.cardinalities) and not decisions.settings["body"]
+    if request.is_hurried and facts.is_long and has_only_known_network:
         decisions.decide("the known values' network must grow in few epochs", learning_rate=0.015)
     if decisions.settings["body"]:
         decisions.decide("it suits a body that starts from nothing", learning_rate=0.003)
@@ -280,9 +280,10 @@ def _suit_seasonal_head(decisions: _Decisions, request: Request, facts: TableFac
     series = _SERIES_IN_A_STEP_WITH_KNOWN if facts.cardinalities else _SERIES_IN_A_STEP
     batch_size = max(series // facts.channels, 1)
     decisions.decide(f"a step reads about {series} series", batch_size=batch_size)
-    if is_hurried:
+    if request.is_hurried:
         # On hourly demand this halves the epochs, and costs under half a percent of the loss.
-        decisions.decide("fit stops once the gains are small", patience=3, least_gain=0.01)
+        patience = 3 if facts.is_long else 2
+        decisions.decide("fit stops once the gains are small", patience=patience, least_gain=0.01)
     elif facts.is_long:
         decisions.decide("the table is long", patience=5)
     else:
