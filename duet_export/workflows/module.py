@@ -17,7 +17,7 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError
 from duet_core.files import PathLike, claiming, write_model
 from duet_core.keywords import public
-from duet_core.logs import export_log
+from duet_core.logs import export_log, showing_warnings
 from duet_core.messages import option
 from duet_core.preparation.dataset import fit_scaler
 from duet_core.preparation.schemas import schema_of
@@ -56,6 +56,7 @@ class ModuleReport(GateReport):
 
 
 @public
+@showing_warnings()
 def export_module(
     module: nn.Module,
     output: PathLike,

@@ -1,6 +1,7 @@
 """Modules that export, and everything that takes their files."""
 
 import json
+import logging
 
 import numpy as np
 import onnx
@@ -144,7 +145,9 @@ def test_what_cannot_take_the_file_says_why(dlinear, cli, tmp_path):
     cli("bench", dlinear.path, "--all", fails="traced")
 
 
-def test_a_given_scaler_and_a_filter_of_frequencies(tmp_path, caplog):
+def test_a_given_scaler_and_a_filter_of_frequencies(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])  # A script has set up no logging.
+
     def low_pass(history):
         spectrum = torch.fft.rfft(history, dim=1)[:, :5]
         # With no floor under the spread, a stuck channel has no forecast.
@@ -159,7 +162,7 @@ def test_a_given_scaler_and_a_filter_of_frequencies(tmp_path, caplog):
     report = duet_export.export_module(module, path, data=table(), scaler=scaler, **SIZES)
 
     assert len(report["rewrites"]) == 2
-    assert "has no finite forecast for windows with" in caplog.text
+    assert "has no finite forecast for windows with" in capsys.readouterr().err
     history = histories(3)
     scaled = module(torch.tensor((history - mean) / std, dtype=torch.float32))
     forecast = Forecaster.load(path).predict(history)
