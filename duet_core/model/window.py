@@ -55,7 +55,7 @@ class WindowScaler(nn.Module):
         mean = (weights * in_widths).sum(1, keepdim=True) / count
         centred = in_widths - mean
         variance = (weights * centred.square()).sum(1, keepdim=True) / count
-        # Few readings say little of the spread, so it has a floor that fades fast with their number.
+        # Few readings say little of the spread, so it has a floor that fades with their number.
         if_few = self.config.lone_spread * bulk.size / width / count.clamp(min=1) ** 3
         floor = self.config.least_spread + if_few
         std = (variance + floor.square()).sqrt()
