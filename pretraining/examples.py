@@ -92,7 +92,10 @@ def examples_of(table: Table, head: SeasonalHead, count: int, steps: int) -> Exa
     for first in range(0, windows, size):
         part = slice(first, first + size)
         some = table._replace(
-            chosen=table.chosen[part], starts=table.starts[part], lengths=table.lengths[part]
+            chosen=table.chosen[part],
+            starts=table.starts[part],
+            lengths=table.lengths[part],
+            slips=table.slips[part],
         )
         parts.append(_examples(some, head, repeats, steps))
     examples: Examples = tree_map(lambda *columns: torch.cat(columns), *parts)
@@ -150,6 +153,8 @@ def _windows(table: Table) -> tuple[Tensor, Tensor, Tensor | None]:
     age = torch.arange(lookback, 0, -1, device=rows.device)
     is_absent = table.is_absent.unfold(1, lookback, 1)[table.chosen, table.starts]
     history = history.masked_fill(is_absent | (age > table.lengths[:, None]), torch.nan)
+    size = history.abs().nanmean(1, keepdim=True)
+    history[:, -table.slips.shape[1] :] += size * table.slips
     if table.known is None:
         return history, future, None
     return history, future, table.known.unfold(1, length, 1)[table.chosen, table.starts].mT

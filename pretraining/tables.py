@@ -55,6 +55,7 @@ class Table(NamedTuple):
     chosen: Tensor  # [windows]: each window's series
     starts: Tensor  # [windows]: each window's first step
     lengths: Tensor  # [windows]: the rows since its series began; the earlier ones are absent
+    slips: Tensor  # [windows, rows]: errors in the newest rows, in units of the history's mean size
 
 
 class Tables(Dataset[Table]):
@@ -94,6 +95,7 @@ class Tables(Dataset[Table]):
             chosen=torch.from_numpy(random.integers(count, size=windows)),
             starts=torch.from_numpy(random.integers(origins + 1, size=windows)),
             lengths=torch.from_numpy(_lengths(frequency, shape, shortest, windows, random)),
+            slips=torch.from_numpy(damage.slips(random, windows)),
         )
 
 

@@ -5,6 +5,8 @@ import numpy as np
 from duet_core.data.arrays import Booleans, Floats
 from pretraining.simulator.parts import Parts
 
+_NEWEST_ROWS = 6
+
 
 def with_outliers(draw: Parts, series: Floats) -> Floats:
     """Give some series wild readings, bursts, false zeros or a change of units.
@@ -22,6 +24,21 @@ def with_outliers(draw: Parts, series: Floats) -> Floats:
 
     is_before_change = (draw.time < draw.steps * draw.between(0.3, 1)) & draw.chance(0.02)
     return np.where(is_before_change, series * draw.size(4, 2000) ** draw.sign(0.6), series)
+
+
+def slips(random: np.random.Generator, windows: int) -> Floats:
+    """Draw a one-off error for the newest rows of a few windows, in units of their mean size.
+
+    An outlier matters most there, and one that lies anywhere in a series is seldom there.
+    """
+    errors = np.zeros((windows, _NEWEST_ROWS), np.float32)
+    sizes = np.exp(random.uniform(np.log(1), np.log(3000), windows))
+    signs = np.where(random.random(windows) < 0.7, 1, -1)
+    has_slip = random.random(windows) < 0.025
+    # Half of them are in the very last row.
+    age = np.minimum(random.geometric(0.5, windows), _NEWEST_ROWS)
+    errors[np.arange(windows), -age] = has_slip * signs * sizes
+    return errors
 
 
 def gaps(draw: Parts) -> Booleans:

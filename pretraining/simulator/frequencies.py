@@ -28,14 +28,14 @@ _WITHIN_DAY: Mixture = {
     endings: 0.02,
 }
 _BY_DAY: Mixture = {
-    daily: 0.33,
+    daily: 0.3,
     counts: 0.22,
     climate: 0.12,
     promoted: 0.06,
     sensor: 0.06,
     market: 0.06,
     regular: 0.08,
-    endings: 0.05,
+    endings: 0.08,
     booms: 0.02,
 }
 _BY_WEEK: Mixture = {
@@ -51,12 +51,12 @@ _BY_WEEK: Mixture = {
     booms: 0.02,
 }
 _BY_MONTH: Mixture = {
-    business: 0.73,
+    business: 0.68,
     outbreaks: 0.04,
     sensor: 0.03,
     counts: 0.06,
     market: 0.02,
-    regular: 0.07,
+    regular: 0.12,
     endings: 0.025,
     booms: 0.025,
 }

@@ -37,7 +37,7 @@ def regular(draw: Parts) -> Floats:
     series = slope * cycles_so_far
     if draw.season > 1:
         growth = 1 + draw.size(0.01, 0.2, chance=0.2) * cycles_so_far
-        series += draw.chance(0.78) * growth * _exact_season(draw)
+        series += draw.chance(0.7) * growth * _exact_season(draw)
     if draw.long_season:
         long_shape = draw.repeated(draw.shape(draw.long_season, 1.5, 5))
         series += draw.size(0.2, 2, chance=0.4) * long_shape
@@ -84,4 +84,4 @@ def endings(draw: Parts) -> Floats:
     levelled = (curve + draw.size(0.01, 1, chance=0.5)) * usual**0.2
     ramp = (-since / draw.steps).clip(0)
     capped = np.where(draw.chance(0.5), ramp, 1 - ramp) * usual**0.03
-    return draw.one_of((0.25, stopped), (0.3, moved), (0.33, levelled), (0.12, capped))
+    return draw.one_of((0.23, stopped), (0.25, moved), (0.4, levelled), (0.12, capped))
