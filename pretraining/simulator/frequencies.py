@@ -16,15 +16,15 @@ Family = Callable[[Parts], Floats]
 Mixture = dict[Family, float]  # It has each family's share of the series.
 
 _WITHIN_DAY: Mixture = {
-    demand: 0.3,
-    sensor: 0.21,
+    demand: 0.29,
+    sensor: 0.18,
     weather: 0.13,
     sunshine: 0.06,
     opening_hours: 0.08,
     workload: 0.07,
     counts: 0.05,
     market: 0.02,
-    regular: 0.06,
+    regular: 0.1,
     endings: 0.02,
 }
 _BY_DAY: Mixture = {
@@ -122,7 +122,7 @@ FREQUENCIES = (
     Frequency(96, 672, _WITHIN_DAY, 96, 0.035),  # Quarter-hours.
     Frequency(144, 1008, _WITHIN_DAY, 144, 0.02),  # Ten minutes.
     Frequency(288, 2016, _WITHIN_DAY, 216, 0.03),  # Five minutes.
-    Frequency(1440, 10_080, _WITHIN_DAY, 240, 0.012),  # Minutes.
+    Frequency(1440, 10_080, _WITHIN_DAY, 240, 0.03),  # Minutes.
     Frequency(360, 8640, _WITHIN_DAY, 120, 0.005),  # Ten seconds, whose season is the hour.
     Frequency(60, 3600, _WITHIN_DAY, 60, 0.005),  # Seconds, whose season is the minute.
     *(

@@ -33,7 +33,7 @@ def sensor(draw: Parts) -> Floats:
 def regular(draw: Parts) -> Floats:
     """Schedules, meters and textbook examples: a fixed season, a straight trend, plain noise."""
     cycles_so_far = draw.time / draw.cycle
-    slope = draw.size(0.005, 5, chance=0.55) * draw.sign(0.75)
+    slope = draw.size(0.005, 5, chance=0.15 if draw.has_week_of_days else 0.55) * draw.sign(0.75)
     series = slope * cycles_so_far
     if draw.season > 1:
         growth = 1 + draw.size(0.01, 0.2, chance=0.2) * cycles_so_far
@@ -44,7 +44,7 @@ def regular(draw: Parts) -> Floats:
     if draw.has_week_of_days:
         # On days off, the day's shape shrinks towards its low.
         lowest = series.min(1, keepdims=True) - draw.between(0, 1)
-        shrinks = draw.between(0.3, 1) * draw.chance(0.5) * (slope == 0)
+        shrinks = draw.between(0.3, 1) * draw.chance(0.7) * (slope == 0)
         series -= shrinks * draw.days_off() * (series - lowest)
     waves = draw.waves(4, 8 * draw.cycle)
     series += draw.size(0.3, 2, chance=0.05 if draw.season > 1 else 0.3) * waves
@@ -72,10 +72,10 @@ def endings(draw: Parts) -> Floats:
     noise = draw.size(0.0005, 0.25, chance=0.9) * draw.white()
     season = np.zeros_like(noise)
     if draw.season > 1:
-        season += draw.size(0.05, 0.4, chance=0.55) * draw.repeated(draw.shape(draw.season))
+        season += draw.size(0.05, 0.4, chance=0.45) * draw.repeated(draw.shape(draw.season))
     usual = np.exp(season + noise)
-    # Windows end in the last part of a series, so most endings come shortly before or within it.
-    since = draw.time - draw.steps + draw.size(3, draw.steps / 2)
+    # Windows end in the last part of a series, so most endings come shortly before that.
+    since = draw.time - draw.steps * draw.between(0.35, 0.85)
 
     stopped = np.where(since < 0, usual, 0)
     moved = np.where(since < 0, usual, usual * np.exp(draw.size(0.1, 4) * draw.sign()))
