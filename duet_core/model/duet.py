@@ -22,11 +22,11 @@ from duet_core.model.mask import ChannelMask, sample_mask
 from duet_core.model.pretrained import median_offsets
 from duet_core.model.quantiles import QuantileHead, around
 from duet_core.model.raw_window import RawReading, RawWindow
+from duet_core.model.readings import above_zero
 from duet_core.model.revin import Moments, RevIN, WindowUnits, centre
 from duet_core.model.router import Router, Routing
 from duet_core.model.seasonal import SeasonalHead
 from duet_core.model.transformer import ChannelTransformer
-from duet_core.model.window_tables import TINY
 
 
 class Overrides(NamedTuple):
@@ -179,7 +179,7 @@ class Duet(nn.Module):
         std = self._by_channel(window.spread)
         table_moments = Moments(
             mean=(mean - self.raw.table_mean) / self.raw.table_std,
-            std=std / self.raw.table_std + TINY,
+            std=above_zero(std / self.raw.table_std),
         )
         return _View(
             series=self._by_channel(window.values),

@@ -7,7 +7,8 @@ from torch.nn.functional import pad
 
 from duet_core.head_config import WindowConfig
 from duet_core.model.lags import Layout
-from duet_core.model.window_tables import TINY, window_tables
+from duet_core.model.readings import above_zero
+from duet_core.model.window_tables import window_tables
 
 
 class Filler(nn.Module):
@@ -38,7 +39,7 @@ class Filler(nn.Module):
         """Return each row's local level, plus what its phase usually adds."""
         values = rearrange(values, "series (cycle phase) -> series cycle phase", phase=self.cycle)
         weights = rearrange(weights, "series (cycle phase) -> series cycle phase", phase=self.cycle)
-        level_weight = weights.sum(2) @ self.level_kernel + TINY
+        level_weight = above_zero(weights.sum(2) @ self.level_kernel)
 
         def level_of(rows: Tensor) -> Tensor:
             return ((weights * rows).sum(2) @ self.level_kernel / level_weight)[..., None]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from duet_core.head_config import WindowConfig
 from duet_core.model.lags import Layout
-from duet_core.model.window_tables import LOWEST, RECURRENCES, window_tables
+from duet_core.model.window_tables import LOWEST, RECURRENCES, TINY, window_tables
 
 
 class Readings(NamedTuple):
@@ -119,6 +119,11 @@ class BulkFinder(nn.Module):
         # Under a steep trend the two ends can cross.
         width = (high + negative_low).abs() + self.config.least_width * size
         return Bulk(-negative_low, high, width, size)
+
+
+def above_zero(divisor: Tensor) -> Tensor:
+    """Keep a divisor positive. Graph optimisers would delete the addition of so small a number."""
+    return divisor.clamp(min=TINY)
 
 
 def beyond(values: Tensor, bulk: Bulk) -> Tensor:

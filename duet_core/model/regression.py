@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 
 from duet_core.config import ModelConfig
 from duet_core.model.lags import layout_of
-from duet_core.model.readings import Bulk, Readings, beyond
-from duet_core.model.window_tables import LOWEST, NO_INFORMATION, TINY, window_tables
+from duet_core.model.readings import Bulk, Readings, above_zero, beyond
+from duet_core.model.window_tables import LOWEST, NO_INFORMATION, window_tables
 
 
 class Regression(nn.Module):
@@ -56,11 +56,11 @@ class Regression(nn.Module):
         config = self.config
         columns, stored = self._columns(known)
         kept = readings.is_kept.to(known.dtype)
-        width = bulk.width + TINY
+        width = above_zero(bulk.width)
         # A far reading counts little, yet a column that marks only such readings is fitted to them.
         distance = (beyond(readings.values, bulk) / width).clamp(max=config.furthest)
         weights = kept / (1 + distance)
-        shares = weights / (weights.sum(1, keepdim=True) + TINY)
+        shares = weights / above_zero(weights.sum(1, keepdim=True))
         # From here on, values are in widths of the bulk, and counted from its low end.
         target = ((readings.values - bulk.low) / width).clamp(-config.furthest, config.furthest)
 
@@ -88,7 +88,7 @@ class Regression(nn.Module):
         by_phase = "series (cycle phase) -> series phase"
         excess = reduce(shares * (sizes - level), by_phase, "sum", phase=self.phases)
         phase_shares = reduce(shares, by_phase, "sum", phase=self.phases)
-        relative = excess / ((phase_shares + NO_INFORMATION) * (level + NO_INFORMATION))
+        relative = excess / (_padded(phase_shares) * _padded(level))
         by_channel = rearrange(relative, "(batch c) phase -> batch c phase", c=self.channels)
         return (1 + self.proportional * by_channel).flatten(0, 1)[:, self.phase_of_row]
 
@@ -127,8 +127,8 @@ class Regression(nn.Module):
         gram = products[..., :-1]
         # A column that seldom moves in the window is held nearer to its stored coefficient.
         swings = (column_changes.square() * is_pair[:, None]).sum(2)
-        ridge = self.config.ridge + self.config.prior_swings / (swings + NO_INFORMATION)
-        diagonal = (gram * self.identity).sum(2) * (1 + ridge) + NO_INFORMATION
+        ridge = self.config.ridge + self.config.prior_swings / _padded(swings)
+        diagonal = _padded((gram * self.identity).sum(2) * (1 + ridge))
 
         # The solver needs a diagonal of ones.
         scale = diagonal.rsqrt()
@@ -139,7 +139,7 @@ class Regression(nn.Module):
         """Take out each phase's weighted mean, since the head forecasts the season anyway."""
         series = rearrange(series, "s kind (cycle phase) -> s kind cycle phase", phase=self.phases)
         weights = rearrange(weights, "s (cycle phase) -> s 1 cycle phase", phase=self.phases)
-        shares = weights / (weights.sum(2, keepdim=True) + TINY)
+        shares = weights / above_zero(weights.sum(2, keepdim=True))
         centred = series - (shares * series).sum(2, keepdim=True)
         return rearrange(centred, "s kind cycle phase -> s kind (cycle phase)")
 
@@ -156,3 +156,8 @@ class Regression(nn.Module):
             solution = solution + step @ solution
             step = step @ step
         return solution[..., 0]
+
+
+def _padded(amounts: Tensor) -> Tensor:
+    """Add `NO_INFORMATION`, as a factor, since graph optimisers delete so small an addition."""
+    return NO_INFORMATION * (1 + amounts / NO_INFORMATION)

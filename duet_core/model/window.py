@@ -12,8 +12,8 @@ from torch.nn.functional import pad, softsign
 
 from duet_core.head_config import WindowConfig
 from duet_core.model.lags import Layout, fading_means
-from duet_core.model.readings import Bulk, Readings, beyond
-from duet_core.model.window_tables import LOG_SCALE, OUTLIER_GAIN, TINY, window_tables
+from duet_core.model.readings import Bulk, Readings, above_zero, beyond
+from duet_core.model.window_tables import LOG_SCALE, OUTLIER_GAIN, window_tables
 
 
 class Window(NamedTuple):
@@ -45,13 +45,13 @@ class WindowScaler(nn.Module):
 
     def forward(self, values: Tensor, readings: Readings, bulk: Bulk) -> Window:
         """Standardise `values`, which are the readings less any known values' effects."""
-        width = bulk.width + TINY
+        width = above_zero(bulk.width)
         distance = beyond(values, bulk) * readings.is_seen
         weights = self._weights(distance, readings, width)
 
         # A value that weighs nothing may be huge, so it goes before anything is squared.
         in_widths = torch.where(weights > 0, values - bulk.low, 0) / width
-        count = weights.sum(1, keepdim=True) + TINY
+        count = above_zero(weights.sum(1, keepdim=True))
         mean = (weights * in_widths).sum(1, keepdim=True) / count
         centred = in_widths - mean
         variance = (weights * centred.square()).sum(1, keepdim=True) / count
