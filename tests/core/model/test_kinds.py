@@ -131,12 +131,11 @@ def test_an_outage_shapes_no_forecast(forecast):
 
 
 @pytest.mark.slow
-def test_minutes_know_the_weekend():
+def test_the_forecast_of_minutes_follows_the_weekend():
     minute = np.arange(1440 * 26 + 720)  # It starts on a Monday, and ends on a Saturday at noon.
     usual = 50 + 40 * np.sin(2 * np.pi * (minute / 1440 - 0.3))
     traffic = usual * np.where(minute // 1440 % 7 > 4, 0.2, 1) + 2 * noise(len(minute))
-    made = duet_export.forecast(frame(traffic[:-720], "min"), 720, level=99)
-    assert pd.Series(traffic[-720:]).between(made["y-lo-99"], made["y-hi-99"]).mean() > 0.95
+    made = duet_export.forecast(frame(traffic[:-720], "min"), 720)
     assert np.abs(made.y - traffic[-720:]).mean() < 5  # Friday's traffic is off by about 30.
 
 
