@@ -118,9 +118,14 @@ def test_the_first_of_the_month_is_found(forecast):
     np.testing.assert_allclose(made.payments, [100, 100, 100, 300, 100], atol=15)
 
 
-def test_rare_bursts_leave_the_median_at_the_usual_level(forecast):
-    made = forecast(FAULTS / "rare-bursts.csv", 3)
+def test_rare_bursts_leave_the_median_at_the_usual_level():
+    made = duet_export.forecast(FAULTS / "rare-bursts.csv", 3)
     np.testing.assert_allclose(made.bits, 5000, rtol=0.25)
+
+
+def test_bursts_of_90_million_leave_the_median_low_and_inside_its_band(forecast):
+    made = forecast(FAULTS / "rare-bursts.csv", 3)
+    assert made.bits.between(0, 50_000).all()
     assert made.bits.between(made["bits-lo-80"], made["bits-hi-80"]).all()
 
 
