@@ -93,6 +93,10 @@ def random_raw_model(seed, between):
     if index >= 2:
         settings |= {"known": FEATURES, "regression": index not in (3, 4), "known_level": index > 5}
         settings["network"] = index in (3, 5, 6)
+    if precision_of(seed).get("precision", "fp32") != "fp32":
+        # Random weights put the outermost quantiles thousands of spreads out, where no reduced
+        # precision can keep an absolute limit.
+        settings["quantiles"] = (0.1, 0.5, 0.9)
     return raw_checkpoint(mean=5, windows=300, **settings)
 
 
