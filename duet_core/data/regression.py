@@ -127,7 +127,7 @@ def fit_regression(
     rows = rows._replace(known=(rows.known - mean) / std)
 
     columns = _candidates(rows, features, known)
-    proportions = np.zeros(channels)
+    proportions: Floats = np.zeros(channels)
     if columns and rows.season > 1:
         proportions = _best_proportions(rows, _design(rows, columns))
     if columns:

@@ -62,7 +62,7 @@ def _shipped() -> Weights:
 
 def _idle_router(config: ModelConfig) -> dict[str, Floats]:
     """Return the weights of the router that every model has, and that only a body uses."""
-    weights = {"router.mix": np.eye(config.experts)}
+    weights: dict[str, Floats] = {"router.mix": np.eye(config.experts)}
     for scorer in ("score", "noise"):
         weights[f"router.{scorer}.0.weight"] = np.zeros((config.router_width, config.lookback))
         weights[f"router.{scorer}.2.weight"] = np.zeros((config.experts, config.router_width))

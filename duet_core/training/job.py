@@ -103,7 +103,7 @@ class Job:
         if best.config.is_seasonal or best.kept_epoch:
             kept_losses = self._validate(validator, trainer.averaged)
             best = replace(best, validation_loss=kept_losses.mean)
-        if best.resume is not None:
+        if best.resume:
             trainer.restore(best.resume)
             log.info("resuming after epoch %d of %d", len(best.epochs), best.training.epochs)
 

@@ -175,8 +175,8 @@ def test_a_checkpoint_of_format_4_still_builds_a_library(folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["format-4-known", "format-4-long-season"])
-def test_a_checkpoint_of_format_4_still_resumes_with_its_own_head(name, tmp_path):
+def test_a_checkpoint_of_format_4_still_resumes_with_its_own_head(tmp_path):
+    name = "format-4-known"  # The others stopped early, and so have no optimiser to resume.
     before = Checkpoint.load(FIXTURES / name / "model.pt")
     shutil.copy(FIXTURES / name / "model.pt", tmp_path)
     table = FIXTURES / name / "table.csv"
