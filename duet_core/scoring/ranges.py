@@ -181,7 +181,7 @@ class RangeCheck:
 
         is_unusual = is_far | is_small | is_stuck
         if is_unusual.any():
-            furthest: Floats = np.where(is_below, least, most).astype(float)
+            furthest = np.array(np.where(is_below, least, most), dtype=np.float64)
             self._record("far", entities, is_far, furthest)
             self._record("small", entities, is_small, most)
             self._record("stuck", entities, is_stuck, most)
