@@ -10,10 +10,12 @@ import pandas as pd
 import duet_export
 from duet_core.data.arrays import Floats
 from duet_core.data.known import OTHER
+from duet_core.data.limits import MARGIN
 from duet_core.errors import DataError
 from duet_core.extras import require_extras
+from duet_core.logs import export_log
 from duet_core.preparation.request import fit_request
-from duet_export.runtime.forecaster import Forecaster
+from duet_export.runtime.forecaster import Forecaster, loaded_model
 
 with require_extras():
     from sktime.forecasting.base import BaseForecaster, ForecastingHorizon
@@ -25,13 +27,16 @@ _FRAME_KINDS = ["pd.DataFrame", "pd-multiindex", "pd_multiindex_hier"]
 # The table that the model reads has these names, whatever sktime's index and columns are called.
 _ID_COLUMN = "instance"
 _TIME_COLUMN = "time"
+# A far number goes a little inside the model's limit, so that rounding cannot put it outside.
+_SHARE_OF_MARGIN = 0.99
 
 
 class DuetForecaster(BaseForecaster):  # type: ignore[misc]
     """DUET for sktime, with intervals, exogenous values, panels and hierarchies.
 
     One model serves all instances and all columns of `y`, which may hold NaN. The columns of `X`
-    are known values, so `predict` needs them at every step up to the last of `fh`.
+    are known values, so `predict` needs them at every step up to the last of `fh`. A number far
+    outside its learned range counts as lying at that range's edge, and a warning is logged.
 
     Parameters
     ----------
@@ -222,6 +227,7 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
         times = _as_timestamps(rows.get_level_values(-1))
         dates = times if isinstance(times, pd.DatetimeIndex) else None
         known = forecaster.encode_known(dict(columns), times=dates)
+        known = _within_learned_range(known, forecaster)
         return known.reshape(-1, length, known.shape[-1])
 
     def _as_frame(self, values: Floats, fh: Any, columns: "pd.Index[Any]") -> pd.DataFrame:
@@ -229,6 +235,30 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
         wanted = values[:, self._steps(fh) - 1].astype(np.float64)
         rows = self._rows_at(fh.to_absolute_index(self.cutoff))
         return pd.DataFrame(wanted.reshape(len(rows), -1), index=rows, columns=columns)
+
+
+def _within_learned_range(known: Floats, forecaster: Forecaster) -> Floats:
+    """Move far known numbers to the edge of what the model follows, with a warning.
+
+    The package refuses those, but sktime requires a forecast for any `X`.
+    """
+    schema = loaded_model(forecaster).metadata.table
+    known = known.copy()
+    for column, learned in enumerate((schema.ranges or ())[len(schema.channels) :]):
+        if schema.known[column].kind != "number" or learned.low == learned.high:
+            continue
+        margin = _SHARE_OF_MARGIN * MARGIN * (learned.high - learned.low)
+        values = known[:, column]
+        edges = (learned.low - margin, learned.high + margin)
+        if ((values < edges[0]) | (values > edges[1])).any():
+            export_log.warning(
+                "column %d of X is taken to lie between %.4g and %.4g, since the model has not "
+                "learned its effect further out",
+                column,
+                *edges,
+            )
+            known[:, column] = values.clip(*edges)
+    return known
 
 
 def _with_rows(earlier: pd.DataFrame, newer: pd.DataFrame) -> pd.DataFrame:

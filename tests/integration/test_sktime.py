@@ -48,6 +48,15 @@ def test_exogenous_values_act_and_a_last_absent_value_moves_no_time():
     np.testing.assert_allclose(made, sales[100:], atol=12)
 
 
+def test_a_far_exogenous_value_counts_as_the_edge_of_its_range(caplog):
+    price = pd.DataFrame({"price": np.random.default_rng(1).uniform(1, 2, 107)}, DAYS)
+    sales = pd.Series(WAVE, DAYS) - 20 * price.price
+    forecaster = DuetForecaster().fit(sales[:100], X=price[:100])
+    far, further = (forecaster.predict([1], X=price[100:101] * 0 + value) for value in (5, 50))
+    pd.testing.assert_series_equal(far, further)
+    assert "has not learned its effect further out" in caplog.text
+
+
 def test_a_trained_forecaster_follows_an_update_and_can_be_saved(tmp_path):
     y = pd.Series(WAVE, DAYS)
     forecaster = DuetForecaster(minutes=None, fit_keywords={"epochs": 1}).fit(y[:97], fh=[1, 2, 3])

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.integration
 @pytest.fixture
 def tune(environment, tmp_path):
     # The table is short, so the run ends long before its time, on any machine.
-    known_sample(130)[0].to_csv(tmp_path / "t.csv", index=False)
+    # It is still long enough for its validation part to show that a teacher clearly helps.
+    known_sample(400)[0].to_csv(tmp_path / "t.csv", index=False)
 
     def run(teacher, **variables):
         command = [environment("wheel") / "bin/duet-export", "tune", "t.csv", "--teacher", teacher]
