@@ -81,7 +81,7 @@ def outbreaks(draw: Parts) -> Floats:
     period = _WEEKS_IN_A_YEAR if cycle == _WEEKS else cycle
     delay = draw.size(0.01, 0.09) * cycle * draw.wander(cycle / 4, cycle / 2, smooth=1)
     season = draw.drifting(draw.shape(cycle, 1.2, 2.5), period, delay)
-    height = 1 + draw.size(0.05, 0.45) * draw.wander(cycle / 6, cycle, smooth=1)
+    height = 1 + draw.size(0.08, 0.55) * draw.wander(cycle / 6, cycle, smooth=1)
     level = draw.size(0.3, 1) * (season + 1) * height + draw.size(0.02, 0.2) * draw.shocks()
     level += draw.size(0.05, 0.35) * draw.wander(cycle / 25, cycle / 3, smooth=0.7)
     drift = draw.size(0.02, 0.2, chance=0.7) * (draw.normal() + 0.7) / cycle

@@ -10,21 +10,29 @@ from pretraining.simulator.economy import booms, business, climate, market, outb
 from pretraining.simulator.machines import endings, regular, sensor
 from pretraining.simulator.parts import Parts
 from pretraining.simulator.trade import counts, daily, promoted
-from pretraining.simulator.within_day import demand, opening_hours, sunshine, weather, workload
+from pretraining.simulator.within_day import (
+    commuting,
+    demand,
+    opening_hours,
+    sunshine,
+    weather,
+    workload,
+)
 
 Family = Callable[[Parts], Floats]
 Mixture = dict[Family, float]  # It has each family's share of the series.
 
 _WITHIN_DAY: Mixture = {
-    demand: 0.29,
-    sensor: 0.18,
-    weather: 0.13,
-    sunshine: 0.06,
-    opening_hours: 0.08,
-    workload: 0.07,
-    counts: 0.05,
-    market: 0.02,
-    regular: 0.1,
+    demand: 0.23,
+    sensor: 0.15,
+    commuting: 0.13,
+    weather: 0.11,
+    sunshine: 0.05,
+    opening_hours: 0.07,
+    workload: 0.09,
+    counts: 0.04,
+    market: 0.015,
+    regular: 0.095,
     endings: 0.02,
 }
 _BY_DAY: Mixture = {
@@ -117,12 +125,12 @@ FREQUENCIES = (
     Frequency(4, 28, _WITHIN_DAY, 16, 0.007),  # Six hours.
     Frequency(8, 56, _WITHIN_DAY, 24, 0.007),  # Three hours.
     Frequency(12, 84, _WITHIN_DAY, 36, 0.007),  # Two hours.
-    Frequency(24, 168, _WITHIN_DAY, 72, 0.18),  # Hours.
+    Frequency(24, 168, _WITHIN_DAY, 60, 0.22),  # Hours.
     Frequency(48, 336, _WITHIN_DAY, 96, 0.03),  # Half-hours.
     Frequency(96, 672, _WITHIN_DAY, 96, 0.035),  # Quarter-hours.
     Frequency(144, 1008, _WITHIN_DAY, 144, 0.02),  # Ten minutes.
     Frequency(288, 2016, _WITHIN_DAY, 216, 0.03),  # Five minutes.
-    Frequency(1440, 10_080, _WITHIN_DAY, 240, 0.03),  # Minutes.
+    Frequency(1440, 10_080, _WITHIN_DAY, 360, 0.035),  # Minutes.
     Frequency(360, 8640, _WITHIN_DAY, 120, 0.005),  # Ten seconds, whose season is the hour.
     Frequency(60, 3600, _WITHIN_DAY, 60, 0.005),  # Seconds, whose season is the minute.
     *(

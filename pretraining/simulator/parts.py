@@ -185,14 +185,21 @@ class Parts:
 
     def days_off(self) -> Floats:
         """Mark the weekends of a series within the day, and a few holidays, with up to 1."""
+        return self.working_week()[1]
+
+    def working_week(self) -> tuple[Floats, Floats]:
+        """Return the time of day, from 0 to 1, and the marks of `days_off` on the same clock."""
         start = self.random.integers(7 * self.season, size=(self.count, 1))
-        day = (np.arange(self.steps) + start) // self.season
+        day, step_of_day = np.divmod(np.arange(self.steps) + start, self.season)
+        clock = (step_of_day / self.season).astype(np.float32)
+        if not self.has_week_of_days:
+            return clock, np.zeros_like(clock)
         is_holiday = np.take_along_axis(
             self.events(self.size(0.01, 0.04, 0.7)), day % self.steps, 1
         )
         saturday = np.where(self.chance(0.5), 1, self.between(0.3, 1))
         weekend = np.select([day % 7 == 5, day % 7 == 6], [saturday, 1], 0)
-        return np.maximum(weekend, is_holiday).astype(np.float32)
+        return clock, np.maximum(weekend, is_holiday).astype(np.float32)
 
     def measured(self, series: Floats) -> Floats:
         """Give series a level, and then a skew, a floor at zero, rounding or a stuck meter."""

@@ -109,6 +109,40 @@ def opening_hours(draw: Parts) -> Floats:
     return draw.one_of((0.7, series), (0.3, arrivals))
 
 
+def commuting(draw: Parts) -> Floats:
+    """Trips, road occupancy and speeds: rush hours on working days, and one hump on days off."""
+    day = draw.season
+    hour = day / 24
+    clock, is_day_off = draw.working_week()
+
+    def hump(at: Floats, width: Floats) -> Floats:
+        """Return a daily peak. Its time and its width are shares of the day."""
+        distance = np.abs((clock - at + 0.5) % 1 - 0.5)
+        return np.exp(-((distance / width) ** 2))
+
+    morning = draw.size(0.3, 3) * hump(draw.between(0.28, 0.38), draw.size(0.03, 0.1))
+    evening = draw.size(0.3, 3) * hump(draw.between(0.66, 0.8), draw.size(0.04, 0.13))
+    working = morning + evening + hump(draw.between(0.5, 0.62), draw.between(0.18, 0.32))
+    resting = draw.size(0.15, 2.2) * hump(draw.between(0.5, 0.68), draw.between(0.15, 0.3))
+    usual = working + is_day_off * (resting - working) + draw.size(0.01, 0.6)
+    if draw.has_week_of_days:
+        # Each day of the week has small habits of its own, such as a late Friday night.
+        usual *= np.exp(draw.size(0.03, 0.35) * draw.repeated(draw.shape(7 * day, 0.3, 1)))
+
+    variation = draw.size(0.02, 0.25) * draw.wander(hour, 8 * hour, smooth=0.4)
+    variation += draw.size(0.02, 0.2) * draw.wander(day / 2, 4 * day)
+    variation += draw.size(0.03, 0.4, chance=0.7) * draw.wander(10 * day, 90 * day)
+    rain = (draw.wander(2 * hour, 10 * hour, smooth=0.5) - draw.between(1, 2)).clip(0)
+    variation -= draw.size(0.3, 2, chance=0.5) * rain
+    flow = usual * np.exp((variation + draw.size(0.01, 0.2) * draw.shocks()).clip(-5, 3))
+
+    trips = draw.random.poisson(flow * draw.size(2, 400)).astype(np.float32)
+    # A road keeps its speed until the flow nears its capacity.
+    load = flow / (usual.max(1, keepdims=True) * draw.between(0.5, 1.1))
+    speed = 1 / (1 + load ** draw.between(3, 8)) + draw.size(0.005, 0.06) * draw.shocks()
+    return draw.one_of((0.4, trips), (0.35, flow + draw.size(0.1, 5, chance=0.5)), (0.25, speed))
+
+
 def workload(draw: Parts) -> Floats:
     """Queues, stocks and work in progress, which fill and drain once in the longest season."""
     period = draw.long_season or draw.cycle
@@ -118,6 +152,9 @@ def workload(draw: Parts) -> Floats:
     if draw.long_season:
         shape += draw.size(0.05, 0.5, chance=0.6) * draw.repeated(draw.shape(draw.season, 1.5))
     usual = (shape + draw.between(0.2, 2.2)).clip(0)
+    # Some counters climb through the period, and are then reset and lie idle for a while.
+    climb = (draw.phase(period) - draw.between(0, 0.3)).clip(0) ** draw.size(0.2, 1.2)
+    usual = np.where(draw.chance(0.2), 3 * climb, usual)
     variation = draw.wander(tempo / 8, 1.5 * tempo, smooth=0.3)
     variation += draw.size(0.1, 1) * draw.wander(period / 2, 6 * period)
     series = usual + draw.size(0.02, 0.6) * np.sqrt(usual) * variation
