@@ -76,6 +76,11 @@ class TableOptions:
             if isinstance(names := getattr(self, name), str):
                 # A bare string is one name, and not a sequence of letters.
                 object.__setattr__(self, name, [names])
+        for name in ("id_column", "columns", "exclude", "missing", "real"):
+            values = getattr(self, name)
+            if isinstance(values, Iterable) and not isinstance(values, str | list | tuple):
+                # A pandas Index has no truth value, and a generator can be read only once.
+                object.__setattr__(self, name, list(values))
         if self.delimiter in ("tab", "\\t"):
             object.__setattr__(self, "delimiter", "\t")
         self._check_types()

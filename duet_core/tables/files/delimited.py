@@ -50,7 +50,8 @@ def decode(content: bytes, encoding: str | None) -> str:
             f"the table holds NUL bytes. If it is UTF-16, pass {option('encoding', 'utf-16-le')}"
         )
     # Windows programs start a file with a byte-order mark, and old ones end it with Ctrl-Z.
-    return text.lstrip("\ufeff").rstrip("\x1a")
+    # Files that were joined bring a mark each.
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").rstrip("\x1a")
 
 
 def read_delimited(text: str, delimiter: str | None, context: ReadContext) -> Cells:
@@ -199,7 +200,7 @@ def _without_repeated_names(frame: pd.DataFrame, names: list[str]) -> pd.DataFra
         return frame
     is_repeat = np.ones(len(frame), bool)
     for place, name in reversed(list(enumerate(names))):
-        is_repeat &= (frame[place] == name).to_numpy(bool)
+        is_repeat &= (frame[place].str.strip() == name).to_numpy(bool)
         if not is_repeat.any():
             return frame
     log.info("left out the repeated names, as on line %d", frame.index[first_marked(is_repeat)])

@@ -52,20 +52,31 @@ def _index_as_columns(frame: pd.DataFrame) -> list[tuple[Any, Any]]:
     index = frame.index
     if isinstance(index, pd.RangeIndex) and index.name is None:
         return []
-    if any(index.names):
-        if any(name in frame.columns for name in index.names):
-            # The index was set without dropping its columns.
-            return []
-        return [
-            (name or f"level_{level}", index.get_level_values(level))
-            for level, name in enumerate(index.names)
-        ]
-    if index.nlevels > 1 or index.dtype.kind in "biuf":
+    if isinstance(index, pd.MultiIndex):
+        return _levels_as_columns(index, frame.columns)
+    if index.name:
+        # An index can be set without dropping its column.
+        return [] if index.name in frame.columns else [(index.name, index)]
+    if index.dtype.kind in "biuf":
         # An unnamed index of numbers only counts rows.
         return []
     # Dates are known by their looks, but durations are taken for the time only by their name.
     is_duration = index.dtype.kind == "m"
     return [("time" if is_duration else "", index)]
+
+
+def _levels_as_columns(index: pd.MultiIndex, columns: "pd.Index[Any]") -> list[tuple[Any, Any]]:
+    """Return the levels that are not columns too, unless none of them has a name or times."""
+    levels = [place for place, name in enumerate(index.names) if not (name and name in columns)]
+    has_name = any(index.names[place] for place in levels)
+    has_time = any(
+        isinstance(index.levels[place], pd.DatetimeIndex | pd.PeriodIndex) for place in levels
+    )
+    if not (has_name or has_time):
+        return []
+    return [
+        (index.names[place] or f"level_{place}", index.get_level_values(place)) for place in levels
+    ]
 
 
 def _as_cells(named_columns: Iterable[tuple[Any, Any]], rows: int) -> Cells:
