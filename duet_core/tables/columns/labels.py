@@ -41,6 +41,10 @@ class Labels:
             return self.run_codes
         return np.repeat(self.run_codes, self.run_lengths)
 
+    def row_counts(self) -> Integers:
+        """Return the number of each label's rows."""
+        return np.bincount(self.run_codes, self.run_lengths).astype(np.int64)
+
     def in_sorted_order(self) -> "Labels":
         """Return the labels in order: numbers by their value, and others by their text."""
         if len(self) == 1:

@@ -39,10 +39,11 @@ def check_no_copies(rows: Rows, context: ReadContext) -> None:
     events["twin"], distinct = pd.factorize(pd.util.hash_pandas_object(content, index=False))
     if len(events) - len(distinct) < _FEWEST_COPIED_ROWS:
         return
-    is_copied = _appended_again(events)
-    if not is_copied.any():
-        is_copied = _doubled_in_place(events)
-    if not is_copied.any():
+    for find_copy in (_appended_again, _doubled_in_place, _repeated_within_a_time):
+        is_copied = find_copy(events)
+        if is_copied.any():
+            break
+    else:
         return
 
     of_those_series = events["series"].isin(events["series"][is_copied])
@@ -111,3 +112,49 @@ def _unlikely_runs(is_multiple: Booleans, group: Integers, time: Integers) -> Bo
     is_unlikely = len(times) * chance < _CHANCE_OF_A_FALSE_COPY
     is_copy = times["all"] & is_unlikely & (rows >= _FEWEST_COPIED_ROWS)
     return np.asarray(is_copy.to_numpy()[by_time.ngroup()])
+
+
+def _repeated_within_a_time(events: pd.DataFrame) -> Booleans:
+    """Mark a copy and its original, where one time's first rows come again in the same order.
+
+    Exports overlap so if their times are bare dates, and one starts on the day that the last ended.
+    """
+    is_copied = np.zeros(len(events), bool)
+    for keys in (["time"], ["series", "time"]):
+        moment = events.groupby(keys).ngroup().to_numpy()
+        in_order = np.argsort(moment, kind="stable")
+        # In a file with the newest row first, a time's first rows are at its end.
+        for rows in (in_order, in_order[::-1]):
+            is_copied[rows] |= _starts_again(events["twin"].to_numpy()[rows], moment[rows])
+    return is_copied
+
+
+def _starts_again(twin: Integers, moment: Integers) -> Booleans:
+    """Mark each moment's first rows and the copy right after them. Its rows lie together."""
+    is_first = np.diff(moment, prepend=-1) != 0
+    first_of_row = np.flatnonzero(is_first)[np.cumsum(is_first) - 1]
+    is_new = ~pd.Series(twin).duplicated().to_numpy()
+    different_before = np.cumsum(is_new) - is_new
+    different_before -= different_before[first_of_row]
+    may_start_copy = (twin == twin[first_of_row]) & (different_before >= _FEWEST_COPIED_ROWS)
+    # Checking each start's next rows all at once leaves few starts for the loop.
+    starts = np.flatnonzero(may_start_copy)
+    for ahead in range(1, _FEWEST_COPIED_ROWS):
+        next_twins = twin.take(starts + ahead, mode="clip")
+        starts = starts[next_twins == twin[first_of_row[starts] + ahead]]
+    copies = np.bincount(twin)
+    repeated = np.count_nonzero(copies > 1)
+    moments = np.count_nonzero(is_first)
+
+    is_copied = np.zeros(len(twin), bool)
+    for start in starts.tolist():
+        first = first_of_row[start]
+        stop = start + (start - first)
+        if not np.array_equal(twin[first:start], twin[start:stop]):
+            continue
+        different = different_before[start]
+        # The other rows show how often one is repeated, by Laplace's rule. On a rota, most are.
+        usual_chance = (repeated - different + 1) / (len(copies) - different + 2)
+        if moments * usual_chance**different < _CHANCE_OF_A_FALSE_COPY:
+            is_copied[first:stop] = True
+    return is_copied

@@ -22,7 +22,7 @@ _CHANCE_OF_A_FALSE_GAP = 1e-3
 # A silence is a series' habit once it has had this many that are at least half as long.
 _SILENCES_OF_A_HABIT = 3
 
-# If the whole table is silent for no longer than this, it was closed for a holiday.
+# If the whole table is silent for whole days, and no longer than this, it was closed for a holiday.
 _LONGEST_HOLIDAY = 2 * DAY
 
 _MONTHS_IN_A_YEAR = 12
@@ -105,8 +105,9 @@ def _unusual_silences(table: Table, bins: Bins, is_absent: Booleans) -> Booleans
     counts = pd.DataFrame(_events_in_cells(table, bins))
     clock, week = _calendar_clock(table)
     alike = counts.groupby([table.entity_of_row, clock % week])
-    is_holiday = _is_holiday(table, is_absent)
-    usual_events = np.where(is_holiday[:, None], 0, alike.transform("median").to_numpy())
+    is_holiday = _is_holiday(table, clock, is_absent)
+    events_if_open = alike.transform("median").to_numpy()
+    usual_events = np.where(is_holiday[:, None], 0, events_if_open)
     fewest_missed = np.log(is_absent.size / _CHANCE_OF_A_FALSE_GAP)
 
     is_unusual = np.zeros(is_absent.shape, bool)
@@ -134,6 +135,13 @@ def _unusual_silences(table: Table, bins: Bins, is_absent: Booleans) -> Booleans
             table.axis.describe(table.ticks[rows].max()),
             option("fill_zero", True),
         )
+    is_closed = is_holiday & ~is_unusual.any(1) & events_if_open.any(1)
+    if events_if_open[is_closed].sum() >= fewest_missed:
+        log.warning(
+            "whole days without a row count as holidays with a sum of 0, last at %s. If their rows "
+            "were lost, give each of their bins a row with an empty value",
+            table.axis.describe(table.ticks[is_closed].max()),
+        )
     return is_unusual
 
 
@@ -152,18 +160,18 @@ def _events_in_cells(table: Table, bins: Bins) -> Floats:
     return counts
 
 
-def _is_holiday(table: Table, is_absent: Booleans) -> Booleans:
-    """Mark the rows in a short silence of the whole table."""
+def _is_holiday(table: Table, clock: Integers, is_absent: Booleans) -> Booleans:
+    """Mark the rows on one or two whole days, by the local `clock`, when no entity has a row."""
     if table.axis.unit == "month":
         return np.zeros(len(is_absent), bool)
-    is_open = np.bincount(table.step_of_row, ~is_absent.all(1)) > 0
-    # Each closed step shares its number with the last open one.
+    day_of_row, _ = pd.factorize(clock // DAY, sort=True)
+    is_open = np.bincount(day_of_row, ~is_absent.all(1)) > 0
+    # Each closed day shares its number with the last open one.
     silence = np.cumsum(is_open)
-    steps_closed = np.bincount(silence, ~is_open)[silence]
-    span = table.axis.step if table.axis.unit == "time" else table.axis.step * DAY
-    # The night before and the night after belong to the silence, but not to the holiday.
-    is_short = steps_closed * span < _LONGEST_HOLIDAY + DAY
-    return np.asarray((~is_open & is_short)[table.step_of_row])
+    days_closed = np.bincount(silence, ~is_open)[silence]
+    step = table.axis.step if table.axis.unit == "time" else table.axis.step * DAY
+    is_short = days_closed * max(step, DAY) <= _LONGEST_HOLIDAY
+    return np.asarray((~is_open & is_short)[day_of_row])
 
 
 def _last_earlier_values(table: Table, cells: Floats) -> Floats:

@@ -207,3 +207,68 @@ def test_a_meter_is_not_summed():
     with pytest.raises(DataError, match="'y' only rises.*--resample D:last"):
         daily_sums(meter)
     np.testing.assert_array_equal(read(meter, resample="D:last").values[:, 0], meter.y[23::24])
+
+
+def priced_sales(shops):
+    frame = sales(a_day=12, shops=shops, stamp="D")
+    return frame.assign(y=np.random.default_rng(0).uniform(1, 50, len(frame)).round(2))
+
+
+@pytest.mark.parametrize("order", ["time", "newest first", "shop"])
+@pytest.mark.parametrize("exported_early", [0, 2])
+def test_exports_that_overlap_within_one_date_are_refused(order, exported_early):
+    frame = priced_sales("ab")
+    # Each shop has enough rows for a copy, and so few that their even counts could be chance.
+    rows_of_shops = pd.crosstab(frame.time, frame.id)
+    date = rows_of_shops.index[rows_of_shops.isin([10, 11]).all(axis=1)][0]
+    day = frame[frame.time == date]
+    first_export = frame[: day.index[-1] + 1 - exported_early]
+    copied = pd.concat([first_export, frame[day.index[0] :]])
+    copied = {
+        "time": copied,
+        "newest first": copied[::-1],
+        "shop": copied.sort_values("id", kind="stable"),
+    }[order]
+    with pytest.raises(DataError, match=f"from {date} to {date} .*summed twice"):
+        daily_sums(copied)
+
+
+def test_a_few_repeated_rows_within_one_date_are_sales():
+    frame = priced_sales("a")
+    repeated = pd.concat([frame[:7], frame])
+    assert daily_sums(repeated).values.sum() == pytest.approx(repeated.y.sum())
+
+
+def test_a_rota_that_often_repeats_within_a_date_is_no_copy():
+    shifts = pd.DataFrame({"id": list("abcdefghij") * 2, "y": 8})
+    rota = pd.DataFrame({"time": pd.date_range("2024-01-01", periods=60)}).merge(shifts, "cross")
+    worked = rota.drop(rota.index[19::40])
+    assert daily_sums(worked, rows_are="events").values.sum() == worked.y.sum()
+
+
+def hourly_sums_without(first, end, **options):
+    frame = sales(a_day=480, days=35, shops="a").drop(columns="id")
+    is_lost = frame.time.between(pd.Timestamp(first), pd.Timestamp(end), "left")
+    return read(frame[~is_lost], resample="h:sum", **options)
+
+
+@pytest.mark.parametrize(("end", "hours"), [("2024-01-30 16:00", 6), ("2024-02-01 09:00", 47)])
+def test_a_silence_of_the_whole_table_that_cuts_into_a_busy_day_is_a_gap(end, hours):
+    table = hourly_sums_without("2024-01-30 10:00", end)
+    assert np.count_nonzero(np.isnan(table.values)) == hours
+    with pytest.raises(DataError, match="has no row at 2024-01-30 10:00.*--fill-zero.*--fill "):
+        latest_windows(table, 24 * 7)
+    closed = hourly_sums_without("2024-01-30 10:00", end, fill_zero=True)
+    assert np.count_nonzero(closed.values == 0) == hours
+
+
+def test_whole_days_without_a_row_are_named_as_holidays_unless_a_row_is_empty(caplog):
+    table = hourly_sums_without("2024-01-30", "2024-02-01")
+    assert np.count_nonzero(table.values == 0) == 48
+    assert "count as holidays with a sum of 0, last at 2024-01-31 23:00" in caplog.text
+
+    frame = sales(shops="a").drop(columns="id")
+    lost = frame[frame.time.dt.day_of_year != 45]
+    empty_row = series([np.nan], start="2024-02-14")
+    assert daily_sums(lost).values[44, 0] == 0
+    assert np.isnan(daily_sums(pd.concat([lost, empty_row])).values[44, 0])

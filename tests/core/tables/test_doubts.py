@@ -72,6 +72,10 @@ def respelled(frame, rows, name):
         ("BigShop", "Big\tShop"),
         ("a", "<b>a</b>&nbsp;"),
         ("a", "**a**"),
+        ("North", "North (estimate)"),
+        ("North", "North, closed early"),
+        ("North", "the North"),
+        ("North Shop", "North"),
         ("a", "\x1b[32ma\x1b[0m"),
     ],
 )
@@ -84,6 +88,30 @@ def test_an_id_in_another_spelling_is_joined_or_kept_apart_as_asked(usual, other
     np.testing.assert_array_equal(table.entity(table.ids.get_loc(usual)).values[:, 0], WAVE)
     assert read(source, model_of(table)).ids.tolist() == table.ids.tolist()
     assert set(read(source, **apart).ids) == {usual, other, "x"}
+
+
+def test_ids_with_more_words_are_other_entities_unless_their_rows_fit_exactly():
+    frame = panel(**{"Tea": WAVE, "Green Tea": WAVE, "x": WAVE})
+    is_tea = frame.id == "Tea"
+    is_green = frame.id == "Green Tea"
+    is_last = frame.date == DAYS[-1]
+    newly_listed = frame[~is_green | is_last]
+    seldom_sold = frame[
+        (frame.id == "x") | (is_tea & (frame.index % 3 == 1)) | (is_green & is_last)
+    ]
+    for source in (newly_listed, seldom_sold):
+        assert read(source, id_column="id").ids.tolist() == ["Green Tea", "Tea", "x"]
+    in_other_shops = newly_listed.assign(shop=newly_listed.id.str.len())
+    assert len(read(in_other_shops, id_column=["shop", "id"]).ids) == 3
+
+
+def test_several_remarks_on_one_part_of_an_id_are_joined():
+    frame = pd.concat([panel(North=WAVE).assign(item=item) for item in "ab"], ignore_index=True)
+    frame = respelled(respelled(frame, [39], "North (estimate)"), [5], "North closed")
+    join, _ = advice(frame, id_column=["id", "item"])
+    table = read(frame, **join)
+    assert table.ids.tolist() == ["North / a", "North / b"]
+    np.testing.assert_array_equal(table.values[:, 0], np.tile(WAVE, 2))
 
 
 def test_similar_ids_that_run_side_by_side_are_two_entities():
@@ -275,6 +303,12 @@ def test_tables_of_one_shape_under_two_titles_are_not_merged():
 def test_exports_that_were_pasted_together_are_one_table(between):
     table = read(as_csv(NARROW[:25]) + between + as_csv(NARROW[25:]))
     np.testing.assert_array_equal(table.values[:, 0], WAVE)
+
+
+@pytest.mark.parametrize(("start", "comma"), [("\ufeff", ","), ("", ", ")])
+def test_pasted_exports_may_each_bring_a_byte_order_mark_or_spaces(start, comma):
+    exports = [start + as_csv(part).replace(",", comma) for part in (NARROW[:25], NARROW[25:])]
+    np.testing.assert_array_equal(read("".join(exports)).values[:, 0], WAVE)
 
 
 def test_a_blank_line_inside_a_quoted_cell_starts_no_table():
