@@ -5,9 +5,11 @@ Every writer follows these rules:
 - A file is written whole or not at all, and never over one of the run's inputs.
 - A file of another kind is replaced only with `force`.
 - A model of other channels is never destroyed. It stays beside the new one, as `NAME.previous`.
+- So does a table, unless it is just as we wrote it, or `force` is given.
 """
 
 import filecmp
+import hashlib
 import itertools
 import json
 import os
@@ -259,6 +261,38 @@ def write_whole(
         file.write(content)
 
 
+@contextmanager
+def writing_table(
+    path: PathLike, allowed: int = _ANY_PERMISSION, *, force: bool
+) -> Iterator[BinaryIO]:
+    """Yield a file as `writing` does. An earlier table stays, unless it is just as we wrote it.
+
+    Nothing in a forecast's cells tells it from a user's own table, so its checksum lies beside it.
+    """
+    with writing(path, allowed) as file:
+        yield file
+        if not force and holds_something(path) and not is_as_written(path):
+            copy = _copy_as_previous([Path(path)])
+            if copy is not None:
+                log.warning("the earlier %s may hold your own data, and stays as %s", path, copy)
+    write_whole(_checksum_file(path), _checksum(path), permissions(path))
+
+
+def is_as_written(path: PathLike) -> bool:
+    """Tell whether `writing_table` wrote the file at `path`, and nothing has changed it since."""
+    with reporting_output(path):
+        return holds_something(path) and _content_of(_checksum_file(path)) == _checksum(path)
+
+
+def _checksum_file(path: PathLike) -> Path:
+    return _hidden_beside(Path(path).resolve(), "sha256")
+
+
+def _checksum(path: PathLike) -> bytes:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode()
+
+
 def write_model(
     path: PathLike,
     content: bytes,
@@ -316,7 +350,7 @@ def _are_equal(first: Path, second: Path) -> bool:
 
 
 def _copy_as_previous(paths: list[Path]) -> Path | None:
-    """Copy a model's files to the first `previous` names that are free, and return the first.
+    """Copy a table, or a model's files, to the first free `previous` names. Return the first.
 
     None means that such copies are there already, so none was made.
     """

@@ -9,7 +9,7 @@ import click
 
 from duet_core.errors import BackendError
 from duet_core.extras import require_extras
-from duet_core.files import PICTURES, check_plot, check_writable, write_whole
+from duet_core.files import PICTURES, check_plot, check_writable, writing_table
 from duet_core.logs import each_note_once
 from duet_core.table_options import TableOptions
 from duet_export.cli import options, printing
@@ -18,14 +18,13 @@ from duet_export.cli.reports.compare import comparison_lines
 from duet_export.cli.reports.evaluate import evaluation_lines
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from duet_export.runtime.frames import TableForecast
     from duet_export.runtime.request import ForecastRequest
 
 # A model that is worse than its limit has this exit code. 1 is an error, and 2 a wrong argument.
 WORSE = 3
-
-# An earlier forecast may be up to so many times as long as today's, as its panel may have shrunk.
-_LONGEST_EARLIER_FORECAST = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,22 +52,23 @@ class _Outputs:
         """Write the forecast, and any explanation and picture of it."""
         from duet_core.tables import encode
         from duet_export.runtime.forecaster import plots
+        from duet_export.runtime.outputs import check_is_forecast
 
         frame = result.frame()
         if self.path and not self.force:
-            _check_replaces_a_forecast(self.path, self.form, result)
+            check_is_forecast(self.path, self.form, frame)
         if self.explanation:
             self._write_explanation(self.explanation, result)
         if self.plot:
             plots().plot_forecast(result, self.plot)
         if self.path:
-            write_whole(self.path, encode(frame, self.form))
+            self._write_table(self.path, self.form, frame)
             printing.note(f"wrote {self.path}")
         else:
             printing.write_stdout(encode(frame, self.form))
 
     def _write_explanation(self, path: str, result: "TableForecast") -> None:
-        from duet_core.tables import choose_format, encode
+        from duet_core.tables import choose_format
         from duet_export.runtime.forecaster import plots
         from duet_export.runtime.outputs import check_is_forecast
 
@@ -78,22 +78,17 @@ class _Outputs:
         form = choose_format(path, None)
         if not self.force:
             check_is_forecast(path, form)
-        write_whole(path, encode(result.explained(), form))
+        self._write_table(path, form, result.explained())
+
+    def _write_table(self, path: str, form: str, frame: "pd.DataFrame") -> None:
+        from duet_core.tables import encode
+
+        with writing_table(path, force=self.force) as file:
+            file.write(encode(frame, form))
 
 
 def _is_picture(path: str) -> bool:
     return path.lower().endswith(PICTURES)
-
-
-def _check_replaces_a_forecast(path: str, form: str, result: "TableForecast") -> None:
-    from duet_export.runtime.columns import entity_columns, time_name
-    from duet_export.runtime.outputs import check_is_forecast
-
-    table = result.table
-    id_names = [name for name, _ in entity_columns(table, result.entities)]
-    rows = len(result.entities) * max(result.steps, result.model.metadata.model.horizon)
-    columns = [*id_names, time_name(table), *table.channels]
-    check_is_forecast(path, form, columns, most_rows=_LONGEST_EARLIER_FORECAST * rows)
 
 
 def _forecast_flags(command: Callable[..., None]) -> Any:

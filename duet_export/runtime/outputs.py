@@ -1,11 +1,10 @@
 """Telling an earlier forecast, which an output may replace, from any other table."""
 
 import re
-from collections.abc import Collection
 
 import pandas as pd
 
-from duet_core.files import PathLike, holds_something, of_another_kind
+from duet_core.files import PathLike, holds_something, is_as_written, of_another_kind
 
 # These columns are in every explanation of a forecast.
 _EXPLANATION_COLUMNS = {"channel", "forecast", "level", "season"}
@@ -14,23 +13,22 @@ _EXPLANATION_COLUMNS = {"channel", "forecast", "level", "season"}
 _BAND_COLUMN = re.compile(r"(?P<channel>.*)-(lo|hi|q)-[\d.]+")
 
 
-def check_is_forecast(
-    path: PathLike, form: str, columns: Collection[str] = (), most_rows: int = 0
-) -> None:
-    """Refuse to replace a table that is no forecast. `form` is its format, such as "csv".
+def check_is_forecast(path: PathLike, form: str, new: pd.DataFrame | None = None) -> None:
+    """Refuse to replace a table that cannot be a forecast. `form` is its format, such as "csv".
 
-    Most forecasts have columns that no input has. A bare one has its input's very columns, so it is
-    known by having no others than `columns`, and at most `most_rows`.
+    Most forecasts have columns that no input has. A bare one has its input's very columns, so it
+    must have the columns and the length of the `new` one. A user's table may pass too, and
+    `writing_table` keeps a copy of it.
     """
-    if not holds_something(path):
+    if not holds_something(path) or is_as_written(path):
         return
     try:
         earlier = _read(path, form)
     except (ValueError, OSError) as error:
         raise of_another_kind(path, "forecast") from error
     names = set(map(str, earlier.columns))
-    is_bare_forecast = names <= set(columns) and len(earlier) <= most_rows
-    if not (is_bare_forecast or _has_forecast_columns(names)):
+    is_like_new = new is not None and names == set(new.columns) and len(earlier) == len(new)
+    if not (is_like_new or _has_forecast_columns(names)):
         raise of_another_kind(path, "forecast")
 
 

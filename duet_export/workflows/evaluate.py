@@ -12,7 +12,13 @@ from duet_core.data.arrays import Forecast
 from duet_core.data.schema import Part, Shares
 from duet_core.data.windows import Windows
 from duet_core.errors import ConfigError, DataError
-from duet_core.files import PathLike, check_plot, check_writable, permissions, writing
+from duet_core.files import (
+    PathLike,
+    check_plot,
+    check_writable,
+    permissions,
+    writing_table,
+)
 from duet_core.keywords import check_number, public
 from duet_core.messages import option
 from duet_core.scoring.backtest import PERIODS, BacktestOptions, Selection, StepRange, periods_of
@@ -140,7 +146,7 @@ def evaluate(
             )
 
         written = QuantileRequest(backtest.asked.levels, metadata.model.shown_quantiles)
-        with _recording(forecasts, selection, written, permissions(data)) as record:
+        with _recording(forecasts, selection, written, permissions(data), force) as record:
             results = _run(backtest, season, breakdowns, record)
         report = results.report(every, min_coverage, stock)
         if plot is not None:
@@ -201,7 +207,7 @@ def _run(
 
 @contextmanager
 def _recording(
-    path: PathLike | None, selection: Selection, asked: QuantileRequest, allowed: int
+    path: PathLike | None, selection: Selection, asked: QuantileRequest, allowed: int, force: bool
 ) -> Iterator[_Recorder]:
     """Yield a recorder that writes the model's forecasts to a table at `path`, if there is one.
 
@@ -210,7 +216,10 @@ def _recording(
     if path is None:
         yield lambda batch, forecasts: None
         return
-    with writing(path, allowed) as file, frame_writer(file, choose_format(path, None)) as write:
+    with (
+        writing_table(path, allowed, force=force) as file,
+        frame_writer(file, choose_format(path, None)) as write,
+    ):
 
         def record(batch: Windows, forecasts: Mapping[str, Forecast]) -> None:
             write(_forecast_rows(selection, asked, batch, forecasts["model"]))

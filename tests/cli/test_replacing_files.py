@@ -17,8 +17,8 @@ FLAGS = ("--lookback", 12, "--horizon", 3, "--epochs", 1, "--width", 8, "--layer
 def test_an_output_replaces_only_its_own_kind(cli, trained):
     shutil.copy(trained.pt, "keep.pt")
     trained.frame.to_csv("table.csv", index=False)
-    # With the forecast's own columns, a table of over twice its 6 rows cannot be an earlier one.
-    trained.frame[:13].to_csv("short.csv", index=False)
+    # With the forecast's own columns, a table of other than its 6 rows is no earlier one.
+    trained.frame[:5].to_csv("short.csv", index=False)
     others = {
         "accounts.csv": "account,balance\n" + "A,12345.67\n" * 6,
         "zeros.csv": "shop,returns\nA,0.0\n",
@@ -55,6 +55,37 @@ def test_an_output_replaces_only_its_own_kind(cli, trained):
     for name in ("table.csv", "f.parquet", "f.json", "f.tsv"):
         for flags in ((), ("--level", 80), ("--horizon", 2), ()):
             cli("predict", trained.onnx, trained.csv, "-o", name, *flags)
+
+
+def visible_files():
+    return {path.name: path.read_text() for path in Path().glob("[!.]*")}
+
+
+def test_a_users_table_that_looks_like_the_forecast_is_kept_once(cli, trained):
+    own = trained.frame[:6].to_csv(index=False)
+    Path("out.csv").write_text(own)
+    forecast = cli("predict", trained.onnx, trained.csv).stdout
+    first_run = cli("predict", trained.onnx, trained.csv, "-o", "out.csv")
+    assert "stays as out.previous.csv" in first_run.stderr
+    for flags in (("--horizon", 2), ("--target", "a"), ()):
+        cli("predict", trained.onnx, trained.csv, "-o", "out.csv", *flags)
+    assert visible_files() == {"out.csv": forecast, "out.previous.csv": own}
+
+
+@pytest.mark.parametrize(
+    "flags", [("predict", "-o"), ("predict", "--level", 80, "-o"), ("evaluate", "--forecasts")]
+)
+def test_a_forecast_that_was_edited_is_kept_unless_forced(cli, trained, flags):
+    command = (flags[0], trained.onnx, trained.csv, *flags[1:], "out.csv")
+    cli(*command)
+    written = Path("out.csv").read_text()
+    edited = written.replace("1", "7")
+    Path("out.csv").write_text(edited)
+    cli(*command, "--force")
+    assert visible_files() == {"out.csv": written}
+    Path("out.csv").write_text(edited)
+    cli(*command)
+    assert visible_files() == {"out.csv": written, "out.previous.csv": edited}
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "ONNX file", "library", "engine's metadata"])
