@@ -118,14 +118,23 @@ def _zig_for(target: str) -> list[str]:
 
 
 def compile_library(
-    source: CSource, target: str, compiler: Sequence[str], name: str = "model"
+    source: CSource,
+    target: str,
+    compiler: Sequence[str],
+    name: str = "model",
+    portable: bool = True,
 ) -> bytes:
     """Return the bytes of a library whose file will have the stem `name`.
 
     Windows and macOS record that name inside the library, and linked programs look for it.
+    A library that will only ever run in this process need not be `portable`. On x86 it then has
+    one kernel and not three, for this very processor.
     """
     command = [*compiler, *FLAGS, *_code_flags(target, compiler)]
     kernels = _kernel_flags(target, source.precision == "int8", "ziglang" in compiler)
+    if not portable and target.startswith("x86_64"):
+        command.append("-march=native")
+        kernels = {}
     code_file = f"{source.prefix}.c"
     with (
         reporting_output("to the temporary folder (see TMPDIR)"),

@@ -1,30 +1,29 @@
 """Spelling Python's values in C."""
 
 import math
+import re
 from collections.abc import Iterable
 
 # A long string is cut into pieces of this many bytes, so that its lines stay readable.
 _BYTES_PER_LINE = 80
 
-# A quote would end a string, a backslash would start an escape, and two question marks a trigraph.
-_UNSAFE_IN_STRINGS = b'"\\?'
+# This finds a byte that is not printable ASCII. It also finds a quote, which would end a string, a
+# backslash, which would start an escape, and a question mark, two of which would start a trigraph.
+_NEEDS_AN_ESCAPE = re.compile(rb'[^ -~]|["\\?]')
 
 
 def string(text: str) -> str:
     """Spell any text as a string of UTF-8. A user's name can never become code."""
-    characters = [_character(byte) for byte in text.encode()]
+    content = text.encode()
     lines = [
-        "".join(characters[start : start + _BYTES_PER_LINE])
-        for start in range(0, len(characters), _BYTES_PER_LINE)
+        _NEEDS_AN_ESCAPE.sub(_escaped, content[start : start + _BYTES_PER_LINE]).decode()
+        for start in range(0, len(content), _BYTES_PER_LINE)
     ]
     return "\n    ".join(f'"{line}"' for line in lines or [""])
 
 
-def _character(byte: int) -> str:
-    is_printable_ascii = ord(" ") <= byte <= ord("~")
-    if is_printable_ascii and byte not in _UNSAFE_IN_STRINGS:
-        return chr(byte)
-    return octal_escape(byte)
+def _escaped(found: re.Match[bytes]) -> bytes:
+    return octal_escape(ord(found[0])).encode()
 
 
 def octal_escape(byte: int) -> str:

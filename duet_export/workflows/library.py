@@ -94,7 +94,8 @@ def build_library(
         translation = _translated(checkpoint, options, info, blob_as_file)
 
         name = Path(output or "model").stem
-        library, figures = _gated_on_this_machine(translation, name)
+        is_for_this_machine = output is not None and target == this_machine()
+        library, figures = _gated_on_this_machine(translation, name, portable=is_for_this_machine)
         ran = library is not None and target == this_machine()
         if compiler is not None and not ran:
             library = _compiled(translation, target, compiler, name)
@@ -154,21 +155,28 @@ def _translated(
     return _Translation(code, metadata, gate)
 
 
-def _compiled(translation: _Translation, target: str, compiler: list[str], name: str) -> bytes:
+def _compiled(
+    translation: _Translation, target: str, compiler: list[str], name: str, portable: bool = True
+) -> bytes:
     """Return a library's whole file: its machine code, and then its metadata."""
     info = LibraryInfo(target=target, prefix=translation.code.prefix)
-    machine_code = compile_library(translation.code, target, compiler, name)
+    machine_code = compile_library(translation.code, target, compiler, name, portable)
     return replace(translation.metadata, library=info).to_file(partial(framed, machine_code))
 
 
-def _gated_on_this_machine(translation: _Translation, name: str) -> tuple[bytes | None, GateReport]:
-    """Return a library for this machine and its gate's figures, if there is a compiler."""
+def _gated_on_this_machine(
+    translation: _Translation, name: str, portable: bool
+) -> tuple[bytes | None, GateReport]:
+    """Return a library for this machine and its gate's figures, if there is a compiler.
+
+    It must be `portable` if it is the one that the user gets.
+    """
     try:
         compiler = find_compiler(this_machine())
     except BackendError:
         # Only the source was asked for, and the report will say that it has not run.
         return None, {}
-    library = _compiled(translation, this_machine(), compiler, name)
+    library = _compiled(translation, this_machine(), compiler, name, portable)
     with open_model(ModelFile("library", library, trusted=True)) as model:
         return library, pass_gate(model, translation.gate)
 

@@ -292,6 +292,22 @@ def test_other_systems_get_the_flags_that_they_need(
     assert unwanted not in words
 
 
+@pytest.mark.parametrize(("portable", "compilations"), [(True, 5), (False, 1)])
+def test_only_a_build_that_stays_here_uses_this_processors_instructions(
+    portable, compilations, monkeypatch
+):
+    recorded = []
+
+    def record(commands, folder):
+        recorded.extend(commands)
+        Path(folder, commands[-1][-1]).touch()
+
+    monkeypatch.setattr("duet_export.native.compiler._run_together", record)
+    compile_library(CSource("duet", "", "", "fp32", b""), "x86_64-linux", ["cc"], portable=portable)
+    assert len(recorded) == compilations
+    assert any("-march=native" in command for command in recorded) != portable
+
+
 def test_sigterm_ends_the_compiler_at_once_and_leaves_nothing(tmp_path):
     random_checkpoint(channels=1).save(tmp_path / "m.pt")
     (tmp_path / "temporary").mkdir()
