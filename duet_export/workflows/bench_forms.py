@@ -1,15 +1,18 @@
 """The forms of a model that `bench` times: files as they are, or all that a checkpoint gives."""
 
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import duet_export
+from duet_core.config import flags
 from duet_core.devices import gpu_index
 from duet_core.files import command_line
 from duet_core.logs import export_log
-from duet_core.table_options import TableOptions
+from duet_core.messages import option
+from duet_core.table_options import TableOptions, Values
 from duet_export.backends.gpu.cuda import gpu_name
 from duet_export.formats.file import ModelFile
 from duet_export.formats.framing import suffix_for, this_machine
@@ -106,8 +109,8 @@ class Exports:
                 table=self.table,
             )
 
-        flags = ["--opt-batch", str(batch), "--max-batch", str(batch), "--device", self.device]
-        command = self._command("tensorrt", precision, flags)
+        words = ["--opt-batch", str(batch), "--max-batch", str(batch), "--device", self.device]
+        command = self._command("tensorrt", precision, words)
         name = f"engine {precision} for batch {batch}"
         return self._built(name, ".engine", write, command, batch)
 
@@ -131,11 +134,23 @@ class Exports:
 
         return Form(name, self.device, build, command, batch)
 
-    def _command(self, command: str, precision: Precision, flags: Sequence[str] = ()) -> str:
-        words = ["duet-export", command, self.checkpoint.name, "--precision", precision, *flags]
+    def _command(self, command: str, precision: Precision, further: Sequence[str] = ()) -> str:
+        words = ["duet-export", command, self.checkpoint.name, "--precision", precision, *further]
         if self.checkpoint.import_flags:
             # The authors' checkpoint needs these again, and they include any table.
             words += self.checkpoint.import_flags
         elif self.data is not None:
             words += ["--data", str(self.data)]
-        return command_line(words)
+        return command_line([*words, *_table_flags(self.table or TableOptions())])
+
+
+def _table_flags(table: TableOptions) -> list[str]:
+    """Spell the flags with which a command reads its table as this one did."""
+    words = []
+    for name, (kind, _) in flags(TableOptions).items():
+        given = getattr(table, name)
+        is_repeated = kind == Values and isinstance(given, list | tuple)
+        for value in given if is_repeated else [given]:
+            if value is not None:
+                words += shlex.split(option(name, value))
+    return words

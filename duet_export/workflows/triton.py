@@ -166,7 +166,7 @@ def _add_version(file: ModelFile, folder: Path, serving: Serving, batch_was_give
             if not fits(earlier_config, signature, labels, serving.backend):
                 raise ConfigError(
                     f"the versions in {folder} have another backend, other tensors, or other "
-                    "channels or quantiles, and would stop working. Choose another "
+                    "channels, quantiles or time zone, and would stop working. Choose another "
                     f"{option('name')}"
                 )
         if serving.backend == "tensorrt":

@@ -106,6 +106,9 @@ def fits(config: str, signature: Signature, labels: Labels, backend: Backend) ->
     tensor_count = len(re.findall(r"(?:input|output)\[\{name:", present))
     if tensor_count != len(signature.tensors):
         return False
+    # Every other label goes with a tensor, so only this one can be dropped unnoticed.
+    if 'key:"timezone"' in present and "timezone" not in labels:
+        return False
     wanted = _interface_lines(signature, labels, backend)
     return all(_without_spaces(line) in present for line in wanted)
 

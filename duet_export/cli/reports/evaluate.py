@@ -105,7 +105,11 @@ def _coverage_verdict(report: "Evaluation") -> str:
         subject = f"{min(report['intervals'])}% interval"
     if report["passed"]:
         return f"\nThe {subject} covers at least {limit:g}%."
-    coverages = {period: held or 0 for period, held in held_in_each_period(report).items()}
+    # A period in which nothing could be scored has failed nothing.
+    held = held_in_each_period(report)
+    coverages = {period: coverage for period, coverage in held.items() if coverage is not None}
+    if not coverages:
+        return f"\nFAILED: no outcome could be scored against the {subject}"
     worst = min(coverages, key=lambda period: coverages[period])
     return f"\nFAILED: the {subject} covers {coverages[worst]:.1f}% in {worst}, under {limit:g}%"
 

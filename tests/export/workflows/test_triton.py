@@ -36,6 +36,15 @@ def test_a_version_that_would_break_the_old_ones_is_refused(trained, tmp_path):
     assert (tmp_path / "r/m/config.pbtxt").read_text() == before
 
 
+def test_a_version_with_no_time_zone_does_not_fit_those_with_one():
+    plain = {"channels": ["a", "b", "c"]}
+    zoned = plain | {"timezone": "Europe/Berlin"}
+    serving = Serving(name="m", backend="onnxruntime", gpu=None, max_batch=1)
+    config = model_config(TOY, zoned, serving)
+    assert fits(config, TOY, zoned, "onnxruntime")
+    assert not fits(config, TOY, plain, "onnxruntime")
+
+
 def test_a_gpu_configuration_turns_tf32_off(trained, tmp_path):
     write_triton_repository(trained.onnx, tmp_path, device="cuda:1", instances=2)
     config = (tmp_path / "m/config.pbtxt").read_text()
