@@ -57,8 +57,7 @@ def _multiplications(metadata: Metadata) -> int:
     """Count the multiplications for one window."""
     if metadata.module is None:
         return multiplications(metadata.model)
-    # A traced graph is not ours to count. Most forecasters use each weight once for each channel.
-    return max(metadata.module.parameters * metadata.model.channels, 1)
+    return metadata.module.multiplications(metadata.model.channels)
 
 
 class OnnxCpuRunner:

@@ -104,7 +104,7 @@ class LoadedModel:
         limits = self.metadata.limits
         max_rms = limits.max_rms if limits else None
         forecast = self.checked_run(test.inputs())
-        result = test.judge(forecast.stacked(), self.metadata.scaling, max_rms)
+        result = test.judge(forecast.stacked(), self.metadata.model, self.metadata.scaling, max_rms)
         if isinstance(self.runner, TestsItself):
             self.runner.check_itself()
         return result

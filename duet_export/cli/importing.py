@@ -100,7 +100,8 @@ def _is_from_other_code(path: str) -> bool:
         return False
     try:
         with Path(path).open("rb") as file:
-            is_pytorch = file.read(2).startswith(PYTORCH_MAGIC)
+            start = file.read(max(map(len, PYTORCH_MAGIC)))
+            is_pytorch = start.startswith(PYTORCH_MAGIC)
             return is_pytorch and CHECKPOINT_MARK not in file.read()
     except OSError:  # The command reads it next, and reports the reason.
         return False

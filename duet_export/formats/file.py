@@ -19,7 +19,9 @@ from duet_export.formats.metadata import Metadata
 
 Kind = Literal["checkpoint", "onnx", "engine", "library"]
 
-# TensorRT does not document a plan's first bytes, so the usual endings of its name count too.
+# A plan has this mark after its first byte. TensorRT does not document that, so the usual endings
+# of its name count too.
+_PLAN_MARK = b"trt"
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 _EXPORTED_KINDS = ("an ONNX file", "an engine", "a library")
 
@@ -79,7 +81,7 @@ class ModelFile:
             return cls("library", content, path, trusted=trust is True)
         if sidecar is not None:
             return cls("engine", content, path, _content_of(sidecar))
-        if content[1:4] == b"trt" or suffix in _ENGINE_SUFFIXES:
+        if content.startswith(_PLAN_MARK, 1) or suffix in _ENGINE_SUFFIXES:
             return cls("engine", content, path, _sidecar_beside(path))
         return cls("onnx", content, path)
 

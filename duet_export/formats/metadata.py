@@ -74,6 +74,10 @@ class ModuleInfo(Struct, frozen=True, kw_only=True):
     scaled: bool  # If False, it reads raw values, and `scaler` only gives errors their unit.
     torch_version: str
 
+    def multiplications(self, channels: int) -> int:
+        """Estimate one window's work. Most forecasters use each weight once for each channel."""
+        return max(self.parameters * channels, 1)
+
 
 class Metadata(Struct, frozen=True, kw_only=True):
     """All that a host needs to know of a model. docs/formats.md describes each key."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from duet_core.config import ModelConfig
 from duet_core.data import arrays
-from duet_core.data.arrays import Float32, Floats
+from duet_core.data.arrays import Booleans, Float32, Floats
 from duet_core.data.schema import Scaler
 from duet_core.errors import ParityError
 
@@ -17,6 +17,10 @@ TOLERANCE = 1e-4
 
 # A raw value is rounded to float32 on its way in and on its way out, so two steps are allowed.
 _ROUNDING_STEPS = 2
+
+# A quantile outside the band of this level is in the tails. Those may lie hundreds of standard
+# deviations out, where no narrow precision can keep a limit in scaled units.
+_WIDEST_USUAL_BAND = 95
 
 # Our self-tests are smaller than this. The limits stop a damaged file from asking for much memory.
 _MAX_WINDOWS = 16
@@ -35,11 +39,27 @@ def allowed_error(expected: Floats, scaler: Scaler) -> Floats:
     return np.asarray(TOLERANCE * size + _ROUNDING_STEPS * float32_step)
 
 
+def tail_rows(config: ModelConfig) -> Booleans:
+    """Mark the rows of a stacked forecast, `[arrays * horizon]`, whose quantile is in the tails."""
+    in_tails = [arrays.interval_level(level) > _WIDEST_USUAL_BAND for level in config.quantiles]
+    of_each_array = [False, *in_tails * config.quantile_kinds]  # The point comes first.
+    return np.repeat(of_each_array, config.horizon)
+
+
+def rms_units(distances: Floats, is_tail: Booleans) -> Floats:
+    """Return the unit in which fp16 or int8 errs, for values `[..., rows, channels]`.
+
+    It is one scaled unit, except that a value in the tails counts its error against its own
+    distance from the centre, where that is larger. Both are in scaled units.
+    """
+    return np.where(is_tail[:, None], np.fmax(np.abs(distances), 1), 1)
+
+
 class SelfTestResult(TypedDict):
     """The figures of a self-test that passed."""
 
     windows: int
-    max_error: float  # This is in scaled units.
+    max_error: float  # This is in scaled units, and leaves out the tails.
     tolerance_used: float  # At 1 the test would only just pass.
 
 
@@ -106,7 +126,8 @@ class SelfTest(Struct, frozen=True, kw_only=True):
             0 < len(self.windows) <= _MAX_WINDOWS
             and all(window.fits(config) for window in self.windows)
             and len(self.steps) > 0
-            and all(0 <= step < config.horizon * config.arrays for step in self.steps)
+            and min(self.steps) >= 0
+            and max(self.steps) < config.horizon * config.arrays
             and len(self.forecast) == _FLOAT32_BYTES * stored_values
         )
         if not fits:
@@ -121,7 +142,17 @@ class SelfTest(Struct, frozen=True, kw_only=True):
         """The stored forecasts, `[windows, steps, channels]`."""
         return np.frombuffer(self.forecast, "<f4").reshape(len(self.windows), len(self.steps), -1)
 
-    def judge(self, forecast: Floats, scaler: Scaler, max_rms: float | None) -> SelfTestResult:
+    def tolerances(self, config: ModelConfig, scaler: Scaler, max_rms: float | None) -> Floats:
+        """Return each stored value's tolerance in scaled units. With no `max_rms` it is fp32's."""
+        expected = np.nan_to_num(self.expected)
+        if max_rms is None:
+            return allowed_error(expected, scaler)
+        # A step's median may not be stored. The windows lie around the mean, so that stands in.
+        return max_rms * rms_units(scaler.scale(expected), tail_rows(config)[self.steps])
+
+    def judge(
+        self, forecast: Floats, config: ModelConfig, scaler: Scaler, max_rms: float | None
+    ) -> SelfTestResult:
         """Compare a forecast of `inputs()` with the stored one, and raise ParityError if it is off.
 
         `forecast` is `[windows, arrays x horizon, channels]`. Each value is held to the fp32
@@ -130,21 +161,20 @@ class SelfTest(Struct, frozen=True, kw_only=True):
         actual = forecast[:, self.steps].astype(np.float64)
         # A channel with no reading must be NaN on both sides. Any other NaN fails the test.
         rightly_nan = np.isnan(self.expected) & np.isnan(actual)
-        expected = np.where(rightly_nan, np.float32(0), self.expected)
-        error = np.where(rightly_nan, 0, np.abs(actual - expected) / scaler.std)
-        if max_rms is None:
-            tolerance_used = (error / allowed_error(expected, scaler)).max()
-        else:
-            window_rms = np.sqrt(np.square(error).mean(axis=(1, 2)))
-            tolerance_used = window_rms.max() / max_rms
+        error = np.where(rightly_nan, 0, np.abs(actual - self.expected) / scaler.std)
+        used = error / self.tolerances(config, scaler, max_rms)
+        if max_rms is not None:
+            used = np.sqrt(np.square(used).mean(axis=(1, 2)))
+        tolerance_used = used.max()
         if np.isnan(tolerance_used) or tolerance_used > 1:
             raise ParityError(
                 f"the self-test failed: forecasts are off by up to {error.max():.3g} in scaled "
                 f"units, {tolerance_used:.3g} times the tolerance. The file is damaged, or this "
                 "runtime computes it wrongly"
             )
+        is_usual = ~tail_rows(config)[self.steps]
         return SelfTestResult(
             windows=len(self.windows),
-            max_error=float(error.max()),
+            max_error=float(error[:, is_usual].max(initial=0)),
             tolerance_used=float(tolerance_used),
         )

@@ -200,7 +200,7 @@ def quantile_mix(config: ModelConfig, calibration: QuantileCalibration | None) -
     any running means, and each reads only its own increments.
     """
     mix = calibration_matrix(config, calibration) @ increment_matrix(config)
-    kinds = 2 if config.sums else 1
+    kinds = config.quantile_kinds
     by_kind = mix.reshape(config.channels, kinds, len(config.quantiles), kinds, -1)
     return np.stack([by_kind[:, kind, :, kind] for kind in range(kinds)])
 

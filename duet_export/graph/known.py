@@ -72,6 +72,7 @@ class KnownNetwork:
 
         by_step = self._dense(hidden, "effect").reshape(-1, steps, 2 * channels)
         shift, raw_log_scale = by_step.time_last(2 * channels, steps).split(1, [channels, channels])
+        # The tanh keeps a factor between 1/7 and 7, and leaves a small logarithm as it is.
         factor = ((raw_log_scale * 0.5).tanh() * 2).exp()
         hidden = hidden.reshape(-1, steps, config.known_width)
         return Effects(hidden, shift, raw_log_scale, factor, nan_if_invalid)

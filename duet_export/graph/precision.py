@@ -97,8 +97,8 @@ class Int8Layers(CalibrationLayers):
         if layer not in self._layers:
             return super().dense(rows, layer)
         if layer.startswith("seasonal."):
-            # Eight bits here move the far quantiles past the gate's limit, and these layers are too
-            # small to gain speed from them. So their weights are fp16.
+            # The far quantiles magnify any error here, and these layers are too small to gain speed
+            # from eight bits. So their weights are fp16.
             weight = self.weight(f"{layer}.weight", np.float16).cast(self.dtype)
             return self._biased(rows @ weight, layer)
         quantized = self._layers[layer]

@@ -116,7 +116,7 @@ class Blob:
 
 
 def _declaration(size: int) -> str:
-    """Declare `blob`, whose bytes can be read as any of three types."""
+    """Declare `blob`, whose bytes can be read as any of three types, of 4, 8 and 4 bytes each."""
     return (
         "const union {\n"
         f"    _Alignas({STRIP_BYTES}) char bytes[{size + 1}]; /* A string ends in one more. */\n"
@@ -134,7 +134,5 @@ def _in_strips(weight: NDArray[Any]) -> NDArray[Any]:
     whole = np.pad(padded_rows(weight), [(0, missing_inputs), (0, 0)])
     words = len(whole) // per_word
     by_word = whole.reshape(words, per_word, -1, STRIP)  # [word, input in it, strip, output in it]
-    by_strip = by_word.transpose(
-        2, 0, 3, 1
-    )  # [strip, word, output in the strip, input in the word]
+    by_strip = by_word.transpose(2, 0, 3, 1)  # [strip, word, output in it, input in the word]
     return np.ascontiguousarray(by_strip).view("<f4")

@@ -21,15 +21,9 @@ _LARGEST_FP16_WEIGHT = 2**14
 _TINY_WEIGHT = 1e-20
 
 # The far quantiles of a head that reads raw windows magnify any error in its summary of a window.
-# With these layers in int8, three tables were 0.025 to 0.064 RMS from fp32, where the gate allows
-# 0.03. Even with float inputs a self-test failed. So an int8 library has them in fp16.
-_SUMMARY_LAYERS = (
-    "of_token",
-    "seasonal.read",
-    "seasonal.think",
-    "seasonal.settle",
-    "seasonal.steer",
-)
+# So an int8 library has these layers of the summary in fp16. Its first layer and its last have no
+# statistics, and are float32 in any library.
+_SUMMARY_LAYERS = ("of_token", "seasonal.think", "seasonal.settle")
 
 
 def rounded_layers(

@@ -4,6 +4,7 @@ Forecasts here are raw and stacked, `[..., arrays * horizon, channels]`.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,8 +16,9 @@ from duet_core.data.windows import Windows
 from duet_core.errors import ParityError
 from duet_core.messages import option
 from duet_export.backends.runner import LoadedModel
-from duet_export.formats.self_test import allowed_error
-from duet_export.parity.gate import BoundaryWindow, RoundedWindow
+from duet_export.formats.metadata import MAX_BATCH
+from duet_export.formats.self_test import allowed_error, tail_rows
+from duet_export.parity.gate import BoundaryWindow, Parity, RoundedWindow
 from duet_export.reference import probes
 from duet_export.reference.near_ties import MARGIN, explain
 from duet_export.reference.oracle import Oracle
@@ -56,14 +58,16 @@ class Group:
 class Comparison(ABC):
     """Compares windows with a float64 model and keeps the figures. A miss raises ParityError."""
 
-    def __init__(self, model: LoadedModel, scaler: Scaler) -> None:
+    def __init__(self, model: LoadedModel, scaler: Scaler, most_at_once: int = MAX_BATCH) -> None:
         self._model = model
         self._scaler = scaler
         affordable = _VALUES_PER_GROUP // model.metadata.signature.values
-        self._group_size = max(affordable, max(_SMALL_BATCHES))
+        # Even the widest model is shown the small batches.
+        self._group_size = max(min(affordable, most_at_once), *_SMALL_BATCHES)
         self._largest_batch = 0
         self.windows = 0
-        self.max_error = 0.0  # It is in scaled units.
+        self.real_windows = 0
+        self.max_error = 0.0  # It is in scaled units, and leaves out the tails, which may be huge.
         self.tolerance_used = 0.0
         self.flipped: dict[str, BoundaryWindow] = {}  # Both are keyed by the window's name.
         self.rounded: dict[str, RoundedWindow] = {}
@@ -76,13 +80,24 @@ class Comparison(ABC):
     def _excuse(self, window: Group, actual: Floats, batch_size: int) -> None:
         """Record why one window may miss the tolerance, or raise ParityError."""
 
-    @property
-    def batch_sizes(self) -> list[int]:
-        """The small batches and the largest one at which the model has run."""
-        return sorted({*_SMALL_BATCHES, self._largest_batch})
+    def figures(self, oracle: str, experts_reached: Sequence[bool] = ()) -> Parity:
+        """Report all that was compared, with the kind of `oracle` and a flag for each expert."""
+        return Parity(
+            real_windows=self.real_windows,
+            synthetic_windows=self.windows - self.real_windows,
+            batch_sizes=sorted({*_SMALL_BATCHES, self._largest_batch}),
+            oracle=oracle,
+            max_error=self.max_error,
+            tolerance_used=self.tolerance_used,
+            experts=len(experts_reached),
+            experts_reached=np.flatnonzero(experts_reached).tolist(),
+            boundary_windows=list(self.flipped.values()),
+            rounded_windows=list(self.rounded.values()),
+        )
 
     def add_real(self, windows: Windows) -> None:
         """Compare windows of the user's table."""
+        self.real_windows += len(windows)
         for start in range(0, len(windows), self._group_size):
             part = windows[start : start + self._group_size]
             names = [f"real window {start + index}" for index in range(len(part))]
@@ -99,24 +114,27 @@ class Comparison(ABC):
 
     def _add(self, group: Group) -> None:
         expected = self._expected(group.inputs)
+        allowed = self._allowed(group, expected)
         count = len(group.names)
         self.windows += count
         self._largest_batch = max(self._largest_batch, count)
         first = slice(_WINDOWS_IN_SMALL_BATCHES)
         for batch_size in _SMALL_BATCHES:
             if batch_size < count:
-                self._compare(group[first], expected[first], batch_size)
-        self._compare(group, expected, count)
+                self._compare(group[first], expected[first], allowed[first], batch_size)
+        self._compare(group, expected, allowed, count)
 
-    def _compare(self, group: Group, expected: Floats, batch_size: int) -> None:
+    def _compare(self, group: Group, expected: Floats, allowed: Floats, batch_size: int) -> None:
         batches = chunks(group.inputs, batch_size)
         actual = np.concatenate([self._model.checked_run(batch).stacked() for batch in batches])
         _check_finite(group, actual, expected)
         errors = self._errors(group, actual, expected)
-        used = (errors / self._allowed(group, expected)).max(axis=(1, 2))
+        used = (errors / allowed).max(axis=(1, 2))
         passed = used <= 1
         self.tolerance_used = max(self.tolerance_used, float(used[passed].max(initial=0)))
-        self.max_error = max(self.max_error, float(errors[passed].max(initial=0)))
+        is_usual = ~tail_rows(self._model.metadata.model)
+        usual_errors = errors[:, is_usual].max(axis=(1, 2))
+        self.max_error = max(self.max_error, float(usual_errors[passed].max(initial=0)))
         for index in np.flatnonzero(~passed).tolist():
             self._excuse(group[index : index + 1], actual[index], batch_size)
 

@@ -10,7 +10,7 @@ from duet_core.errors import ParityError
 from duet_core.training.checkpoint import Checkpoint
 from duet_export.backends.runner import LoadedModel
 from duet_export.parity.comparison import OracleComparison
-from duet_export.parity.gate import BoundaryWindow, GateReport, Parity
+from duet_export.parity.gate import BoundaryWindow, GateReport
 from duet_export.parity.real_windows import telling_windows
 from duet_export.reference import probes
 from duet_export.reference.oracle import Oracle
@@ -64,8 +64,7 @@ class ExactGate:
         if self.real is not None:
             real_count = max(count, _TO_COUNT_FLIPS.windows(oracle)) if has_body else count
             comparison.add_real(telling_windows(self.real, real_count, oracle.scaler))
-        real_windows = comparison.windows
-        limit_excuses(list(comparison.flipped.values()), real_windows)
+        limit_excuses(list(comparison.flipped.values()), comparison.real_windows)
 
         ordinary_count = max(count // _WINDOWS_PER_ORDINARY_PROBE, _FEWEST_ORDINARY_PROBES)
         comparison.add_probes(probes.ordinary(metadata, ordinary_count, _ORDINARY_SEED))
@@ -74,19 +73,7 @@ class ExactGate:
             idle_experts = np.flatnonzero(~comparison.experts_reached).tolist()
             comparison.add_probes(oracle.probes_for(idle_experts))
 
-        parity = Parity(
-            real_windows=real_windows,
-            synthetic_windows=comparison.windows - real_windows,
-            batch_sizes=comparison.batch_sizes,
-            oracle="literal",
-            max_error=comparison.max_error,
-            tolerance_used=comparison.tolerance_used,
-            experts=oracle.config.experts,
-            experts_reached=np.flatnonzero(comparison.experts_reached).tolist(),
-            boundary_windows=list(comparison.flipped.values()),
-            rounded_windows=list(comparison.rounded.values()),
-        )
-        return GateReport(parity=parity)
+        return GateReport(parity=comparison.figures("literal", comparison.experts_reached.tolist()))
 
 
 def limit_excuses(flipped: list[BoundaryWindow], real_windows: int) -> None:

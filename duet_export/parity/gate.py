@@ -39,7 +39,7 @@ class Parity(TypedDict):
     synthetic_windows: int
     batch_sizes: list[int]
     oracle: str
-    max_error: float
+    max_error: float  # It leaves out the quantiles in the tails, which the next figure includes.
     tolerance_used: float
     experts: int
     experts_reached: list[int]

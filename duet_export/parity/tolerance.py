@@ -1,5 +1,6 @@
 """The gate for fp16, int8 and engines, which holds a model to the one that it was made from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from duet_core.scoring.predictor import TensorPredictor
 from duet_core.scoring.scorer import Scorer
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Limits, Metadata
+from duet_export.formats.self_test import rms_units, tail_rows
 from duet_export.parity.gate import Accuracy, Agreement, GateReport
 from duet_export.reference import probes
 
@@ -31,6 +33,7 @@ _CALIBRATION_WORK = _SCORING_WORK / 8
 # Where nothing is scored, the two models are compared on so many real or synthetic windows.
 _REAL_WINDOWS_COMPARED = 64
 _SYNTHETIC_WINDOWS_COMPARED = 8
+_SYNTHETIC_SEED = 1
 
 # This stands in for a loss of zero in a denominator.
 _LEAST_LOSS = 1e-30
@@ -95,31 +98,44 @@ class ToleranceGate:
 
     def __call__(self, model: LoadedModel) -> GateReport:
         _check_degenerate_windows(model, self.source)
-        distance = _Distance(model, self.source)
         limits = model.metadata.limits or Limits()
         if self.scored and self.windows:
-            return GateReport(accuracy=self._accuracy(self.windows, distance, limits))
+            return GateReport(accuracy=self._accuracy(model, self.windows, limits))
+        return GateReport(agreement=self._agreement(model, limits))
 
+    def _agreement(self, model: LoadedModel, limits: Limits) -> Agreement:
+        inputs: Tensors
         if self.windows:
-            distance.forecast(self.windows.drawn(_REAL_WINDOWS_COMPARED).inputs())
+            inputs = self.windows.drawn(_REAL_WINDOWS_COMPARED).inputs()
         else:
-            distance.forecast(
-                probes.ordinary(model.metadata, _SYNTHETIC_WINDOWS_COMPARED, 1).inputs
-            )
+            inputs = probes.ordinary(
+                model.metadata, _SYNTHETIC_WINDOWS_COMPARED, _SYNTHETIC_SEED
+            ).inputs
+        distance = _Distance(model.metadata)
+        distance.add(model.checked_run(inputs), self.source.run(inputs))
         rms, _ = distance.worst_channel()
         if rms > limits.max_rms:
             raise ParityError(
                 f"a channel is {rms:.4f} RMS from the ONNX file (limit {limits.max_rms:g})"
             )
-        agreement = Agreement(windows=distance.windows, rms=rms, max_rms=limits.max_rms)
-        return GateReport(agreement=agreement)
+        return Agreement(windows=distance.windows, rms=rms, max_rms=limits.max_rms)
 
-    def _accuracy(self, windows: Windows, distance: "_Distance", limits: Limits) -> Accuracy:
-        metadata = distance.model.metadata
+    def _accuracy(self, model: LoadedModel, windows: Windows, limits: Limits) -> Accuracy:
+        metadata = model.metadata
+        distance = _Distance(metadata)
+
+        def measure(_batch: Windows, forecasts: Mapping[str, Forecast]) -> None:
+            distance.add(forecasts["model"], forecasts["fp32"])
+
+        predictors = {
+            "model": TensorPredictor(windows.lookback, model.checked_run),
+            "fp32": TensorPredictor(windows.lookback, self.source.run),
+        }
         every_channel = list(range(metadata.model.channels))
         scorer = Scorer(windows, metadata.scaling.std, every_channel, ["mse"])
-        errors = scorer.errors(TensorPredictor(windows.lookback, distance.forecast))
-        fp32_errors = scorer.errors(TensorPredictor(windows.lookback, self.source.run))
+        scores = scorer.score(predictors, each_batch=measure)
+        errors = scores["model"]
+        fp32_errors = scores["fp32"]
         mse_increase = _increase(errors.loss("mse"), fp32_errors.loss("mse"))
         pinball_increase = _increase(errors.mean_pinball() or 0, fp32_errors.mean_pinball() or 0)
         rms, channel = distance.worst_channel()
@@ -170,33 +186,44 @@ def _check_degenerate_windows(model: LoadedModel, source: LoadedModel) -> None:
 
 
 class _Distance:
-    """Forecasts with a model, and adds up each channel's distance from the source's forecasts."""
+    """Adds up each channel's distance from the source's forecasts.
 
-    def __init__(self, model: LoadedModel, source: LoadedModel) -> None:
-        self.model = model
-        self._source = source
+    The tails are summed apart from the forecast and its usual bands, so that neither can hide an
+    error of the other.
+    """
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
+        self._is_tail = tail_rows(metadata.model)
+        self._rows_of_part = [~self._is_tail, self._is_tail]
         self.windows = 0
-        self._squares: Floats = np.zeros(model.metadata.model.channels)  # They are in scaled units.
+        self._squares: Floats = np.zeros((len(self._rows_of_part), metadata.model.channels))
         self._counts: Floats = np.zeros_like(self._squares)
 
-    def forecast(self, inputs: Tensors) -> Forecast:
-        """Return the model's forecast of a batch, and count the batch in."""
-        metadata = self.model.metadata
-        made = self.model.checked_run(inputs)
-        actual = made.stacked().astype(np.float64)
-        expected = self._source.run(inputs).stacked()
+    def add(self, forecast: Forecast, of_source: Forecast) -> None:
+        """Count in both models' forecasts of a batch."""
+        actual = forecast.stacked().astype(np.float64)
+        expected = of_source.stacked()
         both_absent = np.isnan(actual) & np.isnan(expected)
         gaps = np.where(both_absent, 0, actual - expected)
         if not np.isfinite(gaps).all():
             raise ParityError(
-                f"{metadata.precision} gives a value that is not finite on real windows"
+                f"{self._metadata.precision} gives a value that is not finite on real windows"
             )
-        self._squares += np.square(gaps / metadata.scaling.std).sum(axis=(0, 1))
-        self._counts += (~both_absent).sum(axis=(0, 1))
+        std = self._metadata.scaling.std
+        from_median = (expected - _medians(of_source).stacked()) / std
+        squares = np.square(gaps / std / rms_units(from_median, self._is_tail))
+        for part, rows in enumerate(self._rows_of_part):
+            self._squares[part] += squares[:, rows].sum(axis=(0, 1))
+            self._counts[part] += (~both_absent[:, rows]).sum(axis=(0, 1))
         self.windows += len(gaps)
-        return made
 
     def worst_channel(self) -> tuple[float, str]:
         """Return the largest RMS distance of a channel, and that channel's name."""
-        rms = np.sqrt(self._squares / np.maximum(self._counts, 1))
-        return float(rms.max()), self.model.metadata.table.channels[rms.argmax()]
+        rms = np.sqrt(self._squares / np.maximum(self._counts, 1)).max(axis=0)
+        return float(rms.max()), self._metadata.table.channels[rms.argmax()]
+
+
+def _medians(forecast: Forecast) -> Forecast:
+    """Return the forecast with each quantile replaced by the median of its kind."""
+    return forecast.widened(np.zeros(()))

@@ -63,7 +63,10 @@ def ordinary(metadata: Metadata, count: int, seed: int) -> Probes:
 
 
 def ordinary_history(config: ModelConfig, count: int, generator: np.random.Generator) -> Floats:
-    """Draw scaled histories of a season, noise, a drift and a level, with a spread of about 1."""
+    """Draw scaled histories of a season, noise, a drift and a level, with a spread of about 1.
+
+    The numbers are chosen only to look like data. The seasons and their phases differ by channel.
+    """
     per_channel = (count, 1, config.channels)
     angles = np.linspace(0, 2 * np.pi, config.lookback)[:, None]
     cycles = generator.uniform(0.5, 8, per_channel)
@@ -132,11 +135,12 @@ def _equal_spectra(config: ModelConfig, scaler: Scaler, rest: Floats) -> dict[st
 def _with_absent_cells(config: ModelConfig, generator: np.random.Generator) -> dict[str, Floats]:
     """Return scaled windows with NaN where a cell is absent."""
     lookback = config.lookback
+    last_eighth = lookback * 7 // 8
     gaps, outage, stale, short, single, dead = ordinary_history(config, 6, generator)
     gaps[generator.random(gaps.shape) < 0.3] = np.nan
-    outage[lookback // 2 : lookback * 7 // 8] = np.nan
-    stale[lookback * 7 // 8 :, 0] = np.nan
-    short[: lookback * 7 // 8] = np.nan
+    outage[lookback // 2 : last_eighth] = np.nan
+    stale[last_eighth:, 0] = np.nan
+    short[:last_eighth] = np.nan
     single[:-1] = np.nan
     dead[:, -1] = np.nan
     return {

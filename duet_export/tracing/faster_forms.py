@@ -70,6 +70,7 @@ def _swap_by_reshapes(op: Any, keys: Any, end: Any, start: Any) -> Any:
 
 
 def _takes_whole_shape(_context: Any, keys: Any, end: Any, start: Any) -> bool:
+    """Tell whether the slices reach both ends of the shape, so that the swap drops no axis."""
     first = onnx_ir.convenience.get_const_tensor(start)
     last = onnx_ir.convenience.get_const_tensor(end)
     if keys.shape is None or first is None or last is None:

@@ -13,15 +13,15 @@ from duet_core.messages import listing
 from duet_export.backends.runner import LoadedModel
 from duet_export.parity.comparison import Comparison, Group
 from duet_export.parity.exact import PART_EXCUSED
-from duet_export.parity.gate import BoundaryWindow, GateReport, Parity, RoundedWindow
+from duet_export.parity.gate import BoundaryWindow, GateReport, RoundedWindow
 from duet_export.parity.real_windows import telling_windows
 from duet_export.reference import probes
 from duet_export.reference.probes import Probes
 from duet_export.tracing.decisions import Decisions, NearTie
 from duet_export.tracing.eager import SERIES_PER_BATCH, EagerModule
 
-# The gate takes as many real windows as this many multiply-adds pay for, if each weight is used
-# once for each channel. With the fewest, two windows can be excused.
+# The gate takes as many real windows as this many multiply-adds pay for. With the fewest, two
+# windows can be excused.
 _WORK = 5e10
 _FEWEST_REAL_WINDOWS = 100
 _MOST_REAL_WINDOWS = 1024
@@ -47,7 +47,7 @@ class ModuleGate:
     def __call__(self, model: LoadedModel) -> GateReport:
         metadata = model.metadata
         assert metadata.module is not None
-        work = max(metadata.module.parameters * metadata.model.channels, 1)
+        work = metadata.module.multiplications(metadata.model.channels)
         count = int(np.clip(_WORK / work, _FEWEST_REAL_WINDOWS, _MOST_REAL_WINDOWS))
         real = telling_windows(self.real, count, metadata.scaling)
 
@@ -56,31 +56,19 @@ class ModuleGate:
         comparison.add_probes(probes.ordinary(metadata, _ORDINARY_PROBES, _ORDINARY_SEED))
         degenerate = comparison.with_a_forecast(probes.degenerate(metadata))
         comparison.add_probes(degenerate, are_degenerate=True)
-        parity = Parity(
-            real_windows=len(real),
-            synthetic_windows=comparison.windows - len(real),
-            batch_sizes=comparison.batch_sizes,
-            oracle="eager",
-            max_error=comparison.max_error,
-            tolerance_used=comparison.tolerance_used,
-            experts=0,  # Any experts are the module's own, and are not counted.
-            experts_reached=[],
-            boundary_windows=list(comparison.flipped.values()),
-            rounded_windows=list(comparison.rounded.values()),
-        )
-        return GateReport(parity=parity)
+        # Any experts are the module's own, and are not counted.
+        return GateReport(parity=comparison.figures("eager"))
 
 
 class _ModuleComparison(Comparison):
     """Excuses a near-tie that went the other way, and a module that disagrees with itself."""
 
     def __init__(self, model: LoadedModel, module: EagerModule, most_excused: int) -> None:
-        super().__init__(model, model.metadata.scaling)
+        most_at_once = SERIES_PER_BATCH // module.config.channels
+        super().__init__(model, model.metadata.scaling, most_at_once)
         self._module = module
         self._most_excused = most_excused  # This counts real windows only.
         self._excused_real: list[str] = []
-        affordable = max(SERIES_PER_BATCH // module.config.channels, *self.batch_sizes)
-        self._group_size = min(self._group_size, affordable)
 
     def _expected(self, inputs: Tensors) -> Floats:
         return self._module.forecasts(inputs[HISTORY])

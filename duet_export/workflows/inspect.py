@@ -51,6 +51,9 @@ _FEWEST_WINDOWS_SHUFFLED = 64
 # A table must have this many windows more than that.
 _FEWEST_SPARE_WINDOWS = 8
 
+# This stands in for an exact model's MAE of zero in a denominator.
+_LEAST_MAE = 1e-30
+
 
 class Decisions(TypedDict):
     """How often each expert was chosen, and how often each channel attended to each other one."""
@@ -196,8 +199,7 @@ def _importance(graph: ModelFile, windows: Windows, learned: bool | None) -> Imp
         increases = {}
         for position, feature in enumerate(schema.known):
             swapped_mae = scorer.errors(_swapping(model, position, donors)).loss("mae")
-            # An exact model has an MAE of 0, which nothing can be divided by.
-            increases[feature.name] = float(100 * (swapped_mae - mae) / max(mae, 1e-30))
+            increases[feature.name] = float(100 * (swapped_mae - mae) / max(mae, _LEAST_MAE))
     ranked = sorted(increases.items(), key=lambda pair: pair[1], reverse=True)
     return Importance(windows=len(drawn), mae=mae, mae_increase=dict(ranked), learned=learned)
 

@@ -93,10 +93,6 @@ def random_raw_model(seed, between):
     if index >= 2:
         settings |= {"known": FEATURES, "regression": index not in (3, 4), "known_level": index > 5}
         settings["network"] = index in (3, 5, 6)
-    if precision_of(seed).get("precision", "fp32") != "fp32":
-        # Random weights put the outermost quantiles thousands of spreads out, where no reduced
-        # precision can keep an absolute limit.
-        settings["quantiles"] = (0.1, 0.5, 0.9)
     return raw_checkpoint(mean=5, windows=300, **settings)
 
 
@@ -129,8 +125,7 @@ def precision_of(seed):
     """Random weights forecast nothing, so their MSE may change at will."""
     precision = ("fp32", "fp32", "int8", "fp32", "fp16")[seed % 5]
     if seed == RAW_INT8_SEED:
-        # Its far quantiles reach 300 standard deviations, and the limit on the RMS is absolute.
-        return {"precision": "int8", "max_mse_increase": 100, "max_rms": 1}
+        precision = "int8"
     return {"precision": precision} | ({} if precision == "fp32" else {"max_mse_increase": 100})
 
 
@@ -139,9 +134,11 @@ def test_a_random_shape_passes_the_gate_the_warnings_and_the_sanitizers(
     seed, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("CC", " ".join(["gcc", *WARNINGS]))
-    assert build_library(random_model(seed), source=tmp_path, level=[50, 80], **precision_of(seed))[
-        "ran"
-    ]
+    # Only a library has a kernel for each width of vector, and each may have its own warnings.
+    report = build_library(
+        random_model(seed), tmp_path / "m.so", source=tmp_path, level=[50, 80], **precision_of(seed)
+    )
+    assert report["ran"]
     (tmp_path / "main.c").write_text(DRIVER)
     width = ["-march=native"] if seed % 2 else []
     run("gcc", *SANITIZERS, *width, "main.c", "duet.c", "-lm", cwd=tmp_path)
@@ -166,9 +163,8 @@ def test_the_authors_hard_cases_keep_their_masks(name, tmp_path):
 @pytest.mark.parametrize("seed", [1, 4, 12, 18, RAW_INT8_SEED])
 def test_clang_gives_no_warning_and_passes_the_gate(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", " ".join([*ZIG, "-target", "x86_64-linux-gnu.2.17", *WARNINGS]))
-    assert build_library(random_model(seed), tmp_path / "m.so", level=80, **precision_of(seed))[
-        "ran"
-    ]
+    report = build_library(random_model(seed), tmp_path / "m.so", level=80, **precision_of(seed))
+    assert report["ran"]
 
 
 @pytest.mark.parametrize("cpu", ["qemu64", "SandyBridge", "Haswell"])

@@ -133,7 +133,7 @@ class DeviceArray:
             "data": (self.address, is_read_only),
             "shape": self.shape,
             "typestr": "<f4",
-            "version": 3,
+            "version": 3,  # This is the version of NumPy's array interface.
         }
         described = SimpleNamespace(__array_interface__=layout, owner=self.owner)
         capsule = np.asarray(described).__dlpack__()

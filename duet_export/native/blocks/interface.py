@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from duet_core.data.arrays import HISTORY, KNOWN
-from duet_export.formats.self_test import SelfTest, WorkedCase, allowed_error
+from duet_export.formats.self_test import SelfTest, WorkedCase
 from duet_export.native.declarations import Declarations
 from duet_export.native.spelling import braced, string
 
@@ -40,15 +40,14 @@ def _declare_stored_windows(c: Declarations, test: SelfTest) -> None:
     array, step = np.divmod(test.steps, config.horizon)
     is_total = array > len(config.quantiles)
     steps_summed = np.where(is_total, step + 1, 1)[:, None]
-    scaled_tolerance = limits.max_rms if limits else allowed_error(test.expected, scaler)
-    tolerance = np.broadcast_to(scaled_tolerance * scaler.std * steps_summed, test.expected.shape)
+    scaled_tolerance = test.tolerances(config, scaler, limits.max_rms if limits else None)
 
     inputs = test.inputs()
     stored = {
         "STORED_HISTORY": inputs[HISTORY],
         "STORED_FEATURES": inputs.get(KNOWN, np.zeros(0)),
         "STORED_FORECAST": test.expected * steps_summed,
-        "STORED_TOLERANCE": tolerance,
+        "STORED_TOLERANCE": scaled_tolerance * scaler.std * steps_summed,
     }
     for name, values in stored.items():
         c.definitions.append(f"static const float *const {name} = {c.blob.floats(values)};")

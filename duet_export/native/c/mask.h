@@ -167,7 +167,8 @@ static bool decide(Scratch *s, int first) {
             const double margin = MAX_PROBABILITY * (nearest + floor) - MASK_THRESHOLD * distance;
             s->attends[first + channel][other] = margin > 0;
 
-            /* An error e in a vector moves a squared distance d by up to 2 e sqrt(d). */
+            /* An error e in a vector moves a squared distance d by up to 2 e sqrt(d). The margin
+             * must be larger than that, and both sides are squared to spare the root. */
             const double lengths = s->squared_lengths[channel] + s->squared_lengths[other];
             const double squared_error = SPECTRUM_ROUNDING * SPECTRUM_ROUNDING * lengths;
             /* An overflow in float32 gives a NaN, which fails this comparison too. */

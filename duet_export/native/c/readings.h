@@ -8,7 +8,9 @@
 typedef struct {
     int newest[LASTING_READINGS]; /* These are the steps of the newest few readings. */
     int newest_count;
-    float voters; /* This counts the kept readings, in the cycles that are not all zero. */
+    /* This counts the kept readings, in the cycles that are not all zero. The more there are, the
+     * more of the highest peaks the bulk may leave out. */
+    float voters;
 } Readings;
 
 /* The range that holds most of a series. Its ends are counted from `origin`, as the values are. */
@@ -108,8 +110,7 @@ static void find_peaks(Scratch *restrict s, int series) {
     }
 }
 
-/* Reads one series of a window. It fills `values`, `seen`, `kept`, `peaks` and the series' flags.
- */
+/* Reads one series of a window into `values`, `seen`, `kept`, `peaks` and the series' flags. */
 static Readings find_readings(Scratch *restrict s, const float *restrict history, int series) {
     gather_readings(s, history, series);
     Readings readings = {0};

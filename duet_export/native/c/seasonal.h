@@ -177,6 +177,7 @@ static void forecast_block(Scratch *restrict s, int series, int start) {
     }
 }
 
+/* Fills each series' `forecast` and `increments` from its `values`, and from any token. */
 static void seasonal_head(Scratch *s, int count) {
     /* Standardise each series, unless reading it or taking known effects out has done so. */
     for (int series = 0; !RAW && !KNOWN_NETWORK && series < count; series++) {

@@ -88,6 +88,7 @@ static void attend(Scratch *s, int layer, int first, int head) {
     }
 }
 
+/* One layer's attention: every head in every window, and then the residual sum and its norm. */
 static void attention(Scratch *s, int layer, int count) {
     dense_in_any_precision(s, s->queries, s->tokens, &WEIGHTS.layer_query[layer], count);
 #if HEADS > 1
@@ -104,6 +105,7 @@ static void attention(Scratch *s, int layer, int count) {
 }
 #endif
 
+/* One layer's feed-forward block, with its residual sum and its norm. */
 static void feed_forward(Scratch *s, int layer, int count) {
     dense_in_any_precision(s, s->expanded, s->tokens, &WEIGHTS.layer_expand[layer], count);
     for (int series = 0; series < count; series++) {

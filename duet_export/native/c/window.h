@@ -66,6 +66,8 @@ static void describe_gaps(Scratch *restrict s, int series, Bulk bulk) {
     sum_runs(s->age_bands_sums[0], s->step_weights[series], AGE_BANDS_STARTS, AGE_BANDS_RUNS);
     dense(statistics, s->age_bands_sums, &WEIGHTS.age_bands, 1);
 
+    /* How much of each recent step was left out, and on which side of the bulk. The distances are
+     * no longer needed, so their buffer is used again. */
     const int first = INPUT_STEPS - SCORED;
     float *left_out = s->distances;
     float *left_out_by_side = s->spare;

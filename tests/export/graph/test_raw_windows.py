@@ -48,9 +48,6 @@ TRAINED = {
     "a network": {"known": FEATURES, "network": True, "known_level": False},
     "everything": BODY | {"known": FEATURES, "network": True, "lookback": 138, "mean": 3.0},
 }
-# With random weights the outermost quantiles lie hundreds of deviations out, where the limit on a
-# low precision's RMS distance, which is absolute, cannot be met.
-INNER_QUANTILES = {"quantiles": (0.1, 0.5, 0.9)}
 
 
 @pytest.mark.parametrize("shape", UNTRAINED)
@@ -82,7 +79,7 @@ def test_a_trained_model_exports_and_its_weights_can_be_read_back(shape, target,
     ],
 )
 def test_a_stock_runtime_forecasts_a_raw_window_at_every_precision(precision, target, tmp_path):
-    checkpoint = raw_checkpoint(windows=300, **TRAINED["everything"] | INNER_QUANTILES)
+    checkpoint = raw_checkpoint(windows=300, **TRAINED["everything"])
     path = tmp_path / "m.onnx"
     export_onnx(checkpoint, path, precision=precision, target=target)
     model = onnx.load(path)

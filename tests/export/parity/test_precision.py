@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 from onnx.reference import ReferenceEvaluator
 
 from duet_core import TableOptions, import_checkpoint, train
@@ -13,7 +14,14 @@ from duet_export import (
     export_onnx,
     verify,
 )
-from duet_export.parity.tolerance import split_for_calibration
+from duet_export.backends.registry import open_model
+from duet_export.backends.runner import LoadedModel
+from duet_export.formats.metadata import Limits
+from duet_export.graph.folding import fold
+from duet_export.graph.writer import write_onnx
+from duet_export.parity.tolerance import ToleranceGate, split_for_calibration
+from duet_export.reference.self_test import describe
+from tests.export.graph.raw_models import raw_checkpoint
 from tests.support import (
     TINY,
     eager_function,
@@ -73,6 +81,66 @@ def test_the_gate_enforces_both_limits_and_the_file_records_them(trained, tmp_pa
     with pytest.raises(ParityError, match="not finite"):
         verify(broken, against=trained.pt)
     assert not (tmp_path / "n.onnx").exists()
+
+
+class Shifted:
+    """A raw model's file, whose highest quantile is moved 1,000 scaled units further out."""
+
+    def __init__(self):
+        checkpoint = raw_checkpoint(windows=16, sums=False)
+        self.windows = checkpoint.validation
+        self.std = checkpoint.scaler.std
+        self.levels = list(checkpoint.config.quantiles)
+        self.model = open_model(write_onnx(fold(checkpoint), describe(checkpoint)))
+        self.metadata = replace(self.model.metadata, precision="fp16", limits=Limits())
+
+    def with_error(self, level=None, error=0.0):
+        """Add an error in scaled units to one quantile, or with no `level` to the point."""
+
+        def run(inputs):
+            outputs = self.model.runner(inputs)
+            outputs["quantiles"][:, -1] += 1000 * self.std
+            if level is None:
+                outputs["forecast"] += error * self.std
+            else:
+                outputs["quantiles"][:, self.levels.index(level)] += error * self.std
+            return outputs
+
+        return LoadedModel(run, self.metadata)
+
+    def rms(self, level, error):
+        gate = ToleranceGate(self.with_error(), self.windows, scored=False)
+        return gate(self.with_error(level, error))["agreement"]["rms"]
+
+
+@pytest.fixture(scope="module")
+def shifted():
+    return Shifted()
+
+
+def test_a_far_quantile_is_held_to_its_own_distance_from_the_median(shifted):
+    # It is one of four tails, and lies at least 1,000 out.
+    assert 0 < shifted.rms(0.9995, 20) <= 20 / 1000 / np.sqrt(4)
+    with pytest.raises(ParityError, match="RMS"):
+        shifted.rms(0.9995, 500)
+
+
+@pytest.mark.parametrize("level", [None, 0.025, 0.5, 0.975])
+def test_the_point_and_the_usual_bands_keep_the_limit_in_scaled_units(shifted, level):
+    # It is one of eight such arrays, and the tails do not thin its error out.
+    assert shifted.rms(level, 0.08) == pytest.approx(0.08 / np.sqrt(8), rel=1e-3)
+    with pytest.raises(ParityError, match="RMS"):
+        shifted.rms(level, 0.09)
+
+
+def test_the_self_test_widens_the_limit_for_the_tails_alone(shifted):
+    metadata = shifted.metadata
+    test = metadata.self_test
+    stored = (metadata.scaling.mean + 50 * shifted.std) * np.ones_like(test.expected)
+    far_out = replace(test, forecast=stored.astype("<f4").tobytes())
+    tolerances = far_out.tolerances(metadata.model, metadata.scaling, max_rms=0.03)
+    by_array = tolerances[0, :: metadata.model.horizon, 0]
+    assert by_array == pytest.approx([0.03, 1.5, 1.5, *[0.03] * 7, 1.5, 1.5])
 
 
 def test_scoring_never_uses_a_calibration_window(trained, tmp_path):
