@@ -34,6 +34,8 @@ _WEIGHT_OF_PINBALL = 3
 _TAIL_POWER = 0.45
 # An increment is at most the exponential of this many spreads, which float32 can add up.
 _LARGEST_LOG_INCREMENT = 14.0
+# The pinball loss cannot see beyond that bound, so any excess is a loss of its own, at this weight.
+_WEIGHT_OF_EXCESS = 0.05
 
 
 class Loss(nn.Module):
@@ -84,6 +86,8 @@ class Loss(nn.Module):
         in_widths = (mean / width, examples.outcomes / width)
         of_mean = huber_loss(*in_widths, reduction="none", delta=_HUBER_WIDTHS) * width / unit
         loss = loss + _WEIGHT_OF_THE_MEAN * of_mean.mean(1, keepdim=True)
+        excess = (log_increments - _LARGEST_LOG_INCREMENT).relu().sum(1).mean(1, keepdim=True)
+        loss = loss + _WEIGHT_OF_EXCESS * excess
 
         plain = pinball_loss(quantiles.detach(), examples.outcomes[:, None], self.levels).mean(1)
         score = (plain / naive_error).log1p().mean(1, keepdim=True)

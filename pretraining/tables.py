@@ -77,7 +77,15 @@ class Tables(Dataset[Table]):
         origins = max(round(_SHARE_FOR_ORIGINS * shape.lookback), _FEWEST_ORIGINS)
         steps = shape.lookback + origins + shape.horizon
         count = int(np.clip(self._cells // steps, _FEWEST_SERIES, self._windows))
-        draw = Parts(random, self._noise, count, steps, frequency.season, frequency.long_season)
+        draw = Parts(
+            random=random,
+            noise=self._noise,
+            count=count,
+            steps=steps,
+            season=frequency.season,
+            long_season=frequency.long_season,
+            first_origin=shape.lookback,
+        )
 
         series = frequency.simulate(draw)
         known = None

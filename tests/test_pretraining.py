@@ -38,7 +38,7 @@ def test_every_family_is_finite_at_every_frequency():
     random = np.random.default_rng(0)
     noise = Noise(random)
     for frequency in FREQUENCIES:
-        draw = Parts(random, noise, 4, 300, frequency.season, frequency.long_season)
+        draw = Parts(random, noise, 4, 300, frequency.season, frequency.long_season, 200)
         for family in frequency.families:
             series = family(draw)
             assert series.shape == (4, 300)

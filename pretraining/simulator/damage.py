@@ -11,7 +11,7 @@ _NEWEST_ROWS = 6
 def with_outliers(draw: Parts, series: Floats) -> Floats:
     """Give some series wild readings, bursts, false zeros or a change of units.
 
-    They go on in the future as they did in the past, so they teach the far quantiles.
+    The first three go on in the future as they did in the past, so they teach the far quantiles.
     """
     # The size of a series is measured locally, as a boom's changes over time.
     usual_change = np.abs(np.diff(series, axis=1)).mean(1, keepdims=True)
@@ -22,7 +22,7 @@ def with_outliers(draw: Parts, series: Floats) -> Floats:
     wild = series + size * draw.size(5, 3e4) * draw.sign(0.8) * np.exp(0.4 * draw.white())
     series = np.where(is_wild, np.where(draw.chance(0.15), 0, wild), series)
 
-    is_before_change = (draw.time < draw.steps * draw.between(0.3, 1)) & draw.chance(0.02)
+    is_before_change = (draw.time < draw.step_of_a_break()) & draw.chance(0.02)
     return np.where(is_before_change, series * draw.size(4, 2000) ** draw.sign(0.6), series)
 
 

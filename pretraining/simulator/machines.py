@@ -74,11 +74,12 @@ def endings(draw: Parts) -> Floats:
     if draw.season > 1:
         season += draw.size(0.05, 0.4, chance=0.45) * draw.repeated(draw.shape(draw.season))
     usual = np.exp(season + noise)
-    # Windows end in the last part of a series, so most endings come shortly before that.
-    since = draw.time - draw.steps * draw.between(0.35, 0.85)
+    is_before_break = draw.time < draw.step_of_a_break()
+    stopped = np.where(is_before_break, usual, 0)
+    moved = np.where(is_before_break, usual, usual * np.exp(draw.size(0.1, 4) * draw.sign()))
 
-    stopped = np.where(since < 0, usual, 0)
-    moved = np.where(since < 0, usual, usual * np.exp(draw.size(0.1, 4) * draw.sign()))
+    # Windows end in the last part of a series, so most gradual endings come shortly before that.
+    since = draw.time - draw.steps * draw.between(0.35, 0.85)
     pace = draw.size(1.5, max(draw.steps / 15, 3))
     curve = logistic((since / pace + 2) * draw.sign(0.8))
     levelled = (curve + draw.size(0.01, 1, chance=0.5)) * usual**0.2

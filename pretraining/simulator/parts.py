@@ -52,6 +52,7 @@ class Parts:
     steps: int
     season: int  # It is 1 if there is none.
     long_season: int  # It is 0 if there is none.
+    first_origin: int  # No forecast begins before this step.
 
     @property
     def cycle(self) -> int:
@@ -107,6 +108,15 @@ class Parts:
         step = np.arange(self.steps, dtype=np.int32)
         latest_start = np.maximum.accumulate(np.where(self.events(rates), step, -(2**30)), 1)
         return step - latest_start < lengths
+
+    def step_of_a_break(self) -> Floats:
+        """Draw the step of a break that nothing foretells, such as a stop or a change of units.
+
+        It comes before every forecast, and often just before. Breaks are far more common here than
+        in life, so within the horizon they would teach huge bands for every calm series.
+        """
+        earlier = self.between(0, 0.65) * self.chance(0.5) * self.first_origin
+        return self.first_origin - 1 - earlier
 
     def shocks(self) -> Floats:
         """Draw white noise whose tails may be heavy, and whose size may come in clusters."""
