@@ -72,8 +72,11 @@ def consistent_totals(steps: Tensor, totals: Tensor, is_clipped: Tensor, horizon
     last step, and at least every earlier total.
     """
     totals = torch.cat([steps[:, :, :1], totals[:, :, 1:]], 2)
-    # This pooling is a running maximum, which not every tracer has.
-    padded = nn.functional.pad(totals.maximum(steps).float(), (0, 0, horizon - 1, 0))
-    rising = nn.functional.max_pool2d(padded, (horizon, 1), 1)
-    # Pooling may drop a NaN, and the product with zero brings it back.
+    # Not every tracer has a running maximum. Here each pass doubles the steps that it has covered.
+    rising = totals.maximum(steps)
+    for doubling in range((horizon - 1).bit_length()):
+        covered = 2**doubling
+        earlier = torch.cat([rising[:, :, :covered], rising[:, :, :-covered]], 2)
+        rising = rising.maximum(earlier)
+    # Some runtimes' maximum drops a NaN, and the product with zero brings it back.
     return torch.where(is_clipped, rising + 0 * totals, totals)
