@@ -64,8 +64,21 @@ class WindowConfig(Struct, frozen=True, kw_only=True):
 class RegressionConfig(Struct, frozen=True, kw_only=True):
     """The regression on known values within a window."""
 
-    # It has so many columns, which are chosen for each table. Without any, it does not run.
-    columns: int = 0
+    # Its columns are chosen for each table, and each reads the known value at this place. Without
+    # any, it does not run.
+    features: tuple[int, ...] = ()
+    # The first column may be a flag that tells two types of day apart, such as working days and
+    # days off. Each phase of the season then gets an effect of its own from it.
+    has_day_types: bool = False
+    # Such an effect shrinks towards the stored one, which weighs about as much as so many rows.
+    day_type_prior: float = 0.15
+    # The last so many columns linger: each reads the mean of its number now and at these lags.
+    lingering_columns: int = 0
+    lingering_lags: tuple[int, ...] = ()
+    # A window may steepen or flatten the stored effect at each end of its range, as a price soars
+    # when demand nears capacity. Each of these two tails covers this share of the range.
+    has_tails: bool = False
+    tail: float = 0.3
     # Each row is fitted less this share of the row before, since the head forecasts what lasts.
     persistence: float = 0.8
     # A coefficient is pulled towards the stored one by this share of its own information. It
@@ -80,8 +93,18 @@ class RegressionConfig(Struct, frozen=True, kw_only=True):
     margin: float = 0.5
     # A reading counts less the further it lies beyond the bulk, up to this many of its widths.
     furthest: float = 1e3
-    # The solver squares its matrix so often. It then errs by under 1e-7 with 24 columns.
+    # The solver squares its matrix so often. It then errs by under 1e-7 with 26 unknowns.
     squarings: int = 13
+
+    @property
+    def columns(self) -> int:
+        """The number of columns whose coefficients a model stores."""
+        return len(self.features)
+
+    @property
+    def unknowns(self) -> int:
+        """The number of coefficients that each window fits."""
+        return self.columns + 2 if self.has_tails else self.columns
 
 
 class HeadConfig(Struct, frozen=True, kw_only=True):

@@ -56,7 +56,8 @@ class _Blocks(NamedTuple):
 @lru_cache(maxsize=512)
 def _blocks(shape: Shape, has_known: bool, device: torch.device) -> _Blocks:
     cardinalities = _CARDINALITIES if has_known else ()
-    head = replace(PRETRAINED, regression=RegressionConfig(columns=len(cardinalities)))
+    features = tuple(range(len(cardinalities)))
+    head = replace(PRETRAINED, regression=RegressionConfig(features=features))
     config = ModelConfig(
         **shape._asdict(),
         channels=1,
@@ -70,7 +71,6 @@ def _blocks(shape: Shape, has_known: bool, device: torch.device) -> _Blocks:
     raw = RawWindow(config)
     if raw.regression is not None:
         # The stored coefficients stay at zero, so each window finds the effects by itself.
-        raw.regression.selector = torch.eye(len(cardinalities))
         raw.regression.low = torch.tensor([1, -_BOUND_OF_THE_NUMBER])
         raw.regression.high = torch.tensor([1, _BOUND_OF_THE_NUMBER])
     filler = Filler(raw.window_config, layout_of(config))

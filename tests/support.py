@@ -18,7 +18,7 @@ from duet_core.data.known import Feature, cardinalities
 from duet_core.data.regression import fit_regression
 from duet_core.data.schema import Scaler, Schema
 from duet_core.data.windows import Windows
-from duet_core.head_config import PRETRAINED, HeadConfig, RegressionConfig
+from duet_core.head_config import PRETRAINED, HeadConfig
 from duet_core.model.duet import Duet
 from duet_core.model.module import DuetModule
 from duet_core.model.pretrained import untrained_weights
@@ -99,8 +99,7 @@ def random_checkpoint(seed=0, mean=0.0, std=1.0, windows=0, known=(), **settings
     regression = None
     if config.reads_raw_windows and known:
         regression = _regression_with_clear_effects(config, scaler, known, generator)
-        columns = RegressionConfig(columns=regression.columns)
-        head_config = replace_fields(config.head_config, regression=columns)
+        head_config = replace_fields(config.head_config, regression=regression.config)
         config = replace_fields(config, head_config=head_config)
     return Checkpoint(
         config=config,

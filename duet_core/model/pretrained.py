@@ -32,7 +32,7 @@ def untrained_weights(
     for name, table in tables_of(config).stored().items():
         weights[f"reader.{name}"] = table
     if regression is not None and config.has_regression:
-        for name, table in regression._asdict().items():
+        for name, table in regression.weights().items():
             weights[f"raw.regression.{name}"] = table
     if not config.body:
         weights.update(_idle_router(config))

@@ -62,10 +62,11 @@ class RawWindow(nn.Module):
         dtype = self.table_mean.dtype
         is_seen = self._is_number(history)
         is_invalid = None
+        is_read = None
         if known is not None:
-            known, is_usable_row, is_invalid = self._screened(known.to(dtype), is_seen)
+            known, is_read, is_invalid = self._screened(known.to(dtype), is_seen)
             # A reading whose known values are missing cannot be explained, so it counts as absent.
-            is_seen = is_seen & is_usable_row[:, None]
+            is_seen = is_seen & is_read[:, None, : self.lookback]
             history = torch.where(is_seen, history, torch.nan)
         in_table_units = torch.where(is_seen, (history - self.table_mean) / self.table_std, 0)
 
@@ -74,8 +75,11 @@ class RawWindow(nn.Module):
         values = readings.values
         bulk = self.bulk(values, readings)
         effects = None
-        if self.regression is not None and known is not None:
-            all_effects = self.regression(pad(known, (0, 0, self.lead, 0)), readings, bulk)
+        if self.regression is not None and known is not None and is_read is not None:
+            known_by_cycles = pad(known, (0, 0, self.lead, 0))
+            all_effects = self.regression(
+                known_by_cycles, pad(is_read, (self.lead, 0)), readings, bulk
+            )
             past_effects, effects = all_effects.split([values.shape[1], self.horizon], 1)
             values = values - past_effects
             bulk = self.bulk(values, readings)
@@ -93,18 +97,18 @@ class RawWindow(nn.Module):
     def _screened(self, known: Tensor, is_seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the known values with 0 for each unusable one, and what that means.
 
-        The second result is `[batch, lookback]`, and marks the past rows that have a reading and
-        every known value. The third is `[batch, 1]`, and marks the windows that have an invalid
-        known value in such a row or in the future.
+        The second result is `[batch, lookback + horizon]`. It marks the rows that are read, which
+        are the future, and the past rows that have a reading and every known value. The third is
+        `[batch, 1]`, and marks the windows that have an invalid known value in such a row.
         """
         is_number = self._is_number(known)
         is_category = (known == known.round()) & (known >= 0) & (known < self.cardinalities)
         is_valid = is_number & (is_category | (self.cardinalities == 0))
 
         is_usable_row = is_number[:, : self.lookback].all(2) & is_seen.any(1)
-        is_read = pad(is_usable_row, (0, self.horizon), value=True)[..., None]
-        is_invalid = (is_read & ~is_valid).flatten(1).any(1, keepdim=True)
-        return torch.where(is_read & is_valid, known, 0), is_usable_row, is_invalid
+        is_read = pad(is_usable_row, (0, self.horizon), value=True)
+        is_invalid = (is_read & ~is_valid.all(2)).any(1, keepdim=True)
+        return torch.where(is_read[..., None] & is_valid, known, 0), is_read, is_invalid
 
     def _is_number(self, cells: Tensor) -> Tensor:
         """Mark the cells that are neither NaN, infinite nor huge."""

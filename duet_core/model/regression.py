@@ -19,14 +19,14 @@ from duet_core.model.window_tables import LOWEST, NO_INFORMATION, window_tables
 class Regression(nn.Module):
     """Gives what the known values add to each series, at each past row and each future step."""
 
-    selector: Tensor  # [features, columns]: a 1 marks the known value that each column reads
+    features: Tensor  # [columns]: the known value that each reads
     low: Tensor  # [columns]: a column is its known value, clamped between these bounds
     high: Tensor  # [columns]: where both are equal, the column is 1 at that category, and else 0
     stored: Tensor  # [channels, columns]: the whole history's coefficients, as shares of the level
     proportional: Tensor  # [channels, 1]: 1 where effects follow the season's shape, and else 0
     phase_of_row: Tensor  # [rows + horizon]
     pair_weights: Tensor  # [rows - 1]: how much each row and the one before it count
-    identity: Tensor  # [columns, columns]
+    identity: Tensor  # [unknowns, unknowns]
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Regression(nn.Module):
         self.channels = config.channels
         self.rows = layout.rows
         self.phases = layout.cycle if layout.has_season else 1
-        self.register_buffer("selector", torch.zeros(len(config.cardinalities), columns))
+        self.register_buffer("features", torch.tensor(self.config.features), persistent=False)
         self.register_buffer("low", torch.zeros(columns))
         self.register_buffer("high", torch.zeros(columns))
         self.register_buffer("stored", torch.zeros(config.channels, columns))
@@ -45,16 +45,16 @@ class Regression(nn.Module):
         self.register_buffer("phase_of_row", phase_of_row, persistent=False)
         pair_weights = torch.tensor(window_tables(layout).regression_weights, dtype=torch.float32)
         self.register_buffer("pair_weights", pair_weights, persistent=False)
-        self.register_buffer("identity", torch.eye(columns), persistent=False)
+        self.register_buffer("identity", torch.eye(self.config.unknowns), persistent=False)
 
-    def forward(self, known: Tensor, readings: Readings, bulk: Bulk) -> Tensor:
+    def forward(self, known: Tensor, is_read: Tensor, readings: Readings, bulk: Bulk) -> Tensor:
         """Return the effects in raw units, `[batch * channels, rows + horizon]`.
 
-        `known` is scaled, finite and `[batch, rows + horizon, features]`. The effects average to
-        zero over the past, so that they leave the window's level alone.
+        `known` is scaled and `[batch, rows + horizon, features]`, with 0 in each row that `is_read`
+        does not mark. The effects average to zero over the past, so they leave its level alone.
         """
         config = self.config
-        columns, stored = self._columns(known)
+        columns, stored = self._columns(known, is_read)
         kept = readings.is_kept.to(known.dtype)
         width = above_zero(bulk.width)
         # A far reading counts little, yet a column that marks only such readings is fitted to them.
@@ -64,43 +64,68 @@ class Regression(nn.Module):
         # From here on, values are in widths of the bulk, and counted from its low end.
         target = ((readings.values - bulk.low) / width).clamp(-config.furthest, config.furthest)
 
+        in_range = self._in_window_range(columns, readings.is_kept)
+        day_type = in_range[:, :1] if config.has_day_types else None
+        if config.has_tails:
+            in_range = torch.cat([in_range, self._tails(stored, readings.is_kept)], 1)
         sizes = (target + bulk.low / width).abs()
         level = (shares * sizes).sum(1, keepdim=True)
-        shape = self._shape(sizes, shares, level)
+        shape = self._shape(sizes, weights, level, day_type)
         past_shape = shape[:, : self.rows]
 
         # The window's own fit explains only what the stored coefficients leave.
         stored_effect = level * stored
-        in_range = self._in_window_range(columns, readings.is_kept)
         unexplained = target - past_shape * stored_effect[:, : self.rows]
         shaped_columns = past_shape[:, None] * in_range[..., : self.rows]
-        correction = self._fit(shaped_columns, unexplained, weights, kept)
+        correction = self._fit(shaped_columns, unexplained, weights, kept, day_type)
         effect = stored_effect + einsum(correction, in_range, "s column, s column row -> s row")
         usual_effect = (shares * effect[:, : self.rows]).sum(1, keepdim=True)
-        return shape * (effect - usual_effect) * bulk.width
+        effect = shape * (effect - usual_effect)
+        if day_type is not None:
+            rest = target - effect[:, : self.rows]
+            effect = effect + self._of_day_type(rest[:, None], weights, day_type)[:, 0]
+        return effect * bulk.width
 
-    def _shape(self, sizes: Tensor, shares: Tensor, level: Tensor) -> Tensor:
+    def _shape(
+        self, sizes: Tensor, weights: Tensor, level: Tensor, day_type: Tensor | None
+    ) -> Tensor:
         """Return the factor on each row's effects, `[series, rows + horizon]`.
 
         Rain takes a share of a park's visitors, and so nothing at night. For such a channel the
-        factor is the phase's usual size over the level. For one whose effects add, it is 1.
+        factor is the row's usual size over the level. For one whose effects add, it is 1.
         """
-        by_phase = "series (cycle phase) -> series phase"
-        excess = reduce(shares * (sizes - level), by_phase, "sum", phase=self.phases)
-        phase_shares = reduce(shares, by_phase, "sum", phase=self.phases)
-        relative = excess / (_padded(phase_shares) * _padded(level))
-        by_channel = rearrange(relative, "(batch c) phase -> batch c phase", c=self.channels)
-        return (1 + self.proportional * by_channel).flatten(0, 1)[:, self.phase_of_row]
+        excess = self._usual((sizes - level)[:, None], weights, day_type)
+        relative = excess[:, 0] / _padded(level)
+        by_channel = rearrange(relative, "(batch c) row -> batch c row", c=self.channels)
+        return (1 + self.proportional * by_channel).flatten(0, 1)
 
-    def _columns(self, known: Tensor) -> tuple[Tensor, Tensor]:
+    def _columns(self, known: Tensor, is_read: Tensor) -> tuple[Tensor, Tensor]:
         """Return each series' columns, `[series, columns, rows]`, and their stored effect."""
-        values = known @ self.selector
+        values = known.index_select(2, self.features)
+        if count := self.config.lingering_columns:
+            lingering = self._lingering(values[..., -count:], is_read[..., None].to(known.dtype))
+            values = torch.cat([values[..., :-count], lingering], 2)
         bounded = values.clamp(self.low, self.high)
         columns = torch.where(self.low == self.high, (bounded == values).to(known.dtype), bounded)
         columns = rearrange(columns, "batch row column -> batch column row")
         stored = self.stored @ columns
         by_channel = columns[:, None].expand(-1, self.channels, -1, -1)
         return by_channel.flatten(0, 1), stored.flatten(0, 1)
+
+    def _lingering(self, values: Tensor, is_read: Tensor) -> Tensor:
+        """Average each row of `[batch, rows, columns]` with the rows at its lags that are read."""
+        total = values
+        count = torch.ones_like(is_read)
+        for lag in self.config.lingering_lags:
+            total = total + pad(values[:, :-lag], (0, 0, lag, 0))
+            count = count + pad(is_read[:, :-lag], (0, 0, lag, 0))
+        return total / count
+
+    def _tails(self, stored: Tensor, is_kept: Tensor) -> Tensor:
+        """Return two columns, which rise from 0 to 1 towards each end of the stored effect."""
+        place = self._in_window_range(stored[:, None], is_kept)
+        from_ends = torch.cat([place, 1 - place], 1)
+        return (1 - from_ends / self.config.tail).relu()
 
     def _in_window_range(self, columns: Tensor, is_kept: Tensor) -> Tensor:
         """Scale each column so that its readings run from 0 to 1. A constant one becomes 0."""
@@ -110,17 +135,25 @@ class Regression(nn.Module):
         scaled = (columns - lowest) / (highest - lowest + self.config.least_range)
         return scaled.clamp(-self.config.margin, 1 + self.config.margin)
 
-    def _fit(self, columns: Tensor, target: Tensor, weights: Tensor, kept: Tensor) -> Tensor:
+    def _fit(
+        self,
+        columns: Tensor,
+        target: Tensor,
+        weights: Tensor,
+        kept: Tensor,
+        day_type: Tensor | None,
+    ) -> Tensor:
         """Return the ridge regression's coefficients, `[series, columns]`.
 
-        The `columns` are `[series, columns, rows]`, and the other three are `[series, rows]`.
+        The `columns` are `[series, columns, rows]`, and the next three are `[series, rows]`.
         """
         both = torch.cat([columns, target[:, None]], 1)
         # The first row has no row before it, so it gets a weight of zero.
         changes = pad(both[..., 1:] - self.config.persistence * both[..., :-1], (1, 0))
         weights = pad(weights[:, 1:].minimum(weights[:, :-1]) * self.pair_weights, (1, 0))
         is_pair = pad(kept[:, 1:] * kept[:, :-1], (1, 0))
-        changes = self._less_phase_means(changes, weights)
+        # The head forecasts the season anyway, so what is usual at a phase is no evidence.
+        changes = changes - self._usual(changes, weights, day_type)[..., : self.rows]
 
         column_changes = changes[:, :-1]
         products = (column_changes * weights[:, None]) @ changes.transpose(1, 2)
@@ -135,13 +168,31 @@ class Regression(nn.Module):
         correlations = gram * (1 - self.identity) * scale[:, None] * scale[..., None]
         return scale * self._solve(correlations + self.identity, scale * products[..., -1])
 
-    def _less_phase_means(self, series: Tensor, weights: Tensor) -> Tensor:
-        """Take out each phase's weighted mean, since the head forecasts the season anyway."""
-        series = rearrange(series, "s kind (cycle phase) -> s kind cycle phase", phase=self.phases)
-        weights = rearrange(weights, "s (cycle phase) -> s 1 cycle phase", phase=self.phases)
-        shares = weights / above_zero(weights.sum(2, keepdim=True))
-        centred = series - (shares * series).sum(2, keepdim=True)
-        return rearrange(centred, "s kind cycle phase -> s kind (cycle phase)")
+    def _usual(self, series: Tensor, weights: Tensor, day_type: Tensor | None) -> Tensor:
+        """Return what is usual at each row's phase, on its type of day.
+
+        This and the next two take `[series, kinds, rows]`, with weights `[series, rows]`, and go
+        on through the horizon.
+        """
+        usual = self._phase_means(series, weights)
+        if day_type is None:
+            return usual
+        return usual + self._of_day_type(series - usual[..., : self.rows], weights, day_type)
+
+    def _of_day_type(self, series: Tensor, weights: Tensor, day_type: Tensor) -> Tensor:
+        """Return what each row's type of day adds to its phase, by one slope for each phase."""
+        centred = day_type - self._phase_means(day_type[..., : self.rows], weights)
+        weighted = weights[:, None] * centred[..., : self.rows]
+        information = self._phase_sums(weighted * centred[..., : self.rows])
+        slopes = self._phase_sums(weighted * series) / (information + self.config.day_type_prior)
+        return slopes[..., self.phase_of_row] * centred
+
+    def _phase_means(self, series: Tensor, weights: Tensor) -> Tensor:
+        totals = self._phase_sums(weights[:, None] * series)
+        return (totals / above_zero(self._phase_sums(weights[:, None])))[..., self.phase_of_row]
+
+    def _phase_sums(self, series: Tensor) -> Tensor:
+        return reduce(series, "s kind (cycle phase) -> s kind phase", "sum", phase=self.phases)
 
     def _solve(self, matrix: Tensor, right: Tensor) -> Tensor:
         """Solve positive definite systems with a unit diagonal, by products alone.
@@ -149,7 +200,7 @@ class Regression(nn.Module):
         With n columns and `step = 1 - matrix / n`, the solution is the sum of all powers of
         `step`, times `right / n`. Each squaring doubles the number of terms in that sum.
         """
-        count = self.config.columns
+        count = self.config.unknowns
         step = self.identity - matrix / count
         solution = right[..., None] / count
         for _ in range(self.config.squarings):

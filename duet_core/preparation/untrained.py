@@ -68,12 +68,11 @@ def pretrained_weights(
 ) -> tuple[ModelConfig, ArrayWeights]:
     """Return the head's weights, with a regression on the training part of `split`.
 
-    That regression chooses its own columns, so the config comes back with their number.
+    That regression chooses its own columns, so the config comes back changed.
     """
     regression = regression_on_known(dataset, config, split)
     if regression is not None:
-        sized = replace_fields(config.head_config.regression, columns=regression.columns)
-        config = with_head(config, regression=sized)
+        config = with_head(config, regression=regression.config)
     return config, untrained_weights(config, scaler, regression)
 
 

@@ -23,7 +23,6 @@ from duet_core.training.run import Run, few
 # The regression's weights have names that begin so. They are measured, and never learned.
 _REGRESSION = "raw.regression."
 # These say which known value each column reads, and whether its effect adds or multiplies.
-_FORM = ("selector", "proportional")
 
 
 def refit(run: Run, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoint | None:
@@ -104,10 +103,10 @@ def _ready_to_go_on(model: Checkpoint, whole: Dataset, every: Windows) -> Checkp
 
 
 def _has_same_columns(old: StateDict, new: StateDict) -> bool:
-    """Tell whether two regressions of one size read the same values, in the same way."""
+    """Tell whether two regressions of one config read their values in the same way."""
     if not new:
         return True  # Neither has any column.
-    if not all(torch.equal(old[_REGRESSION + name], new[_REGRESSION + name]) for name in _FORM):
+    if not torch.equal(old[_REGRESSION + "proportional"], new[_REGRESSION + "proportional"]):
         return False
     # A category's column has that category as both of its bounds. A number's bounds may move.
     is_category = old[_REGRESSION + "low"] == old[_REGRESSION + "high"]

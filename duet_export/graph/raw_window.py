@@ -25,7 +25,7 @@ from duet_export.graph.mask import channel_mask
 from duet_export.graph.outputs import Steps
 from duet_export.graph.precision import Float32Layers
 from duet_export.graph.readings import BARRIER, Readings, find_bulk, find_readings, sides_of
-from duet_export.graph.regression import known_effects
+from duet_export.graph.regression import KnownValues, known_effects
 from duet_export.graph.router import route
 from duet_export.graph.seasonal import HeadOutput
 from duet_export.graph.window import Window, scale_window
@@ -35,6 +35,7 @@ class _Screened(NamedTuple):
     """The known values of a batch, and what their absent and invalid cells mean."""
 
     known: Value  # [batch, features, lookback + horizon], scaled; an unusable cell is 0
+    is_read: Value  # [batch, 1, lookback + horizon]: 1 in the future and at each usable past row
     unless_usable: Value  # [batch, 1, lookback]: a barrier at each past row that is ignored
     is_valid: Value  # [batch, 1, 1]: it is 0 if a known value that the window reads is invalid
 
@@ -141,6 +142,7 @@ def _screen_known(graph: Builder, metadata: Metadata, history: Value) -> _Screen
         is_wrong = is_wrong.maximum(off_category.reduce("Max", axis=1).sign())
     return _Screened(
         known=numbers * is_read,
+        is_read=is_read,
         unless_usable=(1 - is_usable) * BARRIER,
         is_valid=1 - (is_wrong * is_read).reduce("Max"),
     )
@@ -163,7 +165,10 @@ def _standardise(
 
     assert screened is not None
     with layers.graph.scope("regression"):
-        known = _with_lead(config, screened.known, fill=0)
+        known = KnownValues(
+            scaled=_with_lead(config, screened.known, fill=0),
+            is_read=_with_lead(config, screened.is_read, fill=0),
+        )
         past_effects, effects = known_effects(layers, config, known, readings, bulk)
     with layers.graph.scope("bulk"):
         # The rest stays counted from the origin, or a high level would round the effects away.

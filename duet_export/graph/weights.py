@@ -84,7 +84,6 @@ def _table_units(config: ModelConfig) -> Iterator[Entry]:
 
 def _regression(config: ModelConfig) -> Iterator[Entry]:
     columns = config.head_config.regression.columns
-    yield Entry("raw.regression.selector", (len(config.cardinalities), columns))
     yield Entry("raw.regression.low", (columns,))
     yield Entry("raw.regression.high", (columns,))
     yield Entry("raw.regression.stored", (config.channels, columns))
@@ -234,7 +233,7 @@ def multiplications(config: ModelConfig) -> int:
         total += entry.copies * entry.rows * math.prod(entry.shape)
     if config.has_regression:
         # It multiplies each pair of its columns and its target, in every row.
-        kinds = config.head_config.regression.columns + 1
+        kinds = config.head_config.regression.unknowns + 1
         total += config.channels * layout_of(config).rows * kinds**2
     if config.body:
         total += config.channels * config.experts * config.width  # The gates mix the experts.
@@ -258,7 +257,7 @@ def largest_tensor(config: ModelConfig, values_per_pair: int = 0) -> int:
         sizes.append(config.channels * rules * tables.within_cycle.rows)
         sizes.append(config.channels * 2 * tables.layout.rows)  # The bulk reads both sides.
     if config.has_regression:
-        kinds = config.head_config.regression.columns + 1
+        kinds = config.head_config.regression.unknowns + 1
         sizes.append(config.channels * kinds * (layout_of(config).rows + config.horizon))
     if config.has_mask:
         # A Gram matrix in float64 takes the room of two float32 values for each pair.

@@ -41,7 +41,7 @@ INLINE bool read_window(Scratch *s, const float *history, const float *known, in
     (void)known;
 #endif
 #if REGRESSION
-    make_columns(s);
+    make_columns(s, window);
 #endif
     for (int series = window * CHANNELS; series < (window + 1) * CHANNELS; series++) {
 #if RAW

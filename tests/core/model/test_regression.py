@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import duet_export
+from duet_core import train
 from duet_core.data.known import Feature
 from duet_core.data.regression import MAX_COLUMNS, fit_regression
 from duet_core.model.regression import Regression
@@ -51,14 +52,15 @@ def test_past_its_bound_the_regression_keeps_the_strongest_columns():
     known = generator.integers(2, size=(4000, MAX_COLUMNS + 6)) * 1.0
     effects = np.where(np.arange(known.shape[1]) < 6, 0.5, 5)
     regression = fitted(100 + known @ effects + generator.normal(size=len(known)), known)
-    assert regression.selector.sum(1).tolist() == [0] * 6 + [1] * MAX_COLUMNS
+    assert regression.config.features == tuple(range(6, 6 + MAX_COLUMNS))
 
 
 def test_an_effect_that_turned_round_in_the_newest_rows_is_not_used():
     generator = np.random.default_rng(0)
     known = generator.normal(size=(ROWS, 1))
     effect = np.where(np.arange(ROWS) < 0.75 * ROWS, 10, -10)
-    assert fitted(200 + effect * known[:, 0] + generator.normal(size=ROWS), known).columns == 0
+    regression = fitted(200 + effect * known[:, 0] + generator.normal(size=ROWS), known)
+    assert regression.config.columns == 0
 
 
 def test_an_offer_that_the_window_lacks_has_its_stored_effect():
@@ -78,7 +80,7 @@ def test_a_window_corrects_the_stored_effect():
 
 def test_the_solver_agrees_with_elimination_on_columns_that_nearly_repeat_each_other():
     regression = Regression(raw_checkpoint(known=FEATURES).config)
-    columns = regression.config.columns
+    columns = regression.config.unknowns
     matrix = torch.full((1, columns, columns), 1 / (1 + regression.config.ridge))
     matrix[0].fill_diagonal_(1)
     right = torch.linspace(-1, 1, columns)[None]
@@ -124,3 +126,68 @@ def test_an_offer_counts_where_too_few_rows_share_a_phase(weeks, lookback):
     settings = {} if lookback is None else {"lookback": lookback}
     model = duet_export.fit(rows[:-7], 7, known=["offer"], minutes=0, **settings)
     assert forecast_error(model, rows) < 8
+
+
+HOURS = np.arange(24 * 120)
+
+
+def hourly(values, **known):
+    noise = np.random.default_rng(0).normal(size=len(HOURS))
+    times = pd.date_range("2021-01-04", periods=len(HOURS), freq="h")
+    return pd.DataFrame({"ds": times, "y": values + noise, **known})
+
+
+def last_day(rows):
+    """Return an untrained model's regression, and its mean error on the last day."""
+    checkpoint = train(rows[:-24], horizon=24, known=list(rows.columns[2:]), epochs=0, refit=True)
+    model = duet_export.Forecaster.load(checkpoint)
+    made = model.predict_df(rows[:-24], future=rows[-24:].drop(columns="y"))
+    error = np.abs(made.y.to_numpy() - rows.y[-24:]).mean()
+    return checkpoint.config.head_config.regression, error
+
+
+def hump(hour, width):
+    return np.exp(-(((HOURS % 24 - hour) / width) ** 2))
+
+
+def wandering(hours, seed):
+    """Noise with unit variance, which keeps its course for about so many hours."""
+    noise = pd.Series(np.random.default_rng(seed).normal(size=len(HOURS)))
+    smooth = noise.ewm(span=hours).mean().ewm(span=hours).mean().to_numpy()
+    return smooth / smooth.std()
+
+
+@pytest.mark.parametrize("spelling", [(0, 1), ("working", "off")])
+def test_a_day_off_has_its_own_shape_though_its_total_is_the_usual_one(spelling):
+    is_off = np.random.default_rng(1).random(120)[HOURS // 24] < 0.3
+    is_off[-24:] = True
+    trips = 10 + np.where(is_off, 60 * hump(13, 4), 100 * (hump(8, 1.2) + hump(18, 1.2)))
+    regression, error = last_day(hourly(trips, day=np.where(is_off, *spelling[::-1])))
+    assert regression.has_day_types
+    assert error < 2  # The usual day is off by about 15.
+
+
+def test_a_flag_that_only_lifts_the_level_is_no_day_type():
+    offer = np.random.default_rng(1).integers(2, size=120)[HOURS // 24]
+    regression, _ = last_day(hourly(50 + 30 * hump(13, 4) + 20 * offer, offer=offer))
+    assert regression.features == (0,)
+    assert not regression.has_day_types
+
+
+@pytest.mark.parametrize("hours_of_delay", [1, 14])
+def test_a_number_lingers_only_where_its_effect_does(hours_of_delay):
+    heat = wandering(8, seed=2)
+    stored_heat = pd.Series(heat).ewm(span=hours_of_delay).mean()
+    regression, error = last_day(hourly(200 + 20 * stored_heat, heat=heat))
+    assert bool(regression.lingering_columns) == (hours_of_delay > 1)
+    assert error < 4  # With a delay, the heat of the hour alone is off by about 8.
+
+
+def test_a_price_soars_where_demand_less_wind_nears_capacity():
+    demand = wandering(6, seed=3)
+    wind = wandering(6, seed=4)
+    demand[-24:] = 1.5 * hump(12, 6)[-24:]
+    wind[-24:] = -demand[-24:]
+    price = 50 + 3 * (demand - wind) + 15 * (demand - wind - 1.5).clip(0)
+    _, error = last_day(hourly(price, demand=demand, wind=wind))
+    assert error < 4.2  # Each number's own bends leave an error of about 5.

@@ -20,18 +20,33 @@ NO_BODY = {"body": False, "experts": 1, "top_k": 1, "router_width": 8}
 BODY = {"body": True, "experts": 3, "top_k": 2, "width": 16, "ff_width": 16, "layers": 1}
 
 
-def _regression(known, channels, generator):
-    """A number gets a straight column and a bent one, and a category two of its values."""
-    columns = []
+def _regression(known, channels, generator, is_rich):
+    """A number gets a straight column and a bent one, and a category two of its values.
+
+    A rich one also has tails, takes its first category for the day type, and lets numbers linger.
+    """
+    of_categories = []
+    of_numbers = []
     for index, feature in enumerate(known):
-        bounds = [(0, 0), (1, 1)] if feature.categories else [(-3, 3), (0.5, 3)]
-        columns += [(index, low, high) for low, high in bounds]
+        if feature.categories:
+            of_categories += [(index, 0, 0), (index, 1, 1)]
+        else:
+            of_numbers += [(index, -3, 3), (index, 0.5, 3)]
+    lingering = of_numbers[:1] if is_rich else []
+    columns = of_categories + of_numbers + lingering
     features, low, high = np.array(columns).T
-    selector = np.eye(len(known))[:, features.astype(int)]
-    stored = generator.normal(0, 0.02, (channels, len(columns)))
-    proportional = (np.arange(channels)[:, None] % 2 == 0).astype(float)
     return StoredRegression(
-        selector=selector, low=low, high=high, stored=stored, proportional=proportional
+        config=RegressionConfig(
+            features=tuple(map(int, features)),
+            has_day_types=is_rich and bool(of_categories),
+            lingering_columns=len(lingering),
+            lingering_lags=(1, 2, 4) if lingering else (),
+            has_tails=is_rich,
+        ),
+        low=low,
+        high=high,
+        stored=generator.normal(0, 0.02, (channels, len(columns))),
+        proportional=(np.arange(channels)[:, None] % 2 == 0).astype(float),
     )
 
 
@@ -40,10 +55,12 @@ def raw_checkpoint(
 ):
     settings = SIZES | NO_BODY | settings
     generator = np.random.default_rng(0)
-    stored = _regression(known, settings["channels"], generator) if known and regression else None
+    stored = None
+    if known and regression:
+        stored = _regression(known, settings["channels"], generator, regression != "plain")
     head = replace(
         PRETRAINED,
-        regression=RegressionConfig(columns=0 if stored is None else len(stored.low)),
+        regression=RegressionConfig() if stored is None else stored.config,
         known_network=network,
         point_is_median=median,
     )

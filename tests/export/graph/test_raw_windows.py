@@ -39,6 +39,7 @@ UNTRAINED = {
     "known values": {"known": FEATURES, "median": True, "mean": 5.0},
     "known values without a season": {"known": FEATURES[:1], "season": 1, "channels": 1},
     "known values at a high level": {"known": FEATURES, "mean": 1e4, "std": 100.0},
+    "a plain regression": {"known": FEATURES, "regression": "plain"},
     "known values with no effect": {"known": FEATURES, "regression": False},
 }
 TRAINED = {
