@@ -40,8 +40,8 @@ _INCIDENTAL_DIFFERENCES = (
     (r"^'?0*(\d+)(?:\.0+)?$", r"\1"),
 )
 
-# A remark follows a space, a comma or a colon, or stands in brackets.
-_BETWEEN_WORDS = re.compile(r"[ ,;:(\[]+")
+# A remark follows white space, a comma or a colon, or stands in brackets.
+_BETWEEN_WORDS = re.compile(r"[\s,;:(\[]+")
 
 
 def loose_keys(text: Any) -> Any:

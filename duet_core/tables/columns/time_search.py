@@ -19,7 +19,11 @@ from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column, without
 from duet_core.tables.values.date_text import holds_clock, holds_dates, month_number
 from duet_core.tables.values.dates import FORMATS_OF_NUMBERS, to_timestamps
-from duet_core.tables.values.numeric_times import fitting_compact_format, unix_unit
+from duet_core.tables.values.numeric_times import (
+    fit_a_spreadsheets_days,
+    fitting_compact_format,
+    unix_unit,
+)
 from duet_core.tables.values.time_names import (
     HOUR_NAMES,
     PART_OF_ABBREVIATION,
@@ -29,6 +33,7 @@ from duet_core.tables.values.time_names import (
     hints_at_elapsed_time,
     hints_at_time,
     names_a_date,
+    names_a_period_of_days,
 )
 
 _YEAR = re.compile(r"(1[89]|20)\d\d(\.0)?")
@@ -39,6 +44,12 @@ _REPEATS_OF_HOURLY_DATES = 0.4
 
 # Fewer numbers than this may rise in even steps by chance.
 _FEWEST_EVEN_TIMES = 5
+
+# Counted in days, months and quarters differ in length by up to this share.
+_UNEVENNESS_OF_MONTHS = 0.1
+
+# Other steps differ only by rounding.
+_ROUNDING = 1e-5
 
 
 def find_time_column(candidates: list[Column], context: ReadContext) -> Column | None:
@@ -96,13 +107,15 @@ def _holds_numeric_times(column: Column, labels: Sequence[Column]) -> bool:
     if compact and "%d" in compact:
         # Other numbers do not all spell a year, a month and a day by chance.
         return True
+    if names_a_period_of_days(column.key) and fit_a_spreadsheets_days(first_numbers):
+        return _runs_evenly(column, labels, _UNEVENNESS_OF_MONTHS)
     looks_right = compact or _holds_years(column) or unix_unit(first_numbers)
     may_be_day_numbers = names_a_date(column.key) and (first_numbers % 1 == 0).all()
     name_fits = may_be_day_numbers or hints_at_elapsed_time(column.key)
     return bool(looks_right or name_fits) and _runs_evenly(column, labels)
 
 
-def _runs_evenly(column: Column, labels: Sequence[Column]) -> bool:
+def _runs_evenly(column: Column, labels: Sequence[Column], tolerance: float = _ROUNDING) -> bool:
     """Tell whether each series' numbers go one way, and mostly in steps of one size."""
     numbers = pd.Series(pd.to_numeric(column.values, errors="coerce")).astype(float)
     if numbers.hasnans or numbers.nunique() < _FEWEST_EVEN_TIMES:
@@ -110,7 +123,9 @@ def _runs_evenly(column: Column, labels: Sequence[Column]) -> bool:
     keys = [label.text.to_numpy() for label in labels]
     steps = (numbers.groupby(keys).diff() if keys else numbers.diff()).dropna()
     goes_one_way = (steps > 0).all() or (steps < 0).all()
-    return bool(len(steps) and goes_one_way and np.isclose(steps, steps.median()).mean() > 0.5)
+    if steps.empty or not goes_one_way:
+        return False
+    return bool(np.isclose(steps, steps.median(), rtol=tolerance).mean() > 0.5)
 
 
 def with_its_parts(main: Column, candidates: list[Column], labels: Sequence[Column]) -> TimeColumns:

@@ -29,6 +29,7 @@ from duet_core.tables.values.numeric_times import (
     fitting_compact_format,
     spreadsheet_dates,
 )
+from duet_core.tables.values.time_names import names_a_period_of_days
 
 # Times are timestamps, or plain numbers that count steps.
 Times = pd.DatetimeIndex | Floats
@@ -107,7 +108,9 @@ def _parse(column: Column, form: str | None, context: ReadContext, delimiter: st
     if compact := compact_format(column, dates_expected):
         return to_timestamps(column, context, compact)
     numbers = _read_numbers(column, context.options, delimiter)
-    dates = dates_from_numbers(numbers, column, dates_expected)
+    # A model reads its numbers as it did in training, whatever their name suggests.
+    name_suggests_dates = context.schema is None and names_a_period_of_days(column.key)
+    dates = dates_from_numbers(numbers, column, dates_expected or name_suggests_dates)
     return numbers if dates is None else dates
 
 

@@ -94,6 +94,13 @@ def unix_unit(numbers: Floats) -> str | None:
     return None
 
 
+def fit_a_spreadsheets_days(numbers: Floats) -> bool:
+    """Tell whether all these numbers are plausible as a spreadsheet's days."""
+    return bool(
+        numbers.min() > _EARLIEST_SPREADSHEET_DAY and numbers.max() < _LATEST_SPREADSHEET_DAY
+    )
+
+
 def dates_from_numbers(
     numbers: Floats, column: Column, dates_expected: bool
 ) -> pd.DatetimeIndex | None:
@@ -102,7 +109,7 @@ def dates_from_numbers(
         log.info("read the times as Unix time in %s; %s", unit, _advice_if_steps())
         microseconds = (numbers / _UNITS_PER_SECOND[unit] * 1e6).round().astype(np.int64)
         return pd.to_datetime(microseconds, unit="us", utc=True)
-    if numbers.min() <= _EARLIEST_SPREADSHEET_DAY or numbers.max() >= _LATEST_SPREADSHEET_DAY:
+    if not fit_a_spreadsheets_days(numbers):
         return None
     if not dates_expected and not names_a_date(column.key):
         if np.allclose(numbers, numbers.round(_DECIMALS_OF_PLAIN_NUMBERS), rtol=0, atol=1e-9):

@@ -86,9 +86,10 @@ PART_OF_ABBREVIATION = {
 # A number under such a word only ever rises. One under "week" or "day" may start again.
 _WORDS_OF_ELAPSED_TIME = frozenset({"t", "time", "timestep", "step", "period", "epoch", "zeit"})
 
-_WORDS_OF_THE_CALENDAR = frozenset(
-    {"day", "week", "month", "quarter", "hour", "datum", "fecha", "yearmonth", "fy"}
-)
+# A spreadsheet holds each of these periods as the number of one of its days.
+_PERIODS_OF_DAYS = frozenset({"day", "week", "month", "quarter"})
+
+_WORDS_OF_THE_CALENDAR = _PERIODS_OF_DAYS | {"hour", "datum", "fecha", "yearmonth", "fy"}
 _WORDS_OF_TIME = _WORDS_OF_THE_CALENDAR.union(_WORDS_OF_ELAPSED_TIME, TIME_NAMES, PART_OF_NAME)
 
 
@@ -105,6 +106,11 @@ def hints_at_elapsed_time(key: str) -> bool:
 def names_a_date(key: str) -> bool:
     """Tell whether a name says that its numbers are dates, as "Order date" and "Datum" do."""
     return any(word in key for word in ("date", "datum", "fecha"))
+
+
+def names_a_period_of_days(key: str) -> bool:
+    """Tell whether a name speaks of days or of longer periods, as "Week ending" and "Monat" do."""
+    return any(PART_OF_NAME.get(word, word) in _PERIODS_OF_DAYS for word in _words(key))
 
 
 def _words(key: str) -> list[str]:

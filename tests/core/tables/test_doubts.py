@@ -75,6 +75,8 @@ def respelled(frame, rows, name):
         ("North", "North (estimate)"),
         ("North", "North, closed early"),
         ("North", "the North"),
+        ("North", "North\nsecond line"),
+        ("North", "North\tmore"),
         ("North Shop", "North"),
         ("a", "\x1b[32ma\x1b[0m"),
     ],
@@ -285,6 +287,24 @@ def test_a_table_may_start_right_under_another(between):
     source = as_csv(NARROW) + between + as_csv(WIDE)
     for frame, answer in zip((NARROW, WIDE), advice(source), strict=True):
         np.testing.assert_array_equal(read(source, **answer).values, frame.iloc[:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "step"), [("day", "D"), ("Week ending", "W"), ("Monat", "MS"), ("quarter", "QE")]
+)
+def test_a_spreadsheets_day_numbers_are_dates_under_the_name_of_any_period(name, step):
+    dates = pd.date_range("2014-01-01", periods=40, freq=step)
+    numbers = (dates - pd.Timestamp("1899-12-30")).days
+    source = as_csv(pd.DataFrame({"id": "a", name: numbers, "y": WAVE}))
+    table = read(source, id_column="id")
+    for reading in (table, read(source, model_of(table))):
+        assert reading.channels == ("y",)
+        assert reading.axis.times(reading.ticks).tolist() == dates.tolist()
+
+
+def test_an_amount_for_each_day_is_no_day_number():
+    amounts = pd.DataFrame({"sales per day": (WAVE * 2000).round(), "y": WAVE})
+    assert read(as_csv(amounts)).channels == ("sales per day", "y")
 
 
 def test_a_counter_that_falls_leaves_the_order_of_the_rows_in_doubt():
