@@ -24,14 +24,21 @@ def torch_device(device: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-@contextmanager
-def suited_threads(config: ModelConfig) -> Iterator[None]:
+def suited_threads(config: ModelConfig) -> AbstractContextManager[None]:
     """Give a small model one thread. More gain nothing, and crawl beside any other work."""
-    with ExitStack() as stack:
-        if config.parameters * config.channels < WORTH_A_THREAD and torch.get_num_threads() > 1:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
+    if torch.get_num_threads() > 1 and config.parameters * config.channels < WORTH_A_THREAD:
+        return _one_thread()
+    return nullcontext()
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
         yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def full_precision(like: torch.Tensor) -> AbstractContextManager[object]:

@@ -26,7 +26,7 @@ from duet_core.model.readings import above_zero
 from duet_core.model.revin import Moments, RevIN, WindowUnits, centre
 from duet_core.model.router import Router, Routing
 from duet_core.model.seasonal import SeasonalHead
-from duet_core.model.transformer import ChannelTransformer
+from duet_core.model.transformer import ChannelTransformer, dropped
 
 
 class Overrides(NamedTuple):
@@ -281,7 +281,7 @@ class Duet(nn.Module):
         return self.transformer(tokens, mask) if config.has_layers else tokens
 
     def _linear_head(self, tokens: Tensor) -> Tensor:
-        return self._by_channel(self.head_dropout(self.head(tokens)))
+        return self._by_channel(dropped(self.head(tokens), self.head_dropout))
 
     def _seasonal_head(
         self, view: _View, series: Tensor, zero: Tensor, tokens: Tensor | None
@@ -318,10 +318,9 @@ class Duet(nn.Module):
         return point.transpose(1, 2), quantiles
 
     def _lookback(self, series: Tensor) -> Tensor:
-        """Drop the rows that only make up whole cycles."""
-        return series[..., -self.config.lookback :]
+        """Drop the rows that only make up a raw window's whole cycles."""
+        return series if self.raw is None else series[..., -self.config.lookback :]
 
     def _by_channel(self, series: Tensor) -> Tensor:
-        """Split the axis of series into the batch and the channels."""
-        channels = self.config.channels
-        return rearrange(series, "(batch channel) ... -> batch channel ...", channel=channels)
+        """Split `[batch * channels, ...]` into `[batch, channels, ...]`."""
+        return series.reshape(-1, self.config.channels, *series.shape[1:])

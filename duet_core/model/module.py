@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from duet_core.data import arrays
@@ -116,25 +115,23 @@ class DuetModule(nn.Module):
         return raw
 
     def _calibrated(self, quantiles: Tensor) -> Tensor:
-        by_channel = rearrange(quantiles, "batch each step channel -> batch channel each step")
+        by_channel = quantiles.movedim(3, 1)  # [batch, channels, kinds * quantiles, horizon]
         # The buffer is cast here, since `Module.float` would have made it float32.
         calibrated = self.calibration.double() @ by_channel.double()
-        return rearrange(calibrated, "batch channel each step -> batch each step channel")
+        return calibrated.movedim(1, 3)
 
     def _bounded(self, raw: dict[str, Tensor], output: Output) -> dict[str, Tensor]:
         """Clip at zero where that is a floor, and keep the totals consistent with their steps."""
         config = self.model.config
-        is_clipped = self.clipped[None, None]  # [batch, 1, channels]
-        if config.window_decides_floor and output.rests_on_zero is not None:
-            is_clipped = is_clipped | output.rests_on_zero
+        is_clipped = None
         if self.may_clip:
+            is_clipped = self.clipped[None, None]  # [batch, 1, channels]
+            if config.window_decides_floor and output.rests_on_zero is not None:
+                is_clipped = is_clipped | output.rests_on_zero
             raw = {name: _clipped(tensor, is_clipped) for name, tensor in raw.items()}
         if config.sums and config.consistent_sums:
             raw[arrays.SUM_QUANTILES] = consistent_totals(
-                raw[arrays.QUANTILES],
-                raw[arrays.SUM_QUANTILES],
-                is_clipped[:, None],
-                config.horizon,
+                raw[arrays.QUANTILES], raw[arrays.SUM_QUANTILES], is_clipped, config.horizon
             )
         return raw
 
@@ -145,12 +142,11 @@ class DuetModule(nn.Module):
         known = inputs.get(arrays.KNOWN)
         return history, None if known is None else torch.tensor(known, device=device)
 
-    @torch.inference_mode()
     def outputs(self, inputs: arrays.Tensors) -> dict[str, arrays.Floats]:
         """Return the outputs for named arrays, in float64."""
-        with suited_threads(self.model.config):
+        with torch.inference_mode(), suited_threads(self.model.config):
             raw, _ = self.run(*self.tensors(inputs))
-        return {name: tensor.cpu().numpy() for name, tensor in raw.items()}
+            return {name: tensor.cpu().numpy() for name, tensor in raw.items()}
 
     def forecast(self, inputs: arrays.Tensors) -> arrays.Forecast:
         """Forecast named arrays, in float64."""

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from einops import repeat
 from torch import Tensor, nn
 
 from duet_core.config import ModelConfig
@@ -48,8 +47,8 @@ def around(point: Tensor, offsets: Tensor, config: ModelConfig) -> Tensor:
         # A running sum loses digits at a high level, so it is counted from the first step.
         first = point[..., :1]
         centres.append(first + running_mean(point - first, -1))
-    pattern = "kind batch channel step -> batch channel (kind quantile) step"
-    return repeat(centres, pattern, quantile=len(config.quantiles)) + offsets
+    by_kind = torch.stack(centres, 2)  # [batch, channels, kinds, horizon]
+    return by_kind.repeat_interleave(len(config.quantiles), 2) + offsets
 
 
 def running_mean(series: Tensor, axis: int) -> Tensor:
@@ -65,13 +64,17 @@ def steps_so_far(series: Tensor, axis: int) -> Tensor:
     return steps.view(shape)
 
 
-def consistent_totals(steps: Tensor, totals: Tensor, is_clipped: Tensor, horizon: int) -> Tensor:
+def consistent_totals(
+    steps: Tensor, totals: Tensor, is_clipped: Tensor | None, horizon: int
+) -> Tensor:
     """Mend the quantiles of totals. Both kinds are `[batch, quantiles, horizon, channels]`.
 
     A total of one step is that step. Where values are never negative, a total is at least its
-    last step, and at least every earlier total.
+    last step, and at least every earlier total. `is_clipped` marks those, and is None if none is.
     """
     totals = torch.cat([steps[:, :, :1], totals[:, :, 1:]], 2)
+    if is_clipped is None:
+        return totals
     # Not every tracer has a running maximum. Here each pass doubles the steps that it has covered.
     rising = totals.maximum(steps)
     for doubling in range((horizon - 1).bit_length()):
@@ -79,4 +82,4 @@ def consistent_totals(steps: Tensor, totals: Tensor, is_clipped: Tensor, horizon
         earlier = torch.cat([rising[:, :, :covered], rising[:, :, :-covered]], 2)
         rising = rising.maximum(earlier)
     # Some runtimes' maximum drops a NaN, and the product with zero brings it back.
-    return torch.where(is_clipped, rising + 0 * totals, totals)
+    return torch.where(is_clipped[:, None], rising + 0 * totals, totals)

@@ -18,6 +18,12 @@ class Masking(NamedTuple):
     offset: Tensor
 
 
+def dropped(values: Tensor, dropout: nn.Dropout) -> Tensor:
+    """Apply a dropout. Outside training it is not called, as even an idle call slows one window."""
+    result: Tensor = dropout(values) if dropout.training else values
+    return result
+
+
 class Attention(nn.Module):
     """Attention across the channels, with scores that the mask may replace."""
 
@@ -25,6 +31,7 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = config.heads
         self.channels = config.channels
+        self.width = config.width
         self.query = nn.Linear(config.width, config.width)
         self.key = nn.Linear(config.width, config.width)
         self.value = nn.Linear(config.width, config.width)
@@ -38,21 +45,21 @@ class Attention(nn.Module):
         value = self._by_head(self.value(tokens))
         products = torch.bmm(query, key.transpose(-2, -1))
         scores = torch.addcmul(masking.offset, products, masking.scale)
-        mixed = rearrange(
-            torch.bmm(self.dropout(scores.softmax(-1)), value),
-            "(batch head) channel width -> (batch channel) (head width)",
-            head=self.heads,
-        )
-        update: Tensor = self.out(mixed)
+        mixed = torch.bmm(dropped(scores.softmax(-1), self.dropout), value)
+        update: Tensor = self.out(self._joined(mixed))
         return update
 
     def _by_head(self, tokens: Tensor) -> Tensor:
-        return rearrange(
-            tokens,
-            "(batch channel) (head width) -> (batch head) channel width",
-            channel=self.channels,
-            head=self.heads,
-        )
+        if self.heads == 1:  # Nothing moves then, and a view is several times quicker.
+            return tokens.view(-1, self.channels, self.width)
+        pattern = "(batch channel) (head width) -> (batch head) channel width"
+        return rearrange(tokens, pattern, channel=self.channels, head=self.heads)
+
+    def _joined(self, by_head: Tensor) -> Tensor:
+        if self.heads == 1:
+            return by_head.view(-1, self.width)
+        pattern = "(batch head) channel width -> (batch channel) (head width)"
+        return rearrange(by_head, pattern, head=self.heads)
 
 
 class Layer(nn.Module):
@@ -70,10 +77,11 @@ class Layer(nn.Module):
 
     def forward(self, tokens: Tensor, masking: Masking | None) -> Tensor:
         """Update the tokens. Without a mask there is one channel, and so no attention."""
+        dropout = self.dropout
         if masking is not None:
-            tokens = self.attention_norm(tokens + self.dropout(self.attention(tokens, masking)))
-        hidden = self.dropout(self.activation(self.expand(tokens)))
-        mixed: Tensor = self.output_norm(tokens + self.dropout(self.contract(hidden)))
+            tokens = self.attention_norm(tokens + dropped(self.attention(tokens, masking), dropout))
+        hidden = dropped(self.activation(self.expand(tokens)), dropout)
+        mixed: Tensor = self.output_norm(tokens + dropped(self.contract(hidden), dropout))
         return mixed
 
 
@@ -96,9 +104,10 @@ class ChannelTransformer(nn.Module):
         return mixed
 
     def _masking(self, mask: Tensor) -> Masking:
+        if self.heads > 1:
+            mask = repeat(mask, "batch i j -> (batch head) i j", head=self.heads)
         # A masked score is replaced and then scaled, so masked channels keep some weight.
         # The product with the mask is what carries a gradient to the metric.
-        mask = repeat(mask, "batch i j -> (batch head) i j", head=self.heads)
         return Masking(
             scale=mask / self.root_of_head_width,
             offset=(1 - mask.detach()) * (MASKED_SCORE / self.root_of_head_width),
