@@ -60,17 +60,13 @@ def grid_offsets(grid: Sequence[float]) -> Floats:
     return matrix
 
 
-def _count_kinds(config: ModelConfig) -> int:
-    return 2 if config.sums else 1
-
-
 def increment_matrix(config: ModelConfig) -> Floats:
     """Return the map from the head's increments to each quantile's distance from the point.
 
     It is `[kinds * quantiles, increments]`.
     """
     of_one_kind = interpolation(config.grid, config.quantiles) @ grid_offsets(config.grid)
-    return np.kron(np.eye(_count_kinds(config)), of_one_kind)
+    return np.kron(np.eye(config.quantile_kinds), of_one_kind)
 
 
 class QuantileCalibration(Struct, frozen=True, kw_only=True):
@@ -87,7 +83,7 @@ class QuantileCalibration(Struct, frozen=True, kw_only=True):
         """Tell whether it has a factor for every kind, quantile and channel of a model."""
         sizes = [[len(by_channel) for by_channel in kind] for kind in self.factors]
         sizes_of_one_kind = [config.channels] * len(config.quantiles)
-        return sizes == [sizes_of_one_kind] * _count_kinds(config)
+        return sizes == [sizes_of_one_kind] * config.quantile_kinds
 
 
 def calibration_matrix(config: ModelConfig, calibration: QuantileCalibration | None) -> Floats:
@@ -96,7 +92,7 @@ def calibration_matrix(config: ModelConfig, calibration: QuantileCalibration | N
     It is `[channels, kinds * quantiles, kinds * quantiles]`.
     """
     count = len(config.quantiles)
-    matrix = np.tile(np.eye(count * _count_kinds(config)), (config.channels, 1, 1))
+    matrix = np.tile(np.eye(count * config.quantile_kinds), (config.channels, 1, 1))
     if calibration is None:
         return matrix
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from duet_core.data.arrays import Float32
 from duet_core.data.calendar import Wall, calendar_value, named_zone
-from duet_core.data.known import Feature
+from duet_core.data.known import Feature, is_blank
 from duet_core.data.names import locate
 from duet_core.data.schema import Schema
 from duet_core.errors import DataError
@@ -42,7 +42,10 @@ def encode_known(schema: Schema, columns: Mapping[str, Any], times: Any) -> Floa
 
 
 def _encode_column(feature: Feature, values: Any) -> NDArray[Any]:
-    """Return a column's numbers as they are, or its texts as places among its categories."""
+    """Return a column's numbers as they are, or its texts as places among its categories.
+
+    An empty cell that is no category becomes NaN, as an absent number does.
+    """
     if feature.kind == "number":
         try:
             return np.asarray(values, np.float64)
@@ -50,12 +53,14 @@ def _encode_column(feature: Feature, values: Any) -> NDArray[Any]:
             raise DataError(f"the known column {feature.name!r} needs numbers: {error}") from error
     labels, label_of_cell = np.unique(np.asarray(values, str), return_inverse=True)
     positions = {label: feature.position(label) for label in labels}
-    if unseen := [label for label, position in positions.items() if position is None]:
+    unseen = [label for label in labels if positions[label] is None and not is_blank(label)]
+    if unseen:
         raise DataError(
             f"the known column {feature.name!r} has {listing(unseen)}, which the model never saw; "
             f"it knows {listing(feature.categories)}"
         )
-    return np.array(list(positions.values()))[label_of_cell].reshape(np.shape(values))
+    # As a float, None is NaN.
+    return np.array(list(positions.values()), np.float64)[label_of_cell].reshape(np.shape(values))
 
 
 def wall_clock(times: Any, schema: Schema) -> Wall:

@@ -53,9 +53,14 @@ class Feature(Struct, frozen=True):
         places = {match_key(name): index for index, name in enumerate(self.categories)}
         if match_key(label) in places:
             return places[match_key(label)]
-        if label in BLANKS or label in _PRINTED_BLANKS:
+        if is_blank(label):
             return places.get(match_key(NO_EVENT))
         return None
+
+
+def is_blank(label: str) -> bool:
+    """Tell whether a text is how an empty cell is written or printed."""
+    return label in BLANKS or label in _PRINTED_BLANKS
 
 
 def from_columns(features: Sequence[Feature]) -> list[Feature]:

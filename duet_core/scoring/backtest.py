@@ -13,6 +13,7 @@ import pandas as pd
 
 from duet_core import tables
 from duet_core.data.arrays import Booleans, Integers
+from duet_core.data.calendar import calendar_value
 from duet_core.data.names import locate
 from duet_core.data.schema import Part, Shares, Task
 from duet_core.data.windows import Windows
@@ -31,7 +32,6 @@ StepRange = str | Sequence[int]
 
 _MICROSECONDS_IN_A_DAY = 24 * 3600 * 10**6
 _STEP_RANGE = re.compile(r"\s*(?P<first>\d+)\s*(?::\s*(?P<last>\d+)\s*)?")
-_WEEKDAY_OF_1970 = 3  # The year began on a Thursday, and Monday is 0.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -302,6 +302,6 @@ def periods_of(table: Table, unit: str) -> Periods:
     times = tables.local_clock(table, table.ticks, None)
     starts = times.astype("datetime64[M]" if unit == "month" else "datetime64[D]")
     if unit == "week":
-        starts -= (starts.astype(np.int64) + _WEEKDAY_OF_1970) % 7
+        starts -= calendar_value("weekday", starts)
     names, of_row = np.unique(starts, return_inverse=True)
     return Periods(names.astype(str).tolist(), of_row)

@@ -89,6 +89,15 @@ def test_an_unseen_category_is_named_or_taken_as_other(park):
     assert other.equals(model.predict_df(park.frame, future=snow.assign(weather=" Other")))
 
 
+@pytest.mark.parametrize("empty", [None, np.nan, pd.NA, ""])
+def test_an_empty_category_is_encoded_as_an_absent_number_is(park, empty):
+    rows = park.frame[:3].assign(weather=pd.Series(["sun", empty, "sun"], dtype=object))
+    known = park.forecaster.encode_known(rows, times=rows.time)
+    np.testing.assert_array_equal(known[:, 1], [2, np.nan, 2])
+    with pytest.raises(DataError, match="'snow', which the model never saw"):
+        park.forecaster.encode_known(rows.assign(weather="snow"), times=rows.time)
+
+
 @pytest.mark.parametrize("kind", ["onnx", "pt"])
 def test_wrong_known_arrays_are_named(park, trained, kind):
     model, history, known = (
