@@ -9,8 +9,7 @@ import pandas as pd
 
 import duet_export
 from duet_core.data.arrays import Floats
-from duet_core.data.known import OTHER
-from duet_core.data.limits import MARGIN
+from duet_core.data.limits import InputCheck
 from duet_core.errors import DataError
 from duet_core.extras import require_extras
 from duet_core.logs import export_log
@@ -27,8 +26,6 @@ _FRAME_KINDS = ["pd.DataFrame", "pd-multiindex", "pd_multiindex_hier"]
 # The table that the model reads has these names, whatever sktime's index and columns are called.
 _ID_COLUMN = "instance"
 _TIME_COLUMN = "time"
-# A far number goes a little inside the model's limit, so that rounding cannot put it outside.
-_SHARE_OF_MARGIN = 0.99
 
 
 class DuetForecaster(BaseForecaster):  # type: ignore[misc]
@@ -36,7 +33,8 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
 
     One model serves all instances and all columns of `y`, which may hold NaN. The columns of `X`
     are known values, so `predict` needs them at every step up to the last of `fh`. A number far
-    outside its learned range counts as lying at that range's edge, and a warning is logged.
+    outside its learned range counts as lying at that range's edge, and a warning is logged, unless
+    the recent rows have drifted there too.
 
     Parameters
     ----------
@@ -219,16 +217,10 @@ class DuetForecaster(BaseForecaster):  # type: ignore[misc]
             if future is None:
                 raise DataError("this forecaster was fitted with X, so it needs X to predict")
             columns = _numbered(_with_rows(self._known, future), "x").reindex(rows)
-            # The model ignores a past row that an instance lacks, but its text must be a category.
-            is_past = np.arange(len(rows)) % length < forecaster.lookback
-            is_lacking = is_past & ~rows.isin(self._history.index)
-            for name in columns.select_dtypes(exclude=["number", "bool"]):
-                columns[name] = columns[name].astype(object).mask(is_lacking, OTHER)
         times = _as_timestamps(rows.get_level_values(-1))
         dates = times if isinstance(times, pd.DatetimeIndex) else None
         known = forecaster.encode_known(dict(columns), times=dates)
-        known = _within_learned_range(known, forecaster)
-        return known.reshape(-1, length, known.shape[-1])
+        return _within_learned_range(known.reshape(-1, length, known.shape[-1]), forecaster)
 
     def _as_frame(self, values: Floats, fh: Any, columns: "pd.Index[Any]") -> pd.DataFrame:
         """Return the steps of `fh` from `[instances, horizon, columns]`."""
@@ -242,23 +234,19 @@ def _within_learned_range(known: Floats, forecaster: Forecaster) -> Floats:
 
     The package refuses those, but sktime requires a forecast for any `X`.
     """
-    schema = loaded_model(forecaster).metadata.table
-    known = known.copy()
-    for column, learned in enumerate((schema.ranges or ())[len(schema.channels) :]):
-        if schema.known[column].kind != "number" or learned.low == learned.high:
-            continue
-        margin = _SHARE_OF_MARGIN * MARGIN * (learned.high - learned.low)
-        values = known[:, column]
-        edges = (learned.low - margin, learned.high + margin)
-        if ((values < edges[0]) | (values > edges[1])).any():
-            export_log.warning(
-                "column %d of X is taken to lie between %.4g and %.4g, since the model has not "
-                "learned its effect further out",
-                column,
-                *edges,
-            )
-            known[:, column] = values.clip(*edges)
-    return known
+    clipped = InputCheck(loaded_model(forecaster).metadata.task).clip_known(known)
+    has_moved = (clipped < known) | (clipped > known)
+    for column in np.flatnonzero(has_moved.any(axis=(0, 1))):
+        cells = has_moved[..., column]
+        export_log.warning(
+            "column %d of X holds %.4g, which is taken as %.4g, since the model has not learned "
+            "its effect further out (%s such values in all)",
+            column,
+            known[cells, column][0],
+            clipped[cells, column][0],
+            f"{cells.sum():,}",
+        )
+    return clipped
 
 
 def _with_rows(earlier: pd.DataFrame, newer: pd.DataFrame) -> pd.DataFrame:

@@ -25,6 +25,8 @@ SUM_QUANTILES = "sum_quantiles"
 # A model's inputs or outputs by name. The first axis of each counts the windows.
 Tensors = Mapping[str, Float32]
 
+_FLOAT32 = np.dtype(np.float32)
+
 
 def named(history: Any, known: Any) -> dict[str, Any]:
     """Return a model's inputs by name, as they are. `known` is left out if it is None."""
@@ -35,10 +37,18 @@ def named(history: Any, known: Any) -> dict[str, Any]:
 
 def as_tensors(history: Floats, known: Floats | None) -> dict[str, Float32]:
     """Return a model's inputs by name, as contiguous float32."""
-    inputs = named(history, known)
+    if known is None:
+        return {HISTORY: as_float32(history)}
+    return {HISTORY: as_float32(history), KNOWN: as_float32(known)}
+
+
+def as_float32(array: Floats) -> Float32:
+    """Return an array as contiguous float32, and copy it only if it is not."""
+    if array.dtype is _FLOAT32:
+        return np.ascontiguousarray(array)  # type: ignore[arg-type]
     # A value that overflows is reported by name, once its forecast turns out not to be finite.
     with np.errstate(over="ignore"):
-        return {name: np.ascontiguousarray(array, np.float32) for name, array in inputs.items()}
+        return np.ascontiguousarray(array, np.float32)
 
 
 def batch_size(tensors: Tensors) -> int:

@@ -1,8 +1,8 @@
 """The inputs that a model cannot answer, in tables and arrays alike, and in NumPy alone.
 
 Four things are refused: a code that stands for a missing value, changes too fine for float32, a
-channel below a floor that training fixed, and a known number far outside its learned range. Any
-other value gets a forecast, though `scoring/ranges.py` may warn of it.
+channel below a floor that training fixed, and a known number far outside the range in which its
+effect was learned. Any other value gets a forecast, though `scoring/ranges.py` may warn of it.
 """
 
 import math
@@ -192,8 +192,9 @@ class InputCheck:
         self._known_low = np.full(len(features), -np.inf)
         self._known_high = np.full(len(features), np.inf)
         for index, learned in enumerate(column_ranges):
-            # A number that never varied has no effect, so any value of it will do.
-            if features[index].kind == "number" and learned.low < learned.high:
+            # Any value will do for a number that has no effect, as one that never varied has none.
+            has_effect = learned.low < learned.high and index not in self.task.idle_known
+            if features[index].kind == "number" and has_effect:
                 self._known_low[index] = learned.low
                 self._known_high[index] = learned.high
         self._known_margin = MARGIN * (self._known_high - self._known_low)
@@ -254,13 +255,7 @@ class InputCheck:
         """
         lookback = self.task.lookback
         ahead = known[:, lookback - 1 :]  # Its step 0 is the history's last row.
-        least = self._least_known
-        most = self._most_known
-        if ahead.shape[1] != least.shape[1]:
-            # This is another horizon than the model's, so one row of limits serves every step.
-            least = least[:, :1]
-            most = most[:, :1]
-        is_far: Booleans = (ahead < least) | (ahead > most)
+        is_far = self._is_far(ahead)
         if not np.count_nonzero(is_far):
             return is_far[:, 1:]
 
@@ -274,6 +269,39 @@ class InputCheck:
         # A value that is not finite is refused elsewhere, with a message of its own.
         is_beyond: Booleans = is_suspect & ~has_drifted & np.isfinite(ahead)
         return is_beyond[:, 1:]
+
+    def _is_far(self, ahead: Floats) -> Booleans:
+        """Mark the known numbers outside their limits, from the history's last row onwards."""
+        least = self._least_known
+        most = self._most_known
+        if ahead.shape[1] != least.shape[1]:
+            # This is another horizon than the model's, so one row of limits serves every step.
+            least = least[:, :1]
+            most = most[:, :1]
+        is_far: Booleans = (ahead < least) | (ahead > most)
+        return is_far
+
+    def refuse_far_known(self, known: Floats) -> None:
+        """Refuse `[batch, lookback + steps, features]` if `beyond_range` marks any of it."""
+        if not np.count_nonzero(self._is_far(known[:, self.task.lookback - 1 :])):
+            return
+        beyond = self.beyond_range(known)
+        if beyond.any():
+            raise DataError(self.describe_beyond(known, beyond))
+
+    def clip_known(self, known: Floats) -> Floats:
+        """Return a copy that would not be refused, with the numbers at fault moved to their limits.
+
+        A number that has drifted stays as it is, and so does every row before the history's last.
+        """
+        lookback = self.task.lookback
+        at_limits = known.clip(self._least_known[:, :1], self._most_known[:, :1])
+        clipped = known.copy()
+        # A far last row puts the steps after it in doubt, so it moves first, and may clear them.
+        has_fault = self.beyond_range(clipped).any(axis=1)
+        np.copyto(clipped[:, lookback - 1], at_limits[:, lookback - 1], where=has_fault)
+        np.copyto(clipped[:, lookback:], at_limits[:, lookback:], where=self.beyond_range(clipped))
+        return clipped
 
     def describe_beyond(self, known: Floats, beyond: Booleans) -> str:
         """Say what is wrong with the first known number that `beyond_range` has marked."""

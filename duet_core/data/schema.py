@@ -239,6 +239,7 @@ class Task:
     clipped: tuple[int, ...] = ()  # The channels that training chose to clip at zero.
     reads_raw_windows: bool = False  # Whether the model takes NaN for an absent cell.
     season: int | None = None  # The seasonal head's season. The linear head has none.
+    idle_known: tuple[int, ...] = ()  # The places of the known values that change no forecast.
 
     @classmethod
     def of(cls, config: ModelConfig, schema: Schema) -> "Task":
@@ -250,4 +251,12 @@ class Task:
             clipped=config.clipped_channels,
             reads_raw_windows=config.reads_raw_windows,
             season=config.season if config.is_seasonal else None,
+            idle_known=_idle_known(config),
         )
+
+
+def _idle_known(config: ModelConfig) -> tuple[int, ...]:
+    """Return the places of the known values that neither a network nor a regression reads."""
+    if config.has_known_network or config.has_regression:
+        return ()
+    return tuple(range(len(config.cardinalities)))

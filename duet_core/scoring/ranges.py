@@ -156,9 +156,12 @@ class RangeCheck:
         if self._table.known and known is not None:
             # The calendar follows the table's known columns, and only numbers have a range.
             columns = known[..., : len(self._table.known)]
-            is_number = [feature.kind == "number" for feature in self._table.known]
-            least = np.hstack([least, np.where(is_number, np.fmin.reduce(columns, 1), np.nan)])
-            most = np.hstack([most, np.where(is_number, np.fmax.reduce(columns, 1), np.nan)])
+            is_checked = [
+                feature.kind == "number" and place not in self._task.idle_known
+                for place, feature in enumerate(self._table.known)
+            ]
+            least = np.hstack([least, np.where(is_checked, np.fmin.reduce(columns, 1), np.nan)])
+            most = np.hstack([most, np.where(is_checked, np.fmax.reduce(columns, 1), np.nan)])
         limits = _limits(self._ranges)
 
         is_below = least < limits.lowest

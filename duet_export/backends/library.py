@@ -104,7 +104,8 @@ class LibraryRunner:
         self._idle_scratch: list[Any] = []
         self._threads = threads
         self._windows_worth_a_thread = max(WORTH_A_THREAD // multiplications(metadata.model), 1)
-        self._output_places = metadata.signature.stacked_outputs
+        places = metadata.signature.stacked_outputs
+        self._output_indices = [(name, np.s_[:, place]) for name, place in places.items()]
         self._output_shape = metadata.signature.stacked_shape
 
     def __call__(self, inputs: Tensors) -> dict[str, Float32]:
@@ -115,7 +116,10 @@ class LibraryRunner:
             self._run(inputs, outputs)
         else:
             self._run_in_parallel(inputs, outputs)
-        return {name: outputs[:, place] for name, place in self._output_places.items()}
+        by_name = {}
+        for name, index in self._output_indices:
+            by_name[name] = outputs[index]
+        return by_name
 
     def _run_in_parallel(self, inputs: Tensors, outputs: Float32) -> None:
         batch = len(outputs)

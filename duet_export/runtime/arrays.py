@@ -19,6 +19,8 @@ from duet_core.data.arrays import (
     Forecast,
     Integers,
     Tensors,
+    as_float32,
+    as_tensors,
     batch_size,
     named,
     select,
@@ -30,8 +32,6 @@ from duet_core.messages import option
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats.metadata import Metadata
 from duet_export.runtime.inputs import Inputs, padded
-
-_FLOAT32 = np.dtype(np.float32)
 
 # A block has about this many numbers going in and coming out, so that memory stays bounded.
 _VALUES_IN_A_BLOCK = 2**19
@@ -72,7 +72,7 @@ def forecast(
 ) -> Forecast:
     """Forecast every window, in float32. With any quantile comes the median."""
     if not quantile_levels and fits_one_run(model.metadata, inputs, steps):
-        return Forecast(run_once(model, inputs.arrays, only=FORECAST)[FORECAST])
+        return Forecast(one_output(model, inputs.arrays, FORECAST))
     blocks = [block for _, block in in_blocks(model, inputs, steps, quantile_levels)]
     if blocks:
         return Forecast.combine(blocks, partial(np.concatenate, dtype=np.float32))
@@ -101,13 +101,13 @@ def in_blocks(
         span = slice(start, start + size)
         block = select(inputs.arrays, span)
         if not quantile_levels:
-            run = partial(run_once, model, first=start, only=FORECAST)
+            run = partial(one_output, model, name=FORECAST, first=start)
             yield span, Forecast(roll(metadata, run, block, steps, np.concatenate))
             continue
         outputs = run_once(model, whole_horizon(metadata, block), start)
         outputs = {name: array[..., :steps, :] for name, array in outputs.items()}
         learned = Forecast.from_tensors(outputs, metadata.model.quantiles)
-        history = _float32(block[HISTORY])
+        history = as_float32(block[HISTORY])
         observed = None if inputs.observed is None else inputs.observed[span]
         real_rows = None if inputs.real_rows is None else inputs.real_rows[span]
         yield span, metadata.bands.around(learned, history, quantile_levels, observed, real_rows)
@@ -122,27 +122,36 @@ def _block_size(metadata: Metadata, quantiles: int) -> int:
     return max(_VALUES_IN_A_BLOCK // (metadata.signature.values + for_quantiles), _SMALLEST_BLOCK)
 
 
-def run_once(model: LoadedModel, inputs: Tensors, first: int = 0, only: str = "") -> Tensors:
-    """Run a batch, and check that all of its outputs are finite, or `only` the one so named.
+def one_output(model: LoadedModel, inputs: Tensors, name: str, first: int = 0) -> Float32:
+    """Run a batch, and return the output of this name, which is checked and contiguous.
 
-    `first` is the number that a message gives to the batch's first window. Checking the output
-    covers the input too, since a value that a model cannot read spoils its forecast.
+    `first` is the number that a message gives to the batch's first window.
     """
-    inputs = {name: _float32(array) for name, array in inputs.items()}
-    outputs = model.runner(inputs)
-    # A bound may be NaN, where a point model has no interval for a channel.
-    checked = [only] if only else outputs.keys() - {LOWER, UPPER}
-    for name in checked:
-        is_finite = np.isfinite(outputs[name])
-        if np.count_nonzero(is_finite) < is_finite.size:
-            _refuse_unless_dead(model.metadata, inputs, is_finite, first)
+    tensors = as_tensors(inputs[HISTORY], inputs.get(KNOWN))
+    output = np.ascontiguousarray(model.runner(tensors)[name])
+    _check_finite(model.metadata, tensors, output, first)
+    return output
+
+
+def run_once(model: LoadedModel, inputs: Tensors, first: int = 0) -> Tensors:
+    """Run a batch as `one_output` does, and return every output."""
+    tensors = as_tensors(inputs[HISTORY], inputs.get(KNOWN))
+    outputs = model.runner(tensors)
+    for name, output in outputs.items():
+        # A bound may be NaN, where a point model has no interval for a channel.
+        if name not in (LOWER, UPPER):
+            _check_finite(model.metadata, tensors, output, first)
     return outputs
 
 
-def _refuse_unless_dead(
-    metadata: Metadata, inputs: Tensors, is_finite: Booleans, first: int
-) -> None:
-    """Refuse an output that is not finite, but for a raw window's channels that have no reading."""
+def _check_finite(metadata: Metadata, inputs: Tensors, output: Float32, first: int) -> None:
+    """Refuse an output that is not finite, but for a raw window's channels that have no reading.
+
+    This covers the input too, since a value that a model cannot read spoils its forecast.
+    """
+    is_finite = np.isfinite(output)
+    if np.count_nonzero(is_finite) == output.size:
+        return
     batch, _, channels = inputs[HISTORY].shape
     is_sound = np.asarray(is_finite.reshape(batch, -1, channels).all(axis=1))
     if metadata.model.reads_raw_windows:
@@ -211,7 +220,8 @@ def roll(
 ) -> Any:
     """Forecast `[batch, steps, channels]`, feeding earlier steps back in past the model's horizon.
 
-    The arrays may be of any library that has this `concatenate`.
+    `run` gives the point forecast of one horizon. The arrays may be of any library that has this
+    `concatenate`.
     """
     lookback = metadata.model.lookback
     horizon = metadata.model.horizon
@@ -223,7 +233,7 @@ def roll(
         piece = {HISTORY: history}
         if KNOWN in inputs:
             piece[KNOWN] = inputs[KNOWN][:, step : step + lookback + horizon, :]
-        pieces.append(run(whole_horizon(metadata, piece, concatenate))[FORECAST])
+        pieces.append(run(whole_horizon(metadata, piece, concatenate)))
     joined = concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0]
     return joined[:, :steps, :]
 
@@ -241,13 +251,3 @@ def whole_horizon(
     # No step reads a later one's values, so those past the last may be any valid ones.
     repeats = [known[:, -1:, :]] * missing_rows
     return {**inputs, KNOWN: concatenate([known, *repeats], axis=1)}
-
-
-def _float32(array: Any) -> Float32:
-    """Return an array as contiguous float32, and copy it only if it is not."""
-    if array.dtype == _FLOAT32:
-        return np.ascontiguousarray(array)
-    # A value that overflows is reported by name, after the run.
-    with np.errstate(over="ignore"):
-        converted: Float32 = array.astype(np.float32, order="C")
-    return converted

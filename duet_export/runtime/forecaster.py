@@ -141,7 +141,8 @@ class Forecaster:
 
         Args:
             columns: The known columns by name, as a mapping or a frame. Each is `[rows]` or
-                `[batch, rows]`, and a category is given as its text.
+                `[batch, rows]`, and a category is given as its text. An empty cell becomes NaN,
+                unless the model learned emptiness as a category.
             times: The rows' times in that shape, for a model that reads the calendar.
 
         Returns:
@@ -184,9 +185,9 @@ class Forecaster:
             # The result is of the history's library, though the usual call's type is declared.
             return cast(Float32, self._predict_on_device(history, horizon, known, fill))
         steps = count_steps(self._metadata, horizon)
-        inputs, is_single = self._prepare(history, known, steps, fill)
+        inputs, is_single = prepare(self._metadata, self._check, history, known, steps, fill)
         if arrays.fits_one_run(self._metadata, inputs, steps):
-            forecast = self._run_once(inputs, FORECAST)
+            forecast = arrays.one_output(loaded_model(self), inputs.arrays, FORECAST)
         else:
             windows = len(inputs.arrays[HISTORY])
             forecast = np.empty((windows, steps, len(self.channels)), np.float32)
@@ -216,7 +217,7 @@ class Forecaster:
             raise ConfigError(f"predict_interval takes one level, such as 80; got {level!r}")
         bounds.check_levels(self._metadata, [level], horizon)
         steps = count_steps(self._metadata, horizon)
-        inputs, is_single = self._prepare(history, known, steps, fill)
+        inputs, is_single = prepare(self._metadata, self._check, history, known, steps, fill)
         both = self._quantiles_in_blocks(inputs, steps, interval_quantiles([level]), sums=False)
         if is_single:
             return both[0, 0], both[0, 1]
@@ -249,11 +250,12 @@ class Forecaster:
         """
         quantile_levels = bounds.chosen_quantiles(self._metadata, quantiles, horizon, sums)
         steps = count_steps(self._metadata, horizon)
-        inputs, is_single = self._prepare(history, known, steps, fill)
+        inputs, is_single = prepare(self._metadata, self._check, history, known, steps, fill)
         needs_widening = inputs.observed is not None or inputs.real_rows is not None
         are_as_learned = quantiles is None and not needs_widening
         if are_as_learned and arrays.fits_one_run(self._metadata, inputs, steps):
-            forecast = self._run_once(inputs, SUM_QUANTILES if sums else QUANTILES)
+            output = SUM_QUANTILES if sums else QUANTILES
+            forecast = arrays.one_output(loaded_model(self), inputs.arrays, output)
         else:
             forecast = self._quantiles_in_blocks(inputs, steps, quantile_levels, sums)
         return forecast[0] if is_single else forecast
@@ -292,7 +294,7 @@ class Forecaster:
         if quantiles is not None or self.quantiles:
             quantile_levels += bounds.chosen_quantiles(metadata, quantiles, horizon)
         steps = count_steps(metadata, horizon)
-        inputs, is_single = self._prepare(history, known, steps, fill)
+        inputs, is_single = prepare(self._metadata, self._check, history, known, steps, fill)
         forecast = arrays.forecast(loaded_model(self), inputs, steps, quantile_levels)
         return forecast.apply(lambda array: array[0]) if is_single else forecast
 
@@ -458,15 +460,6 @@ class Forecaster:
         self._model = None
         if model is not None:
             model.runner.close()
-
-    def _prepare(
-        self, history: ArrayLike, known: ArrayLike | None, steps: int, fill: bool
-    ) -> tuple[Inputs, bool]:
-        return prepare(self._metadata, self._check, named(history, known), steps, fill)
-
-    def _run_once(self, inputs: Inputs, output: str) -> Float32:
-        outputs = arrays.run_once(loaded_model(self), inputs.arrays, only=output)
-        return np.ascontiguousarray(outputs[output])
 
     def _quantiles_in_blocks(
         self, inputs: Inputs, steps: int, quantile_levels: Sequence[float], sums: bool

@@ -1,9 +1,10 @@
 """From a user's arrays to a model's inputs: their shapes, short histories, gaps and refusals."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from duet_core.config import MAX_STEPS, ModelConfig
 from duet_core.data import padding
@@ -20,11 +21,15 @@ _WINDOWS_CHECKED_AT_ONCE = 256
 # A note names so many series with no reading, and counts the rest.
 _MOST_SERIES_NAMED = 8
 
+# These are the types of True and False. Writing the union in place would build it at every call.
+_SWITCH_TYPES = (bool, np.bool_)
+
 # Arrays by a model's names for its inputs. They are NumPy's, or another library's on a GPU.
 Arrays = dict[str, Any]
 
 
-class Inputs(NamedTuple):
+@dataclass(slots=True)
+class Inputs:
     """A batch of windows that a model can take, though not yet in float32.
 
     `history` is `[batch, lookback, channels]`, and `known` is
@@ -48,14 +53,22 @@ def count_steps(metadata: Metadata, horizon: int | None) -> int:
 
 
 def prepare(
-    metadata: Metadata, check: InputCheck, given: Arrays, steps: int, fill: bool
+    metadata: Metadata,
+    check: InputCheck,
+    history: ArrayLike,
+    known: ArrayLike | None,
+    steps: int,
+    fill: bool,
 ) -> tuple[Inputs, bool]:
     """Check a user's arrays, and return them as inputs. Also tell if they had no batch axis."""
-    if not isinstance(fill, bool | np.bool_):
+    if not isinstance(fill, _SWITCH_TYPES):
         raise ConfigError(f"{option('fill')} is True or False, got {fill!r}")
     config = metadata.model
-    arrays = {name: _as_numbers(array, name) for name, array in given.items()}
-    check_shapes(metadata, arrays, steps, fewest_rows=1 if config.is_seasonal else config.lookback)
+    arrays = {HISTORY: _as_numbers(history, HISTORY)}
+    if known is not None:
+        arrays[KNOWN] = _as_numbers(known, KNOWN)
+    fewest_rows = 1 if config.is_seasonal else config.lookback
+    check_shapes(metadata, arrays, steps, fewest_rows)
     is_single = arrays[HISTORY].ndim == 2
     if is_single:
         arrays = {name: array[None] for name, array in arrays.items()}
@@ -64,8 +77,9 @@ def prepare(
         inputs = _raw_inputs(metadata, check, arrays, steps)
     else:
         inputs = _complete_inputs(config, check, arrays, steps, fill)
-    if KNOWN in arrays:
-        _check_known_numbers(check, inputs.arrays[KNOWN])
+    if known is not None:
+        for _, piece in _pieces(inputs.arrays[KNOWN]):
+            check.refuse_far_known(piece)
     return inputs, is_single
 
 
@@ -101,15 +115,16 @@ def check_shapes(metadata: Metadata, arrays: Arrays, steps: int, fewest_rows: in
 
 
 def _check_known_shape(metadata: Metadata, arrays: Arrays, steps: int) -> None:
-    names = [feature.name for feature in metadata.table.known]
-    if not names:
+    features = metadata.table.known
+    if not features:
         raise DataError(f"this model has no known values, so it takes no {option('known')}")
     *batch, rows, _ = arrays[HISTORY].shape
     # Any other number of rows would leave in doubt which of them go with the history.
-    for_the_steps = (*batch, rows + steps, len(names))
-    for_the_whole_horizon = (*batch, rows + max(steps, metadata.model.horizon), len(names))
+    for_the_steps = (*batch, rows + steps, len(features))
+    for_the_whole_horizon = (*batch, rows + max(steps, metadata.model.horizon), len(features))
     shape = tuple(arrays[KNOWN].shape) if KNOWN in arrays else None
     if shape not in (for_the_steps, for_the_whole_horizon):
+        names = [feature.name for feature in features]
         raise DataError(
             f"{option('known')} must be {list(for_the_steps)}: {listing(names)} for the history's "
             f"{rows} rows, then for the {steps} steps to forecast; got "
@@ -118,10 +133,12 @@ def _check_known_shape(metadata: Metadata, arrays: Arrays, steps: int) -> None:
 
 
 def latest_rows(arrays: Arrays, lookback: int, steps: int) -> Arrays:
-    """Return views of the rows that a model reads, from batches of at least `lookback` rows."""
+    """Return the rows that a model reads, uncopied, from batches of at least `lookback` rows."""
     history = arrays[HISTORY]
     rows = history.shape[1]
-    latest = {HISTORY: history if rows == lookback else history[:, rows - lookback :, :]}
+    if rows == lookback and (KNOWN not in arrays or arrays[KNOWN].shape[1] == rows + steps):
+        return arrays
+    latest = {HISTORY: history[:, rows - lookback :, :]}
     if KNOWN in arrays:
         latest[KNOWN] = arrays[KNOWN][:, rows - lookback : rows + steps, :]
     return latest
@@ -137,10 +154,12 @@ def _with_leading_nans(arrays: Arrays, rows: int) -> Arrays:
     return longer
 
 
-def _spans(array: Floats) -> Iterator[slice]:
-    """Yield the slices that cut a batch into pieces that are cheap to check."""
-    for start in range(0, len(array), _WINDOWS_CHECKED_AT_ONCE):
-        yield slice(start, start + _WINDOWS_CHECKED_AT_ONCE)
+def _pieces(batch: Floats) -> list[tuple[int, Floats]]:
+    """Cut a batch into views that are cheap to check, each with the number of its first window."""
+    if len(batch) <= _WINDOWS_CHECKED_AT_ONCE:
+        return [(0, batch)]
+    starts = range(0, len(batch), _WINDOWS_CHECKED_AT_ONCE)
+    return [(start, batch[start : start + _WINDOWS_CHECKED_AT_ONCE]) for start in starts]
 
 
 def _raw_inputs(metadata: Metadata, check: InputCheck, arrays: Arrays, steps: int) -> Inputs:
@@ -159,17 +178,18 @@ def _without_sentinels(check: InputCheck, given: Floats) -> Floats:
     """Check a batch of raw histories, and return it with NaN for each sentinel or infinity."""
     history = given
     blanked = 0
-    for span in _spans(given):
-        if check.is_usual(given[span]):
+    for start, piece in _pieces(given):
+        if check.is_usual(piece):
             continue
+        span = slice(start, start + len(piece))
         # The model itself takes an infinity as absent, but it cannot tell the user so.
-        is_infinite = np.abs(given[span]) > np.finfo(np.float32).max
-        found = check.find_sentinels(given[span]) | is_infinite
+        is_infinite = np.abs(piece) > np.finfo(np.float32).max
+        found = check.find_sentinels(piece) | is_infinite
         if found.any():
             if history is given:
                 # This makes a copy, so that the user's array stays as it is.
                 history = given.astype(np.result_type(given, np.float32))
-                example = given[span][found][0]
+                example = piece[found][0]
             history[span][found] = np.nan
             blanked += int(found.sum())
         check.check_history(history[span])
@@ -218,13 +238,14 @@ def _complete_inputs(
     observed = None
     if fill:
         arrays, observed = _filled(check, arrays, lookback)
-    inputs = padded(config, Inputs(latest_rows(arrays, lookback, steps), observed, real_rows))
+    inputs = Inputs(latest_rows(arrays, lookback, steps), observed, real_rows)
+    if real_rows is not None:
+        inputs = padded(config, inputs)
 
-    history = inputs.arrays[HISTORY]
-    for span in _spans(history):
-        if not check.is_usual(history[span]):
-            check.refuse_sentinels(history[span], span.start)
-            check.check_history(history[span])
+    for start, piece in _pieces(inputs.arrays[HISTORY]):
+        if not check.is_usual(piece):
+            check.refuse_sentinels(piece, start)
+            check.check_history(piece)
     return inputs
 
 
@@ -253,11 +274,4 @@ def padded(config: ModelConfig, inputs: Inputs) -> Inputs:
     if KNOWN in inputs.arrays:
         known = inputs.arrays[KNOWN]
         arrays[KNOWN] = padding.repeat_start(known, config.lookback, real_rows, config.season)
-    return inputs._replace(arrays=arrays)
-
-
-def _check_known_numbers(check: InputCheck, known: Floats) -> None:
-    for span in _spans(known):
-        beyond = check.beyond_range(known[span])
-        if np.count_nonzero(beyond):
-            raise DataError(check.describe_beyond(known[span], beyond))
+    return replace(inputs, arrays=arrays)

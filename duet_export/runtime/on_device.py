@@ -35,9 +35,9 @@ def predict(model: LoadedModel, given: Arrays, horizon: int | None) -> Any:
             )
         return runner.on_device(given, FORECAST)
 
-    def run(inputs: Any) -> Arrays:
+    def run(inputs: Any) -> Any:
         packed = {name: _packed(xp, array) for name, array in inputs.items()}
-        return {FORECAST: xp.from_dlpack(runner.on_device(packed, FORECAST))}
+        return xp.from_dlpack(runner.on_device(packed, FORECAST))
 
     inputs = _as_inputs(xp, metadata, given, steps)
     note_rolling(metadata, steps)

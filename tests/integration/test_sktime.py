@@ -57,6 +57,28 @@ def test_a_far_exogenous_value_counts_as_the_edge_of_its_range(caplog):
     assert "has not learned its effect further out" in caplog.text
 
 
+def test_an_exogenous_value_that_has_drifted_is_left_as_it_is(caplog):
+    price = pd.DataFrame({"price": np.random.default_rng(1).uniform(1, 2, 107)}, DAYS)
+    sales = pd.Series(WAVE, DAYS) - 20 * price.price
+    forecaster = DuetForecaster(minutes=None, fit_keywords={"epochs": 0})
+    forecaster.fit(sales[:80], X=price[:80], fh=[1])
+    drifted = price * 0 + 5
+    forecaster.update(sales[80:100], X=drifted[80:100], update_params=False)
+    forecaster.predict(X=drifted[100:101])
+    assert "has not learned its effect" not in caplog.text
+    forecaster.predict(X=10 * drifted[100:101])
+    assert "has not learned its effect" in caplog.text
+
+
+def test_a_past_category_may_be_empty_or_have_no_row():
+    is_sunny = np.random.default_rng(2).random(107) < 0.5
+    weather = pd.DataFrame({"weather": np.where(is_sunny, "sun", "rain")}, DAYS, dtype=object)
+    weather.iloc[90] = None
+    sales = pd.Series(WAVE + 80 * is_sunny, DAYS)
+    made = DuetForecaster().fit(sales[:100], weather[:100]).predict(range(1, 8), weather[100:])
+    np.testing.assert_allclose(made, sales[100:], atol=12)
+
+
 def test_a_trained_forecaster_follows_an_update_and_can_be_saved(tmp_path):
     y = pd.Series(WAVE, DAYS)
     forecaster = DuetForecaster(minutes=None, fit_keywords={"epochs": 1}).fit(y[:97], fh=[1, 2, 3])

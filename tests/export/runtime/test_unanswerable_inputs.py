@@ -5,8 +5,11 @@ import pandas as pd
 import pytest
 
 from duet_core import TableOptions, train
+from duet_core.data.known import Feature
+from duet_core.data.limits import InputCheck
+from duet_core.data.schema import Range, Schema, Task
 from duet_core.tables import read_table
-from duet_export import DataError, Forecaster, export_onnx
+from duet_export import DataError, Forecaster, export_onnx, forecast
 from tests.support import TINY
 
 QUICK = TINY | {"epochs": 1}
@@ -62,6 +65,38 @@ def test_after_far_known_values_only_those_near_them_pass(priced):
         price[model.lookback :] = coming
         with pytest.raises(DataError, match=named):
             model.predict(history, known=price)
+
+
+@pytest.mark.parametrize(
+    ("past", "ahead", "clipped_last", "clipped_ahead"),
+    [
+        ([5] * 20, [5, 50, -50], 5, [5, 12.5, -2.5]),
+        ([50] + [5] * 19, [5, 12, np.nan], 5, [5, 12, np.nan]),
+        ([50] * 20, [50, 51, 49], 50, [50, 51, 49]),
+        ([50] * 20, [50, 5, 90], 12.5, [50, 5, 12.5]),
+        ([5] * 19 + [50], [5, 5, 5], 50, [5, 5, 5]),
+        ([5] * 19 + [50], [5, 10, 50], 12.5, [5, 10, 12.5]),
+    ],
+    ids=["far", "far long ago", "drifted", "leaves a drift", "one far row", "after a far row"],
+)
+def test_clipping_moves_only_what_would_be_refused(past, ahead, clipped_last, clipped_ahead):
+    ranges = (Range(0, 1, 1), Range(0, 10, 1))
+    schema = Schema(channels=("y",), known=(Feature("price", "number"),), ranges=ranges)
+    check = InputCheck(Task(schema, lookback=20, horizon=3))
+    clipped = check.clip_known(np.array([*past, *ahead], np.float32)[None, :, None])
+    np.testing.assert_array_equal(clipped.ravel(), [*past[:-1], clipped_last, *clipped_ahead])
+    check.refuse_far_known(clipped)
+
+
+def test_any_value_will_do_for_a_known_number_that_has_no_effect(caplog):
+    # The price repeats with the week, so the season leaves it nothing to explain.
+    weekday = np.arange(146) % 7
+    frame = daily(y=100.0 + 10 * (weekday > 4), price=9.0 + weekday)
+    usual = forecast(frame[:140], 6, known="price", future=frame[140:])
+    assert "the known values have no effect" in caplog.text
+    far = forecast(frame[:140], 6, known="price", future=frame[140:].assign(price=1000))
+    pd.testing.assert_frame_equal(far, usual)
+    assert "unlike training" not in caplog.text
 
 
 @pytest.mark.parametrize("code", [-9999, -999.9, 9999, 65535])
