@@ -257,6 +257,7 @@ class Task:
 
 def _idle_known(config: ModelConfig) -> tuple[int, ...]:
     """Return the places of the known values that neither a network nor a regression reads."""
-    if config.has_known_network or config.has_regression:
+    if config.has_known_network:
         return ()
-    return tuple(range(len(config.cardinalities)))
+    regressed = config.head_config.regression.features
+    return tuple(place for place in range(len(config.cardinalities)) if place not in regressed)

@@ -99,6 +99,20 @@ def test_any_value_will_do_for_a_known_number_that_has_no_effect(caplog):
     assert "unlike training" not in caplog.text
 
 
+def test_a_known_number_with_an_effect_is_still_refused_beside_one_without():
+    price = np.random.default_rng(0).uniform(9, 11, 146)
+    weekday = np.arange(146) % 7
+    frame = daily(y=200 - 10 * price + 10 * (weekday > 4), idle=9.0 + weekday, price=price)
+
+    def with_future(**values):
+        future = frame[140:].assign(**values)
+        return forecast(frame[:140], 6, known=["idle", "price"], future=future)
+
+    pd.testing.assert_frame_equal(with_future(idle=1000), with_future())
+    with pytest.raises(DataError, match="'price' is 1000 at step 1"):
+        with_future(price=1000)
+
+
 @pytest.mark.parametrize("code", [-9999, -999.9, 9999, 65535])
 def test_a_sentinel_is_a_gap_in_training_tables_and_arrays(trained, code):
     frame, history = trained.frame.copy(), trained.history.copy()
