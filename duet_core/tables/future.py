@@ -18,6 +18,7 @@ from duet_core.tables.columns.rows import Rows
 from duet_core.tables.context import ReadContext
 from duet_core.tables.files.sources import Source
 from duet_core.tables.grid.frequency import count_rows
+from duet_core.tables.grid.gaps import advice_on_skipping
 from duet_core.tables.grid.placement import LARGEST
 from duet_core.tables.grid.resampling import resample_future
 from duet_core.tables.grid.rule import Rule
@@ -305,5 +306,5 @@ def _check_whole(
             "channels empty"
         )
     if is_whole.any():
-        advice += f". To forecast the other entities, pass {option('skip_invalid', True)}"
+        advice += f". {advice_on_skipping(table)}"
     raise DataError(f"{reason}. {advice}")

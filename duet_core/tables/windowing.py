@@ -11,7 +11,7 @@ from duet_core.errors import DataError
 from duet_core.logs import log
 from duet_core.messages import listing, option
 from duet_core.tables.future import known_values
-from duet_core.tables.grid.gaps import gap_message, has_repeats
+from duet_core.tables.grid.gaps import advice_on_skipping, gap_message, has_repeats
 from duet_core.tables.grid.table import OK, RowPlaces, Table
 
 # A history with more of its rows filled in than this gets a warning.
@@ -169,7 +169,7 @@ def _skip_or_refuse(table: Table, lookback: int, is_invalid: Booleans) -> None:
         return
     message = _why_invalid(table, invalid[0], lookback)
     if not is_invalid.all():
-        message += f". To forecast the other entities, pass {option('skip_invalid', True)}"
+        message += f". {advice_on_skipping(table)}"
     if table.lengths[invalid[0]] < lookback and not table.context.takes_short_entities:
         message += f". {option('pad', True)} forecasts from fewer rows"
     raise DataError(message)

@@ -211,8 +211,7 @@ def _within_range(
         if not (is_usable & ~is_refused).any():
             raise DataError(reason)
         if not table.options.skip_invalid:
-            skip = option("skip_invalid", True)
-            raise DataError(f"{reason}. To forecast the other entities, pass {skip}")
+            raise DataError(f"{reason}. {tables.advice_on_skipping(table)}")
         export_log.warning("%s", reason)
     return np.asarray(~is_refused)
 

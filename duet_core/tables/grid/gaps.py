@@ -197,6 +197,18 @@ def _remedies(
     return remedies
 
 
+def advice_on_skipping(table: Table) -> str:
+    """Say how to forecast a panel's other entities, when some of them are refused."""
+    advice = f"To forecast the other entities, pass {option('skip_invalid', True)}"
+    if table.faults is None:
+        return advice
+    # By itself, that option also skips the entities whose gaps have passed so far.
+    takes_empty_cells = table.raw_windows and (table.faults == EMPTY).any()
+    if table.options.fill or takes_empty_cells:
+        advice += f", with {option('fill', True)} to keep those that have a gap"
+    return advice
+
+
 def _advice_on_filling(table: Table) -> str:
     how = "forecasts without it" if table.raw_windows else "carries the last one forward"
     return f"if the value is unknown, {option('fill', True)} {how}"

@@ -56,6 +56,22 @@ def test_a_record_and_a_drift_are_forecast_and_a_panel_can_skip(priced):
     assert set(model.predict_df(past, future=future, table=options).id) == {"a"}
 
 
+@pytest.mark.parametrize("price_ahead", [50, np.nan])
+def test_the_advice_to_skip_an_entity_keeps_one_with_an_empty_cell(price_ahead):
+    price = np.random.default_rng(0).uniform(9, 11, 146)
+    whole = daily(y=200 - 10 * price, price=price)
+    gappy = whole.assign(y=whole.y.mask(whole.index == 60))
+    refused = whole.assign(price=whole.price.mask(whole.index >= 140, price_ahead))
+    entities = {"whole": whole, "gappy": gappy, "refused": refused}
+    panel = pd.concat(rows.assign(unique_id=name) for name, rows in entities.items())
+    past = panel[panel.index < 140]
+    asked = {"known": "price", "future": panel[panel.index >= 140]}
+    with pytest.raises(DataError, match="'refused'.*pass skip_invalid=True, with fill=True"):
+        forecast(past, 6, **asked)
+    made = forecast(past, 6, **asked, skip_invalid=True, fill=True)
+    assert set(made.unique_id) == {"whole", "gappy"}
+
+
 def test_after_far_known_values_only_those_near_them_pass(priced):
     _, model = priced
     history = np.full((model.lookback, 1), 20.0)
