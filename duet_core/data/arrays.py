@@ -45,7 +45,7 @@ def as_tensors(history: Floats, known: Floats | None) -> dict[str, Float32]:
 def as_float32(array: Floats) -> Float32:
     """Return an array as contiguous float32, and copy it only if it is not."""
     if array.dtype is _FLOAT32:
-        return np.ascontiguousarray(array)  # type: ignore[arg-type]
+        return np.ascontiguousarray(array)
     # A value that overflows is reported by name, once its forecast turns out not to be finite.
     with np.errstate(over="ignore"):
         return np.ascontiguousarray(array, np.float32)
