@@ -122,6 +122,7 @@ def run(frame: pd.DataFrame, keywords: dict[str, Any], threads: int) -> results.
 @click.option("--table", type=click.Choice(["tuned", "lookback-96", DEFAULTS]), required=True)
 @click.option("--horizon", type=int, help="[default: the shortest]")
 @click.option("--seed", "seeds", type=int, multiple=True, default=[0])
+@click.option("--epochs", type=int, help="Stop after so many, if the settings have not by then.")
 @click.option("--threads", default=1)
 @results.device_option
 @results.results_option
@@ -131,6 +132,7 @@ def main(
     table: str,
     horizon: int | None,
     seeds: list[int],
+    epochs: int | None,
     threads: int,
     device: str,
     results_folder: Path,
@@ -140,6 +142,8 @@ def main(
     recipe = published_recipe("tuned" if table == DEFAULTS else table, data, horizon)
     horizon = recipe["settings"]["horizon"]
     settings = {"horizon": horizon} if table == DEFAULTS else paper_settings(recipe)
+    if epochs is not None:
+        settings["epochs"] = epochs
     frame = load(folder, data)
     for seed in seeds:
         keywords = settings | protocol(data) | {"seed": seed, "device": device}
