@@ -199,7 +199,7 @@ def _tails(config: ModelConfig, stored: Value, unless_kept: Value) -> Value:
     """Write two columns, which rise from 0 to 1 towards each end of the stored effect."""
     slope = 1 / config.head_config.regression.tail
     place = _in_window_range(config, stored, unless_kept)
-    return (place * [[-slope], [slope]] + [[1], [1 - slope]]).relu()
+    return (place * np.array([[-slope], [slope]]) + np.array([[1], [1 - slope]])).relu()
 
 
 def _fit(
