@@ -134,7 +134,7 @@ def _starts_again(twin: Integers, moment: Integers) -> Booleans:
     is_first = np.diff(moment, prepend=-1) != 0
     first_of_row = np.flatnonzero(is_first)[np.cumsum(is_first) - 1]
     is_new = ~pd.Series(twin).duplicated().to_numpy()
-    different_before = np.cumsum(is_new) - is_new
+    different_before: Integers = np.cumsum(is_new) - is_new
     different_before -= different_before[first_of_row]
     may_start_copy = (twin == twin[first_of_row]) & (different_before >= _FEWEST_COPIED_ROWS)
     # Checking each start's next rows all at once leaves few starts for the loop.
@@ -152,7 +152,7 @@ def _starts_again(twin: Integers, moment: Integers) -> Booleans:
         stop = start + (start - first)
         if not np.array_equal(twin[first:start], twin[start:stop]):
             continue
-        different = different_before[start]
+        different = int(different_before[start])
         # The other rows show how often one is repeated, by Laplace's rule. On a rota, most are.
         usual_chance = (repeated - different + 1) / (len(copies) - different + 2)
         if moments * usual_chance**different < _CHANCE_OF_A_FALSE_COPY:

@@ -10,6 +10,7 @@ from duet_core.table_options import TableOptions
 from duet_core.tables.columns.rows import Rows
 from duet_core.tables.grid.rule import Rule
 from duet_core.tables.grid.timeaxis import DAY, HOUR, MINUTE, SECOND, WEEK, TimeAxis
+from duet_core.tables.values.numeric_times import fit_a_spreadsheets_days
 from duet_core.tables.values.zones import micros
 
 _UNITS = {"W": WEEK, "D": DAY, "h": HOUR, "min": MINUTE, "s": SECOND}
@@ -48,6 +49,12 @@ def off_grid(rows: Rows, axis: TimeAxis, ticks: Integers) -> DataError:
     )
     as_steps = f"{option('ignore_time', True)} takes the rows as consecutive steps"
     if not isinstance(rows.times, pd.DatetimeIndex):
+        if rows.times is not None and fit_a_spreadsheets_days(rows.times):
+            as_days = option("time_format", "spreadsheet")
+            return DataError(
+                f"{problem}. If these are a spreadsheet's day numbers, pass {as_days}. Otherwise "
+                f"correct it; or {as_steps}"
+            )
         return DataError(f"{problem}. Correct it; or {as_steps}")
 
     advice = []

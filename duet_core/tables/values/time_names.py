@@ -87,7 +87,7 @@ PART_OF_ABBREVIATION = {
 _WORDS_OF_ELAPSED_TIME = frozenset({"t", "time", "timestep", "step", "period", "epoch", "zeit"})
 
 # A spreadsheet holds each of these periods as the number of one of its days.
-_PERIODS_OF_DAYS = frozenset({"day", "week", "month", "quarter"})
+_PERIODS_OF_DAYS = frozenset({"day", "week", "month", "quarter", "period"})
 
 _WORDS_OF_THE_CALENDAR = _PERIODS_OF_DAYS | {"hour", "datum", "fecha", "yearmonth", "fy"}
 _WORDS_OF_TIME = _WORDS_OF_THE_CALENDAR.union(_WORDS_OF_ELAPSED_TIME, TIME_NAMES, PART_OF_NAME)

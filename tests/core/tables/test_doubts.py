@@ -290,7 +290,8 @@ def test_a_table_may_start_right_under_another(between):
 
 
 @pytest.mark.parametrize(
-    ("name", "step"), [("day", "D"), ("Week ending", "W"), ("Monat", "MS"), ("quarter", "QE")]
+    ("name", "step"),
+    [("day", "D"), ("Week ending", "W"), ("period start", "D"), ("Monat", "MS"), ("quarter", "QE")],
 )
 def test_a_spreadsheets_day_numbers_are_dates_under_the_name_of_any_period(name, step):
     dates = pd.date_range("2014-01-01", periods=40, freq=step)
@@ -300,6 +301,14 @@ def test_a_spreadsheets_day_numbers_are_dates_under_the_name_of_any_period(name,
     for reading in (table, read(source, model_of(table))):
         assert reading.channels == ("y",)
         assert reading.axis.times(reading.ticks).tolist() == dates.tolist()
+
+
+def test_months_as_day_numbers_under_a_counters_name_get_the_right_advice():
+    months = pd.date_range("2014-01-01", periods=40, freq="MS")
+    source = as_csv(pd.DataFrame({"time": (months - pd.Timestamp("1899-12-30")).days, "y": WAVE}))
+    as_days, _ = advice(source)
+    table = read(source, **as_days)
+    assert table.axis.times(table.ticks).tolist() == months.tolist()
 
 
 def test_an_amount_for_each_day_is_no_day_number():
