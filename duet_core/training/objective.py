@@ -22,8 +22,12 @@ from duet_core.training.losses import (
 # flat window would have huge errors.
 _OF_ENTITY_SPREAD = 0.2
 
-# An outcome counts as lying this many units from the forecast at most, so that the square of an
-# outlier does not outweigh all other errors. A sale on one day in a hundred is half as far out.
+# A raw window's unit is this many of its own spreads at most. Where bursts set the table's unit,
+# the calm windows would otherwise count for nothing, and their bands would drift wide.
+_MOST_WINDOW_SPREADS = 5
+
+# Beyond this many units, a distance counts for less and less, so that an outlier does not outweigh
+# all other errors. A sale on one day in a hundred is half as far out.
 _MOST_UNITS_OFF = 100
 
 # An outcome of zero is learned as lying this many units below zero, as it is in pretraining.
@@ -32,32 +36,44 @@ _BELOW_ZERO = 0.3
 _ROUNDING_AT_ZERO = 0.1
 
 
-def outcomes_to_count(output: Output, outcomes: Tensor, unit: Tensor) -> Tensor:
-    """Return the outcomes with wild ones pulled in, and NaN where the model gave no forecast.
+def outcomes_to_count(output: Output, outcomes: Tensor) -> Tensor:
+    """Return the outcomes, with NaN where the model gave no forecast."""
+    return outcomes if output.is_void is None else outcomes.masked_fill(output.is_void, torch.nan)
 
-    A model that needs clean windows always gives one, and learns its outcomes as they are.
+
+def point_losses(loss: CellLoss, output: Output, outcomes: Tensor, unit: Tensor) -> Tensor:
+    """Return each cell's loss in this unit, and 0 where the outcome is NaN.
+
+    A wild outcome pulls on a raw head's forecast the less the further out it lies. The head cannot
+    reach a burst, and under a steady pull towards one its state would grow until it overflowed.
+    """
+    # Mixed precision gives a forecast in bfloat16.
+    errors = (output.forecast.float() - outcomes).masked_fill(outcomes.isnan(), 0) / unit
+    if output.is_void is not None:
+        errors = _pulled_in(errors) * (2 - 1 / _times_too_far(errors))  # It nears twice the limit.
+    return loss(errors, torch.zeros_like(errors))
+
+
+def on_pinball_scale(values: Tensor, output: Output, unit: Tensor) -> Tensor:
+    """Return quantiles or outcomes, `[batch, any, horizon, channels]`, as their loss counts them.
+
+    After a burst a raw head's far quantiles rightly reach its size, and their errors would drown
+    all others. So its scale is compressed, which leaves the loss least at the true quantiles.
     """
     if output.is_void is None:
-        return outcomes
-    forecast = output.forecast.detach()
-    reach = _MOST_UNITS_OFF * unit
-    bounded = outcomes.clamp(forecast - reach, forecast + reach)
-    # Clamping would also copy a NaN from the forecast, which must be reported and not skipped.
-    return torch.where(forecast.isnan(), outcomes, bounded).masked_fill(output.is_void, torch.nan)
+        return values.float() / unit[:, None]
+    distance = (values - output.forecast.detach()[:, None]) / unit[:, None]
+    # This has no ceiling, beyond which nothing would pull a quantile back.
+    return _pulled_in(distance) * (1 + _times_too_far(distance).log())
 
 
-def quantiles_to_count(output: Output, unit: Tensor) -> Tensor:
-    """Return the output's quantiles, with wild ones pulled in as far as wild outcomes are.
+def _pulled_in(distance: Tensor) -> Tensor:
+    return distance.clamp(-_MOST_UNITS_OFF, _MOST_UNITS_OFF)
 
-    After a burst the far quantiles rightly reach its size. Their errors would drown all others,
-    and training would learn little but to narrow them.
-    """
-    assert output.quantiles is not None
-    if output.is_void is None:
-        return output.quantiles
-    forecast = output.forecast.detach()[:, None]
-    reach = _MOST_UNITS_OFF * unit[:, None]
-    return output.quantiles.clamp(forecast - reach, forecast + reach)
+
+def _times_too_far(distance: Tensor) -> Tensor:
+    """Return a distance over its limit, or 1 if it lies within that."""
+    return (distance.abs() / _MOST_UNITS_OFF).clamp(min=1)
 
 
 def where_clipped(config: ModelConfig, output: Output, always_clipped: Tensor) -> Tensor:
@@ -86,9 +102,13 @@ class Objective:
     def error(self, output: Output, batch: Batch) -> Tensor:
         """Return the point forecast's loss, plus the pinball loss of each kind of quantile."""
         config = self._model.config
-        unit = self._unit(output, batch)
-        outcomes = outcomes_to_count(output, batch.outcomes, unit)
-        loss = self._mean(POINT_LOSSES[self._training.loss], output.forecast, outcomes, unit)
+        uncapped_unit = self._unit(output, batch)
+        unit = _capped(uncapped_unit, output)
+        # A square's pull grows as its unit shrinks, so a shower after a drizzle would set the step.
+        point_unit = uncapped_unit if self._training.loss == "mse" else unit
+        outcomes = outcomes_to_count(output, batch.outcomes)
+        cells = point_losses(POINT_LOSSES[self._training.loss], output, outcomes, point_unit)
+        loss = cells.sum() / (~outcomes.isnan()).sum().clamp(min=1)
         if output.quantiles is None:
             return loss
 
@@ -96,28 +116,27 @@ class Objective:
         kinds = [outcomes, running_mean(outcomes, 1)] if config.sums else [outcomes]
         lowered = [self._with_zeros_lowered(kind, output, unit) for kind in kinds]
         # These are `[batch, kinds, quantiles, horizon, channels]`, or broadcast to that.
-        targets = torch.stack(lowered, 1)[:, :, None]
-        quantiles = quantiles_to_count(output, unit).unflatten(1, (len(kinds), -1))
-        pinball = self._mean(self._pinball, quantiles, targets, unit[:, None, None])
+        targets = on_pinball_scale(torch.stack(lowered, 1), output, unit)[:, :, None]
+        quantiles = on_pinball_scale(output.quantiles, output, unit).unflatten(1, (len(kinds), -1))
+        pinball = self._mean(self._pinball, quantiles, targets)
         return loss + PINBALL_WEIGHT * len(kinds) * pinball
 
     def distance(self, output: Output, batch: Batch) -> Tensor:
         """Return how far the model is from a teacher's point, and from any quantiles it gives."""
         horizon = self._model.config.horizon
         unit = self._unit(output, batch)
-        taught = batch.outcomes
-        if output.is_void is not None:
-            taught = taught.masked_fill(output.is_void, torch.nan)
+        taught = outcomes_to_count(output, batch.outcomes) / unit
         taught_point = taught[:, :horizon]
         taught_quantiles = taught[:, horizon:]
         # In a window's unit a few errors are huge, and their squares would drown the rest.
         metric = POINT_LOSSES["mae" if self._training.window_loss else "mse"]
-        loss = self._mean(metric, output.forecast, taught_point, unit)
+        loss = self._mean(metric, output.forecast.float() / unit, taught_point)
         if output.quantiles is None or not taught_quantiles.numel():
             return loss
         # The totals' quantiles come last, and a teacher may give none of those.
         quantiles = output.quantiles.flatten(1, 2)[:, : taught_quantiles.shape[1]]
-        return loss + PINBALL_WEIGHT * self._mean(metric, quantiles, taught_quantiles, unit)
+        of_quantiles = self._mean(metric, quantiles.float() / unit, taught_quantiles)
+        return loss + PINBALL_WEIGHT * of_quantiles
 
     def _unit(self, output: Output, batch: Batch) -> Tensor:
         """Return the unit in which each window's errors count, `[batch, 1, channels]`."""
@@ -149,8 +168,15 @@ class Objective:
         is_floor = is_zero & where_clipped(config, output, self._always_clipped)
         return torch.where(is_floor, targets - depth, targets)
 
-    def _mean(self, loss: CellLoss, forecast: Tensor, outcomes: Tensor, unit: Tensor) -> Tensor:
-        forecast = forecast.float() / unit  # Mixed precision gives bfloat16.
+    def _mean(self, loss: CellLoss, forecast: Tensor, outcomes: Tensor) -> Tensor:
         if self._has_gaps:
-            return masked_mean(loss, forecast, outcomes / unit)
-        return loss(forecast, outcomes / unit).mean()
+            return masked_mean(loss, forecast, outcomes)
+        return loss(forecast, outcomes).mean()
+
+
+def _capped(unit: Tensor, output: Output) -> Tensor:
+    """Keep the unit of a raw window near its own spread. A window of zeros has none to go by."""
+    if output.spread is None:
+        return unit
+    most = _MOST_WINDOW_SPREADS * output.spread.detach()
+    return torch.where(most > 0, unit.minimum(most), unit)

@@ -15,7 +15,12 @@ from duet_core.scoring.paired import paired_ratio
 from duet_core.training.batches import Batches, scaled
 from duet_core.training.checkpoint import Checkpoint
 from duet_core.training.losses import PINBALL_WEIGHT, POINT_LOSSES, masked_losses, pinball_loss
-from duet_core.training.objective import outcomes_to_count, quantiles_to_count, where_clipped
+from duet_core.training.objective import (
+    on_pinball_scale,
+    outcomes_to_count,
+    point_losses,
+    where_clipped,
+)
 from duet_core.training.units import spreads_for_validation
 
 # A gain counts if it exceeds this share of its 95% margin, which is about one standard error. A
@@ -85,7 +90,7 @@ class Validator:
         for numbers in self._batches.split(np.arange(len(self.windows)), self.windows.batch_size):
             batch = self._batches.gather(numbers)
             output = model(**batch.inputs)
-            outcomes = outcomes_to_count(output, batch.outcomes, batch.entity_spreads)
+            outcomes = outcomes_to_count(output, batch.outcomes)
             cells = self._cells(model.config, output, outcomes, batch.entity_spreads)
             totals.append(cells[..., self._targets].sum((1, 2)))
             counts.append((~outcomes[..., self._targets].isnan()).sum())
@@ -97,14 +102,15 @@ class Validator:
         always_clipped = torch.tensor(config.clipped, device=self._device)
         is_clipped = where_clipped(config, output, always_clipped)
         floor = torch.where(is_clipped, self._zero, -torch.inf)
-        outcomes = outcomes / unit
-        cells = masked_losses(self._point_loss, output.forecast.maximum(floor) / unit, outcomes)
+        output = output._replace(forecast=output.forecast.maximum(floor))
+        cells = point_losses(self._point_loss, output, outcomes, unit)
         if output.quantiles is None:
             return cells
-        of_steps = quantiles_to_count(output, unit)[:, : len(config.quantiles)].maximum(
-            floor[:, None]
-        )
+        of_steps = output.quantiles[:, : len(config.quantiles)].maximum(floor[:, None])
         quantile_levels = torch.tensor(config.quantiles, device=self._device).view(-1, 1, 1)
-        pinball = partial(pinball_loss, quantile_levels=quantile_levels)
-        of_quantiles = masked_losses(pinball, of_steps / unit[:, None], outcomes[:, None])
+        of_quantiles = masked_losses(
+            partial(pinball_loss, quantile_levels=quantile_levels),
+            on_pinball_scale(of_steps, output, unit),
+            on_pinball_scale(outcomes[:, None], output, unit),
+        )
         return cells + PINBALL_WEIGHT * of_quantiles.mean(1)
