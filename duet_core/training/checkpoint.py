@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NotRequired, TypedDict, Unpack
+from typing import Any, Final, Literal, NotRequired, TypedDict, Unpack
 
 import msgspec
 import numpy as np
@@ -56,6 +56,10 @@ class TrainerState(TypedDict):
     first: NotRequired[list[Tensor]]  # These are the weights that an anchor pulls back to.
 
 
+# This stands for the state of a run that can go on, but only from its weights with a new optimiser.
+NEW_OPTIMIZER: Final = "new optimizer"
+
+
 class _Header(msgspec.Struct, kw_only=True):
     """The part of a checkpoint that is stored as JSON. Its `model` is the checkpoint's `config`."""
 
@@ -90,7 +94,8 @@ class Checkpoint:
     epochs: list[Epoch] = field(default_factory=list, repr=False)
     kept_epoch: int = 0  # The weights are this epoch's, and 0 means those that the run began with.
     validation_loss: float | None = None  # It is that of the kept epoch.
-    resume: TrainerState | None = field(default=None, repr=False)
+    # It is None once the run has finished.
+    resume: TrainerState | Literal["new optimizer"] | None = field(default=None, repr=False)
     began_with: RunStart | None = field(default=None, repr=False)
 
     validation: Windows | None = field(default=None, repr=False)  # The gates test exports on these.

@@ -1,7 +1,6 @@
 """The model that a job starts from: random, pretrained, or an earlier one."""
 
 from dataclasses import replace
-from typing import cast
 
 import torch
 
@@ -13,7 +12,7 @@ from duet_core.preparation.choice import Choice, with_head, without_body
 from duet_core.preparation.dataset import Dataset
 from duet_core.preparation.measured_weights import known_bounds, spread_floors
 from duet_core.preparation.untrained import pretrained_for, pretrained_weights, scaler_for
-from duet_core.training.checkpoint import Checkpoint, StateDict, TrainerState, random_model
+from duet_core.training.checkpoint import NEW_OPTIMIZER, Checkpoint, StateDict, random_model
 
 
 def choice_of(model: Checkpoint) -> Choice:
@@ -105,8 +104,8 @@ def _cut_down(model: Checkpoint, config: ModelConfig, kept: StateDict) -> Checkp
     """Return the model with a config of fewer parts."""
     blank = random_model(config).state_dict()
     weights = {name: kept.get(name, value) for name, value in blank.items()}
-    # The optimiser's state no longer fits. An empty one lets an unfinished run go on without it.
-    resume = None if model.resume is None else cast(TrainerState, {})
+    # The optimiser's state no longer fits, but an unfinished run stays unfinished.
+    resume = None if model.resume is None else NEW_OPTIMIZER
     return replace(model, config=config, weights=weights, resume=resume)
 
 

@@ -19,7 +19,7 @@ from duet_core.training.batches import (
     SoftTargets,
     scaled,
 )
-from duet_core.training.checkpoint import Checkpoint, Epoch
+from duet_core.training.checkpoint import NEW_OPTIMIZER, Checkpoint, Epoch
 from duet_core.training.progress import Progress
 from duet_core.training.trainer import Trainer, not_finite
 from duet_core.training.units import spreads_for_training
@@ -103,8 +103,9 @@ class Job:
         if best.config.is_seasonal or best.kept_epoch:
             kept_losses = self._validate(validator, trainer.averaged)
             best = replace(best, validation_loss=kept_losses.mean)
-        if best.resume:
-            trainer.restore(best.resume)
+        if best.resume is not None:
+            if best.resume != NEW_OPTIMIZER:
+                trainer.restore(best.resume)
             log.info("resuming after epoch %d of %d", len(best.epochs), best.training.epochs)
 
         for training_loss in trainer.epochs(len(best.epochs), progress):
