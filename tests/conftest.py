@@ -39,11 +39,16 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def seasonal(trained, tmp_path_factory):
-    """The default head on the same table, with DUET's body under it. It reads raw windows."""
+    """The default head on the same table, trained and calibrated, with DUET's body under it."""
     folder = tmp_path_factory.mktemp("seasonal")
     files = SimpleNamespace(**vars(trained) | {"pt": folder / "m.pt", "onnx": folder / "m.onnx"})
     sizes = {"horizon": 6, "lookback": 96, "width": 16, "layers": 1, "body": True, "epochs": 2}
-    files.checkpoint = train(files.csv, files.pt, split="0.5,0.3,0.2", **sizes)
+    with pytest.MonkeyPatch.context() as patch:
+        # The pretrained head is hard to beat on this table, and the body is zero until it trains.
+        patch.setattr("duet_core.training.job._replaces", lambda *_, **__: True)
+        files.checkpoint = train(files.csv, files.pt, split="0.5,0.3,0.2", **sizes)
+    assert files.checkpoint.weights["of_token.weight"].any()
+    assert files.checkpoint.calibration is not None
     export_onnx(files.pt, files.onnx)
     files.forecaster = Forecaster.load(files.onnx)
     return files
