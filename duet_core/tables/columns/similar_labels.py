@@ -117,11 +117,14 @@ def _usual_wordings(
     time = _number_rows(layout.time.all, len(column.lines))
     # The other parts of an id split a label's rows into several series.
     part = _number_rows(without(layout.labels, [column]), len(column.lines))
+    candidates = _with_fitting_counts(pairs, labels.row_counts(), time.max() + 1, part.max() + 1)
+    if candidates.empty:
+        return targets
     rows = pd.DataFrame({"label": labels.codes(), "part": part, "time": time})
-    rows = rows[rows["label"].isin(np.ravel(pairs))].drop_duplicates()
+    rows = rows[rows["label"].isin(candidates.to_numpy().ravel())].drop_duplicates()
     usual_rows = rows.rename(columns={"label": "usual"})
 
-    strays = rows.merge(pd.DataFrame(pairs, columns=["label", "usual"]))
+    strays = rows.merge(candidates)
     strays = strays.merge(usual_rows.assign(is_shared=1), how="left")
     strays = strays[strays.groupby(["label", "usual"])["is_shared"].transform("count") == 0]
     series = ["usual", "part"]
@@ -153,12 +156,23 @@ def _pairs_of_wordings(labels: Labels) -> list[tuple[int, int]]:
     return sorted(pairs)
 
 
+def _with_fitting_counts(
+    pairs: list[tuple[int, int]], counts: Integers, times: int, parts: int
+) -> pd.DataFrame:
+    """Keep the pairs whose numbers of rows allow a fit, which spares comparing most of the rows."""
+    label, usual = np.transpose(pairs)
+    has_room = counts[label] + counts[usual] <= times * parts
+    rows_of_others = np.bincount(usual, counts[label] * has_room)[usual]
+    has_enough = counts[usual] + rows_of_others >= times
+    return pd.DataFrame({"label": label, "usual": usual})[has_room & has_enough]
+
+
 def _number_rows(columns: Sequence[Column], rows: int) -> Integers:
     """Number the rows from 0, so that those with the same cells in these columns share a number."""
     numbers = np.zeros(rows, np.int64)
     for column in columns:
         codes, _ = pd.factorize(column.values, use_na_sentinel=False)
-        numbers, _ = pd.factorize(numbers * rows + codes)
+        numbers = pd.factorize(numbers * rows + codes)[0]
     return numbers
 
 
