@@ -105,8 +105,9 @@ def _cut_down(model: Checkpoint, config: ModelConfig, kept: StateDict) -> Checkp
     blank = random_model(config).state_dict()
     weights = {name: kept.get(name, value) for name, value in blank.items()}
     # The optimiser's state no longer fits, but an unfinished run stays unfinished.
-    resume = None if model.resume is None else NEW_OPTIMIZER
-    return replace(model, config=config, weights=weights, resume=resume)
+    if model.resume is not None:
+        model = replace(model, resume=NEW_OPTIMIZER)
+    return replace(model, config=config, weights=weights)
 
 
 def as_tensors(weights: ArrayWeights) -> StateDict:
