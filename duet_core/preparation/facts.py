@@ -48,6 +48,8 @@ class TableFacts:
 
     training_rows: int  # It counts those of all entities.
     typical_training_rows: int  # It is the length of the median entity's training part.
+    # It is the longest run of training rows between gaps that are skipped, or None without any.
+    rows_between_gaps: int | None
 
     calendar_season: int  # It is the rows in a day, a week or a year, or 1 without dates.
     steps_through_days: bool  # Whether rows are times of day, so that seven seasons are a week.
@@ -90,6 +92,7 @@ def measure_table(dataset: Dataset, seasons: Seasons) -> TableFacts:
         pads_short_entities=bool(table.options.pad),
         training_rows=int(training_lengths.sum()),
         typical_training_rows=int(np.median(learned_lengths)) if len(learned_lengths) else 0,
+        rows_between_gaps=_rows_between_gaps(table, schema.split),
         calendar_season=table.axis.season or 1,
         steps_through_days=table.axis.unit == "time",
         seasons=seasons,
@@ -99,6 +102,15 @@ def measure_table(dataset: Dataset, seasons: Seasons) -> TableFacts:
         is_skewed=_is_skewed(dataset, rows, np.where(is_outlier, np.nan, values)),
         has_outliers=bool(is_outlier.any()),
     )
+
+
+def _rows_between_gaps(table: Table, split: Split) -> int | None:
+    if table.gaps is None or not table.options.skip_invalid:
+        return None
+    is_gap = np.asarray(table.gaps[table.rows_in(split, "train")].any(axis=1))
+    if not is_gap.any():
+        return None
+    return int(np.diff(np.flatnonzero(is_gap), prepend=-1, append=len(is_gap)).max()) - 1
 
 
 def rows_before_test(table: Table, split: Split) -> Booleans:

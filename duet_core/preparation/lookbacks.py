@@ -33,12 +33,18 @@ class Lookback(NamedTuple):
 def seasonal_lookback(facts: TableFacts, season: int, long_season: int) -> Lookback:
     """Return as many rows as the head can use, or as the table's longest entity has.
 
-    Short entities, late columns and gaps do not count, since the head takes absent cells.
+    Short entities, late columns and gaps do not count, since the head takes absent cells. The
+    exception is gaps that the user asked to skip, which no window may touch.
     """
     longest_entity = int(facts.entity_lengths.max())
     # The head compares the two newest seasons with the same two a long season before.
     holds_long_season = longest_entity >= long_season + 2 * season
     usable = min(full_lookback(season, long_season if holds_long_season else 0), MAX_STEPS)
+    if facts.rows_between_gaps is not None:
+        # Half of the run leaves its other half to begin windows.
+        fitting = max(facts.rows_between_gaps // 2, FEWEST_ROWS)
+        if fitting < min(usable, longest_entity):
+            return Lookback(fitting, "windows must fit between the gaps")
     if usable <= longest_entity:
         return Lookback(usable, "the head makes use of so many rows")
     return Lookback(max(longest_entity, FEWEST_ROWS), "the longest series has so many rows")

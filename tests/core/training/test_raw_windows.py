@@ -81,6 +81,13 @@ def test_no_time_is_spent_where_validation_could_not_show_a_gain():
     assert model.reasons["epochs"] == "the validation part could not show a gain"
 
 
+def test_the_lookback_fits_between_gaps_only_if_those_are_skipped():
+    frame = DAYS.assign(y=DAYS.y.mask(DAYS.index == 80))
+    skipping = train(frame, horizon=3, epochs=1, skip_invalid=True)
+    assert (skipping.config.lookback, len(skipping.epochs)) == (40, 1)
+    assert train(frame, horizon=3, epochs=0).config.lookback > 80
+
+
 def test_the_day_of_the_month_is_taken_unasked_unless_that_is_forbidden(caplog):
     frame = make_frame(500, "D", names="y")
     frame["y"] = 100 + 900 * (frame.date.dt.day == 1) + np.random.default_rng(0).normal(size=500)
