@@ -70,7 +70,7 @@ class RegressionConfig(Struct, frozen=True, kw_only=True):
     # The first column may be a flag that tells two types of day apart, such as working days and
     # days off. Each phase of the season then gets an effect of its own from it.
     has_day_types: bool = False
-    # Such an effect shrinks towards the stored one, which weighs about as much as so many rows.
+    # Such an effect shrinks towards the stored one, which counts as so many switches of type.
     day_type_prior: float = 0.15
     # The last so many columns linger: each reads the mean of its number now and at these lags.
     lingering_columns: int = 0

@@ -177,15 +177,21 @@ class Regression(nn.Module):
         usual = self._phase_means(series, weights)
         if day_type is None:
             return usual
-        return usual + self._of_day_type(series - usual[..., : self.rows], weights, day_type)
+        return usual + self._of_day_type(series, weights, day_type)
 
     def _of_day_type(self, series: Tensor, weights: Tensor, day_type: Tensor) -> Tensor:
-        """Return what each row's type of day adds to its phase, by one slope for each phase."""
-        centred = day_type - self._phase_means(day_type[..., : self.rows], weights)
-        weighted = weights[:, None] * centred[..., : self.rows]
-        information = self._phase_sums(weighted * centred[..., : self.rows])
-        slopes = self._phase_sums(weighted * series) / (information + self.config.day_type_prior)
-        return slopes[..., self.phase_of_row] * centred
+        """Return what each row's type of day adds to its phase, by one slope for each phase.
+
+        A slope rests on the changes from one cycle to the next, which a trend cannot mislead.
+        """
+        cycle = self.phases
+        past = day_type[..., : self.rows]
+        switches = past[..., cycle:] - past[..., :-cycle]
+        weighted = weights[:, None, cycle:].minimum(weights[:, None, :-cycle]) * switches
+        information = self._phase_sums(weighted * switches) + self.config.day_type_prior
+        changes = series[..., cycle:] - series[..., :-cycle]
+        slopes = self._phase_sums(weighted * changes) / information
+        return slopes[..., self.phase_of_row] * (day_type - self._phase_means(past, weights))
 
     def _phase_means(self, series: Tensor, weights: Tensor) -> Tensor:
         totals = self._phase_sums(weights[:, None] * series)

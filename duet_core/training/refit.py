@@ -22,7 +22,6 @@ from duet_core.training.run import Run, few
 
 # The regression's weights have names that begin so. They are measured, and never learned.
 _REGRESSION = "raw.regression."
-# These say which known value each column reads, and whether its effect adds or multiplies.
 
 
 def refit(run: Run, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoint | None:
@@ -108,7 +107,11 @@ def _has_same_columns(old: StateDict, new: StateDict) -> bool:
         return True  # Neither has any column.
     if not torch.equal(old[_REGRESSION + "proportional"], new[_REGRESSION + "proportional"]):
         return False
-    # A category's column has that category as both of its bounds. A number's bounds may move.
+    # A number's bounds may move, but their signs say whether its column is a bend, and which.
+    for bound in (_REGRESSION + "low", _REGRESSION + "high"):
+        if not torch.equal(old[bound].sign(), new[bound].sign()):
+            return False
+    # A category's column has that category as both of its bounds.
     is_category = old[_REGRESSION + "low"] == old[_REGRESSION + "high"]
     return torch.equal(old[_REGRESSION + "low"][is_category], new[_REGRESSION + "low"][is_category])
 

@@ -45,15 +45,19 @@ class _Phases:
         self._channels = config.channels
         self._rows = layout.rows
         self._phases = layout.cycle if layout.has_season else 1
+        self._cycles = layout.rows // self._phases
         self._weights = weights
-        self._total_weights = self._sums(weights, 1).at_least(TINY)
+        self._total_weights = self._sums(weights, 1, self._cycles).at_least(TINY)
         self._day_type = None
         if day_type is not None:
             steps = layout.rows + config.horizon
-            self._day_type = day_type - self._means(self._past(day_type), 1, steps)
-            centred = self._past(self._day_type)
-            self._weighted_day_type = weights * centred
-            information = self._sums(self._weighted_day_type * centred, 1)
+            self._day_type = day_type - self._means(day_type.slice(_TIME, 0, self._rows), 1, steps)
+            # A slope rests on the changes from one cycle to the next, which a trend cannot mislead.
+            switches = self._later(day_type) - self._earlier(day_type)
+            self._weighted_switches = (
+                self._later(weights).minimum(self._earlier(weights)) * switches
+            )
+            information = self._sums(self._weighted_switches * switches, 1, self._cycles - 1)
             self._information = information + config.head_config.regression.day_type_prior
 
     def usual(self, series: Value, kinds: int, steps: int) -> Value:
@@ -61,21 +65,23 @@ class _Phases:
         means = self._means(series, kinds, steps)
         if self._day_type is None:
             return means
-        return means + self.of_day_type(series - self._past(means), kinds, steps)
+        return means + self.of_day_type(series, kinds, steps)
 
     def of_day_type(self, series: Value, kinds: int, steps: int) -> Value:
         """Write what each step's type of day adds to its phase, by one slope for each phase."""
         assert self._day_type is not None
-        slopes = self._sums(self._weighted_day_type * series, kinds) / self._information
+        changes = self._later(series) - self._earlier(series)
+        products = self._sums(self._weighted_switches * changes, kinds, self._cycles - 1)
+        slopes = products / self._information
         return self._repeated(slopes, kinds, steps) * self._day_type.slice(_TIME, 0, steps)
 
     def _means(self, series: Value, kinds: int, steps: int) -> Value:
-        means = self._sums(self._weights * series, kinds) / self._total_weights
+        means = self._sums(self._weights * series, kinds, self._cycles) / self._total_weights
         return self._repeated(means, kinds, steps)
 
-    def _sums(self, series: Value, kinds: int) -> Value:
-        """Add up the cycles, which gives `[series, kinds, 1, phases]`."""
-        return series.reshape(-1, kinds, self._rows // self._phases, self._phases).reduce("Sum", 2)
+    def _sums(self, series: Value, kinds: int, cycles: int) -> Value:
+        """Add up so many cycles, which gives `[series, kinds, 1, phases]`."""
+        return series.reshape(-1, kinds, cycles, self._phases).reduce("Sum", 2)
 
     def _repeated(self, by_phase: Value, kinds: int, steps: int) -> Value:
         cycles = ceil(steps / self._phases)
@@ -83,8 +89,13 @@ class _Phases:
         over_time = repeated.reshape(-1, self._channels, kinds, cycles * self._phases)
         return over_time if cycles * self._phases == steps else over_time.slice(_TIME, 0, steps)
 
-    def _past(self, value: Value) -> Value:
-        return value.slice(_TIME, 0, self._rows)
+    def _later(self, value: Value) -> Value:
+        """Return the past rows without their first cycle."""
+        return value.slice(_TIME, self._phases, self._rows)
+
+    def _earlier(self, value: Value) -> Value:
+        """Return the past rows without their last cycle."""
+        return value.slice(_TIME, 0, self._rows - self._phases)
 
 
 def known_effects(

@@ -107,6 +107,8 @@ def _day_type(rows: Rows, columns: Sequence[Column]) -> Column | None:
     """Return the flag that changes the season's shape most, if any clearly does.
 
     A working day has two rush hours, and a day off has none. No one coefficient can say that.
+    As in a window, the evidence is how a row differs from the one a season before, when the flag
+    has switched between them. A trend cannot mislead that.
     """
     flags = [column for column in columns if column.is_flag]
     if not flags or rows.season == 1:
@@ -114,12 +116,16 @@ def _day_type(rows: Rows, columns: Sequence[Column]) -> Column | None:
     design = design_of(rows, columns)
     fits = fit_channels(rows, design, _best_proportions(rows, design))
     unexplained = rows.values.T - [fit.effects for fit in fits]
+    changes = [rows.changes_over_a_season(series) for series in unexplained]
 
     def errors(split: Rows) -> Floats:
-        return np.array([left_out_error(series, split.group, rows.group) for series in unexplained])
+        return np.array([left_out_error(series, split.group, rows.group) for series in changes])
 
     plain_errors = errors(rows)
-    ratios = [np.mean(errors(rows.split_by(flag.of(rows))) / plain_errors) for flag in flags]
+    ratios = []
+    for flag in flags:
+        switches = rows.changes_over_a_season(flag.of(rows))
+        ratios.append(np.mean(errors(rows.split_by(switches)) / plain_errors))
     return flags[np.argmin(ratios)] if min(ratios) < _WORTH_A_RICHER_FORM else None
 
 

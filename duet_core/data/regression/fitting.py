@@ -13,6 +13,8 @@ _RIDGE = 0.01
 # Each pass counts a row the less, the further beyond so many usual errors it lay in the last one.
 _PASSES = 4
 _USUAL_ERRORS = 2.0
+# An error under this share of the level is rounding, so a stuck channel favours no form.
+_NO_ERROR = 1e-6
 
 
 class Fit(NamedTuple):
@@ -125,7 +127,7 @@ def left_out_error(series: Floats, group: Integers, wider: Integers) -> float:
     series = np.clip(series, -FAR, FAR)
     errors = _left_out_errors(series, group)
     errors = np.where(np.isnan(errors), _left_out_errors(series, wider), errors)
-    return float(np.nansum(np.abs(errors))) + TINY
+    return float(np.nansum(np.abs(errors))) + _NO_ERROR * len(series)
 
 
 def _left_out_errors(series: Floats, group: Integers) -> Floats:

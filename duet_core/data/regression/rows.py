@@ -36,9 +36,17 @@ class Rows(NamedTuple):
         return self._replace(known=(self.known - mean) / std)
 
     def split_by(self, values: Floats) -> "Rows":
-        """Return these rows with each group split by a column that has two values."""
-        is_upper = values > np.nanmin(values)
-        return self._replace(group=_numbered(2 * self.group + is_upper))
+        """Return these rows with each group split by a column that has a few values."""
+        labels = _numbered(values)
+        return self._replace(group=_numbered(self.group * (labels.max() + 1) + labels))
+
+    def changes_over_a_season(self, series: Floats) -> Floats:
+        """Return each row less the one a season before, or NaN where its group has no such row."""
+        season = self.season
+        changes = np.full(len(series), np.nan)
+        has_earlier = self.group[season:] == self.group[:-season]
+        changes[season:] = np.where(has_earlier, series[season:] - series[:-season], np.nan)
+        return changes
 
 
 def sampled_rows(
@@ -76,7 +84,7 @@ def sampled_rows(
     )
 
 
-def _numbered(labels: Integers) -> Integers:
+def _numbered(labels: Integers | Floats) -> Integers:
     """Replace the labels by 0, 1, 2 and so on, in their order."""
     return np.unique(labels, return_inverse=True)[1]
 

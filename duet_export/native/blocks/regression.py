@@ -72,7 +72,8 @@ def _declare_buffers(c: Declarations, regression: RegressionConfig) -> None:
     c.buffer("effect", (past_and_ahead,), "[step]: of all columns together")
     if regression.has_day_types:
         c.buffer("day_type", (past_and_ahead,), "[step]: the first column, less its phase's mean")
-        c.buffer("day_type_information", (layout.cycle,), "[phase]: the weighted squares of that")
+        c.buffer("switches", (past,), "[step]: that column's weighted change over a cycle")
+        c.buffer("day_type_information", (layout.cycle,), "[phase]: how often the type switched")
         c.buffer("day_type_slopes", (layout.cycle,), "[phase]: of one series on the day type")
         c.buffer("of_day_type", (past_and_ahead,), "[step]: what its type of day adds to it")
 

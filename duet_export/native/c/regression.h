@@ -143,7 +143,7 @@ static void remove_regression(Scratch *s, int series, Bulk bulk) {
 #if HAS_DAY_TYPES
     add_scaled(s->target, s->effect, -1, INPUT_STEPS);
     weigh_phases(s, s->fit_weights);
-    find_of_day_type(s, s->target, s->fit_weights);
+    find_of_day_type(s, s->target);
     add(s->effect, s->of_day_type, REGRESSION_STEPS);
 #endif
 

@@ -36,24 +36,34 @@ static void find_phase_means(Scratch *s, const float *values, const float *weigh
         s->phase_means[phase] /= s->phase_weights[phase] + TINY;
 }
 
-/* Fills `phase_weights`, and with day types also `day_type` and `day_type_information`. */
+/* Fills `phase_weights`, and with day types also `day_type`, `switches` and
+ * `day_type_information`. */
 static void weigh_phases(Scratch *s, const float *weights) {
     sum_by_phase(s->phase_weights, weights);
 #if HAS_DAY_TYPES
     memcpy(s->day_type, s->in_range[0], REGRESSION_STEPS * sizeof *s->day_type);
     find_phase_means(s, s->day_type, weights);
     add_by_phase(s->day_type, s->phase_means, -1, REGRESSION_STEPS);
-    for (int step = 0; step < INPUT_STEPS; step++)
-        s->spare[step] = weights[step] * s->day_type[step] * s->day_type[step];
+
+    /* A slope rests on the changes from one cycle to the next, which a trend cannot mislead. */
+    const float *flag = s->in_range[0];
+    memset(s->spare, 0, REGRESSION_PHASES * sizeof *s->spare);
+    for (int step = REGRESSION_PHASES; step < INPUT_STEPS; step++) {
+        const int before = step - REGRESSION_PHASES;
+        const float change = flag[step] - flag[before];
+        s->switches[step] = smaller(weights[step], weights[before]) * change;
+        s->spare[step] = s->switches[step] * change;
+    }
     sum_by_phase(s->day_type_information, s->spare);
 #endif
 }
 
 #if HAS_DAY_TYPES
 /* Fills `of_day_type` with what each step's type of day adds to its phase in a series. */
-static void find_of_day_type(Scratch *s, const float *values, const float *weights) {
-    for (int step = 0; step < INPUT_STEPS; step++)
-        s->spare[step] = weights[step] * s->day_type[step] * values[step];
+static void find_of_day_type(Scratch *s, const float *values) {
+    memset(s->spare, 0, REGRESSION_PHASES * sizeof *s->spare);
+    for (int step = REGRESSION_PHASES; step < INPUT_STEPS; step++)
+        s->spare[step] = s->switches[step] * (values[step] - values[step - REGRESSION_PHASES]);
     float *slopes = s->day_type_slopes;
     sum_by_phase(slopes, s->spare);
     for (int phase = 0; phase < REGRESSION_PHASES; phase++)
@@ -71,7 +81,7 @@ static void remove_usual(Scratch *s, float *values, const float *weights) {
     find_phase_means(s, values, weights);
     add_by_phase(values, s->phase_means, -1, INPUT_STEPS);
 #if HAS_DAY_TYPES
-    find_of_day_type(s, values, weights);
+    find_of_day_type(s, values);
     add_scaled(values, s->of_day_type, -1, INPUT_STEPS);
 #endif
 }

@@ -191,3 +191,24 @@ def test_a_price_soars_where_demand_less_wind_nears_capacity():
     price = 50 + 3 * (demand - wind) + 15 * (demand - wind - 1.5).clip(0)
     _, error = last_day(hourly(price, demand=demand, wind=wind))
     assert error < 4.2  # Each number's own bends leave an error of about 5.
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_trend_is_not_credited_to_an_offer_that_only_newer_rows_have(seed):
+    days = np.arange(147)
+    offers = (np.random.default_rng(seed).random(len(days)) < 0.5) * (days >= 70)
+    offers[-2:] = [False, True]
+    rows = table(offers * 1, effect=0, seed=seed)
+    rows["y"] += days
+    assert forecast_error(duet_export.fit(rows[:-7], 7, known=["offer"], minutes=0), rows) < 6
+
+
+def test_a_stuck_channel_does_not_hide_another_channels_day_types():
+    is_off = np.random.default_rng(1).random(120)[HOURS // 24] < 0.3
+    trips = 10 + np.where(is_off, 60 * hump(13, 4), 100 * (hump(8, 1.2) + hump(18, 1.2)))
+    values = np.stack([hourly(trips).y, np.full(len(HOURS), 5.0)], 1)
+    features = [Feature("day off", "number")]
+    offsets = np.array([0, len(HOURS)])
+    known = is_off[:, None] * 1.0
+    regression = fit_regression(values, known, offsets, features, season=24, lookback=552)
+    assert regression.config.has_day_types
