@@ -55,6 +55,7 @@ def measure(series: int) -> dict[str, float]:
 
 def measure_checkout(folder: Path, series: int) -> dict[str, float]:
     """Run `measure` in a process that imports the package from `folder`."""
+    # -P keeps this script's own folder off the path.
     command = [sys.executable, "-P", __file__, "--series", str(series), "--json"]
     environment = os.environ | {"PYTHONPATH": str(folder)}
     done = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE)

@@ -87,6 +87,7 @@ class Forms:
         forms = [Contender("our eager", partial(eager_model, self.checkpoint))]
         for precision in _PRECISIONS:
             forms.append(Contender(f"native {precision}", partial(self._library, precision)))
+        # On a CPU, ONNX Runtime has few fp16 kernels, so that precision is only for GPUs.
         for precision in ("fp32", "int8"):
             forms.append(Contender(precision, partial(self._onnx, precision)))
         return forms

@@ -48,9 +48,10 @@ class Router(nn.Module):
         self.top_k = config.top_k
         self.noisy = config.noisy_gating
         # Without window units, a lone expert's router still draws noise, as the authors' does.
-        self.idle = config.experts == 1 and config.window_units
+        self.has_no_choice = config.experts == 1 and config.window_units
         self.score = _scorer(config)
         self.noise = _scorer(config)
+        # The authors mix the noisy logits by this matrix, in training only.
         self.mix = nn.Parameter(torch.eye(config.experts))
         experts = torch.arange(config.experts)
         self.register_buffer("is_earlier", experts < experts[:, None], persistent=False)
@@ -59,7 +60,7 @@ class Router(nn.Module):
         self, series: Tensor, draw: Tensor | None = None, chosen: Tensor | None = None
     ) -> Routing:
         """Route the series. `draw` replaces the normal noise, and `chosen` the top-k decision."""
-        if self.idle:
+        if self.has_no_choice:
             ones = torch.ones_like(series[:, :1])
             return Routing(ones / (1 + GATE_EPSILON), ones, ones.bool(), series.new_zeros(()))
         clean = self.score(series)

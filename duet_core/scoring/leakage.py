@@ -157,7 +157,7 @@ def rows_unseen_by_both(table: Table, old: Schema, new: Schema) -> Booleans:
     return is_unseen
 
 
-def unlearned(table: Table, windows: Windows, schema: Schema) -> tuple[Windows, bool | None]:
+def windows_to_score(table: Table, windows: Windows, schema: Schema) -> tuple[Windows, bool | None]:
     """Return the windows after a model's training part, or all of them if those are too few.
 
     The second value tells whether the model has learned any of the returned windows. It is None

@@ -21,15 +21,18 @@ _LARGEST_FP16_WEIGHT = 2**14
 _TINY_WEIGHT = 1e-20
 
 # The far quantiles of a head that reads raw windows magnify any error in its summary of a window.
-# So an int8 library has these layers of the summary in fp16. Its first layer and its last have no
-# statistics, and are float32 in any library.
+# So an int8 library has these layers of the summary in fp16. The summary's first and last layers
+# are float32 in any library.
 _SUMMARY_LAYERS = ("of_token", "seasonal.think", "seasonal.settle")
 
 
 def rounded_layers(
     weights: Weights, statistics: Mapping[str, InputStatistics], metadata: Metadata
 ) -> dict[str, DenseLayer]:
-    """Round the layers that have `statistics`, and return them by the names of their weights."""
+    """Return the rounded layers, by the names of their weights.
+
+    `statistics` describes the inputs of each layer that may be rounded. Any other stays float32.
+    """
     config = metadata.model
     is_int8 = metadata.precision == "int8"
     if is_int8 and config.reads_raw_windows and not config.body:

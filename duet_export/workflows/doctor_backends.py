@@ -105,6 +105,7 @@ def _onnx_file(export: Export, target: Target = "onnxruntime") -> ModelFile:
 
     metadata = for_target(export.shipped.metadata, target)
     if export.precision != "fp32":
+        # A rounded file carries the limits of its gate, and the default ones do here.
         metadata = replace(metadata, precision=export.precision, limits=Limits())
     return ModelFile("onnx", write_onnx(fold(export.shipped.model), metadata))
 
@@ -117,6 +118,7 @@ def _library(export: Export) -> ModelFile:
     target = this_machine()
     metadata = replace(export.shipped.metadata, library=LibraryInfo(target=target, prefix="duet"))
     weights = fold(export.shipped.model)
+    # The assembler's lines that include a file are written for Linux alone.
     source = write_source(weights, metadata, rounded={}, blob_as_file=target.endswith("linux"))
     machine_code = compile_library(source, target, find_compiler(target))
     return ModelFile("library", metadata.to_file(partial(framed, machine_code)), trusted=True)

@@ -150,7 +150,7 @@ def _findings(graph: ModelFile, data: "Source", options: TableOptions | None) ->
     """Run the model over a table, and return the parts of the report that come of that."""
     # These import pandas, which a look at the metadata alone does without.
     from duet_core.scoring.backtest import read_for
-    from duet_core.scoring.leakage import unlearned
+    from duet_core.scoring.leakage import windows_to_score
     from duet_export.workflows.pipeline import all_windows
 
     metadata = graph.metadata
@@ -164,8 +164,8 @@ def _findings(graph: ModelFile, data: "Source", options: TableOptions | None) ->
             "%d windows are too few and too alike to show what known values add", len(windows)
         )
         return findings
-    scored, learned = unlearned(table, windows, metadata.table)
-    findings["importance"] = _importance(graph, scored, learned)
+    scored, were_learned = windows_to_score(table, windows, metadata.table)
+    findings["importance"] = _importance(graph, scored, were_learned)
     return findings
 
 

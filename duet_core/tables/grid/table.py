@@ -126,7 +126,7 @@ class Table:
 
     @property
     def steps(self) -> int:
-        """The number of time steps from the earliest row to the latest."""
+        """The number of times on the table's grid, from the earliest row to the latest."""
         if self.whole is not None:
             return self.whole.steps
         if self.axis.unit == "row":
@@ -174,6 +174,8 @@ class Table:
         """Mark the faults that stay gaps even for a model that takes NaN.
 
         An empty cell plainly has no value, but an absent row may mean zero, so the user must say.
+        With `skip_invalid` an empty cell is a gap too, unless `fill` is given. So is each cell of a
+        column that has no value in its entity. A repeated time is always a gap.
         """
         in_doubt = np.zeros(faults.shape, bool)
         if not self.options.fill:
@@ -226,8 +228,8 @@ class Table:
     def history_starts(self) -> Integers:
         """The row within each entity from which a forecast reads it.
 
-        Nothing can fill an entity's first rows. So where padding stands in for an earlier time, it
-        also stands in for the rows before the first complete one.
+        With `pad`, the rows before the first complete one count as padding, since nothing earlier
+        can fill them.
         """
         if self.raw_windows or self.faults is None or not self.options.pad:
             return np.zeros_like(self.lengths)
@@ -321,6 +323,7 @@ class Table:
             whole=None,
         )
         is_kept = self._rows_between(starts, stops)
+        # In the new table, the old rows begin at `-starts`.
         has_source = table._rows_between(-starts, self.lengths - starts)
         cells = _moved(self.cells, is_kept, has_source, np.nan)
         faults = self.faults
@@ -343,6 +346,7 @@ class Table:
         longer = replace(longer, padding=padding, padding_season=season, whole=self.whole)
         if not self.raw_windows:
             # A placeholder must be no gap, so that a gap in the first row is named at its own time.
+            # The clip is for a last entity that has no rows.
             first_rows = np.nan_to_num(self.cells.take(self.offsets[:-1], 0, mode="clip"))
             longer.cells[longer.is_padding] = first_rows.repeat(padding, 0)
         return longer

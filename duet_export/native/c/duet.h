@@ -38,7 +38,8 @@ enum duet_status {
  * step is ignored if its known values have a NaN, or if none of its channels has a reading.
  * If DUET_READS_RAW_WINDOWS is 0, a window is bad if any of its values is not finite, or is huge.
  *
- * For every model, a window is bad if a known value that it reads is NaN or names no category.
+ * For every model, a window is bad if a known value is NaN or names no category, in a step ahead or
+ * in a past step that is not ignored.
  *
  *   history  [batch][DUET_LOOKBACK][DUET_CHANNELS], oldest first
  *   known    [batch][DUET_LOOKBACK + DUET_HORIZON][DUET_KNOWN], or NULL if DUET_KNOWN is 0
