@@ -32,6 +32,8 @@ _CHANCE_OF_NO_LONG_SEASON = {"week": 0.08, "year": 0.4}
 _CHANCE_OF_TWO_LONG_SEASONS = 0.35
 # By this chance a series is as young as a new item is, which may have a single reading.
 _CHANCE_OF_A_NEW_SERIES = 0.04
+# By this chance it has just over one season, in which a trend is hardest to tell from the season.
+_CHANCE_OF_ONE_SEASON = {"within day": 0.02, "other": 0.12}
 # Tables of hours mostly fill the lookback, and tables of months or years mostly do not.
 _CHANCE_OF_A_FULL_WINDOW = {"within day": 0.7, "other": 0.2}
 
@@ -145,6 +147,8 @@ def _lengths(
     longer = np.maximum(between(shortest, shape.lookback), between(shortest, shape.lookback))
     usual = np.where(random.random(windows) < 0.5, longer, between(shortest, shape.lookback))
     lengths = np.where(is_full, shape.lookback, usual)
+    has_one_season = random.random(windows) < _CHANCE_OF_ONE_SEASON[kind]
+    lengths = np.where(has_one_season, between(shape.season + 1, 2 * shape.season + 2), lengths)
     # A panel with a long season often has younger series, which have not seen that season yet.
     chance = _CHANCE_OF_A_NEW_SERIES * (3 if shape.long_season else 1)
     lengths = np.where(random.random(windows) < chance, between(1, shortest), lengths)

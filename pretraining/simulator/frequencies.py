@@ -23,7 +23,7 @@ Family = Callable[[Parts], Floats]
 Mixture = dict[Family, float]  # It has each family's share of the series.
 
 _WITHIN_DAY: Mixture = {
-    demand: 0.23,
+    demand: 0.21,
     sensor: 0.15,
     commuting: 0.13,
     weather: 0.11,
@@ -32,7 +32,7 @@ _WITHIN_DAY: Mixture = {
     workload: 0.09,
     counts: 0.04,
     market: 0.015,
-    regular: 0.095,
+    regular: 0.115,
     endings: 0.02,
 }
 _BY_DAY: Mixture = {
@@ -59,14 +59,14 @@ _BY_WEEK: Mixture = {
     booms: 0.02,
 }
 _BY_MONTH: Mixture = {
-    business: 0.68,
+    business: 0.55,
     outbreaks: 0.04,
     sensor: 0.03,
     counts: 0.06,
     market: 0.02,
-    regular: 0.12,
+    regular: 0.26,
     endings: 0.025,
-    booms: 0.025,
+    booms: 0.015,
 }
 _WITHOUT_SEASON: Mixture = {
     business: 0.39,

@@ -34,10 +34,14 @@ def regular(draw: Parts) -> Floats:
     """Schedules, meters and textbook examples: a fixed season, a straight trend, plain noise."""
     cycles_so_far = draw.time / draw.cycle
     slope = draw.size(0.005, 5, chance=0.15 if draw.has_week_of_days else 0.55) * draw.sign(0.75)
-    series = slope * cycles_so_far
+    # A young line is steep for its level. Without any, such growth would always pass for compound.
+    since_launch = (draw.time - draw.step_of_a_break()).clip(0) / draw.cycle
+    is_young = draw.chance(0.55) & (slope > 0)
+    young_slope = draw.size(1, 50)
+    series = np.where(is_young, young_slope * since_launch, slope * cycles_so_far)
     if draw.season > 1:
         growth = 1 + draw.size(0.01, 0.2, chance=0.2) * cycles_so_far
-        series += draw.chance(0.7) * growth * _exact_season(draw)
+        series += draw.chance(0.85 if draw.has_week_of_days else 0.5) * growth * _exact_season(draw)
     if draw.long_season:
         long_shape = draw.repeated(draw.shape(draw.long_season, 1.5, 5))
         series += draw.size(0.2, 2, chance=0.4) * long_shape
@@ -51,7 +55,8 @@ def regular(draw: Parts) -> Floats:
     noise = np.where(draw.chance(0.6), draw.size(0.03, 1.5), draw.size(0.001, 0.03, chance=0.6))
     # A series of nothing but noise must have some.
     noise = np.where(series.std(1, keepdims=True) > 0, noise, 1)
-    return series + noise * draw.white() + draw.size(1, 100, chance=0.8)
+    level = np.where(is_young, draw.size(0.06, 2) * young_slope, draw.size(1, 100, chance=0.8))
+    return series + noise * draw.white() + level
 
 
 def _exact_season(draw: Parts) -> Floats:

@@ -49,10 +49,13 @@ def counts(draw: Parts) -> Floats:
         long_shape = draw.repeated(draw.shape(draw.long_season, 0.7))
         log_rate += draw.size(0.05, 0.5, chance=0.4) * long_shape
 
+    # Some slow movers sell at one steady rate.
+    log_rate *= draw.chance(0.7)
+
     sold = _sold(draw, draw.size(0.01, 20) * np.exp(log_rate.clip(-6, 3)))
     lumps = np.where(draw.chance(0.25), np.exp(draw.between(0.2, 1) * draw.white()), 1)
     shortage = draw.wander(cycle, 12 * cycle, smooth=0.6)
-    is_out_of_stock = (shortage > draw.between(0.5, 2.2)) & draw.chance(0.35)
+    is_out_of_stock = (shortage > draw.between(0.5, 2.2)) & draw.chance(0.25)
     is_unreleased = (draw.time < draw.steps * draw.between(0, 0.9)) & draw.chance(0.12)
     return np.where(is_out_of_stock | is_unreleased, 0, sold * lumps)
 

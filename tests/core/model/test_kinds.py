@@ -159,3 +159,21 @@ def test_bands_hold_their_share_of_epidemics_whose_peaks_vary():
         outcomes = cases[:, origin : origin + 24, None]
         held.append((low <= outcomes) & (outcomes <= high))
     assert 0.72 <= np.mean(held) <= 0.88
+
+
+@pytest.mark.parametrize(("freq", "season", "horizon"), [("h", 24, 96), ("D", 7, 28)])
+@pytest.mark.parametrize(("level", "normal_width"), [(95, 3.92), (99, 5.15)])
+def test_the_outer_bands_of_a_calm_series_are_about_as_wide_as_its_noise(
+    freq, season, horizon, level, normal_width
+):
+    steps = np.arange(1200)
+    table = frame(100 + 10 * np.sin(2 * np.pi * steps / season) + noise(len(steps)), freq)
+    made = duet_export.forecast(table, horizon, level=level)
+    width = (made[f"y-hi-{level}"] - made[f"y-lo-{level}"]).mean()
+    assert 0.8 < width / normal_width < 2
+
+
+def test_the_outermost_band_of_a_stuck_sensor_keeps_to_its_order_of_size():
+    made = duet_export.forecast(frame(np.full(1200, 100.0), "h"), 96, level=99.9)
+    assert made["y-lo-99.9"].min() > -1000
+    assert made["y-hi-99.9"].max() < 1000
