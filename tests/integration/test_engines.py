@@ -16,7 +16,7 @@ from duet_export.formats.signature import Signature
 from duet_export.workflows import engine
 from tests.export.backends.runner_contract import TOY, toy_onnx
 from tests.export.graph.raw_models import raw_checkpoint
-from tests.export.graph.test_raw_windows import INNER_QUANTILES, TRAINED, UNTRAINED
+from tests.export.graph.test_raw_windows import TRAINED, UNTRAINED
 from tests.support import CASES, FIXTURES, ROOT, load_case, metadata_of, python, random_checkpoint
 
 pytestmark = pytest.mark.integration
@@ -109,7 +109,7 @@ def test_engines_give_quantiles_and_totals(kind, request, precision, tmp_path, g
     ],
 )
 def test_engines_read_raw_windows(shape, precision, tmp_path, graphs):
-    checkpoint = raw_checkpoint(windows=300, **(TRAINED | UNTRAINED)[shape] | INNER_QUANTILES)
+    checkpoint = raw_checkpoint(windows=300, **(TRAINED | UNTRAINED)[shape])
     path = tmp_path / "m.engine"
     report = build_engine(checkpoint, path, precision=precision, level=80, builder="rtx")
     assert report["bytes"] == path.stat().st_size > 1000
