@@ -49,7 +49,10 @@ def test_training_leaves_the_band_of_calm_rows_near_their_noise(size, share, mon
     # The noise alone gives a width of 2.6 of its standard deviations.
     widths = (quantiles[0.9] - quantiles[0.1]).ravel() / NOISE
     assert 1.5 < widths[0] < 5
-    assert widths.max() < 15
+    # Where a burst's chance nears a tenth, the true 90% quantile is a burst, and no noise.
+    is_calm = series < 2 * LEVEL
+    chances = np.array([(~is_calm[step:][is_calm[:-step]]).mean() for step in (1, 2, 3)])
+    assert widths[chances < 0.06].max() < 15
 
 
 @pytest.mark.parametrize("share", [0.05, 0.12, 0.2])
