@@ -22,6 +22,9 @@ FP16_SCALES_OPSET = 19
 # Each opset is written in the oldest version of the file format that has it.
 _IR_VERSIONS = {OPSET: 8, FP16_SCALES_OPSET: 9}
 
+# OpenVINO's provider takes a HardSigmoid's offset of 0 for an absent one, whose default is 0.5.
+_ALMOST_NO_OFFSET = -1e-30
+
 Reduction = Literal["Mean", "Min", "Max", "Sum", "SumSquare"]
 
 
@@ -170,7 +173,7 @@ class Value:
         """Return `slope * self + offset`, clipped between 0 and 1, with one node."""
         if self.is_float64:
             return (self * slope + offset).clip(0, 1)
-        return self.op("HardSigmoid", alpha=float(slope), beta=float(offset))
+        return self.op("HardSigmoid", alpha=float(slope), beta=float(offset) or _ALMOST_NO_OFFSET)
 
     def softsign(self) -> "Value":
         return self / (self.abs() + 1) if self.is_float64 else self.op("Softsign")
