@@ -1,8 +1,10 @@
 """Estimates for a raw series' absent steps and outliers."""
 
+import numpy as np
+
 from duet_core.model.lags import layout_of
 from duet_core.model.window_tables import window_tables
-from duet_export.native.blob import DenseLayer, padded
+from duet_export.native.blob import padded
 from duet_export.native.declarations import Declarations
 
 
@@ -17,16 +19,18 @@ def declare(c: Declarations) -> None:
 
     layout = layout_of(c.config)
     tables = window_tables(layout)
-    c.dense(
-        "level_kernel", DenseLayer(tables.level_kernel), "It blends each cycle with the others."
-    )
+    cycles = padded(layout.cycles)
+    c.macro("BLENDED_CYCLES", cycles, "These are the cycles, padded to whole vectors.")
+    # A cycle's share in another's level depends on their distance alone.
+    by_distance = tables.level_kernel[0]
+    shares = np.concatenate([by_distance[:0:-1], by_distance, np.zeros(cycles - layout.cycles)])
+    c.doubles("level_shares", shares, "[CYCLES - 1 + signed distance in cycles]")
     c.floats("cycle_ageing", tables.profile_weights, "[cycle]: its weight in the profile")
 
     # These serve one series at a time.
-    cycles = padded(layout.cycles)
     with_margins = (layout.rows + 2 * neighbours,)
-    c.buffer("cycle_sums", (2, cycles), "[2][cycle]: of the weights, and of the weighted values")
-    c.buffer("blended_sums", (2, cycles), "[2][cycle]: the same, blended with the cycles around")
+    c.buffer("blended_weights", (cycles,), "[cycle]: of its steps and those around", "double")
+    c.buffer("blended_sums", (cycles,), "[cycle]: the same, of the weighted values", "double")
     c.buffer("local_levels", (cycles,), "[cycle]")
     c.buffer("profile", (layout.cycle,), "[phase]: what it usually adds to its cycle's level")
     c.buffer("profile_weights", (layout.cycle,), "[phase]: how much that rests on")

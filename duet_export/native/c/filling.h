@@ -1,17 +1,28 @@
 /* Estimates for a raw series' absent steps and outliers, from the level and the phase. */
 
-/* Fills `local_levels`: each cycle's weighted mean, blended with those of the cycles around it. */
+/* Fills `local_levels`: each cycle's weighted mean, blended with those of the cycles around it.
+ *
+ * The blend is in double. Across a long gap the head reads the tiny differences between these
+ * levels, and its outer quantiles would magnify the rounding of so long a float sum.
+ */
 static void find_local_levels(Scratch *restrict s, const float *weights, const float *values) {
-    enum { WEIGHT, WEIGHTED_SUM };
-    for (int cycle = 0; cycle < CYCLES; cycle++) {
-        const int start = cycle * CYCLE;
-        s->cycle_sums[WEIGHT][cycle] = sum(weights + start, CYCLE);
-        s->cycle_sums[WEIGHTED_SUM][cycle] = dot(weights + start, values + start, CYCLE);
+    memset(s->blended_weights, 0, sizeof s->blended_weights);
+    memset(s->blended_sums, 0, sizeof s->blended_sums);
+    for (int source = 0; source < CYCLES; source++) {
+        const int start = source * CYCLE;
+        const double weight = sum(weights + start, CYCLE);
+        if (weight == 0)
+            continue;
+        const double weighted_sum = dot(weights + start, values + start, CYCLE);
+        const double *restrict shares = WEIGHTS.level_shares + (CYCLES - 1 - source);
+        for (int cycle = 0; cycle < BLENDED_CYCLES; cycle++) {
+            s->blended_weights[cycle] += shares[cycle] * weight;
+            s->blended_sums[cycle] += shares[cycle] * weighted_sum;
+        }
     }
-    dense(s->blended_sums, s->cycle_sums, &WEIGHTS.level_kernel, 2);
     for (int cycle = 0; cycle < CYCLES; cycle++) {
-        const float weight = s->blended_sums[WEIGHT][cycle] + TINY;
-        s->local_levels[cycle] = s->blended_sums[WEIGHTED_SUM][cycle] / weight;
+        const double weight = s->blended_weights[cycle] + (double)TINY;
+        s->local_levels[cycle] = (float)(s->blended_sums[cycle] / weight);
     }
 }
 
