@@ -277,3 +277,11 @@ def test_the_seasonal_head_as_webassembly(seasonal, precision, tmp_path):
     limit = 1e-4 if precision == "fp32" else 0.03
     np.testing.assert_allclose(made["a"], expected[:, 0], 0, limit * seasonal.frame.a.std())
     assert made["c"] == [None] * len(expected)
+
+
+def test_a_long_gap_at_a_long_horizon_leaves_room_in_the_gate(tmp_path):
+    days = pd.date_range("2015-01-05", periods=3000)
+    noise = np.random.default_rng(0).normal(size=len(days))
+    table = pd.DataFrame({"ds": days, "y": 11 + 4 * np.sin(days.dayofyear / 58) + 2 * noise})
+    report = build_library(train(table, horizon=720, epochs=0), source=tmp_path)
+    assert report["parity"]["tolerance_used"] < 0.6
