@@ -23,6 +23,7 @@ from tests.support import (
     calibrated,
     load_case,
     random_checkpoint,
+    shared,
 )
 
 pytestmark = pytest.mark.integration
@@ -279,9 +280,8 @@ def test_the_seasonal_head_as_webassembly(seasonal, precision, tmp_path):
     assert made["c"] == [None] * len(expected)
 
 
-def test_a_long_gap_at_a_long_horizon_leaves_room_in_the_gate(tmp_path):
-    days = pd.date_range("2015-01-05", periods=3000)
-    noise = np.random.default_rng(0).normal(size=len(days))
-    table = pd.DataFrame({"ds": days, "y": 11 + 4 * np.sin(days.dayofyear / 58) + 2 * noise})
-    report = build_library(train(table, horizon=720, epochs=0), source=tmp_path)
-    assert report["parity"]["tolerance_used"] < 0.6
+def test_the_gates_long_gap_passes_on_real_temperatures_at_a_long_horizon(tmp_path):
+    """Levels that were blended in float32 missed the tolerance here, by a third."""
+    table = shared("data", "as-found", "temps.csv")
+    model = train(table, horizon=720, epochs=0, fill=True, split=(0.8, 0.2, 0))
+    assert build_library(model, source=tmp_path)["parity"]["tolerance_used"] < 0.6
