@@ -27,7 +27,7 @@ _MOST_ROWS = 20_000
 # With many channels and columns it reads fewer, so that their product stays near this.
 _MOST_CELLS = 600_000
 _FEWEST_ROWS = 1000
-# The known values are dropped if they raise the error of those rows by more than this factor.
+# The known values are dropped if they raise the backtest's error by more than this factor.
 _MOST_HARM = 1.02
 # Even then, a channel keeps its effects if they bring its error under this share, which chance
 # seldom does. Otherwise one stuck sensor would cost every other channel its known values.
@@ -80,9 +80,10 @@ def fit_regression(
     rows = sampled_rows(values, known, offsets, season, lookback, most_rows).scaled(features)
     columns = candidates(rows, features, known)
 
-    day_type = _day_type(rows, columns)
+    proportions = _best_proportions(rows, columns)
+    day_type = _day_type(rows, columns, proportions)
     if day_type is None:
-        effects = _effects(rows, columns, MAX_COLUMNS)
+        effects = _effects(rows, columns, proportions, MAX_COLUMNS)
     else:
         effects = _effects_with_day_type(rows, columns, day_type)
 
@@ -103,7 +104,7 @@ def fit_regression(
     )
 
 
-def _day_type(rows: Rows, columns: Sequence[Column]) -> Column | None:
+def _day_type(rows: Rows, columns: Sequence[Column], proportions: Floats) -> Column | None:
     """Return the flag that changes the season's shape most, if any clearly does.
 
     A working day has two rush hours, and a day off has none. No one coefficient can say that.
@@ -113,8 +114,7 @@ def _day_type(rows: Rows, columns: Sequence[Column]) -> Column | None:
     flags = [column for column in columns if column.is_flag]
     if not flags or rows.season == 1:
         return None
-    design = design_of(rows, columns)
-    fits = fit_channels(rows, design, _best_proportions(rows, design))
+    fits = fit_channels(rows, design_of(rows, columns), proportions)
     unexplained = rows.values.T - [fit.effects for fit in fits]
     changes = [rows.changes_over_a_season(series) for series in unexplained]
 
@@ -132,7 +132,8 @@ def _day_type(rows: Rows, columns: Sequence[Column]) -> Column | None:
 def _effects_with_day_type(rows: Rows, columns: Sequence[Column], day_type: Column) -> _Effects:
     """Fit the other columns within each type of day, and put the day type before them."""
     others = [column for column in columns if column != day_type]
-    effects = _effects(rows.split_by(day_type.of(rows)), others, MAX_COLUMNS - 1)
+    by_day_type = rows.split_by(day_type.of(rows))
+    effects = _effects(by_day_type, others, _best_proportions(by_day_type, others), MAX_COLUMNS - 1)
     # A window that holds only one type of day falls back on this coefficient.
     chosen = [day_type, *effects.columns]
     fits = fit_channels(rows, design_of(rows, chosen), effects.proportions)
@@ -140,13 +141,12 @@ def _effects_with_day_type(rows: Rows, columns: Sequence[Column], day_type: Colu
     return _Effects(chosen, np.hstack([of_day_type, effects.coefficients]), effects.proportions)
 
 
-def _effects(rows: Rows, columns: list[Column], most: int) -> _Effects:
+def _effects(rows: Rows, columns: list[Column], proportions: Floats, most: int) -> _Effects:
     """Fit up to so many of these columns, or none if their effects do not hold."""
     channels = rows.values.shape[1]
     nothing = _Effects([], np.zeros((channels, 0)), np.zeros(channels))
     if not columns:
         return nothing
-    proportions = _best_proportions(rows, design_of(rows, columns))
     columns, error_ratios = _best_columns(rows, columns, proportions, most)
     keeps_effects = _keeps_effects(error_ratios)
     if not columns or not keeps_effects.any():
@@ -156,11 +156,12 @@ def _effects(rows: Rows, columns: list[Column], most: int) -> _Effects:
     return _Effects(columns, coefficients, proportions)
 
 
-def _best_proportions(rows: Rows, design: Floats) -> Floats:
+def _best_proportions(rows: Rows, columns: Sequence[Column]) -> Floats:
     """Return 1 for each channel whose effects follow the season's shape, and 0 where they add."""
     channels = rows.values.shape[1]
-    if rows.season == 1:
+    if not columns or rows.season == 1:
         return np.zeros(channels)
+    design = design_of(rows, columns)
     if_added = backtests(rows, design, np.zeros(channels))
     if_proportional = backtests(rows, design, np.ones(channels))
     return np.where(if_proportional < if_added, 1.0, 0.0)
