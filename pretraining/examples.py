@@ -15,9 +15,9 @@ from duet_core.model.filling import Filler
 from duet_core.model.lags import layout_of, tables_of
 from duet_core.model.quantiles import running_mean
 from duet_core.model.raw_window import RawWindow
+from duet_core.model.readings import above_zero
 from duet_core.model.seasonal import SeasonalHead
 from duet_core.model.window import Window
-from duet_core.model.window_tables import TINY
 from pretraining.tables import Shape, Table
 
 # The simulator's known values are an offer, which is a category of two, and a number.
@@ -42,7 +42,7 @@ class Examples(NamedTuple):
     is_at_floor: Tensor  # [windows, steps]: the outcome is zero, on which the window rests
     naive_error: Tensor  # [windows, 1], as are the next two
     share_of_zeros: Tensor
-    is_usable: Tensor  # It has a reading that is not zero, and so has units.
+    is_usable: Tensor  # It has a reading.
 
 
 class _Blocks(NamedTuple):
@@ -113,7 +113,7 @@ def _examples(table: Table, head: SeasonalHead, repeats: int, steps: int) -> Exa
     features = blocks.reader(filled, window.zero, window)
 
     unexplained = future if reading.effects is None else future - reading.effects
-    outcomes = (unexplained - window.origin - window.offset) / (window.spread + TINY)
+    outcomes = (unexplained - window.origin - window.offset) / above_zero(window.spread)
     outcomes = outcomes.clamp(-_FURTHEST_OUTCOME, _FURTHEST_OUTCOME)
     # A total's quantiles lie around the running mean of the head's means, which takes every step.
     mean, _ = head(features)
@@ -140,7 +140,7 @@ def _examples(table: Table, head: SeasonalHead, repeats: int, steps: int) -> Exa
         is_at_floor=((future == 0) & reading.rests_on_zero)[cells],
         naive_error=_naive_error(window, shape.season)[each],
         share_of_zeros=share_of_zeros[each],
-        is_usable=window.spread[each] > 0,
+        is_usable=~reading.is_void[each],
     )
 
 

@@ -69,7 +69,9 @@ class Loss(nn.Module):
         of_steps, of_totals = (self.offsets @ part for part in increments.chunk(2, 1))
         quantiles = mean[:, None] + of_steps
 
-        floor = torch.where(examples.share_of_zeros > _SPARSE, _WIDTH_IF_SPARSE, 0)
+        # A window of nothing but zeros starts from a tiny band, which this floor would keep tiny.
+        is_sparse = (examples.share_of_zeros > _SPARSE) & (examples.share_of_zeros < 1)
+        floor = torch.where(is_sparse, _WIDTH_IF_SPARSE, 0)
         # The width is the quartiles', so that the median still counts where a burst may follow.
         low, high = self._quartiles
         width = (of_steps[:, high] - of_steps[:, low]).detach() / _QUARTILES_APART

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from duet_core.data.arrays import Floats
 from duet_core.head_config import PRETRAINED
 from duet_core.model.lags import cut, full_lookback
 from pretraining.simulator import damage
@@ -14,9 +15,9 @@ from pretraining.simulator.frequencies import FREQUENCIES, Frequency
 from pretraining.simulator.parts import Noise, Parts
 
 # Horizons are these multiples of a frequency's usual one, with these chances.
-_HORIZON_FACTORS = (1 / 3, 1, 2.5, 10)
-_HORIZON_CHANCES = (0.27, 0.52, 0.17, 0.04)
-_LONGEST_HORIZON = 720
+_HORIZON_FACTORS = (1 / 3, 1, 2.5, 8, 40)
+_HORIZON_CHANCES = (0.25, 0.46, 0.16, 0.09, 0.04)
+_LONGEST_HORIZON = 1024
 # Windows end within a stretch of this share of the lookback, or of this many steps.
 _SHARE_FOR_ORIGINS = 0.35
 _FEWEST_ORIGINS = 100
@@ -24,6 +25,11 @@ _FEWEST_ORIGINS = 100
 _FEWEST_SERIES = 12
 # A table's windows have so many cells in all for each simulated one, so long ones are fewer.
 _OVERLAP = 4
+# A long horizon makes them fewer too. Each of its steps counts as so many cells.
+_CELLS_PER_STEP = 4
+# The usual size of a table's readings is a given series' own, times the exponential of a normal
+# draw with this spread.
+_SCATTER_OF_SIZES = 0.5
 _CHANCE_OF_KNOWN_VALUES = 0.06
 # By these chances a table is too short to show its season, or its long season.
 _CHANCE_OF_NO_SEASON = 0.04
@@ -93,10 +99,12 @@ class Tables(Dataset[Table]):
         known = None
         if random.random() < _CHANCE_OF_KNOWN_VALUES:
             series, known = damage.with_known_effects(draw, series)
-        series = damage.with_outliers(draw, series)
+        series = damage.with_outliers(draw, _in_usual_sizes(draw, series))
 
         rows = cut(PRETRAINED, shape.season, shape.long_season, shape.lookback).rows
-        windows = min(self._windows, _OVERLAP * max(self._cells, count * steps // 2) // rows)
+        cells_per_window = max(rows, _CELLS_PER_STEP * shape.horizon)
+        cells = _OVERLAP * max(self._cells, count * steps // 2)
+        windows = min(self._windows, cells // cells_per_window)
         return Table(
             shape=shape,
             series=torch.tensor(series, dtype=torch.float32),
@@ -107,6 +115,13 @@ class Tables(Dataset[Table]):
             lengths=torch.from_numpy(_lengths(frequency, shape, shortest, windows, random)),
             slips=torch.from_numpy(damage.slips(random, windows)),
         )
+
+
+def _in_usual_sizes(draw: Parts, series: Floats) -> Floats:
+    """Scale each series so that the table's usual size, which a window of zeros takes, is 1."""
+    readings = np.count_nonzero(series, axis=1, keepdims=True).astype(np.float32)
+    size = np.abs(series).sum(1, keepdims=True) / readings.clip(min=1)
+    return series / np.where(size > 0, size, 1) / np.exp(_SCATTER_OF_SIZES * draw.normal())
 
 
 def _shape(frequency: Frequency, random: np.random.Generator) -> tuple[Shape, int]:

@@ -115,7 +115,7 @@ def _moved_weights(config, scaler, regression, seed):
     torch.manual_seed(seed)
     weights = Duet(config).state_dict()
     if config.reads_raw_windows:
-        pretrained = untrained_weights(config, scaler, regression)
+        pretrained = untrained_weights(config, scaler, scaler.std, regression)
         weights |= {name: torch.from_numpy(weight) for name, weight in pretrained.items()}
     # The fixed tables stay as they are, and the seasonal head moves less than the body.
     move_of_block = {"reader": 0, "raw": 0, "seasonal": 0.002}

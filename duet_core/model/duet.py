@@ -46,7 +46,7 @@ class Output(NamedTuple):
     keep_probability: Tensor | None  # It is None with one channel, or when the mask was given.
     quantiles: Tensor | None = None  # [batch, kinds * quantiles, horizon, channels]
     # The rest is `[batch, 1, channels]`, and only a model that reads raw windows gives it.
-    spread: Tensor | None = None  # The window's robust standard deviation; 0 if it is all zeros.
+    spread: Tensor | None = None  # The window's robust standard deviation.
     rests_on_zero: Tensor | None = None
     is_void: Tensor | None = None  # There is no forecast here, and the numbers above mean nothing.
 

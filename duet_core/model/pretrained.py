@@ -16,7 +16,7 @@ Weights = dict[str, Float32]
 
 
 def untrained_weights(
-    config: ModelConfig, scaler: Scaler, regression: StoredRegression | None = None
+    config: ModelConfig, scaler: Scaler, usual_size: Floats, regression: StoredRegression | None
 ) -> Weights:
     """Return the weights of a head that reads raw windows, named as in `Duet.state_dict`.
 
@@ -26,6 +26,7 @@ def untrained_weights(
     weights: dict[str, Floats] = {
         "raw.table_mean": scaler.mean[:, None],
         "raw.table_std": scaler.std[:, None],
+        "raw.usual_size": usual_size[:, None],
         "of_channel": np.zeros((config.channels, config.head_config.window_width)),
     }
     weights.update(head_weights(config))

@@ -35,6 +35,7 @@ class RawWindow(nn.Module):
     # These are `[channels, 1]`. Only DUET's channel mask, and `known_level`, use the table's units.
     table_mean: Tensor
     table_std: Tensor
+    usual_size: Tensor  # [channels, 1]: it gives a window of zeros its scale
     cardinalities: Tensor  # [features]
 
     def __init__(self, config: ModelConfig) -> None:
@@ -54,6 +55,7 @@ class RawWindow(nn.Module):
         self.scaler = WindowScaler(self.window_config, layout)
         self.register_buffer("table_mean", torch.zeros(config.channels, 1))
         self.register_buffer("table_std", torch.ones(config.channels, 1))
+        self.register_buffer("usual_size", torch.ones(config.channels, 1))
         cardinalities = torch.tensor(config.cardinalities, dtype=torch.float32)
         self.register_buffer("cardinalities", cardinalities, persistent=False)
 
@@ -84,9 +86,10 @@ class RawWindow(nn.Module):
             values = values - past_effects
             bulk = self.bulk(values, readings)
 
+        usual_size = self.usual_size.repeat(history.shape[0], 1)
         is_void = self._by_channel(readings.is_dead)
         return RawReading(
-            window=self.scaler(values, readings, bulk),
+            window=self.scaler(values, readings, bulk, usual_size),
             in_table_units=in_table_units,
             known=known,
             effects=effects,

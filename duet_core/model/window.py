@@ -1,7 +1,8 @@
 """A raw window in its own units, with a weight for each row.
 
-An absent cell weighs nothing, and an outlier weighs the less the further out it lies. Nothing here
-knows the table's scale, so scaling a history scales its forecast. Series are `[series, rows]`.
+An absent cell weighs nothing, and an outlier weighs the less the further out it lies. Only a window
+of zeros takes its scale from the table, so scaling any other history scales its forecast. Series
+are `[series, rows]`.
 """
 
 from typing import NamedTuple
@@ -23,7 +24,7 @@ class Window(NamedTuple):
     weights: Tensor  # [series, rows], from 0 to 1
     origin: Tensor  # [series, 1]: the bulk's low end, from which values are counted to keep digits
     offset: Tensor  # [series, 1]: the mean's distance from that low end
-    spread: Tensor  # [series, 1]; it is 0 only in a window of zeros
+    spread: Tensor  # [series, 1]
     zero: Tensor  # [series, 1]: where a raw 0 lies among the values
     statistics: Tensor  # [series, features]: what the network is told of gaps and outliers
 
@@ -43,8 +44,11 @@ class WindowScaler(nn.Module):
         for name, table in (("fading", fading_means(layout)), ("age_bands", tables.age_bands)):
             self.register_buffer(name, torch.tensor(table, dtype=torch.float32), persistent=False)
 
-    def forward(self, values: Tensor, readings: Readings, bulk: Bulk) -> Window:
-        """Standardise `values`, which are the readings less any known values' effects."""
+    def forward(self, values: Tensor, readings: Readings, bulk: Bulk, usual_size: Tensor) -> Window:
+        """Standardise `values`, which are the readings less any known values' effects.
+
+        `usual_size` is `[series, 1]`, and is the size of the table's readings that are not zero.
+        """
         width = above_zero(bulk.width)
         distance = beyond(values, bulk) * readings.is_seen
         weights = self._weights(distance, readings, width)
@@ -59,6 +63,8 @@ class WindowScaler(nn.Module):
         if_few = self.config.lone_spread * bulk.size / width / count.clamp(min=1) ** 3
         floor = self.config.least_spread + if_few
         std = (variance + floor.square()).sqrt()
+        # A window of zeros has no spread, so it gets the one that one usual reading would give it.
+        if_all_zero = usual_size / count.clamp(min=1).sqrt()
 
         side = (values - bulk.low).sign()
         return Window(
@@ -66,7 +72,7 @@ class WindowScaler(nn.Module):
             weights=weights,
             origin=bulk.low,
             offset=mean * bulk.width,
-            spread=std * bulk.width,
+            spread=torch.where(bulk.width > 0, std * bulk.width, if_all_zero),
             zero=-(bulk.low / width + mean) / std,
             statistics=self._statistics(readings, weights, side, distance, width),
         )

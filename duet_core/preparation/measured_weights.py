@@ -3,6 +3,7 @@
 import numpy as np
 
 from duet_core.config import ModelConfig
+from duet_core.data.arrays import Booleans, Floats
 from duet_core.data.limits import MARGIN, rounded_outward
 from duet_core.data.regression import StoredRegression, fit_regression
 from duet_core.data.schema import Scaler, Split
@@ -20,6 +21,10 @@ _SMALL_ENTITY_QUANTILE = 0.01
 # With this share of zeros a flat window is no sign of calm, so it gets a much larger spread.
 _ZEROS_WHEN_SPARSE = 0.3
 _OF_SMALL_SPARSE_ENTITY = 1.5
+
+# An entity without zeros counts as if it had this share of them, so that a table of only such
+# entities has a usual size too.
+_LEAST_SHARE_OF_ZEROS = 1e-4
 
 
 def spread_floors(training: Windows, scaler: Scaler) -> ArrayWeights:
@@ -39,6 +44,33 @@ def spread_floors(training: Windows, scaler: Scaler) -> ArrayWeights:
         "units.least": of_small * (small_spread / scaler.std),
     }
     return {name: floor[:, None].astype(np.float32) for name, floor in floors.items()}
+
+
+def usual_size(dataset: Dataset, split: Split) -> Floats:
+    """Return how large each channel's readings are when they are not zero, in the training part.
+
+    A window of zeros takes this as its scale. So an entity counts by its share of zeros, and a new
+    item that has not sold yet is taken for one of the slow sellers. It is 0 if all readings are.
+    """
+    table = dataset.sampled_table
+    sizes = np.abs(table.values)
+    sizes[~table.rows_in(split, "train")] = np.nan
+
+    def of_entities(cells: Floats | Booleans) -> Floats:
+        return np.add.reduceat(cells, table.offsets[:-1], dtype=np.float64)
+
+    zeros = of_entities(sizes == 0)
+    others = of_entities(sizes > 0)
+    has_size = others > 0
+    mean_size = of_entities(np.fmax(sizes, 0)) / np.maximum(others, 1)
+    share_of_zeros = zeros / np.maximum(zeros + others, 1)
+    weights = has_size * np.maximum(share_of_zeros, _LEAST_SHARE_OF_ZEROS)
+
+    # The mean is geometric, so that a few giants do not set it.
+    logs = np.log(np.where(has_size, mean_size, 1))
+    total = weights.sum(axis=0)
+    mean_log = (weights * logs).sum(axis=0) / np.maximum(total, _LEAST_SHARE_OF_ZEROS)
+    return np.where(total > 0, np.exp(mean_log), 0)
 
 
 def regression_on_known(

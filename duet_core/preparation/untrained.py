@@ -11,7 +11,7 @@ from duet_core.model.pretrained import untrained_weights
 from duet_core.preparation.array_model import ArrayModel, ArrayWeights
 from duet_core.preparation.choice import Choice, choose_settings, with_head
 from duet_core.preparation.dataset import Dataset, fit_scaler
-from duet_core.preparation.measured_weights import regression_on_known
+from duet_core.preparation.measured_weights import regression_on_known, usual_size
 from duet_core.preparation.notes import note_idle_known, note_negative_channels, note_season
 from duet_core.preparation.reading import read_for_new_model
 from duet_core.preparation.request import Request
@@ -66,14 +66,14 @@ def pretrained_for(dataset: Dataset, choice: Choice) -> ArrayModel:
 def pretrained_weights(
     dataset: Dataset, config: ModelConfig, scaler: Scaler, split: Split
 ) -> tuple[ModelConfig, ArrayWeights]:
-    """Return the head's weights, with a regression on the training part of `split`.
+    """Return the head's weights, with what is measured on the training part of `split`.
 
-    That regression chooses its own columns, so the config comes back changed.
+    The regression chooses its own columns, so the config comes back changed.
     """
     regression = regression_on_known(dataset, config, split)
     if regression is not None:
         config = with_head(config, regression=regression.config)
-    return config, untrained_weights(config, scaler, regression)
+    return config, untrained_weights(config, scaler, usual_size(dataset, split), regression)
 
 
 def scaler_for(dataset: Dataset, choice: Choice, split: Split) -> Scaler:

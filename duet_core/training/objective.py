@@ -175,7 +175,7 @@ class Objective:
 
 
 def _capped(unit: Tensor, output: Output) -> Tensor:
-    """Keep the unit of a raw window near its own spread. A window of zeros has none to go by."""
+    """Keep the unit of a raw window near its own spread. In a table of zeros it has none."""
     if output.spread is None:
         return unit
     most = _MOST_WINDOW_SPREADS * output.spread.detach()

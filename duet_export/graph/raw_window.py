@@ -28,7 +28,7 @@ from duet_export.graph.readings import BARRIER, Readings, find_bulk, find_readin
 from duet_export.graph.regression import KnownValues, known_effects
 from duet_export.graph.router import route
 from duet_export.graph.seasonal import HeadOutput
-from duet_export.graph.window import Window, scale_window
+from duet_export.graph.window import Window, per_channel, scale_window
 
 
 class _Screened(NamedTuple):
@@ -71,9 +71,9 @@ def forecast_raw_windows(layers: Float32Layers, metadata: Metadata) -> Steps:
         head = _forecast(layers, config, decisions, series.window, series.window.weighted)
 
     with graph.scope("output"):
-        spread = _per_channel(config, series.window.spread)
+        spread = series.window.spread
         change = head.point * spread + series.offset
-        has_forecast = _per_channel(config, readings.is_alive)
+        has_forecast = per_channel(config, readings.is_alive)
         if screened is not None:
             has_forecast = has_forecast * screened.is_valid
         # The root of -1 is NaN, which the origin then hands to every output of the series.
@@ -90,11 +90,6 @@ def forecast_raw_windows(layers: Float32Layers, metadata: Metadata) -> Steps:
 def _settings(config: ModelConfig) -> WindowConfig:
     assert config.head_config.window is not None
     return config.head_config.window
-
-
-def _per_channel(config: ModelConfig, value: Value) -> Value:
-    """Turn one value for each series into `[batch, channels, 1]`."""
-    return value if config.channels == 1 else value.reshape(-1, config.channels, 1)
 
 
 def _with_lead(config: ModelConfig, rows: Value, fill: float) -> Value:
@@ -154,14 +149,15 @@ def _standardise(
     """Find the bulk, take out any regression's effects, and standardise what is left."""
     settings = _settings(config)
     layout = layout_of(config)
+    usual_size = layers.weight("raw.usual_size")
     with layers.graph.scope("bulk"):
         bulk = find_bulk(settings, layout, readings.sides, readings)
         origin = bulk.low
     if not config.has_regression:
         with layers.graph.scope("window"):
-            window = scale_window(settings, layout, readings, bulk, origin)
-            offset = _per_channel(config, window.offset)
-            return _Standardised(window, _per_channel(config, origin), offset, None)
+            window = scale_window(config, readings, bulk, origin, usual_size)
+            offset = per_channel(config, window.offset)
+            return _Standardised(window, per_channel(config, origin), offset, None)
 
     assert screened is not None
     with layers.graph.scope("regression"):
@@ -175,9 +171,9 @@ def _standardise(
         rest = bulk.from_low - past_effects
         bulk = find_bulk(settings, layout, sides_of(rest, readings.unless_kept), readings, origin)
     with layers.graph.scope("window"):
-        window = scale_window(settings, layout, readings, bulk, origin + bulk.low)
-        offset = _per_channel(config, bulk.low + window.offset)
-        return _Standardised(window, _per_channel(config, origin), offset, effects)
+        window = scale_window(config, readings, bulk, origin + bulk.low, usual_size)
+        offset = per_channel(config, bulk.low + window.offset)
+        return _Standardised(window, per_channel(config, origin), offset, effects)
 
 
 def _decide(layers: Float32Layers, metadata: Metadata, history: Value, window: Window) -> Decisions:
@@ -239,7 +235,7 @@ def _with_known_network(
         point=head.point,
         log_increments=head.log_increments,
         mean=(series.origin - layers.weight("raw.table_mean") + series.offset) / table_std,
-        std=(_per_channel(config, window.spread) / table_std).at_least(TINY),
+        std=(window.spread / table_std).at_least(TINY),
         series=values,
         adjusted=adjusted,
     )

@@ -52,6 +52,7 @@ def weight_table(config: ModelConfig) -> Iterator[Entry]:
     is_raw = config.reads_raw_windows
     reads_table_units = config.has_mask or config.has_known_network
     yield from _only_if(config.window_units and not is_raw, _window_units(config))
+    yield from _only_if(is_raw, _raw_window(config))
     yield from _only_if(is_raw and reads_table_units, _table_units(config))
     yield from _only_if(config.has_regression, _regression(config))
     yield from _only_if(config.has_mask, _mask(config))
@@ -75,6 +76,10 @@ def _window_units(config: ModelConfig) -> Iterator[Entry]:
     yield Entry("units.zero", (config.channels, 1))
     yield Entry("units.share", (config.channels, 1))
     yield Entry("units.least", (config.channels, 1))
+
+
+def _raw_window(config: ModelConfig) -> Iterator[Entry]:
+    yield Entry("raw.usual_size", (config.channels, 1))
 
 
 def _table_units(config: ModelConfig) -> Iterator[Entry]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duet_core.head_config import WindowConfig
-from duet_core.model.lags import Layout, fading_means
+from duet_core.config import ModelConfig
+from duet_core.model.lags import Layout, fading_means, layout_of
 from duet_core.model.window_tables import LOG_SCALE, OUTLIER_GAIN, TINY, window_tables
 from duet_export.graph.builder import Value, concat, greatest
 from duet_export.graph.readings import WHOLE_SERIES, Bulk, Readings
@@ -27,22 +27,26 @@ class Window(NamedTuple):
     weighted: Value  # These are the values times their weights.
     weights: Value  # They run from 0 to 1.
     offset: Value
-    spread: Value
+    spread: Value  # This one is `[batch, channels, 1]`.
     zero: Value  # It says where a raw 0 lies among the values.
     statistics: list[Value]  # Each is [series, some], and tells the network of gaps or outliers.
 
 
 def scale_window(
-    config: WindowConfig,
-    layout: Layout,
+    model: ModelConfig,
     readings: Readings,
     bulk: Bulk,
     raw_low: Value,
+    usual_size: Value,
 ) -> Window:
     """Weigh each reading, and standardise the window by the readings that count.
 
     `raw_low` is the bulk's low end in raw units, whatever the bulk itself is counted from.
+    `usual_size` is `[channels, 1]`, and gives a window of zeros its spread.
     """
+    config = model.head_config.window
+    assert config is not None
+    layout = layout_of(model)
     width = bulk.width.at_least(TINY)
     unexcused = _unexcused(layout, bulk.beyond * readings.kept) / width
     ramp_length = config.ignored_distance - config.trusted_distance
@@ -59,6 +63,8 @@ def scale_window(
     lone_spread = bulk.size / width * whole_count.op("Pow", -3) * config.lone_spread
     floor = lone_spread + config.least_spread
     std = (variance + floor * floor).sqrt()
+    if_all_zero = usual_size / per_channel(model, whole_count.sqrt())
+    has_width = per_channel(model, bulk.width > 0)
 
     furthest = (bulk.beyond * readings.seen).reduce("Max", WHOLE_SERIES)
     log_furthest = (furthest + width).log() - width.log()
@@ -73,10 +79,15 @@ def scale_window(
         weighted=weighted / std,
         weights=weights,
         offset=mean * bulk.width,
-        spread=std * bulk.width,
+        spread=has_width.where(per_channel(model, std * bulk.width), if_all_zero),
         zero=-(raw_low / width + mean) / std,
         statistics=statistics,
     )
+
+
+def per_channel(config: ModelConfig, value: Value) -> Value:
+    """Turn one value for each series into `[batch, channels, 1]`."""
+    return value if config.channels == 1 else value.reshape(-1, config.channels, 1)
 
 
 def _unexcused(layout: Layout, distance: Value) -> Value:

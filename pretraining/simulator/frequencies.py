@@ -117,7 +117,7 @@ FREQUENCIES = (
     Frequency(1, 0, _WITHOUT_SEASON, 10, 0.1),
     Frequency(2, 0, _BY_MONTH, 4, 0.005),  # Half-years.
     Frequency(4, 0, _BY_MONTH, 8, 0.075),  # Quarters.
-    Frequency(12, 0, _BY_MONTH, 18, 0.13),  # Months.
+    Frequency(12, 0, _BY_MONTH, 14, 0.16),  # Months.
     Frequency(26, 0, _BY_WEEK, 13, 0.007),  # Fortnights.
     Frequency(52, 0, _BY_WEEK, 20, 0.085),  # Weeks.
     Frequency(5, 260, _BY_DAY, 20, 0.02),  # Business days.
@@ -130,7 +130,7 @@ FREQUENCIES = (
     Frequency(96, 672, _WITHIN_DAY, 96, 0.035),  # Quarter-hours.
     Frequency(144, 1008, _WITHIN_DAY, 144, 0.02),  # Ten minutes.
     Frequency(288, 2016, _WITHIN_DAY, 216, 0.03),  # Five minutes.
-    Frequency(1440, 10_080, _WITHIN_DAY, 360, 0.035),  # Minutes.
+    Frequency(1440, 10_080, _WITHIN_DAY, 360, 0.045),  # Minutes.
     Frequency(360, 8640, _WITHIN_DAY, 120, 0.005),  # Ten seconds, whose season is the hour.
     Frequency(60, 3600, _WITHIN_DAY, 60, 0.005),  # Seconds, whose season is the minute.
     *(

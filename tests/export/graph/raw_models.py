@@ -76,7 +76,7 @@ def raw_checkpoint(
         name: weight + 0.05 * torch.randn_like(weight)
         for name, weight in Duet(config).state_dict().items()
     }
-    for name, weight in untrained_weights(config, scaler, stored).items():
+    for name, weight in untrained_weights(config, scaler, scaler.std, stored).items():
         weights[name] = torch.from_numpy(weight)
         if name.startswith(("seasonal.", "of_channel")):
             weights[name] = weights[name] + 0.002 * torch.randn_like(weights[name])
