@@ -83,11 +83,14 @@ def endings(draw: Parts) -> Floats:
     stopped = np.where(is_before_break, usual, 0)
     moved = np.where(is_before_break, usual, usual * np.exp(draw.size(0.1, 4) * draw.sign()))
 
-    # Windows end in the last part of a series, so most gradual endings come shortly before that.
-    since = draw.time - draw.steps * draw.between(0.35, 0.85)
-    pace = draw.size(1.5, max(draw.steps / 15, 3))
-    curve = logistic((since / pace + 2) * draw.sign(0.8))
+    # A curve has begun to move by the first forecast, since a calm series would not foretell it.
+    since_break = draw.time - draw.step_of_a_break()
+    pace = draw.size(1.5, max(draw.first_origin / 9, 3))
+    curve = logistic((since_break / pace + draw.between(-1.5, 2)) * draw.sign(0.8))
     levelled = (curve + draw.size(0.01, 1, chance=0.5)) * usual**0.2
-    ramp = (-since / draw.steps).clip(0)
-    capped = np.where(draw.chance(0.5), ramp, 1 - ramp) * usual**0.03
+
+    filling_up = 1 + since_break.clip(max=0) / draw.first_origin
+    # A falling line does foretell its end at zero, so that may come after a forecast.
+    running_out = (draw.between(0.5, 1.5) - draw.time / draw.first_origin).clip(0)
+    capped = np.where(draw.chance(0.5), running_out, filling_up) * usual**0.03
     return draw.one_of((0.23, stopped), (0.25, moved), (0.4, levelled), (0.12, capped))
