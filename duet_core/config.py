@@ -161,6 +161,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     cardinalities: tuple[Annotated[int, Meta(ge=0, le=1024)], ...] = ()
     known_width: Annotated[Count, Meta(le=1024), Flag("The known values' network's width.")] = 32
     known_level: Annotated[bool, Flag("Let known values' effects depend on the level.")] = True
+    known_regression: Annotated[bool, Flag("Fit known values' effects within each window.")] = True
 
     window_units: Annotated[bool, Flag("Read each window in units of its spread.")] = False
     feed_forward: Annotated[bool, Flag("With one channel, keep the feed-forward blocks.")] = False
@@ -365,6 +366,7 @@ class SettingKeywords(TypedDict, total=False):
     non_negative: bool | None
     known_width: int
     known_level: bool
+    known_regression: bool
     window_units: bool
     feed_forward: bool
     quantiles: Sequence[float] | str

@@ -22,6 +22,7 @@ from duet_core.head_config import PRETRAINED, HeadConfig
 from duet_core.model.duet import Duet
 from duet_core.model.module import DuetModule
 from duet_core.model.pretrained import untrained_weights
+from duet_export import Forecaster, export_onnx
 from duet_export.backends.pytorch import eager_model
 from duet_export.backends.runner import LoadedModel
 from duet_export.formats import framing as checksum
@@ -233,3 +234,13 @@ def python(code, *arguments, executable=sys.executable, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr + done.stdout[-5000:]
     return done.stdout
+
+
+def daily(**columns):
+    frame = pd.DataFrame(columns)
+    return frame.assign(day=pd.date_range("2020-01-01", periods=len(frame)))
+
+
+def exported(checkpoint, folder):
+    export_onnx(checkpoint, folder / "m.onnx")
+    return Forecaster.load(folder / "m.onnx")

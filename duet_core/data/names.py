@@ -70,7 +70,7 @@ def locate(wanted: Sequence[str], present: Sequence[str], what: str = "column") 
             missing.append(name)
 
     if missing:
-        shown = listing(present, _MOST_COLUMNS_LISTED)
+        shown = listing(present, _MOST_COLUMNS_LISTED) or "none"
         raise DataError(f"no {what} named {listing(missing)}; found {shown}")
     if len(set(found)) < len(found):
         raise DataError(f"a {what} is named twice in {listing(wanted)}")

@@ -16,6 +16,52 @@ from duet_core.model.readings import Bulk, Readings, above_zero, beyond
 from duet_core.model.window_tables import LOWEST, NO_INFORMATION, window_tables
 
 
+class _Phases:
+    """What is usual at each phase of the season, under one set of weights on the past rows.
+
+    Its methods take `[series, kinds, rows]`, and go on through the horizon.
+    """
+
+    def __init__(self, owner: "Regression", weights: Tensor, day_type: Tensor | None) -> None:
+        """Take `weights` as `[series, rows]`, and any day type as `[series, 1, rows + horizon]`."""
+        self._cycle = owner.phases
+        self._phase_of_row = owner.phase_of_row
+        self._weights = weights[:, None]
+        self._phase_weights = above_zero(self._sums(self._weights))
+        self._has_day_types = day_type is not None
+        if day_type is None:
+            return
+        past = day_type[..., : owner.rows]
+        switches = self._changes(past)
+        pair_weights = self._weights[..., self._cycle :].minimum(self._weights[..., : -self._cycle])
+        self._weighted_switches = pair_weights * switches
+        information = self._sums(self._weighted_switches * switches)
+        self._information = information + owner.config.day_type_prior
+        self._centred_type = day_type - self._means(past)
+
+    def usual(self, series: Tensor) -> Tensor:
+        """Return what is usual at each row's phase, on its type of day."""
+        usual = self._means(series)
+        return usual + self.of_day_type(series) if self._has_day_types else usual
+
+    def of_day_type(self, series: Tensor) -> Tensor:
+        """Return what each row's type of day adds to its phase, by one slope for each phase.
+
+        A slope rests on the changes from one cycle to the next, which a trend cannot mislead.
+        """
+        slopes = self._sums(self._weighted_switches * self._changes(series)) / self._information
+        return slopes[..., self._phase_of_row] * self._centred_type
+
+    def _means(self, series: Tensor) -> Tensor:
+        return (self._sums(self._weights * series) / self._phase_weights)[..., self._phase_of_row]
+
+    def _changes(self, series: Tensor) -> Tensor:
+        return series[..., self._cycle :] - series[..., : -self._cycle]
+
+    def _sums(self, series: Tensor) -> Tensor:
+        return reduce(series, "s kind (cycle phase) -> s kind phase", "sum", phase=self._cycle)
+
+
 class Regression(nn.Module):
     """Gives what the known values add to each series, at each past row and each future step."""
 
@@ -70,7 +116,8 @@ class Regression(nn.Module):
             in_range = torch.cat([in_range, self._tails(stored, readings.is_kept)], 1)
         sizes = (target + bulk.low / width).abs()
         level = (shares * sizes).sum(1, keepdim=True)
-        shape = self._shape(sizes, weights, level, day_type)
+        phases = _Phases(self, weights, day_type)
+        shape = self._shape(sizes, level, phases)
         past_shape = shape[:, : self.rows]
 
         # The window's own fit explains only what the stored coefficients leave.
@@ -83,18 +130,16 @@ class Regression(nn.Module):
         effect = shape * (effect - usual_effect)
         if day_type is not None:
             rest = target - effect[:, : self.rows]
-            effect = effect + self._of_day_type(rest[:, None], weights, day_type)[:, 0]
+            effect = effect + phases.of_day_type(rest[:, None])[:, 0]
         return effect * bulk.width
 
-    def _shape(
-        self, sizes: Tensor, weights: Tensor, level: Tensor, day_type: Tensor | None
-    ) -> Tensor:
+    def _shape(self, sizes: Tensor, level: Tensor, phases: _Phases) -> Tensor:
         """Return the factor on each row's effects, `[series, rows + horizon]`.
 
         Rain takes a share of a park's visitors, and so nothing at night. For such a channel the
         factor is the row's usual size over the level. For one whose effects add, it is 1.
         """
-        excess = self._usual((sizes - level)[:, None], weights, day_type)
+        excess = phases.usual((sizes - level)[:, None])
         relative = excess[:, 0] / _padded(level)
         by_channel = rearrange(relative, "(batch c) row -> batch c row", c=self.channels)
         return (1 + self.proportional * by_channel).flatten(0, 1)
@@ -153,7 +198,7 @@ class Regression(nn.Module):
         weights = pad(weights[:, 1:].minimum(weights[:, :-1]) * self.pair_weights, (1, 0))
         is_pair = pad(kept[:, 1:] * kept[:, :-1], (1, 0))
         # The head forecasts the season anyway, so what is usual at a phase is no evidence.
-        changes = changes - self._usual(changes, weights, day_type)[..., : self.rows]
+        changes = changes - _Phases(self, weights, day_type).usual(changes)[..., : self.rows]
 
         column_changes = changes[:, :-1]
         products = (column_changes * weights[:, None]) @ changes.transpose(1, 2)
@@ -167,38 +212,6 @@ class Regression(nn.Module):
         scale = diagonal.rsqrt()
         correlations = gram * (1 - self.identity) * scale[:, None] * scale[..., None]
         return scale * self._solve(correlations + self.identity, scale * products[..., -1])
-
-    def _usual(self, series: Tensor, weights: Tensor, day_type: Tensor | None) -> Tensor:
-        """Return what is usual at each row's phase, on its type of day.
-
-        This and the next two take `[series, kinds, rows]`, with weights `[series, rows]`, and go
-        on through the horizon.
-        """
-        usual = self._phase_means(series, weights)
-        if day_type is None:
-            return usual
-        return usual + self._of_day_type(series, weights, day_type)
-
-    def _of_day_type(self, series: Tensor, weights: Tensor, day_type: Tensor) -> Tensor:
-        """Return what each row's type of day adds to its phase, by one slope for each phase.
-
-        A slope rests on the changes from one cycle to the next, which a trend cannot mislead.
-        """
-        cycle = self.phases
-        past = day_type[..., : self.rows]
-        switches = past[..., cycle:] - past[..., :-cycle]
-        weighted = weights[:, None, cycle:].minimum(weights[:, None, :-cycle]) * switches
-        information = self._phase_sums(weighted * switches) + self.config.day_type_prior
-        changes = series[..., cycle:] - series[..., :-cycle]
-        slopes = self._phase_sums(weighted * changes) / information
-        return slopes[..., self.phase_of_row] * (day_type - self._phase_means(past, weights))
-
-    def _phase_means(self, series: Tensor, weights: Tensor) -> Tensor:
-        totals = self._phase_sums(weights[:, None] * series)
-        return (totals / above_zero(self._phase_sums(weights[:, None])))[..., self.phase_of_row]
-
-    def _phase_sums(self, series: Tensor) -> Tensor:
-        return reduce(series, "s kind (cycle phase) -> s kind phase", "sum", phase=self.phases)
 
     def _solve(self, matrix: Tensor, right: Tensor) -> Tensor:
         """Solve positive definite systems with a unit diagonal, by products alone.

@@ -48,9 +48,9 @@ _OF_THE_BODY = (
     "threshold",
     "feed_forward",
 )
-_OF_KNOWN_VALUES = ("known_width", "known_level")
+_OF_KNOWN_VALUES = ("known_width", "known_level", "known_regression")
 # Each of these settings of the seasonal head has a value that asks nothing of it.
-_OF_THE_SEASONAL_HEAD = {"season": 1, "long_season": 0, "anchor": 0.0}
+_OF_THE_SEASONAL_HEAD = {"season": 1, "long_season": 0, "anchor": 0.0, "known_regression": True}
 
 # These do not change what the weights mean, so fine-tuning may change them.
 _FREE_TO_FINE_TUNE = {
@@ -376,3 +376,7 @@ def _check_every_setting_acts(given: Settings, config: ModelConfig) -> None:
         for name in _OF_KNOWN_VALUES:
             if name in given:
                 raise ConfigError(f"{option(name)} is for known values, and this model has none")
+    elif given.get("known_regression") is False and not config.has_known_network:
+        raise ConfigError(
+            f"with {option('known_regression', False)}, known values act only after training"
+        )

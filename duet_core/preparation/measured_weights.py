@@ -79,7 +79,7 @@ def regression_on_known(
     """Regress the channels on any known values, over the training part of `split`."""
     table = dataset.sampled_table
     known = known_values(table)
-    if known is None:
+    if known is None or not config.known_regression:
         return None
     rows = table.rows_in(split, "train")
     lengths = np.add.reduceat(rows, table.offsets[:-1], dtype=np.int64)

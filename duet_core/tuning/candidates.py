@@ -10,6 +10,8 @@ from duet_core.training.run import Candidate, Run
 
 # With a time limit in place of a limit on epochs, the seasonal head may train for longer.
 _PATIENT: Settings = {"epochs": 100, "patience": 8}
+# This leaves the time to a later candidate that needs it more.
+_SHORT_OF_TIME: Settings = {"patience": 3, "least_gain": 0.01}
 
 # On a long table, a shallow linear model with much dropout validates well after few epochs.
 _STEADY: Settings = {"head": "linear", "layers": 1, "dropout": 0.4, "batch_size": 64, "epochs": 14}
@@ -26,12 +28,21 @@ def planned_candidates(run: Run) -> Iterator[Candidate]:
 
 
 def _beside_seasonal_head(run: Run) -> Iterator[Candidate]:
-    """Yield the head alone and, on a long table, the head with a body and the linear head."""
+    """Yield the head alone and, on a long table, its variants and the linear head."""
     given = run.request.settings
-    if "body" in given or not run.facts.is_long:
+    if not run.facts.is_long:
         yield Candidate("seasonal", _PATIENT)
         return
-    yield Candidate("seasonal", _PATIENT | {"body": False})
+    alone = _PATIENT | {"body": False}
+    if run.facts.cardinalities and "known_regression" not in given:
+        # The regression is at its best within a few epochs. The network alone needs many more, and
+        # then often does better, since each window's own fit adds noise.
+        yield Candidate("seasonal", alone | _SHORT_OF_TIME)
+        yield Candidate("seasonal without regression", alone | {"known_regression": False})
+    else:
+        yield Candidate("seasonal", alone)
+    if "body" in given:
+        return
     yield Candidate("seasonal with body", _PATIENT | {"body": True})
     if "head" in given:
         return

@@ -3,19 +3,13 @@
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from duet_core import train
-from tests.support import FIXTURES
+from tests.support import FIXTURES, daily
 
 FLAGS = ("--lookback", 12, "--horizon", 3, "--epochs", 1, "--width", 8, "--layers", 1)
 RANDOM = np.random.default_rng(0)
-
-
-def daily(**columns):
-    frame = pd.DataFrame(columns)
-    return frame.assign(day=pd.date_range("2020-01-01", periods=len(frame)))
 
 
 def salaries():

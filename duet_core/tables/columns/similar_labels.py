@@ -6,7 +6,6 @@ Two such labels are different series if they run side by side, each with its own
 times. Otherwise only the user knows, and the `similar_ids` option says.
 """
 
-import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +21,7 @@ from duet_core.logs import log
 from duet_core.messages import option
 from duet_core.tables.columns.labels import Labels
 from duet_core.tables.columns.layout import Layout
+from duet_core.tables.columns.remarks import usual_wordings
 from duet_core.tables.context import ReadContext
 from duet_core.tables.values.cells import Column, first_marked, without
 
@@ -39,9 +39,6 @@ _INCIDENTAL_DIFFERENCES = (
     # of floats adds ".0".
     (r"^'?0*(\d+)(?:\.0+)?$", r"\1"),
 )
-
-# A remark follows white space, a comma or a colon, or stands in brackets.
-_BETWEEN_WORDS = re.compile(r"[\s,;:(\[]+")
 
 
 def loose_keys(text: Any) -> Any:
@@ -104,76 +101,11 @@ def _usual_spellings(
 def _usual_wordings(
     labels: Labels, column: Column, layout: Layout, context: ReadContext
 ) -> Integers:
-    """Return each label's target, which has more or fewer words, and lacks just this one's rows.
-
-    Such names are mostly different things, as Tea and Green Tea are. So the rows must fit exactly:
-    the labels share no time, and together they have each time of the table.
-    """
-    targets = np.arange(len(labels))
-    pairs = _pairs_of_wordings(labels) if _times_can_tell(layout, context) else []
-    if not pairs:
-        return targets
+    """Return each label's target, which is the same name with or without a remark."""
+    if not _times_can_tell(layout, context):
+        return np.arange(len(labels))
     assert layout.time is not None
-    time = _number_rows(layout.time.all, len(column.lines))
-    # The other parts of an id split a label's rows into several series.
-    part = _number_rows(without(layout.labels, [column]), len(column.lines))
-    candidates = _with_fitting_counts(pairs, labels.row_counts(), time.max() + 1, part.max() + 1)
-    if candidates.empty:
-        return targets
-    rows = pd.DataFrame({"label": labels.codes(), "part": part, "time": time})
-    rows = rows[rows["label"].isin(candidates.to_numpy().ravel())].drop_duplicates()
-    usual_rows = rows.rename(columns={"label": "usual"})
-
-    strays = rows.merge(candidates)
-    strays = strays.merge(usual_rows.assign(is_shared=1), how="left")
-    strays = strays[strays.groupby(["label", "usual"])["is_shared"].transform("count") == 0]
-    series = ["usual", "part"]
-    strays = strays.join(usual_rows.groupby(series).size().rename("usual_times"), on=series)
-    stray_times = strays.groupby(series)["time"].transform("nunique")
-    completes = strays["usual_times"] + stray_times == time.max() + 1
-    strays = strays[completes & (stray_times < strays["usual_times"])]
-    targets[strays["label"]] = strays["usual"]
-    return targets
-
-
-def _pairs_of_wordings(labels: Labels) -> list[tuple[int, int]]:
-    """Return the rarer and the commoner of two labels, if one starts or ends with the other."""
-    counts = labels.row_counts()
-    if counts.min() == counts.max():
-        return []
-    if not pc.any(pc.match_substring_regex(labels.text, _BETWEEN_WORDS.pattern)).as_py():
-        return []
-    code_of_text = {text: code for code, text in enumerate(labels.text.to_pylist())}
-    pairs = set()
-    for text, longer in code_of_text.items():
-        for space in _BETWEEN_WORDS.finditer(text):
-            for words in (text[: space.start()], text[space.end() :]):
-                shorter = code_of_text.get(words, longer)
-                if counts[longer] < counts[shorter]:
-                    pairs.add((longer, shorter))
-                elif counts[shorter] < counts[longer]:
-                    pairs.add((shorter, longer))
-    return sorted(pairs)
-
-
-def _with_fitting_counts(
-    pairs: list[tuple[int, int]], counts: Integers, times: int, parts: int
-) -> pd.DataFrame:
-    """Keep the pairs whose numbers of rows allow a fit, which spares comparing most of the rows."""
-    label, usual = np.transpose(pairs)
-    has_room = counts[label] + counts[usual] <= times * parts
-    rows_of_others = np.bincount(usual, counts[label] * has_room)[usual]
-    has_enough = counts[usual] + rows_of_others >= times
-    return pd.DataFrame({"label": label, "usual": usual})[has_room & has_enough]
-
-
-def _number_rows(columns: Sequence[Column], rows: int) -> Integers:
-    """Number the rows from 0, so that those with the same cells in these columns share a number."""
-    numbers = np.zeros(rows, np.int64)
-    for column in columns:
-        codes, _ = pd.factorize(column.values, use_na_sentinel=False)
-        numbers = pd.factorize(numbers * rows + codes)[0]
-    return numbers
+    return usual_wordings(labels, layout.time.all, without(layout.labels, [column]))
 
 
 def _runs_beside_target(codes: Integers, targets: Integers, moment: Sequence[Column]) -> Booleans:

@@ -177,3 +177,49 @@ def test_the_outermost_band_of_a_stuck_sensor_keeps_to_its_order_of_size():
     made = duet_export.forecast(frame(np.full(1200, 100.0), "h"), 96, level=99.9)
     assert made["y-lo-99.9"].min() > -1000
     assert made["y-hi-99.9"].max() < 1000
+
+
+@pytest.mark.parametrize(("freq", "horizon"), [("h", 720), ("D", 365), ("MS", 60), (None, 288)])
+def test_the_band_of_steady_noise_stays_near_its_width_far_ahead(freq, horizon):
+    rows = 100 + np.random.default_rng(0).normal(size=(30, 1200, 1))
+    table = frame(rows[0, :, 0], freq) if freq else pd.DataFrame({"y": rows[0, :, 0]})
+    low, high = duet_export.fit(table, horizon, minutes=0).predict_interval(rows, 80)
+    normal_width = 2.56
+    assert 0.8 < np.median(high[:, -1] - low[:, -1]) / normal_width < 2
+
+
+def panel_of(sales):
+    return pd.concat(frame(y).assign(unique_id=number) for number, y in enumerate(sales))
+
+
+def slow_sellers(items, days, seed):
+    generator = np.random.default_rng(seed)
+    rates = generator.lognormal(np.log(0.5), 1, (items, 1))
+    return generator.poisson(rates, (items, days)).astype(float)
+
+
+def stock_levels(model, histories):
+    return model.predict_quantiles(histories[..., None], [0.95], sums=True)[:, 0, -1, 0]
+
+
+@pytest.mark.parametrize("pack", [1, 1000])
+@pytest.mark.parametrize("days", [1, 2, 5, 10])
+def test_a_new_item_that_has_not_sold_yet_gets_stock_that_lasts(days, pack):
+    model = duet_export.fit(panel_of(pack * slow_sellers(30, 200, seed=0)), 14, minutes=0)
+    new = pack * slow_sellers(3000, days + 14, seed=1)
+    unsold = new[~new[:, :days].any(axis=1)]
+    lasts = unsold[:, days:].sum(axis=1) <= stock_levels(model, unsold[:, :days])
+    assert 0.9 < lasts.mean() < 0.999
+
+
+def test_an_unsold_item_is_taken_for_a_slow_seller_and_not_for_a_giant():
+    giants = [1e5 * wave(200, seed) for seed in range(60)]
+    model = duet_export.fit(panel_of([*slow_sellers(10, 200, seed=0), *giants]), 14, minutes=0)
+    assert 1 < stock_levels(model, np.zeros((1, 2))).item() < 100
+
+
+def test_a_long_run_of_zeros_stays_at_zero():
+    model = duet_export.fit(panel_of(slow_sellers(30, 400, seed=0)), 14, minutes=0)
+    zeros = np.zeros((1, model.lookback, 1))
+    assert not model.predict(zeros).any()
+    assert not np.any(model.predict_interval(zeros, 80))

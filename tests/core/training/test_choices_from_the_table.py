@@ -3,7 +3,6 @@
 import logging
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
@@ -12,20 +11,10 @@ from duet_core import Checkpoint, train, tune
 from duet_core.model.duet import Duet
 from duet_export import DataError, Forecaster, evaluate, export_onnx
 from duet_export.workflows.sample import sample_table
-from tests.support import TINY, make_frame
+from tests.support import TINY, daily, exported, make_frame
 
 QUICK = TINY | {"epochs": 1}
 RANDOM = np.random.default_rng(0)
-
-
-def daily(**columns):
-    frame = pd.DataFrame(columns)
-    return frame.assign(day=pd.date_range("2020-01-01", periods=len(frame)))
-
-
-def exported(checkpoint, folder):
-    export_onnx(checkpoint, folder / "m.onnx")
-    return Forecaster.load(folder / "m.onnx")
 
 
 @pytest.mark.parametrize("refit", [False, True])

@@ -13,6 +13,7 @@ import torch
 from duet_core import Checkpoint, Forecast, train, tune
 from duet_core.data.padding import pad_start
 from duet_core.data.windows import Windows
+from duet_core.errors import ConfigError
 from duet_core.preparation import dataset as datasets
 from duet_core.preparation import facts
 from duet_core.preparation.choice import NO_ROUTER
@@ -24,7 +25,7 @@ from duet_core.training.batches import Batches, scaled
 from duet_core.training.checkpoint import Epoch
 from duet_core.training.validation import Losses, Validator
 from duet_export import compress
-from tests.support import FIXTURES, TINY, make_frame, python
+from tests.support import FIXTURES, TINY, daily, make_frame, python
 
 CPU = torch.device("cpu")
 DAYS = make_frame(200, "D", names="y")
@@ -267,6 +268,18 @@ def test_the_head_teaches_a_linear_student(tmp_path, monkeypatch):
     compress(teacher, tmp_path / "s.pt", data=frame, max_mse_increase=1e6)
     student = Checkpoint.load(tmp_path / "s.pt")
     assert (student.config.head, student.config.has_known_network) == ("linear", True)
+
+
+@pytest.mark.usefixtures("every_epoch_is_kept")
+def test_known_values_may_act_through_the_network_alone_even_after_a_refit():
+    offer = np.arange(len(DAYS)) % 5 == 0
+    frame = daily(y=100 + 50.0 * offer + np.sin(np.arange(len(offer))), offer=offer)
+    settings = {"horizon": 3, "lookback": 24, "season": 7, "known": "offer", "refit": True}
+    assert train(frame, epochs=1, **settings).config.has_regression
+    config = train(frame, epochs=1, known_regression=False, **settings).config
+    assert (config.has_regression, config.has_known_network) == (False, True)
+    with pytest.raises(ConfigError, match="known values act only after training"):
+        train(frame, epochs=0, known_regression=False, **settings)
 
 
 def test_tune_compares_both_heads_on_a_table_whose_gaps_are_filled(tmp_path, monkeypatch):

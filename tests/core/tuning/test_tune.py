@@ -54,6 +54,16 @@ def test_it_tries_both_heads_on_a_long_table_and_keeps_what_was_given(tmp_path):
     assert Checkpoint.load(tmp_path / "m.pt").config.width == 8
 
 
+@pytest.mark.slow
+def test_it_tries_known_values_with_and_without_the_regression(tmp_path):
+    frame = make_frame(3300)
+    frame["offer"] = frame.index % 11 == 0
+    given = {"horizon": 6, "lookback": 96, "epochs": 1, "minutes": 60, "candidates": 2}
+    report = tune(frame, tmp_path / "m.pt", known="offer", refit=False, **given)
+    kinds = [one["name"].removesuffix(", lookback 96") for one in report["candidates"]]
+    assert kinds == ["seasonal", "seasonal without regression"]
+
+
 def test_no_minutes_give_the_pretrained_head_as_it_is(tmp_path):
     report = tune(make_frame(300), tmp_path / "m.pt", horizon=6, minutes=0)
     assert [one["epochs"] for one in report["candidates"]] == [0]

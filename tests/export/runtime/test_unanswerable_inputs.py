@@ -9,21 +9,11 @@ from duet_core.data.known import Feature
 from duet_core.data.limits import InputCheck
 from duet_core.data.schema import Range, Schema, Task
 from duet_core.tables import read_table
-from duet_export import DataError, Forecaster, export_onnx, forecast
-from tests.support import TINY
+from duet_export import DataError, Forecaster, forecast
+from tests.support import TINY, daily, exported
 
 QUICK = TINY | {"epochs": 1}
 RANDOM = np.random.default_rng(0)
-
-
-def daily(**columns):
-    frame = pd.DataFrame(columns)
-    return frame.assign(day=pd.date_range("2020-01-01", periods=len(frame)))
-
-
-def exported(checkpoint, folder):
-    export_onnx(checkpoint, folder / "m.onnx")
-    return Forecaster.load(folder / "m.onnx")
 
 
 @pytest.fixture(scope="module")
