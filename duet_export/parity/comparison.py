@@ -151,6 +151,9 @@ class Comparison(ABC):
         expected = np.nan_to_num(expected)
         allowed = allowed_error(expected, self._scaler)
         for index, name in enumerate(group.names):
+            if name == probes.RAW_ZEROS:
+                from_zero = Scaler(np.zeros_like(self._scaler.mean), self._scaler.std)
+                allowed[index] = allowed_error(expected[index], from_zero)
             if name in probes.TINY_SCALES:
                 history = group.inputs[HISTORY][index].astype(np.float64)
                 # One reading has no spread, so its size stands in.

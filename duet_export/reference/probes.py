@@ -16,6 +16,9 @@ HUGE_SPIKE = "a spike of 3,000"
 # factor by which it is smaller than the table's values.
 TINY_SCALES = {"a thousandth of the table's scale": 1e-3, "a billionth of the table's scale": 1e-9}
 
+# This one is measured from zero, where its forecast lies, and not from the table's mean.
+RAW_ZEROS = "raw zeros"
+
 # A flag's mean lies within this many of its standard deviations from zero.
 _HIGHEST_LEVEL_OF_A_FLAG = 10
 
@@ -161,7 +164,7 @@ def _with_raw_oddities(probes: Probes, config: ModelConfig, scaler: Scaler) -> P
         name: (pattern + 3) * scaler.std * factor  # The level keeps most values above zero.
         for pattern, (name, factor) in zip(patterns, TINY_SCALES.items(), strict=True)
     }
-    histories["raw zeros"] = np.zeros_like(sales)
+    histories[RAW_ZEROS] = np.zeros_like(sales)
     histories["sales that are often zero"] = np.maximum(sales, 0) * scaler.std
     if scaler.known is not None:
         histories["absent known values in the past"] = scaler.unscale(unknown_past)

@@ -109,7 +109,7 @@ def booms(draw: Parts) -> Floats:
     fastest = min(_LARGEST_LOG / draw.steps, 0.15)
     rate = draw.size(fastest / 8, fastest) * draw.sign(0.85)
     pace = 1 + draw.size(0.1, 1, chance=0.7) * draw.wander(10, 150, smooth=0.5)
-    is_stalled = (draw.wander(30, 200, smooth=1) > 0.7) & draw.chance(0.35)
+    is_stalled = (draw.time > draw.step_of_a_break()) & draw.chance(0.2)
     growth = np.where(is_stalled, 0, pace) + draw.size(0.1, 2, chance=0.7) * draw.shocks()
     level = (rate * growth).cumsum(1) + draw.size(0.002, 0.12) * draw.shocks()
     if draw.season > 1:

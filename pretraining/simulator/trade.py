@@ -56,7 +56,7 @@ def counts(draw: Parts) -> Floats:
     lumps = np.where(draw.chance(0.25), np.exp(draw.between(0.2, 1) * draw.white()), 1)
     shortage = draw.wander(cycle, 12 * cycle, smooth=0.6)
     is_out_of_stock = (shortage > draw.between(0.5, 2.2)) & draw.chance(0.25)
-    is_unreleased = (draw.time < draw.first_origin * draw.between(0, 1.2)) & draw.chance(0.12)
+    is_unreleased = (draw.time < draw.step_of_a_break()) & draw.chance(0.1)
     return np.where(is_out_of_stock | is_unreleased, 0, sold * lumps)
 
 
