@@ -113,7 +113,7 @@ def _examples(table: Table, head: SeasonalHead, repeats: int, steps: int) -> Exa
     features = blocks.reader(filled, window.zero, window)
 
     unexplained = future if reading.effects is None else future - reading.effects
-    outcomes = (unexplained - window.origin - window.offset) / above_zero(window.spread)
+    outcomes = (unexplained - window.origin - window.offset) / above_zero(window.band_unit)
     outcomes = outcomes.clamp(-_FURTHEST_OUTCOME, _FURTHEST_OUTCOME)
     # A total's quantiles lie around the running mean of the head's means, which takes every step.
     mean, _ = head(features)

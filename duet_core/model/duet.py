@@ -46,7 +46,7 @@ class Output(NamedTuple):
     keep_probability: Tensor | None  # It is None with one channel, or when the mask was given.
     quantiles: Tensor | None = None  # [batch, kinds * quantiles, horizon, channels]
     # The rest is `[batch, 1, channels]`, and only a model that reads raw windows gives it.
-    spread: Tensor | None = None  # The window's robust standard deviation.
+    spread: Tensor | None = None  # The unit of the bands, which is the window's robust spread.
     rests_on_zero: Tensor | None = None
     is_void: Tensor | None = None  # There is no forecast here, and the numbers above mean nothing.
 
@@ -56,6 +56,7 @@ class _View(NamedTuple):
 
     series: Tensor  # It is in units of its own moments.
     moments: Moments  # These lead back to the history's units.
+    band_unit: Tensor  # It is the moments' spread, except in a raw window of zeros.
     in_table_units: Tensor  # The channel mask reads this, so that it can compare channels.
     table_moments: Moments  # These are the window's moments in the table's units.
     zero: Tensor | None  # [batch, channels, 1]: where a raw 0 lies in the series
@@ -147,7 +148,7 @@ class Duet(nn.Module):
         if view.raw is None:
             return output
         return output._replace(
-            spread=view.moments.std.transpose(1, 2),
+            spread=view.band_unit.transpose(1, 2),
             rests_on_zero=view.raw.rests_on_zero[:, None],
             is_void=view.raw.is_void[:, None],
         )
@@ -162,6 +163,7 @@ class Duet(nn.Module):
         return _View(
             series=(centred / moments.std).to(dtype),
             moments=moments,
+            band_unit=moments.std,
             in_table_units=history,
             table_moments=moments,
             zero=zero,
@@ -184,6 +186,7 @@ class Duet(nn.Module):
         return _View(
             series=self._by_channel(window.values),
             moments=Moments(mean, std),
+            band_unit=self._by_channel(window.band_unit),
             in_table_units=raw.in_table_units,
             table_moments=table_moments,
             zero=self._by_channel(window.zero),
@@ -310,10 +313,11 @@ class Duet(nn.Module):
             return centre_line.transpose(1, 2), None
 
         increments = steps.log_increments.exp()
-        quantiles = around(centre_line, (self.offsets @ increments) * std[..., None], self.config)
+        offsets = (self.offsets @ increments) * view.band_unit[..., None]
+        quantiles = around(centre_line, offsets, self.config)
         point = centre_line
         if self.config.head_config.point_is_median:
-            point = point + (self.to_median @ increments) * std
+            point = point + (self.to_median @ increments) * view.band_unit
         quantiles = rearrange(quantiles, "batch channel each step -> batch each step channel")
         return point.transpose(1, 2), quantiles
 

@@ -35,7 +35,7 @@ class RawWindow(nn.Module):
     # These are `[channels, 1]`. Only DUET's channel mask, and `known_level`, use the table's units.
     table_mean: Tensor
     table_std: Tensor
-    usual_size: Tensor  # [channels, 1]: it gives a window of zeros its scale
+    usual_size: Tensor  # [channels, 1]: it sizes the bands of a window of zeros
     cardinalities: Tensor  # [features]
 
     def __init__(self, config: ModelConfig) -> None:

@@ -1,8 +1,8 @@
 """A raw window in its own units, with a weight for each row.
 
-An absent cell weighs nothing, and an outlier weighs the less the further out it lies. Only a window
-of zeros takes its scale from the table, so scaling any other history scales its forecast. Series
-are `[series, rows]`.
+An absent cell weighs nothing, and an outlier weighs the less the further out it lies. Only the
+bands of a window of zeros take their scale from the table, so scaling any other history scales its
+forecast. Series are `[series, rows]`.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,8 @@ class Window(NamedTuple):
     weights: Tensor  # [series, rows], from 0 to 1
     origin: Tensor  # [series, 1]: the bulk's low end, from which values are counted to keep digits
     offset: Tensor  # [series, 1]: the mean's distance from that low end
-    spread: Tensor  # [series, 1]
+    spread: Tensor  # [series, 1]; it is 0 only in a window of zeros
+    band_unit: Tensor  # [series, 1]: the spread, or what stands in for it in a window of zeros
     zero: Tensor  # [series, 1]: where a raw 0 lies among the values
     statistics: Tensor  # [series, features]: what the network is told of gaps and outliers
 
@@ -63,7 +64,8 @@ class WindowScaler(nn.Module):
         if_few = self.config.lone_spread * bulk.size / width / count.clamp(min=1) ** 3
         floor = self.config.least_spread + if_few
         std = (variance + floor.square()).sqrt()
-        # A window of zeros has no spread, so it gets the one that one usual reading would give it.
+        spread = std * bulk.width
+        # Zeros have no spread, so their bands get the one that one usual reading would give them.
         if_all_zero = usual_size / count.clamp(min=1).sqrt()
 
         side = (values - bulk.low).sign()
@@ -72,7 +74,8 @@ class WindowScaler(nn.Module):
             weights=weights,
             origin=bulk.low,
             offset=mean * bulk.width,
-            spread=torch.where(bulk.width > 0, std * bulk.width, if_all_zero),
+            spread=spread,
+            band_unit=torch.where(spread > 0, spread, if_all_zero),
             zero=-(bulk.low / width + mean) / std,
             statistics=self._statistics(readings, weights, side, distance, width),
         )

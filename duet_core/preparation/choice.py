@@ -176,10 +176,18 @@ def without_body(choice: Choice, reason: str) -> Choice:
     return Choice(config, choice.training, reasons)
 
 
+def _with_regression(choice: Choice, reason: str) -> Choice:
+    """Give known values their regression back, since it is all that acts without training."""
+    if choice.config.known_regression:
+        return choice
+    config = replace_fields(choice.config, known_regression=True)
+    return Choice(config, choice.training, choice.reasons | {"known_regression": reason})
+
+
 def without_epochs(choice: Choice, earlier: Choice | None, reason: str) -> Choice:
     """Return the choice for a model that is not trained after all."""
     if earlier is None:
-        choice = without_body(choice, reason)
+        choice = _with_regression(without_body(choice, reason), reason)
     config = choice.config
     training = replace_fields(choice.training, epochs=0)
     if config.reads_raw_windows:

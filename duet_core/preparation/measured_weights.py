@@ -25,6 +25,8 @@ _OF_SMALL_SPARSE_ENTITY = 1.5
 # An entity without zeros counts as if it had this share of them, so that a table of only such
 # entities has a usual size too.
 _LEAST_SHARE_OF_ZEROS = 1e-4
+# An exported file holds the usual size, so it is rounded to this scale and shows no cell.
+_SIZES_PER_DOUBLING = 4
 
 
 def spread_floors(training: Windows, scaler: Scaler) -> ArrayWeights:
@@ -49,7 +51,7 @@ def spread_floors(training: Windows, scaler: Scaler) -> ArrayWeights:
 def usual_size(dataset: Dataset, split: Split) -> Floats:
     """Return how large each channel's readings are when they are not zero, in the training part.
 
-    A window of zeros takes this as its scale. So an entity counts by its share of zeros, and a new
+    It sizes the bands of a window of zeros. So an entity counts by its share of zeros, and a new
     item that has not sold yet is taken for one of the slow sellers. It is 0 if all readings are.
     """
     table = dataset.sampled_table
@@ -61,16 +63,15 @@ def usual_size(dataset: Dataset, split: Split) -> Floats:
 
     zeros = of_entities(sizes == 0)
     others = of_entities(sizes > 0)
-    has_size = others > 0
-    mean_size = of_entities(np.fmax(sizes, 0)) / np.maximum(others, 1)
     share_of_zeros = zeros / np.maximum(zeros + others, 1)
-    weights = has_size * np.maximum(share_of_zeros, _LEAST_SHARE_OF_ZEROS)
-
-    # The mean is geometric, so that a few giants do not set it.
-    logs = np.log(np.where(has_size, mean_size, 1))
+    weights = np.where(others > 0, np.maximum(share_of_zeros, _LEAST_SHARE_OF_ZEROS), 0)
     total = weights.sum(axis=0)
+
+    # The mean is of logarithms, so that neither a burst nor a few giants set it.
+    logs = of_entities(np.log2(np.where(sizes > 0, sizes, 1))) / np.maximum(others, 1)
     mean_log = (weights * logs).sum(axis=0) / np.maximum(total, _LEAST_SHARE_OF_ZEROS)
-    return np.where(total > 0, np.exp(mean_log), 0)
+    rounded_log = np.round(mean_log * _SIZES_PER_DOUBLING) / _SIZES_PER_DOUBLING
+    return np.where(total > 0, np.exp2(rounded_log), 0)
 
 
 def regression_on_known(

@@ -34,6 +34,8 @@ def note_if_untrained(request: Request, choice: Choice) -> None:
         "%s, so the weights stay as they are",
         choice.reasons["epochs"],
     )
+    if request.settings.get("known_regression") is False and choice.config.known_regression:
+        log.warning("known values keep their regression, since nothing else acts without training")
 
 
 def note_hazards(dataset: Dataset, choice: Choice) -> None:

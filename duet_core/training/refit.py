@@ -22,6 +22,7 @@ from duet_core.training.run import Run, few
 
 # The regression's weights have names that begin so. They are measured, and never learned.
 _REGRESSION = "raw.regression."
+_USUAL_SIZE = "raw.usual_size"  # So is this one.
 
 
 def refit(run: Run, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoint | None:
@@ -53,7 +54,7 @@ def refit(run: Run, chosen: Checkpoint, deadline: float = math.inf) -> Checkpoin
         if time.monotonic() >= deadline and not _gained_in_time(run, model, chosen, few(newest)):
             return None
     elif model.config.reads_raw_windows and not _is_fine_tuned(chosen):
-        # It has learned nothing, so only its regression has rows to gain.
+        # It has learned nothing, so only what is measured has rows to gain.
         model = with_fresh_weights(model, whole, whole.all_rows, every)
     model = replace(model, resume=None, began_with=None)
     if run.output is not None:
@@ -92,12 +93,11 @@ def _ready_to_go_on(model: Checkpoint, whole: Dataset, every: Windows) -> Checkp
     weights = model.weights
     if model.config.reads_raw_windows and not _is_fine_tuned(model):
         config, arrays = pretrained_weights(whole, model.config, model.scaler, whole.all_rows)
-        measured = as_tensors(
-            {name: arrays[name] for name in arrays if name.startswith(_REGRESSION)}
-        )
-        if config != model.config or not _has_same_columns(weights, measured):
+        fresh = as_tensors(arrays)
+        regression = {name: fresh[name] for name in fresh if name.startswith(_REGRESSION)}
+        if config != model.config or not _has_same_columns(weights, regression):
             return None
-        weights = weights | measured
+        weights = weights | regression | {_USUAL_SIZE: fresh[_USUAL_SIZE]}
     return with_earlier_weights(model, weights, every)
 
 

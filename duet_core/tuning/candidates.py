@@ -11,7 +11,7 @@ from duet_core.training.run import Candidate, Run
 # With a time limit in place of a limit on epochs, the seasonal head may train for longer.
 _PATIENT: Settings = {"epochs": 100, "patience": 8}
 # This leaves the time to a later candidate that needs it more.
-_SHORT_OF_TIME: Settings = {"patience": 3, "least_gain": 0.01}
+_SHORT_OF_TIME: Settings = {"patience": 3}
 
 # On a long table, a shallow linear model with much dropout validates well after few epochs.
 _STEADY: Settings = {"head": "linear", "layers": 1, "dropout": 0.4, "batch_size": 64, "epochs": 14}
@@ -34,7 +34,8 @@ def _beside_seasonal_head(run: Run) -> Iterator[Candidate]:
         yield Candidate("seasonal", _PATIENT)
         return
     alone = _PATIENT | {"body": False}
-    if run.facts.cardinalities and "known_regression" not in given:
+    has_second_turn = run.request.search is not None and run.request.search.candidates > 1
+    if run.facts.cardinalities and has_second_turn and "known_regression" not in given:
         # The regression is at its best within a few epochs. The network alone needs many more, and
         # then often does better, since each window's own fit adds noise.
         yield Candidate("seasonal", alone | _SHORT_OF_TIME)

@@ -71,8 +71,7 @@ def forecast_raw_windows(layers: Float32Layers, metadata: Metadata) -> Steps:
         head = _forecast(layers, config, decisions, series.window, series.window.weighted)
 
     with graph.scope("output"):
-        spread = series.window.spread
-        change = head.point * spread + series.offset
+        change = head.point * series.window.spread + series.offset
         has_forecast = per_channel(config, readings.is_alive)
         if screened is not None:
             has_forecast = has_forecast * screened.is_valid
@@ -82,7 +81,7 @@ def forecast_raw_windows(layers: Float32Layers, metadata: Metadata) -> Steps:
             origin=origin,
             change=change if series.effects is None else change + series.effects,
             log_increments=head.log_increments,
-            unit=head.unit * spread,
+            unit=head.unit * series.window.band_unit,
             rests_on_zero=readings.rests_on_zero,
         )
 

@@ -27,7 +27,8 @@ class Window(NamedTuple):
     weighted: Value  # These are the values times their weights.
     weights: Value  # They run from 0 to 1.
     offset: Value
-    spread: Value  # This one is `[batch, channels, 1]`.
+    spread: Value  # This and the next are `[batch, channels, 1]`.
+    band_unit: Value  # It is the spread, or what stands in for it in a window of zeros.
     zero: Value  # It says where a raw 0 lies among the values.
     statistics: list[Value]  # Each is [series, some], and tells the network of gaps or outliers.
 
@@ -42,7 +43,7 @@ def scale_window(
     """Weigh each reading, and standardise the window by the readings that count.
 
     `raw_low` is the bulk's low end in raw units, whatever the bulk itself is counted from.
-    `usual_size` is `[channels, 1]`, and gives a window of zeros its spread.
+    `usual_size` is `[channels, 1]`, and sizes the bands of a window of zeros.
     """
     config = model.head_config.window
     assert config is not None
@@ -64,7 +65,7 @@ def scale_window(
     floor = lone_spread + config.least_spread
     std = (variance + floor * floor).sqrt()
     if_all_zero = usual_size / per_channel(model, whole_count.sqrt())
-    has_width = per_channel(model, bulk.width > 0)
+    spread = per_channel(model, std * bulk.width)
 
     furthest = (bulk.beyond * readings.seen).reduce("Max", WHOLE_SERIES)
     log_furthest = (furthest + width).log() - width.log()
@@ -79,7 +80,8 @@ def scale_window(
         weighted=weighted / std,
         weights=weights,
         offset=mean * bulk.width,
-        spread=has_width.where(per_channel(model, std * bulk.width), if_all_zero),
+        spread=spread,
+        band_unit=(spread > 0).where(spread, if_all_zero),
         zero=-(raw_low / width + mean) / std,
         statistics=statistics,
     )

@@ -83,6 +83,7 @@ def _declare_series(c: Declarations) -> None:
     c.buffer("offset", each_series, "[series]: its mean, counted from the pivot in raw units")
     c.buffer("spread", each_series, "[series]: its standard deviation with a floor, in raw units")
     c.buffer("mean", each_series, "[series]: its mean, in the table's scaled units")
+    c.buffer("band_unit", each_series, "[series]: its spread, or a stand-in if it is all zeros")
     c.buffer("std", each_series, "[series]: its spread, in the table's scaled units")
     c.buffer("zero", each_series, "[series]: a raw zero, in spreads from its mean")
     c.buffer("adjusted_mean", each_series, "[series]: its mean without known effects, in spreads")

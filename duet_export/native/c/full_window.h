@@ -56,4 +56,5 @@ static void read_full_series(Scratch *restrict s, const float *restrict history,
     s->pivot[series] = pivot;
     s->offset[series] = mean_from_pivot * (float)WEIGHTS.scaler_std[channel];
     s->spread[series] = s->std[series] * (float)WEIGHTS.scaler_std[channel];
+    s->band_unit[series] = s->spread[series];
 }

@@ -86,7 +86,7 @@ static void write_series(Scratch *s, int series, float *out) {
     add(forecast, s->regression_effects[series], HORIZON);
 #endif
 #if QUANTILES > 0
-    const float unit = s->adjusted_std[series] * s->spread[series];
+    const float unit = s->adjusted_std[series] * s->band_unit[series];
     apply(exponential, s->increments[series], PADDED(INCREMENTS * HORIZON));
 #endif
 

@@ -1,7 +1,8 @@
 /* A raw series in its own units, with a weight for each step.
  *
- * An absent step weighs nothing, and an outlier weighs the less the further out it lies. Only a
- * series of zeros takes its scale from the table, so scaling any other scales its forecast.
+ * An absent step weighs nothing, and an outlier weighs the less the further out it lies. Only the
+ * bands of a series of zeros take their scale from the table, so scaling any other series scales
+ * its forecast.
  */
 
 /* This is where each number lies in `window_statistics`, after the share seen in each age band. */
@@ -115,15 +116,16 @@ static void standardise(Scratch *restrict s, int series, Bulk bulk, float count)
     for (int step = 0; step < INPUT_STEPS; step++)
         values[step] *= inverse_std;
 
-    /* A series of zeros has no spread, so it gets the one that one usual reading would give it. */
-    const float if_all_zero = WEIGHTS.raw_usual_size[series % CHANNELS] / sqrtf(readings);
-
     /* The offset takes up whatever the pivot loses to rounding. */
     const float pivot = bulk.origin + bulk.low;
     s->pivot[series] = pivot;
     s->offset[series] = (bulk.origin - pivot) + bulk.low + mean * bulk.width;
-    s->spread[series] = bulk.width > 0 ? std * bulk.width : if_all_zero;
+    s->spread[series] = std * bulk.width;
     s->zero[series] = -(pivot * inverse_width + mean) * inverse_std;
+
+    /* Zeros have no spread, so their bands get the one that one usual reading would give them. */
+    const float if_all_zero = WEIGHTS.raw_usual_size[series % CHANNELS] / sqrtf(readings);
+    s->band_unit[series] = s->spread[series] > 0 ? s->spread[series] : if_all_zero;
 }
 
 /* Weighs a series' readings, describes them, and leaves them standardised in `values`. */

@@ -223,3 +223,12 @@ def test_a_long_run_of_zeros_stays_at_zero():
     zeros = np.zeros((1, model.lookback, 1))
     assert not model.predict(zeros).any()
     assert not np.any(model.predict_interval(zeros, 80))
+
+
+def test_one_burst_does_not_set_the_stock_of_an_unsold_item():
+    sales = np.random.default_rng(0).poisson(0.3, 400).astype(float)
+    calm, with_burst = (
+        stock_levels(duet_export.fit(frame(y), 7, minutes=0), np.zeros((1, 5)))
+        for y in (sales.copy(), changed(sales, 200, 1e6))
+    )
+    assert 0 < calm <= with_burst < 1.5 * calm

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from duet_core import train
@@ -48,6 +48,7 @@ def histories(draw):
 @FEW
 @given(histories(), st.integers(-50, 50))
 def test_scaling_a_history_scales_its_forecast(history, power):
+    assume(np.nan_to_num(history).any())  # The bands of zeros take their scale from the table.
     # A power of two rounds no reading, so any difference is the model's own.
     plain = outputs(history)
     scaled = outputs(history * 2.0**power) / 2.0**power

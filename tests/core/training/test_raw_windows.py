@@ -282,6 +282,34 @@ def test_known_values_may_act_through_the_network_alone_even_after_a_refit():
         train(frame, epochs=0, known_regression=False, **settings)
 
 
+def test_a_table_too_short_to_train_on_keeps_its_regression(caplog):
+    offer = np.arange(40) % 3 == 0
+    frame = daily(y=100 + 300.0 * offer + np.sin(np.arange(40)), offer=offer)
+    assert train(frame, horizon=7, known="offer", known_regression=False).config.has_regression
+    assert "known values keep their regression" in caplog.text
+
+
+@pytest.mark.usefixtures("every_epoch_is_kept")
+def test_no_trained_part_moves_the_mean_of_a_series_that_has_stopped():
+    offer = np.arange(200) % 5 == 0
+    sales = 100 + 50.0 * offer + 10 * np.sin(np.arange(200))
+    frame = daily(a=sales, b=2 * sales, offer=offer)
+    settings = {"horizon": 3, "lookback": 24, "body": True, "width": 8, "loss": "mse"}
+    module = train(frame, known="offer", epochs=2, **settings).to_module()
+    point, *_ = module(torch.zeros(1, 24, 2), torch.ones(1, 27, 1))
+    assert not point.any()
+
+
+@pytest.mark.usefixtures("every_epoch_is_kept")
+def test_a_refit_learns_the_size_of_sales_that_began_late_and_shows_no_cell():
+    day = np.arange(200)
+    frame = daily(old=100 + np.sin(day), late=np.where((day > 180) & (day % 3 == 0), 317.25, 0))
+    model = train(frame, horizon=3, lookback=24, epochs=1, refit=True)
+    size = model.weights["raw.usual_size"][1].item()
+    assert size == pytest.approx(317.25, rel=0.1)
+    assert size != pytest.approx(317.25, rel=1e-3)
+
+
 def test_tune_compares_both_heads_on_a_table_whose_gaps_are_filled(tmp_path, monkeypatch):
     monkeypatch.setattr(facts, "LONG_TABLE_ROWS", 100)
     frame = DAYS.drop(index=range(145, 151))
