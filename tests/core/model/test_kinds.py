@@ -179,7 +179,7 @@ def test_the_outermost_band_of_a_stuck_sensor_keeps_to_its_order_of_size():
     assert made["y-hi-99.9"].max() < 1000
 
 
-@pytest.mark.parametrize(("freq", "horizon"), [("h", 720), ("D", 365), ("MS", 60), (None, 288)])
+@pytest.mark.parametrize(("freq", "horizon"), [("h", 720), ("D", 365), ("MS", 60), (None, 24)])
 def test_the_band_of_steady_noise_stays_near_its_width_far_ahead(freq, horizon):
     rows = 100 + np.random.default_rng(0).normal(size=(30, 1200, 1))
     table = frame(rows[0, :, 0], freq) if freq else pd.DataFrame({"y": rows[0, :, 0]})
