@@ -26,7 +26,7 @@ from duet_core.training.randomness import seeded
 _STEPS_IN_A_SEASONAL_EPOCH = 50
 
 # Pretrained weights move at this share of the rate of the weights that start from nothing.
-_PRETRAINED_RATE_SHARE = 0.05
+_PRETRAINED_RATE_SHARE = 0.02
 
 # Reading a loss waits for the device, so a long epoch looks for a NaN only this often.
 _STEPS_BETWEEN_CHECKS = 256
